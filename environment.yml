@@ -1,0 +1,28 @@
+# The toolchain that ./dev makes in .dev/env. On a machine with an NVIDIA driver, ./dev puts the
+# packages of the "gpu:" comments in the place of the line that says "cpu only".
+name: halay
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - libtorch=2.14.*=cpu*  # cpu only
+  # gpu: libtorch>=2.10=cuda*
+  # gpu: cuda-nvcc
+  # gpu: cuda-cudart-dev
+  # gpu: cuda-nvrtc-dev
+  # gpu: cuda-libraries-dev
+  # gpu: cuda-nvtx-dev
+  # gpu: nccl
+  - openmpi=5.0.*
+  - gxx=15.*
+  - cmake=4.*
+  - ninja=1.*
+  - ccache=4.*
+  - nlohmann_json=3.12.*
+  - cli11=2.*
+  - zlib=1.*
+  - gtest=1.18.*
+  - clang-22=22.*  # Only for the headers that clang-tidy needs.
+  - clang-format=22.*
+  - clang-tools=22.*
+  - shellcheck=0.11.*
