@@ -1,0 +1,70 @@
+#include "runtime/common/job.h"
+
+#include <charconv>
+#include <cstdlib>
+#include <cstring>
+
+namespace halay {
+namespace {
+
+std::optional<int> number_in(const char* variable) {
+  const char* text = std::getenv(variable);
+  int value = 0;
+  if (text == nullptr || std::from_chars(text, text + std::strlen(text), value).ec != std::errc{}) {
+    return std::nullopt;
+  }
+  return value;
+}
+
+// Slurm lists the tasks of each node, with repeats folded: "4(x2),3".
+std::optional<int> slurm_local_size() {
+  const char* list = std::getenv("SLURM_STEP_TASKS_PER_NODE");
+  const std::optional<int> node = number_in("SLURM_NODEID");
+  if (list == nullptr || !node) return std::nullopt;
+  for (long nodes = 0; *list != '\0';) {
+    char* rest = nullptr;
+    const long tasks = std::strtol(list, &rest, 10);
+    if (rest == list) break;
+    nodes += std::strncmp(rest, "(x", 2) == 0 ? std::strtol(rest + 2, &rest, 10) : 1;
+    if (*node < nodes) return static_cast<int>(tasks);
+    list = rest + std::strspn(rest, "),");
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::optional<Job> detect_job() {
+  // mpirun comes first: inside an allocation it starts its daemons as a job step of their own.
+  if (const auto size = number_in("OMPI_COMM_WORLD_SIZE")) {
+    return Job{"OMPI_COMM_WORLD_SIZE", size, number_in("OMPI_COMM_WORLD_LOCAL_RANK"),
+               number_in("OMPI_COMM_WORLD_LOCAL_SIZE")};
+  }
+  if (number_in("MPI_LOCALNRANKS")) {
+    return Job{"PMI_SIZE", number_in("PMI_SIZE"), number_in("MPI_LOCALRANKID"),
+               number_in("MPI_LOCALNRANKS")};
+  }
+  if (const auto size = number_in("SLURM_STEP_NUM_TASKS")) {
+    if (*size == 1) return std::nullopt;  // Such as the shell of `srun --pty bash`.
+    return Job{"SLURM_STEP_NUM_TASKS", size, number_in("SLURM_LOCALID"), slurm_local_size()};
+  }
+  if (number_in("PMI_RANK") || number_in("PMIX_RANK") || number_in("PMI_SIZE")) {
+    return Job{"PMI_SIZE", number_in("PMI_SIZE"), std::nullopt, std::nullopt};
+  }
+  return std::nullopt;
+}
+
+void keep_local_job_off_network(const Job& job) {
+  if (!job.size || job.size != job.local_size) return;
+  if (std::getenv("OMPI_MCA_pml") == nullptr) {
+    setenv("OMPI_MCA_pml", "ob1", 0);
+    // UCX is then unused, but would spend 0.4 s on its memory hooks when a wrapped program loads.
+    setenv("UCX_MEM_EVENTS", "no", 0);
+  }
+  // By exclusion, as the shared-memory transport is "vader" in Open MPI 4 and "sm" in 5.
+  setenv("OMPI_MCA_btl", "^tcp,openib,uct,ofi,usnic,ugni,portals4,smcuda", 0);
+  setenv("OMPI_MCA_osc", "^ucx", 0);
+  setenv("OMPI_MCA_coll", "^ucc,hcoll", 0);
+}
+
+}  // namespace halay

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+namespace halay {
+
+/// What a launcher's environment says about this process, before MPI has started.
+struct Job {
+  std::string size_variable;  ///< Where `size` was read.
+  std::optional<int> size;
+  std::optional<int> local_rank;
+  std::optional<int> local_size;
+};
+
+/// Empty unless mpirun, srun or another PMI launcher started this process. A batch script is no
+/// launcher: only a job step counts.
+std::optional<Job> detect_job();
+
+/// If all ranks are on this host, tells Open MPI to use only shared memory, which keeps the job off
+/// the network and silences transports that find no peer. Variables that are set stay as they are.
+void keep_local_job_off_network(const Job& job);
+
+}  // namespace halay

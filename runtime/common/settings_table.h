@@ -1,0 +1,17 @@
+#pragma once
+
+#include <halay/settings.h>
+
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace halay {
+
+/// Throws InvalidSetting if a field that the application set is out of range.
+void check_settings(const Settings& settings);
+
+/// The variables on which ranks must agree, with their values as text.
+std::vector<std::pair<std::string, std::string>> shared_settings(const Settings& settings);
+
+}  // namespace halay

@@ -1,0 +1,56 @@
+#include "runtime/common/text.h"
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+
+namespace halay {
+
+std::string quote(std::string_view text) {
+  constexpr std::string_view kHex = "0123456789abcdef";
+  std::string out = "\"";
+  for (const char c : text) {
+    const auto byte = static_cast<unsigned char>(c);
+    if (byte < 0x20 || byte == 0x7f) {
+      out += {'\\', 'x', kHex[byte >> 4], kHex[byte & 15]};
+      continue;
+    }
+    if (c == '"' || c == '\\') out += '\\';
+    out += c;
+  }
+  return out + '"';
+}
+
+std::string format_number(double value) {
+  std::array<char, 32> digits{};
+  return {digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), value).ptr};
+}
+
+std::string format_ranks(std::vector<int> ranks) {
+  std::ranges::sort(ranks);
+  std::string out = ranks.size() == 1 ? "rank " : "ranks ";
+  for (std::size_t first = 0; first < ranks.size();) {
+    std::size_t last = first;
+    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
+    out += concat(first > 0 ? ", " : "", ranks[first]);
+    if (last > first) out += concat('-', ranks[last]);
+    first = last + 1;
+  }
+  return out;
+}
+
+std::string format_shape(std::span<const std::int64_t> shape) {
+  std::string out = "[";
+  for (const std::int64_t extent : shape) {
+    if (out.size() > 1) out += ", ";
+    out += extent < 0 ? "*" : std::to_string(extent);
+  }
+  return out + ']';
+}
+
+std::string format_op(Collective collective, std::string_view name) {
+  if (name.empty()) return std::string(name_of(collective));
+  return concat(name_of(collective), ' ', quote(name));
+}
+
+}  // namespace halay

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <halay/types.h>
+
+#include <locale>
+#include <span>
+#include <sstream>
+#include <string>
+
+namespace halay {
+
+/// The parts, streamed one after another.
+template <typename... Parts>
+std::string concat(const Parts&... parts) {
+  std::ostringstream out;
+  out.imbue(std::locale::classic());
+  (out << ... << parts);
+  return out.str();
+}
+
+/// In double quotes, with quotes and control characters escaped, so that it stays on one line.
+std::string quote(std::string_view text);
+
+/// The shortest digits that give `value` back.
+std::string format_number(double value);
+
+/// "rank 2" or "ranks 0-1, 3".
+std::string format_ranks(std::vector<int> ranks);
+
+/// "[128, 784]". A negative extent, which stands for any, shows as "*".
+std::string format_shape(std::span<const std::int64_t> shape);
+
+/// How messages refer to an op: `allreduce "fc1.weight"`.
+std::string format_op(Collective collective, std::string_view name);
+
+}  // namespace halay

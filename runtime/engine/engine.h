@@ -1,0 +1,104 @@
+#pragma once
+
+#include <mutex>
+#include <thread>
+#include <unordered_set>
+
+#include "runtime/engine/pipeline.h"
+
+namespace halay {
+
+/// The threads around a Pipeline. A caller that waits drives the pipeline itself; while none does,
+/// the background thread takes over. All members are thread-safe.
+///
+/// The background thread often shares a core with the computation, so waking it for each gradient
+/// would cost more than reducing them. A submission wakes it at once; those that follow within
+/// kGather are taken together, unless they add up to kEagerBytes or a caller starts to wait.
+class Engine {
+ public:
+  Engine(mpi::Communicator world, Membership membership);
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  ~Engine();
+
+  /// With `will_wait`, the caller promises to call wait() next, and nobody is woken.
+  std::shared_ptr<Operation> submit(Request request, bool will_wait);
+  void wait(const Operation& operation);
+  bool poll(const Operation& operation);
+
+  /// The caller is done with the op's name. May be called more than once.
+  void let_go(Operation& operation);
+
+  void check(const std::string& name, const Signature& signature) const;
+  std::string automatic_name();
+
+  /// Waits for all ranks. Once a runtime has failed, it waits only for kPatienceAfterFailure.
+  void shutdown();
+
+  /// Stops without waiting for any rank, for a process that is about to end the job.
+  void abandon();
+
+  bool running() const { return accepting_; }
+  const Membership& membership() const { return membership_; }
+  std::string_view cpu_backend() const { return cpu_backend_; }
+
+ private:
+  static constexpr Duration kGather = std::chrono::microseconds(1000);
+  static constexpr std::size_t kEagerBytes = std::size_t{1} << 20;
+  static constexpr Duration kPatienceAfterFailure = std::chrono::seconds(10);
+
+  struct Step {
+    bool moved = false;
+    bool polling = false;
+    bool finished = false;
+    bool failed = false;
+  };
+
+  std::shared_ptr<Operation> describe(Request request) const;
+  void check_open() const;
+  void release_name(Operation& operation);
+
+  Step step(std::unique_lock<std::mutex> driving, bool take_submissions);
+  Step step(bool take_submissions) {
+    return step(std::unique_lock(drive_mutex_), take_submissions);
+  }
+
+  template <typename Done>
+  void drive_until(Done done);
+  void hand_over();
+  void run_in_background();
+  void stop(bool cleanly);
+
+  const Membership membership_;
+
+  std::mutex drive_mutex_;  // Guards the pipeline. Taken before queue_mutex_.
+  std::unique_ptr<Pipeline> pipeline_;
+  bool leaving_ = false;
+
+  const Doorbells doorbells_;
+  Doorbell& bell_;
+  const std::string_view cpu_backend_;
+
+  mutable std::mutex queue_mutex_;  // Guards the members down to the blank line.
+  DeviceBackend* device_backend_;
+  Operations queue_;
+  std::size_t queued_bytes_ = 0;
+  std::unordered_set<std::string_view> names_in_use_;
+  std::uint64_t unnamed_ = 0;
+  std::optional<Error> failure_;
+
+  // Sequentially consistent, all of them: each side writes one and then reads another.
+  std::atomic<bool> accepting_ = true;
+  std::atomic<bool> queued_ = false;
+  std::atomic<std::size_t> unfinished_ = 0;  // Submitted and not retired.
+  std::atomic<int> callers_ = 0;             // Threads in drive_until().
+  std::atomic<bool> nudged_ = false;         // The background thread has something to look at,
+  std::atomic<bool> urgent_ = false;         // which should not wait for kGather to pass.
+  std::atomic<bool> dormant_ = false;        // It will not wake by itself within kGather.
+  std::atomic<bool> stopping_ = false;
+
+  std::mutex shutdown_mutex_;
+  std::thread background_;
+};
+
+}  // namespace halay

@@ -1,0 +1,81 @@
+// The process-wide runtime.
+
+#include <halay/runtime.h>
+
+#include <atomic>
+#include <list>
+#include <mutex>
+
+#include "runtime/engine/process.h"
+
+namespace halay {
+namespace {
+
+std::atomic<Runtime*> current = nullptr;
+
+template <typename... Arguments>
+void start(const Arguments&... arguments) {
+  if (is_initialized()) return;
+  require_original_process();
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  // Never destroyed, so runtime() needs no lock and its result stays valid after a shutdown.
+  static auto* const runtimes = new std::list<Runtime>;
+  if (!is_initialized()) current = &runtimes->emplace_back(arguments...);
+}
+
+}  // namespace
+
+void init() {
+  start();
+}
+
+void init(const Settings& settings) {
+  start(settings);
+}
+
+void shutdown() {
+  if (Runtime* instance = current) instance->shutdown();
+}
+
+bool is_initialized() {
+  const Runtime* instance = current;
+  return instance != nullptr && instance->running();
+}
+
+Runtime& runtime() {
+  Runtime* instance = current;
+  if (instance == nullptr) throw Error(ErrorCode::InvalidUsage, "call halay::init() first");
+  if (!instance->running()) throw Error(ErrorCode::InvalidUsage, "the runtime has been shut down");
+  return *instance;
+}
+
+int rank() {
+  return runtime().place().rank;
+}
+
+int size() {
+  return runtime().place().size;
+}
+
+int local_rank() {
+  return runtime().place().local_rank;
+}
+
+int local_size() {
+  return runtime().place().local_size;
+}
+
+int cross_rank() {
+  return runtime().place().cross_rank;
+}
+
+int cross_size() {
+  return runtime().place().cross_size;
+}
+
+void barrier(const BarrierOptions& options) {
+  runtime().run({.name = options.name, .signature = {.collective = Collective::Barrier}});
+}
+
+}  // namespace halay

@@ -1,0 +1,36 @@
+#pragma once
+
+#include "runtime/backend.h"
+#include "runtime/fusion/chunks.h"
+
+namespace halay {
+
+/// The CPU back end of a world of one, where nothing is left but to scale or to copy.
+class LocalBackend final : public Backend {
+ public:
+  LocalBackend(Reducer reducer, timeline::Recorder* recorder)
+      : reducer_(reducer, 0, 1), recorder_(recorder) {}
+
+  std::string_view activity(const Batch& /*batch*/) const override { return "LOCAL_COPY"; }
+
+  void start(Batch& batch) override {
+    const Phase phase(recorder_, activity(batch), batch);
+    const Lane& lane = batch.lanes.front();
+    if (batch.reduction && batch.reduction->is_scaled()) {
+      reducer_.run(*batch.reduction, nullptr, lane, {0, lane.bytes}, RangeReducer::Into::Outputs,
+                   nullptr);
+    } else {
+      pass_through(lane, {0, lane.bytes});
+    }
+    batch.state = Batch::State::Finished;
+  }
+
+  bool progress() override { return false; }
+  bool needs_polling() const override { return false; }
+
+ private:
+  RangeReducer reducer_;
+  timeline::Recorder* recorder_;
+};
+
+}  // namespace halay

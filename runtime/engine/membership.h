@@ -1,0 +1,29 @@
+#pragma once
+
+#include <halay/runtime.h>
+
+#include <optional>
+
+#include "runtime/mpi/communicator.h"
+#include "runtime/negotiation/tree.h"
+
+namespace halay {
+
+/// Who is in the job, and on which terms.
+struct Membership {
+  Settings settings;
+  Tree tree;
+  Place place;
+  std::string host_name;
+};
+
+/// Every rank must call it. Takes the settings from the environment unless they are given. If any
+/// rank's are bad, or ranks differ, all of them throw the same InvalidSetting.
+Membership agree_on_membership(const mpi::Communicator& world,
+                               const std::optional<Settings>& given);
+
+/// Every rank must call it, with its own problem or none. Gives all of them the first problem, as
+/// "rank 2: ...", or nothing.
+std::string first_problem(const mpi::Communicator& world, const std::string& problem);
+
+}  // namespace halay

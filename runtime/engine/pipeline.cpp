@@ -1,0 +1,260 @@
+#include "runtime/engine/pipeline.h"
+
+#include <cstdlib>
+#include <numeric>
+
+#include "runtime/common/log.h"
+#include "runtime/common/text.h"
+#include "runtime/fusion/fusion.h"
+
+namespace halay {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Duration kTick = 50ms;
+// A longer gap between ticks means that the process was suspended, which is nobody's stall.
+constexpr Duration kLongestTick = 2s;
+constexpr Duration kLostHost = 40s;
+
+Watchdog::Limits limits_of(const Settings& settings) {
+  if (settings.stall_check_disable) return {};
+  return {std::chrono::ceil<Duration>(settings.stall_check_time),
+          std::chrono::ceil<Duration>(settings.stall_shutdown_time), kLostHost};
+}
+
+}  // namespace
+
+Pipeline::Pipeline(mpi::Communicator world, const Membership& membership)
+    : membership_(membership),
+      world_(std::move(world)),
+      tracer_(Tracer::open(world_, membership)),
+      fabric_(world_, membership, tracer_ ? &tracer_->recorder() : nullptr),
+      mailbox_(world_.duplicate(), fabric_.doorbells().by_rank,
+               std::bind_front(&Pipeline::deliver, this)),
+      negotiator_(membership.tree, world_.rank(), membership.settings.cache_capacity),
+      watchdog_(membership.tree, world_.rank(), limits_of(membership.settings),
+                [this] { return inspect(); }) {
+  if (tracer_) tracer_->ship(mailbox_);  // So that even the shortest trace names its ranks.
+}
+
+bool Pipeline::step(Operations& submitted, Results& results) {
+  if (failure_) {
+    unfinished_.splice(unfinished_.end(), submitted);
+    fail(*failure_, results);
+    if (mail_broken_) return false;
+  }
+  try {
+    bool moved = take(submitted);
+    moved |= mailbox_.progress();
+    keep_watch(results);  // First, so that a failure is not reported as the departures it causes.
+    moved |= negotiate(results);
+    for (Route& route : routes_) moved |= !failure_ && advance(route, results);
+    return moved;
+  } catch (const std::exception& cause) {
+    const auto* own = dynamic_cast<const Error*>(&cause);
+    const Error error(ErrorCode::Aborted,
+                      concat(membership_.tree.describe({world_.rank()}),
+                             " cannot go on: ", own != nullptr ? own->reason() : cause.what()));
+    mail_broken_ = failure_.has_value();
+    data_abandoned_ = true;
+    watchdog_.share_failure(error, alerts_);
+    fail(error, results);
+    return true;
+  }
+}
+
+bool Pipeline::take(Operations& submitted) {
+  if (submitted.empty()) return false;
+  last_submitted_ = submitted.back()->name;
+  const Duration now = awake_ + std::min<Duration>(Clock::now() - last_tick_, kLongestTick);
+  auto operation = submitted.begin();
+  unfinished_.splice(unfinished_.end(), submitted);
+  for (; operation != unfinished_.end(); ++operation) {
+    (*operation)->taken = now;
+    negotiator_.submit(**operation);
+  }
+  return true;
+}
+
+bool Pipeline::negotiate(Results& results) {
+  const Negotiator::Output decisions = negotiator_.flush();
+  for (const Message& message : decisions.messages) {
+    mailbox_.send(message.to, mpi::Channel::Negotiation, message.bytes);
+  }
+  for (const Round& round : decisions.rounds) launch(round, results);
+  return !decisions.rounds.empty();
+}
+
+void Pipeline::launch(const Round& round, Results& results) {
+  const Clock::time_point now = tracer_ ? Clock::now() : Clock::time_point{};
+  std::vector<Operation*> operations;
+  std::vector<Agreed> agreed;
+  for (Proposal* proposal : round) {
+    auto& operation = static_cast<Operation&>(*proposal);
+    if (!operation.error && operation.allocate) allocate_gathered(operation);
+    if (operation.error || operation.bytes == 0) {
+      end_without_data(operation, results);
+      continue;
+    }
+    operation.running = true;
+    operation.decided = now;
+    operations.push_back(&operation);
+    agreed.push_back({&operation.signature, operation.input, operation.output, operation.bytes,
+                      operation.votes});
+  }
+
+  for (Fused& fused :
+       fuse(agreed, world_.rank(), world_.size(), membership_.settings.fusion_threshold)) {
+    Backend& backend = fabric_.route(fused.batch, agreed[fused.members.front()].signature->device);
+    auto route = std::ranges::find(routes_, &backend, &Route::backend);
+    if (route == routes_.end()) route = routes_.insert(route, {&backend, {}});
+    Flight& flight = route->flights.emplace_back(Flight{std::move(fused.batch), {}});
+    flight.batch.id = ++batches_;
+    flight.operations.reserve(fused.members.size());
+    for (const std::size_t member : fused.members) {
+      flight.operations.push_back(operations[member]);
+      if (auto& ready = operations[member]->ready) flight.batch.ready.push_back(std::move(ready));
+    }
+    backend.start(flight.batch);
+  }
+}
+
+void Pipeline::allocate_gathered(Operation& operation) const {
+  operation.bytes *= std::reduce(operation.votes.begin(), operation.votes.end());
+  operation.output = static_cast<std::byte*>(operation.allocate(operation.bytes));
+  if (operation.output == nullptr && operation.bytes > 0) {
+    throw Error(ErrorCode::Aborted, concat(format_op(Collective::Allgather, operation.name),
+                                           " got no memory for ", operation.bytes, " bytes"));
+  }
+  // A caching allocator may hand out memory that work queued on the caller's stream still uses.
+  if (operation.ready) {
+    operation.ready = fabric_.device_backend()->mark(operation.device_index, operation.stream);
+  }
+}
+
+bool Pipeline::advance(Route& route, Results& results) {
+  if (route.flights.empty()) return false;
+  const bool moved = route.backend->progress();
+  for (; route.completed < route.flights.size(); ++route.completed) {
+    const auto& [batch, operations] = route.flights[route.completed];
+    if (batch.state == Batch::State::Running) break;
+    if (tracer_) tracer_->record(batch, route.backend->activity(batch), operations);
+    for (Operation* operation : operations) {
+      operation->done = batch.done;
+      results.completed.push_back(*operation->position);
+    }
+  }
+  while (route.completed > 0 && route.flights.front().batch.state == Batch::State::Finished) {
+    for (Operation* operation : route.flights.front().operations) retire(*operation, results);
+    route.flights.pop_front();
+    --route.completed;
+  }
+  return moved;
+}
+
+void Pipeline::retire(Operation& operation, Results& results) {
+  results.retired.splice(results.retired.end(), unfinished_, operation.position);
+}
+
+void Pipeline::end_without_data(Operation& operation, Results& results) {
+  if (tracer_) tracer_->record(operation);
+  results.completed.push_back(*operation.position);
+  retire(operation, results);
+}
+
+void Pipeline::deliver(int from, mpi::Channel channel, std::string_view bytes) {
+  if (channel == mpi::Channel::Timeline) return tracer_->receive(bytes);
+  if (closing_) return;
+  if (channel == mpi::Channel::Negotiation) return negotiator_.receive(from, bytes);
+  watchdog_.receive(from, bytes, alerts_);
+}
+
+void Pipeline::keep_watch(Results& results) {
+  const Clock::time_point now = Clock::now();
+  if (now - last_tick_ >= kTick) {
+    awake_ += std::min<Duration>(now - last_tick_, kLongestTick);
+    last_tick_ = now;
+    const Duration oldest = unfinished_.empty() ? 0s : awake_ - unfinished_.front()->taken;
+    // Ranks that have finished send no heartbeats, while this one may still be moving data.
+    if (negotiator_.finished()) watchdog_.stop_watching_hosts();
+    watchdog_.tick(awake_, oldest, alerts_);
+    if (tracer_) tracer_->ship(mailbox_);
+  }
+  if (alerts_.empty()) return;
+
+  const Watchdog::Output alerts = std::exchange(alerts_, {});
+  const LogLevel level = membership_.settings.log_level;
+  for (const std::string& warning : alerts.warnings) log(level, LogLevel::Warning, warning);
+  if (alerts.lost) {
+    // The application may not call again for a long time, and MPI_Abort needs the lost host.
+    log(level, LogLevel::Error, alerts.lost->reason());
+    abandon();
+    std::_Exit(EXIT_FAILURE);
+  }
+  if (alerts.failure) fail(*alerts.failure, results);
+  for (const Message& message : alerts.messages) {
+    mailbox_.send(message.to, mpi::Channel::Watchdog, message.bytes);
+  }
+}
+
+RankState Pipeline::inspect() const {
+  RankState state;
+  state.last_submitted = last_submitted_;
+  for (const auto& op : unfinished_) {
+    state.add(op->name, op->signature.collective, std::max<Duration>(awake_ - op->taken, 0s),
+              op->running);
+  }
+  return state;
+}
+
+void Pipeline::fail(const Error& error, Results& results) {
+  if (!failure_) {
+    failure_ = error;
+    negotiator_.withdraw_all();
+    for (Route& route : routes_) {
+      route.backend->abandon();
+      data_abandoned_ |= !route.flights.empty();
+      // These were handed to their waiters, who now own them.
+      for (std::size_t i = 0; i < route.completed; ++i) {
+        for (Operation* operation : route.flights[i].operations) retire(*operation, results);
+      }
+    }
+  }
+  while (!unfinished_.empty()) {
+    unfinished_.front()->error = failure_;
+    end_without_data(*unfinished_.front(), results);
+  }
+}
+
+bool Pipeline::needs_polling(bool expecting_messages) const {
+  if (mail_broken_) return false;
+  if (mailbox_.in_transit() || (expecting_messages && mailbox_.hears_distant_ranks())) return true;
+  return !failure_ &&
+         std::ranges::any_of(routes_, [](const Route& r) { return r.backend->needs_polling(); });
+}
+
+bool Pipeline::close() {
+  closing_ = true;
+  if (tracer_) tracer_->ship_last(mailbox_);
+  mailbox_.close();
+  if (tracer_) tracer_->close_file();
+  return first_problem(world_, data_abandoned_ ? "abandoned" : "").empty();
+}
+
+void Pipeline::abandon() noexcept {
+  closing_ = true;
+  if (!tracer_) return;
+  try {
+    if (!mail_broken_) {
+      tracer_->ship_last(mailbox_);
+      while (mailbox_.progress()) {
+      }
+    }
+  } catch (const std::exception&) {
+    mail_broken_ = true;  // The file keeps what has reached it.
+  }
+  tracer_->close_file();
+}
+
+}  // namespace halay

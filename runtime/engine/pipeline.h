@@ -1,0 +1,97 @@
+#pragma once
+
+#include <deque>
+
+#include "runtime/engine/fabric.h"
+#include "runtime/engine/tracer.h"
+#include "runtime/negotiation/watchdog.h"
+
+namespace halay {
+
+/// Takes ops through negotiation, fusion and a back end. It has no thread and never waits: the
+/// Engine calls step() on whichever thread is driving, one at a time.
+class Pipeline {
+ public:
+  /// What a step hands back. The caller deals with it outside its lock.
+  struct Results {
+    std::vector<std::shared_ptr<Operation>> completed;  ///< Their waiters may go on.
+    Operations retired;                                 ///< Their buffers are no longer in use.
+  };
+
+  /// Every rank must construct it. `membership` must outlive it.
+  Pipeline(mpi::Communicator world, const Membership& membership);
+
+  /// Takes all of `submitted`, and does a bounded piece of work. False if nothing could be done.
+  bool step(Operations& submitted, Results& results);
+
+  /// This rank will submit nothing more.
+  void leave() { negotiator_.leave(); }
+
+  /// Every rank has left, and all of this rank's ops have retired.
+  bool finished() const { return negotiator_.finished() && unfinished_.empty(); }
+
+  /// True while something is awaited that will not ring the doorbell.
+  bool needs_polling(bool expecting_messages) const;
+
+  /// Set once every op fails.
+  const std::optional<Error>& failure() const { return failure_; }
+
+  /// After finished(). Every rank must call it. False if MPI may still use this object's memory,
+  /// which must then be leaked.
+  bool close();
+
+  /// Instead of close(), when the other ranks cannot be waited for: saves the timeline.
+  void abandon() noexcept;
+
+  const Fabric& fabric() const { return fabric_; }
+
+ private:
+  struct Flight {
+    Batch batch;
+    std::vector<Operation*> operations;
+  };
+
+  // The batches of one back end, oldest first. The first `completed` have had their ops completed.
+  struct Route {
+    Backend* backend;
+    std::deque<Flight> flights;
+    std::size_t completed = 0;
+  };
+
+  bool take(Operations& submitted);
+  bool negotiate(Results& results);
+  void launch(const Round& round, Results& results);
+  void allocate_gathered(Operation& operation) const;
+  bool advance(Route& route, Results& results);
+  void retire(Operation& operation, Results& results);
+  void end_without_data(Operation& operation, Results& results);
+
+  void deliver(int from, mpi::Channel channel, std::string_view bytes);
+  void keep_watch(Results& results);
+  RankState inspect() const;
+  void fail(const Error& error, Results& results);
+
+  const Membership& membership_;
+  mpi::Communicator world_;
+  std::unique_ptr<Tracer> tracer_;
+  Fabric fabric_;
+  mpi::Mailbox mailbox_;
+  Negotiator negotiator_;
+  Watchdog watchdog_;
+  Watchdog::Output alerts_;
+
+  Operations unfinished_;  // Oldest first.
+  std::deque<Route> routes_;
+  std::uint64_t batches_ = 0;
+  std::string last_submitted_;
+
+  Clock::time_point last_tick_ = Clock::now();
+  Duration awake_{0};  // The watchdog's clock at that tick. It stands still while the job does.
+
+  std::optional<Error> failure_;
+  bool data_abandoned_ = false;
+  bool mail_broken_ = false;
+  bool closing_ = false;
+};
+
+}  // namespace halay

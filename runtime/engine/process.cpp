@@ -1,0 +1,90 @@
+#include "runtime/engine/process.h"
+
+#include <pthread.h>
+
+#include <cstdlib>
+
+#include "runtime/common/log.h"
+#include "runtime/common/text.h"
+#include "runtime/engine/engine.h"
+#include "runtime/mpi/lifetime.h"
+
+namespace halay {
+namespace {
+
+std::atomic<bool> forked = false;
+
+struct Registry {
+  std::mutex mutex;
+  std::vector<std::weak_ptr<Engine>> engines;  // Oldest first, which is the same on every rank.
+};
+
+Registry& registry() {
+  static auto* const instance = new Registry;  // Never destroyed: exit handlers use it.
+  return *instance;
+}
+
+std::vector<std::shared_ptr<Engine>> live_engines() {
+  const std::scoped_lock lock(registry().mutex);
+  std::vector<std::shared_ptr<Engine>> engines;
+  for (const std::weak_ptr<Engine>& known : registry().engines) {
+    if (auto engine = known.lock()) engines.push_back(std::move(engine));
+  }
+  return engines;
+}
+
+void shut_down_all() {
+  for (const auto& engine : live_engines()) engine->shutdown();
+}
+
+void at_exit(int status, void* /*argument*/) {
+  if (forked) return;
+  if ((status & 0xff) == 0) {
+    shut_down_all();
+    mpi::finalize_if_ours();
+    return;
+  }
+  bool told = false;
+  for (const auto& engine : live_engines()) {
+    const Membership& membership = engine->membership();
+    if (membership.place.size > 1 && !std::exchange(told, true)) {
+      log(membership.settings.log_level, LogLevel::Error,
+          concat(membership.tree.describe({membership.place.rank}), " exits with status ", status,
+                 ", which ends the job"));
+    }
+    engine->abandon();
+  }
+}
+
+}  // namespace
+
+std::shared_ptr<Engine> start_engine(const std::optional<Settings>& settings) {
+  require_original_process();
+  mpi::Communicator world = mpi::join_world(shut_down_all);
+  // After MPI_Init, so that it runs before the exit handlers of MPI's own libraries.
+  static const bool hooked = on_exit(at_exit, nullptr) == 0 &&
+                             pthread_atfork(nullptr, nullptr, [] { forked = true; }) == 0;
+  if (!hooked) throw Error(ErrorCode::Aborted, "the exit and fork handlers cannot be registered");
+
+  Membership membership = agree_on_membership(world, settings);
+  auto engine = std::shared_ptr<Engine>(new Engine(std::move(world), std::move(membership)),
+                                        [](Engine* dead) {
+                                          if (!forked) delete dead;
+                                        });
+  const std::scoped_lock lock(registry().mutex);
+  std::erase_if(registry().engines, [](const auto& known) { return known.expired(); });
+  registry().engines.push_back(engine);
+  return engine;
+}
+
+bool is_forked_child() {
+  return forked;
+}
+
+void require_original_process() {
+  if (!forked) return;
+  throw Error(ErrorCode::InvalidUsage,
+              "this process is a fork of a rank, and only the rank itself can run collectives");
+}
+
+}  // namespace halay

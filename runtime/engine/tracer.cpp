@@ -1,0 +1,113 @@
+#include "runtime/engine/tracer.h"
+
+#include <array>
+#include <system_error>
+
+#include "runtime/common/log.h"
+#include "runtime/common/text.h"
+
+namespace halay {
+namespace {
+
+std::string_view negotiation_of(const Operation& operation) {
+  constexpr std::array<std::string_view, 4> kNames{"NEGOTIATE_ALLREDUCE", "NEGOTIATE_BROADCAST",
+                                                   "NEGOTIATE_ALLGATHER", "NEGOTIATE_BARRIER"};
+  return kNames.at(static_cast<std::size_t>(operation.signature.collective));
+}
+
+timeline::Args describe(const Operation& operation) {
+  timeline::Args args;
+  args.add("collective", name_of(operation.signature.collective));
+  if (operation.signature.collective == Collective::Barrier) return args;
+  args.add("dtype", name_of(operation.signature.dtype));
+  args.add("shape", format_shape(operation.signature.shape));
+  args.add("bytes", static_cast<std::int64_t>(operation.bytes));
+  return args;
+}
+
+// The ranks of a host share its clock. Hosts count from the moment they left a common barrier.
+Clock::time_point common_origin(const mpi::Communicator& world, const Tree& tree) {
+  world.allgather({});
+  const auto times = world.allgather(std::to_string(Clock::now().time_since_epoch().count()));
+  const int leader = tree.ranks_of(tree.host_of(world.rank())).front();
+  return Clock::time_point(Clock::duration(std::stoll(times[leader])));
+}
+
+}  // namespace
+
+std::unique_ptr<Tracer> Tracer::open(const mpi::Communicator& world, const Membership& membership) {
+  const Settings& settings = membership.settings;
+  if (settings.timeline.empty()) return nullptr;
+  const std::string failure = concat("cannot write the timeline ", quote(settings.timeline), ": ");
+  std::unique_ptr<timeline::TraceFile> file;
+  std::string problem;
+  try {
+    if (world.rank() == 0) {
+      file = std::make_unique<timeline::TraceFile>(
+          settings.timeline, [failure, level = settings.log_level](const std::string& reason) {
+            log(level, LogLevel::Warning, failure + reason + ". The job goes on without it.");
+          });
+    }
+  } catch (const std::system_error& error) {
+    problem = failure + error.what();
+  }
+  problem = first_problem(world, problem);
+  if (!problem.empty()) throw Error(ErrorCode::InvalidSetting, problem);
+  return std::make_unique<Tracer>(membership, common_origin(world, membership.tree),
+                                  std::move(file));
+}
+
+Tracer::Tracer(const Membership& membership, Clock::time_point origin,
+               std::unique_ptr<timeline::TraceFile> file)
+    : membership_(membership),
+      recorder_(membership.place.rank, membership.host_name, origin,
+                membership.settings.timeline_max_bytes / membership.place.size),
+      file_(std::move(file)) {}
+
+void Tracer::record(const Operation& operation) {
+  timeline::Args args = describe(operation);
+  if (operation.error) args.add("error", operation.error->reason());
+  const Clock::time_point now = Clock::now();
+  recorder_.span("tensor", {operation.name, operation.submitted, now}, args,
+                 {{negotiation_of(operation), operation.submitted,
+                   operation.running ? operation.decided : now}});
+}
+
+void Tracer::record(const Batch& batch, std::string_view activity,
+                    std::span<Operation* const> operations) {
+  const Clock::time_point now = Clock::now();
+  const auto id = static_cast<std::int64_t>(batch.id);
+  const auto count = static_cast<std::int64_t>(operations.size());
+  std::int64_t bytes = 0;
+  for (const Operation* operation : operations) {
+    bytes += static_cast<std::int64_t>(operation->bytes);
+    recorder_.span("tensor", {operation->name, operation->submitted, now},
+                   describe(*operation).add("batch", id).add("tensors_in_batch", count),
+                   {{negotiation_of(*operation), operation->submitted, operation->decided},
+                    {"FUSION_QUEUE", operation->decided, batch.started},
+                    {activity, batch.started, now}});
+  }
+  recorder_.span("batch", {"FUSED_BATCH", batch.started, now},
+                 timeline::Args().add("batch", id).add("tensors", count).add("bytes", bytes));
+}
+
+void Tracer::ship(mpi::Mailbox& mailbox) {
+  const std::string lines = recorder_.take();
+  if (membership_.place.rank == 0) return receive(lines);
+  if (!lines.empty()) mailbox.send(0, mpi::Channel::Timeline, lines);
+}
+
+void Tracer::ship_last(mpi::Mailbox& mailbox) {
+  if (const std::uint64_t dropped = recorder_.note_dropped(Clock::now())) {
+    log(membership_.settings.log_level, LogLevel::Warning,
+        concat("the timeline is full, and lacks the last ", dropped, " events of rank ",
+               membership_.place.rank, ". HALAY_TIMELINE_MAX_BYTES raises the limit."));
+  }
+  ship(mailbox);
+}
+
+void Tracer::receive(std::string_view lines) {
+  if (file_) file_->append(lines);
+}
+
+}  // namespace halay

@@ -1,0 +1,67 @@
+#include "runtime/fusion/fusion.h"
+
+#include <numeric>
+
+namespace halay {
+namespace {
+
+// The batch that still takes ops of one kind.
+struct Open {
+  DeviceKind device;
+  int process_set;
+  std::optional<Reduction> reduction;
+  std::size_t index;
+  std::size_t bytes;
+};
+
+Lane& lane_of(Batch& batch, int source) {
+  const auto lane = std::ranges::lower_bound(batch.lanes, source, {}, &Lane::source);
+  if (lane != batch.lanes.end() && lane->source == source) return *lane;
+  return *batch.lanes.insert(lane, Lane{.source = source});
+}
+
+void add(Batch& batch, const Agreed& op, int rank) {
+  if (batch.reduction) return lane_of(batch, 0).append(op.input, op.output, op.bytes);
+  const auto copy = [&](int source, std::size_t offset, std::size_t bytes) {
+    if (bytes == 0) return;
+    lane_of(batch, source).append(source == rank ? op.input : nullptr, op.output + offset, bytes);
+  };
+  if (op.signature->collective == Collective::Broadcast) {
+    return copy(op.signature->root, 0, op.bytes);
+  }
+  const std::size_t row_bytes = op.bytes / std::reduce(op.rows.begin(), op.rows.end());
+  std::size_t offset = 0;
+  for (std::size_t source = 0; source < op.rows.size(); ++source) {
+    copy(static_cast<int>(source), offset, op.rows[source] * row_bytes);
+    offset += op.rows[source] * row_bytes;
+  }
+}
+
+}  // namespace
+
+std::vector<Fused> fuse(std::span<const Agreed> round, int rank, int size, std::size_t threshold) {
+  std::vector<Fused> batches;
+  std::vector<Open> open;
+  for (std::size_t position = 0; position < round.size(); ++position) {
+    const Agreed& op = round[position];
+    const Signature& signature = *op.signature;
+    std::optional<Reduction> reduction;
+    if (signature.collective == Collective::Allreduce) reduction = Reduction::of(signature, size);
+
+    auto target = std::ranges::find_if(open, [&](const Open& o) {
+      return o.reduction == reduction && o.device == signature.device &&
+             o.process_set == signature.process_set;
+    });
+    if (target == open.end() || target->bytes + op.bytes > threshold) {
+      if (target == open.end()) target = open.emplace(target);
+      *target = {signature.device, signature.process_set, reduction, batches.size(), 0};
+      batches.emplace_back().batch.reduction = reduction;
+    }
+    target->bytes += op.bytes;
+    add(batches[target->index].batch, op, rank);
+    batches[target->index].members.push_back(position);
+  }
+  return batches;
+}
+
+}  // namespace halay

@@ -1,0 +1,147 @@
+#include "runtime/mpi/mpi_backend.h"
+
+namespace halay {
+namespace {
+
+// Each kind of message is sent and received in the order of the chunks, which pairs them up.
+constexpr int kInputTag = 0;
+constexpr int kResultTag = 1;
+
+std::byte* room(std::vector<std::byte>& buffer, std::size_t bytes) {
+  if (buffer.size() < bytes) buffer.resize(bytes);
+  return buffer.data();
+}
+
+}  // namespace
+
+MpiBackend::MpiBackend(mpi::Communicator comm, Reducer reducer, std::size_t chunk_bytes,
+                       timeline::Recorder* recorder)
+    : comm_(std::move(comm)),
+      reducer_(reducer, comm_.rank(), comm_.size()),
+      chunk_bytes_(chunk_bytes),
+      recorder_(recorder) {}
+
+std::string_view MpiBackend::activity(const Batch& batch) const {
+  if (batch.reduction) return "MPI_ALLREDUCE";
+  return batch.lanes.size() == 1 ? "MPI_BCAST" : "MPI_ALLGATHER";
+}
+
+bool MpiBackend::progress() {
+  const std::uint64_t before = posted_ + reduced_ + finished_;
+  if (!queue_.empty() && posted_ - finished_ < kSlots) {
+    Slot& slot = slots_[posted_++ % kSlots];
+    slot.chunk = queue_.pop(chunk_bytes_ / queue_.front().lanes.size());
+    slot.inputs.clear();
+    slot.rest.clear();
+    const Phase phase(recorder_, Phase::kPack, *slot.chunk.batch);
+    slot.chunk.batch->reduction ? post_reduction(slot) : post_copy(slot);
+  }
+  if (Slot& slot = slots_[reduced_ % kSlots]; reduced_ < posted_ && mpi::test(slot.inputs)) {
+    if (const auto& reduction = slot.chunk.batch->reduction) reduce(slot, *reduction);
+    ++reduced_;
+  }
+  if (Slot& slot = slots_[finished_ % kSlots]; finished_ < reduced_ && mpi::test(slot.rest)) {
+    finish(slot);
+    ++finished_;
+  }
+  return posted_ + reduced_ + finished_ != before;
+}
+
+void MpiBackend::post_reduction(Slot& slot) {
+  const int rank = comm_.rank(), size = comm_.size();
+  const Range range = slot.chunk.range;
+  const std::size_t own_bytes = range.slice(rank, size).size();
+  std::byte* sent = room(slot.sent, range.size());
+  std::byte* received = room(slot.received, own_bytes * size);
+  std::byte* result = room(slot.result, range.size());
+  // Each rank starts with its next neighbour, so that no rank is everybody's first target.
+  for (int step = 1; step < size; ++step) {
+    const int peer = (rank + step) % size;
+    const Range slice = range.slice(peer, size);
+    const std::size_t at = slice.begin - range.begin;
+    receive(received + peer * own_bytes, own_bytes, peer, kInputTag, slot.inputs);
+    receive(result + at, slice.size(), peer, kResultTag, slot.rest);
+    pack(slot.chunk.batch->lanes.front(), slice, sent + at);
+    send(sent + at, slice.size(), peer, kInputTag, slot);
+  }
+}
+
+void MpiBackend::reduce(Slot& slot, const Reduction& reduction) {
+  const int rank = comm_.rank(), size = comm_.size();
+  Batch& batch = *slot.chunk.batch;
+  const Range own = slot.chunk.range.slice(rank, size);
+  if (own.size() == 0) return;
+  const Phase phase(recorder_, activity(batch), batch);
+  std::byte* result = slot.result.data() + (own.begin - slot.chunk.range.begin);
+  for (int peer = 0; peer < size; ++peer) {
+    reducer_.set_source(peer, slot.received.data() + peer * own.size());
+  }
+  reducer_.run(reduction, batch.weights, batch.lanes.front(), own, RangeReducer::Into::Both,
+               result);
+  for (int step = 1; step < size; ++step) {
+    send(result, own.size(), (rank + step) % size, kResultTag, slot);
+  }
+}
+
+void MpiBackend::post_copy(Slot& slot) {
+  const std::vector<Lane>& lanes = slot.chunk.batch->lanes;
+  slot.counts.assign(comm_.size(), 0);
+  slot.offsets.assign(comm_.size(), 0);
+  int total = 0;
+  for (const Lane& lane : lanes) {
+    slot.offsets[lane.source] = total;
+    total += slot.counts[lane.source] = static_cast<int>(slot.chunk.range.within(lane).size());
+  }
+  std::byte* result = room(slot.result, total);
+  for (const Lane& lane : lanes) {
+    if (lane.source != comm_.rank()) continue;
+    pack(lane, slot.chunk.range, result + slot.offsets[lane.source]);
+    pass_through(lane, slot.chunk.range);
+  }
+
+  MPI_Request* request = &slot.rest.emplace_back();
+  if (lanes.size() == 1) {
+    mpi::check(MPI_Ibcast(result, total, MPI_BYTE, lanes.front().source, comm_.get(), request),
+               "MPI_Ibcast");
+  } else {
+    mpi::check(MPI_Iallgatherv(MPI_IN_PLACE, 0, MPI_BYTE, result, slot.counts.data(),
+                               slot.offsets.data(), MPI_BYTE, comm_.get(), request),
+               "MPI_Iallgatherv");
+  }
+}
+
+void MpiBackend::finish(Slot& slot) {
+  Batch& batch = *slot.chunk.batch;
+  const Range range = slot.chunk.range;
+  const Phase phase(recorder_, Phase::kUnpack, batch);
+  if (batch.reduction) {
+    for (int peer = 0; peer < comm_.size(); ++peer) {
+      if (peer == comm_.rank()) continue;
+      const Range slice = range.slice(peer, comm_.size());
+      unpack(batch.lanes.front(), slice, slot.result.data() + (slice.begin - range.begin));
+    }
+  } else {
+    for (const Lane& lane : batch.lanes) {
+      if (lane.source == comm_.rank()) continue;
+      unpack(lane, range, slot.result.data() + slot.offsets[lane.source]);
+    }
+  }
+  if (slot.chunk.last) batch.state = Batch::State::Finished;
+}
+
+void MpiBackend::send(const std::byte* data, std::size_t bytes, int to, int tag, Slot& slot) {
+  if (bytes == 0) return;
+  mpi::check(MPI_Isend(data, static_cast<int>(bytes), MPI_BYTE, to, tag, comm_.get(),
+                       &slot.rest.emplace_back()),
+             "MPI_Isend");
+}
+
+void MpiBackend::receive(std::byte* data, std::size_t bytes, int from, int tag,
+                         std::vector<MPI_Request>& requests) {
+  if (bytes == 0) return;
+  mpi::check(MPI_Irecv(data, static_cast<int>(bytes), MPI_BYTE, from, tag, comm_.get(),
+                       &requests.emplace_back()),
+             "MPI_Irecv");
+}
+
+}  // namespace halay

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <array>
+
+#include "runtime/backend.h"
+#include "runtime/fusion/chunks.h"
+#include "runtime/mpi/communicator.h"
+
+namespace halay {
+
+/// Collectives over MPI, several chunks at a time.
+///
+/// A reduction is a direct reduce-scatter and then an allgather: rank i gets everybody's slice i,
+/// combines them in rank order and sends the result to all. So each rank sends 2(N-1)/N of the
+/// data, and no sum depends on an element's position. MPI only ever sees this class's own buffers,
+/// so after a failure a late message cannot reach a tensor.
+class MpiBackend final : public Backend {
+ public:
+  MpiBackend(mpi::Communicator comm, Reducer reducer, std::size_t chunk_bytes,
+             timeline::Recorder* recorder);
+
+  std::string_view activity(const Batch& batch) const override;
+  void start(Batch& batch) override { queue_.push(batch); }
+  bool progress() override;
+  bool needs_polling() const override { return finished_ != posted_; }
+
+ private:
+  static constexpr std::size_t kSlots = 4;
+
+  struct Slot {
+    Chunk chunk;
+    std::vector<std::byte> sent;      // This rank's packed chunk.
+    std::vector<std::byte> received;  // The other ranks' copies of this rank's slice.
+    std::vector<std::byte> result;
+    std::vector<MPI_Request> inputs;  // What the reduction waits for.
+    std::vector<MPI_Request> rest;
+    std::vector<int> counts, offsets;  // Of each source's part in `result`, in a batch that copies.
+  };
+
+  void post_reduction(Slot& slot);
+  void post_copy(Slot& slot);
+  void reduce(Slot& slot, const Reduction& reduction);
+  void finish(Slot& slot);
+
+  void send(const std::byte* data, std::size_t bytes, int to, int tag, Slot& slot);
+  void receive(std::byte* data, std::size_t bytes, int from, int tag,
+               std::vector<MPI_Request>& requests);
+
+  mpi::Communicator comm_;
+  RangeReducer reducer_;
+  std::size_t chunk_bytes_;
+  timeline::Recorder* recorder_;
+  ChunkQueue queue_;
+  std::array<Slot, kSlots> slots_;
+  std::uint64_t posted_ = 0, reduced_ = 0, finished_ = 0;  // Chunks.
+};
+
+}  // namespace halay

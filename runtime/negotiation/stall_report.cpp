@@ -1,0 +1,117 @@
+#include "runtime/negotiation/stall_report.h"
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+#include "runtime/common/text.h"
+
+namespace halay {
+namespace {
+
+constexpr std::string_view kNewLine = "\n       ";
+
+// FNV-1a, since std::hash may differ between the builds on two hosts.
+std::uint64_t hash_of(std::string_view name) {
+  std::uint64_t hash = 0xcbf29ce484222325;
+  for (const char c : name) hash = (hash ^ static_cast<unsigned char>(c)) * 0x100000001b3;
+  return hash;
+}
+
+std::string describe_missing(const Tree& tree, const Census& census, const Unfinished& op) {
+  std::vector<int> present, missing, silent;
+  std::string last;  // Of the first missing rank.
+  const std::uint64_t hash = hash_of(op.name);
+  for (int rank = 0; rank < tree.size(); ++rank) {
+    const std::optional<RankState>& state = census[rank];
+    if (!state) {
+      silent.push_back(rank);
+    } else if (op.running || std::ranges::count(state->hashes, hash) > 0) {
+      present.push_back(rank);
+    } else {
+      if (missing.empty()) last = state->last_submitted;
+      missing.push_back(rank);
+    }
+  }
+
+  if (missing.empty() && silent.empty()) return " although every rank has submitted it.";
+  std::string text = " for ";
+  if (!missing.empty()) {
+    text += concat(tree.describe(missing),
+                   missing.size() == 1 ? ", which" : concat(", of which rank ", missing.front()),
+                   last.empty() ? " has submitted nothing yet" : " last submitted " + quote(last));
+  }
+  if (!silent.empty()) {
+    text += concat(missing.empty() ? "" : ", and for ", tree.describe(silent),
+                   silent.size() == 1 ? ", which does" : ", which do", " not respond");
+  }
+  return concat(text, "; ", format_ranks(present), present.size() == 1 ? " has it." : " have it.");
+}
+
+}  // namespace
+
+void RankState::add(const std::string& name, Collective collective, Duration age, bool running) {
+  if (oldest.size() < kMostListed) oldest.push_back({name, collective, age, running});
+  hashes.push_back(hash_of(name));
+}
+
+void RankState::write(Writer& out) const {
+  out.put(hashes, last_submitted, oldest.size());
+  for (const Unfinished& op : oldest) out.put(op.name, op.collective, op.age.count(), op.running);
+}
+
+RankState RankState::read(Reader& in) {
+  RankState state;
+  in.fill(state.hashes, state.last_submitted);
+  state.oldest.resize(std::min(in.get<std::size_t>(), kMostListed));
+  for (Unfinished& op : state.oldest) {
+    Duration::rep age = 0;
+    in.fill(op.name, op.collective, age, op.running);
+    op.age = Duration(age);
+  }
+  return state;
+}
+
+Duration longest_wait(const Census& census) {
+  Duration longest{0};
+  for (const std::optional<RankState>& state : census) {
+    if (state && !state->oldest.empty()) longest = std::max(longest, state->oldest.front().age);
+  }
+  return longest;
+}
+
+std::string describe_wait(const Unfinished& op) {
+  const double seconds = std::chrono::duration<double>(op.age).count();
+  const double rounded = seconds < 10 ? std::floor(seconds * 10) / 10 : std::floor(seconds);
+  return concat(format_op(op.collective, op.name), " has waited ", rounded, " s");
+}
+
+std::string describe_stall(const Tree& tree, const Census& census) {
+  // Each rank's oldest op comes before anybody's second, so that all sides of a deadlock show.
+  std::vector<const Unfinished*> ops;
+  for (std::size_t position = 0; position < RankState::kMostListed; ++position) {
+    const auto start = static_cast<std::ptrdiff_t>(ops.size());
+    for (const std::optional<RankState>& state : census) {
+      if (state && position < state->oldest.size()) ops.push_back(&state->oldest[position]);
+    }
+    std::stable_sort(ops.begin() + start, ops.end(),
+                     [](const Unfinished* a, const Unfinished* b) { return a->age > b->age; });
+  }
+
+  std::string text;
+  std::set<std::string_view> listed;
+  for (const Unfinished* op : ops) {
+    if (listed.size() == RankState::kMostListed || !listed.insert(op->name).second) continue;
+    text += concat(describe_wait(*op), describe_missing(tree, census, *op), kNewLine);
+  }
+  const bool crowded = std::ranges::any_of(census, [&](const std::optional<RankState>& state) {
+    return state && state->hashes.size() > listed.size();
+  });
+  if (crowded) text += concat("More ops are waiting behind these.", kNewLine);
+  if (std::ranges::all_of(census, &std::optional<RankState>::has_value)) {
+    return text + "Every rank must submit the same names, and run the same number of steps.";
+  }
+  return text + "A rank that does not respond is stopped, swapped out or cut off from the network.";
+}
+
+}  // namespace halay

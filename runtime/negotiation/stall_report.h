@@ -1,0 +1,49 @@
+#pragma once
+
+#include <halay/types.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "runtime/common/clock.h"
+#include "runtime/negotiation/tree.h"
+#include "runtime/negotiation/wire.h"
+
+namespace halay {
+
+/// An op that one rank has submitted and that has not finished there.
+struct Unfinished {
+  std::string name;
+  Collective collective;
+  Duration age;
+  bool running;  ///< All ranks had it, and its data is moving.
+};
+
+/// One rank's answer when rank 0 asks what everybody is waiting for.
+struct RankState {
+  /// Only this many ops are spelled out; the others travel as hashes.
+  static constexpr std::size_t kMostListed = 6;
+
+  std::vector<Unfinished> oldest;     ///< Oldest first.
+  std::vector<std::uint64_t> hashes;  ///< Of the names of all unfinished ops.
+  std::string last_submitted;
+
+  void add(const std::string& name, Collective collective, Duration age, bool running);
+  void write(Writer& out) const;
+  static RankState read(Reader& in);
+};
+
+/// The states of all ranks, without one for a rank that did not answer.
+using Census = std::vector<std::optional<RankState>>;
+
+/// The age of the oldest op in a census.
+Duration longest_wait(const Census& census);
+
+/// Lists the oldest ops, with the ranks that have and have not submitted each, and what to do.
+std::string describe_stall(const Tree& tree, const Census& census);
+
+/// `allreduce "loss" has waited 60 s`.
+std::string describe_wait(const Unfinished& op);
+
+}  // namespace halay

@@ -1,0 +1,146 @@
+#include "runtime/negotiation/watchdog.h"
+
+#include "runtime/common/text.h"
+
+namespace halay {
+
+Watchdog::Watchdog(const Tree& tree, int rank, Limits limits, std::function<RankState()> inspect)
+    : tree_(tree), rank_(rank), limits_(limits), inspect_(std::move(inspect)) {
+  std::vector<int> adjacent = tree.children(rank);
+  if (rank != 0) adjacent.push_back(tree.parent(rank));
+  for (const int other : adjacent) {
+    if (tree.host_of(other) != tree.host_of(rank)) neighbours_.push_back({other});
+  }
+}
+
+void Watchdog::tick(Duration now, Duration oldest, Output& output) {
+  now_ = now;
+  if (limits_.lost_host.count() > 0) watch_hosts(output);
+  if (failed_) return;
+  watch_own_ops(oldest, output);
+  if (!census_.empty() && now_ - census_start_ >= kGrace) finish_census(output);
+}
+
+void Watchdog::watch_own_ops(Duration oldest, Output& output) {
+  const Duration since_alert = last_alert_ ? now_ - *last_alert_ : Duration::max();
+  const bool overdue = reached(oldest, limits_.report) || reached(oldest, limits_.timeout);
+  if (awaiting_question_) {
+    if (since_alert < 2 * kGrace) return;
+    awaiting_question_ = false;
+    if (!overdue) return;
+    complain(concat(describe_wait(inspect_().oldest.at(0)), ", and ", tree_.describe({0}),
+                    " does not respond: it is stopped, swapped out or cut off from the network."),
+             oldest, output);
+    return;
+  }
+
+  const bool report = reached(oldest, limits_.report) && since_alert >= limits_.report;
+  if (!report && !reached(oldest, limits_.timeout)) return;
+  last_alert_ = now_;
+  if (rank_ == 0) return start_census(output);
+  output.messages.push_back({0, Writer().put(Tag::Alert).take()});
+  awaiting_question_ = true;
+}
+
+void Watchdog::watch_hosts(Output& output) {
+  const bool beat = now_ - last_heartbeat_ >= limits_.lost_host / 8;
+  if (beat) last_heartbeat_ = now_;
+  for (const Neighbour& neighbour : neighbours_) {
+    if (beat) output.messages.push_back({neighbour.rank, Writer().put(Tag::Heartbeat).take()});
+    if (now_ - neighbour.last_heard < limits_.lost_host) continue;
+    output.lost.emplace(
+        ErrorCode::Aborted,
+        concat("rank ", rank_, " has not heard from ", tree_.describe({neighbour.rank}), " for ",
+               std::chrono::duration_cast<std::chrono::seconds>(limits_.lost_host).count(),
+               " s. That host is down, stopped or cut off, so the job ends."));
+  }
+}
+
+void Watchdog::receive(int from, std::string_view bytes, Output& output) {
+  Reader in(bytes);
+  switch (in.get<Tag>()) {
+    case Tag::Alert:
+      if (!failed_) start_census(output);
+      return;
+    case Tag::Question: {
+      awaiting_question_ = false;
+      Writer out;
+      inspect_().write(out.put(Tag::Answer));
+      output.messages.push_back({from, out.take()});
+      return;
+    }
+    case Tag::Answer:
+      if (census_.empty() || census_.at(from)) return;
+      census_[from] = RankState::read(in);
+      if (++answers_ == tree_.size()) finish_census(output);
+      return;
+    case Tag::Failure: {
+      if (failed_) return;
+      const auto code = in.get<ErrorCode>();
+      const Error error(code, in.get<std::string>());
+      output.failure = error;
+      if (rank_ == 0) share_failure(error, output);
+      failed_ = true;
+      return;
+    }
+    case Tag::Heartbeat:
+      for (Neighbour& neighbour : neighbours_) {
+        if (neighbour.rank == from) neighbour.last_heard = now_;
+      }
+      return;
+  }
+}
+
+void Watchdog::share_failure(const Error& error, Output& output) {
+  if (std::exchange(failed_, true)) return;
+  census_.clear();
+  const std::string bytes =
+      Writer().put(Tag::Failure, error.code(), std::string_view(error.reason())).take();
+  if (rank_ != 0) {
+    output.messages.push_back({0, bytes});
+    return;
+  }
+  for (int rank = 1; rank < tree_.size(); ++rank) output.messages.push_back({rank, bytes});
+}
+
+void Watchdog::start_census(Output& output) {
+  // A rank that alerts during a census has been asked, but may have answered already. It needs a
+  // sign of life all the same, which the end of the census gives.
+  if (!census_.empty()) {
+    ask_again_ = true;
+    return;
+  }
+  census_.resize(tree_.size());
+  census_[0] = inspect_();
+  census_start_ = now_;
+  answers_ = 1;
+  for (int rank = 1; rank < tree_.size(); ++rank) {
+    output.messages.push_back({rank, Writer().put(Tag::Question).take()});
+  }
+}
+
+void Watchdog::finish_census(Output& output) {
+  const Census census = std::exchange(census_, {});
+  const Duration age = longest_wait(census);
+  if (reached(age, limits_.report) || reached(age, limits_.timeout)) {
+    complain(describe_stall(tree_, census), age, output);
+  }
+  if (std::exchange(ask_again_, false) && !failed_) start_census(output);
+}
+
+void Watchdog::complain(const std::string& text, Duration age, Output& output) {
+  if (reached(age, limits_.timeout)) {
+    const Error error(
+        ErrorCode::Timeout,
+        text + "\n       Giving up, as HALAY_STALL_SHUTDOWN_TIME_SECONDS has passed.");
+    output.failure = error;
+    share_failure(error, output);
+    return;
+  }
+  // Ranks that wait for the same op alert at about the same time, and one report serves them all.
+  if (last_report_ && now_ - *last_report_ < limits_.report * 3 / 4) return;
+  last_report_ = now_;
+  output.warnings.push_back(text);
+}
+
+}  // namespace halay

@@ -1,0 +1,86 @@
+#pragma once
+
+#include <halay/error.h>
+
+#include <functional>
+
+#include "runtime/negotiation/stall_report.h"
+
+namespace halay {
+
+/// Finds out why ops do not finish. Like the Negotiator it is a pure state machine, and it sends
+/// nothing within a host while all is well.
+///
+/// A rank whose oldest op is overdue alerts rank 0, which asks every rank what it is waiting for
+/// and writes one report. These messages bypass the tree, so a stopped rank hides no other.
+/// Neighbours in the tree that are on different hosts also exchange heartbeats.
+class Watchdog {
+ public:
+  struct Limits {
+    Duration report{0};  ///< 0 turns each of these off.
+    Duration timeout{0};
+    Duration lost_host{0};
+  };
+
+  struct Output {
+    std::vector<Message> messages;
+    std::vector<std::string> warnings;
+    std::optional<Error> failure;  ///< Fail every op with this.
+    std::optional<Error> lost;     ///< A host is gone: end the process with this.
+
+    bool empty() const { return messages.empty() && warnings.empty() && !failure && !lost; }
+  };
+
+  /// How long rank 0 waits for answers.
+  static constexpr Duration kGrace = std::chrono::seconds(1);
+
+  /// `tree` must outlive it. `inspect` gives this rank's state. Time starts at 0.
+  Watchdog(const Tree& tree, int rank, Limits limits, std::function<RankState()> inspect);
+
+  /// Call several times a second. `oldest` is the age of this rank's oldest unfinished op.
+  void tick(Duration now, Duration oldest, Output& output);
+
+  void receive(int from, std::string_view bytes, Output& output);
+
+  void stop_watching_hosts() { neighbours_.clear(); }
+
+  /// Tells the other ranks that this one cannot go on.
+  void share_failure(const Error& error, Output& output);
+
+ private:
+  enum class Tag : std::uint8_t { Alert, Question, Answer, Failure, Heartbeat };
+
+  struct Neighbour {
+    int rank;
+    Duration last_heard{0};
+  };
+
+  static bool reached(Duration age, Duration limit) { return limit.count() > 0 && age >= limit; }
+
+  void watch_own_ops(Duration oldest, Output& output);
+  void watch_hosts(Output& output);
+  void start_census(Output& output);
+  void finish_census(Output& output);
+  void complain(const std::string& text, Duration age, Output& output);
+
+  const Tree& tree_;
+  int rank_;
+  Limits limits_;
+  std::function<RankState()> inspect_;
+  Duration now_{0};
+  bool failed_ = false;
+
+  std::optional<Duration> last_alert_;
+  bool awaiting_question_ = false;
+  std::optional<Duration> last_report_;
+
+  Census census_;  // Empty unless rank 0 is waiting for answers.
+  Duration census_start_{0};
+  int answers_ = 0;
+  bool ask_again_ = false;
+
+  std::vector<Neighbour> neighbours_;
+  Duration last_heartbeat_{0};
+};
+
+}  // namespace halay

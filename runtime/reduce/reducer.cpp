@@ -1,0 +1,100 @@
+#include "runtime/reduce/reducer.h"
+
+#include <halay/error.h>
+
+#include <cstring>
+
+#include "runtime/reduce/exact.h"
+
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
+namespace halay {
+namespace {
+
+// Any thread may run a reduction, and the bits must not depend on which: an application's thread
+// may flush denormals or round another way.
+class DefaultFloatMode {
+ public:
+  DefaultFloatMode() : saved_(read()) {
+    if (differs()) write(kDefault);
+  }
+  DefaultFloatMode(const DefaultFloatMode&) = delete;
+  DefaultFloatMode& operator=(const DefaultFloatMode&) = delete;
+  ~DefaultFloatMode() {
+    if (differs()) write(saved_);
+  }
+
+ private:
+#ifdef __x86_64__
+  static constexpr std::uint64_t kDefault = 0x1f80, kStatusBits = 0x3f;
+  static std::uint64_t read() { return _mm_getcsr(); }
+  static void write(std::uint64_t mode) { _mm_setcsr(static_cast<unsigned>(mode)); }
+#elif defined(__aarch64__)
+  static constexpr std::uint64_t kDefault = 0, kStatusBits = 0;
+  static std::uint64_t read() {
+    std::uint64_t mode = 0;
+    asm volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+  }
+  static void write(std::uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
+#else
+#error "Halay runs on x86-64 and AArch64"
+#endif
+  bool differs() const { return (saved_ & ~kStatusBits) != kDefault; }
+  std::uint64_t saved_;
+};
+
+template <typename T>
+void reduce_elementwise(const Reduction& reduction, const Operands& operands) {
+  for (std::size_t at = 0; at < operands.bytes; at += sizeof(T)) {
+    const T result = exact::reduce<T>(reduction, operands.source_count, [&](int source) {
+      T value;
+      std::memcpy(&value, operands.sources[source] + at, sizeof(T));
+      return value;
+    });
+    std::memcpy(operands.output + at, &result, sizeof(T));
+    if (operands.copy != nullptr) std::memcpy(operands.copy + at, &result, sizeof(T));
+  }
+}
+
+}  // namespace
+
+bool Reducer::supports(Simd simd) {
+#ifdef __x86_64__
+  if (simd == Simd::Avx2) return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c");
+  if (simd == Simd::Avx512) {
+    return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+           __builtin_cpu_supports("avx512vl");
+  }
+#endif
+  return simd == Simd::Auto || simd == Simd::Baseline;
+}
+
+Reducer::Reducer(Simd simd) {
+  if (!supports(simd)) {
+    throw Error(ErrorCode::InvalidSetting, "HALAY_SIMD names instructions that this CPU lacks");
+  }
+#ifdef __x86_64__
+  const auto chosen = [simd](Simd set) {
+    return simd == set || (simd == Simd::Auto && supports(set));
+  };
+  if (chosen(Simd::Avx512)) {
+    kernel_ = avx512::reduce;
+    name_ = "avx512";
+  } else if (chosen(Simd::Avx2)) {
+    kernel_ = avx2::reduce;
+    name_ = "avx2";
+  }
+#endif
+}
+
+void Reducer::operator()(const Reduction& reduction, const Operands& operands) const {
+  const DefaultFloatMode mode;
+  if (!reduction.is_elementwise()) return kernel_(reduction, operands);
+  exact::with_type(reduction.dtype,
+                   [&]<typename T>(T) { reduce_elementwise<T>(reduction, operands); });
+}
+
+}  // namespace halay

@@ -1,0 +1,80 @@
+#include "runtime/shm/segment.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <random>
+#include <system_error>
+
+#include "runtime/common/text.h"
+
+namespace halay {
+namespace {
+
+std::size_t whole_pages(std::size_t bytes) {
+  const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+  return (bytes + page - 1) / page * page;
+}
+
+}  // namespace
+
+Segment::Segment(const mpi::Communicator& host, std::size_t region_bytes)
+    : stride_(whole_pages(region_bytes)), bytes_(stride_ * host.size()) {
+  const std::string name =
+      host.allgather(concat("/halay-", getpid(), '-', std::random_device()())).front();
+  // Whoever comes first makes the file, and all of them unlink it, so it outlives no single rank's
+  // failure. If ranks see different /dev/shm folders, the marks below show it.
+  const int descriptor = shm_open(name.c_str(), O_RDWR | O_CREAT, 0600);
+  if (descriptor < 0) note_problem("shm_open", errno);
+  host.allgather({});
+  if (descriptor >= 0) {
+    shm_unlink(name.c_str());
+    attach(descriptor, host.rank());
+    close(descriptor);
+  }
+
+  if (memory_ != nullptr) *region(host.rank()) = std::byte{1};
+  const std::vector<std::string> problems = host.allgather(problem_);
+  if (std::ranges::all_of(problems, &std::string::empty) && !sees_every_mark(host.size())) {
+    problem_ = "the ranks of its host have different /dev/shm folders";
+  }
+  host.allgather({});
+  if (memory_ != nullptr) *region(host.rank()) = std::byte{0};
+}
+
+Segment::~Segment() {
+  if (memory_ != nullptr) munmap(memory_, bytes_);
+}
+
+void Segment::attach(int descriptor, int local_rank) {
+  if (ftruncate(descriptor, static_cast<off_t>(bytes_)) != 0) {
+    return note_problem("ftruncate", errno);
+  }
+  // Each rank reserves its own region, which puts the pages on its NUMA node.
+  int error = EINTR;
+  while (error == EINTR) {
+    error = posix_fallocate(descriptor, static_cast<off_t>(local_rank * stride_),
+                            static_cast<off_t>(stride_));
+  }
+  if (error != 0) return note_problem("posix_fallocate", error);
+  void* memory = mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
+  if (memory == MAP_FAILED) return note_problem("mmap", errno);
+  memory_ = static_cast<std::byte*>(memory);
+}
+
+bool Segment::sees_every_mark(int ranks) const {
+  for (int rank = 0; rank < ranks; ++rank) {
+    if (*region(rank) == std::byte{0}) return false;
+  }
+  return true;
+}
+
+void Segment::note_problem(const char* call, int error) {
+  problem_ = concat(call, " for ", bytes_,
+                    " bytes of /dev/shm failed: ", std::generic_category().message(error));
+}
+
+}  // namespace halay

@@ -1,0 +1,219 @@
+#include "runtime/shm/shm_backend.h"
+
+namespace halay {
+namespace {
+
+// A slot starts with a cache line that holds its flag, and a tiny chunk behind that.
+constexpr std::size_t kLine = 64;
+constexpr std::size_t kTinyOffset = 16;
+
+// Up to this many bytes from all ranks together, each rank sums the whole chunk.
+constexpr std::size_t kWholeBytes = std::size_t{16} << 10;
+
+std::size_t slot_bytes(std::size_t chunk_bytes) {
+  return kLine + chunk_bytes / kCutBytes * kCutBytes;
+}
+
+// A host's sum of 16-bit floats could overflow or lose bits on its way to an Average, so hosts
+// exchange their means, and weigh them by their sizes.
+bool exchanges_means(const Reduction& reduction) {
+  return reduction.is_16_bit_float() && reduction.divisor > 1;
+}
+
+Reduction within_host(Reduction whole, int host_size) {
+  whole.divisor = exchanges_means(whole) ? host_size : 1;
+  whole.postscale = 1;
+  return whole;
+}
+
+Reduction between_hosts(Reduction whole) {
+  whole.prescale = 1;
+  return whole;
+}
+
+}  // namespace
+
+std::size_t ShmBackend::region_bytes(std::size_t chunk_bytes) {
+  return sizeof(Counts) + kSlots * slot_bytes(chunk_bytes);
+}
+
+ShmBackend::ShmBackend(std::unique_ptr<Segment> segment, std::vector<Doorbell*> doorbells, int rank,
+                       std::optional<Uplink> uplink, Reducer reducer, std::size_t chunk_bytes,
+                       timeline::Recorder* recorder)
+    : segment_(std::move(segment)),
+      doorbells_(std::move(doorbells)),
+      rank_(rank),
+      size_(static_cast<int>(doorbells_.size())),
+      uplink_(std::move(uplink)),
+      reducer_(reducer, rank, size_),
+      chunk_bytes_(chunk_bytes),
+      recorder_(recorder) {}
+
+std::string_view ShmBackend::activity(const Batch& batch) const {
+  if (batch.reduction) return "SHM_ALLREDUCE";
+  return batch.lanes.size() == 1 ? "SHM_BCAST" : "SHM_ALLGATHER";
+}
+
+bool ShmBackend::progress() {
+  bool moved = stage();
+  moved |= reduce();
+  if (leaders() != nullptr) moved |= exchange();
+  moved |= drain();
+  return moved;
+}
+
+ShmBackend::Way ShmBackend::way_for(const Chunk& chunk) const {
+  if (!chunk.batch->reduction) return Way::Copy;
+  return !uplink_ && chunk.range.size() * size_ <= kWholeBytes ? Way::Whole : Way::Sliced;
+}
+
+bool ShmBackend::stage() {
+  if (queue_.empty()) return false;
+  if (staged_ >= drained_by_all_ + kSlots) {
+    std::uint64_t least = drained_;
+    for (int rank = 0; rank < size_; ++rank) least = std::min(least, counts(rank).drained.load());
+    drained_by_all_ = least;
+    if (staged_ >= drained_by_all_ + kSlots) return false;
+  }
+
+  InFlight& work = in_flight_[staged_ % kSlots];
+  work.chunk = queue_.pop(chunk_bytes_);
+  work.way = way_for(work.chunk);
+  Batch& batch = *work.chunk.batch;
+  const Range range = work.chunk.range;
+  const Phase phase(recorder_, Phase::kPack, batch);
+  std::byte* slot = data(rank_, staged_);
+  if (work.way == Way::Sliced) {
+    const Range own = range.slice(rank_, size_);
+    pack(batch.lanes.front(), {range.begin, own.begin}, slot);
+    pack(batch.lanes.front(), {own.end, range.end}, slot + (own.end - range.begin));
+  } else if (work.way == Way::Whole) {
+    pack(batch.lanes.front(), range, slot);
+  } else if (const auto lane = std::ranges::find(batch.lanes, rank_, &Lane::source);
+             lane != batch.lanes.end()) {
+    pack(*lane, range, slot);
+  }
+  publish(staged(rank_, staged_), staged_ + 1);
+  ++staged_;
+  return true;
+}
+
+bool ShmBackend::reduce() {
+  if (reduced_ == staged_ || !all_have_staged(reduced_)) return false;
+  const InFlight& work = in_flight_[reduced_ % kSlots];
+  Batch& batch = *work.chunk.batch;
+  if (batch.reduction) {
+    const Phase phase(recorder_, activity(batch), batch);
+    const Range range = work.chunk.range;
+    const Range own = work.way == Way::Whole ? range : range.slice(rank_, size_);
+    const std::size_t at = own.begin - range.begin;
+    for (int rank = 0; rank < size_; ++rank) reducer_.set_source(rank, data(rank, reduced_) + at);
+    using enum RangeReducer::Into;
+    const RangeReducer::Into into = uplink_ ? Packed : work.way == Way::Whole ? Outputs : Both;
+    reducer_.run(uplink_ ? within_host(*batch.reduction, size_) : *batch.reduction, nullptr,
+                 batch.lanes.front(), own, into, result(rank_, reduced_));
+  }
+  ++reduced_;
+  if (work.way == Way::Sliced) publish(counts(rank_).reduced, reduced_);
+  return true;
+}
+
+bool ShmBackend::exchange() {
+  if (sent_up_ < reduced_ && all_are_past(&Counts::reduced, sent_up_)) {
+    InFlight& work = in_flight_[sent_up_ % kSlots];
+    const Range range = work.chunk.range;
+    const Reduction& whole = work.chunk.batch->reduction.value();
+    work.exchange = {};
+    work.exchange.id = work.chunk.batch->id;
+    work.exchange.reduction = between_hosts(whole);
+    if (exchanges_means(whole)) work.exchange.weights = uplink_->host_sizes.data();
+    Lane& lane = work.exchange.lanes.emplace_back();
+    for (int rank = 0; rank < size_; ++rank) {
+      const std::size_t bytes = range.slice(rank, size_).size();
+      if (bytes > 0) lane.append(result(rank, sent_up_), result(rank, sent_up_), bytes);
+    }
+    leaders()->start(work.exchange);
+    ++sent_up_;
+  }
+  const bool moved = leaders()->progress();
+  const std::uint64_t before = exchanged_;
+  while (exchanged_ < sent_up_ &&
+         in_flight_[exchanged_ % kSlots].exchange.state == Batch::State::Finished) {
+    ++exchanged_;
+  }
+  if (exchanged_ != before) publish(counts(rank_).exchanged, exchanged_);
+  return moved;
+}
+
+bool ShmBackend::drain() {
+  if (drained_ == reduced_) return false;
+  const InFlight& work = in_flight_[drained_ % kSlots];
+  Batch& batch = *work.chunk.batch;
+  const Range range = work.chunk.range;
+  if (work.way == Way::Sliced) {
+    if (uplink_ ? counts(0).exchanged <= drained_ : !all_are_past(&Counts::reduced, drained_)) {
+      return false;
+    }
+    const Phase phase(recorder_, Phase::kUnpack, batch);
+    for (int rank = 0; rank < size_; ++rank) {
+      if (rank == rank_ && !uplink_) continue;  // The sum went straight into the tensors.
+      unpack(batch.lanes.front(), range.slice(rank, size_), result(rank, drained_));
+    }
+  } else if (work.way == Way::Copy) {
+    const Phase phase(recorder_, Phase::kUnpack, batch);
+    for (const Lane& lane : batch.lanes) {
+      if (lane.source == rank_) {
+        pass_through(lane, range);
+      } else {
+        unpack(lane, range, data(lane.source, drained_));
+      }
+    }
+  }
+  if (work.chunk.last) batch.state = Batch::State::Finished;
+  publish(counts(rank_).drained, ++drained_);
+  return true;
+}
+
+ShmBackend::Counts& ShmBackend::counts(int rank) const {
+  return *reinterpret_cast<Counts*>(segment_->region(rank));
+}
+
+ShmBackend::Count& ShmBackend::staged(int rank, std::uint64_t chunk) const {
+  return *reinterpret_cast<Count*>(segment_->region(rank) + sizeof(Counts) +
+                                   chunk % kSlots * slot_bytes(chunk_bytes_));
+}
+
+std::byte* ShmBackend::data(int rank, std::uint64_t chunk) const {
+  const bool tiny = in_flight_[chunk % kSlots].chunk.range.size() <= kLine - kTinyOffset;
+  return reinterpret_cast<std::byte*>(&staged(rank, chunk)) + (tiny ? kTinyOffset : kLine);
+}
+
+// A sum overwrites one of its sources. The summing core has just fetched those cache lines, and the
+// next rank gets them back when it drains, in time to stage into them again.
+std::byte* ShmBackend::result(int rank, std::uint64_t chunk) const {
+  const Range range = in_flight_[chunk % kSlots].chunk.range;
+  return data((rank + 1) % size_, chunk) + (range.slice(rank, size_).begin - range.begin);
+}
+
+bool ShmBackend::all_have_staged(std::uint64_t chunk) const {
+  for (int rank = 0; rank < size_; ++rank) {
+    if (staged(rank, chunk) <= chunk) return false;
+  }
+  return true;
+}
+
+bool ShmBackend::all_are_past(Count Counts::* count, std::uint64_t chunk) const {
+  for (int rank = 0; rank < size_; ++rank) {
+    if (counts(rank).*count <= chunk) return false;
+  }
+  return true;
+}
+
+void ShmBackend::publish(Count& count, std::uint64_t chunks) const {
+  count = chunks;
+  for (int rank = 0; rank < size_; ++rank) {
+    if (rank != rank_) doorbells_[rank]->ring();
+  }
+}
+
+}  // namespace halay

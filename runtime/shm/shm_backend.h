@@ -1,0 +1,96 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+
+#include "runtime/backend.h"
+#include "runtime/fusion/chunks.h"
+#include "runtime/shm/doorbell.h"
+#include "runtime/shm/segment.h"
+
+namespace halay {
+
+/// Collectives through the memory that the ranks of a host share.
+///
+/// Each rank has a ring of slots, which is its fusion buffer. A chunk goes through these stages,
+/// and several chunks are under way at once, across batches too:
+///   stage     copy the slices that other ranks will sum into this rank's slot
+///   reduce    sum this rank's slice from its tensors and the others' slots, into the next rank's
+///   exchange  with several hosts: the first rank of each reduces those slices with the others
+///   drain     copy the other ranks' results into the tensors
+/// A small chunk is staged whole and every rank sums all of it, which saves one wait. A copy is
+/// staged by its source and drained by the others.
+class ShmBackend final : public Backend {
+ public:
+  /// The way to the other hosts. With it, the back end takes only reductions that are not
+  /// elementwise.
+  struct Uplink {
+    std::unique_ptr<Backend> leaders;  ///< Among the hosts' first ranks; null on the other ranks.
+    std::vector<int> host_sizes;
+  };
+
+  static std::size_t region_bytes(std::size_t chunk_bytes);
+
+  /// `doorbells` are those of the host's ranks, and `rank` is this rank's place among them.
+  ShmBackend(std::unique_ptr<Segment> segment, std::vector<Doorbell*> doorbells, int rank,
+             std::optional<Uplink> uplink, Reducer reducer, std::size_t chunk_bytes,
+             timeline::Recorder* recorder);
+
+  std::string_view activity(const Batch& batch) const override;
+  void start(Batch& batch) override { queue_.push(batch); }
+  bool progress() override;
+  bool needs_polling() const override { return leaders() != nullptr && leaders()->needs_polling(); }
+
+ private:
+  static constexpr std::size_t kSlots = 4;
+
+  // A count of chunks, which only its rank writes. Storing it publishes what the rank wrote to its
+  // slots and tells that it has done reading; it is sequentially consistent for the Doorbell.
+  using Count = std::atomic<std::uint64_t>;
+
+  // At the start of each region.
+  struct Counts {
+    alignas(64) Count reduced;
+    alignas(64) Count exchanged;
+    alignas(64) Count drained;
+  };
+
+  enum class Way { Sliced, Whole, Copy };
+
+  struct InFlight {
+    Chunk chunk;
+    Way way = Way::Copy;
+    Batch exchange;
+  };
+
+  bool stage();
+  bool reduce();
+  bool exchange();
+  bool drain();
+  Way way_for(const Chunk& chunk) const;
+
+  Counts& counts(int rank) const;
+  Count& staged(int rank, std::uint64_t chunk) const;
+  std::byte* data(int rank, std::uint64_t chunk) const;
+  std::byte* result(int rank, std::uint64_t chunk) const;
+  bool all_have_staged(std::uint64_t chunk) const;
+  bool all_are_past(Count Counts::* count, std::uint64_t chunk) const;
+  void publish(Count& count, std::uint64_t chunks) const;
+  Backend* leaders() const { return uplink_ ? uplink_->leaders.get() : nullptr; }
+
+  std::unique_ptr<Segment> segment_;
+  std::vector<Doorbell*> doorbells_;
+  int rank_;
+  int size_;
+  std::optional<Uplink> uplink_;
+  RangeReducer reducer_;
+  std::size_t chunk_bytes_;
+  timeline::Recorder* recorder_;
+
+  ChunkQueue queue_;
+  std::array<InFlight, kSlots> in_flight_;
+  std::uint64_t staged_ = 0, reduced_ = 0, sent_up_ = 0, exchanged_ = 0, drained_ = 0;
+  std::uint64_t drained_by_all_ = 0;  // As last seen.
+};
+
+}  // namespace halay
