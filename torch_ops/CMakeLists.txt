@@ -1,0 +1,32 @@
+add_library(halay_torch SHARED
+            autograd.cpp collectives.cpp device.cpp gradient.cpp launch.cpp library.cpp
+            optimizer.cpp parameters.cpp snapshot.cpp stream.cpp)
+add_library(halay::torch ALIAS halay_torch)
+set_target_properties(halay_torch PROPERTIES EXPORT_NAME torch
+                      VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+target_sources(halay_torch PUBLIC FILE_SET HEADERS BASE_DIRS include FILES
+               include/halay/torch.h include/halay/torch/collectives.h
+               include/halay/torch/optimizer.h)
+target_include_directories(halay_torch PRIVATE ${PROJECT_SOURCE_DIR})
+target_link_libraries(halay_torch PUBLIC halay_runtime torch)
+target_compile_options(halay_torch PRIVATE -fno-semantic-interposition -pthread)
+if(TARGET c10_cuda)
+  target_compile_definitions(halay_torch PRIVATE HALAY_TORCH_HAS_CUDA)
+endif()
+
+# Parsing LibTorch takes most of a file's time, so all files that use it share one parse.
+target_precompile_headers(halay_torch PRIVATE <torch/torch.h>)
+
+# A program of this project that uses LibTorch.
+function(halay_add_torch_program name)
+  add_executable(${name} ${ARGN})
+  target_link_libraries(${name} PRIVATE halay::torch)
+  target_precompile_headers(${name} REUSE_FROM halay_torch)
+  # The flags that the precompiled header was made with.
+  set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE OFF)
+  target_compile_options(${name} PRIVATE -fPIC -fno-semantic-interposition -pthread)
+endfunction()
+set_target_properties(halay_torch PROPERTIES DEFINE_SYMBOL "")
+
+add_dependencies(halay_programs halay_torch)
+install(TARGETS halay_torch EXPORT halay-torch FILE_SET HEADERS)

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <halay/runtime.h>
+
+#include <functional>
+
+namespace torch {
+template <typename Key, typename Value>
+class OrderedDict;
+namespace nn {
+class Module;
+}
+namespace optim {
+class Optimizer;
+}
+}  // namespace torch
+
+namespace halay {
+
+using NamedTensors = torch::OrderedDict<std::string, at::Tensor>;
+
+/// Gives every rank the root's parameters and buffers, in place. All ranks must call it. Throws
+/// Mismatch if their models differ in a shape or dtype.
+void broadcast_parameters(const torch::nn::Module& module, int root = 0);
+void broadcast_parameters(const NamedTensors& tensors, int root = 0);
+
+struct OptimizerOptions {
+  /// Tells this optimizer's ops from those of others. Without it, ranks must construct their
+  /// optimizers in the same order.
+  std::string name{};
+};
+
+/// Makes an optimizer step with the average of all ranks' gradients. Each gradient starts on its
+/// way as soon as backward has computed it. The optimizer is borrowed and must outlive this object;
+/// schedulers and checkpoints go on using it directly.
+///
+/// Until synchronize() or step(), `grad()` holds this rank's own gradient, and may be read. Further
+/// backward passes accumulate. Any other edit, such as clipping, belongs after synchronize().
+class DistributedOptimizer {
+ public:
+  /// The names show in errors and in the timeline. A parameter without one goes by its position.
+  DistributedOptimizer(torch::optim::Optimizer& optimizer, const NamedTensors& named_parameters,
+                       const OptimizerOptions& options = {});
+  explicit DistributedOptimizer(torch::optim::Optimizer& optimizer,
+                                const OptimizerOptions& options = {});
+  DistributedOptimizer(DistributedOptimizer&&) noexcept;
+  DistributedOptimizer& operator=(DistributedOptimizer&&) noexcept;
+  ~DistributedOptimizer();
+
+  /// Clears the gradients, also those that are on their way. Involves no other rank.
+  void zero_grad(bool set_to_none = true);
+
+  /// Replaces each gradient by the average, counting zero for a rank that has none. A parameter
+  /// for which no rank has one keeps none. All ranks must call it. All throw InvalidUsage if any
+  /// has edited a gradient since backward; the optimizer stays usable.
+  void synchronize();
+
+  /// synchronize(), which reduces nothing twice, and then the optimizer's step. With a closure,
+  /// the gradients and the loss are averaged after each call of it. All ranks must call it.
+  at::Tensor step(const std::function<at::Tensor()>& closure = nullptr);
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace halay
