@@ -1,0 +1,18 @@
+find_package(Iconv REQUIRED)
+find_package(ZLIB REQUIRED)
+add_library(halay_example_data STATIC data.cpp)
+target_include_directories(halay_example_data PUBLIC ${PROJECT_SOURCE_DIR})
+target_link_libraries(halay_example_data PRIVATE Iconv::Iconv ZLIB::ZLIB)
+
+add_library(halay_example_support STATIC program.cpp)
+target_link_libraries(halay_example_support PUBLIC halay_example_data halay::runtime
+                      PRIVATE CLI11::CLI11)
+
+foreach(example allreduce demo mnist)
+  halay_add_torch_program(halay-${example} ${example}.cpp)
+  target_link_libraries(halay-${example} PRIVATE halay_example_support)
+  add_dependencies(halay_programs halay-${example})
+  install(TARGETS halay-${example})
+endforeach()
+set_source_files_properties(demo.cpp PROPERTIES
+                            COMPILE_DEFINITIONS HALAY_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
