@@ -1,0 +1,121 @@
+find_package(GTest REQUIRED)
+include(GoogleTest)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+include_directories(${PROJECT_SOURCE_DIR})
+
+# Registers PROGRAM as the tests NAME.<back end>.<ranks>, for each of BACKENDS and RANKS.
+function(halay_add_rank_tests name program)
+  cmake_parse_arguments(PARSE_ARGV 2 arg "" "" "BACKENDS;RANKS;LABELS;ENVIRONMENT")
+  foreach(backend IN LISTS arg_BACKENDS)
+    foreach(ranks IN LISTS arg_RANKS)
+      set(test ${name}.${backend}.${ranks})
+      add_test(NAME ${test} COMMAND halayrun -np ${ranks} $<TARGET_FILE:${program}> --gtest_brief=1)
+      set_tests_properties(${test} PROPERTIES TIMEOUT 240 SKIP_RETURN_CODE 77 PROCESSORS ${ranks}
+                           LABELS "${name};${arg_LABELS}"
+                           ENVIRONMENT "HALAY_TEST_BACKEND=${backend};${arg_ENVIRONMENT}")
+    endforeach()
+  endforeach()
+endfunction()
+
+if(HALAY_TORCH)
+  halay_add_torch_program(torch_tests torch/tensors_test.cpp torch/training_test.cpp)
+  target_link_libraries(torch_tests PRIVATE test_ranks)
+  halay_add_rank_tests(torch torch_tests BACKENDS shm mpi nccl RANKS 1 2 3 4 LABELS conformance)
+  halay_add_rank_tests(torch torch_tests BACKENDS hosts RANKS 3 LABELS conformance)
+endif()
+
+# For what follows, which compiles faster so. LibTorch's precompiled header fixes the level above.
+add_compile_options(-O1)
+
+add_library(test_values STATIC support/values.cpp)
+target_include_directories(test_values PUBLIC ${PROJECT_SOURCE_DIR}/runtime/include)
+add_library(test_ranks OBJECT support/ranks.cpp)
+target_link_libraries(test_ranks PUBLIC test_values GTest::gtest MPI::MPI_CXX)
+if(HALAY_WITH_NCCL)
+  target_compile_definitions(test_ranks PUBLIC HALAY_TEST_CUDA)
+  target_link_libraries(test_ranks PUBLIC CUDA::cudart_static)
+endif()
+
+# Without MPI's ranks.
+add_executable(unit_tests
+               unit/environment_test.cpp unit/fusion_test.cpp unit/launcher_test.cpp
+               unit/negotiator_test.cpp unit/reducer_test.cpp unit/timeline_test.cpp
+               unit/watchdog_test.cpp ${PROJECT_SOURCE_DIR}/runtime/nccl/no_nccl.cpp)
+target_link_libraries(unit_tests PRIVATE halay_core halay_launcher test_values GTest::gtest_main
+                      nlohmann_json::nlohmann_json)
+if(HALAY_WITH_NCCL)
+  target_sources(unit_tests PRIVATE unit/device_code_test.cpp)
+  target_link_libraries(unit_tests PRIVATE CUDA::toolkit)
+endif()
+if(TARGET halay_example_support)
+  find_package(ZLIB REQUIRED)
+  target_sources(unit_tests PRIVATE unit/example_data_test.cpp)
+  target_link_libraries(unit_tests PRIVATE halay_example_data ZLIB::ZLIB)
+endif()
+gtest_discover_tests(unit_tests TEST_PREFIX unit. DISCOVERY_MODE PRE_TEST
+                     PROPERTIES LABELS unit TIMEOUT 120)
+
+# One suite for every back end. "hosts" is shared memory within pretended hosts and MPI between them.
+set(conformance_sources conformance/errors_test.cpp conformance/fixture.cpp
+    conformance/ordering_test.cpp conformance/results_test.cpp)
+add_executable(conformance_tests ${conformance_sources})
+target_link_libraries(conformance_tests PRIVATE halay::runtime test_ranks)
+halay_add_rank_tests(conformance conformance_tests BACKENDS shm mpi nccl RANKS 1 2 3 4)
+halay_add_rank_tests(conformance conformance_tests BACKENDS hosts RANKS 3 4 5)
+add_executable(huge_tests conformance/huge_test.cpp)
+target_link_libraries(huge_tests PRIVATE halay::runtime test_ranks)
+halay_add_rank_tests(huge huge_tests BACKENDS shm mpi RANKS 2)
+
+# Whole jobs, seen from outside.
+add_executable(scenario jobs/scenarios.cpp)
+target_link_libraries(scenario PRIVATE halay::runtime MPI::MPI_CXX)
+add_executable(job_tests jobs/job.cpp jobs/launcher_test.cpp jobs/lifetime_test.cpp
+               jobs/timeline_test.cpp)
+if(TARGET halay_example_support)
+  target_sources(job_tests PRIVATE jobs/examples_test.cpp)
+endif()
+target_include_directories(job_tests PRIVATE ${PROJECT_SOURCE_DIR}/runtime/include)
+target_compile_definitions(job_tests PRIVATE HALAY_BIN="${PROJECT_BINARY_DIR}/bin"
+                           HALAY_MPIRUN="${HALAY_MPIRUN}" HALAY_SCENARIO="$<TARGET_FILE:scenario>")
+target_link_libraries(job_tests PRIVATE halay_launcher GTest::gtest_main nlohmann_json::nlohmann_json)
+gtest_discover_tests(job_tests TEST_PREFIX jobs. DISCOVERY_MODE PRE_TEST
+                     PROPERTIES LABELS jobs TIMEOUT 300 PROCESSORS 2)
+
+# The runtime again under each sanitizer, with the conformance suite and the Threads scenarios.
+option(HALAY_SANITIZER_TESTS "Also test under ThreadSanitizer and AddressSanitizer" ON)
+function(halay_add_sanitizer_tests name flags options)
+  halay_add_timeline(${name}_timeline)
+  halay_add_runtime_objects(${name}_core ${name}_timeline)
+  add_executable(${name}_conformance ${conformance_sources} support/ranks.cpp)
+  add_executable(${name}_scenario jobs/scenarios.cpp)
+  target_sources(${name}_core PRIVATE ${PROJECT_SOURCE_DIR}/runtime/nccl/no_nccl.cpp)
+  get_target_property(kernels ${name}_core HALAY_KERNELS)
+  foreach(target ${name}_timeline ${name}_core ${kernels} ${name}_conformance ${name}_scenario)
+    target_compile_options(${target} PRIVATE ${flags} -g1 -D_GLIBCXX_ASSERTIONS)
+    target_link_options(${target} PRIVATE ${flags})
+    set_target_properties(${target} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+  endforeach()
+  target_link_libraries(${name}_conformance PRIVATE ${name}_core test_values GTest::gtest)
+  target_link_libraries(${name}_scenario PRIVATE ${name}_core)
+
+  # PMIx's default store wants an address that the sanitizers have taken.
+  list(APPEND options PMIX_MCA_gds=hash)
+  halay_add_rank_tests(${name} ${name}_conformance BACKENDS shm mpi hosts RANKS 3
+                       LABELS sanitizer ENVIRONMENT ${options})
+  add_test(NAME ${name}.jobs COMMAND job_tests --gtest_filter=Threads.*)
+  set_tests_properties(${name}.jobs PROPERTIES TIMEOUT 300 PROCESSORS 2 LABELS "${name};sanitizer"
+                       ENVIRONMENT "HALAY_TEST_SCENARIO=$<TARGET_FILE:${name}_scenario>;${options}")
+endfunction()
+if(HALAY_SANITIZER_TESTS)
+  set(support ${CMAKE_CURRENT_SOURCE_DIR}/support)
+  halay_add_sanitizer_tests(tsan -fsanitize=thread
+                            "TSAN_OPTIONS=halt_on_error=1:suppressions='${support}/tsan.supp'")
+  halay_add_sanitizer_tests(asan "-fsanitize=address,undefined;-fno-sanitize-recover=all"
+                            "LSAN_OPTIONS=print_suppressions=0:suppressions='${support}/lsan.supp'")
+endif()
+
+if(HALAY_TORCH)
+  add_test(NAME install COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/install/check ${PROJECT_BINARY_DIR})
+  set_tests_properties(install PROPERTIES TIMEOUT 600 LABELS install
+                       ENVIRONMENT "CXX=${CMAKE_CXX_COMPILER};CMAKE=${CMAKE_COMMAND}")
+endif()

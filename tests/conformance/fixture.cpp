@@ -1,0 +1,191 @@
+#include "tests/conformance/fixture.h"
+
+#include <mpi.h>
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+#include <numeric>
+
+#include "tests/support/ranks.h"
+
+#ifdef HALAY_TEST_CUDA
+#include <cuda_runtime_api.h>
+#endif
+
+namespace halay::test {
+namespace {
+
+constexpr std::array kTuningNames{"Default", "Tiny", "Unfused"};
+constexpr std::size_t kGuard = 64;
+constexpr std::byte kGuardByte{0xa5};
+
+bool uses_gpu() {
+  static const bool gpu = backend_under_test() == "nccl";
+  return gpu;
+}
+
+std::shared_ptr<std::byte> allocate(std::size_t bytes) {
+#ifdef HALAY_TEST_CUDA
+  if (uses_gpu()) {
+    // In stream order, since an allgather allocates while NCCL's kernels may be waiting for it.
+    void* memory = nullptr;
+    EXPECT_EQ(cudaMallocAsync(&memory, bytes, nullptr), cudaSuccess);
+    return {static_cast<std::byte*>(memory), [](std::byte* p) { cudaFreeAsync(p, nullptr); }};
+  }
+#endif
+  return {static_cast<std::byte*>(operator new(bytes, std::align_val_t{kGuard})),
+          [](std::byte* p) { operator delete(p, std::align_val_t{kGuard}); }};
+}
+
+void transfer(std::byte* to, const std::byte* from, std::size_t bytes) {
+#ifdef HALAY_TEST_CUDA
+  if (uses_gpu()) {
+    EXPECT_EQ(cudaMemcpy(to, from, bytes, cudaMemcpyDefault), cudaSuccess);
+    return;
+  }
+#endif
+  std::memcpy(to, from, bytes);
+}
+
+std::size_t count_of(const std::vector<std::int64_t>& shape) {
+  return std::reduce(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies<>());
+}
+
+Settings settings_for(Tuning tuning) {
+  Settings settings = Settings::from_environment();
+  if (tuning == Tuning::Tiny) {
+    settings.chunk_bytes = 1024;
+    settings.fusion_threshold = 5000;
+    settings.cache_capacity = 4;
+    settings.simd = Simd::Baseline;
+  } else if (tuning == Tuning::Unfused) {
+    settings.fusion_threshold = 0;
+    settings.cache_capacity = 0;
+  }
+  return settings;
+}
+
+std::vector<Number> expected_of(const Op& op, unsigned seed, int size) {
+  const Signature& s = op.signature;
+  std::vector<std::vector<Number>> inputs;
+  inputs.reserve(size);
+  for (int rank = 0; rank < size; ++rank) {
+    std::vector<std::int64_t> shape = s.shape;
+    if (s.collective == Collective::Allgather) {
+      shape.front() = static_cast<std::int64_t>(op.work->tally()[rank]);
+    }
+    inputs.push_back(small_numbers(s.dtype, rank, count_of(shape), seed));
+  }
+  if (s.collective == Collective::Allreduce) return reference(s, inputs);
+  if (s.collective == Collective::Broadcast) return inputs[s.root];
+  std::vector<Number> joined;
+  for (const auto& input : inputs) joined.insert(joined.end(), input.begin(), input.end());
+  return joined;
+}
+
+}  // namespace
+
+Buffer::Buffer(const Bytes& content, std::size_t misalignment)
+    : offset_(kGuard + misalignment), size_(content.size()) {
+  if (uses_gpu()) select_gpu();
+  Bytes all(offset_ + size_ + kGuard, kGuardByte);
+  std::ranges::copy(content, all.data() + offset_);
+  memory_ = allocate(all.size());
+  transfer(memory_.get(), all.data(), all.size());
+}
+
+Bytes Buffer::read() const {
+  Bytes all(offset_ + size_ + kGuard);
+  transfer(all.data(), memory_.get(), all.size());
+  const std::byte *first = all.data() + offset_, *last = first + size_;
+  EXPECT_EQ(
+      std::count(first - offset_, first, kGuardByte) + std::count(last, last + kGuard, kGuardByte),
+      offset_ + kGuard)
+      << "bytes next to a tensor were written";
+  return {first, last};
+}
+
+Bytes Op::bytes() {
+  work->wait();
+  return output->value().read();
+}
+
+Runtime& Conformance::runtime(Tuning tuning) {
+  static auto* const runtimes = [] {
+    auto* made = new std::map<Tuning, Runtime>;  // Left to the shutdown at exit.
+    for (const Tuning each : {Tuning::Default, Tuning::Tiny, Tuning::Unfused}) {
+      made->try_emplace(each, settings_for(each));
+    }
+    return made;
+  }();
+  return runtimes->at(tuning);
+}
+
+bool Conformance::on_gpu() {
+  return uses_gpu();
+}
+
+Op Conformance::start(const std::string& name, Signature signature, const Bytes& input, Into into,
+                      Runtime& on) {
+  signature.device = uses_gpu() ? DeviceKind::Cuda : DeviceKind::Cpu;
+  // Ranks differ in alignment, as views of tensors do.
+  const std::size_t misalignment = size_of(signature.dtype) * (on.place().rank % 3);
+  Op op{signature, Buffer(input, misalignment), std::make_shared<std::optional<Buffer>>()};
+  Request request{.name = name,
+                  .signature = signature,
+                  .input = op.input.data(),
+                  .device_index = uses_gpu() ? select_gpu() : 0};
+  if (signature.collective == Collective::Allgather) {
+    request.allocate = [output = op.output](std::size_t bytes) {
+      return output->emplace(Bytes(bytes)).data();
+    };
+  } else {
+    *op.output = into == Into::Same ? op.input : Buffer(Bytes(input.size(), std::byte{0x5a}));
+    request.output = op.output->value().data();
+  }
+  request.owner = std::make_shared<Op>(Op{{}, op.input, op.output});
+  op.work = on.submit(std::move(request));
+  return op;
+}
+
+Op Conformance::start_small(const std::string& name, const Signature& signature, unsigned seed,
+                            Into into) {
+  const auto numbers = small_numbers(signature.dtype, rank(), count_of(signature.shape), seed);
+  return start(name, signature, encode(signature.dtype, numbers), into);
+}
+
+testing::AssertionResult Conformance::is_right(Op& op, unsigned seed) {
+  const Signature& s = op.signature;
+  const std::vector<Number> actual = op.numbers(), expected = expected_of(op, seed, size());
+  if (actual.size() != expected.size()) {
+    return testing::AssertionFailure() << actual.size() << " values, not " << expected.size();
+  }
+  // With these inputs only a division rounds.
+  const bool rounds = s.collective == Collective::Allreduce && s.op == Average;
+  const double tolerance =
+      rounds ? 3 * std::abs(s.prescale * s.postscale) * epsilon_of(s.dtype) : 0;
+  for (std::size_t i = 0; i < actual.size(); ++i) {
+    if (std::abs(actual[i] - expected[i]) <= tolerance) continue;
+    return testing::AssertionFailure()
+           << name_of(s.collective) << ' ' << op.work->name() << ", " << name_of(s.op) << " of "
+           << actual.size() << ' ' << name_of(s.dtype) << ": element " << i << " is " << actual[i]
+           << ", not " << expected[i];
+  }
+  return testing::AssertionSuccess();
+}
+
+void Conformance::expect_same_everywhere(const Bytes& bytes) {
+  if (size() == 1) return;
+  Bytes first = bytes;
+  MPI_Bcast(first.data(), static_cast<int>(first.size()), MPI_BYTE, 0, MPI_COMM_WORLD);
+  EXPECT_TRUE(first == bytes) << "this rank's bits are not rank 0's";
+}
+
+INSTANTIATE_TEST_SUITE_P(Tuned, Conformance,
+                         testing::Values(Tuning::Default, Tuning::Tiny, Tuning::Unfused),
+                         [](const testing::TestParamInfo<Tuning>& test) {
+                           return kTuningNames.at(test.index);
+                         });
+
+}  // namespace halay::test

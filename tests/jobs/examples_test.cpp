@@ -1,0 +1,75 @@
+#include "tests/jobs/trace.h"
+
+namespace halay::test {
+namespace {
+
+using namespace std::chrono_literals;
+
+TEST(Examples, AllreduceSumsTheRanks) {
+  Job job(on_ranks(3, {HALAY_BIN "/halay-allreduce"}));
+  EXPECT_EQ(job.output(), "sum over 3 ranks: 6\n");
+}
+
+TEST(Examples, DemoLearnsThroughSharedMemory) {
+  Job job(on_ranks(2, {"--timeline", "timeline.json", HALAY_BIN "/halay-demo", "--steps", "60"}),
+          {"CUDA_VISIBLE_DEVICES="});
+  ASSERT_TRUE(succeeds(job, {"Ranks: 2, device: cpu, back end: shm", "step 60/60"}));
+  EXPECT_GT(job.numbers_after("The loss went from").at(0), 5);  // Guessing gives ln 256 = 5.5.
+  EXPECT_LT(job.numbers_after("  loss").back(), 3.3);
+  Trace trace(job.folder() / "timeline.json");
+  for (int rank = 0; rank < 2; ++rank) {
+    ASSERT_EQ(trace.spans[rank]["grad.head.weight"].size(), 60);
+    EXPECT_EQ(trace.spans[rank]["grad.head.weight"][0].phases.back(), "SHM_ALLREDUCE");
+  }
+}
+
+TEST(Examples, ExplainBadInput) {
+  const Scratch scratch;
+  Job text(on_ranks(2, {HALAY_BIN "/halay-demo", scratch.write("short.txt", "hi")}));
+  EXPECT_EQ(text.status(), 1);
+  EXPECT_TRUE(mentions(text.output(), {"the text has 3 bytes"}));
+  Job images(on_ranks(2, {HALAY_BIN "/halay-mnist", "--data", scratch.path()}));
+  EXPECT_EQ(images.status(), 1);
+  EXPECT_TRUE(mentions(images.output(), {"train-images-idx3-ubyte: is missing"}));
+  Job option(on_ranks(2, {HALAY_BIN "/halay-demo", "--steps", "0"}));
+  EXPECT_EQ(option.status(), 2);
+  EXPECT_EQ(option.count("--steps: must be above 0"), 1);
+}
+
+// Images of 4 x 4 pixels, whose class is the row that is lit.
+void write_rows(const Scratch& folder, const std::string& part, char count) {
+  std::string images{0, 0, 8, 3, 0, 0, 0, count, 0, 0, 0, 4, 0, 0, 0, 4},
+      labels{0, 0, 8, 1, 0, 0, 0, count};
+  for (int i = 0; i < count; ++i) {
+    for (int row = 0; row < 4; ++row)
+      images.append(4, static_cast<char>(row == i % 4 ? 200 + i % 50 : i % 9));
+    labels += static_cast<char>(i % 4);
+  }
+  folder.write(part + "-images-idx3-ubyte", images);
+  folder.write(part + "-labels-idx1-ubyte", labels);
+}
+
+TEST(Examples, MnistSplitsDataThatDoesNotDivide) {
+  const Scratch data;
+  write_rows(data, "train", 101);  // The last batch has one image, for three ranks.
+  write_rows(data, "t10k", 2);
+  const Words command{
+      HALAY_BIN "/halay-mnist", "--data", data.path(), "--batch", "10", "--epochs", "4"};
+  Job alone(command), together(on_ranks(3, command));
+  ASSERT_TRUE(succeeds(together, {"epoch 4: test accuracy 1.0000"}));
+  const std::vector<double> expected = alone.numbers_after("  loss"),
+                            losses = together.numbers_after("  loss");
+  ASSERT_EQ(losses.size(), expected.size());
+  for (std::size_t i = 0; i < losses.size(); ++i) EXPECT_NEAR(losses[i], expected[i], 0.01);
+}
+
+TEST(Examples, MnistReachesNinetyPercentOnFashionMnist) {
+  const std::string data = "/usr/share/datasets/fashion-mnist";
+  if (!std::filesystem::exists(data)) GTEST_SKIP() << "needs Debian's dataset-fashion-mnist";
+  Job job(on_ranks(2, {HALAY_BIN "/halay-mnist", "--data", data}), {}, 280s);
+  ASSERT_TRUE(succeeds(job, {"test accuracy"}));
+  EXPECT_GE(job.numbers_after("test accuracy").back(), 0.90);
+}
+
+}  // namespace
+}  // namespace halay::test

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <chrono>
+#include <string>
+#include <vector>
+
+#include "tests/support/errors.h"
+#include "tests/support/scratch.h"
+
+namespace halay::test {
+
+using Words = std::vector<std::string>;
+
+/// A command that runs in a scratch folder, with its two outputs in one file.
+class Job {
+ public:
+  /// `settings` are "NAME=value". The test fails if the job runs past `limit`.
+  explicit Job(const Words& command, const Words& settings = {},
+               std::chrono::seconds limit = std::chrono::seconds(60));
+  Job(const Job&) = delete;
+  Job& operator=(const Job&) = delete;
+  ~Job();
+
+  /// Waits for its end. 128 + N if signal N ended it.
+  int status();
+
+  /// Waits for its end.
+  std::string output();
+
+  /// Waits until the output holds `text`.
+  void await(const std::string& text);
+
+  /// How often the whole output holds `text`.
+  int count(const std::string& text);
+
+  /// The number after each `label` in the whole output.
+  std::vector<double> numbers_after(const std::string& label);
+
+  pid_t pid() const { return pid_; }
+  const Scratch& folder() const { return folder_; }
+
+ private:
+  bool is_over();
+
+  Scratch folder_;
+  std::chrono::steady_clock::time_point deadline_;
+  pid_t pid_;
+  int status_ = -1;
+};
+
+/// `halayrun -np RANKS COMMAND...`
+Words on_ranks(int ranks, const Words& command);
+
+/// The same for one of scenarios.cpp, in the build that HALAY_TEST_SCENARIO names.
+Words scenario(int ranks, const Words& arguments);
+std::string scenario_program();
+
+/// Succeeds if the job exits with 0 and its output holds each of `parts`.
+testing::AssertionResult succeeds(Job& job, std::initializer_list<std::string_view> parts = {});
+
+}  // namespace halay::test

@@ -1,0 +1,274 @@
+// The programs that the job tests start: `scenario NAME [ARGS...]`. They print what they see, and
+// the tests judge that.
+
+#include <halay/runtime.h>
+#include <malloc.h>
+#include <mpi.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <ctime>
+#include <iostream>
+#include <map>
+#include <thread>
+
+#include "runtime/common/text.h"
+
+namespace {
+
+using namespace std::chrono_literals;
+using halay::concat;
+using halay::rank;
+using std::this_thread::sleep_for;
+using Arguments = std::vector<std::string>;
+
+template <typename... Parts>
+void say(const Parts&... parts) {
+  std::cout << concat(parts..., '\n') << std::flush;
+}
+
+// The sum of rank + 1 over all ranks.
+struct Sum {
+  explicit Sum(const std::string& name = "", std::int64_t count = 1)
+      : values(std::make_shared<std::vector<float>>(count, rank() + 1)),
+        work(halay::runtime().submit({.name = name,
+                                      .signature = {.shape = {count}, .op = halay::Sum},
+                                      .input = values->data(),
+                                      .output = values->data(),
+                                      .owner = values})) {}
+
+  float get() {
+    work.wait();
+    return values->back();
+  }
+
+  std::shared_ptr<std::vector<float>> values;
+  halay::Work work;
+};
+
+template <typename Action>
+void attempt(const std::string& who, Action action) {
+  try {
+    action();
+    say(who, " succeeded");
+  } catch (const halay::Error& error) {
+    say(who, " caught ", error.what());
+  }
+}
+
+void say_sum(const std::string& name = "") {
+  attempt(concat("rank ", rank()), [&] { say("rank ", rank(), " sum ", Sum(name).get()); });
+}
+
+double cpu_seconds() {
+  return static_cast<double>(std::clock()) / CLOCKS_PER_SEC;
+}
+
+void hello(const Arguments& /*arguments*/) {
+  halay::init();
+  int mpi_started = 0;
+  MPI_Initialized(&mpi_started);
+  say("rank ", rank(), " of ", halay::size(), " on ", halay::runtime().cpu_backend(),
+      mpi_started != 0 ? " with MPI" : " without MPI", " sum ", Sum().get());
+}
+
+// Rank 2 uses another name, or the same one late.
+void stall(const Arguments& arguments) {
+  halay::init();
+  Sum("a/w").get();
+  const bool late = arguments.at(0) == "late";
+  if (rank() == 2 && late) sleep_for(1500ms);
+  say_sum(rank() == 2 && !late ? "b/w" : "a/w");
+  attempt("the next op", [] { Sum("next").get(); });
+}
+
+// One rank is stopped, before an op or in the middle of its data.
+void stop(const Arguments& arguments) {
+  halay::init();
+  const bool victim = rank() == std::stoi(arguments.at(0));
+  halay::barrier();
+  if (victim && arguments.at(1) == "before") static_cast<void>(raise(SIGSTOP));
+  Sum big("w", 20'000'000);
+  const volatile float& first = big.values->front();
+  while (victim && first == static_cast<float>(rank() + 1)) big.work.poll();
+  if (victim) static_cast<void>(raise(SIGSTOP));
+  big.get();
+}
+
+void early_exit(const Arguments& /*arguments*/) {
+  halay::init();
+  for (int step = 0; step < 4; ++step) Sum("step").get();
+  if (rank() != 1) say_sum("step");
+}
+
+// Rank 1 exits with an op pending, and rank 0 is busy for longer than the stall limits.
+void slow_exit(const Arguments& /*arguments*/) {
+  halay::init();
+  if (rank() == 1) {
+    const Sum dropped("last");
+    return;
+  }
+  sleep_for(100ms);
+  say_sum("last");
+  if (rank() != 0) return;
+  sleep_for(2500ms);
+  say("checkpoint saved");
+}
+
+void crash(const Arguments& arguments) {
+  halay::init();
+  Sum("before").get();
+  sleep_for(300ms);  // The timeline is written ten times a second.
+  say("pid ", getpid());
+  halay::barrier();
+  if (rank() == 1) {
+    if (arguments.at(0) == "exit") std::exit(3);
+    if (arguments.at(0) == "throw") throw std::logic_error("a bug in the application");
+    if (arguments.at(0) == "kill") static_cast<void>(raise(SIGKILL));
+  }
+  if (rank() == 0) say("all ranks are up");
+  sleep_for(120s);
+}
+
+void own_mpi(const Arguments& arguments) {
+  int level = 0;
+  MPI_Init_thread(nullptr, nullptr,
+                  arguments.at(0) == "single" ? MPI_THREAD_SINGLE : MPI_THREAD_MULTIPLE, &level);
+  attempt("three runs", [&] {
+    for (int run = 0; run < 3; ++run) {
+      halay::init();
+      say("run ", run, " sum ", Sum().get());
+      if (run < 2 || arguments.at(0) == "explicit") halay::shutdown();
+    }
+  });
+  int ranks = 1;
+  MPI_Allreduce(MPI_IN_PLACE, &ranks, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
+  say("MPI counts ", ranks);
+  MPI_Finalize();
+  attempt("a late op", [] { halay::barrier(); });
+  attempt("a late init", [] { halay::init(); });
+}
+
+void restart(const Arguments& /*arguments*/) {
+  attempt("an early op", [] { halay::barrier(); });
+  halay::init();
+  Sum outlives("old");
+  halay::shutdown();
+  halay::init();
+  say("old ", outlives.get(), " new ", Sum("old").get());
+}
+
+void fork_children(const Arguments& /*arguments*/) {
+  halay::init();
+  if (rank() == 1) sleep_for(300ms);
+  Sum pending("pending");
+  for (const bool calls : {false, true}) {
+    if (fork() == 0) {
+      if (calls) attempt(concat("child of rank ", rank()), [] { halay::barrier(); });
+      std::exit(0);
+    }
+    int status = -1;
+    wait(&status);
+    say("child status ", status);
+  }
+  say("parent sum ", pending.get());
+}
+
+void idle(const Arguments& /*arguments*/) {
+  halay::init();
+  Sum().get();
+  const auto say_load = [](const char* phase, const auto& action) {
+    const double before = cpu_seconds();
+    action();
+    say(phase, " percent ", (cpu_seconds() - before) / 2 * 100);
+  };
+  say_load("idle", [] { sleep_for(2s); });
+  say_load("waiting", [] {
+    if (rank() == 1) sleep_for(2s);
+    Sum().get();
+  });
+}
+
+// As with a full /dev/shm, but on one rank only and without the need for root.
+void no_shared_memory(const Arguments& /*arguments*/) {
+  int level = 0, own = 0;
+  MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level);
+  MPI_Comm_rank(MPI_COMM_WORLD, &own);
+  static_cast<void>(std::signal(SIGXFSZ, SIG_IGN));
+  const rlimit small{100'000, 100'000};
+  if (own == 1) setrlimit(RLIMIT_FSIZE, &small);
+  hello({});
+  MPI_Finalize();
+}
+
+void rank_setting(const Arguments& arguments) {
+  if (std::getenv("OMPI_COMM_WORLD_RANK") == std::string("1")) {
+    setenv(arguments.at(0).c_str(), arguments.at(1).c_str(), 1);
+  }
+  attempt("init", [] { halay::init(); });
+}
+
+void drop_handles(const Arguments& /*arguments*/) {
+  halay::init();
+  const auto heap_after = [](int ops) {
+    for (int i = 0; i < ops; ++i) {
+      const Sum dropped("", i % 2 == 0 ? 1 : rank() + 1);  // Every other one fails.
+      if (i % 100 == 99) Sum().get();
+    }
+    return static_cast<double>(mallinfo2().uordblks);
+  };
+  const double before = heap_after(5'000);
+  say("bytes for each op ", (heap_after(100'000) - before) / 100'000);
+}
+
+void allocation_fails(const Arguments& /*arguments*/) {
+  halay::init();
+  const float value = 1;
+  static std::array<float, 16> room;
+  attempt(concat("rank ", rank()), [&] {
+    halay::runtime().run({.name = "rows",
+                          .signature = {.collective = halay::Collective::Allgather, .shape = {1}},
+                          .input = &value,
+                          .allocate = [fail = rank() == 1](std::size_t) -> void* {
+                            if (fail) throw std::bad_alloc();
+                            return room.data();
+                          }});
+  });
+}
+
+void traced(const Arguments& arguments) {
+  halay::init();
+  for (int step = 0; step < std::stoi(arguments.at(0)); ++step) {
+    std::vector<Sum> sums;
+    for (const char* name : {"w1", "w2", "\"odd\\\n\xc3\xa9"}) sums.emplace_back(name, 100'000);
+    for (Sum& sum : sums) sum.get();
+    if (step == 0) attempt("mismatch", [] { Sum("bad", rank() + 1).get(); });
+    halay::barrier({.name = "fence"});
+  }
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): some scenarios mean to.
+  const std::map<std::string, void (*)(const Arguments&)> scenarios{
+      {"hello", hello},
+      {"stall", stall},
+      {"stop", stop},
+      {"early-exit", early_exit},
+      {"slow-exit", slow_exit},
+      {"crash", crash},
+      {"own-mpi", own_mpi},
+      {"restart", restart},
+      {"fork", fork_children},
+      {"idle", idle},
+      {"no-shared-memory", no_shared_memory},
+      {"rank-setting", rank_setting},
+      {"drop-handles", drop_handles},
+      {"allocation-fails", allocation_fails},
+      {"traced", traced},
+  };
+  const Arguments words(argv + 1, argv + argc);
+  scenarios.at(words.at(0))({words.begin() + 1, words.end()});
+}

@@ -1,0 +1,88 @@
+#include "tests/support/ranks.h"
+
+#include <gtest/gtest.h>
+#include <halay/runtime.h>
+
+#include <cstdlib>
+#include <iostream>
+
+#ifdef HALAY_TEST_CUDA
+#include <cuda_runtime_api.h>
+#endif
+
+namespace halay::test {
+namespace {
+
+constexpr int kSkipped = 77;
+
+int number_in(const char* variable, int otherwise) {
+  const char* text = std::getenv(variable);
+  return text == nullptr ? otherwise : std::stoi(text);
+}
+
+// A rank that has failed ends the job at once, since the others may be waiting for it.
+class RankReporter : public testing::EmptyTestEventListener {
+  void OnTestPartResult(const testing::TestPartResult& result) override {
+    if (!result.failed()) return;
+    std::cerr << "rank " << number_in("OMPI_COMM_WORLD_RANK", 0) << ": " << result << '\n';
+  }
+
+  void OnTestEnd(const testing::TestInfo& test) override {
+    if (!test.result()->Failed()) return;
+    std::cerr << "FAILED: " << test.test_suite_name() << '.' << test.name() << '\n';
+    std::_Exit(1);
+  }
+};
+
+}  // namespace
+
+std::string backend_under_test() {
+  const char* name = std::getenv("HALAY_TEST_BACKEND");
+  return name == nullptr ? "shm" : name;
+}
+
+#ifdef HALAY_TEST_CUDA
+bool has_gpus() {
+  int count = 0;
+  return cudaGetDeviceCount(&count) == cudaSuccess && count >= number_in("OMPI_COMM_WORLD_SIZE", 1);
+}
+
+int select_gpu() {
+  const int index = number_in("OMPI_COMM_WORLD_RANK", 0);
+  EXPECT_EQ(cudaSetDevice(index), cudaSuccess);
+  return index;
+}
+#else
+bool has_gpus() {
+  return false;
+}
+
+int select_gpu() {
+  throw std::logic_error("this build has no CUDA");
+}
+#endif
+
+}  // namespace halay::test
+
+int main(int argc, char** argv) {
+  using namespace halay::test;
+  testing::InitGoogleTest(&argc, argv);
+  const int rank = number_in("OMPI_COMM_WORLD_RANK", 0);
+  const std::string backend = backend_under_test();
+  if (backend == "nccl" && !has_gpus()) {
+    if (rank == 0) std::cout << "Skipped: this needs a build with NCCL, and a GPU for each rank.\n";
+    return kSkipped;
+  }
+  if (backend == "mpi") setenv("HALAY_CPU_OPERATIONS", "mpi", 1);
+  // Hosts of unequal sizes, whose ranks are not next to each other: {0, 2, 3}, {1} and {4}.
+  if (backend == "hosts") setenv("HALAY_HOST_ID", rank == 1 ? "b" : rank == 4 ? "c" : "a", 1);
+  setenv("HALAY_STALL_CHECK_TIME_SECONDS", "30", 0);
+  setenv("HALAY_STALL_SHUTDOWN_TIME_SECONDS", "90", 0);
+
+  testing::TestEventListeners& listeners = testing::UnitTest::GetInstance()->listeners();
+  if (rank != 0) delete listeners.Release(listeners.default_result_printer());
+  listeners.Append(new RankReporter);
+  halay::init();
+  const int failed = RUN_ALL_TESTS();
+  return testing::UnitTest::GetInstance()->test_to_run_count() == 0 ? 1 : failed;
+}

@@ -1,0 +1,345 @@
+// Training across ranks equals one process on the joint batch.
+
+#include "tests/torch/fixture.h"
+
+namespace halay::test {
+namespace {
+
+namespace nn = torch::nn;
+namespace optim = torch::optim;
+using torch::Tensor;
+
+constexpr double kTolerance = 1e-9;  // In float64, so a wrong step cannot pass as rounding.
+
+struct NetImpl : nn::Module {
+  explicit NetImpl(int seed) {
+    torch::manual_seed(seed);
+    conv = register_module("conv", nn::Conv2d(2, 3, 2));
+    a = register_module("a", nn::Linear(12, 2));
+    b = register_module("b", nn::Linear(12, 2));
+    offset = register_buffer("offset", torch::randn({12}));
+    to(test_device(), at::kDouble);
+    conv->weight.set_data(conv->weight.contiguous(at::MemoryFormat::ChannelsLast));
+  }
+
+  /// The loss on rank `r`'s batch number `batch`.
+  Tensor loss(int r, int batch, bool use_b = false) {
+    const Tensor x = values_of(r, {4, 2, 3, 3}, batch).to(at::kDouble);
+    const Tensor features = conv(x).tanh().flatten(1) + offset;
+    return nn::functional::mse_loss((use_b ? b : a)(features),
+                                    values_of(r, {4, 2}, batch).to(at::kDouble));
+  }
+
+  nn::Conv2d conv = nullptr;
+  nn::Linear a = nullptr, b = nullptr;
+  Tensor offset;
+};
+TORCH_MODULE(Net);
+
+/// A rank's work between two steps. `backward` takes a loss of that rank.
+using Backward = std::function<void(const Tensor&)>;
+using Work = std::function<void(Net& net, int r, int step, const Backward& backward)>;
+
+void plain_work(Net& net, int r, int step, const Backward& backward) {
+  backward(net->loss(r, step));
+}
+
+optim::SGDOptions momentum_and_decay() {
+  return optim::SGDOptions(0.05).momentum(0.9).weight_decay(0.1);
+}
+
+// A model that trains across ranks, and its twin that does all ranks' work in this process.
+class Training : public testing::Test {
+ protected:
+  Training() { broadcast_parameters(*net); }
+
+  void backward_on_both(const Work& work, int step) {
+    work(net, rank(), step, [](const Tensor& loss) { loss.backward(); });
+    for (int r = 0; r < size(); ++r) {
+      work(twin, r, step, [](const Tensor& loss) { (loss / size()).backward(); });
+    }
+  }
+
+  void zero_both(bool set_to_none = true) {
+    optimizer.zero_grad(set_to_none);
+    twin_sgd.zero_grad(set_to_none);
+  }
+
+  void step_both() {
+    optimizer.step();
+    twin_sgd.step();
+  }
+
+  void train(const Work& work, int steps = 4) {
+    for (int step = 0; step < steps; ++step) {
+      zero_both();
+      backward_on_both(work, step);
+      step_both();
+    }
+    expect_twins();
+  }
+
+  void expect_twins() {
+    const auto theirs = twin->named_parameters();
+    for (const auto& ours : net->named_parameters()) {
+      const Tensor weights = ours.value().detach();
+      EXPECT_TRUE(close(weights, theirs[ours.key()].detach(), kTolerance)) << ours.key();
+      EXPECT_TRUE(close(weights, broadcast(weights, 0))) << ours.key() << " differs between ranks";
+      EXPECT_EQ(ours.value().grad().defined(), theirs[ours.key()].grad().defined()) << ours.key();
+    }
+    EXPECT_FALSE(net->conv->weight.equal(Net(0)->conv->weight)) << "nothing was learned";
+  }
+
+  Net net{rank()};
+  Net twin{0};
+  optim::SGD sgd{net->parameters(), momentum_and_decay()};
+  optim::SGD twin_sgd{twin->parameters(), momentum_and_decay()};
+  DistributedOptimizer optimizer{sgd, net->named_parameters()};
+};
+
+TEST_F(Training, EqualsOneProcessOnTheJointBatch) {
+  optim::StepLR schedule(sgd, 3, 0.5), twin_schedule(twin_sgd, 3, 0.5);
+  const auto loss_on = [](Net& model, const Tensor& x, const Tensor& y) {
+    const Tensor features = model->conv(x.to(at::kDouble)).tanh().flatten(1) + model->offset;
+    return nn::functional::mse_loss(model->a(features) * model->b(features), y.to(at::kDouble));
+  };
+  for (int step = 0; step < 10; ++step) {
+    const Tensor x = values_of_all({4, 2, 3, 3}, step), y = values_of_all({4, 2}, step);
+    zero_both(/*set_to_none=*/step % 3 != 0);
+    loss_on(net, x[rank()], y[rank()]).backward();
+    loss_on(twin, x.flatten(0, 1), y.flatten(0, 1)).backward();
+    step_both();
+    schedule.step();
+    twin_schedule.step();
+  }
+  expect_twins();
+  EXPECT_TRUE(net->conv->weight.grad().is_contiguous(at::MemoryFormat::ChannelsLast));
+}
+
+TEST_F(Training, SendsGradientsDuringBackward) {
+  if (size() == 1) GTEST_SKIP() << "a world of one sends nothing";
+  // The first layer's gradient comes last, and by then the last layer's name must be in flight.
+  testing::AssertionResult sent = testing::AssertionFailure() << "the hook did not run";
+  const Net other(0);
+  optim::SGD other_sgd(other->parameters(), 0.1);
+  DistributedOptimizer named(other_sgd, other->named_parameters(), {.name = "n"});
+  other->conv->weight.register_hook([&](const Tensor&) {
+    sent = fails(ErrorCode::InvalidUsage, {"in flight"},
+                 [] { allreduce_async(torch::ones({1}), {.name = "grad.a.weight#n"}); });
+  });
+  other.ptr()->loss(rank(), 0).backward();
+  named.step();
+  EXPECT_TRUE(sent);
+}
+
+TEST_F(Training, LeavesAParameterThatNoRankUsedAlone) {
+  const Tensor before = net->b->weight.clone();
+  train(plain_work);
+  EXPECT_TRUE(net->b->weight.equal(before));
+  EXPECT_FALSE(net->b->weight.grad().defined());
+  EXPECT_EQ(sgd.state().count(net->b->weight.unsafeGetTensorImpl()), 0);
+}
+
+TEST_F(Training, LetsRanksTakeDifferentBranchesOrSkipBackward) {
+  train(
+      [](Net& model, int r, int step, const Backward& backward) {
+        if (r != step - 1) backward(model->loss(r, step, /*use_b=*/(r + step) % 2 == 1));
+      },
+      6);
+}
+
+TEST_F(Training, AccumulatesAnyNumberOfPassesOnEachRank) {
+  const auto passes = [](int r, int step) { return step < 3 ? 3 : 1 + (r + step) % 3; };
+  train(
+      [&](Net& model, int r, int step, const Backward& backward) {
+        for (int pass = 0; pass < passes(r, step); ++pass) {
+          backward(model->loss(r, step * 10 + pass, /*use_b=*/pass == r));
+        }
+      },
+      7);
+}
+
+TEST_F(Training, CarriesGradientsThatAreNotCleared) {
+  for (int step = 0; step < 3; ++step) {
+    backward_on_both(plain_work, step);
+    optimizer.synchronize();
+    backward_on_both(
+        [](Net& model, int r, int s, const Backward& backward) {
+          if (r == 0) backward(model->loss(r, s + 10));
+        },
+        step);
+    step_both();
+  }
+  expect_twins();
+}
+
+TEST_F(Training, DiscardsGradientsThatAreOnTheirWay) {
+  for (int step = 0; step < 6; ++step) {
+    // As when another model's backward reaches this one, here not even on every rank.
+    if (step < 3 || rank() == 0) net->loss(rank(), 50, /*use_b=*/step == 0).backward();
+    if (step % 3 == 2) {
+      net->zero_grad();
+      twin->zero_grad();
+    } else {
+      zero_both(/*set_to_none=*/step % 3 == 0);
+    }
+    backward_on_both(plain_work, step);
+    step_both();
+  }
+  expect_twins();
+}
+
+TEST_F(Training, ClipsTheAverageAfterSynchronize) {
+  for (int step = 0; step < 3; ++step) {
+    zero_both();
+    backward_on_both(plain_work, step);
+    const Tensor held = net->a->weight.grad();
+    // Reading is no edit, not even through a writable pointer.
+    EXPECT_NE(held.data_ptr(), nullptr);
+    EXPECT_GT(held.norm().item<double>(), 0);
+    optimizer.synchronize();
+    EXPECT_TRUE(close(held, twin->a->weight.grad(), kTolerance));
+    nn::utils::clip_grad_norm_(net->parameters(), 0.1);
+    nn::utils::clip_grad_norm_(twin->parameters(), 0.1);
+    step_both();
+  }
+  expect_twins();
+
+  // Were anything averaged again, this difference between the ranks would vanish.
+  optimizer.zero_grad();
+  net->loss(rank(), 0).backward();
+  optimizer.synchronize();
+  net->a->bias.mutable_grad().fill_(rank());
+  optimizer.step();
+  EXPECT_TRUE(net->a->bias.grad().eq(rank()).all().item<bool>());
+}
+
+TEST_F(Training, ThrowsOnEveryRankIfOneEditsAGradientEarly) {
+  if (size() == 1) GTEST_SKIP() << "in a world of one, the gradient is final at once";
+  const std::vector<std::function<void()>> edits{
+      [&] { nn::utils::clip_grad_norm_(net->parameters(), 1e-3); },
+      [&] { nn::utils::clip_grad_value_(net->a->weight, 1e-6); },
+      [&] { net->conv->weight.mutable_grad().mul_(2); },
+      [&] { net->a->bias.mutable_grad() = net->a->bias.grad() + 1; },
+      [&] { net->a->bias.mutable_grad().reset(); },
+      [&] {
+        net->a->bias.grad().data().add_(1);
+        net->loss(rank(), 1).backward();
+      },
+  };
+  for (const auto& edit : edits) {
+    optimizer.zero_grad();
+    net->loss(rank(), 0).backward();
+    if (rank() == size() - 1) edit();
+    EXPECT_TRUE(fails(ErrorCode::InvalidUsage, {"grad.", "was edited", "synchronize()"},
+                      [&] { optimizer.step(); }));
+  }
+  train(plain_work);
+}
+
+TEST_F(Training, SurvivesASkippedStepAndABackwardThatThrows) {
+  (net->loss(rank(), 0) * (rank() == 0 ? INFINITY : 1)).backward();
+  optimizer.synchronize();
+  EXPECT_FALSE(net->a->bias.grad().isfinite().any().item<bool>());
+
+  optimizer.zero_grad();
+  const unsigned hook =
+      net->conv->weight.register_hook([](const Tensor&) { throw std::range_error("no"); });
+  if (rank() == 0) {
+    EXPECT_THROW(net->loss(0, 0).backward(), std::range_error);
+  }
+  net->conv->weight.remove_hook(hook);
+  train(plain_work);
+}
+
+TEST_F(Training, FollowsParametersThatAreFrozenUnfrozenOrAdded) {
+  Net model(0);
+  for (Net each : {model, twin}) each->conv->weight.requires_grad_(false);
+  optim::Adam adam(model->conv->parameters(), 0.01), twin_adam(twin->conv->parameters(), 0.01);
+  DistributedOptimizer distributed(adam);
+  net = model;
+  for (int step = 0; step < 6; ++step) {
+    for (Net each : {model, twin}) {
+      each->zero_grad();
+      each->conv->weight.requires_grad_(step >= 1);
+      each->conv->bias.requires_grad_(step != 2);
+    }
+    if (step == 3) {
+      adam.add_param_group(optim::OptimizerParamGroup(model->a->parameters()));
+      twin_adam.add_param_group(optim::OptimizerParamGroup(twin->a->parameters()));
+    }
+    backward_on_both(plain_work, step);
+    distributed.step();
+    twin_adam.step();
+  }
+  expect_twins();
+}
+
+TEST_F(Training, WorksWithSeveralOptimizersThatShareNamesAndParameters) {
+  Net second(0);
+  optim::SGD second_sgd(second->parameters(), momentum_and_decay());
+  optim::SGD head(net->a->parameters(), 0.01), twin_head(twin->a->parameters(), 0.01);
+  DistributedOptimizer second_optimizer(second_sgd, second->named_parameters());
+  DistributedOptimizer head_optimizer(head, net->a->named_parameters());
+  for (int step = 0; step < 3; ++step) {
+    zero_both();
+    second_optimizer.zero_grad();
+    second->loss(rank(), step + 20).backward();
+    backward_on_both(plain_work, step);
+    step_both();
+    head_optimizer.step();
+    twin_head.step();
+    second_optimizer.step();
+  }
+  expect_twins();
+  EXPECT_TRUE(close(second->a->weight.detach(), broadcast(second->a->weight.detach(), 0)));
+}
+
+TEST_F(Training, AveragesTheLossOfAClosure) {
+  // LibTorch's LBFGS cannot take channels_last.
+  for (Net each : {net, twin}) each->conv->weight.set_data(each->conv->weight.contiguous());
+  const auto options = optim::LBFGSOptions(1).max_iter(3).line_search_fn("strong_wolfe");
+  optim::LBFGS lbfgs(net->parameters(), options), twin_lbfgs(twin->parameters(), options);
+  DistributedOptimizer distributed(lbfgs, net->named_parameters());
+  const Tensor loss = distributed.step([&] {
+    distributed.zero_grad();
+    const Tensor own = net->loss(rank(), 0);
+    own.backward();
+    return own;
+  });
+  const Tensor twin_loss = twin_lbfgs.step([&] {
+    twin_lbfgs.zero_grad();
+    Tensor mean = twin->loss(0, 0) / size();
+    for (int r = 1; r < size(); ++r) mean = mean + twin->loss(r, 0) / size();
+    mean.backward();
+    return mean;
+  });
+  EXPECT_TRUE(close(loss.detach(), twin_loss.detach(), kTolerance));
+  expect_twins();
+}
+
+TEST_F(Training, KeepsGradientsThatAreViewsOfOneBuffer) {
+  const Tensor flat = torch::zeros({26}, net->a->weight.options());
+  net->a->weight.mutable_grad() = flat.narrow(0, 0, 24).view({2, 12});
+  net->a->bias.mutable_grad() = flat.narrow(0, 24, 2);
+  for (int step = 0; step < 3; ++step) {
+    zero_both(/*set_to_none=*/false);
+    backward_on_both(plain_work, step);
+    step_both();
+  }
+  expect_twins();
+  EXPECT_TRUE(close(flat.narrow(0, 24, 2), twin->a->bias.grad(), kTolerance));
+}
+
+TEST(Models, ThatDifferAreNamed) {
+  if (size() == 1) GTEST_SKIP() << "one rank cannot differ";
+  const nn::Linear layer(3, rank() == 0 ? 2 : 4);
+  EXPECT_TRUE(fails(ErrorCode::Mismatch, {"weight", "[2, 3]", "[4, 3]"},
+                    [&] { broadcast_parameters(*layer); }));
+  optim::SGD sgd(rank() == 0 ? layer->parameters() : std::vector{layer->weight}, 0.1);
+  EXPECT_TRUE(fails(ErrorCode::Mismatch, {"numbers of parameters"},
+                    [&] { DistributedOptimizer(sgd).step(); }));
+}
+
+}  // namespace
+}  // namespace halay::test
