@@ -14,8 +14,8 @@ class Backend {
  public:
   virtual ~Backend() = default;
 
-  /// The activity under which the timeline shows this back end's work on `batch`.
-  virtual std::string_view activity(const Batch& batch) const = 0;
+  /// How the timeline's activities start: "SHM" gives SHM_ALLREDUCE.
+  virtual std::string_view name() const = 0;
 
   /// Queues a batch, which stays where it is until it has finished. All ranks start the same
   /// batches in the same order, and they finish in that order.

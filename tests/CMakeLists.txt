@@ -102,6 +102,10 @@ function(halay_add_sanitizer_tests name flags options)
   list(APPEND options PMIX_MCA_gds=hash)
   halay_add_rank_tests(${name} ${name}_conformance BACKENDS shm mpi hosts RANKS 3
                        LABELS sanitizer ENVIRONMENT ${options})
+  add_test(NAME ${name}.can_fail COMMAND halayrun -np 2 $<TARGET_FILE:${name}_scenario> free-in-flight)
+  set_tests_properties(${name}.can_fail PROPERTIES TIMEOUT 60 LABELS "${name};sanitizer"
+                       ENVIRONMENT "${options}"
+                       PASS_REGULAR_EXPRESSION "Sanitizer: (data race|heap-use-after-free).*halay::")
   add_test(NAME ${name}.jobs COMMAND job_tests --gtest_filter=Threads.*)
   set_tests_properties(${name}.jobs PROPERTIES TIMEOUT 300 PROCESSORS 2 LABELS "${name};sanitizer"
                        ENVIRONMENT "HALAY_TEST_SCENARIO=$<TARGET_FILE:${name}_scenario>;${options}")

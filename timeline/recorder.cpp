@@ -99,7 +99,7 @@ bool Recorder::has_room() {
 }
 
 void Recorder::open(char phase, std::string_view name) {
-  lines_.append(",\n{\"ph\":\"").append(1, phase).append("\",\"name\":");
+  lines_.append(",\n{\"ph\":\"").append(1, phase).append(R"(","name":)");
   append_string(lines_, name);
   lines_ += ids_;
 }

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <csignal>
 #include <system_error>
 #include <utility>
 
@@ -19,7 +20,7 @@ TraceFile::TraceFile(const std::string& path, std::function<void(const std::stri
     : descriptor_(open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC | O_NONBLOCK, 0666)),
       on_error_(std::move(on_error)) {
   if (descriptor_ < 0) throw std::system_error(errno, std::generic_category());
-  if (!write_at_end(std::string("[") += kClosing)) {
+  if (!write_at_end(std::string("[").append(kClosing))) {
     const int error = errno;
     close(descriptor_);
     throw std::system_error(error, std::generic_category());
@@ -48,6 +49,9 @@ void TraceFile::append(std::string_view lines) {
 }
 
 void TraceFile::write_until_closed() {
+  sigset_t all;  // The application's handlers belong on its own threads.
+  sigfillset(&all);
+  pthread_sigmask(SIG_BLOCK, &all, nullptr);
   std::unique_lock lock(mutex_);
   while (true) {
     changed_.wait(lock, [this] { return closing_ || !queued_.empty(); });
@@ -62,7 +66,7 @@ void TraceFile::write_until_closed() {
 void TraceFile::write(std::string lines) {
   if (end_ == 1) lines.erase(0, 1);  // The first event has no comma before it.
   const std::size_t size = lines.size();
-  if (write_at_end(lines += kClosing)) {
+  if (write_at_end(lines.append(kClosing))) {
     end_ += size;
     return;
   }

@@ -2,6 +2,8 @@
 
 #include <pthread.h>
 
+#include <csignal>
+
 #include "runtime/common/backoff.h"
 #include "runtime/common/log.h"
 #include "runtime/common/text.h"
@@ -23,6 +25,15 @@ Duration sleep_limit(bool polling, Duration waited) {
   return polling ? polling_interval(waited) : kLongestSleep;
 }
 
+thread_local int calls_in_progress = 0;
+
+struct CallInProgress {
+  CallInProgress() { ++calls_in_progress; }
+  CallInProgress(const CallInProgress&) = delete;
+  CallInProgress& operator=(const CallInProgress&) = delete;
+  ~CallInProgress() { --calls_in_progress; }
+};
+
 std::string unnamed(std::uint64_t number) {
   return "unnamed." + std::to_string(number);
 }
@@ -40,6 +51,10 @@ Engine::Engine(mpi::Communicator world, Membership membership)
 
 Engine::~Engine() {
   abandon();
+}
+
+bool Engine::interrupted_a_call() {
+  return calls_in_progress > 0;
 }
 
 void Engine::check(const std::string& name, const Signature& signature) const {
@@ -86,8 +101,11 @@ std::shared_ptr<Operation> Engine::describe(Request request) const {
   return operation;
 }
 
-void Engine::check_open() const {
-  if (failure_) throw Error(*failure_);
+void Engine::check_open() {
+  if (failure_) {
+    failure_seen_ = true;
+    throw Error(*failure_);
+  }
   if (!accepting_) throw Error(ErrorCode::InvalidUsage, "the runtime has been shut down");
 }
 
@@ -99,6 +117,7 @@ std::string Engine::automatic_name() {
 
 std::shared_ptr<Operation> Engine::submit(Request request, bool will_wait) {
   require_original_process();
+  const CallInProgress call;
   std::shared_ptr<Operation> operation = describe(std::move(request));
   Operations node{operation};
   operation->position = node.begin();
@@ -107,7 +126,8 @@ std::shared_ptr<Operation> Engine::submit(Request request, bool will_wait) {
     const std::scoped_lock lock(queue_mutex_);
     check_open();
     if (operation->signature.device == DeviceKind::Cuda) {
-      operation->ready = device_backend_->mark(operation->device_index, operation->stream);
+      operation->ready.push_back(device_backend_->mark(operation->device_index, operation->stream));
+      exit_before_cuda();
     }
     // Only now, so that a refused call uses up no number and ranks stay in step.
     if (operation->name.empty()) {
@@ -146,6 +166,7 @@ void Engine::let_go(Operation& operation) {
 
 void Engine::release_name(Operation& operation) {
   if (--operation.name_holders > 0) return;
+  const CallInProgress call;
   const std::scoped_lock lock(queue_mutex_);
   names_in_use_.erase(operation.name);
 }
@@ -162,11 +183,12 @@ Engine::Step Engine::step(std::unique_lock<std::mutex> driving, bool take_submis
 
   Pipeline::Results results;
   const bool had_failed = pipeline_->failure().has_value();
+  if (had_failed && (failure_seen_ || leaving_)) pipeline_->acknowledge_failure();
   Step step{.moved = pipeline_->step(submitted, results)};
-  step.failed = pipeline_->failure().has_value();
-  if (step.failed && !had_failed) {
+  if (pipeline_->failure()) {
+    step.in_doubt = !pipeline_->all_know_of_failure();
     const std::scoped_lock lock(queue_mutex_);
-    failure_ = pipeline_->failure();
+    if (!had_failed) failure_ = pipeline_->failure();
   }
   if (!results.retired.empty()) unfinished_ -= results.retired.size();
   step.polling = pipeline_->needs_polling(leaving_ || unfinished_ > 0);
@@ -190,6 +212,7 @@ Engine::Step Engine::step(std::unique_lock<std::mutex> driving, bool take_submis
 
 template <typename Done>
 void Engine::drive_until(Done done) {
+  const CallInProgress call;
   ++callers_;
   bell_.stop_listening(Doorbell::kBackground);
   Step last;
@@ -220,14 +243,17 @@ void Engine::drive_until(Done done) {
 }
 
 void Engine::wait(const Operation& operation) {
-  if (operation.complete) return;
-  require_original_process();
-  drive_until([&](const Step&) { return operation.complete.load(); });
+  if (!operation.complete) {
+    require_original_process();
+    drive_until([&](const Step&) { return operation.complete.load(); });
+  }
+  if (operation.error && operation.error->code() >= ErrorCode::Timeout) failure_seen_ = true;
 }
 
 bool Engine::poll(const Operation& operation) {
   if (operation.complete) return true;
   require_original_process();
+  const CallInProgress call;
   if (std::unique_lock driving(drive_mutex_, std::try_to_lock); driving) {
     if (step(std::move(driving), true).moved && unfinished_ > 0) hand_over();
   }
@@ -241,6 +267,10 @@ void Engine::hand_over() {
 
 void Engine::run_in_background() {
   pthread_setname_np(pthread_self(), "halay-engine");
+  sigset_t signals;  // The application's handlers belong on its own threads.
+  sigfillset(&signals);
+  for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&signals, fault);
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   Clock::time_point gather_until, last_move = Clock::now();
   while (true) {
     const std::uint32_t ticket = bell_.ticket(Doorbell::kBackground);
@@ -279,7 +309,7 @@ void Engine::run_in_background() {
 }
 
 void Engine::shutdown() {
-  if (is_forked_child()) return;
+  if (is_forked_child() || interrupted_a_call()) return;
   const std::scoped_lock once(shutdown_mutex_);
   if (!background_.joinable()) return;
   {
@@ -297,9 +327,14 @@ void Engine::shutdown() {
   std::optional<Clock::time_point> deadline;
   drive_until([&](const Step& last) {
     finished = last.finished;
-    if (last.failed && !deadline) deadline = Clock::now() + kPatienceAfterFailure;
-    return finished || (deadline && Clock::now() > *deadline);
+    if (last.in_doubt && !deadline) deadline = Clock::now() + kPatienceAfterFailure;
+    return finished || (last.in_doubt && Clock::now() > *deadline);
   });
+  if (!finished) {
+    log(membership_.settings.log_level, LogLevel::Error,
+        concat("rank ", membership_.place.rank,
+               " shuts down without the others, since some have not reacted to the failure"));
+  }
   stop(finished);
 }
 
@@ -321,7 +356,7 @@ void Engine::stop(bool cleanly) {
     device_backend_ = nullptr;
   }
   try {
-    cleanly = cleanly && pipeline_->close();
+    cleanly = cleanly && pipeline_->close(kPatienceAfterFailure);
   } catch (const Error& error) {
     log(membership_.settings.log_level, LogLevel::Error, error.reason());
     cleanly = false;

@@ -32,11 +32,15 @@ class Engine {
   void check(const std::string& name, const Signature& signature) const;
   std::string automatic_name();
 
-  /// Waits for all ranks. Once a runtime has failed, it waits only for kPatienceAfterFailure.
+  /// Waits for all ranks. After a failure that some rank's application has not got, and so may be
+  /// stuck, it waits only for kPatienceAfterFailure.
   void shutdown();
 
   /// Stops without waiting for any rank, for a process that is about to end the job.
   void abandon();
+
+  /// True if the calling thread was inside an engine when a signal handler took it over.
+  static bool interrupted_a_call();
 
   bool running() const { return accepting_; }
   const Membership& membership() const { return membership_; }
@@ -51,11 +55,11 @@ class Engine {
     bool moved = false;
     bool polling = false;
     bool finished = false;
-    bool failed = false;
+    bool in_doubt = false;  // It has failed, and not every rank is known to be responsive.
   };
 
   std::shared_ptr<Operation> describe(Request request) const;
-  void check_open() const;
+  void check_open();
   void release_name(Operation& operation);
 
   Step step(std::unique_lock<std::mutex> driving, bool take_submissions);
@@ -95,6 +99,7 @@ class Engine {
   std::atomic<bool> nudged_ = false;         // The background thread has something to look at,
   std::atomic<bool> urgent_ = false;         // which should not wait for kGather to pass.
   std::atomic<bool> dormant_ = false;        // It will not wake by itself within kGather.
+  std::atomic<bool> failure_seen_ = false;   // By the application.
   std::atomic<bool> stopping_ = false;
 
   std::mutex shutdown_mutex_;

@@ -11,10 +11,10 @@ class LocalBackend final : public Backend {
   LocalBackend(Reducer reducer, timeline::Recorder* recorder)
       : reducer_(reducer, 0, 1), recorder_(recorder) {}
 
-  std::string_view activity(const Batch& /*batch*/) const override { return "LOCAL_COPY"; }
+  std::string_view name() const override { return "LOCAL"; }
 
   void start(Batch& batch) override {
-    const Phase phase(recorder_, activity(batch), batch);
+    const Phase phase(recorder_, "LOCAL_COPY", batch);
     const Lane& lane = batch.lanes.front();
     if (batch.reduction && batch.reduction->is_scaled()) {
       reducer_.run(*batch.reduction, nullptr, lane, {0, lane.bytes}, RangeReducer::Into::Outputs,

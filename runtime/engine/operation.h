@@ -21,7 +21,8 @@ struct Operation : Proposal {
 
   int device_index = 0;
   void* stream = nullptr;
-  std::shared_ptr<Fence> ready, done;
+  std::vector<std::shared_ptr<Fence>> ready;
+  std::shared_ptr<Fence> done;
 
   std::atomic<bool> complete = false;
   /// The name is free once both the engine and the caller have let go of it.

@@ -114,7 +114,7 @@ void Pipeline::launch(const Round& round, Results& results) {
     flight.operations.reserve(fused.members.size());
     for (const std::size_t member : fused.members) {
       flight.operations.push_back(operations[member]);
-      if (auto& ready = operations[member]->ready) flight.batch.ready.push_back(std::move(ready));
+      std::ranges::move(operations[member]->ready, std::back_inserter(flight.batch.ready));
     }
     backend.start(flight.batch);
   }
@@ -128,8 +128,9 @@ void Pipeline::allocate_gathered(Operation& operation) const {
                                            " got no memory for ", operation.bytes, " bytes"));
   }
   // A caching allocator may hand out memory that work queued on the caller's stream still uses.
-  if (operation.ready) {
-    operation.ready = fabric_.device_backend()->mark(operation.device_index, operation.stream);
+  if (operation.signature.device == DeviceKind::Cuda) {
+    operation.ready.push_back(
+        fabric_.device_backend()->mark(operation.device_index, operation.stream));
   }
 }
 
@@ -139,7 +140,7 @@ bool Pipeline::advance(Route& route, Results& results) {
   for (; route.completed < route.flights.size(); ++route.completed) {
     const auto& [batch, operations] = route.flights[route.completed];
     if (batch.state == Batch::State::Running) break;
-    if (tracer_) tracer_->record(batch, route.backend->activity(batch), operations);
+    if (tracer_) tracer_->record(batch, route.backend->name(), operations);
     for (Operation* operation : operations) {
       operation->done = batch.done;
       results.completed.push_back(*operation->position);
@@ -234,17 +235,18 @@ bool Pipeline::needs_polling(bool expecting_messages) const {
          std::ranges::any_of(routes_, [](const Route& r) { return r.backend->needs_polling(); });
 }
 
-bool Pipeline::close() {
+bool Pipeline::close(Duration patience) {
   closing_ = true;
   if (tracer_) tracer_->ship_last(mailbox_);
-  mailbox_.close();
+  const bool clean = mailbox_.close(!data_abandoned_,
+                                    failure_ ? Clock::now() + patience : Clock::time_point::max());
   if (tracer_) tracer_->close_file();
-  return first_problem(world_, data_abandoned_ ? "abandoned" : "").empty();
+  return clean;
 }
 
 void Pipeline::abandon() noexcept {
-  closing_ = true;
-  if (!tracer_) return;
+  for (const Route& route : routes_) route.backend->abandon();
+  if (std::exchange(closing_, true) || !tracer_) return;
   try {
     if (!mail_broken_) {
       tracer_->ship_last(mailbox_);

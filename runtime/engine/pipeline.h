@@ -36,9 +36,13 @@ class Pipeline {
   /// Set once every op fails.
   const std::optional<Error>& failure() const { return failure_; }
 
+  /// The application knows of the failure, so this rank is not the one that hangs.
+  void acknowledge_failure() { watchdog_.acknowledge_failure(alerts_); }
+  bool all_know_of_failure() const { return watchdog_.all_know_of_failure(); }
+
   /// After finished(). Every rank must call it. False if MPI may still use this object's memory,
-  /// which must then be leaked.
-  bool close();
+  /// which must then be leaked. After a failure it waits only for `patience`.
+  bool close(Duration patience);
 
   /// Instead of close(), when the other ranks cannot be waited for: saves the timeline.
   void abandon() noexcept;

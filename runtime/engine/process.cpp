@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <cstdlib>
+#include <thread>
 
 #include "runtime/common/log.h"
 #include "runtime/common/text.h"
@@ -37,23 +38,35 @@ void shut_down_all() {
   for (const auto& engine : live_engines()) engine->shutdown();
 }
 
+// The job ends only when this process does, and a destructor may be waiting for a thread that is
+// blocked in an op.
+void exit_soon(int status) {
+  std::thread([status] {
+    std::this_thread::sleep_for(std::chrono::seconds(5));
+    std::_Exit(status);
+  }).detach();
+}
+
 void at_exit(int status, void* /*argument*/) {
-  if (forked) return;
-  if ((status & 0xff) == 0) {
+  static std::atomic<bool> ran = false;
+  if (forked || ran.exchange(true)) return;
+  // A signal handler that calls exit() may have interrupted a holder of the engine's locks.
+  const bool interrupted = Engine::interrupted_a_call();
+  if ((status & 0xff) == 0 && !interrupted) {
     shut_down_all();
     mpi::finalize_if_ours();
     return;
   }
-  bool told = false;
-  for (const auto& engine : live_engines()) {
-    const Membership& membership = engine->membership();
-    if (membership.place.size > 1 && !std::exchange(told, true)) {
-      log(membership.settings.log_level, LogLevel::Error,
-          concat(membership.tree.describe({membership.place.rank}), " exits with status ", status,
-                 ", which ends the job"));
-    }
-    engine->abandon();
+  const std::vector<std::shared_ptr<Engine>> engines = live_engines();
+  if (!engines.empty() && engines.front()->membership().place.size > 1) {
+    const Membership& membership = engines.front()->membership();
+    log(membership.settings.log_level, LogLevel::Error,
+        concat(membership.tree.describe({membership.place.rank}), " exits with status ", status,
+               interrupted ? " in the middle of an op" : "", ", which ends the job"));
+    exit_soon(status);
   }
+  if (interrupted) return;
+  for (const auto& engine : engines) engine->abandon();
 }
 
 }  // namespace
@@ -69,12 +82,16 @@ std::shared_ptr<Engine> start_engine(const std::optional<Settings>& settings) {
   Membership membership = agree_on_membership(world, settings);
   auto engine = std::shared_ptr<Engine>(new Engine(std::move(world), std::move(membership)),
                                         [](Engine* dead) {
-                                          if (!forked) delete dead;
+                                          if (!forked && !Engine::interrupted_a_call()) delete dead;
                                         });
   const std::scoped_lock lock(registry().mutex);
   std::erase_if(registry().engines, [](const auto& known) { return known.expired(); });
   registry().engines.push_back(engine);
   return engine;
+}
+
+void exit_before_cuda() {
+  [[maybe_unused]] static const int registered = on_exit(at_exit, nullptr);
 }
 
 bool is_forked_child() {

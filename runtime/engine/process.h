@@ -15,6 +15,9 @@ class Engine;
 /// waits for nobody and skips MPI_Finalize, so that the launcher ends the other ranks.
 std::shared_ptr<Engine> start_engine(const std::optional<Settings>& settings);
 
+/// Call once CUDA is in use. Exit handlers run in reverse order, and the shutdown needs the driver.
+void exit_before_cuda();
+
 /// True in the child of a fork, which has no engine's thread and no right to MPI's state.
 bool is_forked_child();
 

@@ -15,6 +15,12 @@ std::string_view negotiation_of(const Operation& operation) {
   return kNames.at(static_cast<std::size_t>(operation.signature.collective));
 }
 
+std::string activity_of(std::string_view backend, const Operation& operation) {
+  constexpr std::array<std::string_view, 3> kEndings{"_ALLREDUCE", "_BCAST", "_ALLGATHER"};
+  return std::string(backend) +=
+         kEndings.at(static_cast<std::size_t>(operation.signature.collective));
+}
+
 timeline::Args describe(const Operation& operation) {
   timeline::Args args;
   args.add("collective", name_of(operation.signature.collective));
@@ -73,7 +79,7 @@ void Tracer::record(const Operation& operation) {
                    operation.running ? operation.decided : now}});
 }
 
-void Tracer::record(const Batch& batch, std::string_view activity,
+void Tracer::record(const Batch& batch, std::string_view backend,
                     std::span<Operation* const> operations) {
   const Clock::time_point now = Clock::now();
   const auto id = static_cast<std::int64_t>(batch.id);
@@ -85,7 +91,7 @@ void Tracer::record(const Batch& batch, std::string_view activity,
                    describe(*operation).add("batch", id).add("tensors_in_batch", count),
                    {{negotiation_of(*operation), operation->submitted, operation->decided},
                     {"FUSION_QUEUE", operation->decided, batch.started},
-                    {activity, batch.started, now}});
+                    {activity_of(backend, *operation), batch.started, now}});
   }
   recorder_.span("batch", {"FUSED_BATCH", batch.started, now},
                  timeline::Args().add("batch", id).add("tensors", count).add("bytes", bytes));

@@ -30,7 +30,7 @@ void Mailbox::send(int to, Channel channel, std::string_view bytes) {
     const int header = static_cast<int>(channel) | (bytes.empty() ? 0 : kContinued);
     Frame& frame = sends_.emplace_back(Frame{std::string(1, static_cast<char>(header))});
     frame.bytes += part;
-    ++sent_[to];
+    ++sent_[to].frames;
     check(MPI_Isend(frame.bytes.data(), static_cast<int>(frame.bytes.size()), MPI_BYTE, to, 0,
                     comm_.get(), &frame.request),
           "MPI_Isend");
@@ -83,20 +83,23 @@ bool Mailbox::receive_frame() {
   return true;
 }
 
-void Mailbox::close() {
-  if (comm_.size() == 1) return;
-  std::uint64_t expected = 0;
+bool Mailbox::close(bool clean, Clock::time_point deadline) {
+  if (comm_.size() == 1) return clean;
+  for (Tally& tally : sent_) tally.unclean = clean ? 0 : 1;
   MPI_Request counting = MPI_REQUEST_NULL;
-  check(MPI_Ireduce_scatter_block(sent_.data(), &expected, 1, MPI_UINT64_T, MPI_SUM, comm_.get(),
+  check(MPI_Ireduce_scatter_block(sent_.data(), &expected_, 2, MPI_UINT64_T, MPI_SUM, comm_.get(),
                                   &counting),
         "MPI_Ireduce_scatter_block");
   const Clock::time_point start = Clock::now();
-  while (!test({&counting, 1}) || received_ < expected || !sends_.empty()) {
+  while (!test({&counting, 1}) || received_ < expected_.frames || !sends_.empty()) {
+    if (Clock::now() > deadline) return false;
     if (!progress()) std::this_thread::sleep_for(polling_interval(Clock::now() - start));
   }
-  if (receive_ == MPI_REQUEST_NULL) return;
-  check(MPI_Cancel(&receive_), "MPI_Cancel");
-  wait(receive_);
+  if (receive_ != MPI_REQUEST_NULL) {
+    check(MPI_Cancel(&receive_), "MPI_Cancel");
+    wait(receive_);
+  }
+  return expected_.unclean == 0;
 }
 
 }  // namespace halay::mpi

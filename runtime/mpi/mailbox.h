@@ -34,8 +34,9 @@ class Mailbox {
   bool in_transit() const { return !sends_.empty() || announced(); }
 
   /// Delivers everything that is still in transit, which must cause no further send. Every rank
-  /// must call it.
-  void close();
+  /// must call it. Returns whether all were `clean` and came in time. If not, MPI may go on using
+  /// this object.
+  bool close(bool clean, Clock::time_point deadline);
 
  private:
   static constexpr std::size_t kFrameBytes = 3968;  // Open MPI is eager up to 4 KiB with headers.
@@ -43,6 +44,12 @@ class Mailbox {
   struct Frame {
     std::string bytes;
     MPI_Request request = MPI_REQUEST_NULL;
+  };
+
+  // What close() adds up over all ranks.
+  struct Tally {
+    std::uint64_t frames = 0;
+    std::uint64_t unclean = 0;
   };
 
   bool announced() const { return doorbells_[comm_.rank()]->letters.load() > near_received_; }
@@ -54,8 +61,9 @@ class Mailbox {
   Deliver deliver_;
   bool distant_;
 
-  std::deque<Frame> sends_;          // A deque, since MPI points into it.
-  std::vector<std::uint64_t> sent_;  // Frames, by receiver.
+  std::deque<Frame> sends_;  // A deque, since MPI points into it.
+  std::vector<Tally> sent_;  // By receiver.
+  Tally expected_;
 
   std::string inbox_;
   MPI_Request receive_ = MPI_REQUEST_NULL;

@@ -21,11 +21,6 @@ MpiBackend::MpiBackend(mpi::Communicator comm, Reducer reducer, std::size_t chun
       chunk_bytes_(chunk_bytes),
       recorder_(recorder) {}
 
-std::string_view MpiBackend::activity(const Batch& batch) const {
-  if (batch.reduction) return "MPI_ALLREDUCE";
-  return batch.lanes.size() == 1 ? "MPI_BCAST" : "MPI_ALLGATHER";
-}
-
 bool MpiBackend::progress() {
   const std::uint64_t before = posted_ + reduced_ + finished_;
   if (!queue_.empty() && posted_ - finished_ < kSlots) {
@@ -71,7 +66,7 @@ void MpiBackend::reduce(Slot& slot, const Reduction& reduction) {
   Batch& batch = *slot.chunk.batch;
   const Range own = slot.chunk.range.slice(rank, size);
   if (own.size() == 0) return;
-  const Phase phase(recorder_, activity(batch), batch);
+  const Phase phase(recorder_, "MPI_ALLREDUCE", batch);
   std::byte* result = slot.result.data() + (own.begin - slot.chunk.range.begin);
   for (int peer = 0; peer < size; ++peer) {
     reducer_.set_source(peer, slot.received.data() + peer * own.size());

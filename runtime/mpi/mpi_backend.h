@@ -19,7 +19,7 @@ class MpiBackend final : public Backend {
   MpiBackend(mpi::Communicator comm, Reducer reducer, std::size_t chunk_bytes,
              timeline::Recorder* recorder);
 
-  std::string_view activity(const Batch& batch) const override;
+  std::string_view name() const override { return "MPI"; }
   void start(Batch& batch) override { queue_.push(batch); }
   bool progress() override;
   bool needs_polling() const override { return finished_ != posted_; }

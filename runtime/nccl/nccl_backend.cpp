@@ -2,6 +2,7 @@
 
 #include <halay/runtime.h>
 
+#include <bit>
 #include <deque>
 
 #include "runtime/nccl/connection.h"
@@ -68,10 +69,12 @@ Recipe make_recipe(const Reduction& reduction, const Lane& lane, std::byte* buff
     return recipe;
   }
 
-  // NCCL adds 16-bit floats in 16 bits, so their Average divides first, lest the sum overflow.
-  const bool divide_first = reduction.is_16_bit_float();
-  recipe.pack_factor = reduction.prescale / (divide_first ? reduction.divisor : 1);
-  recipe.unpack_factor = reduction.postscale / (divide_first ? 1 : reduction.divisor);
+  // NCCL adds 16-bit floats in 16 bits, so their Average divides first, lest the sum overflow. It
+  // divides by a power of two, which rounds nothing up.
+  const double early =
+      reduction.is_16_bit_float() ? std::bit_ceil(static_cast<unsigned>(reduction.divisor)) : 1;
+  recipe.pack_factor = reduction.prescale / early;
+  recipe.unpack_factor = reduction.postscale * early / reduction.divisor;
   if (lane.pieces.size() > 1) {
     recipe.send = recipe.receive = buffer;
     recipe.loads = plan_loads(lane, kBufferBytes, buffer, buffer);
@@ -106,10 +109,7 @@ class NcclBackend final : public DeviceBackend {
     cudaStreamDestroy(stream_);
   }
 
-  std::string_view activity(const Batch& batch) const override {
-    if (batch.reduction) return "NCCL_ALLREDUCE";
-    return batch.lanes.size() == 1 ? "NCCL_BCAST" : "NCCL_ALLGATHER";
-  }
+  std::string_view name() const override { return "NCCL"; }
 
   std::shared_ptr<Fence> mark(int device_index, void* stream) override {
     device_->bind(device_index);
@@ -176,7 +176,7 @@ class NcclBackend final : public DeviceBackend {
       const Phase phase(recorder_, Phase::kPack, batch);
       check(launch_copies(load.packs, dtype, recipe_.pack_factor, stream_), "the pack kernel");
     }
-    const Phase phase(recorder_, activity(batch), batch);
+    const Phase phase(recorder_, "NCCL_ALLREDUCE", batch);
     if (recipe_.type) {
       connection_.check(
           ncclAllReduce(recipe_.send, recipe_.receive, load.bytes / size_of(dtype), *recipe_.type,
@@ -191,7 +191,7 @@ class NcclBackend final : public DeviceBackend {
 
   // NCCL merges a group into few launches, so copies need no fusion buffer.
   void copy(Batch& batch) {
-    const Phase phase(recorder_, activity(batch), batch);
+    const Phase phase(recorder_, "NCCL_BCAST", batch);
     connection_.check(ncclGroupStart(), "ncclGroupStart");
     ncclResult_t failure = ncclSuccess;
     for (const Lane& lane : batch.lanes) {

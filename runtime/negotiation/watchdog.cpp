@@ -83,6 +83,8 @@ void Watchdog::receive(int from, std::string_view bytes, Output& output) {
       failed_ = true;
       return;
     }
+    case Tag::Known: return count_acknowledgement(output);
+    case Tag::AllKnow: all_know_ = true; return;
     case Tag::Heartbeat:
       for (Neighbour& neighbour : neighbours_) {
         if (neighbour.rank == from) neighbour.last_heard = now_;
@@ -100,6 +102,21 @@ void Watchdog::share_failure(const Error& error, Output& output) {
     output.messages.push_back({0, bytes});
     return;
   }
+  tell_all(bytes, output);
+}
+
+void Watchdog::acknowledge_failure(Output& output) {
+  if (std::exchange(acknowledged_, true)) return;
+  if (rank_ == 0) return count_acknowledgement(output);
+  output.messages.push_back({0, Writer().put(Tag::Known).take()});
+}
+
+void Watchdog::count_acknowledgement(Output& output) {
+  all_know_ = ++ranks_that_know_ == tree_.size();
+  if (all_know_) tell_all(Writer().put(Tag::AllKnow).take(), output);
+}
+
+void Watchdog::tell_all(const std::string& bytes, Output& output) const {
   for (int rank = 1; rank < tree_.size(); ++rank) output.messages.push_back({rank, bytes});
 }
 
@@ -114,9 +131,7 @@ void Watchdog::start_census(Output& output) {
   census_[0] = inspect_();
   census_start_ = now_;
   answers_ = 1;
-  for (int rank = 1; rank < tree_.size(); ++rank) {
-    output.messages.push_back({rank, Writer().put(Tag::Question).take()});
-  }
+  tell_all(Writer().put(Tag::Question).take(), output);
 }
 
 void Watchdog::finish_census(Output& output) {

@@ -47,8 +47,14 @@ class Watchdog {
   /// Tells the other ranks that this one cannot go on.
   void share_failure(const Error& error, Output& output);
 
+  /// This rank's application has got the failure. Only the first call counts.
+  void acknowledge_failure(Output& output);
+
+  /// Every rank has said that, so none is stopped or stuck in the application's own code.
+  bool all_know_of_failure() const { return all_know_; }
+
  private:
-  enum class Tag : std::uint8_t { Alert, Question, Answer, Failure, Heartbeat };
+  enum class Tag : std::uint8_t { Alert, Question, Answer, Failure, Known, AllKnow, Heartbeat };
 
   struct Neighbour {
     int rank;
@@ -59,6 +65,8 @@ class Watchdog {
 
   void watch_own_ops(Duration oldest, Output& output);
   void watch_hosts(Output& output);
+  void tell_all(const std::string& bytes, Output& output) const;
+  void count_acknowledgement(Output& output);
   void start_census(Output& output);
   void finish_census(Output& output);
   void complain(const std::string& text, Duration age, Output& output);
@@ -69,6 +77,9 @@ class Watchdog {
   std::function<RankState()> inspect_;
   Duration now_{0};
   bool failed_ = false;
+  bool acknowledged_ = false;
+  int ranks_that_know_ = 0;
+  bool all_know_ = false;
 
   std::optional<Duration> last_alert_;
   bool awaiting_question_ = false;

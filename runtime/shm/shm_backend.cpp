@@ -49,11 +49,6 @@ ShmBackend::ShmBackend(std::unique_ptr<Segment> segment, std::vector<Doorbell*> 
       chunk_bytes_(chunk_bytes),
       recorder_(recorder) {}
 
-std::string_view ShmBackend::activity(const Batch& batch) const {
-  if (batch.reduction) return "SHM_ALLREDUCE";
-  return batch.lanes.size() == 1 ? "SHM_BCAST" : "SHM_ALLGATHER";
-}
-
 bool ShmBackend::progress() {
   bool moved = stage();
   moved |= reduce();
@@ -103,7 +98,7 @@ bool ShmBackend::reduce() {
   const InFlight& work = in_flight_[reduced_ % kSlots];
   Batch& batch = *work.chunk.batch;
   if (batch.reduction) {
-    const Phase phase(recorder_, activity(batch), batch);
+    const Phase phase(recorder_, "SHM_ALLREDUCE", batch);
     const Range range = work.chunk.range;
     const Range own = work.way == Way::Whole ? range : range.slice(rank_, size_);
     const std::size_t at = own.begin - range.begin;

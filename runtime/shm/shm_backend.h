@@ -36,7 +36,7 @@ class ShmBackend final : public Backend {
              std::optional<Uplink> uplink, Reducer reducer, std::size_t chunk_bytes,
              timeline::Recorder* recorder);
 
-  std::string_view activity(const Batch& batch) const override;
+  std::string_view name() const override { return "SHM"; }
   void start(Batch& batch) override { queue_.push(batch); }
   bool progress() override;
   bool needs_polling() const override { return leaders() != nullptr && leaders()->needs_polling(); }

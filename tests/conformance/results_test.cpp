@@ -123,7 +123,7 @@ TEST_P(Conformance, TakesEmptyAndScalarTensors) {
 
 TEST_P(Conformance, AveragesFloat16WithoutOverflowOrUnderflow) {
   for (const double value : {30000.0, 65504.0, 0x1p-24}) {
-    if (on_gpu() && value != 30000) continue;  // NCCL adds in 16 bits.
+    if (on_gpu() && value != 30000) continue;  // NCCL rounds each sum to 16 bits.
     for (const std::int64_t count : {1, 7, 8, 9, 65, 9000}) {
       const std::vector<Number> input = repeated(value, count);
       EXPECT_TRUE(

@@ -95,7 +95,8 @@ TEST(Threads, WaitAtExitWithoutALimit) {
 }
 
 TEST(Threads, TellAllRanksWhenOneCannotGoOn) {
-  Job job(scenario(3, {"allocation-fails"}));
+  Job job(scenario(3, {"allocation-fails"}), {}, 20s);
+  EXPECT_NE(job.status(), 0) << "with data abandoned, MPI cannot be finalized";
   EXPECT_EQ(job.count("cannot go on: std::bad_alloc"), 3) << job.output();
   EXPECT_EQ(job.count("caught halay: rank 1 ("), 3);
 }
@@ -140,6 +141,24 @@ TEST(End, ComesSoonAfterARankFails) {
     EXPECT_TRUE(mentions(job.output(), {"rank 1 "}));
     expect_nothing_left(job);
   }
+}
+
+TEST(End, IsNotHeldUpByABlockedThreadOrAnInterruptedOp) {
+  for (const char* how : {"thread", "signal"}) {
+    Job job(scenario(2, {"awkward-exit", how}), {}, 15s);
+    EXPECT_EQ(job.status(), 3) << job.output();
+    EXPECT_TRUE(mentions(job.output(), {"halay: rank 1 (", "exits with status 3"}));
+  }
+}
+
+TEST(End, AfterAFailureWaitsOnlyForRanksThatKnowOfIt) {
+  Job saving(scenario(2, {"late-after-failure", "saving"}), stall_limits("0.5"));
+  Job stuck(scenario(2, {"late-after-failure", "stuck"}), stall_limits("0.5"));
+  EXPECT_TRUE(succeeds(saving, {"rank 0 caught", "rank 1 caught"}));
+  EXPECT_EQ(saving.count("without the others"), 0);
+  EXPECT_EQ(saving.count("ended"), 2);
+  EXPECT_TRUE(succeeds(stuck, {"rank 1 shuts down without the others"}));
+  EXPECT_EQ(stuck.count("ended"), 2);
 }
 
 TEST(End, ComesSoonAfterASignalToTheLauncher) {

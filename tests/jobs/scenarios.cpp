@@ -132,6 +132,34 @@ void crash(const Arguments& arguments) {
   sleep_for(120s);
 }
 
+// A failing exit, with a destructor that waits for a blocked thread or from a signal handler.
+void awkward_exit(const Arguments& arguments) {
+  static std::jthread worker;
+  halay::init();
+  if (rank() == 0) sleep_for(120s);
+  if (arguments.at(0) == "thread") {
+    worker = std::jthread([] { halay::barrier(); });
+    sleep_for(100ms);
+    std::exit(3);
+  }
+  // NOLINTNEXTLINE(bugprone-signal-handler): not safe, but applications do it.
+  static_cast<void>(std::signal(SIGALRM, [](int) { std::exit(3); }));
+  alarm(1);
+  halay::barrier();
+}
+
+// After a timeout, rank 0 comes to its shutdown late: it saves its work, or was stuck all along.
+void late_after_failure(const Arguments& arguments) {
+  int level = 0;
+  MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level);
+  halay::init();
+  if (rank() != 0 || arguments.at(0) == "saving") say_sum(concat("only", rank()));
+  if (rank() == 0) sleep_for(12s);
+  halay::shutdown();
+  MPI_Finalize();
+  say("ended");
+}
+
 void own_mpi(const Arguments& arguments) {
   int level = 0;
   MPI_Init_thread(nullptr, nullptr,
@@ -217,7 +245,7 @@ void drop_handles(const Arguments& /*arguments*/) {
       const Sum dropped("", i % 2 == 0 ? 1 : rank() + 1);  // Every other one fails.
       if (i % 100 == 99) Sum().get();
     }
-    return static_cast<double>(mallinfo2().uordblks);
+    return static_cast<double>(mallinfo2().uordblks + mallinfo2().hblkhd);
   };
   const double before = heap_after(5'000);
   say("bytes for each op ", (heap_after(100'000) - before) / 100'000);
@@ -236,6 +264,15 @@ void allocation_fails(const Arguments& /*arguments*/) {
                             return room.data();
                           }});
   });
+}
+
+// A bug on purpose, which a sanitizer must find inside the runtime.
+void free_in_flight(const Arguments& /*arguments*/) {
+  halay::init();
+  if (rank() == 1) sleep_for(300ms);
+  Sum sum("w", 1000);
+  if (rank() == 0) std::vector<float>().swap(*sum.values);
+  sleep_for(1s);
 }
 
 void traced(const Arguments& arguments) {
@@ -259,6 +296,8 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): some sc
       {"early-exit", early_exit},
       {"slow-exit", slow_exit},
       {"crash", crash},
+      {"awkward-exit", awkward_exit},
+      {"late-after-failure", late_after_failure},
       {"own-mpi", own_mpi},
       {"restart", restart},
       {"fork", fork_children},
@@ -267,6 +306,7 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): some sc
       {"rank-setting", rank_setting},
       {"drop-handles", drop_handles},
       {"allocation-fails", allocation_fails},
+      {"free-in-flight", free_in_flight},
       {"traced", traced},
   };
   const Arguments words(argv + 1, argv + argc);

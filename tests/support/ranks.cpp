@@ -84,5 +84,7 @@ int main(int argc, char** argv) {
   listeners.Append(new RankReporter);
   halay::init();
   const int failed = RUN_ALL_TESTS();
-  return testing::UnitTest::GetInstance()->test_to_run_count() == 0 ? 1 : failed;
+  const testing::UnitTest& run = *testing::UnitTest::GetInstance();
+  if (failed != 0 || run.test_to_run_count() == 0) return 1;
+  return run.successful_test_count() == 0 ? kSkipped : 0;
 }

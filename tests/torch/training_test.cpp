@@ -320,8 +320,8 @@ TEST_F(Training, AveragesTheLossOfAClosure) {
 
 TEST_F(Training, KeepsGradientsThatAreViewsOfOneBuffer) {
   const Tensor flat = torch::zeros({26}, net->a->weight.options());
-  net->a->weight.mutable_grad() = flat.narrow(0, 0, 24).view({2, 12});
-  net->a->bias.mutable_grad() = flat.narrow(0, 24, 2);
+  net->a->weight.mutable_grad() = flat.narrow(0, 0, 24).view({2, 12}).detach();
+  net->a->bias.mutable_grad() = flat.narrow(0, 24, 2).detach();
   for (int step = 0; step < 3; ++step) {
     zero_both(/*set_to_none=*/false);
     backward_on_both(plain_work, step);

@@ -97,7 +97,8 @@ class Runtime {
   std::string automatic_name();
 
   /// Lets submitted ops finish, then waits, without a limit, until every rank has shut down. Ops
-  /// that other ranks start meanwhile fail with RankLeft. Also runs at a clean exit.
+  /// that other ranks start meanwhile fail with RankLeft. After a Timeout or Aborted it gives up on
+  /// ranks that have not got that error within 10 s. Also runs at a clean exit.
   void shutdown();
 
   /// False once shutdown() has begun.
