@@ -33,6 +33,13 @@ include(HalayCuda)
 if(HALAY_TORCH)
   find_package(Torch 2.10 REQUIRED)
 endif()
+# By name too, since CMake leaves out folders that lie inside the checkout.
+foreach(library IN LISTS MPI_CXX_LIBRARIES TORCH_LIBRARY NCCL_LIBRARY)
+  cmake_path(GET library PARENT_PATH folder)
+  if(IS_DIRECTORY "${folder}" AND NOT folder MATCHES "^(/usr)?/lib")
+    list(APPEND CMAKE_INSTALL_RPATH ${folder})
+  endif()
+endforeach()
 
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wpedantic>")
 

@@ -17,6 +17,7 @@ dependencies:
   - gxx=15.*
   - cmake=4.*
   - ninja=1.*
+  - make=4.*
   - ccache=4.*
   - nlohmann_json=3.12.*
   - cli11=2.*

@@ -9,6 +9,7 @@
 #include <memory>
 #include <optional>
 #include <stdexcept>
+#include <utility>
 
 namespace {
 
@@ -112,7 +113,7 @@ IdxArray read_idx(const fs::path& folder, const std::string& stem, int dimension
     int error = Z_OK;
     gzerror(file.get(), &error);
     if (error != Z_OK && error != Z_BUF_ERROR) reject(path, "is a damaged gzip file");
-    return static_cast<std::size_t>(count) == bytes;
+    return std::cmp_equal(count, bytes);
   };
 
   std::array<std::uint8_t, 4> word{};

@@ -1,5 +1,6 @@
 #include "launcher/launch.h"
 
+#include <fcntl.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -9,6 +10,7 @@
 #include <cstdlib>
 #include <filesystem>
 #include <system_error>
+#include <utility>
 
 #include "runtime/common/job.h"
 
@@ -33,16 +35,25 @@ Command mpirun_command(int ranks, const Command& command, bool bind) {
   return words;
 }
 
-int supervise(pid_t mpirun, const sigset_t& signals) {
+bool is_in_foreground() {
+  const int terminal = open("/dev/tty", O_RDONLY | O_NOCTTY | O_CLOEXEC);
+  if (terminal < 0) return false;
+  const bool foreground = tcgetpgrp(terminal) == getpgrp();
+  close(terminal);
+  return foreground;
+}
+
+// mpirun must get only one signal to end: a second makes it abandon its clean-up.
+int supervise(pid_t mpirun, const sigset_t& signals, bool shares_terminal) {
   int ending = 0, status = 0;
   while (waitpid(mpirun, &status, WNOHANG) == 0) {
     siginfo_t info{};
     const int signal = sigwaitinfo(&signals, &info);
     if (signal < 0 || signal == SIGCHLD) continue;
     const bool ends = signal != SIGUSR1 && signal != SIGUSR2;
-    if (ends) ending = signal;
-    // The terminal has sent Ctrl-C to mpirun too, and a second one makes it leave its ranks behind.
-    if (signal != SIGINT || info.si_code != SI_KERNEL) kill(mpirun, signal);
+    if (ends && std::exchange(ending, signal) != 0) continue;
+    const bool has_it = shares_terminal && signal == SIGINT && info.si_code == SI_KERNEL;
+    if (!has_it) kill(mpirun, signal);
   }
   if (ending != 0) {
     // Dying of it, rather than exiting, tells a calling shell to stop its script too.
@@ -73,10 +84,14 @@ int launch_job(int ranks, const Command& command, bool bind) {
     sigaddset(&signals, signal);
   }
   pthread_sigmask(SIG_BLOCK, &signals, &before);
+  // In the foreground, mpirun needs the terminal, for the standard input and Ctrl-Z. Otherwise it
+  // gets a group of its own, so that a signal to this one does not reach it twice.
+  const bool shares_terminal = is_in_foreground();
   const pid_t mpirun = fork();
   if (mpirun < 0) throw std::system_error(errno, std::generic_category(), "cannot start mpirun");
-  if (mpirun > 0) return supervise(mpirun, signals);
+  if (mpirun > 0) return supervise(mpirun, signals, shares_terminal);
 
+  if (!shares_terminal) setpgid(0, 0);
   prctl(PR_SET_PDEATHSIG, SIGTERM);  // The job ends even if this process gets SIGKILL.
   pthread_sigmask(SIG_SETMASK, &before, nullptr);
   execute(std::move(words));

@@ -7,6 +7,7 @@
 #include <filesystem>
 #include <fstream>
 #include <iostream>
+#include <sstream>
 
 #include "launcher/placement.h"
 #include "runtime/common/job.h"
@@ -21,16 +22,37 @@ bool any_is_set(std::initializer_list<const char*> variables) {
   });
 }
 
+std::string process_file(pid_t pid, const char* name) {
+  std::ostringstream text;
+  text << std::ifstream("/proc/" + std::to_string(pid) + '/' + name).rdbuf();
+  return text.str();
+}
+
+// The process that started this rank: the nearest ancestor that is not the rank's own script.
+pid_t find_launcher() {
+  const char* variable =
+      any_is_set({"OMPI_COMM_WORLD_RANK"}) ? "OMPI_COMM_WORLD_RANK" : "SLURM_LOCALID";
+  const std::string mark = std::string(1, '\0') + variable + '=';
+  pid_t pid = getppid();
+  while (pid > 1 && ('\0' + process_file(pid, "environ")).find(mark) != std::string::npos) {
+    const std::string status = process_file(pid, "status");
+    const std::size_t at = status.find("\nPPid:");
+    if (at == std::string::npos) break;
+    pid = std::stoi(status.substr(at + 6));
+  }
+  return pid;
+}
+
 // Left alone, mpirun binds each of two ranks to a single core, however many there are. Open MPI 5
 // tells a rank nothing about who chose a binding, so this reads mpirun's own command line. It
 // cannot on mpirun's other hosts.
-bool is_mpiruns_default_binding() {
+bool is_mpiruns_default_binding(pid_t launcher) {
   if (any_is_set({"OMPI_MCA_hwloc_base_binding_policy", "OMPI_MCA_hwloc_base_cpu_set",
                   "OMPI_MCA_rmaps_base_mapping_policy", "PRTE_MCA_hwloc_default_binding_policy",
                   "PRTE_MCA_hwloc_default_cpu_list", "PRTE_MCA_rmaps_default_mapping_policy"})) {
     return false;
   }
-  std::ifstream words("/proc/" + std::to_string(getppid()) + "/cmdline");
+  std::istringstream words(process_file(launcher, "cmdline"));
   std::string word;
   std::getline(words, word, '\0');
   const std::string parent = std::filesystem::path(word).stem();
@@ -47,17 +69,23 @@ bool is_mpiruns_default_binding() {
 }
 
 std::size_t threads_asked_for() {
-  const char* value = std::getenv("OMP_NUM_THREADS");
-  return value == nullptr ? 0 : std::strtoul(value, nullptr, 10);
+  std::size_t most = 0;
+  for (const char* variable : {"OMP_NUM_THREADS", "MKL_NUM_THREADS"}) {
+    if (const char* value = std::getenv(variable))
+      most = std::max(most, std::strtoul(value, nullptr, 10));
+  }
+  return most;
 }
 
 // Returns how many cores are this rank's.
 std::size_t take_share(int local_rank, int local_size, bool bind) {
   const std::vector<Core> own = allowed_cores(0);
-  std::vector<Core> pool = allowed_cores(getppid());
+  const pid_t launcher = find_launcher();
+  std::vector<Core> pool = allowed_cores(launcher);
   if (pool.empty()) pool = own;
-  if (own != pool && !(bind && is_mpiruns_default_binding())) {
-    // Somebody chose these cores, though other ranks may have been given the same.
+  if (own != pool && !(bind && launcher == getppid() && is_mpiruns_default_binding(launcher))) {
+    // Somebody chose these cores, perhaps in a script, though other ranks may have been given the
+    // same.
     const std::size_t fair = pool.size() / local_size;
     if (local_rank == 0 && own.size() == 1 && fair > 1 && any_is_set({"OMPI_COMM_WORLD_SIZE"})) {
       std::cerr << "halayrun: mpirun has bound each rank to one core of " << pool.size()

@@ -128,8 +128,10 @@ std::uint64_t Gradient::facts() {
   const std::scoped_lock lock(mutex_);
   const at::Tensor& gradient = parameter_.grad();
   if (snapshot_.values().defined() && !snapshot_.matches(gradient)) edited_ = true;
-  return (gradient.defined() ? kPresent : 0) | (passes_ > 0 ? kFresh : 0) | (handle_ ? kSent : 0) |
-         (stale_ ? kStale : 0) | (edited_ ? kEdited : 0);
+  const bool replaced = gradient.defined() && (!adopted_ || adopted_->_unsafe_get_target() !=
+                                                                gradient.unsafeGetTensorImpl());
+  return (gradient.defined() ? kPresent : 0) | (passes_ > 0 || replaced ? kFresh : 0) |
+         (handle_ ? kSent : 0) | (stale_ ? kStale : 0) | (edited_ ? kEdited : 0);
 }
 
 void Gradient::send() {
@@ -143,7 +145,7 @@ void Gradient::send_locked() {
   if (!input.defined()) input = at::zeros(parameter_.sizes(), parameter_.options());
   at::Tensor output = std::exchange(spare_, {});
   if (output.defined() && !same_kind(output, input)) output.reset();
-  handle_ = launch(Call::allreduce({.name = name_}), input, output, Mode::Async);
+  handle_ = launch(Call::allreduce({.name = name_}), input, output, Mode::Speculative);
   stale_ = false;
 }
 
@@ -161,7 +163,11 @@ void Gradient::finish(bool adopt) {
   if (passes_ > 0) expected_passes_ = std::exchange(passes_, 0);
   stale_ = edited_ = false;
   if (!adopt || !average.defined()) return;
+  take_over(average, std::move(before));
+  adopted_.emplace(parameter_.grad().getIntrusivePtr());
+}
 
+void Gradient::take_over(const at::Tensor& average, at::Tensor before) {
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
   at::Tensor& gradient = parameter_.mutable_grad();
   if (!gradient.defined()) {

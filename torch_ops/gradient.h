@@ -60,6 +60,7 @@ class Gradient {
   void before_accumulation();
   void after_accumulation();
   void send_locked();
+  void take_over(const at::Tensor& average, at::Tensor before);
 
   const at::Tensor parameter_;
   const std::string name_;
@@ -72,6 +73,8 @@ class Gradient {
   std::optional<Handle> handle_;
   bool stale_ = false;
   bool edited_ = false;
+  // The gradient as the last step left it. Weak, so that only its address stays taken.
+  std::optional<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> adopted_;
   at::Tensor average_;
   at::Tensor spare_;  // Memory for the next result.
 };

@@ -2,6 +2,7 @@
 
 #include <ATen/MemoryOverlap.h>
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/core/grad_mode.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
@@ -150,6 +151,7 @@ std::shared_ptr<Handle::State> start(Call call, const at::Tensor& input, const a
   const auto buffers = std::make_shared<Buffers>(Buffers{source.storage(), {}});
   Request request{.name = std::move(call.name),
                   .signature = std::move(call.signature),
+                  .speculative = mode == Mode::Speculative,
                   .device_index = input.device().index(),
                   .stream = current_stream(input.device()),
                   .owner = buffers};

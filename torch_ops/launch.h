@@ -22,7 +22,8 @@ struct Call {
 /// Fills in the tensor's part of the signature. Throws InvalidArgument if it cannot be sent.
 void describe(const at::Tensor& tensor, Call& call);
 
-enum class Mode { Blocking, Async };
+/// See Request::speculative.
+enum class Mode { Blocking, Async, Speculative };
 
 /// Starts `call` on `input`, without recording anything for autograd. The result goes to `output`,
 /// which may be `input`, or to a new tensor if that is undefined.

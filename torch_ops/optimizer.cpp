@@ -14,15 +14,17 @@ namespace {
 
 using detail::Gradient;
 
-// Ends the names of one optimizer's ops. The first of a runtime's optimizers needs nothing.
+// Ends the names of one optimizer's ops. Optimizers of one name are numbered, since an op that an
+// earlier one sent may still be waiting.
 std::string suffix_for(const OptimizerOptions& options) {
-  if (!options.name.empty()) return '#' + options.name;
   static std::mutex mutex;
   static const Runtime* counted = nullptr;
-  static int count = 0;
+  static std::unordered_map<std::string, int> counts;
   const std::scoped_lock lock(mutex);
-  if (std::exchange(counted, &runtime()) != &runtime()) count = 0;
-  return ++count == 1 ? "" : concat('#', count);
+  if (std::exchange(counted, &runtime()) != &runtime()) counts.clear();
+  const int number = ++counts[options.name];
+  return (options.name.empty() ? "" : '#' + options.name) +
+         (number == 1 ? "" : concat('#', number));
 }
 
 }  // namespace
@@ -44,11 +46,13 @@ class DistributedOptimizer::Impl {
     averaged_ = false;
   }
 
-  void synchronize() {
+  // With `again`, also the gradients that have been averaged since the last step.
+  void synchronize(bool again) {
     if (alone_) return;
+    if (again) averaged_ = false;
     track_parameters();
     const Work vote = compare_facts();
-    const std::span<const std::uint64_t> facts = vote.tally();
+    const std::span<const std::uint64_t> facts = vote.tally().first(gradients_.size());
     const auto all = [](std::uint64_t known, std::uint64_t wanted) {
       return (known & wanted) == wanted;
     };
@@ -77,12 +81,12 @@ class DistributedOptimizer::Impl {
 
   at::Tensor step(const std::function<at::Tensor()>& closure) {
     if (alone_) return optimizer_.step(closure);
-    if (!closure) synchronize();
+    if (!closure) synchronize(/*again=*/false);
     averaged_ = false;
     if (!closure) return optimizer_.step();
     return optimizer_.step([&] {
       const at::Tensor loss = closure();
-      synchronize();
+      synchronize(/*again=*/false);
       averaged_ = false;
       // A line search must take the same turns on every rank.
       return loss.defined() ? allreduce(loss.detach(), {.name = "optimizer.loss" + suffix_}) : loss;
@@ -109,9 +113,12 @@ class DistributedOptimizer::Impl {
     if (position == listed_.size() && !gradients_.empty()) return;
     listed_.resize(position);
     gradients_.clear();
+    order_ = 0;
     std::unordered_set<const Gradient*> seen;
     for (const auto& gradient : listed_) {
-      if (seen.insert(gradient.get()).second) gradients_.push_back(gradient);
+      if (!seen.insert(gradient.get()).second) continue;
+      gradients_.push_back(gradient);
+      order_ = order_ * 31 + hash_of(gradient->name());
     }
   }
 
@@ -128,14 +135,19 @@ class DistributedOptimizer::Impl {
     for (const auto& gradient : gradients_) {
       request.votes.push_back(gradient->facts() | (averaged_ ? 0 : Gradient::kFresh));
     }
+    // If ranks differ in a bit of the hash, the OR has it in both words.
+    request.votes.insert(request.votes.end(), {order_, ~order_});
     try {
-      return runtime().run(std::move(request));
+      Work vote = runtime().run(std::move(request));
+      if (const auto hashes = vote.tally().last(2); (hashes[0] & hashes[1]) == 0) return vote;
     } catch (const Error& error) {
       if (error.code() != ErrorCode::Mismatch) throw;
-      throw Error(
-          ErrorCode::Mismatch,
-          concat("the ranks' optimizers have different numbers of parameters: ", error.reason()));
     }
+    throw Error(
+        ErrorCode::Mismatch,
+        concat("the ranks' optimizers differ in the number, the names or the order of their "
+               "parameters; that of rank ",
+               rank(), " has ", gradients_.size()));
   }
 
   template <typename Wanted>
@@ -157,6 +169,7 @@ class DistributedOptimizer::Impl {
   std::unordered_map<const void*, std::pair<at::Tensor, std::string>> names_;
   std::vector<std::shared_ptr<Gradient>> listed_;     // As the optimizer lists them.
   std::vector<std::shared_ptr<Gradient>> gradients_;  // The same, with tied weights only once.
+  std::uint64_t order_ = 0;                           // A hash of their names.
   bool averaged_ = false;                             // Since the last step() or zero_grad().
 };
 
@@ -178,7 +191,7 @@ void DistributedOptimizer::zero_grad(bool set_to_none) {
 }
 
 void DistributedOptimizer::synchronize() {
-  impl_->synchronize();
+  impl_->synchronize(/*again=*/true);
 }
 
 at::Tensor DistributedOptimizer::step(const std::function<at::Tensor()>& closure) {

@@ -21,6 +21,9 @@ std::string concat(const Parts&... parts) {
 /// In double quotes, with quotes and control characters escaped, so that it stays on one line.
 std::string quote(std::string_view text);
 
+/// FNV-1a, since std::hash may differ between the builds on two hosts.
+std::uint64_t hash_of(std::string_view name);
+
 /// The shortest digits that give `value` back.
 std::string format_number(double value);
 

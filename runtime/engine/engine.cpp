@@ -95,6 +95,7 @@ std::shared_ptr<Operation> Engine::describe(Request request) const {
   operation->input = static_cast<const std::byte*>(request.input);
   operation->output = static_cast<std::byte*>(request.output);
   operation->owner = std::move(request.owner);
+  if (request.speculative) operation->speculative = true;
   operation->device_index = request.device_index;
   operation->stream = request.stream;
   if (!membership_.settings.timeline.empty()) operation->submitted = Clock::now();
@@ -242,8 +243,9 @@ void Engine::drive_until(Done done) {
   if (--callers_ == 0 && (unfinished_ > 0 || last.polling)) hand_over();
 }
 
-void Engine::wait(const Operation& operation) {
+void Engine::wait(Operation& operation) {
   if (!operation.complete) {
+    if (operation.speculative) operation.speculative = false;
     require_original_process();
     drive_until([&](const Step&) { return operation.complete.load(); });
   }

@@ -23,7 +23,7 @@ class Engine {
 
   /// With `will_wait`, the caller promises to call wait() next, and nobody is woken.
   std::shared_ptr<Operation> submit(Request request, bool will_wait);
-  void wait(const Operation& operation);
+  void wait(Operation& operation);
   bool poll(const Operation& operation);
 
   /// The caller is done with the op's name. May be called more than once.

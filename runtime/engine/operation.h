@@ -24,6 +24,7 @@ struct Operation : Proposal {
   std::vector<std::shared_ptr<Fence>> ready;
   std::shared_ptr<Fence> done;
 
+  std::atomic<bool> speculative = false;  ///< Until somebody waits for it.
   std::atomic<bool> complete = false;
   /// The name is free once both the engine and the caller have let go of it.
   std::atomic<int> name_holders = 2;

@@ -176,7 +176,11 @@ void Pipeline::keep_watch(Results& results) {
   if (now - last_tick_ >= kTick) {
     awake_ += std::min<Duration>(now - last_tick_, kLongestTick);
     last_tick_ = now;
-    const Duration oldest = unfinished_.empty() ? 0s : awake_ - unfinished_.front()->taken;
+    Duration oldest = 0s;
+    for (const auto& operation : unfinished_) {
+      if (operation->speculative && !operation->running) operation->taken = awake_;
+      oldest = std::max(oldest, awake_ - operation->taken);
+    }
     // Ranks that have finished send no heartbeats, while this one may still be moving data.
     if (negotiator_.finished()) watchdog_.stop_watching_hosts();
     watchdog_.tick(awake_, oldest, alerts_);

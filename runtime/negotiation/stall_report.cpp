@@ -11,13 +11,6 @@ namespace {
 
 constexpr std::string_view kNewLine = "\n       ";
 
-// FNV-1a, since std::hash may differ between the builds on two hosts.
-std::uint64_t hash_of(std::string_view name) {
-  std::uint64_t hash = 0xcbf29ce484222325;
-  for (const char c : name) hash = (hash ^ static_cast<unsigned char>(c)) * 0x100000001b3;
-  return hash;
-}
-
 std::string describe_missing(const Tree& tree, const Census& census, const Unfinished& op) {
   std::vector<int> present, missing, silent;
   std::string last;  // Of the first missing rank.
@@ -51,8 +44,12 @@ std::string describe_missing(const Tree& tree, const Census& census, const Unfin
 }  // namespace
 
 void RankState::add(const std::string& name, Collective collective, Duration age, bool running) {
-  if (oldest.size() < kMostListed) oldest.push_back({name, collective, age, running});
   hashes.push_back(hash_of(name));
+  if (age == Duration::zero()) return;
+  const auto place = std::ranges::upper_bound(oldest, age, std::greater<>(), &Unfinished::age);
+  if (place == oldest.end() && oldest.size() == kMostListed) return;
+  oldest.insert(place, {name, collective, age, running});
+  if (oldest.size() > kMostListed) oldest.pop_back();
 }
 
 void RankState::write(Writer& out) const {

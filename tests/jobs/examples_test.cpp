@@ -5,13 +5,16 @@ namespace {
 
 using namespace std::chrono_literals;
 
+constexpr const char* kDemo = HALAY_BIN "/halay-demo";
+constexpr const char* kMnist = HALAY_BIN "/halay-mnist";
+
 TEST(Examples, AllreduceSumsTheRanks) {
   Job job(on_ranks(3, {HALAY_BIN "/halay-allreduce"}));
   EXPECT_EQ(job.output(), "sum over 3 ranks: 6\n");
 }
 
 TEST(Examples, DemoLearnsThroughSharedMemory) {
-  Job job(on_ranks(2, {"--timeline", "timeline.json", HALAY_BIN "/halay-demo", "--steps", "60"}),
+  Job job(on_ranks(2, {"--timeline", "timeline.json", kDemo, "--steps", "60"}),
           {"CUDA_VISIBLE_DEVICES="});
   ASSERT_TRUE(succeeds(job, {"Ranks: 2, device: cpu, back end: shm", "step 60/60"}));
   EXPECT_GT(job.numbers_after("The loss went from").at(0), 5);  // Guessing gives ln 256 = 5.5.
@@ -25,13 +28,13 @@ TEST(Examples, DemoLearnsThroughSharedMemory) {
 
 TEST(Examples, ExplainBadInput) {
   const Scratch scratch;
-  Job text(on_ranks(2, {HALAY_BIN "/halay-demo", scratch.write("short.txt", "hi")}));
+  Job text(on_ranks(2, {kDemo, scratch.write("short.txt", "hi")}));
   EXPECT_EQ(text.status(), 1);
   EXPECT_TRUE(mentions(text.output(), {"the text has 3 bytes"}));
-  Job images(on_ranks(2, {HALAY_BIN "/halay-mnist", "--data", scratch.path()}));
+  Job images(on_ranks(2, {kMnist, "--data", scratch.path()}));
   EXPECT_EQ(images.status(), 1);
   EXPECT_TRUE(mentions(images.output(), {"train-images-idx3-ubyte: is missing"}));
-  Job option(on_ranks(2, {HALAY_BIN "/halay-demo", "--steps", "0"}));
+  Job option(on_ranks(2, {kDemo, "--steps", "0"}));
   EXPECT_EQ(option.status(), 2);
   EXPECT_EQ(option.count("--steps: must be above 0"), 1);
 }
@@ -53,8 +56,7 @@ TEST(Examples, MnistSplitsDataThatDoesNotDivide) {
   const Scratch data;
   write_rows(data, "train", 101);  // The last batch has one image, for three ranks.
   write_rows(data, "t10k", 2);
-  const Words command{
-      HALAY_BIN "/halay-mnist", "--data", data.path(), "--batch", "10", "--epochs", "4"};
+  const Words command{kMnist, "--data", data.path(), "--batch", "10", "--epochs", "4"};
   Job alone(command), together(on_ranks(3, command));
   ASSERT_TRUE(succeeds(together, {"epoch 4: test accuracy 1.0000"}));
   const std::vector<double> expected = alone.numbers_after("  loss"),
@@ -66,7 +68,7 @@ TEST(Examples, MnistSplitsDataThatDoesNotDivide) {
 TEST(Examples, MnistReachesNinetyPercentOnFashionMnist) {
   const std::string data = "/usr/share/datasets/fashion-mnist";
   if (!std::filesystem::exists(data)) GTEST_SKIP() << "needs Debian's dataset-fashion-mnist";
-  Job job(on_ranks(2, {HALAY_BIN "/halay-mnist", "--data", data}), {}, 280s);
+  Job job(on_ranks(2, {kMnist, "--data", data}), {}, 280s);
   ASSERT_TRUE(succeeds(job, {"test accuracy"}));
   EXPECT_GE(job.numbers_after("test accuracy").back(), 0.90);
 }

@@ -15,7 +15,7 @@ Job::Job(const Words& command, const Words& settings, std::chrono::seconds limit
     : deadline_(std::chrono::steady_clock::now() + limit), pid_(fork()) {
   if (pid_ < 0) throw std::runtime_error("cannot fork");
   if (pid_ > 0) return;
-  Words words{"env", "-u", "OMP_NUM_THREADS", "-C", folder_.path()};
+  Words words{"env", "-u", "OMP_NUM_THREADS", "-u", "MKL_NUM_THREADS", "-C", folder_.path()};
   words.insert(words.end(), settings.begin(), settings.end());
   words.insert(words.end(), command.begin(), command.end());
   std::vector<char*> pointers;

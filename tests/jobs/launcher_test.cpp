@@ -124,16 +124,20 @@ TEST_F(Placement, SharesTheCoresAmongTheRanks) {
 TEST_F(Placement, IsTheSameUnderMpirunAndSrun) {
   EXPECT_EQ(places({HALAY_MPIRUN, "--allow-run-as-root", "-np", "1", kHalayrun}),
             Lines{"2 " + both});
-  // A shell stands in for Slurm's step daemon.
-  EXPECT_EQ(places({"sh", "-c", "\"$@\"; true", "sh", kHalayrun},
-                   {"SLURM_STEP_NUM_TASKS=4", "SLURM_STEP_TASKS_PER_NODE=2(x2)", "SLURM_NODEID=1",
-                    "SLURM_LOCALID=1"}),
-            Lines{"1 " + second});
+  // The first shell stands in for Slurm's step daemon, and the second for the user's script.
+  const Words shell{"sh", "-c", "\"$@\"; true", "sh"};
+  Words step = shell;
+  step.insert(step.end(), {"env", "SLURM_STEP_NUM_TASKS=4", "SLURM_STEP_TASKS_PER_NODE=2(x2)",
+                           "SLURM_NODEID=1", "SLURM_LOCALID=1"});
+  step.insert(step.end(), shell.begin(), shell.end());
+  step.emplace_back(kHalayrun);
+  EXPECT_EQ(places(step), Lines{"1 " + second});
 }
 
 TEST_F(Placement, LetsTheUsersSettingsWin) {
   EXPECT_EQ(places(on_ranks(2, {}), {"OMP_NUM_THREADS=2"}).count("2 " + both), 2);
   EXPECT_EQ(places(on_ranks(1, {}), {"OMP_NUM_THREADS=1"}), Lines{"1 " + both});
+  EXPECT_EQ(places(on_ranks(2, {}), {"MKL_NUM_THREADS=2"}).count("1 " + both), 2);
   EXPECT_EQ(places(on_ranks(2, {"--no-bind"})).count("1 " + both), 2);
   EXPECT_EQ(places(on_ranks(2, {}), {"GOMP_CPU_AFFINITY=0"}).count("1 " + both), 2);
   const Lines bound =

@@ -38,7 +38,7 @@ TEST(Start, TellsEveryRankOfABadOrConflictingSetting) {
 
 TEST(Start, FallsBackToMpiOnAllRanksIfOneLacksSharedMemory) {
   Job job(scenario(3, {"no-shared-memory"}));
-  EXPECT_TRUE(succeeds(job, {"On rank 1: ", "/dev/shm"}));
+  EXPECT_TRUE(succeeds(job, {"On rank 1: ", "/dev/shm", "No space left"}));
   EXPECT_EQ(job.count("no shared memory"), 1);
   EXPECT_EQ(job.count("on mpi with MPI sum 6"), 3);
 }
@@ -99,6 +99,13 @@ TEST(Threads, TellAllRanksWhenOneCannotGoOn) {
   EXPECT_NE(job.status(), 0) << "with data abandoned, MPI cannot be finalized";
   EXPECT_EQ(job.count("cannot go on: std::bad_alloc"), 3) << job.output();
   EXPECT_EQ(job.count("caught halay: rank 1 ("), 3);
+}
+
+TEST(Stall, CountsForASpeculativeOpOnlyOnceItIsAwaited) {
+  Job job(scenario(2, {"speculate"}), stall_limits("1"));
+  EXPECT_TRUE(succeeds(job, {R"(waiting caught halay: allreduce "alone" has waited)"}));
+  EXPECT_EQ(job.count("sum 2"), 2);
+  EXPECT_EQ(job.count("\"early\" has waited"), 0);
 }
 
 TEST(Stall, NamesAStoppedRank) {
@@ -169,6 +176,17 @@ TEST(End, ComesSoonAfterASignalToTheLauncher) {
     EXPECT_EQ(job.status(), 128 + signal);
     expect_nothing_left(job);
   }
+}
+
+TEST(End, ComesQuietlyAfterASignalToTheWholeGroup) {
+  Words command = scenario(3, {"crash", "sleep"});
+  command.insert(command.begin(), "setsid");
+  Job job(command, {}, 15s);
+  job.await("all ranks are up");
+  kill(-job.pid(), SIGINT);
+  EXPECT_EQ(job.status(), 128 + SIGINT);
+  EXPECT_EQ(job.count("ctrl-c again"), 0);
+  expect_nothing_left(job);
 }
 
 TEST(Fork, ChildrenCannotDisturbTheirRank) {

@@ -1,10 +1,10 @@
 // The programs that the job tests start: `scenario NAME [ARGS...]`. They print what they see, and
 // the tests judge that.
 
+#include <fcntl.h>
 #include <halay/runtime.h>
 #include <malloc.h>
 #include <mpi.h>
-#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -82,6 +82,26 @@ void stall(const Arguments& arguments) {
   if (rank() == 2 && late) sleep_for(1500ms);
   say_sum(rank() == 2 && !late ? "b/w" : "a/w");
   attempt("the next op", [] { Sum("next").get(); });
+}
+
+// Rank 0 sends early, and nobody waits until the stall limits have passed.
+void speculate(const Arguments& /*arguments*/) {
+  halay::init();
+  float value = 1;
+  if (rank() != 0) sleep_for(1500ms);
+  halay::Work work = halay::runtime().submit({.name = "early",
+                                              .signature = {.op = halay::Sum},
+                                              .input = &value,
+                                              .output = &value,
+                                              .speculative = true});
+  if (rank() == 0) sleep_for(1500ms);
+  work.wait();
+  say("sum ", value);
+  attempt("waiting", [] {
+    if (rank() == 0)
+      halay::runtime().run({.name = "alone", .signature = {.shape = {0}}, .speculative = true});
+  });
+  sleep_for(rank() == 0 ? 0s : 2s);
 }
 
 // One rank is stopped, before an op or in the middle of its data.
@@ -219,16 +239,11 @@ void idle(const Arguments& /*arguments*/) {
   });
 }
 
-// As with a full /dev/shm, but on one rank only and without the need for root.
+bool shared_memory_is_full = false;
+
 void no_shared_memory(const Arguments& /*arguments*/) {
-  int level = 0, own = 0;
-  MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level);
-  MPI_Comm_rank(MPI_COMM_WORLD, &own);
-  static_cast<void>(std::signal(SIGXFSZ, SIG_IGN));
-  const rlimit small{100'000, 100'000};
-  if (own == 1) setrlimit(RLIMIT_FSIZE, &small);
+  shared_memory_is_full = std::getenv("OMPI_COMM_WORLD_RANK") == std::string("1");
   hello({});
-  MPI_Finalize();
 }
 
 void rank_setting(const Arguments& arguments) {
@@ -288,10 +303,17 @@ void traced(const Arguments& arguments) {
 
 }  // namespace
 
+// Takes the place of the C library's, for a full /dev/shm on one rank without the need for root.
+extern "C" int posix_fallocate(int fd, off_t offset, off_t len) {
+  if (shared_memory_is_full) return ENOSPC;
+  return fallocate(fd, 0, offset, len) == 0 ? 0 : errno;
+}
+
 int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): some scenarios mean to.
   const std::map<std::string, void (*)(const Arguments&)> scenarios{
       {"hello", hello},
       {"stall", stall},
+      {"speculate", speculate},
       {"stop", stop},
       {"early-exit", early_exit},
       {"slow-exit", slow_exit},

@@ -21,7 +21,7 @@ int number_in(const char* variable, int otherwise) {
 }
 
 // A rank that has failed ends the job at once, since the others may be waiting for it.
-class RankReporter : public testing::EmptyTestEventListener {
+struct RankReporter : testing::EmptyTestEventListener {
   void OnTestPartResult(const testing::TestPartResult& result) override {
     if (!result.failed()) return;
     std::cerr << "rank " << number_in("OMPI_COMM_WORLD_RANK", 0) << ": " << result << '\n';

@@ -214,6 +214,24 @@ TEST_F(Training, ClipsTheAverageAfterSynchronize) {
   EXPECT_TRUE(net->a->bias.grad().eq(rank()).all().item<bool>());
 }
 
+TEST_F(Training, AveragesGradientsThatNoHookHasSeen) {
+  for (int step = 0; step < 6; ++step) {
+    const Tensor own = torch::autograd::grad({net->loss(rank(), step)}, {net->conv->weight})[0];
+    Tensor& gradient = net->conv->weight.mutable_grad();
+    step % 2 == 0 ? void(gradient = own) : void(gradient.copy_(own));
+    twin_sgd.zero_grad();
+    for (int r = 0; r < size(); ++r) {
+      (twin->loss(r, step) / size())
+          .backward({}, std::nullopt, false, std::vector{twin->conv->weight});
+    }
+    if (step != 4) optimizer.synchronize();
+    if (step == 3) continue;  // Skipped, and the next step has no synchronize() of its own.
+    step < 3 ? sgd.step() : optimizer.step();
+    twin_sgd.step();
+  }
+  expect_twins();
+}
+
 TEST_F(Training, ThrowsOnEveryRankIfOneEditsAGradientEarly) {
   if (size() == 1) GTEST_SKIP() << "in a world of one, the gradient is final at once";
   const std::vector<std::function<void()>> edits{
@@ -337,8 +355,12 @@ TEST(Models, ThatDifferAreNamed) {
   EXPECT_TRUE(fails(ErrorCode::Mismatch, {"weight", "[2, 3]", "[4, 3]"},
                     [&] { broadcast_parameters(*layer); }));
   optim::SGD sgd(rank() == 0 ? layer->parameters() : std::vector{layer->weight}, 0.1);
-  EXPECT_TRUE(fails(ErrorCode::Mismatch, {"numbers of parameters"},
-                    [&] { DistributedOptimizer(sgd).step(); }));
+  EXPECT_TRUE(
+      fails(ErrorCode::Mismatch, {"optimizers differ"}, [&] { DistributedOptimizer(sgd).step(); }));
+  const nn::Linear same(3, 3);
+  optim::SGD swapped(rank() == 0 ? same->parameters() : std::vector{same->bias, same->weight}, 0.1);
+  EXPECT_TRUE(fails(ErrorCode::Mismatch, {"the order"},
+                    [&] { DistributedOptimizer(swapped, same->named_parameters()).step(); }));
 }
 
 }  // namespace

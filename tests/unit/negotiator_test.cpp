@@ -200,7 +200,9 @@ TEST(Negotiator, RunsExactlyTheOpsThatAllRanksSubmitBeforeTheyLeave) {
     expect_same_rounds_and_an_end(world);
     for (const Rank& rank : world.ranks) {
       for (const auto& [use, outcome] : rank.outcomes) {
-        const auto lacks = [&](auto& count) { return count[use.first] <= use.second; };
+        const auto lacks = [name = use.first, nth = use.second](std::map<std::string, int>& count) {
+          return count[name] <= nth;
+        };
         ASSERT_EQ(outcome->error.has_value(), std::ranges::any_of(counts, lacks));
         if (!outcome->error) continue;
         EXPECT_EQ(outcome->error->code(), ErrorCode::RankLeft);

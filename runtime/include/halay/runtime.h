@@ -27,6 +27,8 @@ struct Request {
   std::function<void*(std::size_t bytes)> allocate{};
   /// Barrier: words that the negotiation combines with OR. All ranks must give equally many.
   std::vector<std::uint64_t> votes{};
+  /// The other ranks may have no reason to submit it yet, so it cannot stall before wait().
+  bool speculative = false;
   /// For CUDA buffers: their GPU, and the cudaStream_t on which they become ready.
   int device_index = 0;
   void* stream = nullptr;

@@ -56,7 +56,7 @@ class DistributedOptimizer {
   /// has edited a gradient since backward; the optimizer stays usable.
   void synchronize();
 
-  /// synchronize(), which reduces nothing twice, and then the optimizer's step. With a closure,
+  /// synchronize(), unless that has been done, and then the optimizer's step. With a closure,
   /// the gradients and the loss are averaged after each call of it. All ranks must call it.
   at::Tensor step(const std::function<at::Tensor()>& closure = nullptr);
 
