@@ -11,7 +11,7 @@ target_include_directories(halay_torch PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(halay_torch PUBLIC halay_runtime torch)
 target_compile_options(halay_torch PRIVATE -fno-semantic-interposition -pthread)
 if(TARGET c10_cuda)
-  target_compile_definitions(halay_torch PRIVATE HALAY_TORCH_HAS_CUDA)
+  set_source_files_properties(stream.cpp PROPERTIES COMPILE_DEFINITIONS HALAY_TORCH_HAS_CUDA)
 endif()
 
 # Parsing LibTorch takes most of a file's time, so all files that use it share one parse.

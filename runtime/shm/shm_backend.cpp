@@ -10,6 +10,9 @@ constexpr std::size_t kTinyOffset = 16;
 // Up to this many bytes from all ranks together, each rank sums the whole chunk.
 constexpr std::size_t kWholeBytes = std::size_t{16} << 10;
 
+// Enough to make the rest of the engine's step cheap, and few enough to keep it responsive.
+constexpr int kRoundsPerCall = 8;
+
 std::size_t slot_bytes(std::size_t chunk_bytes) {
   return kLine + chunk_bytes / kCutBytes * kCutBytes;
 }
@@ -50,11 +53,15 @@ ShmBackend::ShmBackend(std::unique_ptr<Segment> segment, std::vector<Doorbell*> 
       recorder_(recorder) {}
 
 bool ShmBackend::progress() {
-  bool moved = stage();
-  moved |= reduce();
-  if (leaders() != nullptr) moved |= exchange();
-  moved |= drain();
-  return moved;
+  int rounds = 0;
+  for (; rounds < kRoundsPerCall; ++rounds) {
+    bool moved = stage();
+    moved |= reduce();
+    if (leaders() != nullptr) moved |= exchange();
+    moved |= drain();
+    if (!moved) break;
+  }
+  return rounds > 0;
 }
 
 ShmBackend::Way ShmBackend::way_for(const Chunk& chunk) const {
@@ -66,7 +73,9 @@ bool ShmBackend::stage() {
   if (queue_.empty()) return false;
   if (staged_ >= drained_by_all_ + kSlots) {
     std::uint64_t least = drained_;
-    for (int rank = 0; rank < size_; ++rank) least = std::min(least, counts(rank).drained.load());
+    for (int rank = 0; rank < size_; ++rank) {
+      if (rank != rank_) least = std::min(least, counts(rank).drained.load());
+    }
     drained_by_all_ = least;
     if (staged_ >= drained_by_all_ + kSlots) return false;
   }
@@ -94,7 +103,7 @@ bool ShmBackend::stage() {
 }
 
 bool ShmBackend::reduce() {
-  if (reduced_ == staged_ || !all_have_staged(reduced_)) return false;
+  if (reduced_ == staged_ || !others_have_staged(reduced_)) return false;
   const InFlight& work = in_flight_[reduced_ % kSlots];
   Batch& batch = *work.chunk.batch;
   if (batch.reduction) {
@@ -114,7 +123,7 @@ bool ShmBackend::reduce() {
 }
 
 bool ShmBackend::exchange() {
-  if (sent_up_ < reduced_ && all_are_past(&Counts::reduced, sent_up_)) {
+  if (sent_up_ < reduced_ && others_have_reduced(sent_up_)) {
     InFlight& work = in_flight_[sent_up_ % kSlots];
     const Range range = work.chunk.range;
     const Reduction& whole = work.chunk.batch->reduction.value();
@@ -146,9 +155,7 @@ bool ShmBackend::drain() {
   Batch& batch = *work.chunk.batch;
   const Range range = work.chunk.range;
   if (work.way == Way::Sliced) {
-    if (uplink_ ? counts(0).exchanged <= drained_ : !all_are_past(&Counts::reduced, drained_)) {
-      return false;
-    }
+    if (uplink_ ? counts(0).exchanged <= drained_ : !others_have_reduced(drained_)) return false;
     const Phase phase(recorder_, Phase::kUnpack, batch);
     for (int rank = 0; rank < size_; ++rank) {
       if (rank == rank_ && !uplink_) continue;  // The sum went straight into the tensors.
@@ -190,16 +197,16 @@ std::byte* ShmBackend::result(int rank, std::uint64_t chunk) const {
   return data((rank + 1) % size_, chunk) + (range.slice(rank, size_).begin - range.begin);
 }
 
-bool ShmBackend::all_have_staged(std::uint64_t chunk) const {
+bool ShmBackend::others_have_staged(std::uint64_t chunk) const {
   for (int rank = 0; rank < size_; ++rank) {
-    if (staged(rank, chunk) <= chunk) return false;
+    if (rank != rank_ && staged(rank, chunk) <= chunk) return false;
   }
   return true;
 }
 
-bool ShmBackend::all_are_past(Count Counts::* count, std::uint64_t chunk) const {
+bool ShmBackend::others_have_reduced(std::uint64_t chunk) const {
   for (int rank = 0; rank < size_; ++rank) {
-    if (counts(rank).*count <= chunk) return false;
+    if (rank != rank_ && counts(rank).reduced <= chunk) return false;
   }
   return true;
 }

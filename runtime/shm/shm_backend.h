@@ -73,8 +73,9 @@ class ShmBackend final : public Backend {
   Count& staged(int rank, std::uint64_t chunk) const;
   std::byte* data(int rank, std::uint64_t chunk) const;
   std::byte* result(int rank, std::uint64_t chunk) const;
-  bool all_have_staged(std::uint64_t chunk) const;
-  bool all_are_past(Count Counts::* count, std::uint64_t chunk) const;
+  // Reading its own counts would only pull their cache lines back from their readers.
+  bool others_have_staged(std::uint64_t chunk) const;
+  bool others_have_reduced(std::uint64_t chunk) const;
   void publish(Count& count, std::uint64_t chunks) const;
   Backend* leaders() const { return uplink_ ? uplink_->leaders.get() : nullptr; }
 
