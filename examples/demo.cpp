@@ -52,8 +52,8 @@ TORCH_MODULE(Transformer);
 
 struct Options {
   std::vector<std::string> paths;
-  std::int64_t steps = 600;
-  std::int64_t batch = 16;
+  std::int64_t steps = 250;
+  std::int64_t batch = 32;
   double learning_rate = 5e-3;
 };
 
