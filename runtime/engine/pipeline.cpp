@@ -185,6 +185,7 @@ void Pipeline::keep_watch(Results& results) {
     if (negotiator_.finished()) watchdog_.stop_watching_hosts();
     watchdog_.tick(awake_, oldest, alerts_);
     if (tracer_) tracer_->ship(mailbox_);
+    if (world_.size() > 1) unlink_openmp_marker();  // OpenMP starts at its first use.
   }
   if (alerts_.empty()) return;
 

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cerrno>
 #include <random>
 #include <system_error>
@@ -20,6 +21,13 @@ std::size_t whole_pages(std::size_t bytes) {
 }
 
 }  // namespace
+
+void unlink_openmp_marker() {
+  static std::atomic<bool> unlinked = false;
+  if (unlinked) return;
+  const std::string name = concat("/__KMP_REGISTERED_LIB_", getpid(), '_', getuid());
+  if (shm_unlink(name.c_str()) == 0) unlinked = true;
+}
 
 Segment::Segment(const mpi::Communicator& host, std::size_t region_bytes)
     : stride_(whole_pages(region_bytes)), bytes_(stride_ * host.size()) {

@@ -34,4 +34,8 @@ class Segment {
   std::string problem_;
 };
 
+/// LLVM's OpenMP, which LibTorch may use, keeps a file in /dev/shm only to notice a second copy of
+/// itself, and leaves it there when a rank is killed. This unlinks this process's, if it has come.
+void unlink_openmp_marker();
+
 }  // namespace halay

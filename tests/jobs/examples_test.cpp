@@ -1,3 +1,5 @@
+#include <csignal>
+
 #include "tests/jobs/trace.h"
 
 namespace halay::test {
@@ -23,6 +25,20 @@ TEST(Examples, DemoLearnsThroughSharedMemory) {
   for (int rank = 0; rank < 2; ++rank) {
     ASSERT_EQ(trace.spans[rank]["grad.head.weight"].size(), 60);
     EXPECT_EQ(trace.spans[rank]["grad.head.weight"][0].phases.back(), "SHM_ALLREDUCE");
+  }
+}
+
+TEST(Examples, AnInterruptedRunLeavesNothingInSharedMemory) {
+  Job job(on_ranks(2, {"sh", "-c", "echo pid $$; exec \"$@\"", "sh", kDemo}));
+  job.await("step 25/");
+  kill(job.pid(), SIGINT);
+  ASSERT_EQ(job.count("pid "), 2);
+  for (const double pid : job.numbers_after("pid ")) {
+    const std::string number = std::to_string(static_cast<int>(pid));
+    for (const auto& file : std::filesystem::directory_iterator("/dev/shm")) {
+      EXPECT_FALSE(mentions(file.path().string(), {'_' + number + '_'})) << file;
+      EXPECT_FALSE(mentions(file.path().string(), {'-' + number + '-'})) << file;
+    }
   }
 }
 
