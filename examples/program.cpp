@@ -24,10 +24,14 @@ void add_option(CLI::App& app, const Option& option) {
 
 int run_program(int argc, char** argv, const std::string& description,
                 const std::vector<Option>& options, const std::function<void()>& body) {
+  CLI::App app(description);
+  for (const Option& option : options) add_option(app, option);
+  return run_program(argc, argv, app, body);
+}
+
+int run_program(int argc, char** argv, CLI::App& app, const std::function<void()>& body) {
   try {
     halay::init();
-    CLI::App app(description);
-    for (const Option& option : options) add_option(app, option);
     try {
       app.parse(argc, argv);
     } catch (const CLI::ParseError& error) {

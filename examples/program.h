@@ -8,6 +8,10 @@
 #include <variant>
 #include <vector>
 
+namespace CLI {
+class App;
+}
+
 /// One command-line option. A number must be positive; a list takes the positional arguments.
 struct Option {
   std::string name;
@@ -20,6 +24,9 @@ struct Option {
 /// Returns the exit code.
 int run_program(int argc, char** argv, const std::string& description,
                 const std::vector<Option>& options, const std::function<void()>& body);
+
+/// The same for a program that sets up its options itself.
+int run_program(int argc, char** argv, CLI::App& app, const std::function<void()>& body);
 
 /// The standard output on rank 0, and nowhere on the other ranks.
 std::ostream& root_output();

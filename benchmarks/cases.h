@@ -1,0 +1,27 @@
+#pragma once
+
+#include <halay/types.h>
+
+#include <string>
+
+#include "benchmarks/timing.h"
+
+namespace bench {
+
+/// One line of the sweep: a collective on tensors whose values differ by rank and by position.
+struct Case {
+  std::size_t bytes;  ///< Of the result.
+  Step reset;         ///< Gives the tensors their first values again.
+  Step with_halay;
+  Step with_mpi;  ///< Empty where MPI cannot do it.
+  Step copy;      ///< One memcpy of `bytes`.
+  Step check;     ///< Throws unless the last collective has left the right result.
+};
+
+/// The dtypes that LibTorch can also compute with, which the checks need.
+std::vector<halay::DataType> sweepable_dtypes();
+
+/// `bytes` is rounded up to whole elements, and for an allgather to equally many for each rank.
+Case make_case(halay::Collective collective, halay::DataType dtype, std::size_t bytes);
+
+}  // namespace bench
