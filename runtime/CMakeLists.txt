@@ -9,13 +9,14 @@ function(halay_add_runtime_objects target timeline)
   set(sources
       common/settings.cpp common/text.cpp common/types.cpp
       engine/engine.cpp engine/fabric.cpp engine/instance.cpp engine/membership.cpp
-      engine/pipeline.cpp engine/process.cpp engine/runtime.cpp engine/tracer.cpp
+      engine/operation_table.cpp engine/pipeline.cpp engine/process.cpp engine/runtime.cpp
+      engine/tracer.cpp
       fusion/chunks.cpp fusion/fusion.cpp
       mpi/communicator.cpp mpi/lifetime.cpp mpi/mailbox.cpp mpi/mpi_backend.cpp
       negotiation/name_cache.cpp negotiation/negotiator.cpp negotiation/stall_report.cpp
       negotiation/tree.cpp negotiation/validation.cpp negotiation/watchdog.cpp
       reduce/reducer.cpp
-      shm/doorbell.cpp shm/segment.cpp shm/shm_backend.cpp)
+      shm/doorbell.cpp shm/segment.cpp shm/shm_backend.cpp shm/tube.cpp)
   list(TRANSFORM sources PREPEND ${here}/)
   add_library(${target} OBJECT ${sources})
   target_include_directories(${target} PUBLIC ${PROJECT_SOURCE_DIR} ${here}/include)

@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <csignal>
+#include <list>
 
 #include "runtime/common/backoff.h"
 #include "runtime/common/log.h"
@@ -16,8 +17,11 @@ namespace {
 using namespace std::chrono_literals;
 
 // A waiting caller spins, then yields its core between looks, then sleeps. The background thread
-// never yields, since a computation that got the core would keep it for a whole time slice.
+// never yields, since a computation that got the core would keep it for a whole time slice. It
+// spins only between the chunks of a batch, where a sleep for each would cost more than their sums.
+// Neither spins where ranks outnumber cores, since the rank that is awaited may need this one.
 constexpr Duration kSpin = 10us;
+constexpr Duration kSpinBetweenChunks = 50us;
 constexpr Duration kYield = 300us;
 constexpr Duration kLongestSleep = 100ms;
 
@@ -33,6 +37,31 @@ struct CallInProgress {
   CallInProgress& operator=(const CallInProgress&) = delete;
   ~CallInProgress() { --calls_in_progress; }
 };
+
+bool stops_the_runtime(ErrorCode code) {
+  return code == ErrorCode::Timeout || code == ErrorCode::Aborted;
+}
+
+void check_parts(const Request& request) {
+  const Signature& signature = request.signature;
+  const auto refuse = [&](const std::string& reason) {
+    throw Error(ErrorCode::InvalidArgument,
+                format_op(signature.collective, request.name) + ": " + reason);
+  };
+  if (signature.collective != Collective::Allreduce || signature.device != DeviceKind::Cpu) {
+    refuse("only an allreduce on the CPU can have parts");
+  }
+  std::size_t left = byte_count(signature);
+  for (const Part& part : request.parts) {
+    const std::size_t bytes = byte_count(signature.dtype, part.shape);
+    if (bytes > left) refuse("its parts have more elements than its shape");
+    if (bytes > 0 && (part.input == nullptr || part.output == nullptr)) {
+      refuse("the input or output of " + quote(part.name) + " is missing");
+    }
+    left -= bytes;
+  }
+  if (left > 0) refuse("its parts have fewer elements than its shape");
+}
 
 std::string unnamed(std::uint64_t number) {
   return "unnamed." + std::to_string(number);
@@ -65,41 +94,60 @@ void Engine::check(const std::string& name, const Signature& signature) const {
                   ": the tensor is on a GPU, but Halay was built without NCCL");
 }
 
-std::shared_ptr<Operation> Engine::describe(Request request) const {
-  check(request.name, request.signature);
+void Engine::check_buffers(const Request& request) const {
+  if (!request.parts.empty()) return check_parts(request);
   const Collective collective = request.signature.collective;
-  auto operation = std::make_shared<Operation>();
-  const std::size_t bytes = collective == Collective::Barrier ? 0 : byte_count(request.signature);
-  const bool gathers = collective == Collective::Allgather;
+  const bool empty = collective == Collective::Barrier || byte_count(request.signature) == 0;
   const bool reads =
       collective != Collective::Broadcast || request.signature.root == membership_.place.rank;
-  if ((bytes > 0 && reads && request.input == nullptr) ||
-      (gathers ? !request.allocate : bytes > 0 && request.output == nullptr)) {
-    throw Error(ErrorCode::InvalidArgument,
-                format_op(collective, request.name) + ": its input or output is missing");
-  }
+  const bool has_output = collective == Collective::Allgather ? request.allocate != nullptr
+                                                              : empty || request.output != nullptr;
+  if (has_output && (empty || !reads || request.input != nullptr)) return;
+  throw Error(ErrorCode::InvalidArgument,
+              format_op(collective, request.name) + ": its input or output is missing");
+}
 
-  operation->bytes = bytes;
-  if (gathers) {
-    // Each rank votes its rows into a word of its own, so that all learn everybody's.
-    operation->votes.resize(membership_.place.size);
-    operation->votes[membership_.place.rank] = std::exchange(request.signature.shape.front(), 1);
-    operation->bytes = byte_count(request.signature);
-    operation->allocate = std::move(request.allocate);
-  } else if (collective == Collective::Barrier) {
-    request.signature.shape = {static_cast<std::int64_t>(request.votes.size())};
-    operation->votes = std::move(request.votes);
+Operation& Engine::claim(const Request& request) {
+  const bool named = !request.name.empty();
+  Operation* operation =
+      named ? operations_.claim(request.name) : operations_.claim(unnamed(++unnamed_));
+  if (operation == nullptr) {
+    throw Error(ErrorCode::InvalidUsage,
+                format_op(request.signature.collective, named ? request.name : unnamed(unnamed_)) +
+                    ": this rank has an op of that name in flight. Wait for it first, or choose "
+                    "another name.");
   }
-  operation->name = std::move(request.name);
-  operation->signature = canonical(std::move(request.signature));
-  operation->input = static_cast<const std::byte*>(request.input);
-  operation->output = static_cast<std::byte*>(request.output);
-  operation->owner = std::move(request.owner);
-  if (request.speculative) operation->speculative = true;
-  operation->device_index = request.device_index;
-  operation->stream = request.stream;
-  if (!membership_.settings.timeline.empty()) operation->submitted = Clock::now();
-  return operation;
+  operation->reusable = named;
+  return *operation;
+}
+
+// Sets every field that an earlier op of this name may have left.
+void Engine::describe(const Request& request, Operation& operation) const {
+  Signature& signature = operation.signature = request.signature;
+  operation.votes.clear();
+  if (signature.collective == Collective::Allgather) {
+    // Each rank votes its rows into a word of its own, so that all learn everybody's.
+    operation.votes.resize(membership_.place.size);
+    operation.votes[membership_.place.rank] = std::exchange(signature.shape.front(), 1);
+    operation.allocate = request.allocate;
+  } else if (signature.collective == Collective::Barrier) {
+    signature.shape = {static_cast<std::int64_t>(request.votes.size())};
+    operation.votes = request.votes;
+  }
+  operation.bytes = signature.collective == Collective::Barrier ? 0 : byte_count(signature);
+  make_canonical(signature);
+  operation.error.reset();
+  operation.speculative.store(request.speculative, std::memory_order_relaxed);
+  operation.running = false;
+  operation.input = static_cast<const std::byte*>(request.input);
+  operation.output = static_cast<std::byte*>(request.output);
+  operation.owner = request.owner;
+  operation.parts = request.parts;
+  operation.device_index = request.device_index;
+  operation.stream = request.stream;
+  operation.ready.clear();
+  operation.done.reset();
+  if (!membership_.settings.timeline.empty()) operation.submitted = Clock::now();
 }
 
 void Engine::check_open() {
@@ -116,37 +164,30 @@ std::string Engine::automatic_name() {
   return unnamed(++unnamed_);
 }
 
-std::shared_ptr<Operation> Engine::submit(Request request, bool will_wait) {
+Operation& Engine::submit(const Request& request, bool will_wait) {
   require_original_process();
   const CallInProgress call;
-  std::shared_ptr<Operation> operation = describe(std::move(request));
-  Operations node{operation};
-  operation->position = node.begin();
-  bool urgent = false;
-  {
-    const std::scoped_lock lock(queue_mutex_);
-    check_open();
-    if (operation->signature.device == DeviceKind::Cuda) {
-      operation->ready.push_back(device_backend_->mark(operation->device_index, operation->stream));
-      exit_before_cuda();
-    }
-    // Only now, so that a refused call uses up no number and ranks stay in step.
-    if (operation->name.empty()) {
-      operation->name = unnamed(++unnamed_);
-      operation->reusable = false;
-    }
-    if (!names_in_use_.insert(operation->name).second) {
-      throw Error(ErrorCode::InvalidUsage,
-                  format_op(operation->signature.collective, operation->name) +
-                      ": this rank has an op of that name in flight. Wait for it first, or choose "
-                      "another name.");
-    }
-    urgent = queued_bytes_ < kEagerBytes && queued_bytes_ + operation->bytes >= kEagerBytes;
-    queued_bytes_ += operation->bytes;
-    queue_.splice(queue_.end(), node);
-    ++unfinished_;
-    if (queue_.size() == 1) queued_ = true;
+  check(request.name, request.signature);
+  check_buffers(request);
+
+  std::unique_lock lock(queue_mutex_);
+  check_open();
+  std::shared_ptr<Fence> ready;
+  if (request.signature.device == DeviceKind::Cuda) {
+    ready = device_backend_->mark(request.device_index, request.stream);
+    exit_before_cuda();
   }
+  // Only now, so that a refused call uses up no automatic name and ranks stay in step.
+  Operation& operation = claim(request);
+  describe(request, operation);
+  if (ready) operation.ready.push_back(std::move(ready));
+  queue_.push_back(&operation);
+  operation.holds.store(Operation::kAllHolds, std::memory_order_relaxed);  // The lock publishes it.
+  const bool urgent = queued_bytes_ >= kEagerBytes && !urgent_;
+  queued_bytes_ += operation.bytes;
+  ++unfinished_;
+  if (queue_.size() == 1) queued_ = true;
+  lock.unlock();
   if (will_wait) return operation;
 
   if (callers_ > 0) {
@@ -161,23 +202,11 @@ std::shared_ptr<Operation> Engine::submit(Request request, bool will_wait) {
   return operation;
 }
 
-void Engine::let_go(Operation& operation) {
-  if (!is_forked_child() && !operation.seen.exchange(true)) release_name(operation);
-}
-
-void Engine::release_name(Operation& operation) {
-  if (--operation.name_holders > 0) return;
-  const CallInProgress call;
-  const std::scoped_lock lock(queue_mutex_);
-  names_in_use_.erase(operation.name);
-}
-
 Engine::Step Engine::step(std::unique_lock<std::mutex> driving, bool take_submissions) {
   if (!pipeline_) return {.finished = true};
-  Operations submitted;
   if (take_submissions && queued_) {
     const std::scoped_lock lock(queue_mutex_);
-    submitted.splice(submitted.end(), queue_);
+    taken_.swap(queue_);
     queued_bytes_ = 0;
     queued_ = false;
   }
@@ -185,7 +214,7 @@ Engine::Step Engine::step(std::unique_lock<std::mutex> driving, bool take_submis
   Pipeline::Results results;
   const bool had_failed = pipeline_->failure().has_value();
   if (had_failed && (failure_seen_ || leaving_)) pipeline_->acknowledge_failure();
-  Step step{.moved = pipeline_->step(submitted, results)};
+  Step step{.moved = pipeline_->step(taken_, results)};
   if (pipeline_->failure()) {
     step.in_doubt = !pipeline_->all_know_of_failure();
     const std::scoped_lock lock(queue_mutex_);
@@ -193,19 +222,18 @@ Engine::Step Engine::step(std::unique_lock<std::mutex> driving, bool take_submis
   }
   if (!results.retired.empty()) unfinished_ -= results.retired.size();
   step.polling = pipeline_->needs_polling(leaving_ || unfinished_ > 0);
+  step.lockstep = pipeline_->is_in_lockstep();
   step.finished = pipeline_->finished();
   driving.unlock();
 
   // Outside the lock, since freeing a tensor can run anything; and before the waiter goes on, so
   // that it finds its tensors no longer shared.
-  for (const std::shared_ptr<Operation>& operation : results.retired) {
+  for (Operation* operation : results.retired) {
     operation->allocate = nullptr;
     operation->owner = nullptr;
+    operation->end(Operation::kUnretired);
   }
-  for (const std::shared_ptr<Operation>& operation : results.completed) {
-    release_name(*operation);
-    operation->complete = true;
-  }
+  for (Operation* operation : results.completed) operation->end(Operation::kIncomplete);
   if (!results.completed.empty() || (step.moved && step.finished)) bell_.ring(Doorbell::kCallers);
   step.moved |= !results.completed.empty();
   return step;
@@ -227,7 +255,7 @@ void Engine::drive_until(Done done) {
     const Clock::time_point now = Clock::now();
     if (!idle_since) idle_since = now;
     const Duration idle = now - *idle_since;
-    if (idle < kSpin) {
+    if (idle < kSpin && membership_.cores >= 1) {
       relax();
     } else if (idle < kYield) {
       std::this_thread::yield();
@@ -244,27 +272,42 @@ void Engine::drive_until(Done done) {
 }
 
 void Engine::wait(Operation& operation) {
-  if (!operation.complete) {
-    if (operation.speculative) operation.speculative = false;
+  if (!operation.is_complete()) {
+    operation.speculative.store(false, std::memory_order_relaxed);
     require_original_process();
-    drive_until([&](const Step&) { return operation.complete.load(); });
+    drive_until([&](const Step&) { return operation.is_complete(); });
   }
-  if (operation.error && operation.error->code() >= ErrorCode::Timeout) failure_seen_ = true;
+  if (operation.error && stops_the_runtime(operation.error->code())) failure_seen_ = true;
 }
 
 bool Engine::poll(const Operation& operation) {
-  if (operation.complete) return true;
+  if (operation.is_complete()) return true;
   require_original_process();
   const CallInProgress call;
   if (std::unique_lock driving(drive_mutex_, std::try_to_lock); driving) {
     if (step(std::move(driving), true).moved && unfinished_ > 0) hand_over();
   }
-  return operation.complete;
+  return operation.is_complete();
 }
 
 void Engine::hand_over() {
   if (!nudged_) nudged_ = true;
   if (dormant_ && dormant_.exchange(false)) bell_.wake(Doorbell::kBackground);
+}
+
+void Engine::step_while_moving() {
+  Clock::time_point last_move = Clock::now();
+  while (callers_ == 0 && !stopping_) {
+    const Step last = step(false);
+    const Clock::time_point now = Clock::now();
+    if (last.moved) {
+      last_move = now;
+    } else if (last.lockstep && membership_.cores >= 1 && now - last_move < kSpinBetweenChunks) {
+      relax();
+    } else {
+      return;
+    }
+  }
 }
 
 void Engine::run_in_background() {
@@ -291,9 +334,9 @@ void Engine::run_in_background() {
       const Step last = step(take);
       now = Clock::now();
       if (last.moved) {
-        last_move = now;
         bell_.stop_listening(Doorbell::kBackground);
-        while (callers_ == 0 && !stopping_ && step(false).moved) last_move = Clock::now();
+        step_while_moving();
+        last_move = Clock::now();
         continue;
       }
       limit = sleep_limit(last.polling, now - last_move);
@@ -370,6 +413,8 @@ void Engine::stop(bool cleanly) {
     in_use_by_mpi->push_back(std::move(pipeline_));
   }
   pipeline_.reset();
+  const std::scoped_lock lock(queue_mutex_);
+  operations_.clear_idle();
 }
 
 }  // namespace halay

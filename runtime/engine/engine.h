@@ -2,8 +2,8 @@
 
 #include <mutex>
 #include <thread>
-#include <unordered_set>
 
+#include "runtime/engine/operation_table.h"
 #include "runtime/engine/pipeline.h"
 
 namespace halay {
@@ -13,7 +13,7 @@ namespace halay {
 ///
 /// The background thread often shares a core with the computation, so waking it for each gradient
 /// would cost more than reducing them. A submission wakes it at once; those that follow within
-/// kGather are taken together, unless they add up to kEagerBytes or a caller starts to wait.
+/// kGather are taken together, unless one finds kEagerBytes queued or a caller starts to wait.
 class Engine {
  public:
   Engine(mpi::Communicator world, Membership membership);
@@ -22,12 +22,9 @@ class Engine {
   ~Engine();
 
   /// With `will_wait`, the caller promises to call wait() next, and nobody is woken.
-  std::shared_ptr<Operation> submit(Request request, bool will_wait);
+  Operation& submit(const Request& request, bool will_wait);
   void wait(Operation& operation);
   bool poll(const Operation& operation);
-
-  /// The caller is done with the op's name. May be called more than once.
-  void let_go(Operation& operation);
 
   void check(const std::string& name, const Signature& signature) const;
   std::string automatic_name();
@@ -54,13 +51,15 @@ class Engine {
   struct Step {
     bool moved = false;
     bool polling = false;
+    bool lockstep = false;
     bool finished = false;
     bool in_doubt = false;  // It has failed, and not every rank is known to be responsive.
   };
 
-  std::shared_ptr<Operation> describe(Request request) const;
+  void check_buffers(const Request& request) const;
   void check_open();
-  void release_name(Operation& operation);
+  Operation& claim(const Request& request);
+  void describe(const Request& request, Operation& operation) const;
 
   Step step(std::unique_lock<std::mutex> driving, bool take_submissions);
   Step step(bool take_submissions) {
@@ -70,6 +69,7 @@ class Engine {
   template <typename Done>
   void drive_until(Done done);
   void hand_over();
+  void step_while_moving();
   void run_in_background();
   void stop(bool cleanly);
 
@@ -77,6 +77,7 @@ class Engine {
 
   std::mutex drive_mutex_;  // Guards the pipeline. Taken before queue_mutex_.
   std::unique_ptr<Pipeline> pipeline_;
+  Operations taken_;  // Empty between steps. It trades places with queue_, so both keep their room.
   bool leaving_ = false;
 
   const Doorbells doorbells_;
@@ -87,7 +88,7 @@ class Engine {
   DeviceBackend* device_backend_;
   Operations queue_;
   std::size_t queued_bytes_ = 0;
-  std::unordered_set<std::string_view> names_in_use_;
+  OperationTable operations_;
   std::uint64_t unnamed_ = 0;
   std::optional<Error> failure_;
 

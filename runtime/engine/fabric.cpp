@@ -1,5 +1,7 @@
 #include "runtime/engine/fabric.h"
 
+#include <map>
+
 #include "runtime/common/log.h"
 #include "runtime/common/text.h"
 #include "runtime/engine/local_backend.h"
@@ -8,6 +10,15 @@
 #include "runtime/shm/shm_backend.h"
 
 namespace halay {
+namespace {
+
+// What each rank has in shared memory besides its slots.
+struct Post {
+  Doorbell doorbell;
+  Tube::Ring to_parent, from_parent;
+};
+
+}  // namespace
 
 Fabric::Fabric(const mpi::Communicator& world, const Membership& membership,
                timeline::Recorder* recorder)
@@ -43,7 +54,7 @@ void Fabric::share_memory(const mpi::Communicator& world, const Membership& memb
   const std::size_t chunk_bytes = membership.settings.chunk_bytes;
   const mpi::Communicator host = world.split(tree.host_of(world.rank()));
   // Two segments, since threads may ring a doorbell after the back ends are gone.
-  auto bells = std::make_shared<Segment>(host, sizeof(Doorbell));
+  auto bells = std::make_shared<Segment>(host, sizeof(Post));
   auto staging = std::make_unique<Segment>(host, ShmBackend::region_bytes(chunk_bytes));
   const std::string problem =
       first_problem(world, staging->problem().empty() ? bells->problem() : staging->problem());
@@ -56,9 +67,18 @@ void Fabric::share_memory(const mpi::Communicator& world, const Membership& memb
   }
 
   std::vector<Doorbell*> local;
+  std::map<int, Post*> posts;
   for (const int rank : tree.ranks_of(tree.host_of(world.rank()))) {
-    local.push_back(reinterpret_cast<Doorbell*>(bells->region(static_cast<int>(local.size()))));
-    doorbells_.by_rank[rank] = local.back();
+    posts[rank] = reinterpret_cast<Post*>(bells->region(static_cast<int>(local.size())));
+    local.push_back(doorbells_.by_rank[rank] = &posts[rank]->doorbell);
+  }
+  for (const auto& [rank, post] : posts) {
+    Post& own = *posts.at(world.rank());
+    if (rank == tree.parent(world.rank())) {
+      tubes_.emplace_back(rank, post->doorbell, own.to_parent, own.from_parent);
+    } else if (tree.parent(rank) == world.rank()) {
+      tubes_.emplace_back(rank, post->doorbell, post->from_parent, post->to_parent);
+    }
   }
   doorbells_.memory = std::move(bells);
 

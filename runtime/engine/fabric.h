@@ -3,8 +3,8 @@
 #include "runtime/backend.h"
 #include "runtime/engine/membership.h"
 #include "runtime/reduce/reducer.h"
-#include "runtime/shm/doorbell.h"
 #include "runtime/shm/segment.h"
+#include "runtime/shm/tube.h"
 
 namespace halay {
 
@@ -23,10 +23,17 @@ class Fabric {
 
   Backend& route(const Batch& batch, DeviceKind device) const;
 
+  /// Whether the back end waits only for other cores, and not for a network or a device.
+  bool is_lockstep(const Backend& backend) const { return one_host_ && &backend == shm_.get(); }
+
   /// Null in a build without NCCL.
   DeviceBackend* device_backend() const { return device_.get(); }
 
   const Doorbells& doorbells() const { return doorbells_; }
+
+  /// To this rank's neighbours in the tree that share its memory. Only the first call gets them.
+  std::vector<Tube> take_tubes() { return std::move(tubes_); }
+
   std::string_view cpu_backend() const { return cpu_backend_; }
 
  private:
@@ -34,6 +41,7 @@ class Fabric {
                     timeline::Recorder* recorder);
 
   Doorbells doorbells_;
+  std::vector<Tube> tubes_;
   bool one_host_;
   std::string_view cpu_backend_;
   std::unique_ptr<Backend> shm_;

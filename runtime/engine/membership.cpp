@@ -1,9 +1,11 @@
 #include "runtime/engine/membership.h"
 
+#include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <map>
 
 #include "runtime/common/settings_table.h"
@@ -69,7 +71,8 @@ void require_same_settings(const mpi::Communicator& world, const Settings& setti
 
 Tree find_hosts(const mpi::Communicator& world, const std::string& host_name,
                 const std::string& host_id) {
-  const std::string own = Writer().put(world.first_rank_on_machine(), host_id, host_name).take();
+  const int first = std::stoi(world.machine().allgather(std::to_string(world.rank())).front());
+  const std::string own = Writer().put(first, host_id, host_name).take();
   std::map<std::pair<int, std::string>, int> hosts;
   std::vector<int> host_of;
   std::vector<std::string> names;
@@ -84,13 +87,31 @@ Tree find_hosts(const mpi::Communicator& world, const std::string& host_name,
   return {std::move(host_of), std::move(names)};
 }
 
-// In shared memory a slice of 32 KiB is fastest: the slots and the tensor then share a core's
-// cache.
-std::size_t choose_chunk_bytes(const Settings& settings, const Tree& tree) {
-  constexpr std::size_t kSlice = std::size_t{32} << 10, kLargest = std::size_t{256} << 10;
+double count_cores(const mpi::Communicator& machine) {
+  std::array<cpu_set_t, 8> mask{};  // 8,192 hardware threads, the most that Linux can have.
+  if (sched_getaffinity(0, sizeof(mask), mask.data()) != 0) CPU_SET(0, mask.data());
+  std::string own(8 * sizeof(mask), 0);
+  for (std::size_t cpu = 0; cpu < own.size(); ++cpu)
+    own[cpu] = CPU_ISSET_S(cpu, sizeof(mask), mask.data()) ? 1 : 0;
+  const std::vector<std::string> all = machine.allgather(own);
+  double cores = 0;
+  for (std::size_t cpu = 0; cpu < own.size(); ++cpu) {
+    if (own[cpu] == 0) continue;
+    cores += 1.0 / static_cast<double>(std::ranges::count(all, 1, [&](auto& m) { return m[cpu]; }));
+  }
+  return std::round(cores * 1024) / 1024;  // Three thirds are one.
+}
+
+// A slice of 32 KiB for each rank is fastest in shared memory, where the slots and the tensor then
+// share a core's cache. Ranks that take turns on a core do better with fewer, longer turns, and
+// messages between hosts should not be short either.
+std::size_t choose_chunk_bytes(const Settings& settings, const Tree& tree, bool crowded) {
+  constexpr std::size_t kSlice = std::size_t{32} << 10, kUsual = std::size_t{256} << 10;
   if (settings.chunk_bytes != 0) return std::max(settings.chunk_bytes, kCutBytes);
-  const bool only_shm = settings.cpu_operations == CpuOperations::Shm && tree.host_count() == 1;
-  return only_shm ? std::min(kSlice * tree.size(), kLargest) : kLargest;
+  if (settings.cpu_operations == CpuOperations::Shm && tree.host_count() == 1) {
+    return crowded ? kUsual : std::min(kSlice * tree.size(), kUsual);
+  }
+  return std::clamp(kSlice * tree.host_count(), kUsual, 4 * kUsual);
 }
 
 Place find_place(const Tree& tree, int rank) {
@@ -125,9 +146,11 @@ Membership agree_on_membership(const mpi::Communicator& world,
   require_same_settings(world, settings);
   std::string host_name = settings.host_id.empty() ? machine_name() : settings.host_id;
   Tree tree = find_hosts(world, host_name, settings.host_id);
-  settings.chunk_bytes = choose_chunk_bytes(settings, tree);
+  const double cores = count_cores(world.machine());
+  const bool crowded = std::ranges::count(world.allgather(cores < 1 ? "1" : ""), "1") > 0;
+  settings.chunk_bytes = choose_chunk_bytes(settings, tree, crowded);
   const Place place = find_place(tree, world.rank());
-  return {std::move(settings), std::move(tree), place, std::move(host_name)};
+  return {std::move(settings), std::move(tree), place, std::move(host_name), cores};
 }
 
 }  // namespace halay

@@ -15,6 +15,7 @@ struct Membership {
   Tree tree;
   Place place;
   std::string host_name;
+  double cores;  ///< See Runtime::cores().
 };
 
 /// Every rank must call it. Takes the settings from the environment unless they are given. If any

@@ -3,7 +3,6 @@
 #include <halay/runtime.h>
 
 #include <atomic>
-#include <list>
 
 #include "runtime/fusion/batch.h"
 #include "runtime/negotiation/negotiator.h"
@@ -11,32 +10,58 @@
 namespace halay {
 
 /// One submitted op. The submitter fills it in, and from then on only the engine's driver touches
-/// it, until `complete` publishes `error`, `votes` and `done` to the waiter.
+/// it, until the end of kIncomplete publishes `error`, `votes` and `done` to the waiter.
 struct Operation : Proposal {
+  /// Who still needs the op. Whoever ends a hold may not touch the op afterwards, unless it has
+  /// another: with none left, the next op of this name takes the object over.
+  enum Hold : std::uint8_t {
+    kIncomplete = 1,  ///< Its waiter may not go on yet.
+    kUnretired = 2,   ///< Its buffers are in use.
+    kUnseen = 4,      ///< The caller does not know that it is complete.
+    kWork = 8,        ///< Its Work exists.
+    kAllHolds = 15,
+  };
+  std::atomic<std::uint8_t> holds = 0;
+
+  void end(unsigned ended) { holds &= static_cast<std::uint8_t>(~ended); }
+  bool is_complete() const { return (holds & kIncomplete) == 0; }
+  bool holds_name() const { return (holds & (kIncomplete | kUnseen)) != 0; }
+
+  std::atomic<bool> speculative = false;  ///< Until somebody waits for it. Publishes nothing.
+  bool running = false;
+  std::uint64_t number = 0;  ///< In the order of submission.
+  std::size_t position = 0;  ///< Among the pipeline's unfinished ops.
+
   const std::byte* input = nullptr;
   std::byte* output = nullptr;
   std::size_t bytes = 0;  ///< Of the output. For an allgather, of one row until it is decided.
-  std::function<void*(std::size_t)> allocate;
   std::shared_ptr<void> owner;
+  std::vector<Part> parts;
+  std::function<void*(std::size_t)> allocate;
 
   int device_index = 0;
   void* stream = nullptr;
   std::vector<std::shared_ptr<Fence>> ready;
   std::shared_ptr<Fence> done;
 
-  std::atomic<bool> speculative = false;  ///< Until somebody waits for it.
-  std::atomic<bool> complete = false;
-  /// The name is free once both the engine and the caller have let go of it.
-  std::atomic<int> name_holders = 2;
-  std::atomic<bool> seen = false;  ///< The caller has let go.
-
-  bool running = false;
   Duration taken{0};                     ///< On the watchdog's clock.
   Clock::time_point submitted, decided;  ///< Only while a timeline is recorded.
-  std::list<std::shared_ptr<Operation>>::iterator position;
 };
 
-/// Ops move from list to list by splicing, which keeps `position` valid and allocates nothing.
-using Operations = std::list<std::shared_ptr<Operation>>;
+using Operations = std::vector<Operation*>;
+
+/// A thousand ops outgrow a core's cache, and each stage does too little with one to hide a miss.
+inline void prefetch(const Operation& operation) {
+  const auto* bytes = reinterpret_cast<const char*>(&operation);
+  for (std::size_t at = 0; at < sizeof(Operation); at += 64) __builtin_prefetch(bytes + at);
+}
+
+/// Fetches the op that a loop at `position` will soon reach.
+template <typename Pointer>
+void prefetch_ahead(const std::vector<Pointer>& operations, std::size_t position) {
+  constexpr std::size_t kAhead = 4;
+  if (position + kAhead < operations.size())
+    prefetch(static_cast<Operation&>(*operations[position + kAhead]));
+}
 
 }  // namespace halay

@@ -5,7 +5,6 @@
 
 #include "runtime/common/log.h"
 #include "runtime/common/text.h"
-#include "runtime/fusion/fusion.h"
 
 namespace halay {
 namespace {
@@ -30,7 +29,7 @@ Pipeline::Pipeline(mpi::Communicator world, const Membership& membership)
       world_(std::move(world)),
       tracer_(Tracer::open(world_, membership)),
       fabric_(world_, membership, tracer_ ? &tracer_->recorder() : nullptr),
-      mailbox_(world_.duplicate(), fabric_.doorbells().by_rank,
+      mailbox_(world_.duplicate(), fabric_.doorbells().by_rank, fabric_.take_tubes(),
                std::bind_front(&Pipeline::deliver, this)),
       negotiator_(membership.tree, world_.rank(), membership.settings.cache_capacity),
       watchdog_(membership.tree, world_.rank(), limits_of(membership.settings),
@@ -40,7 +39,7 @@ Pipeline::Pipeline(mpi::Communicator world, const Membership& membership)
 
 bool Pipeline::step(Operations& submitted, Results& results) {
   if (failure_) {
-    unfinished_.splice(unfinished_.end(), submitted);
+    admit(submitted);
     fail(*failure_, results);
     if (mail_broken_) return false;
   }
@@ -64,15 +63,25 @@ bool Pipeline::step(Operations& submitted, Results& results) {
   }
 }
 
+void Pipeline::admit(Operations& submitted) {
+  const Duration now = watchdog_clock(Clock::now());
+  for (Operation* operation : submitted) {
+    operation->taken = now;
+    operation->number = admitted_++;
+    operation->position = unfinished_.size();
+    unfinished_.push_back(operation);
+  }
+  submitted.clear();
+}
+
 bool Pipeline::take(Operations& submitted) {
   if (submitted.empty()) return false;
-  last_submitted_ = submitted.back()->name;
-  const Duration now = awake_ + std::min<Duration>(Clock::now() - last_tick_, kLongestTick);
-  auto operation = submitted.begin();
-  unfinished_.splice(unfinished_.end(), submitted);
-  for (; operation != unfinished_.end(); ++operation) {
-    (*operation)->taken = now;
-    negotiator_.submit(**operation);
+  const std::size_t first = unfinished_.size();
+  admit(submitted);
+  last_submitted_ = unfinished_.back()->name;
+  for (std::size_t i = first; i < unfinished_.size(); ++i) {
+    prefetch_ahead(unfinished_, i);
+    negotiator_.submit(*unfinished_[i]);
   }
   return true;
 }
@@ -88,10 +97,11 @@ bool Pipeline::negotiate(Results& results) {
 
 void Pipeline::launch(const Round& round, Results& results) {
   const Clock::time_point now = tracer_ ? Clock::now() : Clock::time_point{};
-  std::vector<Operation*> operations;
-  std::vector<Agreed> agreed;
-  for (Proposal* proposal : round) {
-    auto& operation = static_cast<Operation&>(*proposal);
+  launched_.clear();
+  agreed_.clear();
+  for (std::size_t i = 0; i < round.size(); ++i) {
+    prefetch_ahead(round, i);
+    auto& operation = static_cast<Operation&>(*round[i]);
     if (!operation.error && operation.allocate) allocate_gathered(operation);
     if (operation.error || operation.bytes == 0) {
       end_without_data(operation, results);
@@ -99,22 +109,22 @@ void Pipeline::launch(const Round& round, Results& results) {
     }
     operation.running = true;
     operation.decided = now;
-    operations.push_back(&operation);
-    agreed.push_back({&operation.signature, operation.input, operation.output, operation.bytes,
-                      operation.votes});
+    launched_.push_back(&operation);
+    agreed_.push_back({&operation.signature, operation.input, operation.output, operation.bytes,
+                       operation.votes, operation.parts});
   }
 
   for (Fused& fused :
-       fuse(agreed, world_.rank(), world_.size(), membership_.settings.fusion_threshold)) {
-    Backend& backend = fabric_.route(fused.batch, agreed[fused.members.front()].signature->device);
+       fuse(agreed_, world_.rank(), world_.size(), membership_.settings.fusion_threshold)) {
+    Backend& backend = fabric_.route(fused.batch, agreed_[fused.members.front()].signature->device);
     auto route = std::ranges::find(routes_, &backend, &Route::backend);
     if (route == routes_.end()) route = routes_.insert(route, {&backend, {}});
     Flight& flight = route->flights.emplace_back(Flight{std::move(fused.batch), {}});
     flight.batch.id = ++batches_;
     flight.operations.reserve(fused.members.size());
     for (const std::size_t member : fused.members) {
-      flight.operations.push_back(operations[member]);
-      std::ranges::move(operations[member]->ready, std::back_inserter(flight.batch.ready));
+      flight.operations.push_back(launched_[member]);
+      std::ranges::move(launched_[member]->ready, std::back_inserter(flight.batch.ready));
     }
     backend.start(flight.batch);
   }
@@ -141,10 +151,10 @@ bool Pipeline::advance(Route& route, Results& results) {
     const auto& [batch, operations] = route.flights[route.completed];
     if (batch.state == Batch::State::Running) break;
     if (tracer_) tracer_->record(batch, route.backend->name(), operations);
-    for (Operation* operation : operations) {
-      operation->done = batch.done;
-      results.completed.push_back(*operation->position);
+    if (batch.done) {
+      for (Operation* operation : operations) operation->done = batch.done;
     }
+    results.completed.insert(results.completed.end(), operations.begin(), operations.end());
   }
   while (route.completed > 0 && route.flights.front().batch.state == Batch::State::Finished) {
     for (Operation* operation : route.flights.front().operations) retire(*operation, results);
@@ -155,12 +165,15 @@ bool Pipeline::advance(Route& route, Results& results) {
 }
 
 void Pipeline::retire(Operation& operation, Results& results) {
-  results.retired.splice(results.retired.end(), unfinished_, operation.position);
+  results.retired.push_back(&operation);
+  unfinished_.back()->position = operation.position;
+  unfinished_[operation.position] = unfinished_.back();
+  unfinished_.pop_back();
 }
 
 void Pipeline::end_without_data(Operation& operation, Results& results) {
   if (tracer_) tracer_->record(operation);
-  results.completed.push_back(*operation.position);
+  results.completed.push_back(&operation);
   retire(operation, results);
 }
 
@@ -171,13 +184,17 @@ void Pipeline::deliver(int from, mpi::Channel channel, std::string_view bytes) {
   watchdog_.receive(from, bytes, alerts_);
 }
 
+Duration Pipeline::watchdog_clock(Clock::time_point now) const {
+  return awake_ + std::min<Duration>(now - last_tick_, kLongestTick);
+}
+
 void Pipeline::keep_watch(Results& results) {
   const Clock::time_point now = Clock::now();
   if (now - last_tick_ >= kTick) {
-    awake_ += std::min<Duration>(now - last_tick_, kLongestTick);
+    awake_ = watchdog_clock(now);
     last_tick_ = now;
     Duration oldest = 0s;
-    for (const auto& operation : unfinished_) {
+    for (Operation* operation : unfinished_) {
       if (operation->speculative && !operation->running) operation->taken = awake_;
       oldest = std::max(oldest, awake_ - operation->taken);
     }
@@ -207,7 +224,9 @@ void Pipeline::keep_watch(Results& results) {
 RankState Pipeline::inspect() const {
   RankState state;
   state.last_submitted = last_submitted_;
-  for (const auto& op : unfinished_) {
+  Operations oldest_first = unfinished_;
+  std::ranges::sort(oldest_first, {}, &Operation::number);
+  for (const Operation* op : oldest_first) {
     state.add(op->name, op->signature.collective, std::max<Duration>(awake_ - op->taken, 0s),
               op->running);
   }
@@ -238,6 +257,12 @@ bool Pipeline::needs_polling(bool expecting_messages) const {
   if (mailbox_.in_transit() || (expecting_messages && mailbox_.hears_distant_ranks())) return true;
   return !failure_ &&
          std::ranges::any_of(routes_, [](const Route& r) { return r.backend->needs_polling(); });
+}
+
+bool Pipeline::is_in_lockstep() const {
+  return !failure_ && std::ranges::any_of(routes_, [this](const Route& route) {
+    return !route.flights.empty() && fabric_.is_lockstep(*route.backend);
+  });
 }
 
 bool Pipeline::close(Duration patience) {

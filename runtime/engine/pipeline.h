@@ -4,6 +4,7 @@
 
 #include "runtime/engine/fabric.h"
 #include "runtime/engine/tracer.h"
+#include "runtime/fusion/fusion.h"
 #include "runtime/negotiation/watchdog.h"
 
 namespace halay {
@@ -14,8 +15,8 @@ class Pipeline {
  public:
   /// What a step hands back. The caller deals with it outside its lock.
   struct Results {
-    std::vector<std::shared_ptr<Operation>> completed;  ///< Their waiters may go on.
-    Operations retired;                                 ///< Their buffers are no longer in use.
+    Operations completed;  ///< Their waiters may go on.
+    Operations retired;    ///< Their buffers are no longer in use.
   };
 
   /// Every rank must construct it. `membership` must outlive it.
@@ -32,6 +33,9 @@ class Pipeline {
 
   /// True while something is awaited that will not ring the doorbell.
   bool needs_polling(bool expecting_messages) const;
+
+  /// True while a batch moves through shared memory, where other ranks answer within microseconds.
+  bool is_in_lockstep() const;
 
   /// Set once every op fails.
   const std::optional<Error>& failure() const { return failure_; }
@@ -52,7 +56,7 @@ class Pipeline {
  private:
   struct Flight {
     Batch batch;
-    std::vector<Operation*> operations;
+    Operations operations;
   };
 
   // The batches of one back end, oldest first. The first `completed` have had their ops completed.
@@ -62,6 +66,7 @@ class Pipeline {
     std::size_t completed = 0;
   };
 
+  void admit(Operations& submitted);
   bool take(Operations& submitted);
   bool negotiate(Results& results);
   void launch(const Round& round, Results& results);
@@ -71,6 +76,7 @@ class Pipeline {
   void end_without_data(Operation& operation, Results& results);
 
   void deliver(int from, mpi::Channel channel, std::string_view bytes);
+  Duration watchdog_clock(Clock::time_point now) const;
   void keep_watch(Results& results);
   RankState inspect() const;
   void fail(const Error& error, Results& results);
@@ -84,8 +90,11 @@ class Pipeline {
   Watchdog watchdog_;
   Watchdog::Output alerts_;
 
-  Operations unfinished_;  // Oldest first.
+  Operations unfinished_;       // In no order.
+  std::vector<Agreed> agreed_;  // These two only lend launch() their room.
+  Operations launched_;
   std::deque<Route> routes_;
+  std::uint64_t admitted_ = 0;
   std::uint64_t batches_ = 0;
   std::string last_submitted_;
 

@@ -6,8 +6,8 @@
 
 namespace halay {
 
-Work::Work(std::shared_ptr<Engine> engine, std::shared_ptr<Operation> operation)
-    : engine_(std::move(engine)), operation_(std::move(operation)) {}
+Work::Work(std::shared_ptr<Engine> engine, Operation& operation)
+    : engine_(std::move(engine)), operation_(&operation) {}
 
 Work& Work::operator=(Work&& other) noexcept {
   Work replaced(std::move(other));
@@ -17,18 +17,18 @@ Work& Work::operator=(Work&& other) noexcept {
 }
 
 Work::~Work() {
-  if (operation_) engine_->let_go(*operation_);
+  if (operation_ != nullptr) operation_->end(Operation::kUnseen | Operation::kWork);
 }
 
 bool Work::poll() {
   if (!engine_->poll(*operation_)) return false;
-  engine_->let_go(*operation_);
+  operation_->end(Operation::kUnseen);
   return true;
 }
 
 void Work::wait(void* stream) {
   engine_->wait(*operation_);
-  engine_->let_go(*operation_);
+  operation_->end(Operation::kUnseen);
   if (operation_->error) throw Error(*operation_->error);
   if (operation_->done) operation_->done->order(stream);
 }
@@ -38,7 +38,7 @@ const std::string& Work::name() const {
 }
 
 std::span<const std::uint64_t> Work::tally() const {
-  if (!operation_->complete) return {};
+  if (!operation_->is_complete()) return {};
   return operation_->votes;
 }
 
@@ -50,14 +50,13 @@ Runtime::~Runtime() {
   shutdown();
 }
 
-Work Runtime::submit(Request request) {
-  return {engine_, engine_->submit(std::move(request), false)};
+Work Runtime::submit(const Request& request) {
+  return {engine_, engine_->submit(request, false)};
 }
 
-Work Runtime::run(Request request) {
-  void* stream = request.stream;
-  Work work(engine_, engine_->submit(std::move(request), true));
-  work.wait(stream);
+Work Runtime::run(const Request& request) {
+  Work work(engine_, engine_->submit(request, true));
+  work.wait(request.stream);
   return work;
 }
 
@@ -83,6 +82,10 @@ const Place& Runtime::place() const {
 
 const Settings& Runtime::settings() const {
   return engine_->membership().settings;
+}
+
+double Runtime::cores() const {
+  return engine_->membership().cores;
 }
 
 std::string_view Runtime::cpu_backend() const {

@@ -21,19 +21,24 @@ std::string activity_of(std::string_view backend, const Operation& operation) {
          kEndings.at(static_cast<std::size_t>(operation.signature.collective));
 }
 
-timeline::Args describe(const Operation& operation) {
+timeline::Args describe(const Signature& signature, std::span<const std::int64_t> shape,
+                        std::size_t bytes) {
   timeline::Args args;
-  args.add("collective", name_of(operation.signature.collective));
-  if (operation.signature.collective == Collective::Barrier) return args;
-  args.add("dtype", name_of(operation.signature.dtype));
-  args.add("shape", format_shape(operation.signature.shape));
-  args.add("bytes", static_cast<std::int64_t>(operation.bytes));
+  args.add("collective", name_of(signature.collective));
+  if (signature.collective == Collective::Barrier) return args;
+  args.add("dtype", name_of(signature.dtype));
+  args.add("shape", format_shape(shape));
+  args.add("bytes", static_cast<std::int64_t>(bytes));
   return args;
+}
+
+timeline::Args describe(const Operation& operation) {
+  return describe(operation.signature, operation.signature.shape, operation.bytes);
 }
 
 // The ranks of a host share its clock. Hosts count from the moment they left a common barrier.
 Clock::time_point common_origin(const mpi::Communicator& world, const Tree& tree) {
-  world.allgather({});
+  world.barrier();
   const auto times = world.allgather(std::to_string(Clock::now().time_since_epoch().count()));
   const int leader = tree.ranks_of(tree.host_of(world.rank())).front();
   return Clock::time_point(Clock::duration(std::stoll(times[leader])));
@@ -83,15 +88,25 @@ void Tracer::record(const Batch& batch, std::string_view backend,
                     std::span<Operation* const> operations) {
   const Clock::time_point now = Clock::now();
   const auto id = static_cast<std::int64_t>(batch.id);
-  const auto count = static_cast<std::int64_t>(operations.size());
-  std::int64_t bytes = 0;
+  std::int64_t count = 0, bytes = 0;
   for (const Operation* operation : operations) {
+    count += std::max<std::int64_t>(std::ssize(operation->parts), 1);
     bytes += static_cast<std::int64_t>(operation->bytes);
-    recorder_.span("tensor", {operation->name, operation->submitted, now},
-                   describe(*operation).add("batch", id).add("tensors_in_batch", count),
-                   {{negotiation_of(*operation), operation->submitted, operation->decided},
-                    {"FUSION_QUEUE", operation->decided, batch.started},
-                    {activity_of(backend, *operation), batch.started, now}});
+  }
+  for (const Operation* operation : operations) {
+    const auto record_tensor = [&](std::string_view name, timeline::Args args) {
+      recorder_.span("tensor", {name, operation->submitted, now},
+                     args.add("batch", id).add("tensors_in_batch", count),
+                     {{negotiation_of(*operation), operation->submitted, operation->decided},
+                      {"FUSION_QUEUE", operation->decided, batch.started},
+                      {activity_of(backend, *operation), batch.started, now}});
+    };
+    if (operation->parts.empty()) record_tensor(operation->name, describe(*operation));
+    for (const Part& part : operation->parts) {
+      const Signature& signature = operation->signature;
+      record_tensor(part.name,
+                    describe(signature, part.shape, byte_count(signature.dtype, part.shape)));
+    }
   }
   recorder_.span("batch", {"FUSED_BATCH", batch.started, now},
                  timeline::Args().add("batch", id).add("tensors", count).add("bytes", bytes));

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "runtime/fusion/batch.h"
+#include "runtime/fusion/copy_queue.h"
 #include "runtime/reduce/reducer.h"
 
 namespace halay {
@@ -59,11 +60,11 @@ class ChunkQueue {
   std::size_t next_ = 0;
 };
 
-/// Copies the inputs in `range` to `to`.
-void pack(const Lane& lane, Range range, std::byte* to);
+/// Copies the inputs in `range` to `to`, or leaves that to `later`.
+void pack(const Lane& lane, Range range, std::byte* to, CopyQueue* later = nullptr);
 
-/// Copies `from` to the outputs in `range`.
-void unpack(const Lane& lane, Range range, const std::byte* from);
+/// Copies `from` to the outputs in `range`, or leaves that to `later`.
+void unpack(const Lane& lane, Range range, const std::byte* from, CopyQueue* later = nullptr);
 
 /// Copies the inputs in `range` to their outputs, unless they are the same.
 void pass_through(const Lane& lane, Range range);
@@ -80,14 +81,16 @@ class RangeReducer {
 
   enum class Into { Outputs, Packed, Both };
 
-  /// Writes the result to the lane's outputs, to `packed`, or to both.
+  /// Writes the result to the lane's outputs, to `packed`, or to both. On its way it makes some of
+  /// the copies in each of `aside`, which must not touch the range.
   void run(const Reduction& reduction, const int* weights, const Lane& lane, Range range, Into into,
-           std::byte* packed);
+           std::byte* packed, std::span<CopyQueue> aside = {});
 
  private:
   Reducer reducer_;
   std::size_t rank_;
   std::vector<const std::byte*> packed_, sources_;
+  std::vector<SideCopy> side_copies_;
 };
 
 }  // namespace halay

@@ -1,6 +1,9 @@
 #include "runtime/fusion/fusion.h"
 
 #include <numeric>
+#include <tuple>
+
+#include "runtime/negotiation/validation.h"
 
 namespace halay {
 namespace {
@@ -14,6 +17,13 @@ struct Open {
   std::size_t bytes;
 };
 
+bool are_fused_alike(const Signature& a, const Signature& b) {
+  const auto rest = [](const Signature& s) {
+    return std::tie(s.collective, s.dtype, s.op, s.prescale, s.postscale, s.device, s.process_set);
+  };
+  return rest(a) == rest(b);
+}
+
 Lane& lane_of(Batch& batch, int source) {
   const auto lane = std::ranges::lower_bound(batch.lanes, source, {}, &Lane::source);
   if (lane != batch.lanes.end() && lane->source == source) return *lane;
@@ -21,7 +31,17 @@ Lane& lane_of(Batch& batch, int source) {
 }
 
 void add(Batch& batch, const Agreed& op, int rank) {
-  if (batch.reduction) return lane_of(batch, 0).append(op.input, op.output, op.bytes);
+  if (batch.reduction) {
+    Lane& lane = lane_of(batch, 0);
+    if (op.parts.empty()) lane.append(op.input, op.output, op.bytes);
+    for (const Part& part : op.parts) {
+      const std::size_t bytes = byte_count(op.signature->dtype, part.shape);
+      if (bytes == 0) continue;
+      lane.append(static_cast<const std::byte*>(part.input), static_cast<std::byte*>(part.output),
+                  bytes);
+    }
+    return;
+  }
   const auto copy = [&](int source, std::size_t offset, std::size_t bytes) {
     if (bytes == 0) return;
     lane_of(batch, source).append(source == rank ? op.input : nullptr, op.output + offset, bytes);
@@ -42,16 +62,19 @@ void add(Batch& batch, const Agreed& op, int rank) {
 std::vector<Fused> fuse(std::span<const Agreed> round, int rank, int size, std::size_t threshold) {
   std::vector<Fused> batches;
   std::vector<Open> open;
+  std::optional<Reduction> reduction;
+  auto target = open.end();
   for (std::size_t position = 0; position < round.size(); ++position) {
     const Agreed& op = round[position];
     const Signature& signature = *op.signature;
-    std::optional<Reduction> reduction;
-    if (signature.collective == Collective::Allreduce) reduction = Reduction::of(signature, size);
-
-    auto target = std::ranges::find_if(open, [&](const Open& o) {
-      return o.reduction == reduction && o.device == signature.device &&
-             o.process_set == signature.process_set;
-    });
+    if (position == 0 || !are_fused_alike(signature, *round[position - 1].signature)) {
+      reduction.reset();
+      if (signature.collective == Collective::Allreduce) reduction = Reduction::of(signature, size);
+      target = std::ranges::find_if(open, [&](const Open& o) {
+        return o.reduction == reduction && o.device == signature.device &&
+               o.process_set == signature.process_set;
+      });
+    }
     if (target == open.end() || target->bytes + op.bytes > threshold) {
       if (target == open.end()) target = open.emplace(target);
       *target = {signature.device, signature.process_set, reduction, batches.size(), 0};

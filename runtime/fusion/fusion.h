@@ -1,5 +1,7 @@
 #pragma once
 
+#include <halay/runtime.h>
+
 #include <span>
 
 #include "runtime/fusion/batch.h"
@@ -13,6 +15,7 @@ struct Agreed {
   std::byte* output;
   std::size_t bytes;                    ///< Of the output. Not 0.
   std::span<const std::uint64_t> rows;  ///< Allgather: each rank's first dimension.
+  std::span<const Part> parts{};        ///< Allreduce: if any, instead of `input` and `output`.
 };
 
 struct Fused {

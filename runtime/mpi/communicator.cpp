@@ -77,12 +77,19 @@ Communicator Communicator::split(int color) const {
   return Communicator(part);
 }
 
-int Communicator::first_rank_on_machine() const {
-  if (size_ == 1) return 0;
+Communicator Communicator::machine() const {
+  if (size_ == 1) return {};
   MPI_Comm shared = MPI_COMM_NULL;
   check(MPI_Comm_split_type(comm_, MPI_COMM_TYPE_SHARED, rank_, MPI_INFO_NULL, &shared),
         "MPI_Comm_split_type");
-  return std::stoi(Communicator(shared).allgather(std::to_string(rank_)).front());
+  return Communicator(shared);
+}
+
+void Communicator::barrier() const {
+  if (size_ == 1) return;
+  MPI_Request request = MPI_REQUEST_NULL;
+  check(MPI_Ibarrier(comm_, &request), "MPI_Ibarrier");
+  wait(request);
 }
 
 std::vector<std::string> Communicator::allgather(const std::string& bytes) const {

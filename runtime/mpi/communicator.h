@@ -34,8 +34,10 @@ class Communicator {
   /// The members that gave the same `color`, in their present order. A negative one opts out.
   Communicator split(int color) const;
 
-  /// The lowest rank that can share memory with this one.
-  int first_rank_on_machine() const;
+  /// The members that can share memory with this one, in their present order.
+  Communicator machine() const;
+
+  void barrier() const;
 
   /// Every member's bytes, by rank.
   std::vector<std::string> allgather(const std::string& bytes) const;

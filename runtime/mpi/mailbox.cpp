@@ -15,15 +15,25 @@ constexpr int kFramesPerCall = 64;
 
 }  // namespace
 
-Mailbox::Mailbox(Communicator comm, std::vector<Doorbell*> doorbells, Deliver deliver)
+Mailbox::Mailbox(Communicator comm, std::vector<Doorbell*> doorbells, std::vector<Tube> tubes,
+                 Deliver deliver)
     : comm_(std::move(comm)),
       doorbells_(std::move(doorbells)),
+      tubes_(std::move(tubes)),
       deliver_(std::move(deliver)),
+      deliver_from_tube_(
+          [receiver = deliver_](int from, std::uint8_t kind, std::string_view bytes) {
+            receiver(from, static_cast<Channel>(kind), bytes);
+          }),
       distant_(std::ranges::count(doorbells_, nullptr) > 0),
       sent_(comm_.size()),
       inbox_(kFrameBytes, '\0') {}
 
 void Mailbox::send(int to, Channel channel, std::string_view bytes) {
+  const auto tube = std::ranges::find(tubes_, to, &Tube::peer);
+  if (tube != tubes_.end() && channel != Channel::Timeline) {
+    return tube->send(static_cast<std::uint8_t>(channel), bytes);
+  }
   while (!bytes.empty()) {
     const std::string_view part = bytes.substr(0, kFrameBytes - 1);
     bytes.remove_prefix(part.size());
@@ -42,11 +52,16 @@ void Mailbox::send(int to, Channel channel, std::string_view bytes) {
 
 bool Mailbox::progress() {
   bool moved = complete_sends();
+  for (Tube& tube : tubes_) moved |= tube.progress(deliver_from_tube_);
   for (int frames = 0; frames < kFramesPerCall; ++frames) {
     if (!(distant_ || announced()) || !receive_frame()) break;
     moved = true;
   }
   return moved;
+}
+
+bool Mailbox::in_transit() const {
+  return !sends_.empty() || announced() || std::ranges::any_of(tubes_, &Tube::is_backed_up);
 }
 
 bool Mailbox::complete_sends() {

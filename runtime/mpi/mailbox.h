@@ -5,22 +5,25 @@
 #include <map>
 
 #include "runtime/mpi/communicator.h"
-#include "runtime/shm/doorbell.h"
+#include "runtime/shm/tube.h"
 
 namespace halay::mpi {
 
 enum class Channel : std::uint8_t { Negotiation, Watchdog, Timeline };
 
-/// Messages of any size between ranks, in order for each pair, without ever blocking.
+/// Messages of any size between ranks, without ever blocking. They keep their order for each pair,
+/// except that the timeline's bulk may fall behind the other channels.
 ///
-/// They travel as frames that MPI sends eagerly, so a stopped sender cannot hold up the receiver.
-/// A rank of the same host also gets its doorbell rung, which lets it sleep rather than poll MPI.
+/// Neighbours in the tree that share memory have a Tube. All else travels as frames that MPI sends
+/// eagerly, so a stopped sender cannot hold up the receiver. A rank of the same host also gets its
+/// doorbell rung, which lets it sleep rather than poll MPI.
 class Mailbox {
  public:
   using Deliver = std::function<void(int from, Channel channel, std::string_view bytes)>;
 
   /// `doorbells` has an entry for each rank, null where it cannot be reached; never for this rank.
-  Mailbox(Communicator comm, std::vector<Doorbell*> doorbells, Deliver deliver);
+  Mailbox(Communicator comm, std::vector<Doorbell*> doorbells, std::vector<Tube> tubes,
+          Deliver deliver);
 
   void send(int to, Channel channel, std::string_view bytes);
 
@@ -31,7 +34,7 @@ class Mailbox {
   bool hears_distant_ranks() const { return distant_; }
 
   /// A frame is on its way in or out, and only polling will move it.
-  bool in_transit() const { return !sends_.empty() || announced(); }
+  bool in_transit() const;
 
   /// Delivers everything that is still in transit, which must cause no further send. Every rank
   /// must call it. Returns whether all were `clean` and came in time. If not, MPI may go on using
@@ -58,7 +61,9 @@ class Mailbox {
 
   Communicator comm_;
   std::vector<Doorbell*> doorbells_;
+  std::vector<Tube> tubes_;
   Deliver deliver_;
+  Tube::Deliver deliver_from_tube_;
   bool distant_;
 
   std::deque<Frame> sends_;  // A deque, since MPI points into it.

@@ -7,6 +7,10 @@ namespace {
 constexpr int kInputTag = 0;
 constexpr int kResultTag = 1;
 
+// Open MPI sends up to 64 KiB over TCP at once. A longer message first asks the receiver, and the
+// answer queues behind the receiver's own data, which leaves a slow link idle a fifth of the time.
+constexpr std::size_t kMessageBytes = std::size_t{63} << 10;
+
 std::byte* room(std::vector<std::byte>& buffer, std::size_t bytes) {
   if (buffer.size() < bytes) buffer.resize(bytes);
   return buffer.data();
@@ -125,18 +129,22 @@ void MpiBackend::finish(Slot& slot) {
 }
 
 void MpiBackend::send(const std::byte* data, std::size_t bytes, int to, int tag, Slot& slot) {
-  if (bytes == 0) return;
-  mpi::check(MPI_Isend(data, static_cast<int>(bytes), MPI_BYTE, to, tag, comm_.get(),
-                       &slot.rest.emplace_back()),
-             "MPI_Isend");
+  for (std::size_t at = 0; at < bytes; at += kMessageBytes) {
+    const auto count = static_cast<int>(std::min(bytes - at, kMessageBytes));
+    mpi::check(
+        MPI_Isend(data + at, count, MPI_BYTE, to, tag, comm_.get(), &slot.rest.emplace_back()),
+        "MPI_Isend");
+  }
 }
 
 void MpiBackend::receive(std::byte* data, std::size_t bytes, int from, int tag,
                          std::vector<MPI_Request>& requests) {
-  if (bytes == 0) return;
-  mpi::check(MPI_Irecv(data, static_cast<int>(bytes), MPI_BYTE, from, tag, comm_.get(),
-                       &requests.emplace_back()),
-             "MPI_Irecv");
+  for (std::size_t at = 0; at < bytes; at += kMessageBytes) {
+    const auto count = static_cast<int>(std::min(bytes - at, kMessageBytes));
+    mpi::check(
+        MPI_Irecv(data + at, count, MPI_BYTE, from, tag, comm_.get(), &requests.emplace_back()),
+        "MPI_Irecv");
+  }
 }
 
 }  // namespace halay

@@ -1,5 +1,7 @@
 #include "runtime/negotiation/name_cache.h"
 
+#include <utility>
+
 namespace halay {
 namespace {
 
@@ -11,50 +13,66 @@ constexpr std::uint64_t kPatience = 16;
 
 NameCache::Slot NameCache::acquire(std::string_view name) {
   if (const auto found = slots_.find(name); found != slots_.end()) {
-    acquire(found->second);
+    dequeue(found->second);
     return found->second;
   }
   if (free_.empty()) {
     free_.push_back(static_cast<Slot>(entries_.size()));
-    entries_.push_back({.queue = &free_, .position = free_.begin()});
+    entries_.emplace_back();
+    names_.emplace_back();
   }
   const Slot slot = free_.back();
-  entries_[slot].name = name;
-  slots_.emplace(entries_[slot].name, slot);
-  acquire(slot);
+  free_.pop_back();
+  slots_.emplace(names_[slot] = name, slot);
   return slot;
 }
 
-void NameCache::acquire(Slot slot) {
-  move(slot, busy_);
+NameCache::Slot NameCache::acquire(std::string_view name, Hint& hint) {
+  if (hint.generation != 0 && hint.generation == generation(hint.slot)) {
+    dequeue(hint.slot);
+  } else {
+    hint.slot = acquire(name);
+    hint.generation = generation(hint.slot);
+  }
+  return hint.slot;
 }
 
 void NameCache::release(Slot slot, bool reusable) {
-  if (!reusable) {
-    forget(slot);
-    return;
-  }
+  if (!reusable) return forget(slot);
   Entry& entry = entries_[slot];
-  move(slot, entry.last_use == 0 ? used_once_ : used_again_);
+  enqueue(slot, entry.last_use == 0 ? &NameCache::used_once_ : &NameCache::used_again_);
   entry.last_use = ++uses_;
-  if (used_once_.size() + used_again_.size() <= capacity_) return;
-  const bool stale = !used_again_.empty() &&
-                     uses_ - entries_[used_again_.front()].last_use > kPatience * capacity_;
-  forget(stale || used_once_.empty() ? used_again_.front() : used_once_.front());
+  if (idle_ <= capacity_) return;
+  const bool stale = used_again_.oldest != kNone &&
+                     uses_ - entries_[used_again_.oldest].last_use > kPatience * capacity_;
+  forget(stale || used_once_.oldest == kNone ? used_again_.oldest : used_once_.oldest);
 }
 
-void NameCache::move(Slot slot, Queue& queue) {
+void NameCache::enqueue(Slot slot, Queue NameCache::* queue) {
   Entry& entry = entries_[slot];
-  queue.splice(queue.end(), *entry.queue, entry.position);
-  entry.queue = &queue;
+  Queue& ends = this->*queue;
+  entry.queue = queue;
+  entry.older = std::exchange(ends.newest, slot);
+  entry.newer = kNone;
+  (entry.older == kNone ? ends.oldest : entries_[entry.older].newer) = slot;
+  ++idle_;
+}
+
+void NameCache::dequeue(Slot slot) {
+  Entry& entry = entries_[slot];
+  if (entry.queue == nullptr) return;
+  Queue& ends = this->*std::exchange(entry.queue, nullptr);
+  (entry.older == kNone ? ends.oldest : entries_[entry.older].newer) = entry.newer;
+  (entry.newer == kNone ? ends.newest : entries_[entry.newer].older) = entry.older;
+  --idle_;
 }
 
 void NameCache::forget(Slot slot) {
-  Entry& entry = entries_[slot];
-  slots_.erase(entry.name);
-  ++entry.generation;
-  entry.last_use = 0;
-  move(slot, free_);
+  dequeue(slot);
+  slots_.erase(names_[slot]);
+  ++entries_[slot].generation;
+  entries_[slot].last_use = 0;
+  free_.push_back(slot);
 }
 
 }  // namespace halay

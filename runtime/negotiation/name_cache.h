@@ -2,10 +2,10 @@
 
 #include <cstdint>
 #include <deque>
-#include <list>
 #include <string>
 #include <string_view>
 #include <unordered_map>
+#include <vector>
 
 namespace halay {
 
@@ -16,18 +16,24 @@ class NameCache {
  public:
   using Slot = std::uint32_t;
 
+  /// Where a name was last seen.
+  struct Hint {
+    Slot slot = 0;
+    std::uint64_t generation = 0;
+  };
+
   explicit NameCache(std::size_t capacity) : capacity_(capacity) {}
 
   /// The name's slot, which is now busy: it keeps its name until release().
   Slot acquire(std::string_view name);
 
-  /// The same without a look-up, for a slot whose generation has not changed.
-  void acquire(Slot slot);
+  /// The same, without a look-up if the name is still where this cache last set `hint` to.
+  Slot acquire(std::string_view name, Hint& hint);
 
   /// Makes a busy slot idle, or frees it if the name will not come again.
   void release(Slot slot, bool reusable);
 
-  const std::string& name(Slot slot) const { return entries_[slot].name; }
+  const std::string& name(Slot slot) const { return names_[slot]; }
 
   /// Changes whenever the slot loses its name. Never 0.
   std::uint64_t generation(Slot slot) const { return entries_[slot].generation; }
@@ -36,24 +42,33 @@ class NameCache {
   std::size_t size() const { return slots_.size(); }
 
  private:
-  using Queue = std::list<Slot>;
+  static constexpr Slot kNone = ~Slot{0};
 
-  struct Entry {
-    std::string name{};
-    std::uint64_t generation = 1;
-    std::uint64_t last_use = 0;  // 0 until the name's first release.
-    Queue* queue = nullptr;
-    Queue::iterator position{};
+  // Idle slots, linked through their entries: a std::list's nodes would cost each op three more
+  // cache misses.
+  struct Queue {
+    Slot oldest = kNone, newest = kNone;
   };
 
-  void move(Slot slot, Queue& queue);
+  struct Entry {
+    std::uint64_t generation = 1;
+    std::uint64_t last_use = 0;          // 0 until the name's first release.
+    Queue NameCache::* queue = nullptr;  // Null unless it is idle.
+    Slot older = kNone, newer = kNone;
+  };
+
+  void enqueue(Slot slot, Queue NameCache::* queue);
+  void dequeue(Slot slot);
   void forget(Slot slot);
 
   std::size_t capacity_;
+  std::size_t idle_ = 0;
   std::uint64_t uses_ = 0;
-  std::deque<Entry> entries_;  // A deque, since the keys of slots_ point into it.
+  std::vector<Entry> entries_;
+  std::deque<std::string> names_;  // A deque, since the keys of slots_ point into it.
   std::unordered_map<std::string_view, Slot> slots_;
-  Queue free_, busy_, used_once_, used_again_;  // Oldest first.
+  std::vector<Slot> free_;
+  Queue used_once_, used_again_;
 };
 
 }  // namespace halay

@@ -39,8 +39,7 @@ Negotiator::Negotiator(const Tree& tree, int rank, std::size_t cache_capacity)
 
 void Negotiator::submit(Proposal& proposal) {
   if (refuse_if_lacking(proposal)) return;
-  const Slot slot = names_.acquire(proposal.name);
-  if (slot >= entries_.size()) entries_.resize(slot + 1);
+  const Slot slot = acquire(proposal.name, proposal.hint);
   entries_[slot].own = &proposal;
   ++own_pending_;
   arrive(slot, self_, proposal.signature, proposal.reusable, proposal.votes, {});
@@ -89,7 +88,7 @@ void Negotiator::receive_from_child(int member, Reader& in) {
       if (slot >= definitions.size()) definitions.resize(std::size_t{slot} + 1);
       Definition& definition = definitions[slot];
       in.fill(definition.name, definition.signature, definition.reusable);
-      definition.generation = 0;
+      definition.hint = {};
       return;
     }
     case Tag::Ready:
@@ -112,16 +111,15 @@ void Negotiator::receive_ready(int member, Tag tag, Reader& in) {
   }
 
   Definition& definition = children_[member].definitions.at(child_slot);
-  if (definition.generation != 0 && definition.generation == names_.generation(definition.slot)) {
-    names_.acquire(definition.slot);
-  } else {
-    definition.slot = names_.acquire(definition.name);
-    definition.generation = names_.generation(definition.slot);
-    if (definition.slot >= entries_.size()) entries_.resize(definition.slot + 1);
-  }
-  entries_[definition.slot].child_slots[member] = child_slot;
-  arrive(definition.slot, member, definition.signature, definition.reusable, votes,
-         std::move(variants));
+  const Slot slot = acquire(definition.name, definition.hint);
+  entries_[slot].child_slots[member] = child_slot;
+  arrive(slot, member, definition.signature, definition.reusable, votes, std::move(variants));
+}
+
+NameCache::Slot Negotiator::acquire(const std::string& name, NameCache::Hint& hint) {
+  const Slot slot = names_.acquire(name, hint);
+  if (slot >= entries_.size()) entries_.resize(slot + 1);
+  return slot;
 }
 
 void Negotiator::receive_from_parent(Reader& in) {

@@ -23,6 +23,8 @@ struct Proposal {
   bool reusable = true;
   /// Out: why the op will not run.
   std::optional<Error> error;
+  /// The negotiator's own. It stays good for as long as the name is the same.
+  NameCache::Hint hint{};
 };
 
 /// Proposals that were decided together. Apart from those with an error, every rank gets the same
@@ -101,8 +103,7 @@ class Negotiator {
     std::string name;
     Signature signature;
     bool reusable = true;
-    Slot slot = 0;
-    std::uint64_t generation = 0;
+    NameCache::Hint hint;
   };
 
   struct Child {
@@ -115,6 +116,7 @@ class Negotiator {
   void receive_from_parent(Reader& in);
   void receive_ready(int member, Tag tag, Reader& in);
 
+  Slot acquire(const std::string& name, NameCache::Hint& hint);
   void arrive(Slot slot, int member, const Signature& signature, bool reusable,
               const std::vector<std::uint64_t>& votes, std::vector<Variant> variants);
   std::vector<int> ranks_of(std::uint32_t members) const;

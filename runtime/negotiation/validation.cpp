@@ -115,13 +115,13 @@ void check_request(std::string_view name, const Signature& signature, int world_
   }
 }
 
-std::size_t byte_count(const Signature& signature) {
-  std::size_t bytes = size_of(signature.dtype);
-  for (const std::int64_t extent : signature.shape) bytes *= static_cast<std::size_t>(extent);
+std::size_t byte_count(DataType dtype, std::span<const std::int64_t> shape) {
+  std::size_t bytes = size_of(dtype);
+  for (const std::int64_t extent : shape) bytes *= static_cast<std::size_t>(extent);
   return bytes;
 }
 
-Signature canonical(Signature signature) {
+void make_canonical(Signature& signature) {
   const Signature defaults;
   if (signature.collective != Collective::Allreduce) {
     signature.op = defaults.op;
@@ -134,7 +134,6 @@ Signature canonical(Signature signature) {
     signature.dtype = defaults.dtype;
     signature.device = defaults.device;
   }
-  return signature;
 }
 
 std::string describe_mismatch(std::string_view name, std::vector<Variant> variants) {

@@ -2,6 +2,7 @@
 
 #include <halay/types.h>
 
+#include <span>
 #include <string>
 #include <vector>
 
@@ -13,12 +14,15 @@ inline constexpr std::size_t kMaxDimensions = 64;
 /// What one rank can tell by itself. Throws InvalidArgument for a request that makes no sense.
 void check_request(std::string_view name, const Signature& signature, int world_size);
 
-/// The bytes of a tensor with this signature, which has passed check_request().
-std::size_t byte_count(const Signature& signature);
+/// The bytes of a tensor that has passed check_request().
+std::size_t byte_count(DataType dtype, std::span<const std::int64_t> shape);
+inline std::size_t byte_count(const Signature& signature) {
+  return byte_count(signature.dtype, signature.shape);
+}
 
-/// The signature that ranks compare: fields that its collective ignores are reset, and the first
-/// dimension of an allgather is -1, for any.
-Signature canonical(Signature signature);
+/// Makes it the signature that ranks compare: fields that its collective ignores are reset, and the
+/// first dimension of an allgather is -1, for any.
+void make_canonical(Signature& signature);
 
 /// One description of a tensor, and the ranks that gave it.
 struct Variant {

@@ -109,7 +109,21 @@ class Loop {
     constexpr int kUnroll = 4;
     constexpr std::size_t kStep = sizeof(Stored);
     std::size_t at = 0;
-    for (; at + kUnroll * kStep <= operands_.bytes; at += kUnroll * kStep) step<kUnroll>(at, kStep);
+    for (; at + kUnroll * kStep <= operands_.bytes; at += kUnroll * kStep) {
+      for (int c = 0; c < operands_.side_copy_count; ++c) {
+        const SideCopy copy = operands_.side_copies[c];
+        for (std::size_t i = at; i < at + kUnroll * kStep; i += kStep) {
+          Stored stored;
+          std::memcpy(&stored, copy.from + i, kStep);
+          std::memcpy(copy.to + i, &stored, kStep);
+        }
+      }
+      step<kUnroll>(at, kStep);
+    }
+    for (int c = 0; c < operands_.side_copy_count; ++c) {
+      const SideCopy copy = operands_.side_copies[c];
+      std::memcpy(copy.to + at, copy.from + at, operands_.bytes - at);
+    }
     for (; at + kStep <= operands_.bytes; at += kStep) step<1>(at, kStep);
     if (at < operands_.bytes) step<1>(at, operands_.bytes - at);
   }

@@ -3,6 +3,7 @@
 #include <halay/error.h>
 
 #include <cstring>
+#include <span>
 
 #include "runtime/reduce/exact.h"
 
@@ -93,6 +94,9 @@ Reducer::Reducer(Simd simd) {
 void Reducer::operator()(const Reduction& reduction, const Operands& operands) const {
   const DefaultFloatMode mode;
   if (!reduction.is_elementwise()) return kernel_(reduction, operands);
+  for (const SideCopy& copy : std::span(operands.side_copies, operands.side_copy_count)) {
+    std::memcpy(copy.to, copy.from, operands.bytes);
+  }
   exact::with_type(reduction.dtype,
                    [&]<typename T>(T) { reduce_elementwise<T>(reduction, operands); });
 }

@@ -37,7 +37,7 @@ Segment::Segment(const mpi::Communicator& host, std::size_t region_bytes)
   // failure. If ranks see different /dev/shm folders, the marks below show it.
   const int descriptor = shm_open(name.c_str(), O_RDWR | O_CREAT, 0600);
   if (descriptor < 0) note_problem("shm_open", errno);
-  host.allgather({});
+  host.barrier();
   if (descriptor >= 0) {
     shm_unlink(name.c_str());
     attach(descriptor, host.rank());
@@ -49,7 +49,7 @@ Segment::Segment(const mpi::Communicator& host, std::size_t region_bytes)
   if (std::ranges::all_of(problems, &std::string::empty) && !sees_every_mark(host.size())) {
     problem_ = "the ranks of its host have different /dev/shm folders";
   }
-  host.allgather({});
+  host.barrier();
   if (memory_ != nullptr) *region(host.rank()) = std::byte{0};
 }
 

@@ -55,13 +55,28 @@ ShmBackend::ShmBackend(std::unique_ptr<Segment> segment, std::vector<Doorbell*> 
 bool ShmBackend::progress() {
   int rounds = 0;
   for (; rounds < kRoundsPerCall; ++rounds) {
-    bool moved = stage();
-    moved |= reduce();
+    bool moved = advance();
     if (leaders() != nullptr) moved |= exchange();
-    moved |= drain();
     if (!moved) break;
   }
   return rounds > 0;
+}
+
+bool ShmBackend::advance() {
+  const bool stages = can_stage(), reduces = can_reduce(), drains = can_drain();
+  if (reduces && in_flight_[reduced_ % kSlots].way == Way::Sliced) {
+    if (stages) stage(&aside_.front());
+    if (drains) drain(&aside_.back());
+    reduce();
+    for (CopyQueue& queue : aside_) queue.flush();
+    if (stages) end_stage();
+    if (drains) end_drain();
+    return true;
+  }
+  if (stages) stage(nullptr), end_stage();
+  if (reduces) reduce();
+  if (drains) drain(nullptr), end_drain();
+  return stages || reduces || drains;
 }
 
 ShmBackend::Way ShmBackend::way_for(const Chunk& chunk) const {
@@ -69,7 +84,7 @@ ShmBackend::Way ShmBackend::way_for(const Chunk& chunk) const {
   return !uplink_ && chunk.range.size() * size_ <= kWholeBytes ? Way::Whole : Way::Sliced;
 }
 
-bool ShmBackend::stage() {
+bool ShmBackend::can_stage() {
   if (queue_.empty()) return false;
   if (staged_ >= drained_by_all_ + kSlots) {
     std::uint64_t least = drained_;
@@ -77,33 +92,47 @@ bool ShmBackend::stage() {
       if (rank != rank_) least = std::min(least, counts(rank).drained.load());
     }
     drained_by_all_ = least;
-    if (staged_ >= drained_by_all_ + kSlots) return false;
   }
+  return staged_ < drained_by_all_ + kSlots;
+}
 
+bool ShmBackend::can_reduce() const {
+  return reduced_ < staged_ && others_have_staged(reduced_);
+}
+
+bool ShmBackend::can_drain() const {
+  if (drained_ == reduced_) return false;
+  if (in_flight_[drained_ % kSlots].way != Way::Sliced) return true;
+  return uplink_ ? counts(0).exchanged > drained_ : others_have_reduced(drained_);
+}
+
+void ShmBackend::stage(CopyQueue* later) {
   InFlight& work = in_flight_[staged_ % kSlots];
   work.chunk = queue_.pop(chunk_bytes_);
   work.way = way_for(work.chunk);
   Batch& batch = *work.chunk.batch;
   const Range range = work.chunk.range;
-  const Phase phase(recorder_, Phase::kPack, batch);
+  if (recorder_ != nullptr && range.begin == 0) batch.started = Clock::now();
+  const Phase phase(later == nullptr ? recorder_ : nullptr, Phase::kPack, batch);
   std::byte* slot = data(rank_, staged_);
   if (work.way == Way::Sliced) {
     const Range own = range.slice(rank_, size_);
-    pack(batch.lanes.front(), {range.begin, own.begin}, slot);
-    pack(batch.lanes.front(), {own.end, range.end}, slot + (own.end - range.begin));
+    pack(batch.lanes.front(), {range.begin, own.begin}, slot, later);
+    pack(batch.lanes.front(), {own.end, range.end}, slot + (own.end - range.begin), later);
   } else if (work.way == Way::Whole) {
-    pack(batch.lanes.front(), range, slot);
+    pack(batch.lanes.front(), range, slot, later);
   } else if (const auto lane = std::ranges::find(batch.lanes, rank_, &Lane::source);
              lane != batch.lanes.end()) {
-    pack(*lane, range, slot);
+    pack(*lane, range, slot, later);
   }
-  publish(staged(rank_, staged_), staged_ + 1);
-  ++staged_;
-  return true;
 }
 
-bool ShmBackend::reduce() {
-  if (reduced_ == staged_ || !others_have_staged(reduced_)) return false;
+void ShmBackend::end_stage() {
+  publish(staged(rank_, staged_), staged_ + 1);
+  ++staged_;
+}
+
+void ShmBackend::reduce() {
   const InFlight& work = in_flight_[reduced_ % kSlots];
   Batch& batch = *work.chunk.batch;
   if (batch.reduction) {
@@ -115,11 +144,10 @@ bool ShmBackend::reduce() {
     using enum RangeReducer::Into;
     const RangeReducer::Into into = uplink_ ? Packed : work.way == Way::Whole ? Outputs : Both;
     reducer_.run(uplink_ ? within_host(*batch.reduction, size_) : *batch.reduction, nullptr,
-                 batch.lanes.front(), own, into, result(rank_, reduced_));
+                 batch.lanes.front(), own, into, result(rank_, reduced_), aside_);
   }
   ++reduced_;
   if (work.way == Way::Sliced) publish(counts(rank_).reduced, reduced_);
-  return true;
 }
 
 bool ShmBackend::exchange() {
@@ -149,31 +177,32 @@ bool ShmBackend::exchange() {
   return moved;
 }
 
-bool ShmBackend::drain() {
-  if (drained_ == reduced_) return false;
+void ShmBackend::drain(CopyQueue* later) {
   const InFlight& work = in_flight_[drained_ % kSlots];
   Batch& batch = *work.chunk.batch;
   const Range range = work.chunk.range;
   if (work.way == Way::Sliced) {
-    if (uplink_ ? counts(0).exchanged <= drained_ : !others_have_reduced(drained_)) return false;
-    const Phase phase(recorder_, Phase::kUnpack, batch);
+    const Phase phase(later == nullptr ? recorder_ : nullptr, Phase::kUnpack, batch);
     for (int rank = 0; rank < size_; ++rank) {
       if (rank == rank_ && !uplink_) continue;  // The sum went straight into the tensors.
-      unpack(batch.lanes.front(), range.slice(rank, size_), result(rank, drained_));
+      unpack(batch.lanes.front(), range.slice(rank, size_), result(rank, drained_), later);
     }
   } else if (work.way == Way::Copy) {
-    const Phase phase(recorder_, Phase::kUnpack, batch);
+    const Phase phase(later == nullptr ? recorder_ : nullptr, Phase::kUnpack, batch);
     for (const Lane& lane : batch.lanes) {
       if (lane.source == rank_) {
         pass_through(lane, range);
       } else {
-        unpack(lane, range, data(lane.source, drained_));
+        unpack(lane, range, data(lane.source, drained_), later);
       }
     }
   }
-  if (work.chunk.last) batch.state = Batch::State::Finished;
+}
+
+void ShmBackend::end_drain() {
+  const Chunk& chunk = in_flight_[drained_ % kSlots].chunk;
+  if (chunk.last) chunk.batch->state = Batch::State::Finished;
   publish(counts(rank_).drained, ++drained_);
-  return true;
 }
 
 ShmBackend::Counts& ShmBackend::counts(int rank) const {

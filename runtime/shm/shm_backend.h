@@ -18,6 +18,7 @@ namespace halay {
 ///   reduce    sum this rank's slice from its tensors and the others' slots, into the next rank's
 ///   exchange  with several hosts: the first rank of each reduces those slices with the others
 ///   drain     copy the other ranks' results into the tensors
+/// Where it can, one loop stages a chunk, reduces an earlier one and drains a still earlier one.
 /// A small chunk is staged whole and every rank sums all of it, which saves one wait. A copy is
 /// staged by its source and drained by the others.
 class ShmBackend final : public Backend {
@@ -63,10 +64,16 @@ class ShmBackend final : public Backend {
     Batch exchange;
   };
 
-  bool stage();
-  bool reduce();
+  bool advance();
+  bool can_stage();
+  bool can_reduce() const;
+  bool can_drain() const;
+  void stage(CopyQueue* later);
+  void reduce();
   bool exchange();
-  bool drain();
+  void drain(CopyQueue* later);
+  void end_stage();
+  void end_drain();
   Way way_for(const Chunk& chunk) const;
 
   Counts& counts(int rank) const;
@@ -89,6 +96,7 @@ class ShmBackend final : public Backend {
   timeline::Recorder* recorder_;
 
   ChunkQueue queue_;
+  std::array<CopyQueue, 2> aside_;  // Of stage and of drain. Empty between rounds.
   std::array<InFlight, kSlots> in_flight_;
   std::uint64_t staged_ = 0, reduced_ = 0, sent_up_ = 0, exchanged_ = 0, drained_ = 0;
   std::uint64_t drained_by_all_ = 0;  // As last seen.

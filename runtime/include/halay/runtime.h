@@ -8,12 +8,22 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace halay {
 
 class Engine;
 struct Operation;
+
+/// One of several buffers that a CPU allreduce takes as if they lay end to end. The name and shape
+/// are not compared between ranks, and must stay valid like the buffers.
+struct Part {
+  std::string_view name;  ///< For the timeline.
+  std::span<const std::int64_t> shape;
+  const void* input;
+  void* output;
+};
 
 /// One collective on plain, contiguous buffers, which must stay valid until it has finished.
 struct Request {
@@ -34,13 +44,16 @@ struct Request {
   void* stream = nullptr;
   /// Held until the buffers are no longer in use, also if the Work is dropped.
   std::shared_ptr<void> owner{};
+  /// If there are any, they replace `input` and `output`, and have the signature's elements in all.
+  std::vector<Part> parts{};
 };
 
 /// An op in flight. Dropping it does not cancel the op. Its name is in use until the op has
 /// finished and the caller knows: by wait(), by a poll() that gave true, or by dropping this.
 class Work {
  public:
-  Work(Work&&) noexcept = default;
+  Work(Work&& other) noexcept
+      : engine_(std::move(other.engine_)), operation_(std::exchange(other.operation_, nullptr)) {}
   Work& operator=(Work&& other) noexcept;
   ~Work();
 
@@ -58,10 +71,10 @@ class Work {
 
  private:
   friend class Runtime;
-  Work(std::shared_ptr<Engine> engine, std::shared_ptr<Operation> operation);
+  Work(std::shared_ptr<Engine> engine, Operation& operation);
 
   std::shared_ptr<Engine> engine_;
-  std::shared_ptr<Operation> operation_;
+  Operation* operation_;  // The engine owns it.
 };
 
 /// Where this rank stands. Local ranks share a host; cross ranks share a local rank.
@@ -87,10 +100,10 @@ class Runtime {
 
   /// Starts an op, which all ranks must submit, in any order. Throws InvalidArgument, InvalidUsage
   /// for a name in use, or the error that stopped the runtime.
-  Work submit(Request request);
+  Work submit(const Request& request);
 
   /// submit() and wait(), without waking the background thread.
-  Work run(Request request);
+  Work run(const Request& request);
 
   /// Throws InvalidArgument if submit() would refuse this name and signature.
   void check(const std::string& name, const Signature& signature) const;
@@ -108,6 +121,9 @@ class Runtime {
 
   const Place& place() const;
   const Settings& settings() const;
+
+  /// The hardware threads that this rank had at the start. One that it shares counts in part.
+  double cores() const;
 
   /// What reduces CPU buffers: "shm", "mpi", "shm+mpi" or, in a world of one, "local".
   std::string_view cpu_backend() const;

@@ -1,0 +1,52 @@
+#include "runtime/engine/operation_table.h"
+
+namespace halay {
+namespace {
+
+std::unique_ptr<Operation> make_operation(const std::string& name) {
+  auto operation = std::make_unique<Operation>();
+  operation->name = name;
+  return operation;
+}
+
+}  // namespace
+
+Operation* OperationTable::claim(const std::string& name) {
+  if (size() >= limit_) sweep(/*keep_recent=*/true);
+  Record& record = find(name);
+  if (record.operation->holds_name()) return nullptr;
+  if (record.operation->holds != 0) {
+    std::unique_ptr<Operation> fresh = make_operation(name);
+    displaced_.push_back(std::move(record.operation));
+    record.operation = std::move(fresh);
+  }
+  if (last_ != nullptr) last_->successor = &record;
+  last_ = &record;
+  if (record.successor != nullptr) prefetch(*record.successor->operation);
+  return record.operation.get();
+}
+
+OperationTable::Record& OperationTable::find(const std::string& name) {
+  Record* record = last_ != nullptr ? last_->successor : nullptr;
+  if (record == nullptr || record->operation->name != name) {
+    const auto found = records_.find(name);
+    if (found == records_.end()) return records_.emplace(name, make_operation(name)).first->second;
+    record = &found->second;
+  }
+  record->repeated = true;
+  return *record;
+}
+
+void OperationTable::sweep(bool keep_recent) {
+  std::erase_if(displaced_, [](const auto& operation) { return operation->holds == 0; });
+  for (auto each = records_.begin(); each != records_.end();) {
+    Record& record = each->second;
+    record.successor = nullptr;
+    const bool recent = std::exchange(record.repeated, false) && keep_recent;
+    each = recent || record.operation->holds != 0 ? std::next(each) : records_.erase(each);
+  }
+  last_ = nullptr;
+  limit_ = std::max(kLeastLimit, 2 * size());
+}
+
+}  // namespace halay
