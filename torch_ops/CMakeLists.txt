@@ -1,6 +1,6 @@
 add_library(halay_torch SHARED
-            autograd.cpp collectives.cpp device.cpp gradient.cpp launch.cpp library.cpp
-            optimizer.cpp parameters.cpp snapshot.cpp stream.cpp)
+            autograd.cpp collectives.cpp device.cpp gradient.cpp gradient_groups.cpp launch.cpp
+            library.cpp optimizer.cpp overlap.cpp parameters.cpp snapshot.cpp stream.cpp)
 add_library(halay::torch ALIAS halay_torch)
 set_target_properties(halay_torch PROPERTIES EXPORT_NAME torch
                       VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})

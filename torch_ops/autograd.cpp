@@ -79,7 +79,7 @@ at::Tensor broadcast_autograd(const at::Tensor& tensor, std::int64_t root, Name 
     const at::AutoDispatchBelowAutograd below;
     return dispatch::broadcast(tensor, root, name);
   }
-  const std::string fixed = fix_name(Call::broadcast(root, std::string(name)), tensor);
+  const std::string fixed = fix_name(Call::broadcast(root, name), tensor);
   const Step forward = [&](const at::Tensor& t) { return dispatch::broadcast(t, root, fixed); };
   const Step backward = [=](const at::Tensor& gradient) {
     const at::Tensor sum = allreduce(gradient, {.name = fixed + ".backward", .op = Sum});
@@ -95,7 +95,7 @@ at::Tensor allgather_autograd(const at::Tensor& tensor, Name name) {
     const at::AutoDispatchBelowAutograd below;
     return dispatch::allgather(tensor, name);
   }
-  const std::string fixed = fix_name(Call::allgather(std::string(name)), tensor);
+  const std::string fixed = fix_name(Call::allgather(name), tensor);
   const std::int64_t rows = tensor.dim() == 0 ? 0 : tensor.size(0);
   const Step forward = [&](const at::Tensor& t) { return dispatch::allgather(t, fixed); };
   const Step backward = [=](const at::Tensor& gradient) {
@@ -124,7 +124,7 @@ void broadcast_in_place(const at::Tensor& tensor, std::int64_t root, Name name) 
     dispatch::broadcast_(tensor, root, name);
   }
   if (!needs_gradient(tensor)) return;
-  detail::forbid_backward(tensor, tensor, Call::broadcast(root, std::string(name)).label());
+  detail::forbid_backward(tensor, tensor, Call::broadcast(root, name).label());
 }
 
 }  // namespace

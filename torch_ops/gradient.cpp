@@ -3,12 +3,11 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/zeros.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/variable.h>
 
 #include <unordered_map>
-
-#include "torch_ops/launch.h"
 
 namespace halay::detail {
 namespace {
@@ -34,8 +33,8 @@ struct PostHook final : torch::autograd::FunctionPostHook {
   Callback callback;
 };
 
-bool same_kind(const at::Tensor& a, const at::Tensor& b) {
-  return a.sizes() == b.sizes() && a.dtype() == b.dtype() && a.device() == b.device();
+bool is_only_user_of_storage(const at::Tensor& tensor) {
+  return owns_storage(tensor) && tensor.storage().use_count() == 1;
 }
 
 }  // namespace
@@ -61,7 +60,8 @@ struct Gradient::Hooks {
   std::uintptr_t post = 0;
 };
 
-std::shared_ptr<Gradient> Gradient::of(const at::Tensor& parameter, std::string name) {
+std::shared_ptr<Gradient> Gradient::of(const at::Tensor& parameter, std::string name,
+                                       std::shared_ptr<Overlap> overlap) {
   struct Registry {
     std::mutex mutex;
     std::unordered_map<const void*, std::weak_ptr<Gradient>> gradients;
@@ -70,7 +70,7 @@ std::shared_ptr<Gradient> Gradient::of(const at::Tensor& parameter, std::string 
   const void* key = parameter.unsafeGetTensorImpl();
   const std::scoped_lock lock(registry->mutex);
   if (auto known = registry->gradients[key].lock()) return known;
-  std::shared_ptr<Gradient> gradient(new Gradient(parameter, std::move(name)),
+  std::shared_ptr<Gradient> gradient(new Gradient(parameter, std::move(name), std::move(overlap)),
                                      [key](Gradient* dead) {
                                        {
                                          const std::scoped_lock erasing(registry->mutex);
@@ -83,10 +83,14 @@ std::shared_ptr<Gradient> Gradient::of(const at::Tensor& parameter, std::string 
   return gradient;
 }
 
-Gradient::Gradient(at::Tensor parameter, std::string name)
-    : parameter_(std::move(parameter)), name_(std::move(name)) {}
+Gradient::Gradient(at::Tensor parameter, std::string name, std::shared_ptr<Overlap> overlap)
+    : parameter_(std::move(parameter)),
+      overlap_(std::move(overlap)),
+      call_(Call::allreduce({.name = std::move(name)})) {}
 
-Gradient::~Gradient() = default;
+Gradient::~Gradient() {
+  overlap_->release(reserved_);
+}
 
 void Gradient::watch() {
   if (!parameter_.requires_grad() || !parameter_.is_leaf()) return;
@@ -102,89 +106,153 @@ void Gradient::watch() {
 void Gradient::before_accumulation() {
   const std::scoped_lock lock(mutex_);
   // Without a gradient, the model's own zero_grad() has run, and this pass starts afresh.
-  const at::Tensor& gradient = parameter_.grad();
-  if (snapshot_.values().defined() && gradient.defined() && !snapshot_.matches(gradient)) {
+  if (snapshot_ && parameter_.grad().defined() && !snapshot_.matches(parameter_.grad())) {
     edited_ = true;
   }
   snapshot_ = {};
-  stale_ = handle_.has_value();
+  stale_ = work_.has_value();
 }
 
 void Gradient::after_accumulation() {
   const std::scoped_lock lock(mutex_);
-  if (!parameter_.grad().defined()) return;
-  snapshot_ = Snapshot(parameter_.grad());
-  if (++passes_ >= expected_passes_ && is_initialized()) send_locked();
+  const at::Tensor& gradient = parameter_.grad();
+  if (!gradient.defined()) return;
+  if (gradient.layout() != at::kStrided) describe(gradient, call_);  // Which refuses it.
+  snapshot_ = Snapshot(gradient);
+  const bool last_pass = ++passes_ >= expected_passes_;
+  if (overlap_->on_gradient() && last_pass && !work_ && is_initialized() &&
+      reserve(gradient.nbytes())) {
+    send_early(gradient);
+  }
+}
+
+// The first gradients of backward get second buffers first, and they have the most time to travel.
+bool Gradient::reserve(std::size_t bytes) {
+  if (bytes > reserved_ && overlap_->reserve(bytes - reserved_)) reserved_ = bytes;
+  return bytes <= reserved_;
 }
 
 void Gradient::forget() {
   const std::scoped_lock lock(mutex_);
   snapshot_ = {};
-  stale_ = handle_.has_value();
+  stale_ = work_.has_value();
   edited_ = false;
 }
 
 std::uint64_t Gradient::facts() {
   const std::scoped_lock lock(mutex_);
   const at::Tensor& gradient = parameter_.grad();
-  if (snapshot_.values().defined() && !snapshot_.matches(gradient)) edited_ = true;
+  if (snapshot_ && !snapshot_.matches(gradient)) edited_ = true;
   const bool replaced = gradient.defined() && (!adopted_ || adopted_->_unsafe_get_target() !=
                                                                 gradient.unsafeGetTensorImpl());
   return (gradient.defined() ? kPresent : 0) | (passes_ > 0 || replaced ? kFresh : 0) |
-         (handle_ ? kSent : 0) | (stale_ ? kStale : 0) | (edited_ ? kEdited : 0);
+         (work_ ? kSent : 0) | (stale_ ? kStale : 0) | (edited_ ? kEdited : 0);
 }
 
-void Gradient::send() {
+void Gradient::send_early(const at::Tensor& gradient) {
+  describe(gradient, call_);
+  call_.speculative = true;
+  if (!is_plain(gradient)) {
+    const at::Tensor copy = plain_copy(gradient);
+    average_ = copy.storage();
+    return submit_in_place(copy);
+  }
+  const c10::Storage& own = snapshot_.bytes();
+  average_ = std::exchange(spare_, {});
+  if (!average_ || average_.nbytes() != own.nbytes() || average_.device() != own.device()) {
+    average_ = at::empty_like(gradient).storage();
+  }
+  submit(gradient, {own, average_}, own.data(), average_.mutable_data());
+}
+
+void Gradient::send(bool final) {
   const std::scoped_lock lock(mutex_);
-  send_locked();
+  if (work_) return;
+  describe(like(), call_);
+  call_.speculative = false;
+  submit_in_place(values_to_overwrite(final));
 }
 
-void Gradient::send_locked() {
-  if (handle_) return;
-  at::Tensor input = snapshot_.values().defined() ? snapshot_.values() : parameter_.grad();
-  if (!input.defined()) input = at::zeros(parameter_.sizes(), parameter_.options());
-  at::Tensor output = std::exchange(spare_, {});
-  if (output.defined() && !same_kind(output, input)) output.reset();
-  handle_ = launch(Call::allreduce({.name = name_}), input, output, Mode::Speculative);
+Part Gradient::as_part() {
+  const std::scoped_lock lock(mutex_);
+  void* data = values_to_overwrite(/*final=*/true).mutable_data_ptr();
+  return {call_.name, like().sizes(), data, data};
+}
+
+// The gradient itself if that may be, and otherwise a tensor on `average_`.
+at::Tensor Gradient::values_to_overwrite(bool final) {
+  const at::Tensor& gradient = parameter_.grad();
+  // A gradient that was assigned by hand may share its memory with another.
+  if (final && gradient.defined() && is_plain(gradient) &&
+      (snapshot_ || (gradient.use_count() == 1 && is_only_user_of_storage(gradient)))) {
+    snapshot_ = {};  // Or else the write would copy.
+    average_ = {};
+    return gradient;
+  }
+  at::Tensor values = gradient.defined() ? plain_copy(gradient)
+                                         : at::zeros(parameter_.sizes(), parameter_.options());
+  average_ = values.storage();
+  return values;
+}
+
+void Gradient::submit_in_place(const at::Tensor& tensor) {
+  void* data = tensor.mutable_data_ptr();
+  submit(tensor, {tensor.storage()}, data, data);
+}
+
+void Gradient::submit(const at::Tensor& like, Buffers buffers, const void* input, void* output) {
+  // The call only borrows the owner, so that it keeps no memory once the op is over.
+  const auto give_back = c10::make_scope_exit([this] { call_.owner.reset(); });
+  call_.owner = std::make_shared<Buffers>(std::move(buffers));
+  call_.input = input;
+  call_.output = output;
+  call_.stream = current_stream(like.device());
+  work_ = runtime().submit(call_);
   stale_ = false;
 }
 
 void Gradient::wait() {
   std::unique_lock lock(mutex_);
-  const std::optional<Handle> handle = std::exchange(handle_, std::nullopt);
+  std::optional<Work> work = std::exchange(work_, std::nullopt);
   lock.unlock();
-  if (handle) average_ = synchronize(*handle);
+  if (work) work->wait(current_stream(parameter_.device()));
 }
 
 void Gradient::finish(bool adopt) {
   const std::scoped_lock lock(mutex_);
-  const at::Tensor average = std::exchange(average_, {});
-  at::Tensor before = std::exchange(snapshot_, {}).values();
+  c10::Storage average = std::exchange(average_, {});
+  Snapshot before = std::exchange(snapshot_, {});
   if (passes_ > 0) expected_passes_ = std::exchange(passes_, 0);
   stale_ = edited_ = false;
-  if (!adopt || !average.defined()) return;
-  take_over(average, std::move(before));
+  if (reserved_ > 0 && !overlap_->is_on()) {
+    overlap_->release(std::exchange(reserved_, 0));
+    spare_ = {};
+  }
+  if (!adopt) return;
+  if (average) take_over(std::move(average), std::move(before));
+  at::TensorImpl& gradient = *parameter_.grad().unsafeGetTensorImpl();
+  if (!gradient.is_inference()) gradient.bump_version();
   adopted_.emplace(parameter_.grad().getIntrusivePtr());
 }
 
-void Gradient::take_over(const at::Tensor& average, at::Tensor before) {
-  const at::AutoDispatchBelowADInplaceOrView no_autograd;
+void Gradient::take_over(c10::Storage average, Snapshot before) {
   at::Tensor& gradient = parameter_.mutable_grad();
-  if (!gradient.defined()) {
-    gradient = parameter_.is_contiguous() ? average : at::empty_like(parameter_).copy_(average);
+  // Where there is a gradient, it stays the same tensor, so references to it and its views stay
+  // right.
+  if (gradient.defined() && is_plain(gradient) && is_only_user_of_storage(gradient)) {
+    gradient.unsafeGetTensorImpl()->set_storage_keep_dtype(std::move(average));
+    // Fresh memory costs page faults on a CPU. A GPU's allocator keeps its blocks by itself.
+    if (gradient.is_cpu() && reserved_ > 0) spare_ = std::move(before).release();
     return;
   }
-  // Either way the gradient stays the same tensor, so references to it and its views stay right.
-  if (gradient.is_contiguous() && !gradient.is_conj() && !gradient.is_neg() &&
-      owns_storage(gradient) && gradient.storage().use_count() == 1) {
-    gradient.unsafeGetTensorImpl()->set_storage_keep_dtype(average.storage());
-    // Fresh memory costs page faults on a CPU. A GPU's allocator keeps its blocks by itself.
-    if (gradient.is_cpu()) spare_ = std::move(before);
+  before = {};  // Or else the write would copy.
+  const at::AutoDispatchBelowADInplaceOrView no_autograd;
+  const at::Tensor values = tensor_on(average, like().sizes(), like().scalar_type());
+  if (gradient.defined()) {
+    gradient.copy_(values);
   } else {
-    before.reset();
-    gradient.copy_(average);
+    gradient = parameter_.is_contiguous() ? values : at::empty_like(parameter_).copy_(values);
   }
-  gradient.unsafeGetTensorImpl()->bump_version();
 }
 
 }  // namespace halay::detail

@@ -1,10 +1,10 @@
 #pragma once
 
-#include <halay/torch/collectives.h>
-
 #include <mutex>
 #include <optional>
 
+#include "torch_ops/launch.h"
+#include "torch_ops/overlap.h"
 #include "torch_ops/snapshot.h"
 
 namespace halay::detail {
@@ -14,6 +14,7 @@ namespace halay::detail {
 /// A hook sends a snapshot early, on the guess that this pass is the step's last. Nothing depends
 /// on the guess: ranks compare their facts in synchronize(), and then fill in or repeat what is
 /// needed. So they may differ in which parameters they use, and in how often they run backward.
+/// An early average needs a second buffer, and one that waits for synchronize() is made in place.
 /// Hooks run on autograd's threads, and the other members on the optimizer's.
 class Gradient {
  public:
@@ -26,16 +27,17 @@ class Gradient {
     kEdited = 16,  ///< Something other than backward changed it.
   };
 
-  /// Optimizers that share a parameter share this too, under the first one's name.
-  static std::shared_ptr<Gradient> of(const at::Tensor& parameter, std::string name);
+  /// Optimizers that share a parameter share this too, under the first one's name and Overlap.
+  static std::shared_ptr<Gradient> of(const at::Tensor& parameter, std::string name,
+                                      std::shared_ptr<Overlap> overlap);
 
-  Gradient(at::Tensor parameter, std::string name);
+  Gradient(at::Tensor parameter, std::string name, std::shared_ptr<Overlap> overlap);
   Gradient(const Gradient&) = delete;
   Gradient& operator=(const Gradient&) = delete;
   ~Gradient();
 
   const at::Tensor& parameter() const { return parameter_; }
-  const std::string& name() const { return name_; }
+  const std::string& name() const { return call_.name; }
 
   /// Hooks into backward, unless that is done or the parameter is frozen.
   void watch();
@@ -45,8 +47,17 @@ class Gradient {
 
   std::uint64_t facts();
 
+  /// What send() would take its shape and dtype from.
+  const at::Tensor& like() const {
+    return parameter_.grad().defined() ? parameter_.grad() : parameter_;
+  }
+
   /// Starts an allreduce of the gradient as it is now, or of zeros, unless one is in flight.
-  void send();
+  /// If it is `final`, its result may overwrite the gradient.
+  void send(bool final);
+
+  /// Instead of a final send(): the buffer for the caller to average, in place, before finish().
+  Part as_part();
 
   /// Waits for the allreduce, if one is in flight, and throws its error.
   void wait();
@@ -59,24 +70,30 @@ class Gradient {
 
   void before_accumulation();
   void after_accumulation();
-  void send_locked();
-  void take_over(const at::Tensor& average, at::Tensor before);
+  bool reserve(std::size_t bytes);
+  void send_early(const at::Tensor& gradient);
+  at::Tensor values_to_overwrite(bool final);
+  void submit(const at::Tensor& like, Buffers buffers, const void* input, void* output);
+  void submit_in_place(const at::Tensor& tensor);
+  void take_over(c10::Storage average, Snapshot before);
 
   const at::Tensor parameter_;
-  const std::string name_;
+  const std::shared_ptr<Overlap> overlap_;
   std::unique_ptr<Hooks> hooks_;
 
   std::mutex mutex_;
+  Call call_;  // Kept, since making one allocates. Its name never changes.
   int passes_ = 0;
   int expected_passes_ = 1;  // As many as in the step before.
   Snapshot snapshot_;        // As the last pass left it.
-  std::optional<Handle> handle_;
+  std::optional<Work> work_;
   bool stale_ = false;
   bool edited_ = false;
   // The gradient as the last step left it. Weak, so that only its address stays taken.
   std::optional<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> adopted_;
-  at::Tensor average_;
-  at::Tensor spare_;  // Memory for the next result.
+  c10::Storage average_;  // Where the last allreduce writes, unless that is the gradient itself.
+  c10::Storage spare_;    // Memory for the next early result.
+  std::size_t reserved_ = 0;  // From the Overlap.
 };
 
 }  // namespace halay::detail

@@ -12,70 +12,65 @@
 #include <numeric>
 
 #include "runtime/common/text.h"
+#include "torch_ops/recycler.h"
 
 namespace halay {
-namespace {
 
-// What the runtime holds while it works. Storages, since a tensor can be pointed elsewhere.
-struct Buffers {
-  c10::Storage input;
-  c10::Storage output;
-};
-
-}  // namespace
+using detail::Buffers;
 
 struct Handle::State {
-  Work work;
+  // What few ops leave for synchronize() to do.
+  struct Epilogue {
+    std::shared_ptr<Buffers> gathered;         // Of an allgather,
+    std::vector<std::int64_t> gathered_shape;  // whose input had this shape.
+    at::Tensor staged;          // Holds the result, if that cannot be written directly.
+    at::Tensor differentiated;  // The input, if it needs a gradient that this op cannot give.
+    std::string label;
+    std::mutex mutex;
+    bool finished = false;
+  };
+
   at::Device device;
-  std::shared_ptr<Buffers> buffers;
-  at::Tensor result;  // For an allgather, an empty tensor until it has finished.
-  at::Tensor staged;  // Holds the result, if that cannot be written directly.
-  std::vector<std::int64_t> gathered_shape;  // Of an allgather's input; otherwise empty.
+  at::Tensor result{};         // For an allgather, an empty tensor until it has finished.
+  c10::Storage storage{};      // Only where the runtime holds this in the place of Buffers.
+  std::optional<Work> work{};  // Set before there is a Handle.
+  std::unique_ptr<Epilogue> epilogue{};
 
-  at::Tensor differentiated{};  // The input, if it needs a gradient that this op cannot give.
-  std::string label{};
-
-  std::mutex mutex{};
-  bool finished = false;
-
-  void finish();
+  void finish(Epilogue& rest);
 };
 
-void Handle::State::finish() {
-  const std::scoped_lock lock(mutex);
-  if (std::exchange(finished, true)) return;
-  if (!gathered_shape.empty()) {
-    std::vector<std::int64_t>& shape = gathered_shape;
-    shape.front() =
-        static_cast<std::int64_t>(std::reduce(work.tally().begin(), work.tally().end()));
-    result.unsafeGetTensorImpl()->set_storage_keep_dtype(buffers->output);
-    result.unsafeGetTensorImpl()->set_sizes_contiguous(shape);
-  } else if (staged.defined()) {
+void Handle::State::finish(Epilogue& rest) {
+  const std::scoped_lock lock(rest.mutex);
+  if (std::exchange(rest.finished, true)) return;
+  if (rest.gathered) {
+    rest.gathered_shape.front() =
+        static_cast<std::int64_t>(std::reduce(work->tally().begin(), work->tally().end()));
+    result.unsafeGetTensorImpl()->set_storage_keep_dtype(std::exchange(rest.gathered, {})->output);
+    result.unsafeGetTensorImpl()->set_sizes_contiguous(rest.gathered_shape);
+  } else if (rest.staged.defined()) {
     const at::AutoDispatchBelowADInplaceOrView no_autograd;
-    result.copy_(std::exchange(staged, {}));
+    result.copy_(std::exchange(rest.staged, {}));
   }
-  buffers.reset();
-  if (differentiated.defined()) {
+  if (rest.differentiated.defined()) {
     const at::AutoGradMode as_at_launch(true);
-    result = detail::forbid_backward(std::exchange(differentiated, {}), result, label);
+    result = detail::forbid_backward(std::exchange(rest.differentiated, {}), result, rest.label);
   }
 }
 
 bool poll(const Handle& handle) {
   if (!handle.state_) throw Error(ErrorCode::InvalidArgument, "poll: the handle is empty");
-  return handle.state_->work.poll();
+  return handle.state_->work->poll();
 }
 
 at::Tensor synchronize(const Handle& handle) {
   if (!handle.state_) throw Error(ErrorCode::InvalidArgument, "synchronize: the handle is empty");
   Handle::State& state = *handle.state_;
-  state.work.wait(detail::current_stream(state.device));
-  state.finish();
+  state.work->wait(detail::current_stream(state.device));
+  if (state.epilogue) state.finish(*state.epilogue);
   return state.result;
 }
 
 namespace detail {
-namespace {
 
 std::optional<DataType> data_type_of(at::ScalarType type) {
   switch (type) {
@@ -99,24 +94,14 @@ std::optional<DataType> data_type_of(at::ScalarType type) {
   }
 }
 
+namespace {
+
 [[noreturn]] void refuse(const Call& call, const std::string& reason) {
   throw Error(ErrorCode::InvalidArgument, call.label() + ": " + reason);
 }
 
-// Whether the tensor's memory holds its values in their logical order. Ranks may lay one tensor out
-// differently, so that is the only order in which it can travel.
-bool is_plain(const at::Tensor& tensor) {
-  return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg() &&
-         !tensor._is_zerotensor();
-}
-
 at::Tensor plain_like(const at::Tensor& tensor) {
   return at::empty(tensor.sizes(), tensor.options());
-}
-
-at::Tensor plain_copy(const at::Tensor& tensor) {
-  const at::AutoDispatchBelowADInplaceOrView no_autograd;
-  return plain_like(tensor).copy_(tensor);
 }
 
 // An allgather learns its size on the engine's thread, where no ATen op may run. So only the
@@ -135,64 +120,82 @@ std::function<void*(std::size_t)> allocator_for(at::Device device,
   };
 }
 
-std::shared_ptr<Handle::State> start(Call call, const at::Tensor& input, const at::Tensor& output,
-                                     Mode mode) {
-  Runtime& runtime = halay::runtime();
-  describe(input, call);
-  const bool in_place = output.is_same(input);
+using Epilogue = Handle::State::Epilogue;
+
+// Gives the call its buffers, and the state its result.
+void attach(const at::Tensor& input, bool in_place, Call& call,
+            const std::shared_ptr<Handle::State>& state) {
+  const bool plain = is_plain(input);
+  // The usual op of a long list, for which a second allocation would be a tenth of the time. Not on
+  // a GPU, where the runtime would keep a dropped handle's name in use until the device is done.
+  if (plain && in_place && input.is_cpu()) {
+    state->result = input;
+    state->storage = input.storage();
+    call.input = call.output = input.mutable_data_ptr();
+    call.owner = state;
+    return;
+  }
   if (in_place && at::has_internal_overlap(input) == at::MemOverlap::Yes) {
     refuse(call,
            "several elements of the tensor share one place in memory, as after expand(), so "
            "it cannot be written in place. Use the form without \"_\", or clone() it.");
   }
 
-  const bool gathers = call.signature.collective == Collective::Allgather;
-  const at::Tensor source = is_plain(input) ? input : plain_copy(input);
-  const auto buffers = std::make_shared<Buffers>(Buffers{source.storage(), {}});
-  Request request{.name = std::move(call.name),
-                  .signature = std::move(call.signature),
-                  .speculative = mode == Mode::Speculative,
-                  .device_index = input.device().index(),
-                  .stream = current_stream(input.device()),
-                  .owner = buffers};
-  at::Tensor result = output, staged;
-  if (gathers) {
-    result = at::empty({0}, input.options());
-    request.allocate = allocator_for(input.device(), buffers);
+  const at::Tensor source = plain ? input : plain_copy(input);
+  auto buffers = std::make_shared<Buffers>(source.storage());
+  if (call.signature.collective == Collective::Allgather) {
+    state->result = at::empty({0}, input.options());
+    call.allocate = allocator_for(input.device(), buffers);
+    state->epilogue = std::make_unique<Epilogue>(buffers, input.sizes().vec());
+  } else if (plain && !in_place) {
+    state->result = plain_like(input);
+    buffers->output = state->result.storage();
+    call.output = state->result.mutable_data_ptr();
   } else {
-    if (!result.defined()) result = source.is_same(input) ? plain_like(input) : source;
-    if (!is_plain(result)) staged = in_place ? source : plain_like(result);
-    const at::Tensor& written = staged.defined() ? staged : result;
-    buffers->output = written.storage();
-    request.output = written.mutable_data_ptr();
+    state->result = in_place ? input : source;
+    call.output = source.mutable_data_ptr();
+    if (in_place && !plain) (state->epilogue = std::make_unique<Epilogue>())->staged = source;
   }
-  request.input = source.const_data_ptr();  // Last, since a write can move a lazily cloned tensor.
+  call.input = source.const_data_ptr();  // Last, since a write can move a lazily cloned tensor.
+  call.owner = std::move(buffers);
+}
 
+std::shared_ptr<Handle::State> start(Call& call, const at::Tensor& input, bool in_place,
+                                     bool blocking) {
+  Runtime& runtime = halay::runtime();
+  describe(input, call);
+  auto state = std::allocate_shared<Handle::State>(Recycler<Handle::State>(), input.device());
+  call.stream = current_stream(state->device);
+  attach(input, in_place, call, state);
   if (in_place && !input.is_inference()) input.unsafeGetTensorImpl()->bump_version();
-  Work work =
-      mode == Mode::Blocking ? runtime.run(std::move(request)) : runtime.submit(std::move(request));
-  return std::make_shared<Handle::State>(
-      std::move(work), input.device(), buffers, std::move(result), std::move(staged),
-      gathers ? input.sizes().vec() : std::vector<std::int64_t>());
+  state->work.emplace(blocking ? runtime.run(call) : runtime.submit(call));
+  call.owner.reset();
+  return state;
 }
 
 }  // namespace
 
+Call::Call(Collective collective, std::string_view op_name) {
+  name = op_name;
+  signature.collective = collective;
+}
+
 Call Call::allreduce(const AllreduceOptions& options) {
-  return {options.name,
-          {.collective = Collective::Allreduce,
-           .op = options.op,
-           .prescale = options.prescale,
-           .postscale = options.postscale}};
+  Call call(Collective::Allreduce, options.name);
+  call.signature.op = options.op;
+  call.signature.prescale = options.prescale;
+  call.signature.postscale = options.postscale;
+  return call;
 }
 
-Call Call::broadcast(std::int64_t root, std::string name) {
-  const auto narrow = static_cast<int>(std::clamp<std::int64_t>(root, INT_MIN, INT_MAX));
-  return {std::move(name), {.collective = Collective::Broadcast, .root = narrow}};
+Call Call::broadcast(std::int64_t root, std::string_view name) {
+  Call call(Collective::Broadcast, name);
+  call.signature.root = static_cast<int>(std::clamp<std::int64_t>(root, INT_MIN, INT_MAX));
+  return call;
 }
 
-Call Call::allgather(std::string name) {
-  return {std::move(name), {.collective = Collective::Allgather}};
+Call Call::allgather(std::string_view name) {
+  return {Collective::Allgather, name};
 }
 
 std::string Call::label() const {
@@ -210,26 +213,36 @@ void describe(const at::Tensor& tensor, Call& call) {
   const std::optional<DataType> dtype = data_type_of(tensor.scalar_type());
   if (!dtype) refuse(call, concat("tensors of type ", tensor.scalar_type(), " cannot be sent"));
   call.signature.dtype = *dtype;
-  call.signature.shape = tensor.sizes().vec();
+  call.signature.shape.assign(tensor.sizes().begin(), tensor.sizes().end());
   call.signature.device = tensor.is_cuda() ? DeviceKind::Cuda : DeviceKind::Cpu;
+  call.device_index = tensor.device().index();
+}
+
+bool is_plain(const at::Tensor& tensor) {
+  return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg() &&
+         !tensor._is_zerotensor();
+}
+
+at::Tensor plain_copy(const at::Tensor& tensor) {
+  const at::AutoDispatchBelowADInplaceOrView no_autograd;
+  return plain_like(tensor).copy_(tensor);
 }
 
 bool needs_gradient(const at::Tensor& tensor) {
   return tensor.defined() && tensor.requires_grad() && at::GradMode::is_enabled();
 }
 
-Handle launch(Call call, const at::Tensor& input, const at::Tensor& output, Mode mode) {
-  return Handle(start(std::move(call), input, output, mode));
+at::Tensor run_blocking(Call call, const at::Tensor& input, bool in_place) {
+  return synchronize(Handle(start(call, input, in_place, /*blocking=*/true)));
 }
 
 Handle launch_async(Call call, const at::Tensor& input, bool in_place) {
-  const bool differentiated = needs_gradient(input);
-  std::string label = differentiated ? call.label() : std::string();
-  auto state = start(std::move(call), input, in_place ? input : at::Tensor(), Mode::Async);
-  if (differentiated) {
-    state->differentiated = input;
-    state->label = std::move(label);
-  }
+  if (!needs_gradient(input)) return Handle(start(call, input, in_place, /*blocking=*/false));
+  std::string label = call.label();
+  auto state = start(call, input, in_place, /*blocking=*/false);
+  if (!state->epilogue) state->epilogue = std::make_unique<Epilogue>();
+  state->epilogue->differentiated = input;
+  state->epilogue->label = std::move(label);
   return Handle(std::move(state));
 }
 

@@ -6,30 +6,38 @@
 
 namespace halay::detail {
 
-/// An op, before it has met its tensor.
-struct Call {
-  std::string name;
-  Signature signature;
-
+/// A request, before it has met its tensor.
+struct Call : Request {
+  Call(Collective collective, std::string_view op_name);
   static Call allreduce(const AllreduceOptions& options);
-  static Call broadcast(std::int64_t root, std::string name);
-  static Call allgather(std::string name);
+  static Call broadcast(std::int64_t root, std::string_view name);
+  static Call allgather(std::string_view name);
 
   /// How messages refer to it.
   std::string label() const;
 };
 
-/// Fills in the tensor's part of the signature. Throws InvalidArgument if it cannot be sent.
+/// Nothing for a type that cannot be sent.
+std::optional<DataType> data_type_of(at::ScalarType type);
+
+/// Fills in the tensor's shape, dtype and device. Throws InvalidArgument if it cannot be sent.
 void describe(const at::Tensor& tensor, Call& call);
 
-/// See Request::speculative.
-enum class Mode { Blocking, Async, Speculative };
+/// Whether the tensor's memory holds its values in their logical order. Ranks may lay one tensor
+/// out differently, so that is the only order in which it can travel.
+bool is_plain(const at::Tensor& tensor);
+at::Tensor plain_copy(const at::Tensor& tensor);
 
-/// Starts `call` on `input`, without recording anything for autograd. The result goes to `output`,
-/// which may be `input`, or to a new tensor if that is undefined.
-Handle launch(Call call, const at::Tensor& input, const at::Tensor& output, Mode mode);
+/// What the runtime holds while it works. Storages, since a tensor can be pointed elsewhere.
+struct Buffers {
+  c10::Storage input;
+  c10::Storage output{};
+};
 
-/// The same, with a result that throws on backward if `input` needs a gradient.
+/// Runs `call` on `input`, without recording anything for autograd.
+at::Tensor run_blocking(Call call, const at::Tensor& input, bool in_place);
+
+/// Starts it, with a result that throws on backward if `input` needs a gradient.
 Handle launch_async(Call call, const at::Tensor& input, bool in_place);
 
 /// Has `result` depend on `input` through a node that throws on backward. For an in-place op they

@@ -51,9 +51,9 @@ enum class Form { New, InPlace, Async, AsyncInPlace };
 template <Form F>
 auto run(Call call, const at::Tensor& tensor) {
   if constexpr (F == Form::New) {
-    return synchronize(detail::launch(std::move(call), tensor, {}, detail::Mode::Blocking));
+    return detail::run_blocking(std::move(call), tensor, /*in_place=*/false);
   } else if constexpr (F == Form::InPlace) {
-    synchronize(detail::launch(std::move(call), tensor, tensor, detail::Mode::Blocking));
+    detail::run_blocking(std::move(call), tensor, /*in_place=*/true);
   } else {
     return handles().add(detail::launch_async(std::move(call), tensor, F == Form::AsyncInPlace));
   }
@@ -67,12 +67,12 @@ auto allreduce_kernel(const at::Tensor& tensor, Name name, std::int64_t op, doub
 
 template <Form F>
 auto broadcast_kernel(const at::Tensor& tensor, std::int64_t root, Name name) {
-  return run<F>(Call::broadcast(root, std::string(name)), tensor);
+  return run<F>(Call::broadcast(root, name), tensor);
 }
 
 template <Form F>
 auto allgather_kernel(const at::Tensor& tensor, Name name) {
-  return run<F>(Call::allgather(std::string(name)), tensor);
+  return run<F>(Call::allgather(name), tensor);
 }
 
 at::Tensor meta_result(const at::Tensor& tensor) {
@@ -84,7 +84,7 @@ auto find_op(const char* name) {
   return c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Function>();
 }
 
-// A conjugated or negated view is resolved with the other layouts, in launch().
+// A conjugated or negated view is resolved with the other layouts, in launch.cpp.
 void skip_dispatch_key(torch::Library& m) {
   for (const char* op :
        {"allreduce", "allreduce_", "allreduce_async", "allreduce_async_", "broadcast", "broadcast_",

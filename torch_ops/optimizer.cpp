@@ -2,17 +2,19 @@
 #include <torch/optim/optimizer.h>
 #include <torch/ordered_dict.h>
 
+#include <bit>
 #include <unordered_map>
 #include <unordered_set>
 
 #include "runtime/common/text.h"
 #include "torch_ops/first_error.h"
-#include "torch_ops/gradient.h"
+#include "torch_ops/gradient_groups.h"
 
 namespace halay {
 namespace {
 
 using detail::Gradient;
+using detail::GradientGroups;
 
 // Ends the names of one optimizer's ops. Optimizers of one name are numbered, since an op that an
 // earlier one sent may still be waiting.
@@ -27,13 +29,52 @@ std::string suffix_for(const OptimizerOptions& options) {
          (number == 1 ? "" : concat('#', number));
 }
 
+// What any rank has sent, all must send, even if nobody wants the result any more.
+bool is_sent_once(std::uint64_t facts) {
+  constexpr std::uint64_t kDue = Gradient::kPresent | Gradient::kFresh;
+  return (facts & Gradient::kSent) != 0 || (facts & kDue) == kDue;
+}
+
+bool is_sent_again(std::uint64_t facts) {
+  constexpr std::uint64_t kDue = Gradient::kPresent | Gradient::kStale;
+  return (facts & kDue) == kDue;
+}
+
+std::optional<double> cores_for_averaging(const torch::optim::Optimizer& optimizer) {
+  for (const torch::optim::OptimizerParamGroup& group : optimizer.param_groups()) {
+    if (!std::ranges::all_of(group.params(), &at::Tensor::is_cpu)) return std::nullopt;
+  }
+  if (local_size() != size()) return std::nullopt;
+  return runtime().cores();
+}
+
+std::uint64_t hash_layout(std::uint64_t hash, const at::Tensor& tensor) {
+  const auto add = [&hash](auto value) {
+    hash = (std::rotl(hash, 5) ^ static_cast<std::uint64_t>(value)) * 0x9e3779b97f4a7c15;
+  };
+  add(tensor.scalar_type());
+  add(GradientGroups::can_take(tensor));
+  add(tensor.dim());
+  for (const std::int64_t extent : tensor.sizes()) add(extent);
+  return hash;
+}
+
+// Each rank votes a hash and its complement. If ranks differ in a bit, the OR has it in both.
+bool all_agree(std::span<const std::uint64_t> hash_votes) {
+  return (hash_votes[0] & hash_votes[1]) == 0;
+}
+
 }  // namespace
 
 class DistributedOptimizer::Impl {
  public:
   Impl(torch::optim::Optimizer& optimizer, const NamedTensors& named,
        const OptimizerOptions& options)
-      : optimizer_(optimizer), suffix_(suffix_for(options)), alone_(size() == 1) {
+      : optimizer_(optimizer),
+        suffix_(suffix_for(options)),
+        overlap_(std::make_shared<detail::Overlap>(options.overlap_bytes,
+                                                   cores_for_averaging(optimizer))),
+        alone_(size() == 1) {
     for (const auto& item : named) {
       names_.emplace(item.value().unsafeGetTensorImpl(), std::pair(item.value(), item.key()));
     }
@@ -50,28 +91,33 @@ class DistributedOptimizer::Impl {
   void synchronize(bool again) {
     if (alone_) return;
     if (again) averaged_ = false;
+    overlap_->on_synchronize();
     track_parameters();
     const Work vote = compare_facts();
     const std::span<const std::uint64_t> facts = vote.tally().first(gradients_.size());
-    const auto all = [](std::uint64_t known, std::uint64_t wanted) {
-      return (known & wanted) == wanted;
-    };
     const auto edited =
-        std::ranges::find_if(facts, [&](auto f) { return all(f, Gradient::kEdited); });
+        std::ranges::find_if(facts, [](auto f) { return (f & Gradient::kEdited) != 0; });
+    const bool usable = edited == facts.end();
 
-    // What any rank has sent, all must send, even if nobody wants the result any more.
     detail::FirstError error;
-    reduce_where(facts, error, [&](std::uint64_t f) {
-      return all(f, Gradient::kSent) || all(f, Gradient::kPresent | Gradient::kFresh);
+    // Where shapes differ, each gradient goes under its own name, so that the error has it.
+    const bool grouped = usable && all_agree(vote.tally().last(2));
+    reduce(facts, error, [&](std::uint64_t f) {
+      if (!is_sent_once(f)) return Way::None;
+      if (!usable || is_sent_again(f)) return Way::Unwanted;
+      return grouped && (f & Gradient::kSent) == 0 ? Way::InGroup : Way::Alone;
     });
-    reduce_where(facts, error,
-                 [&](std::uint64_t f) { return all(f, Gradient::kPresent | Gradient::kStale); });
-    averaged_ = !error && edited == facts.end();
+    reduce(facts, error, [&](std::uint64_t f) {
+      if (!usable || !is_sent_again(f)) return Way::None;
+      return grouped ? Way::InGroup : Way::Alone;
+    });
+    averaged_ = usable && !error;
     for (std::size_t i = 0; i < gradients_.size(); ++i) {
-      gradients_[i]->finish(averaged_ && all(facts[i], Gradient::kPresent));
+      gradients_[i]->finish(averaged_ && (facts[i] & Gradient::kPresent) != 0 &&
+                            is_sent_once(facts[i]));
     }
     error.rethrow();
-    if (edited == facts.end()) return;
+    if (usable) return;
     throw Error(ErrorCode::InvalidUsage,
                 concat("the gradient ", quote(gradients_[edited - facts.begin()]->name()),
                        " was edited between backward() and synchronize(), while it was being "
@@ -94,6 +140,8 @@ class DistributedOptimizer::Impl {
   }
 
  private:
+  enum class Way { None, Unwanted, Alone, InGroup };
+
   // Each time, since parameters may have been added, unfrozen or moved.
   void track_parameters() {
     std::size_t position = 0;
@@ -102,8 +150,8 @@ class DistributedOptimizer::Impl {
         if (position == listed_.size()) listed_.emplace_back();
         std::shared_ptr<Gradient>& gradient = listed_[position];
         if (!gradient || !gradient->parameter().is_same(parameter)) {
-          gradient =
-              Gradient::of(parameter, concat("grad.", name_of(parameter, position), suffix_));
+          gradient = Gradient::of(parameter, concat("grad.", name_of(parameter, position), suffix_),
+                                  overlap_);
           gradients_.clear();
         }
         gradient->watch();
@@ -131,15 +179,16 @@ class DistributedOptimizer::Impl {
   Work compare_facts() const {
     Request request{.name = "optimizer.step" + suffix_,
                     .signature = {.collective = Collective::Barrier}};
-    request.votes.reserve(gradients_.size());
+    request.votes.reserve(gradients_.size() + 4);
+    std::uint64_t layouts = 0;
     for (const auto& gradient : gradients_) {
       request.votes.push_back(gradient->facts() | (averaged_ ? 0 : Gradient::kFresh));
+      layouts = hash_layout(layouts, gradient->like());
     }
-    // If ranks differ in a bit of the hash, the OR has it in both words.
-    request.votes.insert(request.votes.end(), {order_, ~order_});
+    request.votes.insert(request.votes.end(), {order_, ~order_, layouts, ~layouts});
     try {
-      Work vote = runtime().run(std::move(request));
-      if (const auto hashes = vote.tally().last(2); (hashes[0] & hashes[1]) == 0) return vote;
+      Work vote = runtime().run(request);
+      if (all_agree(vote.tally().last(4))) return vote;
     } catch (const Error& error) {
       if (error.code() != ErrorCode::Mismatch) throw;
     }
@@ -150,20 +199,29 @@ class DistributedOptimizer::Impl {
                rank(), " has ", gradients_.size()));
   }
 
-  template <typename Wanted>
-  void reduce_where(std::span<const std::uint64_t> facts, detail::FirstError& error,
-                    Wanted wanted) {
+  template <typename Choose>
+  void reduce(std::span<const std::uint64_t> facts, detail::FirstError& error, Choose choose) {
+    GradientGroups groups(suffix_, error);
+    std::vector<Gradient*> alone;
     // Backward's order, so that the first waits are for the first to finish.
     for (std::size_t i = facts.size(); i-- > 0;) {
-      if (wanted(facts[i])) error.attempt([&] { gradients_[i]->send(); });
+      const Way way = choose(facts[i]);
+      if (way == Way::None) continue;
+      Gradient& gradient = *gradients_[i];
+      if (way == Way::InGroup && GradientGroups::can_take(gradient.like())) {
+        groups.add(gradient);
+      } else {
+        error.attempt([&] { gradient.send(/*final=*/way != Way::Unwanted); });
+        alone.push_back(&gradient);
+      }
     }
-    for (std::size_t i = facts.size(); i-- > 0;) {
-      if (wanted(facts[i])) error.attempt([&] { gradients_[i]->wait(); });
-    }
+    groups.finish();
+    for (Gradient* gradient : alone) error.attempt([&] { gradient->wait(); });
   }
 
   torch::optim::Optimizer& optimizer_;
   std::string suffix_;
+  std::shared_ptr<detail::Overlap> overlap_;
   bool alone_;
   // Each holds its tensor, so that no other can get the same address.
   std::unordered_map<const void*, std::pair<at::Tensor, std::string>> names_;

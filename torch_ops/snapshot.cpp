@@ -1,13 +1,16 @@
 #include "torch_ops/snapshot.h"
 
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/empty.h>
 #include <c10/core/impl/COW.h>
+
+#include "torch_ops/launch.h"
 
 namespace halay::detail {
 namespace {
 
-at::Tensor bytes_of(const at::Tensor& tensor) {
-  return tensor.resolve_conj().resolve_neg().contiguous().view({-1}).view(at::kByte);
+at::Tensor bytes_in(const c10::Storage& storage) {
+  return tensor_on(storage, {static_cast<std::int64_t>(storage.nbytes())}, at::kByte);
 }
 
 }  // namespace
@@ -20,28 +23,31 @@ bool owns_storage(const at::Tensor& tensor) {
           c10::impl::cow::is_cow_data_ptr(storage.data_ptr()));
 }
 
-Snapshot::Snapshot(const at::Tensor& tensor) {
-  const at::AutoDispatchBelowADInplaceOrView no_autograd;
+at::Tensor tensor_on(const c10::Storage& storage, at::IntArrayRef sizes, at::ScalarType dtype) {
+  at::Tensor tensor = at::empty({0}, at::device(storage.device()).dtype(dtype));
+  tensor.unsafeGetTensorImpl()->set_storage_keep_dtype(storage);
+  tensor.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
+  return tensor;
+}
+
+Snapshot::Snapshot(const at::Tensor& tensor) : origin_(tensor.unsafeGetTensorImpl()) {
   // Sharing a larger storage would make a write to any of its other views copy all of it.
   if (!owns_storage(tensor)) {
-    values_ = tensor.clone();
+    bytes_ = plain_copy(tensor).storage();
     return;
   }
-  values_ = tensor._lazy_clone();
-  origin_ = tensor.unsafeGetTensorImpl();
+  bytes_ = c10::impl::cow::lazy_clone_storage(*tensor.storage().unsafeGetStorageImpl());
   version_ = tensor._version();
 }
 
 bool Snapshot::matches(const at::Tensor& tensor) const {
-  if (!tensor.defined() || tensor.layout() != at::kStrided) return false;
-  if (tensor.unsafeGetTensorImpl() == origin_) {
-    if (tensor._version() != version_) return false;
-    if (tensor.const_data_ptr() == values_.const_data_ptr()) return true;
-  }
+  if (tensor.unsafeGetTensorImpl() != origin_ || tensor.layout() != at::kStrided) return false;
+  if (version_ && tensor._version() != *version_) return false;
+  if (version_ && tensor.storage().data() == bytes_.data()) return true;
   // Merely asking for a writable pointer moves a tensor too, so the values decide.
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
-  return tensor.sizes() == values_.sizes() && tensor.device() == values_.device() &&
-         bytes_of(tensor).equal(bytes_of(values_));
+  return tensor.device() == bytes_.device() &&
+         bytes_in((version_ ? tensor : plain_copy(tensor)).storage()).equal(bytes_in(bytes_));
 }
 
 }  // namespace halay::detail

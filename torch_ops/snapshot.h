@@ -4,7 +4,7 @@
 
 namespace halay::detail {
 
-/// A tensor's values at one moment, which stay as they are whatever happens to the tensor.
+/// A tensor's bytes at one moment, which stay as they are whatever happens to the tensor.
 ///
 /// Version counters cannot tell whether a gradient was edited: LibTorch's own clipping writes
 /// through `data()`, which has a counter of its own. So the snapshot shares the tensor's memory,
@@ -14,19 +14,25 @@ class Snapshot {
   Snapshot() = default;
   explicit Snapshot(const at::Tensor& tensor);
 
-  /// Undefined in a default snapshot.
-  const at::Tensor& values() const { return values_; }
+  explicit operator bool() const { return origin_ != nullptr; }
+
+  /// The values, in their logical order if the tensor is plain.
+  const c10::Storage& bytes() const { return bytes_; }
+  c10::Storage release() && { return std::move(bytes_); }
 
   /// Whether `tensor` still is what the snapshot was taken of.
   bool matches(const at::Tensor& tensor) const;
 
  private:
-  at::Tensor values_;
-  const c10::TensorImpl* origin_ = nullptr;  // Only if the memory is shared. Never dereferenced.
-  std::int64_t version_ = 0;
+  c10::Storage bytes_;
+  const c10::TensorImpl* origin_ = nullptr;  // Never dereferenced.
+  std::optional<std::int64_t> version_;      // Only if the memory is shared.
 };
 
 /// Whether `tensor` is all of its storage, and that storage came from an allocator.
 bool owns_storage(const at::Tensor& tensor);
+
+/// A contiguous tensor on the start of `storage`.
+at::Tensor tensor_on(const c10::Storage& storage, at::IntArrayRef sizes, at::ScalarType dtype);
 
 }  // namespace halay::detail

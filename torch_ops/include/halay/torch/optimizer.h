@@ -4,6 +4,7 @@
 #include <halay/runtime.h>
 
 #include <functional>
+#include <optional>
 
 namespace torch {
 template <typename Key, typename Value>
@@ -29,6 +30,10 @@ struct OptimizerOptions {
   /// Tells this optimizer's ops from those of others. Without it, ranks must construct their
   /// optimizers in the same order.
   std::string name{};
+  /// The most bytes of gradients that leave during backward, each of which needs a second buffer.
+  /// The others are averaged in place, in synchronize(). By default all leave early between hosts
+  /// and on GPUs. On the CPUs of one host 48 MiB do, and none while backward keeps every core busy.
+  std::optional<std::size_t> overlap_bytes{};
 };
 
 /// Makes an optimizer step with the average of all ranks' gradients. Each gradient starts on its

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <new>
+#include <utility>
+
+namespace halay::detail {
+
+/// An allocator of single objects that keeps freed ones for the next. A list of tensors makes its
+/// handles by the thousand and frees them together, which is malloc's slowest pattern.
+///
+/// A thread that finds the stock in use goes to malloc, so nobody waits, not even a fork's child.
+template <typename T>
+class Recycler {
+ public:
+  using value_type = T;
+
+  Recycler() = default;
+  template <typename Other>
+  explicit Recycler(const Recycler<Other>& /*other*/) {}
+  bool operator==(const Recycler&) const = default;
+
+  T* allocate(std::size_t count) {
+    Block* block = nullptr;
+    if (count == 1 && !stock_.in_use.exchange(true, std::memory_order_acquire)) {
+      block = stock_.first;
+      if (block != nullptr) stock_.first = block->next, --stock_.count;
+      stock_.in_use.store(false, std::memory_order_release);
+    }
+    return static_cast<T*>(block != nullptr ? block : ::operator new(count * sizeof(T)));
+  }
+
+  void deallocate(T* memory, std::size_t count) {
+    static_assert(sizeof(T) >= sizeof(Block) && alignof(T) <= alignof(std::max_align_t));
+    if (count == 1 && !stock_.in_use.exchange(true, std::memory_order_acquire)) {
+      if (stock_.count < kMost) {
+        stock_.first = new (std::exchange(memory, nullptr)) Block{stock_.first};
+        ++stock_.count;
+      }
+      stock_.in_use.store(false, std::memory_order_release);
+    }
+    if (memory != nullptr) ::operator delete(memory);
+  }
+
+ private:
+  static constexpr std::size_t kMost = 16384;
+
+  struct Block {
+    Block* next;
+  };
+
+  // Never destroyed, since a handle may be static.
+  struct Stock {
+    std::atomic<bool> in_use;
+    Block* first;
+    std::size_t count;
+  };
+  static inline Stock stock_{};
+};
+
+}  // namespace halay::detail
