@@ -1,6 +1,10 @@
 // halay-bench's command line.
 
+#include <malloc.h>
+
 #include <CLI/CLI.hpp>
+#include <climits>
+#include <cmath>
 
 #include "benchmarks/cases.h"
 #include "benchmarks/reports.h"
@@ -31,6 +35,11 @@ CLI::Option* add_choice(CLI::App& app, const std::string& option, const std::vec
 }  // namespace
 
 int main(int argc, char** argv) {
+  // Whether glibc hands freed gradients back to the system depends on what else lies on the heap.
+  // The page faults that follow can add a third to either of two steps that are compared.
+  mallopt(M_TRIM_THRESHOLD, INT_MAX);
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+
   using enum halay::Collective;
   using enum halay::DataType;
   bench::SweepOptions sweep{.collectives = {Allreduce, Broadcast, Allgather},
@@ -54,7 +63,10 @@ int main(int argc, char** argv) {
           ->check(CLI::Range(std::size_t{1}, std::size_t{16} << 30).description(""))
           ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description("")),
       app.add_option("--seconds", sweep.seconds, "About how long each line takes. Default: 0.3")
-          ->check(CLI::Range(0.0, 3600.0))};
+          ->check(CLI::Range(0.0, 3600.0))
+          ->check([](const std::string& text) {
+            return std::isnan(std::strtod(text.c_str(), nullptr)) ? "is not a number" : "";
+          })};
   const std::array reports{
       app.add_flag("--suite", suite, "Instead of the sweep: the workloads of the peer comparison"),
       app.add_flag("--costs", costs, "Instead of the sweep: overheads, idle load and memory"),

@@ -117,7 +117,7 @@ Case make_case(Collective collective, DataType dtype, std::size_t bytes) {
                copied] { std::memcpy(copied.data_ptr(), t->expected.data_ptr(), copied.nbytes()); },
       .check =
           [t, collective, dtype] {
-            if (t->result.nbytes() == t->expected.nbytes() &&
+            if (t->result.defined() && t->result.nbytes() == t->expected.nbytes() &&
                 std::memcmp(t->result.data_ptr(), t->expected.data_ptr(), t->result.nbytes()) ==
                     0) {
               return;

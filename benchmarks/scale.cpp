@@ -29,11 +29,12 @@ class Job {
       step_.push_back(
           {"grad.layers." + std::to_string(i) + ".weight", {.shape = {256, 256}}, {}, true, {}});
     }
-    // DistributedOptimizer's vote: a word for each gradient, and a hash with its complement.
+    // DistributedOptimizer's vote: a word for each gradient, and two hashes with complements.
+    constexpr std::uint64_t kHash = 0x9e3779b97f4a7c15;
     std::vector<std::uint64_t> votes(tensors, 7);
-    votes.insert(votes.end(), {0x9e3779b97f4a7c15, ~0x9e3779b97f4a7c15});
+    votes.insert(votes.end(), {kHash, ~kHash, kHash, ~kHash});
     step_.push_back({"optimizer.step",
-                     {.collective = Collective::Barrier, .shape = {tensors + 2}},
+                     {.collective = Collective::Barrier, .shape = {tensors + 4}},
                      votes,
                      true,
                      {}});

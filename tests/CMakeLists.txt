@@ -18,8 +18,14 @@ function(halay_add_rank_tests name program)
 endfunction()
 
 if(HALAY_TORCH)
-  halay_add_torch_program(torch_tests torch/tensors_test.cpp torch/training_test.cpp)
+  halay_add_torch_program(torch_tests
+                          torch/overlap_test.cpp torch/tensors_test.cpp torch/training_test.cpp)
   target_link_libraries(torch_tests PRIVATE test_ranks)
+  if(TARGET halay-bench)
+    target_sources(torch_tests PRIVATE torch/bench_cases_test.cpp
+                   ${PROJECT_SOURCE_DIR}/benchmarks/bare_mpi.cpp
+                   ${PROJECT_SOURCE_DIR}/benchmarks/cases.cpp)
+  endif()
   halay_add_rank_tests(torch torch_tests BACKENDS shm mpi nccl RANKS 1 2 3 4 LABELS conformance)
   halay_add_rank_tests(torch torch_tests BACKENDS hosts RANKS 3 LABELS conformance)
 endif()
@@ -39,8 +45,9 @@ endif()
 # Without MPI's ranks.
 add_executable(unit_tests
                unit/environment_test.cpp unit/fusion_test.cpp unit/launcher_test.cpp
-               unit/negotiator_test.cpp unit/reducer_test.cpp unit/timeline_test.cpp
-               unit/watchdog_test.cpp ${PROJECT_SOURCE_DIR}/runtime/nccl/no_nccl.cpp)
+               unit/negotiator_test.cpp unit/operation_table_test.cpp unit/reducer_test.cpp
+               unit/timeline_test.cpp unit/tube_test.cpp unit/watchdog_test.cpp
+               ${PROJECT_SOURCE_DIR}/runtime/nccl/no_nccl.cpp)
 target_link_libraries(unit_tests PRIVATE halay_core halay_launcher test_values GTest::gtest_main
                       nlohmann_json::nlohmann_json)
 if(HALAY_WITH_NCCL)
@@ -57,7 +64,7 @@ gtest_discover_tests(unit_tests TEST_PREFIX unit. DISCOVERY_MODE PRE_TEST
 
 # One suite for every back end. "hosts" is shared memory within pretended hosts and MPI between them.
 set(conformance_sources conformance/errors_test.cpp conformance/fixture.cpp
-    conformance/ordering_test.cpp conformance/results_test.cpp)
+    conformance/ordering_test.cpp conformance/parts_test.cpp conformance/results_test.cpp)
 add_executable(conformance_tests ${conformance_sources})
 target_link_libraries(conformance_tests PRIVATE halay::runtime test_ranks)
 halay_add_rank_tests(conformance conformance_tests BACKENDS shm mpi nccl RANKS 1 2 3 4)
@@ -72,10 +79,12 @@ target_link_libraries(scenario PRIVATE halay::runtime MPI::MPI_CXX)
 add_executable(job_tests jobs/job.cpp jobs/launcher_test.cpp jobs/lifetime_test.cpp
                jobs/timeline_test.cpp)
 if(TARGET halay_example_support)
-  target_sources(job_tests PRIVATE jobs/examples_test.cpp)
+  target_sources(job_tests PRIVATE jobs/benchmarks_test.cpp jobs/examples_test.cpp
+                 ${PROJECT_SOURCE_DIR}/benchmarks/workload_list.cpp)
 endif()
 target_include_directories(job_tests PRIVATE ${PROJECT_SOURCE_DIR}/runtime/include)
 target_compile_definitions(job_tests PRIVATE HALAY_BIN="${PROJECT_BINARY_DIR}/bin"
+                           HALAY_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
                            HALAY_MPIRUN="${HALAY_MPIRUN}" HALAY_SCENARIO="$<TARGET_FILE:scenario>")
 target_link_libraries(job_tests PRIVATE halay_launcher GTest::gtest_main nlohmann_json::nlohmann_json)
 gtest_discover_tests(job_tests TEST_PREFIX jobs. DISCOVERY_MODE PRE_TEST

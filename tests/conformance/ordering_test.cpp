@@ -99,6 +99,32 @@ TEST_P(Conformance, FinishesAnOpInTheBackgroundAndThenLetsGoOfIt) {
   }
 }
 
+TEST_P(Conformance, KeepsAnOldHandleApartFromTheNextOpOfItsName) {
+  Op gather = start_small("again", allgather_of(Int32, {rank() + 1}), 1);
+  EXPECT_TRUE(is_right(gather, 1));
+  for (unsigned seed = 2; seed < 5; ++seed) {
+    Op sum = start_small("again", allreduce_of(Float32, {seed}, Sum), seed);
+    EXPECT_TRUE(gather.work->poll());
+    EXPECT_TRUE(is_right(sum, seed));
+    EXPECT_TRUE(sum.work->tally().empty());
+  }
+  EXPECT_TRUE(is_right(gather, 1));
+}
+
+TEST_P(Conformance, NegotiatesMoreNamesAtOnceThanTheWayBetweenRanksHolds) {
+  std::vector<Work> works;
+  for (const unsigned i : shuffled(0, 100, rank())) {
+    works.push_back(runtime().submit({.name = std::string(4000, 'n') + std::to_string(i),
+                                      .signature = {.collective = Collective::Barrier},
+                                      .votes = {i, 1U << rank()}}));
+  }
+  for (Work& work : works) {
+    work.wait();
+    EXPECT_EQ(std::to_string(work.tally()[0]), work.name().substr(4000));
+    EXPECT_EQ(work.tally()[1], (1U << size()) - 1);
+  }
+}
+
 TEST_P(Conformance, HoldsEveryRankAtABarrier) {
   for (int late = 0; late < size(); ++late) {
     const auto now = [] { return std::chrono::steady_clock::now().time_since_epoch().count(); };

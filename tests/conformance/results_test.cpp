@@ -77,6 +77,22 @@ TEST_P(Conformance, MovesEverySizeAroundTheChunkBoundaries) {
   }
 }
 
+TEST_P(Conformance, MovesLongTensorsOfOddSizesAndMixedTypesTogether) {
+  // Chunks of different ops are staged, summed and drained in one loop, each cut at its own places.
+  std::mt19937 random(7);
+  std::vector<Op> ops;
+  for (unsigned i = 0; i < 40; ++i) {
+    const DataType dtype =
+        std::array{Float32, Float32, Float32, Int8, BFloat16, Int64}.at(random() % 6);
+    const auto count = static_cast<std::int64_t>(random() % (i % 8 == 0 ? 90'000 : 7000));
+    const Signature signature = i % 7 == 3
+                                    ? broadcast_of(dtype, {count}, size() - 1)
+                                    : allreduce_of(dtype, {count}, dtype == Int64 ? Average : Sum);
+    ops.push_back(start_small("", signature, i, i % 3 == 0 ? Into::Other : Into::Same));
+  }
+  for (unsigned i = 0; i < ops.size(); ++i) EXPECT_TRUE(is_right(ops[i], i));
+}
+
 TEST_P(Conformance, LeavesTheInputOfAnOutOfPlaceOpAlone) {
   for (const Signature& signature :
        {allreduce_of(Float32, {5000}, Average), broadcast_of(Float32, {5000}, 0),

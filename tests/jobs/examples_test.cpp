@@ -28,6 +28,15 @@ TEST(Examples, DemoLearnsThroughSharedMemory) {
   }
 }
 
+TEST(Examples, ResNet50PrintsItsSpeedAloneAndTogether) {
+  const Words tiny{HALAY_BIN "/halay-resnet50", "--pixels", "32", "--batch", "2", "--steps", "1"};
+  Job job(on_ranks(3, tiny), {"CUDA_VISIBLE_DEVICES="}, 200s);
+  ASSERT_TRUE(succeeds(job, {"25557032 weights in 161 tensors"}));
+  const double alone = job.numbers_after("alone:").at(0), all = job.numbers_after("3 ranks:").at(0);
+  const double efficiency = job.numbers_after("efficiency:").at(0) / 100;
+  EXPECT_NEAR(efficiency * 3 * alone, all, 0.03 + 0.002 * alone);  // They are printed rounded.
+}
+
 TEST(Examples, AnInterruptedRunLeavesNothingInSharedMemory) {
   Job job(on_ranks(2, {"sh", "-c", "echo pid $$; exec \"$@\"", "sh", kDemo}));
   job.await("step 25/");

@@ -48,8 +48,17 @@ optim::SGDOptions momentum_and_decay() {
   return optim::SGDOptions(0.05).momentum(0.9).weight_decay(0.1);
 }
 
+// When gradients leave, which no result may depend on.
+enum class Leaving { AsJudged, Late, Early, DifferentlyOnEachRank };
+
+OptimizerOptions options_for(Leaving leaving) {
+  if (leaving == Leaving::AsJudged) return {};
+  if (leaving == Leaving::DifferentlyOnEachRank) return {.overlap_bytes = rank() * 200};
+  return {.overlap_bytes = leaving == Leaving::Late ? 0 : SIZE_MAX};
+}
+
 // A model that trains across ranks, and its twin that does all ranks' work in this process.
-class Training : public testing::Test {
+class Training : public testing::TestWithParam<Leaving> {
  protected:
   Training() { broadcast_parameters(*net); }
 
@@ -94,10 +103,14 @@ class Training : public testing::Test {
   Net twin{0};
   optim::SGD sgd{net->parameters(), momentum_and_decay()};
   optim::SGD twin_sgd{twin->parameters(), momentum_and_decay()};
-  DistributedOptimizer optimizer{sgd, net->named_parameters()};
+  DistributedOptimizer optimizer{sgd, net->named_parameters(), options_for(GetParam())};
 };
 
-TEST_F(Training, EqualsOneProcessOnTheJointBatch) {
+INSTANTIATE_TEST_SUITE_P(Gradients, Training,
+                         testing::Values(Leaving::AsJudged, Leaving::Late, Leaving::Early,
+                                         Leaving::DifferentlyOnEachRank));
+
+TEST_P(Training, EqualsOneProcessOnTheJointBatch) {
   optim::StepLR schedule(sgd, 3, 0.5), twin_schedule(twin_sgd, 3, 0.5);
   const auto loss_on = [](Net& model, const Tensor& x, const Tensor& y) {
     const Tensor features = model->conv(x.to(at::kDouble)).tanh().flatten(1) + model->offset;
@@ -116,23 +129,7 @@ TEST_F(Training, EqualsOneProcessOnTheJointBatch) {
   EXPECT_TRUE(net->conv->weight.grad().is_contiguous(at::MemoryFormat::ChannelsLast));
 }
 
-TEST_F(Training, SendsGradientsDuringBackward) {
-  if (size() == 1) GTEST_SKIP() << "a world of one sends nothing";
-  // The first layer's gradient comes last, and by then the last layer's name must be in flight.
-  testing::AssertionResult sent = testing::AssertionFailure() << "the hook did not run";
-  const Net other(0);
-  optim::SGD other_sgd(other->parameters(), 0.1);
-  DistributedOptimizer named(other_sgd, other->named_parameters(), {.name = "n"});
-  other->conv->weight.register_hook([&](const Tensor&) {
-    sent = fails(ErrorCode::InvalidUsage, {"in flight"},
-                 [] { allreduce_async(torch::ones({1}), {.name = "grad.a.weight#n"}); });
-  });
-  other.ptr()->loss(rank(), 0).backward();
-  named.step();
-  EXPECT_TRUE(sent);
-}
-
-TEST_F(Training, LeavesAParameterThatNoRankUsedAlone) {
+TEST_P(Training, LeavesAParameterThatNoRankUsedAlone) {
   const Tensor before = net->b->weight.clone();
   train(plain_work);
   EXPECT_TRUE(net->b->weight.equal(before));
@@ -140,7 +137,7 @@ TEST_F(Training, LeavesAParameterThatNoRankUsedAlone) {
   EXPECT_EQ(sgd.state().count(net->b->weight.unsafeGetTensorImpl()), 0);
 }
 
-TEST_F(Training, LetsRanksTakeDifferentBranchesOrSkipBackward) {
+TEST_P(Training, LetsRanksTakeDifferentBranchesOrSkipBackward) {
   train(
       [](Net& model, int r, int step, const Backward& backward) {
         if (r != step - 1) backward(model->loss(r, step, /*use_b=*/(r + step) % 2 == 1));
@@ -148,7 +145,7 @@ TEST_F(Training, LetsRanksTakeDifferentBranchesOrSkipBackward) {
       6);
 }
 
-TEST_F(Training, AccumulatesAnyNumberOfPassesOnEachRank) {
+TEST_P(Training, AccumulatesAnyNumberOfPassesOnEachRank) {
   const auto passes = [](int r, int step) { return step < 3 ? 3 : 1 + (r + step) % 3; };
   train(
       [&](Net& model, int r, int step, const Backward& backward) {
@@ -159,7 +156,7 @@ TEST_F(Training, AccumulatesAnyNumberOfPassesOnEachRank) {
       7);
 }
 
-TEST_F(Training, CarriesGradientsThatAreNotCleared) {
+TEST_P(Training, CarriesGradientsThatAreNotCleared) {
   for (int step = 0; step < 3; ++step) {
     backward_on_both(plain_work, step);
     optimizer.synchronize();
@@ -173,7 +170,7 @@ TEST_F(Training, CarriesGradientsThatAreNotCleared) {
   expect_twins();
 }
 
-TEST_F(Training, DiscardsGradientsThatAreOnTheirWay) {
+TEST_P(Training, DiscardsGradientsThatAreOnTheirWay) {
   for (int step = 0; step < 6; ++step) {
     // As when another model's backward reaches this one, here not even on every rank.
     if (step < 3 || rank() == 0) net->loss(rank(), 50, /*use_b=*/step == 0).backward();
@@ -189,7 +186,7 @@ TEST_F(Training, DiscardsGradientsThatAreOnTheirWay) {
   expect_twins();
 }
 
-TEST_F(Training, ClipsTheAverageAfterSynchronize) {
+TEST_P(Training, ClipsTheAverageAfterSynchronize) {
   for (int step = 0; step < 3; ++step) {
     zero_both();
     backward_on_both(plain_work, step);
@@ -214,7 +211,7 @@ TEST_F(Training, ClipsTheAverageAfterSynchronize) {
   EXPECT_TRUE(net->a->bias.grad().eq(rank()).all().item<bool>());
 }
 
-TEST_F(Training, AveragesGradientsThatNoHookHasSeen) {
+TEST_P(Training, AveragesGradientsThatNoHookHasSeen) {
   for (int step = 0; step < 6; ++step) {
     const Tensor own = torch::autograd::grad({net->loss(rank(), step)}, {net->conv->weight})[0];
     Tensor& gradient = net->conv->weight.mutable_grad();
@@ -232,7 +229,7 @@ TEST_F(Training, AveragesGradientsThatNoHookHasSeen) {
   expect_twins();
 }
 
-TEST_F(Training, ThrowsOnEveryRankIfOneEditsAGradientEarly) {
+TEST_P(Training, ThrowsOnEveryRankIfOneEditsAGradientEarly) {
   if (size() == 1) GTEST_SKIP() << "in a world of one, the gradient is final at once";
   const std::vector<std::function<void()>> edits{
       [&] { nn::utils::clip_grad_norm_(net->parameters(), 1e-3); },
@@ -255,7 +252,7 @@ TEST_F(Training, ThrowsOnEveryRankIfOneEditsAGradientEarly) {
   train(plain_work);
 }
 
-TEST_F(Training, SurvivesASkippedStepAndABackwardThatThrows) {
+TEST_P(Training, SurvivesASkippedStepAndABackwardThatThrows) {
   (net->loss(rank(), 0) * (rank() == 0 ? INFINITY : 1)).backward();
   optimizer.synchronize();
   EXPECT_FALSE(net->a->bias.grad().isfinite().any().item<bool>());
@@ -270,11 +267,11 @@ TEST_F(Training, SurvivesASkippedStepAndABackwardThatThrows) {
   train(plain_work);
 }
 
-TEST_F(Training, FollowsParametersThatAreFrozenUnfrozenOrAdded) {
+TEST_P(Training, FollowsParametersThatAreFrozenUnfrozenOrAdded) {
   Net model(0);
   for (Net each : {model, twin}) each->conv->weight.requires_grad_(false);
   optim::Adam adam(model->conv->parameters(), 0.01), twin_adam(twin->conv->parameters(), 0.01);
-  DistributedOptimizer distributed(adam);
+  DistributedOptimizer distributed(adam, options_for(GetParam()));
   net = model;
   for (int step = 0; step < 6; ++step) {
     for (Net each : {model, twin}) {
@@ -293,11 +290,12 @@ TEST_F(Training, FollowsParametersThatAreFrozenUnfrozenOrAdded) {
   expect_twins();
 }
 
-TEST_F(Training, WorksWithSeveralOptimizersThatShareNamesAndParameters) {
+TEST_P(Training, WorksWithSeveralOptimizersThatShareNamesAndParameters) {
   Net second(0);
   optim::SGD second_sgd(second->parameters(), momentum_and_decay());
   optim::SGD head(net->a->parameters(), 0.01), twin_head(twin->a->parameters(), 0.01);
-  DistributedOptimizer second_optimizer(second_sgd, second->named_parameters());
+  DistributedOptimizer second_optimizer(second_sgd, second->named_parameters(),
+                                        options_for(GetParam()));
   DistributedOptimizer head_optimizer(head, net->a->named_parameters());
   for (int step = 0; step < 3; ++step) {
     zero_both();
@@ -313,12 +311,12 @@ TEST_F(Training, WorksWithSeveralOptimizersThatShareNamesAndParameters) {
   EXPECT_TRUE(close(second->a->weight.detach(), broadcast(second->a->weight.detach(), 0)));
 }
 
-TEST_F(Training, AveragesTheLossOfAClosure) {
+TEST_P(Training, AveragesTheLossOfAClosure) {
   // LibTorch's LBFGS cannot take channels_last.
   for (Net each : {net, twin}) each->conv->weight.set_data(each->conv->weight.contiguous());
   const auto options = optim::LBFGSOptions(1).max_iter(3).line_search_fn("strong_wolfe");
   optim::LBFGS lbfgs(net->parameters(), options), twin_lbfgs(twin->parameters(), options);
-  DistributedOptimizer distributed(lbfgs, net->named_parameters());
+  DistributedOptimizer distributed(lbfgs, net->named_parameters(), options_for(GetParam()));
   const Tensor loss = distributed.step([&] {
     distributed.zero_grad();
     const Tensor own = net->loss(rank(), 0);
@@ -336,7 +334,7 @@ TEST_F(Training, AveragesTheLossOfAClosure) {
   expect_twins();
 }
 
-TEST_F(Training, KeepsGradientsThatAreViewsOfOneBuffer) {
+TEST_P(Training, KeepsGradientsThatAreViewsOfOneBuffer) {
   const Tensor flat = torch::zeros({26}, net->a->weight.options());
   net->a->weight.mutable_grad() = flat.narrow(0, 0, 24).view({2, 12}).detach();
   net->a->bias.mutable_grad() = flat.narrow(0, 24, 2).detach();
@@ -347,6 +345,38 @@ TEST_F(Training, KeepsGradientsThatAreViewsOfOneBuffer) {
   }
   expect_twins();
   EXPECT_TRUE(close(flat.narrow(0, 24, 2), twin->a->bias.grad(), kTolerance));
+}
+
+TEST_P(Training, AveragesMixedTypesAndOneTensorThatIsTwoGradients) {
+  std::vector<Tensor> parameters;
+  for (const auto type : {at::kFloat, at::kBFloat16, at::kDouble, at::kFloat, at::kFloat}) {
+    parameters.push_back(
+        torch::zeros({50'000}, at::device(test_device()).dtype(type)).requires_grad_());
+  }
+  optim::SGD plain(parameters, 1);
+  DistributedOptimizer distributed(plain, options_for(GetParam()));
+  // Multiples of the size, so that every type holds the average exactly.
+  const Tensor own = values_of(rank(), {50'000}) * size(), mean = values_of_all({50'000}).sum(0);
+  for (int step = 0; step < 2; ++step) {
+    distributed.zero_grad();
+    for (int i = 0; i < 3; ++i) parameters[i].backward(own.to(parameters[i].dtype()));
+    parameters[3].mutable_grad() = parameters[4].mutable_grad() = own.clone();
+    distributed.synchronize();
+    for (const Tensor& each : parameters)
+      EXPECT_TRUE(close(each.grad().to(at::kFloat), mean, 0.01));
+  }
+}
+
+TEST_P(Training, NamesAGradientWhoseShapeDiffers) {
+  if (size() == 1) GTEST_SKIP() << "one rank cannot differ";
+  // Equally many elements, so only their shapes can tell.
+  const Tensor weight =
+      torch::ones({rank() == 0 ? 2 : 3, rank() == 0 ? 3 : 2}, test_device()).requires_grad_();
+  optim::SGD plain(std::vector{weight}, 1);
+  DistributedOptimizer distributed(plain, NamedTensors{{"odd", weight}}, options_for(GetParam()));
+  weight.sum().backward();
+  EXPECT_TRUE(
+      fails(ErrorCode::Mismatch, {"grad.odd", "[2, 3]", "[3, 2]"}, [&] { distributed.step(); }));
 }
 
 TEST(Models, ThatDifferAreNamed) {

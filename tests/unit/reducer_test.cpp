@@ -64,6 +64,29 @@ TEST(Reducer, MatchesTheReferenceWithEveryInstructionSet) {
   });
 }
 
+TEST(Reducer, MakesItsSideCopiesWholeAndNoFurther) {
+  for_each_reduction([](const Signature& signature) {
+    for (const std::size_t count : {1, 31, 64, 1000}) {
+      const Bytes input = encode(signature.dtype, small_numbers(signature.dtype, 0, count, 1));
+      const std::array sources{input.data(), input.data()};
+      Bytes from(input.size() + 2);
+      std::ranges::generate(
+          from, [random = std::mt19937(1)]() mutable { return std::byte(random() | 1); });
+      for (const Reducer& reducer : all_reducers()) {
+        Bytes output(input.size()), first(from.size()), second(from.size());
+        const std::array<SideCopy, 2> copies{{{&first[0], &from[0]}, {&second[1], &from[1]}}};
+        reducer(Reduction::of(signature, 2), {sources.data(), 2, nullptr, output.data(), nullptr,
+                                              input.size(), copies.data(), 2});
+        EXPECT_TRUE(output == reduce(reducer, signature, {input, input}));
+        for (std::size_t i = 0; i < from.size(); ++i) {
+          ASSERT_EQ(first[i], i < input.size() ? from[i] : std::byte{0});
+          ASSERT_EQ(second[i], i >= 1 && i <= input.size() ? from[i] : std::byte{0});
+        }
+      }
+    }
+  });
+}
+
 TEST(Reducer, GivesBitsThatDependOnNeitherPositionNorInstructionSet) {
   for_each_reduction([](Signature signature) {
     if (signature.dtype == DataType::Bool) return;

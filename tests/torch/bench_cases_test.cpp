@@ -1,0 +1,28 @@
+// The benchmark's checks can fail.
+
+#include <gtest/gtest.h>
+#include <halay/runtime.h>
+
+#include "benchmarks/cases.h"
+
+namespace halay::test {
+namespace {
+
+TEST(BenchCases, NoticeACollectiveThatDidNotRun) {
+  if (size() == 1) GTEST_SKIP() << "alone, doing nothing is right";
+  using enum Collective;
+  for (const Collective collective : {Allreduce, Broadcast, Allgather}) {
+    for (const DataType dtype : bench::sweepable_dtypes()) {
+      const bench::Case c = bench::make_case(collective, dtype, 4096);
+      c.reset();
+      c.with_halay();
+      EXPECT_NO_THROW(c.check());
+      c.reset();
+      if (collective == Broadcast && rank() == 0) continue;
+      EXPECT_THROW(c.check(), std::runtime_error) << name_of(collective) << ' ' << name_of(dtype);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace halay::test

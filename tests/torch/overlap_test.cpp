@@ -1,0 +1,116 @@
+// Which gradients leave during backward, and what memory that takes.
+
+#include "torch_ops/overlap.h"
+
+#include <ctime>
+#include <thread>
+
+#include "tests/torch/fixture.h"
+
+namespace halay::test {
+namespace {
+
+using namespace std::chrono_literals;
+using torch::Tensor;
+
+// Backward reaches the parameters from the last to the first.
+struct Chain {
+  Chain(int length, std::int64_t count, OptimizerOptions options)
+      : parameters(make_parameters(length, count)),
+        sgd(parameters, 1),
+        optimizer(sgd, std::move(options)) {}
+
+  static std::vector<Tensor> make_parameters(int length, std::int64_t count) {
+    std::vector<Tensor> all(length);
+    for (Tensor& each : all) each = torch::ones({count}, test_device()).requires_grad_();
+    return all;
+  }
+
+  void backward() {
+    optimizer.zero_grad();
+    Tensor x = torch::full({1}, rank() + 1.0, test_device());
+    for (const Tensor& each : parameters) x = x * each;
+    x.sum().backward();
+  }
+
+  // An early average arrives in other memory, and a late one where the gradient lies.
+  std::vector<bool> step_and_tell_which_left_early() {
+    backward();
+    std::vector<const void*> before;
+    before.reserve(parameters.size());
+    for (const Tensor& each : parameters) before.push_back(each.grad().const_data_ptr());
+    optimizer.synchronize();
+    std::vector<bool> early;
+    for (const Tensor& each : parameters) {
+      early.push_back(each.grad().const_data_ptr() != before[early.size()]);
+      EXPECT_TRUE(each.grad().eq((size() + 1) / 2.0).all().item<bool>());
+    }
+    return early;
+  }
+
+  std::vector<Tensor> parameters;
+  torch::optim::SGD sgd;
+  DistributedOptimizer optimizer;
+};
+
+class Overlapping : public testing::Test {
+  void SetUp() override {
+    if (size() == 1) GTEST_SKIP() << "a world of one sends nothing";
+  }
+};
+
+TEST_F(Overlapping, SendsGradientsDuringABackwardThatLeavesItsCoreIdle) {
+  if (runtime().cores() < 0.4) GTEST_SKIP() << "so small a share of a core is never idle";
+  Chain chain(2, 1, {.name = "idle"});
+  int looked = 0;
+  chain.parameters.front().register_hook([&](const Tensor&) {
+    EXPECT_TRUE(fails(ErrorCode::InvalidUsage, {"in flight"},
+                      [] { allreduce_async(torch::ones({1}), {.name = "grad.1#idle"}); }));
+    std::this_thread::sleep_for(200ms);
+    ++looked;
+  });
+  for (int step = 0; step < 3; ++step) {
+    chain.backward();
+    chain.optimizer.synchronize();
+  }
+  EXPECT_EQ(looked, 3);
+}
+
+TEST_F(Overlapping, TakesSecondBuffersOnlyUpToTheLimit) {
+  Chain chain(4, 100, {.overlap_bytes = 999});
+  for (int step = 0; step < 3; ++step) {
+    EXPECT_EQ(chain.step_and_tell_which_left_early(), (std::vector{false, false, true, true}));
+  }
+}
+
+TEST_F(Overlapping, IsLimitedByDefaultOnlyOnTheCpusOfOneHost) {
+  const bool limited = test_device().is_cpu() && local_size() == size();
+  Chain chain(3, 5 << 20, {});  // 20 MiB each.
+  EXPECT_EQ(chain.step_and_tell_which_left_early(), (std::vector{!limited, true, true}));
+}
+
+TEST(Overlap, StopsWhileBackwardTakesTheCoresAndStartsAgain) {
+  const auto judge = [](detail::Overlap& overlap, const auto& backward) {
+    overlap.on_gradient();
+    backward();
+    overlap.on_synchronize();
+    return overlap.is_on();
+  };
+  const auto compute = [] {
+    for (const std::clock_t start = std::clock(); std::clock() - start < CLOCKS_PER_SEC / 1000;) {
+    }
+  };
+  // Hardly more than the quarter that must stay idle, so any load of the machine looks busy too.
+  detail::Overlap no_room(std::nullopt, 0.2501), chosen(1000, 0.2501),
+      distant(std::nullopt, std::nullopt);
+  EXPECT_FALSE(judge(no_room, compute));
+  EXPECT_TRUE(judge(chosen, compute));
+  EXPECT_TRUE(judge(distant, compute));
+
+  detail::Overlap one_core(std::nullopt, 1);
+  judge(one_core, compute);
+  EXPECT_TRUE(judge(one_core, [] { std::this_thread::sleep_for(200ms); }));
+}
+
+}  // namespace
+}  // namespace halay::test
