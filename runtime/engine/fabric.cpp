@@ -18,6 +18,14 @@ struct Post {
   Tube::Ring to_parent, from_parent;
 };
 
+std::vector<int> ranks_by_host(const Tree& tree) {
+  std::vector<int> ranks;
+  for (int host = 0; host < tree.host_count(); ++host) {
+    ranks.insert(ranks.end(), tree.ranks_of(host).begin(), tree.ranks_of(host).end());
+  }
+  return ranks;
+}
+
 }  // namespace
 
 Fabric::Fabric(const mpi::Communicator& world, const Membership& membership,
@@ -35,8 +43,8 @@ Fabric::Fabric(const mpi::Communicator& world, const Membership& membership,
   if (world.size() == 1) {
     flat_ = std::make_unique<LocalBackend>(reducer, recorder);
   } else {
-    flat_ =
-        std::make_unique<MpiBackend>(world.duplicate(), reducer, settings.chunk_bytes, recorder);
+    flat_ = std::make_unique<MpiBackend>(world.duplicate(), ranks_by_host(membership.tree), reducer,
+                                         settings.chunk_bytes, recorder);
   }
   if (settings.cpu_operations == CpuOperations::Shm &&
       membership.tree.host_count() < world.size()) {
@@ -90,8 +98,8 @@ void Fabric::share_memory(const mpi::Communicator& world, const Membership& memb
     }
     mpi::Communicator leaders = world.split(host.rank() == 0 ? 0 : -1);
     if (host.rank() == 0) {
-      uplink->leaders =
-          std::make_unique<MpiBackend>(std::move(leaders), reducer, chunk_bytes, recorder);
+      uplink->leaders = std::make_unique<MpiBackend>(std::move(leaders), std::vector<int>(),
+                                                     reducer, chunk_bytes, recorder);
     }
   }
   shm_ = std::make_unique<ShmBackend>(std::move(staging), std::move(local), host.rank(),

@@ -16,11 +16,18 @@ std::byte* room(std::vector<std::byte>& buffer, std::size_t bytes) {
   return buffer.data();
 }
 
+int neighbour(const mpi::Communicator& comm, const std::vector<int>& ring, int steps) {
+  if (ring.empty()) return (comm.rank() + steps) % comm.size();
+  return ring[(std::ranges::find(ring, comm.rank()) - ring.begin() + steps) % comm.size()];
+}
+
 }  // namespace
 
-MpiBackend::MpiBackend(mpi::Communicator comm, Reducer reducer, std::size_t chunk_bytes,
-                       timeline::Recorder* recorder)
+MpiBackend::MpiBackend(mpi::Communicator comm, const std::vector<int>& ring, Reducer reducer,
+                       std::size_t chunk_bytes, timeline::Recorder* recorder)
     : comm_(std::move(comm)),
+      previous_(neighbour(comm_, ring, comm_.size() - 1)),
+      next_(neighbour(comm_, ring, 1)),
       reducer_(reducer, comm_.rank(), comm_.size()),
       chunk_bytes_(chunk_bytes),
       recorder_(recorder) {}
@@ -37,6 +44,7 @@ bool MpiBackend::progress() {
   }
   if (Slot& slot = slots_[reduced_ % kSlots]; reduced_ < posted_ && mpi::test(slot.inputs)) {
     if (const auto& reduction = slot.chunk.batch->reduction) reduce(slot, *reduction);
+    if (is_passed_on(*slot.chunk.batch)) pass_on(slot);
     ++reduced_;
   }
   if (Slot& slot = slots_[finished_ % kSlots]; finished_ < reduced_ && mpi::test(slot.rest)) {
@@ -98,6 +106,10 @@ void MpiBackend::post_copy(Slot& slot) {
     pass_through(lane, slot.chunk.range);
   }
 
+  if (is_passed_on(*slot.chunk.batch)) {
+    if (lanes.front().source == comm_.rank()) return;
+    return receive(result, total, previous_, kResultTag, slot.inputs);
+  }
   MPI_Request* request = &slot.rest.emplace_back();
   if (lanes.size() == 1) {
     mpi::check(MPI_Ibcast(result, total, MPI_BYTE, lanes.front().source, comm_.get(), request),
@@ -107,6 +119,18 @@ void MpiBackend::post_copy(Slot& slot) {
                                slot.offsets.data(), MPI_BYTE, comm_.get(), request),
                "MPI_Iallgatherv");
   }
+}
+
+// The last rank of the ring waits for a chunk's time at each one before it. With fewer chunks than
+// ranks, MPI's tree is faster.
+bool MpiBackend::is_passed_on(const Batch& batch) const {
+  return !batch.reduction && batch.lanes.size() == 1 &&
+         batch.lanes.front().bytes / chunk_bytes_ >= static_cast<std::size_t>(comm_.size());
+}
+
+void MpiBackend::pass_on(Slot& slot) {
+  if (next_ == slot.chunk.batch->lanes.front().source) return;
+  send(slot.result.data(), slot.chunk.range.size(), next_, kResultTag, slot);
 }
 
 void MpiBackend::finish(Slot& slot) {

@@ -12,12 +12,14 @@ namespace halay {
 ///
 /// A reduction is a direct reduce-scatter and then an allgather: rank i gets everybody's slice i,
 /// combines them in rank order and sends the result to all. So each rank sends 2(N-1)/N of the
-/// data, and no sum depends on an element's position. MPI only ever sees this class's own buffers,
-/// so after a failure a late message cannot reach a tensor.
+/// data, and no sum depends on an element's position. A long broadcast is passed around a ring,
+/// which crosses each link once. MPI only ever sees this class's own buffers, so after a failure a
+/// late message cannot reach a tensor.
 class MpiBackend final : public Backend {
  public:
-  MpiBackend(mpi::Communicator comm, Reducer reducer, std::size_t chunk_bytes,
-             timeline::Recorder* recorder);
+  /// `ring` lists the ranks so that those of a host are next to each other. Empty for their order.
+  MpiBackend(mpi::Communicator comm, const std::vector<int>& ring, Reducer reducer,
+             std::size_t chunk_bytes, timeline::Recorder* recorder);
 
   std::string_view name() const override { return "MPI"; }
   void start(Batch& batch) override { queue_.push(batch); }
@@ -32,7 +34,7 @@ class MpiBackend final : public Backend {
     std::vector<std::byte> sent;      // This rank's packed chunk.
     std::vector<std::byte> received;  // The other ranks' copies of this rank's slice.
     std::vector<std::byte> result;
-    std::vector<MPI_Request> inputs;  // What the reduction waits for.
+    std::vector<MPI_Request> inputs;  // What the reduction or the passing on waits for.
     std::vector<MPI_Request> rest;
     std::vector<int> counts, offsets;  // Of each source's part in `result`, in a batch that copies.
   };
@@ -40,6 +42,8 @@ class MpiBackend final : public Backend {
   void post_reduction(Slot& slot);
   void post_copy(Slot& slot);
   void reduce(Slot& slot, const Reduction& reduction);
+  bool is_passed_on(const Batch& batch) const;
+  void pass_on(Slot& slot);
   void finish(Slot& slot);
 
   void send(const std::byte* data, std::size_t bytes, int to, int tag, Slot& slot);
@@ -47,6 +51,7 @@ class MpiBackend final : public Backend {
                std::vector<MPI_Request>& requests);
 
   mpi::Communicator comm_;
+  int previous_, next_;  // In the ring.
   RangeReducer reducer_;
   std::size_t chunk_bytes_;
   timeline::Recorder* recorder_;

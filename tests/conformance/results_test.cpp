@@ -114,6 +114,16 @@ TEST_P(Conformance, BroadcastsEveryTypeFromEveryRoot) {
   for (unsigned i = 0; i < ops.size(); ++i) EXPECT_TRUE(is_right(ops[i], i));
 }
 
+TEST_P(Conformance, BroadcastsMoreChunksThanRanksFromEveryRoot) {
+  const auto count = static_cast<std::int64_t>(runtime().settings().chunk_bytes / 16) * size() + 5;
+  for (int root = 0; root < size(); ++root) {
+    Op copy = start_small("", broadcast_of(Complex128, {count}, root), 1);
+    Op sum = start_small("", allreduce_of(Float32, {999}, Sum), 2);
+    EXPECT_TRUE(is_right(copy, 1));
+    EXPECT_TRUE(is_right(sum, 2));
+  }
+}
+
 TEST_P(Conformance, GathersUnevenRows) {
   // One name throughout: the cache must not replay an earlier call's row counts.
   for (int round = 0; round < 4; ++round) {
