@@ -7,7 +7,7 @@
 namespace halay {
 
 /// Owns a rank's ops, by name. A name that comes again gets its old object back, with the room of
-/// its vectors and its place in the negotiation's cache, so a training loop allocates nothing here.
+/// its vectors and its place in the negotiation's cache, so a usual loop allocates nothing here.
 /// Not thread-safe, but ops' holds may end on any thread.
 class OperationTable {
  public:

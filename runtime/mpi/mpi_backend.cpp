@@ -6,6 +6,7 @@ namespace {
 // Each kind of message is sent and received in the order of the chunks, which pairs them up.
 constexpr int kInputTag = 0;
 constexpr int kResultTag = 1;
+constexpr int kCheckpointTag = 2;
 
 // Open MPI sends up to 64 KiB over TCP at once. A longer message first asks the receiver, and the
 // answer queues behind the receiver's own data, which leaves a slow link idle a fifth of the time.
@@ -108,6 +109,11 @@ void MpiBackend::post_copy(Slot& slot) {
 
   if (is_passed_on(*slot.chunk.batch)) {
     if (lanes.front().source == comm_.rank()) return;
+    if (is_checkpoint(slot)) {
+      mpi::check(MPI_Irecv(nullptr, 0, MPI_BYTE, previous_, kCheckpointTag, comm_.get(),
+                           &slot.rest.emplace_back()),
+                 "MPI_Irecv");
+    }
     return receive(result, total, previous_, kResultTag, slot.inputs);
   }
   MPI_Request* request = &slot.rest.emplace_back();
@@ -128,8 +134,20 @@ bool MpiBackend::is_passed_on(const Batch& batch) const {
          batch.lanes.front().bytes / chunk_bytes_ >= static_cast<std::size_t>(comm_.size());
 }
 
+// About each 16 MiB, and the first chunk of each batch.
+bool MpiBackend::is_checkpoint(const Slot& slot) const {
+  return slot.chunk.range.begin % (std::size_t{16} << 20) < chunk_bytes_;
+}
+
 void MpiBackend::pass_on(Slot& slot) {
   if (next_ == slot.chunk.batch->lanes.front().source) return;
+  // Nothing else comes back, and MPI would store whatever a slow receiver is sent. So now and then
+  // the chunk is only over once the receiver has got that far.
+  if (is_checkpoint(slot)) {
+    mpi::check(MPI_Issend(nullptr, 0, MPI_BYTE, next_, kCheckpointTag, comm_.get(),
+                          &slot.rest.emplace_back()),
+               "MPI_Issend");
+  }
   send(slot.result.data(), slot.chunk.range.size(), next_, kResultTag, slot);
 }
 

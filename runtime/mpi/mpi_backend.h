@@ -43,6 +43,7 @@ class MpiBackend final : public Backend {
   void post_copy(Slot& slot);
   void reduce(Slot& slot, const Reduction& reduction);
   bool is_passed_on(const Batch& batch) const;
+  bool is_checkpoint(const Slot& slot) const;
   void pass_on(Slot& slot);
   void finish(Slot& slot);
 
