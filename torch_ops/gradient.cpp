@@ -120,16 +120,8 @@ void Gradient::after_accumulation() {
   if (gradient.layout() != at::kStrided) describe(gradient, call_);  // Which refuses it.
   snapshot_ = Snapshot(gradient);
   const bool last_pass = ++passes_ >= expected_passes_;
-  if (overlap_->on_gradient() && last_pass && !work_ && is_initialized() &&
-      reserve(gradient.nbytes())) {
-    send_early(gradient);
-  }
-}
-
-// The first gradients of backward get second buffers first, and they have the most time to travel.
-bool Gradient::reserve(std::size_t bytes) {
-  if (bytes > reserved_ && overlap_->reserve(bytes - reserved_)) reserved_ = bytes;
-  return bytes <= reserved_;
+  if (!last_pass || work_ || !is_initialized()) return;
+  if (overlap_->admits(gradient.nbytes(), gradient.is_cpu(), reserved_)) send_early(gradient);
 }
 
 void Gradient::forget() {
@@ -170,29 +162,40 @@ void Gradient::send(bool final) {
   if (work_) return;
   describe(like(), call_);
   call_.speculative = false;
-  submit_in_place(values_to_overwrite(final));
+  const at::Tensor& gradient = parameter_.grad();
+  if (final && may_overwrite() && is_plain(gradient)) return submit_in_place(overwritten());
+  const at::Tensor values = gradient.defined()
+                                ? plain_copy(gradient)
+                                : at::zeros(parameter_.sizes(), parameter_.options());
+  average_ = values.storage();
+  submit_in_place(values);
 }
 
 Part Gradient::as_part() {
   const std::scoped_lock lock(mutex_);
-  void* data = values_to_overwrite(/*final=*/true).mutable_data_ptr();
+  if (!may_overwrite()) {
+    const at::AutoDispatchBelowADInplaceOrView no_autograd;
+    const at::Tensor& gradient = parameter_.grad();
+    average_ = {};
+    stand_in_ = at::empty_like(like());
+    gradient.defined() ? stand_in_.copy_(gradient) : stand_in_.zero_();
+  }
+  void* data = (stand_in_.defined() ? stand_in_ : overwritten()).mutable_data_ptr();
   return {call_.name, like().sizes(), data, data};
 }
 
-// The gradient itself if that may be, and otherwise a tensor on `average_`.
-at::Tensor Gradient::values_to_overwrite(bool final) {
+// Gradients can share memory, as those of `a` and `b` do after (a.view(n) + b.view(n)).backward().
+// Averaging one in place would then change the other's input.
+bool Gradient::may_overwrite() const {
   const at::Tensor& gradient = parameter_.grad();
-  // A gradient that was assigned by hand may share its memory with another.
-  if (final && gradient.defined() && is_plain(gradient) &&
-      (snapshot_ || (gradient.use_count() == 1 && is_only_user_of_storage(gradient)))) {
-    snapshot_ = {};  // Or else the write would copy.
-    average_ = {};
-    return gradient;
-  }
-  at::Tensor values = gradient.defined() ? plain_copy(gradient)
-                                         : at::zeros(parameter_.sizes(), parameter_.options());
-  average_ = values.storage();
-  return values;
+  return gradient.defined() && gradient.use_count() == 1 && is_only_user_of_storage(gradient) &&
+         !gradient.is_conj() && !gradient.is_neg() && !gradient._is_zerotensor();
+}
+
+const at::Tensor& Gradient::overwritten() {
+  snapshot_ = {};  // Or else the write would copy.
+  average_ = {};
+  return parameter_.grad();
 }
 
 void Gradient::submit_in_place(const at::Tensor& tensor) {
@@ -221,6 +224,7 @@ void Gradient::wait() {
 void Gradient::finish(bool adopt) {
   const std::scoped_lock lock(mutex_);
   c10::Storage average = std::exchange(average_, {});
+  const at::Tensor stand_in = std::exchange(stand_in_, {});
   Snapshot before = std::exchange(snapshot_, {});
   if (passes_ > 0) expected_passes_ = std::exchange(passes_, 0);
   stale_ = edited_ = false;
@@ -229,7 +233,12 @@ void Gradient::finish(bool adopt) {
     spare_ = {};
   }
   if (!adopt) return;
-  if (average) take_over(std::move(average), std::move(before));
+  if (average) {
+    take_over(std::move(average), std::move(before));
+  } else if (stand_in.defined()) {
+    before = {};
+    assign(stand_in);
+  }
   at::TensorImpl& gradient = *parameter_.grad().unsafeGetTensorImpl();
   if (!gradient.is_inference()) gradient.bump_version();
   adopted_.emplace(parameter_.grad().getIntrusivePtr());
@@ -246,12 +255,17 @@ void Gradient::take_over(c10::Storage average, Snapshot before) {
     return;
   }
   before = {};  // Or else the write would copy.
+  assign(tensor_on(average, like().sizes(), like().scalar_type()));
+}
+
+void Gradient::assign(const at::Tensor& values) {
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
-  const at::Tensor values = tensor_on(average, like().sizes(), like().scalar_type());
+  at::Tensor& gradient = parameter_.mutable_grad();
   if (gradient.defined()) {
     gradient.copy_(values);
   } else {
-    gradient = parameter_.is_contiguous() ? values : at::empty_like(parameter_).copy_(values);
+    gradient = values.strides() == parameter_.strides() ? values
+                                                        : at::empty_like(parameter_).copy_(values);
   }
 }
 

@@ -57,6 +57,7 @@ class Gradient {
   void send(bool final);
 
   /// Instead of a final send(): the buffer for the caller to average, in place, before finish().
+  /// Its values lie as like()'s do, so all ranks need the same strides.
   Part as_part();
 
   /// Waits for the allreduce, if one is in flight, and throws its error.
@@ -70,12 +71,13 @@ class Gradient {
 
   void before_accumulation();
   void after_accumulation();
-  bool reserve(std::size_t bytes);
   void send_early(const at::Tensor& gradient);
-  at::Tensor values_to_overwrite(bool final);
+  bool may_overwrite() const;
+  const at::Tensor& overwritten();
   void submit(const at::Tensor& like, Buffers buffers, const void* input, void* output);
   void submit_in_place(const at::Tensor& tensor);
   void take_over(c10::Storage average, Snapshot before);
+  void assign(const at::Tensor& values);
 
   const at::Tensor parameter_;
   const std::shared_ptr<Overlap> overlap_;
@@ -93,6 +95,7 @@ class Gradient {
   std::optional<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> adopted_;
   c10::Storage average_;  // Where the last allreduce writes, unless that is the gradient itself.
   c10::Storage spare_;    // Memory for the next early result.
+  at::Tensor stand_in_;   // Takes the place of `average_` for a part.
   std::size_t reserved_ = 0;  // From the Overlap.
 };
 

@@ -3,7 +3,8 @@
 namespace halay::detail {
 
 bool GradientGroups::can_take(const at::Tensor& tensor) {
-  return tensor.is_cpu() && tensor.layout() == at::kStrided && data_type_of(tensor.scalar_type());
+  return tensor.is_cpu() && tensor.layout() == at::kStrided &&
+         tensor.is_non_overlapping_and_dense() && data_type_of(tensor.scalar_type());
 }
 
 void GradientGroups::add(Gradient& gradient) {

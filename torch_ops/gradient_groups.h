@@ -5,7 +5,7 @@
 
 namespace halay::detail {
 
-/// Averages CPU gradients that every rank is known to have ready, in the same shapes and order.
+/// Averages CPU gradients that every rank is known to have ready, in the same layouts and order.
 /// Those of one dtype go as one op, up to the fusion threshold, which spares each its negotiation.
 class GradientGroups {
  public:

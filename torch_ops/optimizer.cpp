@@ -40,12 +40,8 @@ bool is_sent_again(std::uint64_t facts) {
   return (facts & kDue) == kDue;
 }
 
-std::optional<double> cores_for_averaging(const torch::optim::Optimizer& optimizer) {
-  for (const torch::optim::OptimizerParamGroup& group : optimizer.param_groups()) {
-    if (!std::ranges::all_of(group.params(), &at::Tensor::is_cpu)) return std::nullopt;
-  }
-  if (local_size() != size()) return std::nullopt;
-  return runtime().cores();
+std::optional<double> cores_for_averaging() {
+  return local_size() == size() ? std::optional(runtime().cores()) : std::nullopt;
 }
 
 std::uint64_t hash_layout(std::uint64_t hash, const at::Tensor& tensor) {
@@ -53,9 +49,13 @@ std::uint64_t hash_layout(std::uint64_t hash, const at::Tensor& tensor) {
     hash = (std::rotl(hash, 5) ^ static_cast<std::uint64_t>(value)) * 0x9e3779b97f4a7c15;
   };
   add(tensor.scalar_type());
-  add(GradientGroups::can_take(tensor));
-  add(tensor.dim());
-  for (const std::int64_t extent : tensor.sizes()) add(extent);
+  if (!GradientGroups::can_take(tensor)) return hash;
+  const at::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
+  add(sizes.size());
+  for (std::size_t i = 0; i < sizes.size(); ++i) {
+    add(sizes[i]);
+    if (sizes[i] > 1) add(strides[i]);
+  }
   return hash;
 }
 
@@ -72,8 +72,7 @@ class DistributedOptimizer::Impl {
        const OptimizerOptions& options)
       : optimizer_(optimizer),
         suffix_(suffix_for(options)),
-        overlap_(std::make_shared<detail::Overlap>(options.overlap_bytes,
-                                                   cores_for_averaging(optimizer))),
+        overlap_(std::make_shared<detail::Overlap>(options.overlap_bytes, cores_for_averaging())),
         alone_(size() == 1) {
     for (const auto& item : named) {
       names_.emplace(item.value().unsafeGetTensorImpl(), std::pair(item.value(), item.key()));
@@ -100,7 +99,7 @@ class DistributedOptimizer::Impl {
     const bool usable = edited == facts.end();
 
     detail::FirstError error;
-    // Where shapes differ, each gradient goes under its own name, so that the error has it.
+    // Where layouts differ, each gradient goes in its logical order, and an error has its name.
     const bool grouped = usable && all_agree(vote.tally().last(2));
     reduce(facts, error, [&](std::uint64_t f) {
       if (!is_sent_once(f)) return Way::None;

@@ -8,7 +8,7 @@ namespace halay::detail {
 namespace {
 
 // With the runtime's own buffers, this stays under 64 MiB.
-constexpr std::size_t kLimitOnOneHost = std::size_t{48} << 20;
+std::atomic<std::size_t> left_on_one_host = std::size_t{48} << 20;
 
 constexpr double kLeastIdleCores = 0.25;
 constexpr double kFading = 0.75;
@@ -22,15 +22,23 @@ Overlap::Times Overlap::Times::now() {
 
 Overlap::Overlap(std::optional<std::size_t> limit, std::optional<double> cores)
     : cores_(limit ? std::nullopt : cores),
-      left_(limit.value_or(cores ? kLimitOnOneHost : SIZE_MAX)) {}
+      own_left_(limit.value_or(SIZE_MAX)),
+      left_(cores_ ? left_on_one_host : own_left_) {}
 
-bool Overlap::on_gradient() {
+bool Overlap::admits(std::size_t bytes, bool on_cpu, std::size_t& reserved) {
+  if (cores_ && !on_cpu) return true;
   if (cores_ && !in_backward_) {
     const std::scoped_lock lock(mutex_);
     first_gradient_ = Times::now();
     in_backward_ = true;
   }
-  return on_;
+  if (!on_ || bytes <= reserved) return on_;
+  const std::size_t more = bytes - reserved;
+  std::size_t left = left_;
+  while (left >= more && !left_.compare_exchange_weak(left, left - more)) {
+  }
+  if (left >= more) reserved = bytes;
+  return left >= more;
 }
 
 void Overlap::on_synchronize() {
@@ -40,13 +48,6 @@ void Overlap::on_synchronize() {
   recent_ = {recent_.passed * kFading + now.passed - first_gradient_.passed,
              recent_.computed * kFading + now.computed - first_gradient_.computed};
   on_ = recent_.computed <= recent_.passed * (*cores_ - kLeastIdleCores);
-}
-
-bool Overlap::reserve(std::size_t bytes) {
-  std::size_t left = left_;
-  while (left >= bytes && !left_.compare_exchange_weak(left, left - bytes)) {
-  }
-  return left >= bytes;
 }
 
 }  // namespace halay::detail

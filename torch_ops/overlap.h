@@ -15,19 +15,19 @@ namespace halay::detail {
 class Overlap {
  public:
   /// `limit` is the user's, and turns the judgement off. `cores` are this rank's, if averaging
-  /// needs them.
+  /// on CPUs needs them.
   Overlap(std::optional<std::size_t> limit, std::optional<double> cores);
 
-  /// A gradient has appeared. Returns whether this step's are sent early.
-  bool on_gradient();
+  /// Whether a gradient that has just appeared is sent now. `reserved` is what its second buffer
+  /// has of the limit, and may grow. The first gradients of backward come first, and they have the
+  /// most time to travel.
+  bool admits(std::size_t bytes, bool on_cpu, std::size_t& reserved);
 
   /// Backward is over. Judges the next step by the time that the cores have stood idle.
   void on_synchronize();
 
   bool is_on() const { return on_; }
 
-  /// Takes `bytes` for a second buffer, if the limit has them left.
-  bool reserve(std::size_t bytes);
   void release(std::size_t bytes) { left_ += bytes; }
 
  private:
@@ -38,7 +38,8 @@ class Overlap {
   };
 
   const std::optional<double> cores_;
-  std::atomic<std::size_t> left_;
+  std::atomic<std::size_t> own_left_;
+  std::atomic<std::size_t>& left_;  // That, or the default limit, which all optimizers share.
   std::atomic<bool> on_ = true;
   std::atomic<bool> in_backward_ = false;
 

@@ -87,11 +87,40 @@ TEST_F(Overlapping, IsLimitedByDefaultOnlyOnTheCpusOfOneHost) {
   const bool limited = test_device().is_cpu() && local_size() == size();
   Chain chain(3, 5 << 20, {});  // 20 MiB each.
   EXPECT_EQ(chain.step_and_tell_which_left_early(), (std::vector{!limited, true, true}));
+  Chain second(1, 13 << 20, {}), third(1, 1 << 20, {});
+  EXPECT_EQ(second.step_and_tell_which_left_early(), std::vector{!limited});
+  EXPECT_EQ(third.step_and_tell_which_left_early(), std::vector{true});
+}
+
+TEST_F(Overlapping, LateGradientsOfUsualLayersNeedNoCopy) {
+  torch::nn::Conv2d conv(2, 3, 2);
+  torch::nn::Linear linear(12, 2);
+  conv->weight.set_data(conv->weight.contiguous(at::MemoryFormat::ChannelsLast));
+  const std::vector parameters{conv->weight, conv->bias, linear->weight, linear->bias};
+  torch::optim::SGD sgd(parameters, 1);
+  DistributedOptimizer optimizer(sgd, {.overlap_bytes = 0});
+  linear(conv(values_of(rank(), {4, 2, 3, 3}).cpu()).flatten(1)).sum().backward();
+
+  struct Counter final : c10::MemoryReportingInfoBase {
+    void reportMemoryUsage(void*, std::int64_t size, std::size_t, std::size_t,
+                           c10::Device) override {
+      if (size > 0) ++allocations;
+    }
+    bool memoryProfilingEnabled() const override { return true; }
+    int allocations = 0;
+  };
+  const auto counter = std::make_shared<Counter>();
+  const c10::DebugInfoGuard counting(c10::DebugInfoKind::PROFILER_STATE, counter);
+  optimizer.synchronize();
+  EXPECT_EQ(counter->allocations, 0);
+  conv->bias.grad().clone();
+  EXPECT_EQ(counter->allocations, 1);
 }
 
 TEST(Overlap, StopsWhileBackwardTakesTheCoresAndStartsAgain) {
   const auto judge = [](detail::Overlap& overlap, const auto& backward) {
-    overlap.on_gradient();
+    std::size_t reserved = 0;
+    overlap.admits(0, /*on_cpu=*/true, reserved);
     backward();
     overlap.on_synchronize();
     return overlap.is_on();
@@ -104,6 +133,8 @@ TEST(Overlap, StopsWhileBackwardTakesTheCoresAndStartsAgain) {
   detail::Overlap no_room(std::nullopt, 0.2501), chosen(1000, 0.2501),
       distant(std::nullopt, std::nullopt);
   EXPECT_FALSE(judge(no_room, compute));
+  std::size_t none = 0;
+  EXPECT_TRUE(no_room.admits(SIZE_MAX, /*on_cpu=*/false, none));
   EXPECT_TRUE(judge(chosen, compute));
   EXPECT_TRUE(judge(distant, compute));
 

@@ -367,6 +367,30 @@ TEST_P(Training, AveragesMixedTypesAndOneTensorThatIsTwoGradients) {
   }
 }
 
+TEST_P(Training, AveragesGradientsThatBackwardLeavesInOneBuffer) {
+  for (const std::int64_t count : {2, 100'000}) {
+    const Tensor a = torch::zeros({2 * count}, test_device()).requires_grad_(),
+                 b = a.detach().clone().requires_grad_();
+    optim::SGD plain(std::vector{a, b}, 1);
+    DistributedOptimizer distributed(plain, options_for(GetParam()));
+    for (int step = 0; step < 3; ++step) {
+      distributed.zero_grad();
+      const Tensor own = values_of(rank(), {2, count}, step) * size();
+      (a.view({2, count}) + b.view({2, count})).mul(own).sum().backward();
+      EXPECT_TRUE(a.grad().is_alias_of(b.grad())) << "LibTorch no longer does what this tests";
+      distributed.synchronize();
+      const Tensor mean = values_of_all({2, count}, step).sum(0).flatten();
+      EXPECT_TRUE(close(a.grad(), mean, 1e-5));
+      EXPECT_TRUE(close(b.grad(), mean, 1e-5));
+    }
+  }
+}
+
+TEST_P(Training, MatchesGradientsByIndexWhateverEachRanksLayout) {
+  if (rank() == 0) net->conv->weight.set_data(net->conv->weight.contiguous());
+  train(plain_work);
+}
+
 TEST_P(Training, NamesAGradientWhoseShapeDiffers) {
   if (size() == 1) GTEST_SKIP() << "one rank cannot differ";
   // Equally many elements, so only their shapes can tell.

@@ -32,13 +32,14 @@ struct OptimizerOptions {
   std::string name{};
   /// The most bytes of gradients that leave during backward, each of which needs a second buffer.
   /// The others are averaged in place, in synchronize(). By default all leave early between hosts
-  /// and on GPUs. On the CPUs of one host 48 MiB do, and none while backward keeps every core busy.
+  /// and on GPUs. On the CPUs of one host 48 MiB do, for all optimizers together, and none while
+  /// backward keeps every core busy.
   std::optional<std::size_t> overlap_bytes{};
 };
 
-/// Makes an optimizer step with the average of all ranks' gradients. Each gradient starts on its
-/// way as soon as backward has computed it. The optimizer is borrowed and must outlive this object;
-/// schedulers and checkpoints go on using it directly.
+/// Makes an optimizer step with the average of all ranks' gradients. Gradients start on their
+/// way during backward, wherever that hides their cost. The optimizer is borrowed and must outlive
+/// this object; schedulers and checkpoints go on using it directly.
 ///
 /// Until synchronize() or step(), `grad()` holds this rank's own gradient, and may be read. Further
 /// backward passes accumulate. Any other edit, such as clipping, belongs after synchronize().
