@@ -21,9 +21,10 @@ void align() {
 
 // Holds what a step works on. The optimizers go first.
 struct Trainer {
-  Trainer(std::vector<at::Tensor> all, bool distributed)
+  Trainer(std::vector<at::Tensor> all, bool distributed,
+          const halay::OptimizerOptions& options = {})
       : parameters(std::move(all)), sgd(parameters, 1e-5) {
-    if (distributed) optimizer.emplace(sgd);
+    if (distributed) optimizer.emplace(sgd, options);
   }
   void zero_grad() { optimizer ? optimizer->zero_grad() : sgd.zero_grad(); }
 
@@ -32,20 +33,63 @@ struct Trainer {
   std::optional<halay::DistributedOptimizer> optimizer;
 };
 
+nn::Sequential make_net(const Model& model) {
+  torch::manual_seed(0);
+  nn::Sequential net;
+  for (int layer = 0; layer < model.layers; ++layer) {
+    if (layer > 0) net->push_back(nn::ReLU());
+    const nn::Linear linear(model.width, model.width);
+    // Keeps a deep stack's gradients out of the slow denormal range.
+    nn::init::kaiming_normal_(linear->weight);
+    net->push_back(linear);
+  }
+  return net;
+}
+
+class Training {
+ public:
+  Training(const Model& model, bool distributed, const halay::OptimizerOptions& options = {})
+      : net_(make_net(model)), trainer_(net_->parameters(), distributed, options) {
+    torch::manual_seed(halay::rank() + 1);
+    inputs_ = torch::randn({model.batch, model.width});
+    targets_ = torch::randn({model.batch, model.width});
+  }
+
+  void step() {
+    trainer_.zero_grad();
+    torch::mse_loss(net_->forward(inputs_), targets_).backward();
+    trainer_.optimizer ? trainer_.optimizer->step() : trainer_.sgd.step();
+  }
+
+  // Each rank has data of its own, so any step that was not averaged shows.
+  void require_same_weights() const {
+    for (const at::Tensor& parameter : trainer_.parameters) {
+      if (parameter.equal(halay::broadcast(parameter.detach(), 0))) continue;
+      throw std::runtime_error(c10::str("rank ", halay::rank(), " has other weights than rank 0"));
+    }
+  }
+
+ private:
+  nn::Sequential net_;
+  Trainer trainer_;
+  at::Tensor inputs_, targets_;
+};
+
 }  // namespace
 
-double measure(const Workload& workload) {
+double measure(const Workload& workload, std::optional<std::size_t> overlap_bytes) {
   if (const auto* list = std::get_if<TensorList>(&workload.what)) {
     return median_microseconds(make_sums(workload.name, *list).with_halay, workload.repeats);
   }
   const auto& model = std::get<Model>(workload.what);
-  const Step together = make_training_step(model, true), alone = make_training_step(model, false);
+  Training together(model, true, {.overlap_bytes = overlap_bytes}), alone(model, false);
   std::vector<double> ratios;
   for (int step = 0; step < workload.repeats + 3; ++step) {
     align();
-    const double time = microseconds(together);
-    ratios.push_back(time / microseconds(alone));
+    const double time = microseconds([&] { together.step(); });
+    ratios.push_back(time / microseconds([&] { alone.step(); }));
   }
+  together.require_same_weights();
   return median({ratios.begin() + 3, ratios.end()});
 }
 
@@ -85,37 +129,6 @@ Sums make_sums(const std::string& name, const TensorList& list) {
   return sums;
 }
 
-Step make_training_step(const Model& model, bool distributed) {
-  torch::manual_seed(0);
-  nn::Sequential net;
-  for (int layer = 0; layer < model.layers; ++layer) {
-    if (layer > 0) net->push_back(nn::ReLU());
-    const nn::Linear linear(model.width, model.width);
-    // Keeps a deep stack's gradients out of the slow denormal range.
-    nn::init::kaiming_normal_(linear->weight);
-    net->push_back(linear);
-  }
-  const auto trainer = std::make_shared<Trainer>(net->parameters(), distributed);
-  torch::manual_seed(halay::rank() + 1);
-  const at::Tensor inputs = torch::randn({model.batch, model.width});
-  const at::Tensor targets = torch::randn({model.batch, model.width});
-  const Step step = [=]() mutable {
-    trainer->zero_grad();
-    torch::mse_loss(net->forward(inputs), targets).backward();
-    trainer->optimizer ? trainer->optimizer->step() : trainer->sgd.step();
-  };
-
-  if (!distributed) return step;
-  step();
-  for (const at::Tensor& parameter : trainer->parameters) {
-    if (!parameter.grad().equal(halay::broadcast(parameter.grad(), 0))) {
-      throw std::runtime_error(
-          c10::str("rank ", halay::rank(), " has other gradients than rank 0"));
-    }
-  }
-  return step;
-}
-
 Step make_gradient_step(const TensorList& parameters, bool distributed) {
   std::vector<at::Tensor> all, gradients;
   for (const std::int64_t count : parameters.counts) {
@@ -128,9 +141,11 @@ Step make_gradient_step(const TensorList& parameters, bool distributed) {
     torch::autograd::backward(trainer->parameters, gradients);
     if (trainer->optimizer) trainer->optimizer->synchronize();
   };
-  step();
-  for (const at::Tensor& parameter : trainer->parameters) {
-    require_all(parameter.grad(), distributed ? (halay::size() + 1) / 2.0 : halay::rank() + 1);
+  for (int i = 0; i < 3; ++i) {  // The optimizer may take another way after its first step.
+    step();
+    for (const at::Tensor& parameter : trainer->parameters) {
+      require_all(parameter.grad(), distributed ? (halay::size() + 1) / 2.0 : halay::rank() + 1);
+    }
   }
   return step;
 }

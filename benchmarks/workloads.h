@@ -3,6 +3,7 @@
 // The workloads of peers/workloads.py, run as peers/measure.py runs them.
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <variant>
 
@@ -32,7 +33,7 @@ std::vector<Workload> all_workloads();
 
 /// A workload's figure on this rank: for a list, the microseconds of a sum; for a model, the time
 /// of a step over that of the same step alone. All ranks must call it.
-double measure(const Workload& workload);
+double measure(const Workload& workload, std::optional<std::size_t> overlap_bytes = {});
 
 /// Sums of one list: all tensors submitted and then all waited for, or one MPI_Allreduce each.
 /// Each has been run once, and checked.
@@ -41,9 +42,6 @@ struct Sums {
   Step with_mpi;  ///< Empty without MPI.
 };
 Sums make_sums(const std::string& name, const TensorList& list);
-
-/// A training step, with DistributedOptimizer or alone.
-Step make_training_step(const Model& model, bool distributed);
 
 /// A backward that does nothing but hand each parameter a gradient, with or without averaging them.
 Step make_gradient_step(const TensorList& parameters, bool distributed);
