@@ -42,7 +42,7 @@ void keep_freed_memory() {
 
 }  // namespace
 
-int main(int argc, char** argv) {
+int main(int argc, char** argv) try {
   using enum halay::Collective;
   using enum halay::DataType;
   bench::SweepOptions sweep{.collectives = {Allreduce, Broadcast, Allgather},
@@ -97,4 +97,7 @@ int main(int argc, char** argv) {
     if (tuning) return bench::tuning(workloads);
     bench::sweep(sweep);
   });
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
 }

@@ -93,14 +93,15 @@ void train(const Options& options) {
   for (const torch::Tensor& parameter : model->parameters()) weights += parameter.numel();
   root_output() << "ResNet-50 with " << weights << " weights in " << model->parameters().size()
                 << " tensors. Device: " << device
-                << ", images in a step on each rank: " << options.batch << std::endl;
+                << ", images in a step on each rank: " << options.batch << '\n'
+                << std::flush;
 
   torch::manual_seed(halay::rank());
   const auto images = torch::randn({options.batch, 3, options.pixels, options.pixels}, device);
   const auto labels = torch::randint(kClasses, {options.batch}, torch::kLong).to(device);
   const auto step_with = [&](auto& optimizer) {
     optimizer.zero_grad();
-    const auto loss = nn::functional::cross_entropy(model->forward(images), labels);
+    auto loss = nn::functional::cross_entropy(model->forward(images), labels);
     loss.backward();
     optimizer.step();
     return loss;
@@ -108,13 +109,14 @@ void train(const Options& options) {
 
   // The other ranks wait for each step, so that a slow device does not look like a stall.
   const double alone = steps_per_second(options.steps, [&] {
-    const auto loss = halay::rank() == 0 ? step_with(sgd) : torch::zeros({});
+    auto loss = halay::rank() == 0 ? step_with(sgd) : torch::zeros({});
     halay::barrier({.name = "alone"});
     return loss;
   });
   const auto batch = static_cast<double>(options.batch);
   root_output() << std::fixed << std::setprecision(2) << "rank 0 alone: " << alone * batch
-                << " images/s" << std::endl;
+                << " images/s" << '\n'
+                << std::flush;
 
   halay::broadcast_parameters(*model, /*root=*/0);
   halay::DistributedOptimizer optimizer(sgd, model->named_parameters());

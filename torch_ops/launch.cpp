@@ -215,7 +215,7 @@ void describe(const at::Tensor& tensor, Call& call) {
   call.signature.dtype = *dtype;
   call.signature.shape.assign(tensor.sizes().begin(), tensor.sizes().end());
   call.signature.device = tensor.is_cuda() ? DeviceKind::Cuda : DeviceKind::Cpu;
-  call.device_index = tensor.device().index();
+  call.device_index = tensor.is_cuda() ? static_cast<unsigned char>(tensor.device().index()) : 0;
 }
 
 bool is_plain(const at::Tensor& tensor) {

@@ -12,6 +12,7 @@ using namespace std::chrono_literals;
 using nlohmann::json;
 
 constexpr const char* kBench = HALAY_BIN "/halay-bench";
+constexpr const char* kScale = HALAY_BIN "/halay-scale";
 constexpr const char* kPeers = HALAY_SOURCE_DIR "/benchmarks/peers";
 constexpr const char* kCompare = HALAY_SOURCE_DIR "/benchmarks/peers/compare";
 
@@ -115,7 +116,7 @@ TEST(Compare, ExplainsMistakesBeforeItInstallsAnything) {
 }
 
 TEST(Scale, CountsBothWaysOfEachLinkOfTheBusiestRank) {
-  Job job({HALAY_BIN "/halay-scale", "--ranks", "2,512,4096", "--tensors", "5"});
+  Job job({kScale, "--ranks", "2,512,4096", "--tensors", "5"});
   ASSERT_TRUE(succeeds(job));
   // A rank has at most 16 children and a parent, and here at most 15 and a parent.
   EXPECT_EQ(job.numbers_after("\n     2").at(0), 2);

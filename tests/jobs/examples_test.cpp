@@ -8,6 +8,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr const char* kDemo = HALAY_BIN "/halay-demo";
+constexpr const char* kResNet = HALAY_BIN "/halay-resnet50";
 constexpr const char* kMnist = HALAY_BIN "/halay-mnist";
 
 TEST(Examples, AllreduceSumsTheRanks) {
@@ -29,7 +30,7 @@ TEST(Examples, DemoLearnsThroughSharedMemory) {
 }
 
 TEST(Examples, ResNet50PrintsItsSpeedAloneAndTogether) {
-  const Words tiny{HALAY_BIN "/halay-resnet50", "--pixels", "32", "--batch", "2", "--steps", "1"};
+  const Words tiny{kResNet, "--pixels", "32", "--batch", "2", "--steps", "1"};
   Job job(on_ranks(3, tiny), {"CUDA_VISIBLE_DEVICES="}, 200s);
   ASSERT_TRUE(succeeds(job, {"25557032 weights in 161 tensors"}));
   const double alone = job.numbers_after("alone:").at(0), all = job.numbers_after("3 ranks:").at(0);

@@ -15,10 +15,8 @@ using torch::Tensor;
 
 // Backward reaches the parameters from the last to the first.
 struct Chain {
-  Chain(int length, std::int64_t count, OptimizerOptions options)
-      : parameters(make_parameters(length, count)),
-        sgd(parameters, 1),
-        optimizer(sgd, std::move(options)) {}
+  Chain(int length, std::int64_t count, const OptimizerOptions& options)
+      : parameters(make_parameters(length, count)), sgd(parameters, 1), optimizer(sgd, options) {}
 
   static std::vector<Tensor> make_parameters(int length, std::int64_t count) {
     std::vector<Tensor> all(length);
@@ -54,6 +52,7 @@ struct Chain {
 };
 
 class Overlapping : public testing::Test {
+ protected:
   void SetUp() override {
     if (size() == 1) GTEST_SKIP() << "a world of one sends nothing";
   }
