@@ -145,7 +145,7 @@ Op Conformance::start(const std::string& name, Signature signature, const Bytes&
     request.output = op.output->value().data();
   }
   request.owner = std::make_shared<Op>(Op{{}, op.input, op.output});
-  op.work = on.submit(std::move(request));
+  op.work = on.submit(request);
   return op;
 }
 
