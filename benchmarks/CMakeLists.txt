@@ -1,3 +1,19 @@
+add_executable(halay-scale scale.cpp)
+target_link_libraries(halay-scale PRIVATE halay_core halay_no_gpu CLI11::CLI11)
+add_dependencies(halay_programs halay-scale)
+
+if(HALAY_WITH_NCCL)
+  # It launches the kernels itself too, so it takes the runtime's objects.
+  add_executable(halay-gpu-bench gpu.cpp workload_list.cpp)
+  target_link_libraries(halay-gpu-bench PRIVATE halay_core halay_gpu halay_kernels CLI11::CLI11
+                        NCCL::nccl CUDA::cudart_static)
+  install(TARGETS halay-gpu-bench)
+  add_dependencies(halay_programs halay-gpu-bench)
+endif()
+
+if(NOT HALAY_TORCH)
+  return()
+endif()
 # The reports need no LibTorch: workloads.h and cases.h hide the tensors from them.
 add_library(halay_bench_reports OBJECT
             bare_mpi.cpp bench.cpp costs.cpp suite.cpp sweep.cpp timing.cpp tuning.cpp
@@ -7,8 +23,4 @@ target_link_libraries(halay_bench_reports PUBLIC halay_example_support
 halay_add_torch_program(halay-bench cases.cpp workloads.cpp)
 target_link_libraries(halay-bench PRIVATE halay_bench_reports)
 install(TARGETS halay-bench)
-
-add_executable(halay-scale scale.cpp ${PROJECT_SOURCE_DIR}/runtime/nccl/no_nccl.cpp)
-target_link_libraries(halay-scale PRIVATE halay_core CLI11::CLI11)
-
-add_dependencies(halay_programs halay-bench halay-scale)
+add_dependencies(halay_programs halay-bench)

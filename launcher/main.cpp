@@ -1,3 +1,5 @@
+#include <dlfcn.h>
+
 #include <CLI/CLI.hpp>
 
 #include <cstdlib>
@@ -13,6 +15,14 @@ namespace {
 constexpr int kUsage = 2;
 constexpr int kMostRanks = 4096;
 
+void print_build() {
+  void* runtime = dlopen(HALAY_RUNTIME, RTLD_NOW);
+  void* print = runtime != nullptr ? dlsym(runtime, "halay_print_build") : nullptr;
+  if (print == nullptr)
+    throw Failure(EXIT_FAILURE, std::string("cannot load the runtime: ") + dlerror());
+  reinterpret_cast<void (*)()>(print)();
+}
+
 int run(int argc, char** argv) {
   CLI::App app("Starts a Halay job on this host, or wraps one rank that mpirun or srun started.",
                "halayrun");
@@ -22,16 +32,22 @@ int run(int argc, char** argv) {
   app.set_version_flag("-v,--version", "halayrun " HALAY_VERSION);
   int ranks = 0;
   std::string timeline;
-  bool no_bind = false, encoded = false;
+  bool no_bind = false, encoded = false, check_build = false;
   app.add_option("-np,--num-proc", ranks, "Start this many ranks; may exceed the cores")
       ->check(CLI::Range(1, kMostRanks));
   app.add_option("--timeline", timeline, "Write a Chrome trace of all ranks to this file");
   app.add_flag("--no-bind", no_bind, "Share the cores by thread counts only, not by affinity");
+  app.add_flag("-cb,--check-build", check_build, "List what is built, and the GPUs found");
   app.add_flag("--encoded", encoded)->group("");
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kUsage;
+  }
+
+  if (check_build) {
+    print_build();
+    return 0;
   }
 
   Command command = app.remaining();

@@ -2,12 +2,13 @@
 add_library(halay_job STATIC common/job.cpp)
 target_include_directories(halay_job PUBLIC ${PROJECT_SOURCE_DIR})
 
-# The runtime without a device back end, as objects. A function, so that the tests can build copies
+# The runtime without its GPU back ends, as objects. A function, so that the tests can build copies
 # under sanitizers.
 function(halay_add_runtime_objects target timeline)
   set(here ${CMAKE_CURRENT_FUNCTION_LIST_DIR})
   set(sources
       common/settings.cpp common/text.cpp common/types.cpp
+      cuda/choice.cpp
       engine/engine.cpp engine/fabric.cpp engine/instance.cpp engine/membership.cpp
       engine/operation_table.cpp engine/pipeline.cpp engine/process.cpp engine/runtime.cpp
       engine/tracer.cpp
@@ -40,7 +41,39 @@ function(halay_add_runtime_objects target timeline)
   endforeach()
 endfunction()
 
+# The GPU back ends, less the kernels and the libraries that they call, so that the tests can link
+# the same objects to stand-ins.
+function(halay_add_gpu_library target core)
+  set(sources cuda/no_cuda.cpp nccl/no_nccl.cpp)
+  if(HALAY_WITH_CUDA)
+    list(REMOVE_ITEM sources cuda/no_cuda.cpp)
+    list(APPEND sources cuda/device.cpp cuda/gpu_backend.cpp cuda/host_backend.cpp cuda/stream.cpp)
+  endif()
+  if(HALAY_WITH_NCCL)
+    list(REMOVE_ITEM sources nccl/no_nccl.cpp)
+    list(APPEND sources nccl/connection.cpp nccl/nccl_backend.cpp nccl/plan.cpp)
+  endif()
+  list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/)
+  add_library(${target} STATIC ${sources})
+  target_link_libraries(${target} PUBLIC ${core} $<$<BOOL:${HALAY_WITH_CUDA}>:CUDA::toolkit>)
+  if(HALAY_WITH_NCCL)
+    target_include_directories(${target} SYSTEM PUBLIC ${NCCL_INCLUDE_DIR})
+  endif()
+endfunction()
+
 halay_add_runtime_objects(halay_core halay_timeline)
+halay_add_gpu_library(halay_gpu halay_core)
+
+# For programs that take the runtime's objects, and use no GPU.
+add_library(halay_no_gpu STATIC EXCLUDE_FROM_ALL cuda/no_cuda.cpp nccl/no_nccl.cpp)
+target_include_directories(halay_no_gpu PRIVATE ${PROJECT_SOURCE_DIR} include)
+target_link_libraries(halay_no_gpu PRIVATE MPI::MPI_CXX)
+
+add_library(halay_build_report OBJECT engine/build_report.cpp)
+target_link_libraries(halay_build_report PRIVATE halay_core)
+target_compile_definitions(halay_build_report PRIVATE HALAY_VERSION="${PROJECT_VERSION}"
+                           HALAY_TORCH_VERSION="$<$<BOOL:${HALAY_TORCH}>:${Torch_VERSION}>"
+                           HALAY_CUDA_ARCHITECTURES="${HALAY_KERNELS_FOR}")
 
 add_library(halay_runtime SHARED)
 add_library(halay::runtime ALIAS halay_runtime)
@@ -50,21 +83,24 @@ target_sources(halay_runtime PUBLIC FILE_SET HEADERS BASE_DIRS include FILES
                include/halay/error.h include/halay/runtime.h include/halay/settings.h
                include/halay/types.h)
 target_compile_features(halay_runtime PUBLIC cxx_std_20)
-target_link_libraries(halay_runtime PRIVATE halay_core)
+target_link_libraries(halay_runtime PRIVATE halay_core halay_gpu halay_build_report)
 target_link_options(halay_runtime PRIVATE LINKER:--no-undefined LINKER:-Bsymbolic-functions)
 
-if(HALAY_WITH_NCCL)
-  target_sources(halay_runtime PRIVATE
-                 nccl/connection.cpp nccl/device.cpp nccl/kernels.cu nccl/nccl_backend.cpp)
+if(HALAY_WITH_CUDA)
   # The static CUDA runtime loads the driver only when it is first called.
-  target_link_libraries(halay_runtime PRIVATE NCCL::nccl CUDA::cudart_static)
+  target_link_libraries(halay_runtime PRIVATE CUDA::cudart_static)
+endif()
+if(HALAY_WITH_NCCL)
+  add_library(halay_kernels OBJECT nccl/kernels.cu)
+  target_include_directories(halay_kernels PRIVATE ${PROJECT_SOURCE_DIR} include)
+  # No fused multiply-add, so that a complex product has the CPU's bits.
+  target_compile_options(halay_kernels PRIVATE --fmad=false)
+  set_target_properties(halay_kernels PROPERTIES CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY None
+                        CUDA_ARCHITECTURES "${HALAY_CUDA_ARCHITECTURES}")
+  target_link_libraries(halay_runtime PRIVATE halay_kernels NCCL::nccl)
   # Some linkers do not follow this library's own search path when they link a program to it.
   cmake_path(GET NCCL_LIBRARY PARENT_PATH nccl_folder)
   target_link_options(halay_runtime INTERFACE $<HOST_LINK:LINKER:-rpath-link,${nccl_folder}>)
-  set_target_properties(halay_runtime PROPERTIES CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY None
-                        CUDA_ARCHITECTURES "${HALAY_CUDA_ARCHITECTURES}")
-else()
-  target_sources(halay_runtime PRIVATE nccl/no_nccl.cpp)
 endif()
 
 install(TARGETS halay_runtime EXPORT halay-runtime FILE_SET HEADERS)

@@ -27,8 +27,9 @@ class Backend {
   /// True while it waits for something that does not ring this rank's doorbell.
   virtual bool needs_polling() const = 0;
 
-  /// After a failure: stops using the batches' buffers. progress() is not called again.
-  virtual void abandon() {}
+  /// After a failure: stops using the batches' buffers. False if a device that is stuck may still
+  /// use them, so that they must never be freed. progress() is not called again.
+  virtual bool abandon() { return true; }
 };
 
 /// A back end whose buffers are on a device.
@@ -37,6 +38,16 @@ class DeviceBackend : public Backend {
   /// Marks the point that `stream` has reached. Thread-safe. The first call binds the rank to that
   /// device; another device is an InvalidArgument.
   virtual std::shared_ptr<Fence> mark(int device_index, void* stream) = 0;
+
+  /// The same after enter(), for a stream that was marked before, perhaps by another thread.
+  virtual std::shared_ptr<Fence> mark_again(void* stream) = 0;
+
+  /// Makes the rank's device, if it has one yet, that of the calling thread. The application's code
+  /// for allocating and freeing would otherwise run on GPU 0.
+  virtual void enter() noexcept = 0;
+
+  /// See Runtime::gpu_backend(). Thread-safe.
+  virtual std::string_view way() const = 0;
 };
 
 /// Records its own lifetime as one phase of a batch, if there is a recorder.

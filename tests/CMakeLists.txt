@@ -9,25 +9,36 @@ function(halay_add_rank_tests name program)
   foreach(backend IN LISTS arg_BACKENDS)
     foreach(ranks IN LISTS arg_RANKS)
       set(test ${name}.${backend}.${ranks})
+      set(labels ${name} ${arg_LABELS})
+      if(name MATCHES "^emulated")
+        set(labels ${arg_LABELS})
+      elseif(backend MATCHES "nccl|pinned")
+        list(APPEND labels gpu)
+      endif()
       add_test(NAME ${test} COMMAND halayrun -np ${ranks} $<TARGET_FILE:${program}> --gtest_brief=1)
       set_tests_properties(${test} PROPERTIES TIMEOUT 240 SKIP_RETURN_CODE 77 PROCESSORS ${ranks}
-                           LABELS "${name};${arg_LABELS}"
+                           LABELS "${labels}"
                            ENVIRONMENT "HALAY_TEST_BACKEND=${backend};${arg_ENVIRONMENT}")
     endforeach()
   endforeach()
 endfunction()
 
+set(cuda_library $<$<BOOL:${HALAY_WITH_CUDA}>:CUDA::cudart_static>)
+
 if(HALAY_TORCH)
   halay_add_torch_program(torch_tests
                           torch/overlap_test.cpp torch/tensors_test.cpp torch/training_test.cpp)
-  target_link_libraries(torch_tests PRIVATE test_ranks)
+  target_link_libraries(torch_tests PRIVATE test_ranks ${cuda_library})
+  if(HALAY_WITH_CUDA)
+    target_sources(torch_tests PRIVATE torch/streams_test.cpp)
+  endif()
   if(TARGET halay-bench)
     target_sources(torch_tests PRIVATE torch/bench_cases_test.cpp
                    ${PROJECT_SOURCE_DIR}/benchmarks/bare_mpi.cpp
                    ${PROJECT_SOURCE_DIR}/benchmarks/cases.cpp)
   endif()
   halay_add_rank_tests(torch torch_tests BACKENDS shm mpi nccl RANKS 1 2 3 4 LABELS conformance)
-  halay_add_rank_tests(torch torch_tests BACKENDS hosts RANKS 3 LABELS conformance)
+  halay_add_rank_tests(torch torch_tests BACKENDS hosts pinned RANKS 3 LABELS conformance)
 endif()
 
 # For what follows, which compiles faster so. LibTorch's precompiled header fixes the level above.
@@ -35,25 +46,30 @@ add_compile_options(-O1)
 
 add_library(test_values STATIC support/values.cpp)
 target_include_directories(test_values PUBLIC ${PROJECT_SOURCE_DIR}/runtime/include)
+add_library(test_support STATIC support/$<IF:$<BOOL:${HALAY_WITH_CUDA}>,gpu,no_gpu>.cpp)
+target_link_libraries(test_support PUBLIC test_values $<$<BOOL:${HALAY_WITH_CUDA}>:CUDA::toolkit>)
 add_library(test_ranks OBJECT support/ranks.cpp)
-target_link_libraries(test_ranks PUBLIC test_values GTest::gtest MPI::MPI_CXX)
-if(HALAY_WITH_NCCL)
-  target_compile_definitions(test_ranks PUBLIC HALAY_TEST_CUDA)
-  target_link_libraries(test_ranks PUBLIC CUDA::cudart_static)
-endif()
+target_link_libraries(test_ranks PUBLIC test_support GTest::gtest MPI::MPI_CXX)
+
+# The stand-in for CUDA and NCCL, with the product's kernels compiled for the host.
+function(halay_add_emulator target)
+  set(sources cuda.cpp kernels.cpp machine.cpp memory.cpp nccl.cpp ring.cpp stream.cpp)
+  list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/gpu/emulator/)
+  add_library(${target} OBJECT ${sources})
+  target_include_directories(${target} PUBLIC ${PROJECT_SOURCE_DIR}/runtime/include)
+  target_include_directories(${target} SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
+  target_compile_options(${target} PRIVATE -fno-strict-aliasing -ffp-contract=off)
+  target_link_libraries(${target} PUBLIC CUDA::toolkit Threads::Threads)
+endfunction()
 
 # Without MPI's ranks.
 add_executable(unit_tests
-               unit/environment_test.cpp unit/fusion_test.cpp unit/launcher_test.cpp
+               unit/environment_test.cpp unit/fusion_test.cpp unit/gpu_test.cpp
+               unit/launcher_test.cpp
                unit/negotiator_test.cpp unit/operation_table_test.cpp unit/reducer_test.cpp
-               unit/timeline_test.cpp unit/tube_test.cpp unit/watchdog_test.cpp
-               ${PROJECT_SOURCE_DIR}/runtime/nccl/no_nccl.cpp)
-target_link_libraries(unit_tests PRIVATE halay_core halay_launcher test_values GTest::gtest_main
-                      nlohmann_json::nlohmann_json)
-if(HALAY_WITH_NCCL)
-  target_sources(unit_tests PRIVATE unit/device_code_test.cpp)
-  target_link_libraries(unit_tests PRIVATE CUDA::toolkit)
-endif()
+               unit/timeline_test.cpp unit/tube_test.cpp unit/watchdog_test.cpp)
+target_link_libraries(unit_tests PRIVATE halay_core halay_no_gpu halay_launcher test_values
+                      GTest::gtest_main nlohmann_json::nlohmann_json)
 if(TARGET halay_example_support)
   find_package(ZLIB REQUIRED)
   target_sources(unit_tests PRIVATE unit/example_data_test.cpp)
@@ -65,30 +81,40 @@ gtest_discover_tests(unit_tests TEST_PREFIX unit. DISCOVERY_MODE PRE_TEST
 # One suite for every back end. "hosts" is shared memory within pretended hosts and MPI between them.
 set(conformance_sources conformance/errors_test.cpp conformance/fixture.cpp
     conformance/ordering_test.cpp conformance/parts_test.cpp conformance/results_test.cpp)
+if(HALAY_WITH_CUDA)
+  list(APPEND conformance_sources conformance/streams_test.cpp)
+endif()
 add_executable(conformance_tests ${conformance_sources})
-target_link_libraries(conformance_tests PRIVATE halay::runtime test_ranks)
+target_link_libraries(conformance_tests PRIVATE halay::runtime test_ranks ${cuda_library})
 halay_add_rank_tests(conformance conformance_tests BACKENDS shm mpi nccl RANKS 1 2 3 4)
 halay_add_rank_tests(conformance conformance_tests BACKENDS hosts RANKS 3 4 5)
+halay_add_rank_tests(conformance conformance_tests BACKENDS pinned RANKS 2 3)
 add_executable(huge_tests conformance/huge_test.cpp)
-target_link_libraries(huge_tests PRIVATE halay::runtime test_ranks)
+target_link_libraries(huge_tests PRIVATE halay::runtime test_ranks ${cuda_library})
 halay_add_rank_tests(huge huge_tests BACKENDS shm mpi RANKS 2)
 
 # Whole jobs, seen from outside.
 add_executable(scenario jobs/scenarios.cpp)
 target_link_libraries(scenario PRIVATE halay::runtime MPI::MPI_CXX)
-add_executable(job_tests jobs/job.cpp jobs/launcher_test.cpp jobs/lifetime_test.cpp
-               jobs/timeline_test.cpp)
+add_library(test_jobs STATIC jobs/job.cpp)
+target_include_directories(test_jobs PUBLIC ${PROJECT_SOURCE_DIR}/runtime/include)
+target_compile_definitions(test_jobs PUBLIC HALAY_BIN="${PROJECT_BINARY_DIR}/bin"
+                           HALAY_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
+                           HALAY_MPIRUN="${HALAY_MPIRUN}" HALAY_SCENARIO="$<TARGET_FILE:scenario>")
+target_link_libraries(test_jobs PUBLIC GTest::gtest_main nlohmann_json::nlohmann_json)
+add_executable(job_tests jobs/launcher_test.cpp jobs/lifetime_test.cpp jobs/timeline_test.cpp)
 if(TARGET halay_example_support)
   target_sources(job_tests PRIVATE jobs/benchmarks_test.cpp jobs/examples_test.cpp
                  ${PROJECT_SOURCE_DIR}/benchmarks/workload_list.cpp)
 endif()
-target_include_directories(job_tests PRIVATE ${PROJECT_SOURCE_DIR}/runtime/include)
-target_compile_definitions(job_tests PRIVATE HALAY_BIN="${PROJECT_BINARY_DIR}/bin"
-                           HALAY_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
-                           HALAY_MPIRUN="${HALAY_MPIRUN}" HALAY_SCENARIO="$<TARGET_FILE:scenario>")
-target_link_libraries(job_tests PRIVATE halay_launcher GTest::gtest_main nlohmann_json::nlohmann_json)
+target_compile_definitions(job_tests PRIVATE HALAY_WITH_NCCL=$<BOOL:${HALAY_WITH_NCCL}>)
+target_link_libraries(job_tests PRIVATE halay_launcher test_jobs)
 gtest_discover_tests(job_tests TEST_PREFIX jobs. DISCOVERY_MODE PRE_TEST
                      PROPERTIES LABELS jobs TIMEOUT 300 PROCESSORS 2)
+
+if(HALAY_WITH_NCCL)
+  add_subdirectory(gpu)
+endif()
 
 # The runtime again under each sanitizer, with the conformance suite and the Threads scenarios.
 option(HALAY_SANITIZER_TESTS "Also test under ThreadSanitizer and AddressSanitizer" ON)
@@ -97,20 +123,33 @@ function(halay_add_sanitizer_tests name flags options)
   halay_add_runtime_objects(${name}_core ${name}_timeline)
   add_executable(${name}_conformance ${conformance_sources} support/ranks.cpp)
   add_executable(${name}_scenario jobs/scenarios.cpp)
-  target_sources(${name}_core PRIVATE ${PROJECT_SOURCE_DIR}/runtime/nccl/no_nccl.cpp)
   get_target_property(kernels ${name}_core HALAY_KERNELS)
-  foreach(target ${name}_timeline ${name}_core ${kernels} ${name}_conformance ${name}_scenario)
+  set(gpu halay_no_gpu)
+  set(copies ${name}_timeline ${name}_core ${kernels} ${name}_conformance ${name}_scenario)
+  if(HALAY_WITH_NCCL)
+    halay_add_gpu_library(${name}_gpu ${name}_core)
+    halay_add_emulator(${name}_emulator)
+    set(gpu ${name}_gpu ${name}_emulator)
+    list(APPEND copies ${gpu})
+  endif()
+  foreach(target IN LISTS copies)
     target_compile_options(${target} PRIVATE ${flags} -g1 -D_GLIBCXX_ASSERTIONS)
     target_link_options(${target} PRIVATE ${flags})
     set_target_properties(${target} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
   endforeach()
-  target_link_libraries(${name}_conformance PRIVATE ${name}_core test_values GTest::gtest)
-  target_link_libraries(${name}_scenario PRIVATE ${name}_core)
+  target_link_libraries(${name}_conformance PRIVATE ${name}_core ${gpu} test_support GTest::gtest
+                        $<$<NOT:$<BOOL:${HALAY_WITH_NCCL}>>:${cuda_library}>)
+  target_link_libraries(${name}_scenario PRIVATE ${name}_core halay_no_gpu)
 
   # PMIx's default store wants an address that the sanitizers have taken.
   list(APPEND options PMIX_MCA_gds=hash)
   halay_add_rank_tests(${name} ${name}_conformance BACKENDS shm mpi hosts RANKS 3
                        LABELS sanitizer ENVIRONMENT ${options})
+  if(HALAY_WITH_NCCL)
+    halay_add_rank_tests(emulated.${name} ${name}_conformance BACKENDS nccl pinned RANKS 3
+                         LABELS sanitizer gpu-emulated
+                         ENVIRONMENT ${options} "GTEST_FILTER=*/Default:Gpu/*-*Outgrow*")
+  endif()
   add_test(NAME ${name}.can_fail COMMAND halayrun -np 2 $<TARGET_FILE:${name}_scenario> free-in-flight)
   set_tests_properties(${name}.can_fail PROPERTIES TIMEOUT 60 LABELS "${name};sanitizer"
                        ENVIRONMENT "${options}"

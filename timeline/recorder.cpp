@@ -10,6 +10,8 @@
 namespace halay::timeline {
 namespace {
 
+constexpr int kDeviceThreads = 10'000'000;  // Where their ids start.
+
 void append_number(std::string& out, std::int64_t value) {
   std::array<char, 24> digits{};
   out.append(digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), value).ptr);
@@ -47,6 +49,7 @@ Recorder::Recorder(int rank, std::string_view host, Time origin, std::size_t max
   // Both count from 1 and are unique across ranks, since Perfetto gives 0 a meaning of its own.
   const std::string id = std::to_string(rank + 1);
   ids_ = ",\"pid\":" + id + ",\"tid\":" + id;
+  device_ids_ = ",\"pid\":" + id + ",\"tid\":" + std::to_string(kDeviceThreads + rank + 1);
   const auto metadata = [this](std::string_view name, const Args& args) {
     open('M', name);
     close(args);
@@ -57,9 +60,23 @@ Recorder::Recorder(int rank, std::string_view host, Time origin, std::size_t max
 }
 
 void Recorder::slice(const Interval& interval, const Args& args) {
+  add_slice(ids_, "engine", interval, args);
+}
+
+void Recorder::name_device(std::string_view name) {
+  open('M', "thread_name", device_ids_);
+  close(Args().add("name", name));
+}
+
+void Recorder::device_slice(const Interval& interval, const Args& args) {
+  add_slice(device_ids_, "gpu", interval, args);
+}
+
+void Recorder::add_slice(std::string_view ids, std::string_view category, const Interval& interval,
+                         const Args& args) {
   if (!has_room()) return;
-  open('X', interval.name);
-  lines_ += R"(,"cat":"engine")";
+  open('X', interval.name, ids);
+  lines_.append(R"(,"cat":")").append(category).append(1, '"');
   add_time(",\"ts\":", interval.begin - origin_);
   add_time(",\"dur\":", interval.end - interval.begin);
   close(args);
@@ -98,10 +115,10 @@ bool Recorder::has_room() {
   return false;
 }
 
-void Recorder::open(char phase, std::string_view name) {
+void Recorder::open(char phase, std::string_view name, std::string_view ids) {
   lines_.append(",\n{\"ph\":\"").append(1, phase).append(R"(","name":)");
   append_string(lines_, name);
-  lines_ += ids_;
+  lines_ += ids;
 }
 
 // Microseconds with three decimals, from whole nanoseconds, so that nested spans stay nested.

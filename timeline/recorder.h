@@ -39,6 +39,10 @@ class Recorder {
   /// Work of the engine. Slices must not overlap.
   void slice(const Interval& interval, const Args& args);
 
+  /// Adds a second thread, for the slices of a device. Call it once, before the first of them.
+  void name_device(std::string_view name);
+  void device_slice(const Interval& interval, const Args& args);
+
   /// A span that may overlap others, with `phases` inside it, one after another. Phases that took
   /// no time are left out.
   void span(std::string_view category, const Interval& interval, const Args& args,
@@ -54,13 +58,17 @@ class Recorder {
 
  private:
   bool has_room();
-  void open(char phase, std::string_view name);
+  void open(char phase, std::string_view name) { open(phase, name, ids_); }
+  void open(char phase, std::string_view name, std::string_view ids);
+  void add_slice(std::string_view ids, std::string_view category, const Interval& interval,
+                 const Args& args);
   void add_time(std::string_view key, std::chrono::nanoseconds time);
   void add_async(char phase, std::string_view category, std::string_view name, Time time,
                  const Args& args);
   void close(const Args& args);
 
   std::string ids_;  // The pid and tid fields.
+  std::string device_ids_;
   Time origin_;
   std::size_t max_bytes_;
   std::size_t taken_bytes_ = 0;

@@ -109,7 +109,7 @@ void Gradient::before_accumulation() {
   if (snapshot_ && parameter_.grad().defined() && !snapshot_.matches(parameter_.grad())) {
     edited_ = true;
   }
-  snapshot_ = {};
+  snapshot_.drop(parameter_.grad());
   stale_ = work_.has_value();
 }
 
@@ -126,7 +126,7 @@ void Gradient::after_accumulation() {
 
 void Gradient::forget() {
   const std::scoped_lock lock(mutex_);
-  snapshot_ = {};
+  snapshot_.drop(parameter_.grad());
   stale_ = work_.has_value();
   edited_ = false;
 }
@@ -193,7 +193,7 @@ bool Gradient::may_overwrite() const {
 }
 
 const at::Tensor& Gradient::overwritten() {
-  snapshot_ = {};  // Or else the write would copy.
+  snapshot_.drop(parameter_.grad());  // Or else the write would copy.
   average_ = {};
   return parameter_.grad();
 }
@@ -232,7 +232,7 @@ void Gradient::finish(bool adopt) {
     overlap_->release(std::exchange(reserved_, 0));
     spare_ = {};
   }
-  if (!adopt) return;
+  if (!adopt) return before.drop(parameter_.grad());
   if (average) {
     take_over(std::move(average), std::move(before));
   } else if (stand_in.defined()) {
@@ -254,7 +254,7 @@ void Gradient::take_over(c10::Storage average, Snapshot before) {
     if (gradient.is_cpu() && reserved_ > 0) spare_ = std::move(before).release();
     return;
   }
-  before = {};  // Or else the write would copy.
+  before.drop(gradient);  // Or else the write would copy.
   assign(tensor_on(average, like().sizes(), like().scalar_type()));
 }
 

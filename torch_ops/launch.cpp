@@ -4,6 +4,7 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/empty.h>
+#include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
@@ -28,6 +29,7 @@ struct Handle::State {
     std::string label;
     std::mutex mutex;
     bool finished = false;
+    std::optional<c10::Stream> copied_on;  // Where `staged` went to a result on a GPU.
   };
 
   at::Device device;
@@ -41,7 +43,13 @@ struct Handle::State {
 
 void Handle::State::finish(Epilogue& rest) {
   const std::scoped_lock lock(rest.mutex);
-  if (std::exchange(rest.finished, true)) return;
+  if (std::exchange(rest.finished, true)) {
+    if (!rest.copied_on) return;
+    c10::Event copied(device.type());
+    copied.record(*rest.copied_on);
+    copied.block(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
+    return;
+  }
   if (rest.gathered) {
     rest.gathered_shape.front() =
         static_cast<std::int64_t>(std::reduce(work->tally().begin(), work->tally().end()));
@@ -49,7 +57,14 @@ void Handle::State::finish(Epilogue& rest) {
     result.unsafeGetTensorImpl()->set_sizes_contiguous(rest.gathered_shape);
   } else if (rest.staged.defined()) {
     const at::AutoDispatchBelowADInplaceOrView no_autograd;
-    result.copy_(std::exchange(rest.staged, {}));
+    const at::Tensor staged = std::exchange(rest.staged, {});
+    result.copy_(staged);
+    if (!device.is_cpu()) {
+      // Or else the submitter's stream could reuse the memory before this one has read it.
+      const c10::impl::VirtualGuardImpl gpu(device.type());
+      rest.copied_on = gpu.getStream(device);
+      gpu.recordDataPtrOnStream(staged.storage().data_ptr(), *rest.copied_on);
+    }
   }
   if (rest.differentiated.defined()) {
     const at::AutoGradMode as_at_launch(true);

@@ -13,6 +13,13 @@ at::Tensor bytes_in(const c10::Storage& storage) {
   return tensor_on(storage, {static_cast<std::int64_t>(storage.nbytes())}, at::kByte);
 }
 
+// A template, since only later versions of LibTorch keep a copy-on-write hook beside the pointer.
+template <typename Storage>
+void point_at(Storage& storage, at::DataPtr memory) {
+  if constexpr (requires { storage.clear_materializer(); }) storage.clear_materializer();
+  storage.set_data_ptr_noswap(std::move(memory));
+}
+
 }  // namespace
 
 bool owns_storage(const at::Tensor& tensor) {
@@ -38,6 +45,18 @@ Snapshot::Snapshot(const at::Tensor& tensor) : origin_(tensor.unsafeGetTensorImp
   }
   bytes_ = c10::impl::cow::lazy_clone_storage(*tensor.storage().unsafeGetStorageImpl());
   version_ = tensor._version();
+}
+
+void Snapshot::drop(const at::Tensor& tensor) {
+  const c10::Storage bytes = std::exchange(*this, {}).release();
+  // While an op still reads the memory, a write would make LibTorch copy it on the default stream,
+  // which is not ordered with the current one.
+  if (!bytes || bytes.device().is_cpu() || bytes.use_count() == 1 || !tensor.defined() ||
+      !tensor.has_storage() || tensor.storage().data() != bytes.data()) {
+    return;
+  }
+  const c10::Storage copy = plain_copy(bytes_in(bytes)).storage();
+  point_at(*tensor.storage().unsafeGetStorageImpl(), copy.set_data_ptr({nullptr, copy.device()}));
 }
 
 bool Snapshot::matches(const at::Tensor& tensor) const {

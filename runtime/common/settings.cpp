@@ -101,6 +101,11 @@ std::vector<Field> shared_fields() {
       seconds("STALL_SHUTDOWN_TIME_SECONDS", &Settings::stall_shutdown_time),
       choice("STALL_CHECK_DISABLE", &Settings::stall_check_disable,
              {{"0", false}, {"1", true}, {"false", false}, {"true", true}}),
+      choice("GPU_OPERATIONS", &Settings::gpu_operations,
+             {{"auto", GpuOperations::Auto},
+              {"nccl", GpuOperations::Nccl},
+              {"host", GpuOperations::Host},
+              {"mpi", GpuOperations::Host}}),
   };
 }
 

@@ -88,10 +88,10 @@ bool Engine::interrupted_a_call() {
 
 void Engine::check(const std::string& name, const Signature& signature) const {
   check_request(name, signature, membership_.place.size);
-  if (signature.device == DeviceKind::Cpu || nccl_built()) return;
+  if (signature.device == DeviceKind::Cpu || cuda_built()) return;
   throw Error(ErrorCode::InvalidArgument,
               format_op(signature.collective, name) +
-                  ": the tensor is on a GPU, but Halay was built without NCCL");
+                  ": the tensor is on a GPU, but Halay was built without CUDA");
 }
 
 void Engine::check_buffers(const Request& request) const {
@@ -105,6 +105,23 @@ void Engine::check_buffers(const Request& request) const {
   if (has_output && (empty || !reads || request.input != nullptr)) return;
   throw Error(ErrorCode::InvalidArgument,
               format_op(collective, request.name) + ": its input or output is missing");
+}
+
+// A failure here concerns only the caller, since no other rank has heard of the op.
+std::shared_ptr<Fence> Engine::mark_ready(const Request& request) {
+  try {
+    std::shared_ptr<Fence> ready = device_backend_->mark(request.device_index, request.stream);
+    exit_before_cuda();
+    return ready;
+  } catch (const Error& error) {
+    throw Error(ErrorCode::InvalidArgument,
+                format_op(request.signature.collective, request.name) + ": " + error.reason());
+  }
+}
+
+std::string_view Engine::gpu_backend() const {
+  const std::scoped_lock lock(queue_mutex_);
+  return device_backend_ != nullptr ? device_backend_->way() : "";
 }
 
 Operation& Engine::claim(const Request& request) {
@@ -138,6 +155,7 @@ void Engine::describe(const Request& request, Operation& operation) const {
   make_canonical(signature);
   operation.error.reset();
   operation.speculative.store(request.speculative, std::memory_order_relaxed);
+  operation.spoiled.store(false, std::memory_order_relaxed);
   operation.running = false;
   operation.input = static_cast<const std::byte*>(request.input);
   operation.output = static_cast<std::byte*>(request.output);
@@ -173,10 +191,7 @@ Operation& Engine::submit(const Request& request, bool will_wait) {
   std::unique_lock lock(queue_mutex_);
   check_open();
   std::shared_ptr<Fence> ready;
-  if (request.signature.device == DeviceKind::Cuda) {
-    ready = device_backend_->mark(request.device_index, request.stream);
-    exit_before_cuda();
-  }
+  if (request.signature.device == DeviceKind::Cuda) ready = mark_ready(request);
   // Only now, so that a refused call uses up no automatic name and ranks stay in step.
   Operation& operation = claim(request);
   describe(request, operation);
@@ -219,6 +234,7 @@ Engine::Step Engine::step(std::unique_lock<std::mutex> driving, bool take_submis
     step.in_doubt = !pipeline_->all_know_of_failure();
     const std::scoped_lock lock(queue_mutex_);
     if (!had_failed) failure_ = pipeline_->failure();
+    for (Operation* operation : results.spoiled) operation->spoiled = true;
   }
   if (!results.retired.empty()) unfinished_ -= results.retired.size();
   step.polling = pipeline_->needs_polling(leaving_ || unfinished_ > 0);
@@ -278,6 +294,9 @@ void Engine::wait(Operation& operation) {
     drive_until([&](const Step&) { return operation.is_complete(); });
   }
   if (operation.error && stops_the_runtime(operation.error->code())) failure_seen_ = true;
+  if (!operation.spoiled) return;
+  const std::scoped_lock lock(queue_mutex_);
+  check_open();
 }
 
 bool Engine::poll(const Operation& operation) {

@@ -23,6 +23,7 @@ class Engine {
 
   /// With `will_wait`, the caller promises to call wait() next, and nobody is woken.
   Operation& submit(const Request& request, bool will_wait);
+  /// Throws only if the op's result was spoiled after it was complete.
   void wait(Operation& operation);
   bool poll(const Operation& operation);
 
@@ -42,6 +43,7 @@ class Engine {
   bool running() const { return accepting_; }
   const Membership& membership() const { return membership_; }
   std::string_view cpu_backend() const { return cpu_backend_; }
+  std::string_view gpu_backend() const;
 
  private:
   static constexpr Duration kGather = std::chrono::microseconds(1000);
@@ -58,6 +60,7 @@ class Engine {
 
   void check_buffers(const Request& request) const;
   void check_open();
+  std::shared_ptr<Fence> mark_ready(const Request& request);
   Operation& claim(const Request& request);
   void describe(const Request& request, Operation& operation) const;
 

@@ -4,9 +4,9 @@
 
 #include "runtime/common/log.h"
 #include "runtime/common/text.h"
+#include "runtime/cuda/gpu_backend.h"
 #include "runtime/engine/local_backend.h"
 #include "runtime/mpi/mpi_backend.h"
-#include "runtime/nccl/nccl_backend.h"
 #include "runtime/shm/shm_backend.h"
 
 namespace halay {
@@ -31,8 +31,7 @@ std::vector<int> ranks_by_host(const Tree& tree) {
 Fabric::Fabric(const mpi::Communicator& world, const Membership& membership,
                timeline::Recorder* recorder)
     : one_host_(membership.tree.host_count() == 1),
-      cpu_backend_(world.size() == 1 ? "local" : "mpi"),
-      device_(make_nccl_backend(world.duplicate(), recorder)) {
+      cpu_backend_(world.size() == 1 ? "local" : "mpi") {
   const Settings& settings = membership.settings;
   const Reducer reducer(settings.simd);
   auto own = std::make_shared<Doorbell>();
@@ -40,12 +39,16 @@ Fabric::Fabric(const mpi::Communicator& world, const Membership& membership,
   doorbells_.by_rank[world.rank()] = own.get();
   doorbells_.memory = std::move(own);
 
-  if (world.size() == 1) {
-    flat_ = std::make_unique<LocalBackend>(reducer, recorder);
-  } else {
-    flat_ = std::make_unique<MpiBackend>(world.duplicate(), ranks_by_host(membership.tree), reducer,
-                                         settings.chunk_bytes, recorder);
-  }
+  const auto make_flat = [&]() -> std::unique_ptr<Backend> {
+    if (world.size() == 1) return std::make_unique<LocalBackend>(reducer, recorder);
+    return std::make_unique<MpiBackend>(world.duplicate(), ranks_by_host(membership.tree), reducer,
+                                        settings.chunk_bytes, recorder);
+  };
+  flat_ = make_flat();
+  // Not as an argument, since all ranks must make their communicators in the same order.
+  std::unique_ptr<Backend> for_gpus = make_flat();
+  device_ =
+      make_gpu_backend(world.duplicate(), std::move(for_gpus), membership.tree, settings, recorder);
   if (settings.cpu_operations == CpuOperations::Shm &&
       membership.tree.host_count() < world.size()) {
     share_memory(world, membership, reducer, recorder);

@@ -26,7 +26,7 @@ class Fabric {
   /// Whether the back end waits only for other cores, and not for a network or a device.
   bool is_lockstep(const Backend& backend) const { return one_host_ && &backend == shm_.get(); }
 
-  /// Null in a build without NCCL.
+  /// Null in a build without CUDA.
   DeviceBackend* device_backend() const { return device_.get(); }
 
   const Doorbells& doorbells() const { return doorbells_; }

@@ -28,6 +28,7 @@ struct Operation : Proposal {
   bool holds_name() const { return (holds & (kIncomplete | kUnseen)) != 0; }
 
   std::atomic<bool> speculative = false;  ///< Until somebody waits for it. Publishes nothing.
+  std::atomic<bool> spoiled = false;      ///< A failure came between its completion and its end.
   bool running = false;
   std::uint64_t number = 0;  ///< In the order of submission.
   std::size_t position = 0;  ///< Among the pipeline's unfinished ops.

@@ -99,9 +99,13 @@ void Pipeline::launch(const Round& round, Results& results) {
   const Clock::time_point now = tracer_ ? Clock::now() : Clock::time_point{};
   launched_.clear();
   agreed_.clear();
+  bool entered = false;
   for (std::size_t i = 0; i < round.size(); ++i) {
     prefetch_ahead(round, i);
     auto& operation = static_cast<Operation&>(*round[i]);
+    if (operation.signature.device == DeviceKind::Cuda && !std::exchange(entered, true)) {
+      enter_device();
+    }
     if (!operation.error && operation.allocate) allocate_gathered(operation);
     if (operation.error || operation.bytes == 0) {
       end_without_data(operation, results);
@@ -139,8 +143,7 @@ void Pipeline::allocate_gathered(Operation& operation) const {
   }
   // A caching allocator may hand out memory that work queued on the caller's stream still uses.
   if (operation.signature.device == DeviceKind::Cuda) {
-    operation.ready.push_back(
-        fabric_.device_backend()->mark(operation.device_index, operation.stream));
+    operation.ready.push_back(fabric_.device_backend()->mark_again(operation.stream));
   }
 }
 
@@ -150,18 +153,23 @@ bool Pipeline::advance(Route& route, Results& results) {
   for (; route.completed < route.flights.size(); ++route.completed) {
     const auto& [batch, operations] = route.flights[route.completed];
     if (batch.state == Batch::State::Running) break;
-    if (tracer_) tracer_->record(batch, route.backend->name(), operations);
     if (batch.done) {
       for (Operation* operation : operations) operation->done = batch.done;
     }
     results.completed.insert(results.completed.end(), operations.begin(), operations.end());
   }
   while (route.completed > 0 && route.flights.front().batch.state == Batch::State::Finished) {
-    for (Operation* operation : route.flights.front().operations) retire(*operation, results);
+    const auto& [batch, operations] = route.flights.front();
+    if (tracer_) tracer_->record(batch, route.backend->name(), operations);
+    for (Operation* operation : operations) retire(*operation, results);
     route.flights.pop_front();
     --route.completed;
   }
   return moved;
+}
+
+void Pipeline::enter_device() const {
+  if (DeviceBackend* device = fabric_.device_backend()) device->enter();
 }
 
 void Pipeline::retire(Operation& operation, Results& results) {
@@ -172,7 +180,7 @@ void Pipeline::retire(Operation& operation, Results& results) {
 }
 
 void Pipeline::end_without_data(Operation& operation, Results& results) {
-  if (tracer_) tracer_->record(operation);
+  if (tracer_) tracer_->record(operation, operation.error ? &*operation.error : nullptr);
   results.completed.push_back(&operation);
   retire(operation, results);
 }
@@ -233,19 +241,37 @@ RankState Pipeline::inspect() const {
   return state;
 }
 
+void Pipeline::abandon_routes(Results& results) {
+  for (Route& route : routes_) {
+    const bool let_go = route.backend->abandon();
+    data_abandoned_ |= !route.flights.empty();
+    for (std::size_t i = 0; i < route.flights.size(); ++i) {
+      for (Operation* operation : route.flights[i].operations) {
+        if (!let_go) stuck_.push_back(std::move(operation->owner));
+        if (i >= route.completed) continue;
+        // Its waiter may have gone on, and so owns its error.
+        if (tracer_) tracer_->record(*operation, &*failure_);
+        results.spoiled.push_back(operation);
+        retire(*operation, results);
+      }
+    }
+  }
+  if (results.spoiled.empty()) return;
+  // The application may never call again, and would then keep what it got.
+  const Operation& first = *results.spoiled.front();
+  log(membership_.settings.log_level, LogLevel::Error,
+      concat("the GPU of rank ", world_.rank(), " did not finish ",
+             format_op(first.signature.collective, first.name),
+             ", so its result and all later ones are undefined: ", failure_->reason()));
+}
+
 void Pipeline::fail(const Error& error, Results& results) {
   if (!failure_) {
     failure_ = error;
     negotiator_.withdraw_all();
-    for (Route& route : routes_) {
-      route.backend->abandon();
-      data_abandoned_ |= !route.flights.empty();
-      // These were handed to their waiters, who now own them.
-      for (std::size_t i = 0; i < route.completed; ++i) {
-        for (Operation* operation : route.flights[i].operations) retire(*operation, results);
-      }
-    }
+    abandon_routes(results);
   }
+  if (!unfinished_.empty()) enter_device();
   while (!unfinished_.empty()) {
     unfinished_.front()->error = failure_;
     end_without_data(*unfinished_.front(), results);

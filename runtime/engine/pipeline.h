@@ -17,6 +17,7 @@ class Pipeline {
   struct Results {
     Operations completed;  ///< Their waiters may go on.
     Operations retired;    ///< Their buffers are no longer in use.
+    Operations spoiled;    ///< They were complete, but the device never finished them.
   };
 
   /// Every rank must construct it. `membership` must outlive it.
@@ -80,6 +81,8 @@ class Pipeline {
   void keep_watch(Results& results);
   RankState inspect() const;
   void fail(const Error& error, Results& results);
+  void abandon_routes(Results& results);
+  void enter_device() const;
 
   const Membership& membership_;
   mpi::Communicator world_;
@@ -102,6 +105,7 @@ class Pipeline {
   Duration awake_{0};  // The watchdog's clock at that tick. It stands still while the job does.
 
   std::optional<Error> failure_;
+  std::vector<std::shared_ptr<void>> stuck_;  // The owners of buffers that a device may still use.
   bool data_abandoned_ = false;
   bool mail_broken_ = false;
   bool closing_ = false;

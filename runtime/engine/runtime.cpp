@@ -92,6 +92,10 @@ std::string_view Runtime::cpu_backend() const {
   return engine_->cpu_backend();
 }
 
+std::string_view Runtime::gpu_backend() const {
+  return engine_->gpu_backend();
+}
+
 void Runtime::warn(const std::string& message) const {
   log(settings().log_level, LogLevel::Warning, message);
 }

@@ -75,9 +75,9 @@ Tracer::Tracer(const Membership& membership, Clock::time_point origin,
                 membership.settings.timeline_max_bytes / membership.place.size),
       file_(std::move(file)) {}
 
-void Tracer::record(const Operation& operation) {
+void Tracer::record(const Operation& operation, const Error* error) {
   timeline::Args args = describe(operation);
-  if (operation.error) args.add("error", operation.error->reason());
+  if (error != nullptr) args.add("error", error->reason());
   const Clock::time_point now = Clock::now();
   recorder_.span("tensor", {operation.name, operation.submitted, now}, args,
                  {{negotiation_of(operation), operation.submitted,
@@ -86,7 +86,7 @@ void Tracer::record(const Operation& operation) {
 
 void Tracer::record(const Batch& batch, std::string_view backend,
                     std::span<Operation* const> operations) {
-  const Clock::time_point now = Clock::now();
+  const Clock::time_point end = batch.done ? batch.ended : Clock::now();
   const auto id = static_cast<std::int64_t>(batch.id);
   std::int64_t count = 0, bytes = 0;
   for (const Operation* operation : operations) {
@@ -95,11 +95,11 @@ void Tracer::record(const Batch& batch, std::string_view backend,
   }
   for (const Operation* operation : operations) {
     const auto record_tensor = [&](std::string_view name, timeline::Args args) {
-      recorder_.span("tensor", {name, operation->submitted, now},
+      recorder_.span("tensor", {name, operation->submitted, end},
                      args.add("batch", id).add("tensors_in_batch", count),
                      {{negotiation_of(*operation), operation->submitted, operation->decided},
                       {"FUSION_QUEUE", operation->decided, batch.started},
-                      {activity_of(backend, *operation), batch.started, now}});
+                      {activity_of(backend, *operation), batch.started, end}});
     };
     if (operation->parts.empty()) record_tensor(operation->name, describe(*operation));
     for (const Part& part : operation->parts) {
@@ -108,7 +108,7 @@ void Tracer::record(const Batch& batch, std::string_view backend,
                     describe(signature, part.shape, byte_count(signature.dtype, part.shape)));
     }
   }
-  recorder_.span("batch", {"FUSED_BATCH", batch.started, now},
+  recorder_.span("batch", {"FUSED_BATCH", batch.started, end},
                  timeline::Args().add("batch", id).add("tensors", count).add("bytes", bytes));
 }
 

@@ -20,8 +20,8 @@ class Tracer {
 
   timeline::Recorder& recorder() { return recorder_; }
 
-  /// An op that ended without moving data: a barrier, an empty tensor or an error.
-  void record(const Operation& operation);
+  /// An op that ended without moving data: a barrier, an empty tensor or, if given, an error.
+  void record(const Operation& operation, const Error* error);
 
   /// A batch whose results are there, and its ops.
   void record(const Batch& batch, std::string_view backend, std::span<Operation* const> operations);

@@ -67,13 +67,16 @@ struct Batch {
   std::optional<Reduction> reduction;
   /// For a reduction of per-host means: how many ranks each source stands for.
   const int* weights = nullptr;
-  std::vector<Lane> lanes;                    ///< None is empty. In the order of their sources.
+  std::vector<Lane> lanes;  ///< None is empty. In the order of their sources.
+  /// It is one allgather, to which all ranks give equally much.
+  bool is_even_gather = false;
   std::vector<std::shared_ptr<Fence>> ready;  ///< On a device: when the buffers may be used.
 
   // Set by the back end.
   State state = State::Running;
   std::shared_ptr<Fence> done;
   Clock::time_point started;  ///< Only while a timeline is recorded.
+  Clock::time_point ended;    ///< Likewise, and only on a device.
 };
 
 }  // namespace halay

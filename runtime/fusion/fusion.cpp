@@ -31,6 +31,8 @@ Lane& lane_of(Batch& batch, int source) {
 }
 
 void add(Batch& batch, const Agreed& op, int rank) {
+  batch.is_even_gather = op.signature->collective == Collective::Allgather && batch.lanes.empty() &&
+                         std::ranges::count(op.rows, op.rows.front()) == std::ssize(op.rows);
   if (batch.reduction) {
     Lane& lane = lane_of(batch, 0);
     if (op.parts.empty()) lane.append(op.input, op.output, op.bytes);

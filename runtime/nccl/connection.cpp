@@ -7,34 +7,69 @@
 
 #include "runtime/common/backoff.h"
 #include "runtime/common/text.h"
+#include "runtime/cuda/device.h"
 
 namespace halay::cuda {
+namespace {
+
+ncclDataType_t type_of(DataType dtype) {
+  switch (dtype) {
+    case DataType::Float16: return ncclFloat16;
+    case DataType::BFloat16: return ncclBfloat16;
+    case DataType::Float32: return ncclFloat32;
+    case DataType::Float64: return ncclFloat64;
+    case DataType::Int8: return ncclInt8;
+    case DataType::Int32: return ncclInt32;
+    case DataType::Int64: return ncclInt64;
+    case DataType::UInt8: return ncclUint8;
+    case DataType::UInt32: return ncclUint32;
+    case DataType::UInt64: return ncclUint64;
+    default: throw Error(ErrorCode::Aborted, concat("NCCL cannot reduce ", name_of(dtype)));
+  }
+}
+
+ncclRedOp_t op_of(ReduceOp op) {
+  switch (op) {
+    case ReduceOp::Min: return ncclMin;
+    case ReduceOp::Max: return ncclMax;
+    case ReduceOp::Product: return ncclProd;
+    default: return ncclSum;
+  }
+}
+
+}  // namespace
+
+Connection::~Connection() {
+  if (comm_ == nullptr) return;
+  const Clock::time_point start = Clock::now();
+  ncclResult_t state = ncclCommFinalize(comm_);
+  if (state == ncclSuccess) state = ncclInProgress;  // Only the communicator's state counts.
+  while (state == ncclInProgress && Clock::now() - start < std::chrono::seconds(10)) {
+    std::this_thread::sleep_for(polling_interval(Clock::now() - start));
+    if (ncclCommGetAsyncError(comm_, &state) != ncclSuccess) state = ncclInternalError;
+  }
+  state == ncclSuccess ? ncclCommDestroy(comm_) : ncclCommAbort(comm_);
+}
 
 void Connection::check(ncclResult_t code, const char* call) const {
   if (code == ncclSuccess || code == ncclInProgress) return;
+  const std::string_view detail = ncclGetLastError(comm_);
   throw Error(ErrorCode::Aborted,
-              concat(call, " failed: ", ncclGetErrorString(code), ". ", ncclGetLastError(comm_)));
+              concat(call, " failed: ", ncclGetErrorString(code), detail.empty() ? "" : ": ",
+                     detail, "\n       NCCL_DEBUG=INFO makes NCCL tell more."));
 }
 
 bool Connection::exchange_id() {
   if (!std::exchange(id_requested_, true)) {
-    // The library may be another than the header's: LibTorch brings its own.
-    int version = 0;
-    check(ncclGetVersion(&version), "ncclGetVersion");
-    if (version < NCCL_VERSION(2, 14, 0)) {
-      throw Error(ErrorCode::Aborted,
-                  concat("the NCCL library has version code ", version, ", and 2.14 is needed"));
-    }
     if (rank() == 0) check(ncclGetUniqueId(&id_), "ncclGetUniqueId");
-    if (size() > 1) {
-      mpi::check(MPI_Ibcast(&id_, sizeof(id_), MPI_BYTE, 0, members_.get(), &id_request_),
-                 "MPI_Ibcast");
-    }
+    mpi::check(MPI_Ibcast(&id_, sizeof(id_), MPI_BYTE, 0, members_.get(), &id_request_),
+               "MPI_Ibcast");
   }
-  return size() == 1 || mpi::test({&id_request_, 1});
+  return mpi::test({&id_request_, 1});
 }
 
 bool Connection::settled() {
+  if (size() == 1) return true;
   if (comm_ == nullptr) {
     if (!exchange_id()) return false;
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
@@ -47,16 +82,42 @@ bool Connection::settled() {
   return state == ncclSuccess;
 }
 
-void Connection::close() {
-  if (comm_ == nullptr) return;
-  const Clock::time_point start = Clock::now();
-  ncclResult_t state = ncclCommFinalize(comm_);
-  while (state == ncclInProgress && Clock::now() - start < std::chrono::seconds(10)) {
-    std::this_thread::sleep_for(polling_interval(Clock::now() - start));
-    if (ncclCommGetAsyncError(comm_, &state) != ncclSuccess) break;
+void Connection::all_reduce(const std::byte* send, std::byte* receive, std::size_t bytes,
+                            const Reduction& reduction) {
+  if (size() == 1) return copy(send, receive, bytes);
+  check(ncclAllReduce(send, receive, bytes / size_of(reduction.dtype), type_of(reduction.dtype),
+                      op_of(reduction.op), comm_, stream_),
+        "ncclAllReduce");
+}
+
+void Connection::all_gather(const std::byte* send, std::byte* receive, std::size_t bytes_each) {
+  if (size() == 1) return copy(send, receive, bytes_each);
+  check(ncclAllGather(send, receive, bytes_each, ncclUint8, comm_, stream_), "ncclAllGather");
+}
+
+void Connection::broadcast(std::span<const Lane> lanes) {
+  if (size() == 1) {
+    for (const Piece& piece : lanes.front().pieces) copy(piece.input, piece.output, piece.bytes);
+    return;
   }
-  if (state != ncclSuccess) return abort();
-  ncclCommDestroy(std::exchange(comm_, nullptr));
+  check(ncclGroupStart(), "ncclGroupStart");
+  ncclResult_t failure = ncclSuccess;
+  for (const Lane& lane : lanes) {
+    for (const Piece& piece : lane.pieces) {
+      if (failure != ncclSuccess && failure != ncclInProgress) break;
+      failure = ncclBroadcast(piece.input != nullptr ? piece.input : piece.output, piece.output,
+                              piece.bytes, ncclUint8, lane.source, comm_, stream_);
+    }
+  }
+  const ncclResult_t end = ncclGroupEnd();  // Also after a failure.
+  check(failure, "ncclBroadcast");
+  check(end, "ncclGroupEnd");
+}
+
+void Connection::copy(const std::byte* from, std::byte* to, std::size_t bytes) {
+  if (from == to) return;
+  cuda::check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream_),
+              "cudaMemcpyAsync");
 }
 
 void Connection::abort() {

@@ -2,40 +2,51 @@
 
 #include <nccl.h>
 
+#include "runtime/fusion/batch.h"
 #include "runtime/mpi/communicator.h"
 
 namespace halay::cuda {
 
-/// A nonblocking NCCL communicator, which is set up a step at a time. The rank's device must be
-/// current for every call.
+/// A nonblocking NCCL communicator on one stream, which is set up a step at a time. The rank's
+/// device must be current for every call, and each throws Aborted if NCCL fails.
+///
+/// A world of one only copies, so it is spared NCCL's start and memory.
 class Connection {
  public:
-  explicit Connection(mpi::Communicator members) : members_(std::move(members)) {}
+  /// `members` must outlive it.
+  Connection(const mpi::Communicator& members, cudaStream_t stream)
+      : members_(members), stream_(stream) {}
   Connection(const Connection&) = delete;
   Connection& operator=(const Connection&) = delete;
-  ~Connection() { abort(); }
+
+  /// After all work has finished. Every rank must get here, or the others abort after 10 s.
+  ~Connection();
 
   /// Goes on with the set-up, and says whether NCCL has queued all that was asked of it. Until it
-  /// has, nothing else may go to NCCL or to its stream. Throws Aborted for an asynchronous error.
+  /// has, nothing else may go to NCCL or to its stream. Also reports asynchronous errors.
   bool settled();
 
-  /// Throws Aborted unless `code` is success or "in progress".
-  void check(ncclResult_t code, const char* call) const;
+  /// Without the reduction's scales, and only for a dtype that NCCL has.
+  void all_reduce(const std::byte* send, std::byte* receive, std::size_t bytes,
+                  const Reduction& reduction);
+  void all_gather(const std::byte* send, std::byte* receive, std::size_t bytes_each);
 
-  /// After all work has finished. Every rank must call it.
-  void close();
+  /// Copies each lane from its source. NCCL merges the group into few launches.
+  void broadcast(std::span<const Lane> lanes);
 
-  /// Stops running kernels, whatever the other ranks do.
+  /// Stops running kernels, whatever the other ranks do. Nothing may be called afterwards.
   void abort();
 
-  ncclComm_t get() const { return comm_; }
   int rank() const { return members_.rank(); }
   int size() const { return members_.size(); }
 
  private:
+  void check(ncclResult_t code, const char* call) const;
   bool exchange_id();
+  void copy(const std::byte* from, std::byte* to, std::size_t bytes);
 
-  mpi::Communicator members_;
+  const mpi::Communicator& members_;
+  cudaStream_t stream_;
   bool id_requested_ = false;
   MPI_Request id_request_ = MPI_REQUEST_NULL;
   ncclUniqueId id_{};

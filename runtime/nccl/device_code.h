@@ -5,6 +5,8 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include <cstring>
+
 #include "runtime/reduce/exact.h"
 
 namespace halay::cuda {
@@ -12,8 +14,9 @@ namespace halay::cuda {
 /// Tensors start at multiples of this in the fusion buffer, and a thread moves this much at once.
 inline constexpr std::size_t kUnitBytes = 16;
 inline constexpr int kThreadsPerBlock = 256;
+inline constexpr int kUnitsPerThread = 4;
 /// What one block copies.
-inline constexpr std::size_t kTileBytes = kUnitBytes * kThreadsPerBlock * 4;
+inline constexpr std::size_t kTileBytes = kUnitBytes * kThreadsPerBlock * kUnitsPerThread;
 
 struct Copy {
   const std::byte* from;
@@ -42,13 +45,6 @@ struct CopyList {
 };
 
 template <typename T>
-struct alignas(kUnitBytes) Unit {
-  T values[kUnitBytes / sizeof(T)];
-};
-
-// NOLINTEND(modernize-avoid-c-arrays)
-
-template <typename T>
 using Arithmetic = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
 template <typename T>
@@ -58,6 +54,18 @@ HALAY_HOST_DEVICE T scaled(T value, double factor) {
   } else {
     return static_cast<T>(static_cast<Arithmetic<T>>(value) * static_cast<Arithmetic<T>>(factor));
   }
+}
+
+template <typename T>
+HALAY_HOST_DEVICE uint4 scaled_unit(uint4 unit, double factor) {
+  static_assert(sizeof(unit) == kUnitBytes);
+  if constexpr (!std::is_integral_v<T>) {
+    T values[kUnitBytes / sizeof(T)];
+    memcpy(static_cast<void*>(values), &unit, kUnitBytes);
+    for (T& value : values) value = scaled(value, factor);
+    memcpy(&unit, values, kUnitBytes);
+  }
+  return unit;
 }
 
 /// One thread's share of one tile. T is the float type to scale, or any integer for a plain copy.
@@ -78,17 +86,22 @@ HALAY_HOST_DEVICE void copy_tile(const CopyList& list, unsigned tile, int thread
       (reinterpret_cast<std::uintptr_t>(from) | reinterpret_cast<std::uintptr_t>(to)) %
           kUnitBytes ==
       0;
-  const std::size_t units = aligned ? bytes / kUnitBytes : 0;
-  for (std::size_t i = thread; i < units; i += kThreadsPerBlock) {
-    Unit<T> unit = reinterpret_cast<const Unit<T>*>(from)[i];
-    for (T& value : unit.values) value = scaled(value, list.factor);
-    reinterpret_cast<Unit<T>*>(to)[i] = unit;
+  const auto units = static_cast<int>(aligned ? bytes / kUnitBytes : 0);
+  // All loads come before the first store, so that their waits for memory overlap.
+  uint4 held[kUnitsPerThread] = {};
+  for (int k = 0, i = thread; k < kUnitsPerThread; ++k, i += kThreadsPerBlock) {
+    if (i < units) held[k] = reinterpret_cast<const uint4*>(from)[i];
+  }
+  for (int k = 0, i = thread; k < kUnitsPerThread; ++k, i += kThreadsPerBlock) {
+    if (i < units) reinterpret_cast<uint4*>(to)[i] = scaled_unit<T>(held[k], list.factor);
   }
   for (std::size_t i = units * kUnitBytes / sizeof(T) + thread; i < bytes / sizeof(T);
        i += kThreadsPerBlock) {
     reinterpret_cast<T*>(to)[i] = scaled(reinterpret_cast<const T*>(from)[i], list.factor);
   }
 }
+
+// NOLINTEND(modernize-avoid-c-arrays)
 
 template <typename T>
 inline constexpr bool kIsFloat =

@@ -1,3 +1,5 @@
+// Launches avoid the <<<>>> syntax, so that the tests can compile this file for the host too.
+
 #include "runtime/nccl/kernels.h"
 
 namespace halay::cuda {
@@ -25,44 +27,62 @@ CopyKernel copy_kernel_for() {
   }
 }
 
+cudaLaunchConfig_t grid_of(std::size_t blocks, cudaStream_t stream) {
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(static_cast<unsigned>(blocks));
+  config.blockDim = dim3(kThreadsPerBlock);
+  config.stream = stream;
+  return config;
+}
+
 }  // namespace
 
 cudaError_t launch_copies(std::span<const Copy> copies, DataType dtype, double factor,
                           cudaStream_t stream) {
   CopyKernel kernel = nullptr;
   with_type(dtype, [&](auto value) { kernel = copy_kernel_for<decltype(value)>(); });
-  for (std::size_t next = 0; next < copies.size();) {
+  cudaError_t code = cudaSuccess;
+  for (std::size_t next = 0; next < copies.size() && code == cudaSuccess;) {
     CopyList list;
     list.factor = factor;
     while (next < copies.size() && list.count < CopyList::kMost) list.add(copies[next++]);
-    kernel<<<list.tiles(), kThreadsPerBlock, 0, stream>>>(list);
+    const cudaLaunchConfig_t config = grid_of(list.tiles(), stream);
+    code = cudaLaunchKernelEx(&config, kernel, list);
   }
-  return cudaGetLastError();
+  return code;
 }
 
 cudaError_t launch_reduce_rows(const Reduction& reduction, std::byte* rows, int ranks,
                                std::size_t row_bytes, cudaStream_t stream) {
+  cudaError_t code = cudaSuccess;
   with_type(reduction.dtype, [&](auto value) {
     using T = decltype(value);
     const std::size_t count = row_bytes / sizeof(T);
-    const auto blocks = static_cast<unsigned>((count + kThreadsPerBlock - 1) / kThreadsPerBlock);
-    reduce_rows_kernel<<<blocks, kThreadsPerBlock, 0, stream>>>(
-        reduction, reinterpret_cast<T*>(rows), ranks, count);
+    const cudaLaunchConfig_t config =
+        grid_of((count + kThreadsPerBlock - 1) / kThreadsPerBlock, stream);
+    code = cudaLaunchKernelEx(&config, reduce_rows_kernel<T>, reduction, reinterpret_cast<T*>(rows),
+                              ranks, count);
   });
-  return cudaGetLastError();
+  return code;
 }
 
 cudaError_t load_kernels() {
-  for (int code = 0; code <= static_cast<int>(DataType::Complex128); ++code) {
-    const auto dtype = static_cast<DataType>(code);
+  cudaError_t code = cudaSuccess;
+  const auto load = [&code](auto* kernel) {
+    cudaFuncAttributes attributes;
+    if (code == cudaSuccess) {
+      code = cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(kernel));
+    }
+  };
+  for (int number = 0; number <= static_cast<int>(DataType::Complex128); ++number) {
+    const auto dtype = static_cast<DataType>(number);
     if (dtype == DataType::Bool || dtype == DataType::Complex32) continue;  // See Reduction::of.
-    with_type(dtype, [](auto value) {
-      cudaFuncAttributes attributes;
-      cudaFuncGetAttributes(&attributes, copy_kernel_for<decltype(value)>());
-      cudaFuncGetAttributes(&attributes, reduce_rows_kernel<decltype(value)>);
+    with_type(dtype, [&](auto value) {
+      load(copy_kernel_for<decltype(value)>());
+      load(&reduce_rows_kernel<decltype(value)>);
     });
   }
-  return cudaGetLastError();
+  return code;
 }
 
 }  // namespace halay::cuda

@@ -2,11 +2,8 @@
 
 #include <halay/runtime.h>
 
-#include <bit>
-#include <deque>
-
+#include "runtime/cuda/stream.h"
 #include "runtime/nccl/connection.h"
-#include "runtime/nccl/device.h"
 #include "runtime/nccl/kernels.h"
 #include "runtime/nccl/plan.h"
 
@@ -14,244 +11,132 @@ namespace halay {
 namespace cuda {
 namespace {
 
-constexpr std::size_t kBufferBytes = std::size_t{32} << 20;
-
-// Empty where NCCL lacks the type or would give another result than a CPU. Such a load is gathered
-// from all ranks and reduced by a kernel of ours.
-std::optional<ncclDataType_t> native_type(const Reduction& reduction) {
-  if (reduction.is_elementwise()) return std::nullopt;
-  if (reduction.is_real_float() && (reduction.op == Min || reduction.op == Max))
-    return std::nullopt;
-  switch (reduction.dtype) {
-    case DataType::Float16: return ncclFloat16;
-    case DataType::BFloat16: return ncclBfloat16;
-    case DataType::Float32: return ncclFloat32;
-    case DataType::Float64: return ncclFloat64;
-    case DataType::Int8: return ncclInt8;
-    case DataType::Int32: return ncclInt32;
-    case DataType::Int64: return ncclInt64;
-    case DataType::UInt8: return ncclUint8;
-    case DataType::UInt32: return ncclUint32;
-    case DataType::UInt64: return ncclUint64;
-    default: return std::nullopt;
-  }
-}
-
-ncclRedOp_t native_op(ReduceOp op) {
-  switch (op) {
-    case ReduceOp::Min: return ncclMin;
-    case ReduceOp::Max: return ncclMax;
-    case ReduceOp::Product: return ncclProd;
-    default: return ncclSum;
-  }
-}
-
-// How one batch is reduced: for each load a pack, a call of NCCL and an unpack.
-struct Recipe {
-  Reduction reduction;
-  std::optional<ncclDataType_t> type;
-  double pack_factor = 1;
-  double unpack_factor = 1;
-  const std::byte* send = nullptr;
-  std::byte* receive = nullptr;
-  std::vector<Load> loads;
+struct FreeOnDevice {
+  void operator()(std::byte* memory) const { cudaFree(memory); }
 };
 
-Recipe make_recipe(const Reduction& reduction, const Lane& lane, std::byte* buffer, int ranks) {
-  Recipe recipe{.reduction = reduction, .type = native_type(reduction), .loads = {}};
-  if (!recipe.type) {
-    // The gathered rows fill the buffer from its start, and this rank's own is packed behind them.
-    const std::size_t row = kBufferBytes / (ranks + 1) / kUnitBytes * kUnitBytes;
-    std::byte* own = buffer + row * ranks;
-    recipe.send = own;
-    recipe.receive = buffer;
-    recipe.loads = plan_loads(lane, row, own, buffer);
-    return recipe;
-  }
+using DeviceMemory = std::unique_ptr<std::byte, FreeOnDevice>;
 
-  // NCCL adds 16-bit floats in 16 bits, so their Average divides first, lest the sum overflow. It
-  // divides by a power of two, which rounds nothing up.
-  const double early =
-      reduction.is_16_bit_float() ? std::bit_ceil(static_cast<unsigned>(reduction.divisor)) : 1;
-  recipe.pack_factor = reduction.prescale / early;
-  recipe.unpack_factor = reduction.postscale * early / reduction.divisor;
-  if (lane.pieces.size() > 1) {
-    recipe.send = recipe.receive = buffer;
-    recipe.loads = plan_loads(lane, kBufferBytes, buffer, buffer);
-    return recipe;
-  }
-
-  // A lone tensor needs no buffer, and a kernel only if it is scaled.
-  const Piece& piece = lane.pieces.front();
-  Load& load = recipe.loads.emplace_back();
-  load.bytes = piece.bytes;
-  if (recipe.pack_factor != 1) load.packs = {{piece.input, piece.output, piece.bytes}};
-  if (recipe.unpack_factor != 1) load.unpacks = {{piece.output, piece.output, piece.bytes}};
-  recipe.send = load.packs.empty() ? piece.input : piece.output;
-  recipe.receive = piece.output;
-  return recipe;
+DeviceMemory allocate(std::size_t bytes) {
+  void* memory = nullptr;
+  check(cudaMalloc(&memory, bytes), "cudaMalloc of the fusion buffer");
+  return DeviceMemory(static_cast<std::byte*>(memory));
 }
 
-// Everything goes to one stream of its own, in the order of the batches. The stream waits for each
-// tensor's ready event, and a done event follows each batch; the host never waits for the device.
-class NcclBackend final : public DeviceBackend {
+// Everything goes to one stream, in the order of the batches, and the host never waits for it.
+class NcclBackend final : public Backend {
  public:
-  NcclBackend(mpi::Communicator members, timeline::Recorder* recorder)
-      : connection_(std::move(members)), recorder_(recorder) {}
-  NcclBackend(const NcclBackend&) = delete;
-  NcclBackend& operator=(const NcclBackend&) = delete;
-
-  ~NcclBackend() override {
-    // At exit CUDA may have unloaded itself already, so errors mean nothing here.
-    if (stream_ == nullptr || !device_->try_select()) return;
-    connection_.close();
-    cudaFree(buffer_);
-    cudaStreamDestroy(stream_);
-  }
-
-  std::string_view name() const override { return "NCCL"; }
-
-  std::shared_ptr<Fence> mark(int device_index, void* stream) override {
-    device_->bind(device_index);
-    return device_->record(static_cast<cudaStream_t>(stream));
-  }
-
-  void start(Batch& batch) override { queue_.push_back(&batch); }
-
-  bool progress() override {
-    if (!needs_polling()) return false;
-    device_->select();
-    if (stream_ == nullptr) set_up();
-    if (!connection_.settled()) return false;
-    bool moved = !queue_.empty();
-    if (moved) called_ ? after_call(*queue_.front()) : call(*queue_.front());
-    while (!running_.empty() && running_.front().done->has_passed()) {
-      running_.front().batch->state = Batch::State::Finished;
-      running_.pop_front();
-      moved = true;
-    }
-    return moved;
-  }
-
-  bool needs_polling() const override { return !queue_.empty() || !running_.empty(); }
-
-  void abandon() override {
-    if (stream_ == nullptr || !device_->try_select()) return;
-    connection_.abort();
-    cudaStreamSynchronize(stream_);  // Only our own kernels are left, which wait for no rank.
-  }
-
- private:
-  struct Running {
-    Batch* batch;
-    std::shared_ptr<Event> done;
-  };
-
   // All that could wait for the device is done here, before the first NCCL kernel runs.
-  void set_up() {
-    int lowest = 0, highest = 0;
-    check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "cudaDeviceGetStreamPriorityRange");
-    check(cudaStreamCreateWithPriority(&stream_, cudaStreamNonBlocking, highest),
-          "cudaStreamCreateWithPriority");
-    check(cudaMalloc(reinterpret_cast<void**>(&buffer_), kBufferBytes), "cudaMalloc");
-    check(cudaMemsetAsync(buffer_, 0, kBufferBytes, stream_), "cudaMemsetAsync");
+  NcclBackend(const mpi::Communicator& members, const std::shared_ptr<Device>& device,
+              timeline::Recorder* recorder)
+      : stream_(device, recorder),
+        buffer_(allocate(kBufferBytes)),
+        plan_({buffer_.get(), kBufferBytes}, members.size()),
+        connection_(members, stream_.get()) {
+    // The padding between tensors is reduced too.
+    check(cudaMemsetAsync(buffer_.get(), 0, kBufferBytes, stream_.get()), "cudaMemsetAsync");
     check(load_kernels(), "loading the kernels");
   }
 
+  std::string_view name() const override { return "NCCL"; }
+  void start(Batch& batch) override { queue_.push_back(&batch); }
+
+  bool progress() override {
+    // A failed kernel may end too. So the events come first, and count only if no error follows.
+    const std::size_t passed = stream_.count_passed();
+    const bool settled = connection_.settled();
+    stream_.finish(passed);
+    if (!settled || queue_.empty()) return passed > 0;
+    called_.empty() ? call(*queue_.front()) : after_call(*queue_.front());
+    return true;
+  }
+
+  bool needs_polling() const override { return !queue_.empty() || stream_.has_batches(); }
+
+  bool abandon() override {
+    connection_.abort();
+    return stream_.drain();
+  }
+
+ private:
   void call(Batch& batch) {
-    if (next_load_ == 0) {
-      for (const std::shared_ptr<Fence>& ready : batch.ready) ready->order(stream_);
-      if (batch.reduction) {
-        recipe_ = make_recipe(*batch.reduction, batch.lanes.front(), buffer_, connection_.size());
-      }
-    }
-    batch.reduction ? reduce(batch) : copy(batch);
-    called_ = true;
-  }
-
-  void reduce(Batch& batch) {
-    const Load& load = recipe_.loads[next_load_];
-    const DataType dtype = recipe_.reduction.dtype;
-    {
-      const Phase phase(recorder_, Phase::kPack, batch);
-      check(launch_copies(load.packs, dtype, recipe_.pack_factor, stream_), "the pack kernel");
-    }
-    const Phase phase(recorder_, "NCCL_ALLREDUCE", batch);
-    if (recipe_.type) {
-      connection_.check(
-          ncclAllReduce(recipe_.send, recipe_.receive, load.bytes / size_of(dtype), *recipe_.type,
-                        native_op(recipe_.reduction.op), connection_.get(), stream_),
-          "ncclAllReduce");
+    stream_.begin(batch);
+    if (batch.reduction) {
+      plan_.start(*batch.reduction, batch.lanes.front());
+      reduce_next_load(batch);
+    } else if (batch.is_even_gather) {
+      const Piece& own = batch.lanes[connection_.rank()].pieces.front();
+      connection_.all_gather(own.input, batch.lanes.front().pieces.front().output, own.bytes);
+      called_ = "NCCL_ALLGATHER";
     } else {
-      connection_.check(ncclAllGather(recipe_.send, recipe_.receive, load.bytes, ncclUint8,
-                                      connection_.get(), stream_),
-                        "ncclAllGather");
+      connection_.broadcast(batch.lanes);
+      called_ = "NCCL_BCAST";
     }
   }
 
-  // NCCL merges a group into few launches, so copies need no fusion buffer.
-  void copy(Batch& batch) {
-    const Phase phase(recorder_, "NCCL_BCAST", batch);
-    connection_.check(ncclGroupStart(), "ncclGroupStart");
-    ncclResult_t failure = ncclSuccess;
-    for (const Lane& lane : batch.lanes) {
-      for (const Piece& piece : lane.pieces) {
-        const ncclResult_t code =
-            ncclBroadcast(piece.input != nullptr ? piece.input : piece.output, piece.output,
-                          piece.bytes, ncclUint8, lane.source, connection_.get(), stream_);
-        if (failure == ncclSuccess) failure = code;
-      }
+  void reduce_next_load(Batch& batch) {
+    plan_.advance();
+    const Load& load = plan_.load();
+    copy(batch, load.packs, plan_.pack_factor(), Phase::kPack);
+    if (plan_.gathers()) {
+      connection_.all_gather(load.send, load.receive, load.bytes);
+      called_ = "NCCL_ALLGATHER";
+    } else {
+      connection_.all_reduce(load.send, load.receive, load.bytes, *batch.reduction);
+      called_ = "NCCL_ALLREDUCE";
     }
-    const ncclResult_t end = ncclGroupEnd();  // Also after a failure.
-    connection_.check(failure, "ncclBroadcast");
-    connection_.check(end, "ncclGroupEnd");
   }
 
   // Runs once NCCL has put the call on the stream, which it may do after the call has returned.
   void after_call(Batch& batch) {
-    called_ = false;
+    stream_.note(batch, std::exchange(called_, {}));
     if (batch.reduction) {
-      const Phase phase(recorder_, Phase::kUnpack, batch);
-      const Load& load = recipe_.loads[next_load_];
-      if (!recipe_.type) {
-        check(
-            launch_reduce_rows(recipe_.reduction, buffer_, connection_.size(), load.bytes, stream_),
-            "the reduction kernel");
+      const Load& load = plan_.load();
+      if (plan_.gathers()) {
+        check(launch_reduce_rows(*batch.reduction, load.receive, connection_.size(), load.bytes,
+                                 stream_.get()),
+              "the reduction kernel");
+        stream_.note(batch, "REDUCE_GATHERED");
       }
-      check(launch_copies(load.unpacks, recipe_.reduction.dtype, recipe_.unpack_factor, stream_),
-            "the unpack kernel");
-      if (++next_load_ < recipe_.loads.size()) return;
-      next_load_ = 0;
+      copy(batch, load.unpacks, plan_.unpack_factor(), Phase::kUnpack);
+      if (!plan_.is_last()) return reduce_next_load(batch);
     }
-    running_.push_back({&batch, device_->record(stream_)});
-    batch.done = running_.back().done;
-    batch.state = Batch::State::Ordered;
+    stream_.end(batch);
     queue_.pop_front();
   }
 
-  std::shared_ptr<Device> device_ = std::make_shared<Device>();
-  Connection connection_;
-  timeline::Recorder* recorder_;
-  cudaStream_t stream_ = nullptr;
-  std::byte* buffer_ = nullptr;
+  void copy(Batch& batch, std::span<const Copy> copies, double factor, std::string_view phase) {
+    if (copies.empty()) return;
+    check(launch_copies(copies, batch.reduction->dtype, factor, stream_.get()), "the copy kernel");
+    stream_.note(batch, phase);
+  }
 
+  Stream stream_;
+  DeviceMemory buffer_;
+  Plan plan_;  // Of the front batch.
+  Connection connection_;
   std::deque<Batch*> queue_;
-  Recipe recipe_;  // Of the front batch.
-  std::size_t next_load_ = 0;
-  bool called_ = false;
-  std::deque<Running> running_;
+  std::string_view called_;  // The phase of the call that NCCL is putting on the stream, if any.
 };
 
 }  // namespace
+
+std::unique_ptr<Backend> make_nccl_backend(const mpi::Communicator& members,
+                                           const std::shared_ptr<Device>& device,
+                                           timeline::Recorder* recorder) {
+  return std::make_unique<NcclBackend>(members, device, recorder);
+}
+
+int nccl_version() {
+  int version = 0;
+  if (ncclGetVersion(&version) == ncclSuccess) return version;
+  throw Error(ErrorCode::Aborted, "ncclGetVersion failed");
+}
+
 }  // namespace cuda
 
 bool nccl_built() {
   return true;
-}
-
-std::unique_ptr<DeviceBackend> make_nccl_backend(mpi::Communicator members,
-                                                 timeline::Recorder* recorder) {
-  return std::make_unique<cuda::NcclBackend>(std::move(members), recorder);
 }
 
 }  // namespace halay

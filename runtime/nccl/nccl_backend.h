@@ -1,13 +1,21 @@
 #pragma once
 
+// All that the rest of the runtime knows of NCCL. no_nccl.cpp stands in where it is not built.
+
 #include "runtime/backend.h"
 #include "runtime/mpi/communicator.h"
 
-namespace halay {
+namespace halay::cuda {
 
-/// The back end for CUDA buffers, or null in a build without NCCL. No device is touched before the
-/// first CUDA op, so it also works on a machine without a driver.
-std::unique_ptr<DeviceBackend> make_nccl_backend(mpi::Communicator members,
-                                                 timeline::Recorder* recorder);
+class Device;
 
-}  // namespace halay
+/// Only where nccl_built(). `members` must outlive it, and the device must be selected for every
+/// call.
+std::unique_ptr<Backend> make_nccl_backend(const mpi::Communicator& members,
+                                           const std::shared_ptr<Device>& device,
+                                           timeline::Recorder* recorder);
+
+/// Of the library that is loaded, which may be LibTorch's own and not the header's. 0 without one.
+int nccl_version();
+
+}  // namespace halay::cuda

@@ -1,4 +1,4 @@
-// Takes the place of this folder's other files in a build without CUDA or NCCL.
+// Takes the place of this folder's other files in a build without NCCL.
 
 #include <halay/runtime.h>
 
@@ -10,9 +10,14 @@ bool nccl_built() {
   return false;
 }
 
-std::unique_ptr<DeviceBackend> make_nccl_backend(mpi::Communicator /*members*/,
+std::unique_ptr<Backend> cuda::make_nccl_backend(const mpi::Communicator& /*members*/,
+                                                 const std::shared_ptr<Device>& /*device*/,
                                                  timeline::Recorder* /*recorder*/) {
-  return nullptr;
+  throw Error(ErrorCode::Aborted, "Halay was built without NCCL");
+}
+
+int cuda::nccl_version() {
+  return 0;
 }
 
 }  // namespace halay

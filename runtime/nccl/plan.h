@@ -1,38 +1,57 @@
 #pragma once
 
-#include <algorithm>
-#include <vector>
-
 #include "runtime/fusion/batch.h"
 #include "runtime/nccl/device_code.h"
 
 namespace halay::cuda {
 
-/// One fill of the fusion buffer.
+/// Holds a batch of the default size with the padding between its tensors.
+inline constexpr std::size_t kBufferBytes = std::size_t{33} << 20;
+
+/// One pack, one call of NCCL and one unpack. Either list may be empty.
 struct Load {
   std::vector<Copy> packs;
   std::vector<Copy> unpacks;
-  std::size_t bytes = 0;  ///< With the padding that keeps each tensor aligned.
+  const std::byte* send = nullptr;
+  std::byte* receive = nullptr;
+  std::size_t bytes = 0;  ///< That each rank sends, with the padding that keeps tensors aligned.
 };
 
-/// Lays a lane out in loads of at most `capacity` bytes, which are packed at `in` and unpacked from
-/// `out`. The layout depends only on the sizes, so it is the same on every rank.
-inline std::vector<Load> plan_loads(const Lane& lane, std::size_t capacity, std::byte* in,
-                                    const std::byte* out) {
-  capacity = capacity / kUnitBytes * kUnitBytes;
-  std::vector<Load> loads;
-  for (const Piece& piece : lane.pieces) {
-    for (std::size_t done = 0; done < piece.bytes;) {
-      if (loads.empty() || loads.back().bytes == capacity) loads.emplace_back();
-      Load& load = loads.back();
-      const std::size_t bytes = std::min(piece.bytes - done, capacity - load.bytes);
-      load.packs.push_back({piece.input + done, in + load.bytes, bytes});
-      load.unpacks.push_back({out + load.bytes, piece.output + done, bytes});
-      load.bytes += (bytes + kUnitBytes - 1) / kUnitBytes * kUnitBytes;
-      done += bytes;
-    }
-  }
-  return loads;
-}
+/// How a lane is reduced on a GPU, a load at a time. The cuts depend only on the sizes, so they are
+/// the same on every rank. Its lists keep their room from one lane to the next.
+class Plan {
+ public:
+  /// `buffer` is the fusion buffer.
+  Plan(std::span<std::byte> buffer, int ranks) : buffer_(buffer), ranks_(ranks) {}
+
+  void start(const Reduction& reduction, const Lane& lane);
+
+  /// Moves on to the first load, or the next.
+  void advance();
+  const Load& load() const { return load_; }
+  bool is_last() const { return piece_ == lane_->pieces.size(); }
+
+  /// True where NCCL lacks the type, or would give another result than a CPU. Each load is then
+  /// gathered from all ranks, and a kernel reduces those rows into the first.
+  bool gathers() const { return gathers_; }
+
+  double pack_factor() const { return pack_factor_; }
+  double unpack_factor() const { return unpack_factor_; }
+
+ private:
+  void take_whole(const Piece& piece);
+
+  std::span<std::byte> buffer_;
+  int ranks_;
+
+  const Lane* lane_ = nullptr;
+  bool gathers_ = false;
+  double pack_factor_ = 1;
+  double unpack_factor_ = 1;
+
+  std::size_t piece_ = 0;  // The next load starts in this piece,
+  std::size_t taken_ = 0;  // after this many of its bytes.
+  Load load_;
+};
 
 }  // namespace halay::cuda

@@ -27,7 +27,10 @@ std::string describe_missing(const Tree& tree, const Census& census, const Unfin
     }
   }
 
-  if (missing.empty() && silent.empty()) return " although every rank has submitted it.";
+  if (missing.empty() && silent.empty()) {
+    return op.running ? " although every rank has started it."
+                      : " although every rank has submitted it.";
+  }
   std::string text = " for ";
   if (!missing.empty()) {
     text += concat(tree.describe(missing),
@@ -106,6 +109,11 @@ std::string describe_stall(const Tree& tree, const Census& census) {
   });
   if (crowded) text += concat("More ops are waiting behind these.", kNewLine);
   if (std::ranges::all_of(census, &std::optional<RankState>::has_value)) {
+    if (!ops.empty() && ops.front()->running) {
+      return text +
+             "Its data is not moving: look for a failed link or, on the GPUs, for a kernel that "
+             "never ends.";
+    }
     return text + "Every rank must submit the same names, and run the same number of steps.";
   }
   return text + "A rank that does not respond is stopped, swapped out or cut off from the network.";

@@ -3,15 +3,11 @@
 #include <mpi.h>
 
 #include <algorithm>
-#include <cstring>
 #include <map>
 #include <numeric>
 
+#include "tests/support/gpu.h"
 #include "tests/support/ranks.h"
-
-#ifdef HALAY_TEST_CUDA
-#include <cuda_runtime_api.h>
-#endif
 
 namespace halay::test {
 namespace {
@@ -20,32 +16,11 @@ constexpr std::array kTuningNames{"Default", "Tiny", "Unfused"};
 constexpr std::size_t kGuard = 64;
 constexpr std::byte kGuardByte{0xa5};
 
-bool uses_gpu() {
-  static const bool gpu = backend_under_test() == "nccl";
-  return gpu;
-}
-
 std::shared_ptr<std::byte> allocate(std::size_t bytes) {
-#ifdef HALAY_TEST_CUDA
-  if (uses_gpu()) {
-    // In stream order, since an allgather allocates while NCCL's kernels may be waiting for it.
-    void* memory = nullptr;
-    EXPECT_EQ(cudaMallocAsync(&memory, bytes, nullptr), cudaSuccess);
-    return {static_cast<std::byte*>(memory), [](std::byte* p) { cudaFreeAsync(p, nullptr); }};
-  }
-#endif
-  return {static_cast<std::byte*>(operator new(bytes, std::align_val_t{kGuard})),
-          [](std::byte* p) { operator delete(p, std::align_val_t{kGuard}); }};
-}
-
-void transfer(std::byte* to, const std::byte* from, std::size_t bytes) {
-#ifdef HALAY_TEST_CUDA
-  if (uses_gpu()) {
-    EXPECT_EQ(cudaMemcpy(to, from, bytes, cudaMemcpyDefault), cudaSuccess);
-    return;
-  }
-#endif
-  std::memcpy(to, from, bytes);
+  if (uses_gpu()) return allocate_on_gpu(bytes, kGuardByte);
+  auto* memory = static_cast<std::byte*>(operator new(bytes, std::align_val_t{kGuard}));
+  std::fill_n(memory, bytes, kGuardByte);
+  return {memory, [](std::byte* p) { operator delete(p, std::align_val_t{kGuard}); }};
 }
 
 std::size_t count_of(const std::vector<std::int64_t>& shape) {
@@ -86,18 +61,25 @@ std::vector<Number> expected_of(const Op& op, unsigned seed, int size) {
 
 }  // namespace
 
+Buffer::Buffer(std::size_t size, std::size_t misalignment)
+    : offset_(kGuard + misalignment), size_(size), memory_(allocate(offset_ + size + kGuard)) {}
+
 Buffer::Buffer(const Bytes& content, std::size_t misalignment)
-    : offset_(kGuard + misalignment), size_(content.size()) {
-  if (uses_gpu()) select_gpu();
-  Bytes all(offset_ + size_ + kGuard, kGuardByte);
-  std::ranges::copy(content, all.data() + offset_);
-  memory_ = allocate(all.size());
-  transfer(memory_.get(), all.data(), all.size());
+    : Buffer(content.size(), misalignment) {
+  if (uses_gpu()) {
+    upload(data(), content.data(), size_);
+  } else {
+    std::ranges::copy(content, data());
+  }
 }
 
 Bytes Buffer::read() const {
   Bytes all(offset_ + size_ + kGuard);
-  transfer(all.data(), memory_.get(), all.size());
+  if (uses_gpu()) {
+    download(all.data(), memory_.get(), all.size());
+  } else {
+    std::copy_n(memory_.get(), all.size(), all.data());
+  }
   const std::byte *first = all.data() + offset_, *last = first + size_;
   EXPECT_EQ(
       std::count(first - offset_, first, kGuardByte) + std::count(last, last + kGuard, kGuardByte),
@@ -107,7 +89,7 @@ Bytes Buffer::read() const {
 }
 
 Bytes Op::bytes() {
-  work->wait();
+  work->wait(uses_gpu() ? test_stream() : nullptr);
   return output->value().read();
 }
 
@@ -128,6 +110,7 @@ bool Conformance::on_gpu() {
 
 Op Conformance::start(const std::string& name, Signature signature, const Bytes& input, Into into,
                       Runtime& on) {
+  if (uses_gpu()) select_gpu();
   signature.device = uses_gpu() ? DeviceKind::Cuda : DeviceKind::Cpu;
   // Ranks differ in alignment, as views of tensors do.
   const std::size_t misalignment = size_of(signature.dtype) * (on.place().rank % 3);
@@ -135,10 +118,11 @@ Op Conformance::start(const std::string& name, Signature signature, const Bytes&
   Request request{.name = name,
                   .signature = signature,
                   .input = op.input.data(),
-                  .device_index = uses_gpu() ? select_gpu() : 0};
+                  .device_index = uses_gpu() ? gpu_index() : 0,
+                  .stream = uses_gpu() ? test_stream() : nullptr};
   if (signature.collective == Collective::Allgather) {
     request.allocate = [output = op.output](std::size_t bytes) {
-      return output->emplace(Bytes(bytes)).data();
+      return output->emplace(bytes).data();
     };
   } else {
     *op.output = into == Into::Same ? op.input : Buffer(Bytes(input.size(), std::byte{0x5a}));

@@ -15,6 +15,7 @@ class Buffer {
  public:
   /// `misalignment` moves the start that many bytes off a multiple of 64.
   explicit Buffer(const Bytes& content, std::size_t misalignment = 0);
+  explicit Buffer(std::size_t size, std::size_t misalignment = 0);
 
   std::byte* data() const { return memory_.get() + offset_; }
 

@@ -23,6 +23,8 @@ TEST_P(Conformance, RunsOnTheBackEndUnderTest) {
                                      : wanted == "hosts" ? two_level
                                      : wanted == "mpi"   ? "mpi"
                                                          : "shm");
+  start_small("", allreduce_of(Float32, {1}, Sum), 0).bytes();
+  EXPECT_EQ(runtime().gpu_backend(), wanted == "nccl" ? "nccl" : wanted == "pinned" ? "host" : "");
   const Place& place = runtime().place();
   if (wanted == "hosts" && size() == 4) {
     EXPECT_EQ(place.local_rank, (std::array{0, 0, 1, 2}.at(rank())));
@@ -149,7 +151,8 @@ TEST_P(Conformance, TakesEmptyAndScalarTensors) {
 
 TEST_P(Conformance, AveragesFloat16WithoutOverflowOrUnderflow) {
   for (const double value : {30000.0, 65504.0, 0x1p-24}) {
-    if (on_gpu() && value != 30000) continue;  // NCCL rounds each sum to 16 bits.
+    if (backend_under_test() == "nccl" && value != 30000)
+      continue;  // NCCL rounds each sum to 16 bits.
     for (const std::int64_t count : {1, 7, 8, 9, 65, 9000}) {
       const std::vector<Number> input = repeated(value, count);
       EXPECT_TRUE(
@@ -161,7 +164,8 @@ TEST_P(Conformance, AveragesFloat16WithoutOverflowOrUnderflow) {
 }
 
 TEST_P(Conformance, AddsBFloat16InFloat32) {
-  if (on_gpu() || runtime().cpu_backend() == "shm+mpi") GTEST_SKIP() << "rounds more than once";
+  if (backend_under_test() == "nccl" || runtime().cpu_backend() == "shm+mpi")
+    GTEST_SKIP() << "rounds more than once";
   std::vector<Number> input = repeated(1, 100);
   for (std::size_t i = rank(); i < input.size(); i += size()) input[i] = 256;
   // In 16 bits, 256 + 1 would stay 256.
@@ -228,7 +232,8 @@ TEST_P(Conformance, GivesTheSameBitsOnEveryRankHoweverItFuses) {
     Bytes all;
     for (std::size_t i = 0; i < inputs.size(); ++i) {
       const Bytes bytes = fused[inputs.size() - 1 - i].bytes();
-      EXPECT_TRUE(on_gpu() || bytes == alone[i]) << name_of(dtype) << " tensor " << i;
+      EXPECT_TRUE(backend_under_test() == "nccl" || bytes == alone[i])
+          << name_of(dtype) << " tensor " << i;
       all.insert(all.end(), bytes.begin(), bytes.end());
     }
     expect_same_everywhere(all);

@@ -147,5 +147,13 @@ TEST_F(Placement, LetsTheUsersSettingsWin) {
       1);
 }
 
+TEST(Launcher, ListsWhatIsBuilt) {
+  for (const char* flag : {"--check-build", "-cb"}) {
+    Job job({HALAY_BIN "/halayrun", flag}, {"CUDA_VISIBLE_DEVICES="});
+    EXPECT_TRUE(succeeds(job, {"Halay 0.", "[X] Shared memory", "[X] MPI (Open MPI v",
+                               HALAY_WITH_NCCL ? "[X] NCCL 2." : "[ ] NCCL", "    none: "}));
+  }
+}
+
 }  // namespace
 }  // namespace halay::test

@@ -1,5 +1,4 @@
-// The programs that the job tests start: `scenario NAME [ARGS...]`. They print what they see, and
-// the tests judge that.
+// The programs that the job tests start.
 
 #include <fcntl.h>
 #include <halay/runtime.h>
@@ -10,11 +9,9 @@
 
 #include <csignal>
 #include <ctime>
-#include <iostream>
-#include <map>
 #include <thread>
 
-#include "runtime/common/text.h"
+#include "tests/jobs/scenario.h"
 
 namespace {
 
@@ -22,12 +19,7 @@ using namespace std::chrono_literals;
 using halay::concat;
 using halay::rank;
 using std::this_thread::sleep_for;
-using Arguments = std::vector<std::string>;
-
-template <typename... Parts>
-void say(const Parts&... parts) {
-  std::cout << concat(parts..., '\n') << std::flush;
-}
+using namespace halay::test;
 
 // The sum of rank + 1 over all ranks.
 struct Sum {
@@ -47,16 +39,6 @@ struct Sum {
   std::shared_ptr<std::vector<float>> values;
   halay::Work work;
 };
-
-template <typename Action>
-void attempt(const std::string& who, Action action) {
-  try {
-    action();
-    say(who, " succeeded");
-  } catch (const halay::Error& error) {
-    say(who, " caught ", error.what());
-  }
-}
 
 void say_sum(const std::string& name = "") {
   attempt(concat("rank ", rank()), [&] { say("rank ", rank(), " sum ", Sum(name).get()); });
@@ -310,7 +292,7 @@ extern "C" int posix_fallocate(int fd, off_t offset, off_t len) {
 }
 
 int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): some scenarios mean to.
-  const std::map<std::string, void (*)(const Arguments&)> scenarios{
+  const Scenarios scenarios{
       {"hello", hello},
       {"stall", stall},
       {"speculate", speculate},
@@ -331,6 +313,5 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): some sc
       {"free-in-flight", free_in_flight},
       {"traced", traced},
   };
-  const Arguments words(argv + 1, argv + argc);
-  scenarios.at(words.at(0))({words.begin() + 1, words.end()});
+  run_scenario(scenarios, argc, argv);
 }

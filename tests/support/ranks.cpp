@@ -6,9 +6,7 @@
 #include <cstdlib>
 #include <iostream>
 
-#ifdef HALAY_TEST_CUDA
-#include <cuda_runtime_api.h>
-#endif
+#include "tests/support/gpu.h"
 
 namespace halay::test {
 namespace {
@@ -41,26 +39,10 @@ std::string backend_under_test() {
   return name == nullptr ? "shm" : name;
 }
 
-#ifdef HALAY_TEST_CUDA
-bool has_gpus() {
-  int count = 0;
-  return cudaGetDeviceCount(&count) == cudaSuccess && count >= number_in("OMPI_COMM_WORLD_SIZE", 1);
+bool uses_gpu() {
+  static const bool gpu = backend_under_test() == "nccl" || backend_under_test() == "pinned";
+  return gpu;
 }
-
-int select_gpu() {
-  const int index = number_in("OMPI_COMM_WORLD_RANK", 0);
-  EXPECT_EQ(cudaSetDevice(index), cudaSuccess);
-  return index;
-}
-#else
-bool has_gpus() {
-  return false;
-}
-
-int select_gpu() {
-  throw std::logic_error("this build has no CUDA");
-}
-#endif
 
 }  // namespace halay::test
 
@@ -69,9 +51,13 @@ int main(int argc, char** argv) {
   testing::InitGoogleTest(&argc, argv);
   const int rank = number_in("OMPI_COMM_WORLD_RANK", 0);
   const std::string backend = backend_under_test();
-  if (backend == "nccl" && !has_gpus()) {
-    if (rank == 0) std::cout << "Skipped: this needs a build with NCCL, and a GPU for each rank.\n";
-    return kSkipped;
+  if (uses_gpu()) {
+    if (!find_gpu() || (backend == "nccl" && !halay::nccl_built())) {
+      if (rank == 0) std::cout << "Skipped: this needs a GPU, and a build that can use it.\n";
+      return kSkipped;
+    }
+    setenv("HALAY_GPU_OPERATIONS", backend == "nccl" ? "nccl" : "host", 1);
+    select_gpu();
   }
   if (backend == "mpi") setenv("HALAY_CPU_OPERATIONS", "mpi", 1);
   // Hosts of unequal sizes, whose ranks are not next to each other: {0, 2, 3}, {1} and {4}.

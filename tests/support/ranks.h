@@ -7,13 +7,10 @@
 namespace halay::test {
 
 /// What HALAY_TEST_BACKEND asks for: "shm", "mpi", "hosts" (shared memory within pretended hosts
-/// and MPI between them) or "nccl".
+/// and MPI between them), "nccl", or "pinned" (GPU tensors through the host's memory).
 std::string backend_under_test();
 
-/// Whether NCCL is built and this machine has a GPU for each rank.
-bool has_gpus();
-
-/// Makes this rank's GPU current, and returns its index.
-int select_gpu();
+/// Whether that is one of the last two.
+bool uses_gpu();
 
 }  // namespace halay::test

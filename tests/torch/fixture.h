@@ -8,7 +8,7 @@
 namespace halay::test {
 
 inline torch::Device test_device() {
-  return backend_under_test() == "nccl" ? device() : torch::kCPU;
+  return uses_gpu() ? device() : torch::kCPU;
 }
 
 /// Whole numbers from -4 to 4 that any rank can work out for any other.

@@ -61,7 +61,8 @@ class Work {
   bool poll();
 
   /// Blocks until the result is there, or throws the op's error. For CUDA buffers it makes
-  /// `stream` wait for the result and does not wait for the device.
+  /// `stream` wait for the result, and under NCCL does not wait for the device. If the device
+  /// fails later, the next call throws.
   void wait(void* stream = nullptr);
 
   const std::string& name() const;
@@ -128,6 +129,9 @@ class Runtime {
   /// What reduces CPU buffers: "shm", "mpi", "shm+mpi" or, in a world of one, "local".
   std::string_view cpu_backend() const;
 
+  /// What moves CUDA buffers: "nccl" or "host". Empty until the first such op has run.
+  std::string_view gpu_backend() const;
+
   /// Logs a warning at this runtime's log level.
   void warn(const std::string& message) const;
 
@@ -160,7 +164,8 @@ struct BarrierOptions {
 };
 void barrier(const BarrierOptions& options = {});
 
-/// Whether this build has the NCCL back end.
+/// Whether this build takes CUDA buffers, and whether it has the NCCL back end for them.
+bool cuda_built();
 bool nccl_built();
 
 }  // namespace halay

@@ -7,6 +7,7 @@
 namespace halay {
 
 enum class CpuOperations { Shm, Mpi };
+enum class GpuOperations { Auto, Nccl, Host };
 enum class Simd { Auto, Baseline, Avx2, Avx512 };
 enum class LogLevel { Info, Warning, Error };
 
@@ -31,6 +32,8 @@ struct Settings {
   std::chrono::duration<double> stall_shutdown_time{1800};
   /// STALL_CHECK_DISABLE: no stall reports, no timeout and no watch for lost hosts.
   bool stall_check_disable = false;
+  /// GPU_OPERATIONS: "nccl", "host" (through pinned memory), or "auto" for NCCL where it can work.
+  GpuOperations gpu_operations = GpuOperations::Auto;
 
   /// HOST_ID: ranks with different ids count as different hosts, even on one machine.
   std::string host_id{};

@@ -1,0 +1,274 @@
+// halay-gpu-bench: pack and unpack beside a device-to-device copy, and Halay's allreduce beside
+// bare calls of NCCL. Every result is checked.
+
+#include <halay/runtime.h>
+#include <mpi.h>
+#include <nccl.h>
+
+#include <CLI/CLI.hpp>
+
+#include <iomanip>
+#include <iostream>
+
+#include "benchmarks/one_card.h"
+#include "benchmarks/workloads.h"
+#include "runtime/nccl/kernels.h"
+#include "runtime/nccl/plan.h"
+
+namespace bench {
+namespace {
+
+using halay::cuda::Copy;
+using Microseconds = std::chrono::duration<double, std::micro>;
+
+constexpr double kTarget = 0.85;
+
+void check(cudaError_t code) {
+  if (code != cudaSuccess) throw std::runtime_error(cudaGetErrorString(code));
+}
+
+void check(ncclResult_t code) {
+  if (code != ncclSuccess && code != ncclInProgress)
+    throw std::runtime_error(ncclGetErrorString(code));
+}
+
+double median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return values[values.size() / 2];
+}
+
+// Float32 tensors in one allocation, aligned as LibTorch's allocator aligns them.
+class Tensors {
+ public:
+  Tensors(const std::vector<std::int64_t>& counts, cudaStream_t stream) : stream_(stream) {
+    const auto room = [](std::int64_t count) { return (count * 4 + 511) / 512 * 512; };
+    for (const std::int64_t count : counts) bytes_ += room(count);
+    void* memory = nullptr;
+    check(cudaMalloc(&memory, bytes_));
+    memory_ = std::shared_ptr<void>(memory, cudaFree);
+    std::byte* next = data();
+    for (const std::int64_t count : counts) {
+      lane_.append(next, next, count * 4);
+      next += room(count);
+    }
+  }
+
+  std::byte* data() const { return static_cast<std::byte*>(memory_.get()); }
+  const halay::Lane& lane() const { return lane_; }
+
+  void fill(float value) const {
+    const std::vector<float> values(bytes_ / 4, value);
+    check(cudaMemcpyAsync(data(), values.data(), bytes_, cudaMemcpyHostToDevice, stream_));
+    check(cudaStreamSynchronize(stream_));
+  }
+
+  void expect(float value) const {
+    std::vector<float> values(bytes_ / 4);
+    check(cudaMemcpyAsync(values.data(), data(), bytes_, cudaMemcpyDeviceToHost, stream_));
+    check(cudaStreamSynchronize(stream_));
+    for (const halay::Piece& piece : lane_.pieces) {
+      const std::span part(values.data() + (piece.output - data()) / 4, piece.bytes / 4);
+      if (std::ranges::count(part, value) != std::ssize(part))
+        throw std::runtime_error("a result is wrong");
+    }
+  }
+
+ private:
+  cudaStream_t stream_;
+  std::size_t bytes_ = 0;
+  std::shared_ptr<void> memory_;
+  halay::Lane lane_;
+};
+
+std::vector<std::int64_t> counts_of(const std::string& name) {
+  for (const Workload& workload : all_workloads()) {
+    const auto* list = std::get_if<TensorList>(&workload.what);
+    if (workload.name == name && list != nullptr) return list->counts;
+  }
+  throw std::runtime_error("there is no list of tensors called " + name);
+}
+
+// From the first call until the device is done, on the slowest rank if `together`.
+double time_of(const std::function<void()>& queue, cudaStream_t stream, int repeats,
+               bool together) {
+  std::vector<double> times;
+  for (int i = 0; i < repeats; ++i) {
+    if (together) MPI_Barrier(MPI_COMM_WORLD);
+    const auto start = std::chrono::steady_clock::now();
+    queue();
+    check(cudaStreamSynchronize(stream));
+    double time = Microseconds(std::chrono::steady_clock::now() - start).count();
+    if (together) MPI_Allreduce(MPI_IN_PLACE, &time, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
+    times.push_back(time);
+  }
+  return median(times);
+}
+
+void compare_copies(const std::string& name, cudaStream_t stream, int repeats) {
+  const Tensors tensors(counts_of(name), stream), buffer({halay::cuda::kBufferBytes / 4}, stream);
+  const Tensors twin({static_cast<std::int64_t>(tensors.lane().bytes / 4)}, stream);
+  halay::cuda::Plan plan({buffer.data(), halay::cuda::kBufferBytes}, 1);
+  std::vector<halay::cuda::Load> loads;
+  for (plan.start({}, tensors.lane()); !plan.is_last(); loads.push_back(plan.load()))
+    plan.advance();
+  const auto run = [&](const std::vector<Copy>& copies, double factor) {
+    check(launch_copies(copies, halay::DataType::Float32, factor, stream));
+  };
+  check(halay::cuda::load_kernels());
+  tensors.fill(3);
+  for (const auto& load : loads) run(load.packs, 2), run(load.unpacks, 2);
+  tensors.expect(12);
+
+  // Back to back, so that the launch of the first and the wait for the last count for little.
+  const auto each = [&](const std::function<void()>& queue) {
+    return time_of(
+               [&] {
+                 for (int i = 0; i < repeats; ++i) queue();
+               },
+               stream, std::min(repeats, 5), false) /
+           repeats;
+  };
+  const double copy = each([&] {
+    check(cudaMemcpyAsync(twin.data(), tensors.data(), tensors.lane().bytes,
+                          cudaMemcpyDeviceToDevice, stream));
+  });
+  std::cout << name << ": " << tensors.lane().pieces.size() << " tensors, " << tensors.lane().bytes
+            << " bytes\n  one device-to-device copy " << copy << " us\n";
+  for (const bool packing : {true, false}) {
+    const double time = each([&] {
+      for (const auto& load : loads) run(packing ? load.packs : load.unpacks, 0.5);
+    });
+    std::cout << (packing ? "  pack " : "  unpack ") << time << " us, " << 100 * copy / time
+              << "% of the copy's rate: the target of " << 100 * kTarget << "% is "
+              << (copy / time >= kTarget ? "met\n" : "MISSED\n");
+  }
+}
+
+// A communicator like the runtime's, since a blocking one cannot be aborted.
+class BareNccl {
+ public:
+  explicit BareNccl(cudaStream_t stream) : stream_(stream) {
+    ncclUniqueId id{};
+    if (halay::rank() == 0) check(ncclGetUniqueId(&id));
+    MPI_Bcast(&id, sizeof(id), MPI_BYTE, 0, MPI_COMM_WORLD);
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    settle(ncclCommInitRankConfig(&comm_, halay::size(), id, halay::rank(), &config));
+  }
+  BareNccl(const BareNccl&) = delete;
+  BareNccl& operator=(const BareNccl&) = delete;
+  ~BareNccl() { ncclCommAbort(comm_); }
+
+  void sum(const halay::Lane& lane, bool grouped) {
+    if (grouped) check(ncclGroupStart());
+    for (const halay::Piece& piece : lane.pieces) {
+      const ncclResult_t code = ncclAllReduce(piece.input, piece.output, piece.bytes / 4,
+                                              ncclFloat32, ncclSum, comm_, stream_);
+      grouped ? check(code) : settle(code);
+    }
+    if (grouped) settle(ncclGroupEnd());
+  }
+
+ private:
+  void settle(ncclResult_t state) {
+    while (state == ncclInProgress) check(ncclCommGetAsyncError(comm_, &state));
+    check(state);
+  }
+
+  cudaStream_t stream_;
+  ncclComm_t comm_ = nullptr;
+};
+
+void compare_sums(const std::string& name, int gpu, BareNccl& bare, cudaStream_t stream,
+                  int repeats) {
+  const Tensors tensors(counts_of(name), stream);
+  std::vector<halay::Request> requests;
+  for (const halay::Piece& piece : tensors.lane().pieces) {
+    requests.push_back({.name = name + '.' + std::to_string(requests.size()),
+                        .signature = {.shape = {static_cast<std::int64_t>(piece.bytes / 4)},
+                                      .op = halay::Sum,
+                                      .device = halay::DeviceKind::Cuda},
+                        .input = piece.input,
+                        .output = piece.output,
+                        .device_index = gpu,
+                        .stream = stream});
+  }
+  const auto with_halay = [&] {
+    if (requests.size() == 1) return static_cast<void>(halay::runtime().run(requests.front()));
+    std::vector<halay::Work> works;
+    works.reserve(requests.size());
+    for (const halay::Request& request : requests)
+      works.push_back(halay::runtime().submit(request));
+    for (halay::Work& work : works) work.wait(stream);
+  };
+  const auto checked_time = [&](const std::function<void()>& queue) {
+    tensors.fill(static_cast<float>(halay::rank() + 1));
+    queue();
+    tensors.expect(static_cast<float>(halay::size() * (halay::size() + 1)) / 2);
+    tensors.fill(0);
+    return time_of(queue, stream, repeats, true);
+  };
+  const double fused = checked_time(with_halay);
+  const double single = checked_time([&] { bare.sum(tensors.lane(), false); });
+  const double grouped = checked_time([&] { bare.sum(tensors.lane(), true); });
+  if (halay::rank() != 0) return;
+  std::cout << std::left << std::setw(10) << name << std::right << std::setw(14) << fused
+            << std::setw(14) << single << std::setw(14) << grouped << std::setw(14)
+            << std::setprecision(2) << std::min(single, grouped) / fused << std::setprecision(1)
+            << '\n';
+}
+
+int run(int argc, char** argv) {
+  CLI::App app("Times Halay's kernels and its allreduce on GPUs. Start it with halayrun -np N.");
+  std::string packed = "resnet50";
+  std::vector<std::string> summed{"scalar", "1MiB", "16MiB", "resnet50"};
+  int repeats = 20;
+  app.add_option("--pack", packed, "The list of tensors to pack and unpack")
+      ->check(CLI::IsMember({"resnet50", "tiny1000"}))
+      ->capture_default_str();
+  app.add_option("--sum", summed, "The workloads to sum")->capture_default_str();
+  app.add_option("--repeats", repeats)->check(CLI::PositiveNumber)->capture_default_str();
+  CLI11_PARSE(app, argc, argv);
+
+  const Seat seat = take_seat();
+  if (seat.gpu < 0) {
+    std::cout << "Skipped: this needs a GPU.\n";
+    return 77;
+  }
+  halay::Settings settings = halay::Settings::from_environment();
+  settings.gpu_operations = halay::GpuOperations::Nccl;
+  halay::init(settings);
+  check(cudaSetDevice(seat.gpu));
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+  std::cout << std::fixed << std::setprecision(1);
+  halay::barrier();
+  if (halay::rank() == 0) compare_copies(packed, stream, repeats);
+  halay::barrier();
+  if (halay::size() == 1) return 0;
+
+  if (halay::rank() == 0) {
+    std::cout << "\nSums on " << halay::size()
+              << " ranks, median microseconds until the device is done.\n"
+              << (seat.shared ? "The ranks take turns on a card and use sockets, so this is not "
+                                "NCCL's real speed.\n"
+                              : "")
+              << "workload           Halay  NCCL, a loop NCCL, a group  NCCL / Halay\n";
+  }
+  BareNccl bare(stream);
+  for (const std::string& name : summed) compare_sums(name, seat.gpu, bare, stream, repeats);
+  halay::barrier();
+  return 0;
+}
+
+}  // namespace
+}  // namespace bench
+
+int main(int argc, char** argv) {
+  try {
+    return bench::run(argc, argv);
+  } catch (const std::exception& error) {
+    std::cerr << std::string("halay-gpu-bench: ") + error.what() + '\n';
+    return 1;
+  }
+}

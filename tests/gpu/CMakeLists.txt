@@ -1,0 +1,95 @@
+# On real GPUs. Without one, these report themselves skipped.
+add_executable(kernel_tests kernels_test.cpp)
+target_link_libraries(kernel_tests PRIVATE halay_kernels halay_gpu halay_core test_support
+                      GTest::gtest NCCL::nccl CUDA::cudart_static)
+add_test(NAME kernels COMMAND kernel_tests)
+set_tests_properties(kernels PROPERTIES LABELS gpu SKIP_RETURN_CODE 77 TIMEOUT 240)
+add_test(NAME gpu_check.skips COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check)
+set_tests_properties(gpu_check.skips PROPERTIES LABELS jobs TIMEOUT 60
+                     ENVIRONMENT CUDA_VISIBLE_DEVICES=
+                     PASS_REGULAR_EXPRESSION "SKIPPED: no GPU" FAIL_REGULAR_EXPRESSION "passed")
+
+# On emulated ones: the objects of the same programs and of the product, with other libraries.
+halay_add_emulator(emulator)
+function(halay_add_emulated name)
+  add_executable(${name} ${ARGN})
+  target_link_libraries(${name} PRIVATE halay_core halay_gpu emulator test_support GTest::gtest)
+endfunction()
+function(halay_add_emulated_tests name program)
+  halay_add_rank_tests(emulated.${name} ${program} LABELS gpu-emulated ${ARGN})
+endfunction()
+
+halay_add_emulated(emulated_conformance $<TARGET_OBJECTS:conformance_tests> $<TARGET_OBJECTS:test_ranks>)
+halay_add_emulated_tests(conformance emulated_conformance BACKENDS nccl pinned RANKS 1 2 3)
+# As tests/gpu/check runs it on one card.
+halay_add_emulated_tests(one_card emulated_conformance BACKENDS nccl RANKS 2
+                         ENVIRONMENT HALAY_EMULATED_GPUS=1 HALAY_EMULATED_SEED=2 GTEST_FILTER=Gpu/*)
+
+halay_add_emulated(emulated_kernels $<TARGET_OBJECTS:kernel_tests>)
+add_test(NAME emulated.kernels COMMAND emulated_kernels)
+set_tests_properties(emulated.kernels PROPERTIES LABELS gpu-emulated TIMEOUT 120)
+
+if(TARGET halay-gpu-bench)
+  halay_add_emulated(emulated_bench $<TARGET_OBJECTS:halay-gpu-bench>)
+  add_test(NAME emulated.bench
+           COMMAND halayrun -np 3 $<TARGET_FILE:emulated_bench> --repeats 1 --sum scalar tiny1000)
+  set_tests_properties(emulated.bench PROPERTIES LABELS gpu-emulated TIMEOUT 120
+                       PASS_REGULAR_EXPRESSION "161 tensors.*unpack [0-9].*tiny1000 +[0-9]"
+                       FAIL_REGULAR_EXPRESSION "emulated GPU: ;halay-gpu-bench: ")
+endif()
+
+# LibTorch's CUDA build has the device already. The program's own copy of the runtime comes before
+# the library's, also for the calls from halay::torch.
+if(HALAY_TORCH AND NOT TARGET torch_cuda AND Torch_VERSION VERSION_GREATER_EQUAL 2.11)
+  halay_add_torch_program(emulated_torch emulator/torch_device.cpp emulator/torch_kernels.cpp)
+  target_compile_options(emulated_torch PRIVATE -O3)  # That of the precompiled header.
+  target_sources(emulated_torch PRIVATE $<TARGET_OBJECTS:torch_tests> $<TARGET_OBJECTS:test_ranks>)
+  target_link_libraries(emulated_torch PRIVATE halay_core halay_gpu emulator test_support GTest::gtest)
+  halay_add_emulated_tests(torch emulated_torch BACKENDS nccl RANKS 2 3)
+  halay_add_emulated_tests(torch emulated_torch BACKENDS pinned RANKS 3)
+endif()
+
+halay_add_emulated(gpu_scenario scenarios.cpp $<TARGET_OBJECTS:halay_build_report>)
+# An object that is given first keeps the linker from taking its namesake from the library.
+halay_add_emulated(gpu_scenario_without_nccl ${PROJECT_SOURCE_DIR}/runtime/nccl/no_nccl.cpp
+                   $<TARGET_OBJECTS:gpu_scenario> $<TARGET_OBJECTS:halay_build_report>)
+add_executable(gpu_job_tests jobs_test.cpp)
+target_compile_definitions(gpu_job_tests PRIVATE HALAY_GPU_SCENARIO="$<TARGET_FILE:gpu_scenario>"
+    HALAY_GPU_SCENARIO_WITHOUT_NCCL="$<TARGET_FILE:gpu_scenario_without_nccl>")
+target_link_libraries(gpu_job_tests PRIVATE test_jobs)
+gtest_discover_tests(gpu_job_tests TEST_PREFIX emulated.jobs. DISCOVERY_MODE PRE_TEST
+                     PROPERTIES LABELS gpu-emulated TIMEOUT 300 PROCESSORS 2)
+
+# Plants a bug in a copy of one of the product's files. The conformance suite must then fail, with
+# output that matches `symptom`.
+function(halay_add_mutant name file original mutation symptom)
+  set(source ${PROJECT_SOURCE_DIR}/runtime/${file})
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${source})
+  file(READ ${source} text)
+  string(FIND "${text}" "${original}" position)
+  if(position EQUAL -1)
+    message(FATAL_ERROR "The mutant ${name} needs this in runtime/${file}: ${original}")
+  endif()
+  string(REPLACE "${original}" "${mutation}" text "${text}")
+  file(CONFIGURE OUTPUT ${name}.cpp CONTENT "@text@" @ONLY)
+  halay_add_emulated(mutant_${name} ${CMAKE_CURRENT_BINARY_DIR}/${name}.cpp
+                     $<TARGET_OBJECTS:conformance_tests> $<TARGET_OBJECTS:test_ranks>)
+  add_test(NAME emulated.can_fail.${name} COMMAND halayrun -np 2 $<TARGET_FILE:mutant_${name}>)
+  set_tests_properties(emulated.can_fail.${name} PROPERTIES LABELS gpu-emulated TIMEOUT 240
+                       ENVIRONMENT HALAY_TEST_BACKEND=nccl PASS_REGULAR_EXPRESSION "${symptom}")
+endfunction()
+
+set(wrong_or_freed "FAILED: |emulated GPU: [^\n]* (is freed|uses it)")
+halay_add_mutant(no_wait_for_the_producer cuda/stream.cpp
+                 "ready->order(stream_)" "static_cast<void>(ready)" "${wrong_or_freed}")
+halay_add_mutant(no_wait_for_the_result cuda/stream.cpp
+                 "batch.done = ordered_.back().done" "" "${wrong_or_freed}")
+halay_add_mutant(tensors_freed_early cuda/stream.cpp
+                 " && ordered_[count].done->has_passed()" ""
+                 "let go before the device was done|emulated GPU: [^\n]* (is freed|uses it)")
+halay_add_mutant(no_set_device cuda/device.cpp
+                 "return cudaSetDevice(index_)" "return cudaSuccess" "makes a second context")
+halay_add_mutant(no_wait_for_nccl nccl/connection.cpp
+                 "return state == ncclSuccess" "return true" "emulated GPU: [^\n]* in progress")
+halay_add_mutant(calls_that_differ nccl/connection.cpp
+                 "lane.source, comm_" "rank(), comm_" "ncclBroadcast[^\n]* meets rank")

@@ -1,0 +1,38 @@
+#pragma once
+
+// A stand-in for the calls of CUDA and NCCL that Halay makes, and how tests steer it.
+//
+// It does only what those libraries promise, and as late as they may. A call that breaks one of
+// their rules ends the process with "emulated GPU: ..." and the status kViolation.
+//
+// HALAY_EMULATED_GPUS is the number of GPUs, by default 4, of which CUDA_VISIBLE_DEVICES picks by
+// number. HALAY_EMULATED_SEED seeds the delays, and HALAY_EMULATED_NCCL is NCCL's version code.
+
+#include <string>
+
+namespace halay::emulator {
+
+inline constexpr int kViolation = 70;
+
+/// How often this process has called the function.
+int count_calls(const std::string& function);
+
+/// Makes one call of the function fail, after `successes` more.
+void fail_call(const std::string& function, int successes = 0);
+
+/// The share of NCCL's calls that return ncclInProgress and reach their stream later. 0.5 at first.
+void set_in_progress_rate(double rate);
+
+/// What happens to this rank's NCCL kernels from now on.
+enum class Network {
+  Working,
+  Silent,   ///< They never end, and NCCL reports nothing.
+  Broken,   ///< They never end, and NCCL reports an asynchronous error.
+  Garbled,  ///< They end at once with garbage, and NCCL reports such an error.
+};
+void set_network(Network network);
+
+/// Changes the thread's device without making a context, as LibTorch's guards can.
+void set_device_lazily(int index);
+
+}  // namespace halay::emulator

@@ -1,0 +1,206 @@
+// LibTorch's ops on the emulated device. Allocations, views and copies within the device wait for
+// nothing. Any other op waits for the current stream alone, runs on the CPU, and queues its results
+// on that stream, so it sees and leaves what a kernel there would.
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+#include <c10/core/DeviceGuard.h>
+#include <torch/library.h>
+
+#include "tests/gpu/emulator/memory.h"
+#include "tests/gpu/emulator/stream.h"
+#include "tests/support/gpu.h"
+#include "torch_ops/launch.h"
+
+namespace halay::emulator {
+namespace {
+
+using at::Tensor;
+
+c10::Storage make_storage(std::size_t bytes, c10::DeviceType type) {
+  return {c10::Storage::use_byte_size_t(), static_cast<std::int64_t>(bytes),
+          c10::GetAllocator(type), /*resizable=*/true};
+}
+
+void take_layout(const Tensor& to, const Tensor& from) {
+  to.unsafeGetTensorImpl()->set_sizes_and_strides(from.sizes(), from.strides(),
+                                                  from.storage_offset());
+}
+
+// `like`, in another storage.
+Tensor moved_to(const c10::Storage& storage, const Tensor& like) {
+  const auto key = storage.device().is_cpu() ? c10::DispatchKey::CPU : c10::DispatchKey::CUDA;
+  Tensor tensor =
+      at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storage), key, like.dtype());
+  take_layout(tensor, like);
+  tensor._set_conj(like.is_conj());
+  tensor._set_neg(like.is_neg());
+  return tensor;
+}
+
+// One call's tensors, and their twins on the CPU.
+class Mirror {
+ public:
+  explicit Mirror(bool needs_values) : needs_values_(needs_values) {}
+
+  c10::IValue to_host(const c10::IValue& value, bool written) {
+    if (value.isDevice() && value.toDevice().is_cuda()) {
+      enter(value.toDevice());
+      return c10::Device(c10::kCPU);
+    }
+    return map(value, [&](const Tensor& tensor) { return to_host(tensor, written); });
+  }
+
+  void write_back() {
+    for (const auto& [tensor, twin] : written_) {
+      const c10::Storage& storage = tensor.storage();
+      if (storage.nbytes() != twin.storage().nbytes()) {
+        storage.set_data_ptr(storage.allocator()->allocate(twin.storage().nbytes()));
+        storage.set_nbytes(twin.storage().nbytes());
+      }
+      send(storage, twin.storage());
+      take_layout(tensor, twin);
+    }
+  }
+
+  c10::IValue to_device(const c10::IValue& value) {
+    return map(value, [&](const Tensor& result) {
+      for (const auto& [tensor, twin] : written_) {
+        if (twin.is_same(result)) return tensor;
+      }
+      if (std::ranges::any_of(on_cpu_, [&](const Tensor& t) { return t.is_same(result); }))
+        return result;
+      for (const auto& [storage, twin] : storages_) {
+        if (twin.is_alias_of(result.storage())) return moved_to(storage, result);
+      }
+      const c10::Storage storage = make_storage(result.storage().nbytes(), c10::kCUDA);
+      send(storage, result.storage());
+      return moved_to(storage, result);
+    });
+  }
+
+ private:
+  template <typename Change>
+  static c10::IValue map(const c10::IValue& value, Change change) {
+    if (value.isTensor()) return value.toTensor().defined() ? change(value.toTensor()) : value;
+    if (!value.isTensorList() && !value.isOptionalTensorList()) return value;
+    c10::impl::GenericList list(value.toList().elementType());
+    for (const c10::IValue& each : value.toListRef()) {
+      list.push_back(each.isTensor() && each.toTensor().defined() ? change(each.toTensor()) : each);
+    }
+    return list;
+  }
+
+  void enter(c10::Device device) {
+    guard_.reset_device(device);
+    stream_ = detail::current_stream(guard_.current_device().value());
+  }
+
+  Tensor to_host(const Tensor& tensor, bool written) {
+    if (!tensor.is_cuda()) return on_cpu_.emplace_back(tensor);
+    enter(tensor.device());
+    const c10::Storage& storage = tensor.storage();
+    auto known =
+        std::ranges::find_if(storages_, [&](auto& s) { return s.first.is_alias_of(storage); });
+    if (known == storages_.end()) {
+      known = storages_.emplace(known, storage, make_storage(storage.nbytes(), c10::kCPU));
+      if (needs_values_) {
+        test::download(known->second.mutable_data(), static_cast<const std::byte*>(storage.data()),
+                       storage.nbytes(), stream_);
+      }
+    }
+    Tensor twin = moved_to(known->second, tensor);
+    if (written) written_.emplace_back(tensor, twin);
+    return twin;
+  }
+
+  void send(const c10::Storage& to, const c10::Storage& from) {
+    test::upload(static_cast<std::byte*>(to.mutable_data()), from.data(), from.nbytes(), stream_);
+  }
+
+  bool needs_values_;
+  c10::OptionalDeviceGuard guard_;
+  void* stream_ = nullptr;
+  std::vector<std::pair<c10::Storage, c10::Storage>> storages_;
+  std::vector<std::pair<Tensor, Tensor>> written_;
+  std::vector<Tensor> on_cpu_;
+};
+
+void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const c10::FunctionSchema& schema = op.schema();
+  const auto is_written = [](const c10::Argument& a) {
+    return a.alias_info() && a.alias_info()->isWrite();
+  };
+  const bool is_view = !schema.returns().empty() && schema.returns()[0].alias_info() &&
+                       !is_written(schema.returns()[0]);
+  Mirror mirror(!is_view);
+  auto argument = stack->end() - std::ssize(schema.arguments());
+  for (const c10::Argument& declared : schema.arguments()) {
+    *argument = mirror.to_host(*argument, is_written(declared));
+    ++argument;
+  }
+  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
+  mirror.write_back();
+  for (auto result = stack->end() - std::ssize(schema.returns()); result != stack->end();
+       ++result) {
+    *result = mirror.to_device(*result);
+  }
+}
+
+void copy(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const Tensor to = stack->end()[-3].toTensor(), from = stack->end()[-2].toTensor();
+  if (!to.is_cuda() || !from.is_cuda()) return run_on_host(op, stack);
+  stack->resize(stack->size() - 2);
+  if (to.numel() == 0) return;
+  // Like a kernel, it keeps only addresses, and no memory alive.
+  const auto late = [](const Tensor& tensor, const void* address) {
+    return [address, bytes = tensor.storage().nbytes(),
+            layout = moved_to(make_storage(0, c10::kCPU), tensor)] {
+      const std::shared_ptr<std::byte> memory = reach(address, bytes, "copy_");
+      return moved_to(
+          at::from_blob(
+              memory.get(), {static_cast<std::int64_t>(bytes)}, [memory](void*) {}, at::kByte)
+              .storage(),
+          layout);
+    };
+  };
+  const auto target = late(to, to.storage().mutable_data()),
+             source = late(from, from.storage().data());
+  Stream::of(static_cast<cudaStream_t>(detail::current_stream(to.device()))).queue("copy_", [=] {
+    target().copy_(source());
+  });
+}
+
+Tensor empty_strided(at::IntArrayRef sizes, at::IntArrayRef strides,
+                     std::optional<at::ScalarType> dtype, std::optional<at::Layout> /*layout*/,
+                     std::optional<at::Device> device, std::optional<bool> /*pinned*/) {
+  const c10::DeviceGuard guard(*device);
+  return at::detail::empty_strided_generic(sizes, strides, c10::GetAllocator(c10::kCUDA),
+                                           c10::DispatchKeySet(c10::DispatchKey::CUDA),
+                                           c10::dtype_or_default(dtype));
+}
+
+Tensor empty(at::IntArrayRef sizes, std::optional<at::ScalarType> dtype,
+             std::optional<at::Layout> /*layout*/, std::optional<at::Device> device,
+             std::optional<bool> /*pinned*/, std::optional<at::MemoryFormat> format) {
+  const c10::DeviceGuard guard(*device);
+  return at::detail::empty_generic(sizes, c10::GetAllocator(c10::kCUDA),
+                                   c10::DispatchKeySet(c10::DispatchKey::CUDA),
+                                   c10::dtype_or_default(dtype), format);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(_, CUDA, m) {
+  m.fallback(torch::CppFunction::makeFromBoxedFunction<run_on_host>());
+}
+
+TORCH_LIBRARY_IMPL(aten, CUDA, m) {
+  m.impl("empty.memory_format", empty);
+  m.impl("empty_strided", empty_strided);
+  m.impl("copy_", torch::CppFunction::makeFromBoxedFunction<copy>());
+}
+
+}  // namespace halay::emulator
