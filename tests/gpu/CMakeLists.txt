@@ -23,7 +23,8 @@ halay_add_emulated(emulated_conformance $<TARGET_OBJECTS:conformance_tests> $<TA
 halay_add_emulated_tests(conformance emulated_conformance BACKENDS nccl pinned RANKS 1 2 3)
 # As tests/gpu/check runs it on one card.
 halay_add_emulated_tests(one_card emulated_conformance BACKENDS nccl RANKS 2
-                         ENVIRONMENT HALAY_EMULATED_GPUS=1 HALAY_EMULATED_SEED=2 GTEST_FILTER=Gpu/*)
+                         ENVIRONMENT HALAY_EMULATED_GPUS=1 HALAY_EMULATED_SEED=2
+                                     HALAY_EMULATED_IN_PROGRESS=100 GTEST_FILTER=Gpu/*)
 
 halay_add_emulated(emulated_kernels $<TARGET_OBJECTS:kernel_tests>)
 add_test(NAME emulated.kernels COMMAND emulated_kernels)

@@ -7,6 +7,8 @@
 //
 // HALAY_EMULATED_GPUS is the number of GPUs, by default 4, of which CUDA_VISIBLE_DEVICES picks by
 // number. HALAY_EMULATED_SEED seeds the delays, and HALAY_EMULATED_NCCL is NCCL's version code.
+// HALAY_EMULATED_IN_PROGRESS is the percentage of NCCL's calls that return ncclInProgress and reach
+// their stream later, by default 50.
 
 #include <string>
 
@@ -19,9 +21,6 @@ int count_calls(const std::string& function);
 
 /// Makes one call of the function fail, after `successes` more.
 void fail_call(const std::string& function, int successes = 0);
-
-/// The share of NCCL's calls that return ncclInProgress and reach their stream later. 0.5 at first.
-void set_in_progress_rate(double rate);
 
 /// What happens to this rank's NCCL kernels from now on.
 enum class Network {

@@ -16,7 +16,6 @@ namespace {
 
 constexpr ncclResult_t kInjected = ncclSystemError;
 
-std::atomic<double> in_progress_rate = 0.5;
 std::atomic<Network> network = Network::Working;
 
 // What the kernels use, which may outlive the communicator.
@@ -45,7 +44,8 @@ struct Link {
 struct ncclComm {  // NOLINT(readability-identifier-naming): NCCL's name.
   // Ends a call in the background: once `ready` gives true, and the caller has polled a few times.
   ncclResult_t finish_later(std::function<bool()> ready) {
-    const bool at_once = !std::bernoulli_distribution(in_progress_rate)(random);
+    static const double rate = number_in("HALAY_EMULATED_IN_PROGRESS", 50) / 100.0;
+    const bool at_once = !std::bernoulli_distribution(rate)(random);
     pending = std::move(ready);
     polls_left = at_once || blocking ? 0 : 1 + random() % 3;
     while (poll() == ncclInProgress && blocking) std::this_thread::yield();
@@ -146,10 +146,6 @@ ncclResult_t submit(const char* function, const Collective::Terms& terms, const 
 }
 
 }  // namespace
-
-void halay::emulator::set_in_progress_rate(double rate) {
-  in_progress_rate = rate;
-}
 
 void halay::emulator::set_network(Network network) {
   ::network = network;
