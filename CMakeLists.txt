@@ -32,7 +32,10 @@ find_package(nlohmann_json 3.11 REQUIRED)
 find_package(CLI11 2.5 REQUIRED)
 include(HalayCuda)
 if(HALAY_TORCH)
+  # A CUDA build adds flags for the GPUs that it finds, or else for some that nvcc no longer knows.
+  set(own_cuda_flags "${CMAKE_CUDA_FLAGS}")
   find_package(Torch 2.10 REQUIRED)
+  set(CMAKE_CUDA_FLAGS "${own_cuda_flags}")
 endif()
 # By name too, since CMake leaves out folders that lie inside the checkout.
 foreach(library IN LISTS MPI_CXX_LIBRARIES TORCH_LIBRARY NCCL_LIBRARY)

@@ -21,7 +21,7 @@ namespace {
 using halay::cuda::Copy;
 using Microseconds = std::chrono::duration<double, std::micro>;
 
-constexpr double kTarget = 0.85;
+constexpr int kMissedTarget = 3;  // The exit status.
 
 void check(cudaError_t code) {
   if (code != cudaSuccess) throw std::runtime_error(cudaGetErrorString(code));
@@ -104,7 +104,8 @@ double time_of(const std::function<void()>& queue, cudaStream_t stream, int repe
   return median(times);
 }
 
-void compare_copies(const std::string& name, cudaStream_t stream, int repeats) {
+// False if one has less than `target` percent of the copy's rate.
+bool compare_copies(const std::string& name, double target, cudaStream_t stream, int repeats) {
   const Tensors tensors(counts_of(name), stream), buffer({halay::cuda::kBufferBytes / 4}, stream);
   const Tensors twin({static_cast<std::int64_t>(tensors.lane().bytes / 4)}, stream);
   halay::cuda::Plan plan({buffer.data(), halay::cuda::kBufferBytes}, 1);
@@ -134,14 +135,18 @@ void compare_copies(const std::string& name, cudaStream_t stream, int repeats) {
   });
   std::cout << name << ": " << tensors.lane().pieces.size() << " tensors, " << tensors.lane().bytes
             << " bytes\n  one device-to-device copy " << copy << " us\n";
+  bool met = true;
   for (const bool packing : {true, false}) {
     const double time = each([&] {
       for (const auto& load : loads) run(packing ? load.packs : load.unpacks, 0.5);
     });
-    std::cout << (packing ? "  pack " : "  unpack ") << time << " us, " << 100 * copy / time
-              << "% of the copy's rate: the target of " << 100 * kTarget << "% is "
-              << (copy / time >= kTarget ? "met\n" : "MISSED\n");
+    const double percent = 100 * copy / time;
+    std::cout << (packing ? "  pack " : "  unpack ") << time << " us, " << percent
+              << "% of the copy's rate: the target of " << target << "% is "
+              << (percent >= target ? "met\n" : "MISSED\n");
+    met &= percent >= target;
   }
+  return met;
 }
 
 // A communicator like the runtime's, since a blocking one cannot be aborted.
@@ -223,10 +228,15 @@ int run(int argc, char** argv) {
   std::string packed = "resnet50";
   std::vector<std::string> summed{"scalar", "1MiB", "16MiB", "resnet50"};
   int repeats = 20;
+  double target = 85;
   app.add_option("--pack", packed, "The list of tensors to pack and unpack")
       ->check(CLI::IsMember({"resnet50", "tiny1000"}))
       ->capture_default_str();
   app.add_option("--sum", summed, "The workloads to sum")->capture_default_str();
+  app.add_option("--target", target,
+                 "Percent of a copy's rate that pack and unpack must reach, or the status is 3")
+      ->check(CLI::NonNegativeNumber)
+      ->capture_default_str();
   app.add_option("--repeats", repeats)->check(CLI::PositiveNumber)->capture_default_str();
   CLI11_PARSE(app, argc, argv);
 
@@ -243,9 +253,10 @@ int run(int argc, char** argv) {
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
   std::cout << std::fixed << std::setprecision(1);
   halay::barrier();
-  if (halay::rank() == 0) compare_copies(packed, stream, repeats);
+  const int status =
+      halay::rank() != 0 || compare_copies(packed, target, stream, repeats) ? 0 : kMissedTarget;
   halay::barrier();
-  if (halay::size() == 1) return 0;
+  if (halay::size() == 1) return status;
 
   if (halay::rank() == 0) {
     std::cout << "\nSums on " << halay::size()
@@ -257,8 +268,9 @@ int run(int argc, char** argv) {
   }
   BareNccl bare(stream);
   for (const std::string& name : summed) compare_sums(name, seat.gpu, bare, stream, repeats);
+  std::cout.flush();
   halay::barrier();
-  return 0;
+  return status;
 }
 
 }  // namespace

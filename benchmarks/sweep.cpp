@@ -10,7 +10,7 @@
 namespace bench {
 namespace {
 
-constexpr int kRounds = 3;
+constexpr int kSweepRounds = 3;
 
 struct Times {
   double halay, mpi, copy;  // Microseconds. MPI's is 0 where it cannot run.
@@ -36,12 +36,12 @@ Times time_case(const Case& c, double seconds) {
   };
   const Step once = [&] { halay_calls(1), mpi_calls(1); };
   once();
-  const double fit = seconds * 1e6 / kRounds / on_worst_rank(microseconds(once));
+  const double fit = seconds * 1e6 / kSweepRounds / on_worst_rank(microseconds(once));
   const int calls = static_cast<int>(std::clamp(fit, 1.0, 1000.0));
   const std::vector<double> times =
       in_turns({[&] { return halay_calls(calls); }, [&] { return mpi_calls(calls); },
                 [&] { return median_microseconds(c.copy, calls); }},
-               kRounds);
+               kSweepRounds);
   return {times[0], times[1], times[2]};
 }
 

@@ -63,6 +63,7 @@ endfunction()
 
 halay_add_runtime_objects(halay_core halay_timeline)
 halay_add_gpu_library(halay_gpu halay_core)
+set_target_properties(halay_gpu PROPERTIES UNITY_BUILD OFF)  # Tests replace single objects of it.
 
 # For programs that take the runtime's objects, and use no GPU.
 add_library(halay_no_gpu STATIC EXCLUDE_FROM_ALL cuda/no_cuda.cpp nccl/no_nccl.cpp)

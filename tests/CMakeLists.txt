@@ -23,7 +23,7 @@ function(halay_add_rank_tests name program)
   endforeach()
 endfunction()
 
-set(cuda_library $<$<BOOL:${HALAY_WITH_CUDA}>:CUDA::cudart_static>)
+set(cuda_library test_support $<$<BOOL:${HALAY_WITH_CUDA}>:CUDA::cudart_static>)
 
 if(HALAY_TORCH)
   halay_add_torch_program(torch_tests
@@ -56,6 +56,9 @@ function(halay_add_emulator target)
   set(sources cuda.cpp kernels.cpp machine.cpp memory.cpp nccl.cpp ring.cpp stream.cpp)
   list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/gpu/emulator/)
   add_library(${target} OBJECT ${sources})
+  # It has a launch function of its own, in the place of the one in CUDA's header.
+  set_source_files_properties(${CMAKE_CURRENT_FUNCTION_LIST_DIR}/gpu/emulator/kernels.cpp
+                              PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
   target_include_directories(${target} PUBLIC ${PROJECT_SOURCE_DIR}/runtime/include)
   target_include_directories(${target} SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
   target_compile_options(${target} PRIVATE -fno-strict-aliasing -ffp-contract=off)
@@ -135,7 +138,6 @@ function(halay_add_sanitizer_tests name flags options)
   foreach(target IN LISTS copies)
     target_compile_options(${target} PRIVATE ${flags} -g1 -D_GLIBCXX_ASSERTIONS)
     target_link_options(${target} PRIVATE ${flags})
-    set_target_properties(${target} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
   endforeach()
   target_link_libraries(${name}_conformance PRIVATE ${name}_core ${gpu} test_support GTest::gtest
                         $<$<NOT:$<BOOL:${HALAY_WITH_NCCL}>>:${cuda_library}>)

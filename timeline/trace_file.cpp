@@ -4,9 +4,10 @@
 #include <unistd.h>
 
 #include <cerrno>
-#include <csignal>
 #include <system_error>
 #include <utility>
+
+#include "runtime/common/thread.h"
 
 namespace halay::timeline {
 namespace {
@@ -49,9 +50,7 @@ void TraceFile::append(std::string_view lines) {
 }
 
 void TraceFile::write_until_closed() {
-  sigset_t all;  // The application's handlers belong on its own threads.
-  sigfillset(&all);
-  pthread_sigmask(SIG_BLOCK, &all, nullptr);
+  enter_background_thread("halay-timeline");
   std::unique_lock lock(mutex_);
   while (true) {
     changed_.wait(lock, [this] { return closing_ || !queued_.empty(); });

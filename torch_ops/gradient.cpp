@@ -109,7 +109,7 @@ void Gradient::before_accumulation() {
   if (snapshot_ && parameter_.grad().defined() && !snapshot_.matches(parameter_.grad())) {
     edited_ = true;
   }
-  snapshot_.drop(parameter_.grad());
+  snapshot_ = {};
   stale_ = work_.has_value();
 }
 
@@ -126,7 +126,7 @@ void Gradient::after_accumulation() {
 
 void Gradient::forget() {
   const std::scoped_lock lock(mutex_);
-  snapshot_.drop(parameter_.grad());
+  snapshot_ = {};
   stale_ = work_.has_value();
   edited_ = false;
 }
@@ -193,7 +193,7 @@ bool Gradient::may_overwrite() const {
 }
 
 const at::Tensor& Gradient::overwritten() {
-  snapshot_.drop(parameter_.grad());  // Or else the write would copy.
+  snapshot_ = {};  // Or else the write would copy.
   average_ = {};
   return parameter_.grad();
 }
@@ -232,8 +232,9 @@ void Gradient::finish(bool adopt) {
     overlap_->release(std::exchange(reserved_, 0));
     spare_ = {};
   }
-  if (!adopt) return before.drop(parameter_.grad());
+  if (!adopt) return;
   if (average) {
+    use_on_current_stream(average);  // A hook may have allocated it, on the accumulator's.
     take_over(std::move(average), std::move(before));
   } else if (stand_in.defined()) {
     before = {};
@@ -254,7 +255,7 @@ void Gradient::take_over(c10::Storage average, Snapshot before) {
     if (gradient.is_cpu() && reserved_ > 0) spare_ = std::move(before).release();
     return;
   }
-  before.drop(gradient);  // Or else the write would copy.
+  before = {};  // Or else the write would copy.
   assign(tensor_on(average, like().sizes(), like().scalar_type()));
 }
 

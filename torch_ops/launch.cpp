@@ -45,9 +45,12 @@ void Handle::State::finish(Epilogue& rest) {
   const std::scoped_lock lock(rest.mutex);
   if (std::exchange(rest.finished, true)) {
     if (!rest.copied_on) return;
+    const c10::impl::VirtualGuardImpl gpu(device.type());
+    gpu.setDevice(
+        device);  // An event's destructor selects the device before, and gives it a context.
     c10::Event copied(device.type());
     copied.record(*rest.copied_on);
-    copied.block(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
+    copied.block(gpu.getStream(device));
     return;
   }
   if (rest.gathered) {
@@ -59,12 +62,9 @@ void Handle::State::finish(Epilogue& rest) {
     const at::AutoDispatchBelowADInplaceOrView no_autograd;
     const at::Tensor staged = std::exchange(rest.staged, {});
     result.copy_(staged);
-    if (!device.is_cpu()) {
-      // Or else the submitter's stream could reuse the memory before this one has read it.
-      const c10::impl::VirtualGuardImpl gpu(device.type());
-      rest.copied_on = gpu.getStream(device);
-      gpu.recordDataPtrOnStream(staged.storage().data_ptr(), *rest.copied_on);
-    }
+    detail::use_on_current_stream(staged.storage());
+    if (!device.is_cpu())
+      rest.copied_on = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
   }
   if (rest.differentiated.defined()) {
     const at::AutoGradMode as_at_launch(true);

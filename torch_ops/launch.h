@@ -51,4 +51,8 @@ bool needs_gradient(const at::Tensor& tensor);
 /// The calling thread's current cudaStream_t on `device`, or null for the CPU.
 void* current_stream(at::Device device);
 
+/// Keeps the stream that allocated `storage` from reusing it before the current one is done with
+/// it.
+void use_on_current_stream(const c10::Storage& storage);
+
 }  // namespace halay::detail

@@ -2,7 +2,11 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty.h>
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/COW.h>
+
+#include <mutex>
+#include <unordered_map>
 
 #include "torch_ops/launch.h"
 
@@ -13,12 +17,40 @@ at::Tensor bytes_in(const c10::Storage& storage) {
   return tensor_on(storage, {static_cast<std::int64_t>(storage.nbytes())}, at::kByte);
 }
 
-// A template, since only later versions of LibTorch keep a copy-on-write hook beside the pointer.
-template <typename Storage>
-void point_at(Storage& storage, at::DataPtr memory) {
-  if constexpr (requires { storage.clear_materializer(); }) storage.clear_materializer();
-  storage.set_data_ptr_noswap(std::move(memory));
-}
+// LibTorch makes a copy on write with the storage's allocator, and a GPU's copies on the default
+// stream, which is not ordered with the writer's. This one copies on the current stream.
+class CopyingInOrder final : public c10::Allocator {
+ public:
+  /// Never destroyed, since a storage keeps its allocator.
+  static CopyingInOrder* on(at::Device device) {
+    static std::mutex mutex;
+    static auto* const all = new std::unordered_map<at::Device, CopyingInOrder>;
+    const std::scoped_lock lock(mutex);
+    return &all->try_emplace(device, device).first->second;
+  }
+
+  explicit CopyingInOrder(at::Device device)
+      : device_(device), usual_(c10::GetAllocator(device.type())) {}
+
+  at::DataPtr allocate(std::size_t bytes) override {
+    const c10::DeviceGuard guard(device_);
+    return usual_->allocate(bytes);
+  }
+  c10::DeleterFnPtr raw_deleter() const override { return usual_->raw_deleter(); }
+
+  void copy_data(void* to, const void* from, std::size_t bytes) const override {
+    const auto view = [&](const void* address) {
+      return bytes_in({c10::Storage::use_byte_size_t(), bytes,
+                       at::DataPtr(const_cast<void*>(address), device_)});
+    };
+    const at::AutoDispatchBelowADInplaceOrView no_autograd;
+    view(to).copy_(view(from));
+  }
+
+ private:
+  at::Device device_;
+  c10::Allocator* usual_;
+};
 
 }  // namespace
 
@@ -43,20 +75,10 @@ Snapshot::Snapshot(const at::Tensor& tensor) : origin_(tensor.unsafeGetTensorImp
     bytes_ = plain_copy(tensor).storage();
     return;
   }
-  bytes_ = c10::impl::cow::lazy_clone_storage(*tensor.storage().unsafeGetStorageImpl());
+  c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
+  bytes_ = c10::impl::cow::lazy_clone_storage(storage);
+  if (!tensor.is_cpu()) storage.set_allocator(CopyingInOrder::on(tensor.device()));
   version_ = tensor._version();
-}
-
-void Snapshot::drop(const at::Tensor& tensor) {
-  const c10::Storage bytes = std::exchange(*this, {}).release();
-  // While an op still reads the memory, a write would make LibTorch copy it on the default stream,
-  // which is not ordered with the current one.
-  if (!bytes || bytes.device().is_cpu() || bytes.use_count() == 1 || !tensor.defined() ||
-      !tensor.has_storage() || tensor.storage().data() != bytes.data()) {
-    return;
-  }
-  const c10::Storage copy = plain_copy(bytes_in(bytes)).storage();
-  point_at(*tensor.storage().unsafeGetStorageImpl(), copy.set_data_ptr({nullptr, copy.device()}));
 }
 
 bool Snapshot::matches(const at::Tensor& tensor) const {

@@ -20,9 +20,6 @@ class Snapshot {
   const c10::Storage& bytes() const { return bytes_; }
   c10::Storage release() && { return std::move(bytes_); }
 
-  /// Empties it, so that `tensor` may be written. On a GPU, use this rather than an assignment.
-  void drop(const at::Tensor& tensor);
-
   /// Whether `tensor` still is what the snapshot was taken of.
   bool matches(const at::Tensor& tensor) const;
 

@@ -22,4 +22,10 @@ void* current_stream(at::Device device) {
 #endif
 }
 
+void use_on_current_stream(const c10::Storage& storage) {
+  if (storage.device().is_cpu()) return;
+  const c10::impl::VirtualGuardImpl gpu(storage.device_type());
+  gpu.recordDataPtrOnStream(storage.data_ptr(), gpu.getStream(storage.device()));
+}
+
 }  // namespace halay::detail

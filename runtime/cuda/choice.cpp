@@ -10,7 +10,9 @@
 namespace halay::cuda {
 namespace {
 
-constexpr int kOldestNccl = 21400;  // The first with nonblocking communicators.
+// Earlier ones keep a call that is in progress in its thread's own storage, while here any thread
+// that waits may go on with it.
+constexpr int kOldestNccl = 22700;
 constexpr std::string_view kNewLine = "\n       ";
 
 // Why NCCL cannot be used, and what to do about it.
@@ -39,7 +41,7 @@ Obstacle find_bad_library(std::span<const Card> cards) {
   }
   const std::string found =
       concat("NCCL is ", format_nccl_version(oldest.nccl_version), " on ", where(oldest));
-  if (oldest.nccl_version < kOldestNccl) return {found, "Install NCCL 2.14 or later"};
+  if (oldest.nccl_version < kOldestNccl) return {found, "Install NCCL 2.27 or later"};
   if (oldest.nccl_version == newest.nccl_version) return {};
   return {concat(found, ", but ", format_nccl_version(newest.nccl_version), " on ", where(newest)),
           "Install one version everywhere"};

@@ -13,6 +13,22 @@ namespace halay::cuda {
 /// Throws Aborted, naming `call`, unless `code` is cudaSuccess.
 void check(cudaError_t code, const char* call);
 
+/// How long a rank that has failed waits for its device.
+inline constexpr std::chrono::seconds kPatience{2};
+
+/// While the application captures a CUDA graph, a query or an allocation on any thread would fail
+/// and spoil the capture. This exempts the calling thread, whose device must be selected.
+class IgnoreCaptures {
+ public:
+  IgnoreCaptures() { cudaThreadExchangeStreamCaptureMode(&other_); }
+  IgnoreCaptures(const IgnoreCaptures&) = delete;
+  IgnoreCaptures& operator=(const IgnoreCaptures&) = delete;
+  ~IgnoreCaptures() { cudaThreadExchangeStreamCaptureMode(&other_); }
+
+ private:
+  cudaStreamCaptureMode other_ = cudaStreamCaptureModeRelaxed;
+};
+
 class Event;
 
 enum class Timing { Off, On };

@@ -82,6 +82,7 @@ class GpuBackend final : public DeviceBackend {
 
   bool progress() override {
     device_->select();
+    const IgnoreCaptures ignore_captures;
     if (chosen_) return chosen_->progress();
     if (!exchange_cards()) return false;
     choose_backend();
@@ -95,7 +96,9 @@ class GpuBackend final : public DeviceBackend {
 
   bool abandon() override {
     enter();
-    if (!let_go_) let_go_ = !chosen_ || chosen_->abandon();
+    if (!chosen_) return true;
+    const IgnoreCaptures ignore_captures;
+    if (!let_go_) let_go_ = chosen_->abandon();
     return *let_go_;
   }
 

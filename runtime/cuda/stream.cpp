@@ -84,7 +84,7 @@ void Stream::record_phases(std::size_t count) {
 bool Stream::drain() const {
   const Clock::time_point start = Clock::now();
   while (cudaStreamQuery(stream_) == cudaErrorNotReady) {
-    if (Clock::now() - start > std::chrono::seconds(2)) return false;
+    if (Clock::now() - start > kPatience) return false;
     std::this_thread::sleep_for(polling_interval(Clock::now() - start));
   }
   return true;

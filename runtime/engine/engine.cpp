@@ -1,13 +1,11 @@
 #include "runtime/engine/engine.h"
 
-#include <pthread.h>
-
-#include <csignal>
 #include <list>
 
 #include "runtime/common/backoff.h"
 #include "runtime/common/log.h"
 #include "runtime/common/text.h"
+#include "runtime/common/thread.h"
 #include "runtime/engine/process.h"
 #include "runtime/mpi/lifetime.h"
 
@@ -330,11 +328,7 @@ void Engine::step_while_moving() {
 }
 
 void Engine::run_in_background() {
-  pthread_setname_np(pthread_self(), "halay-engine");
-  sigset_t signals;  // The application's handlers belong on its own threads.
-  sigfillset(&signals);
-  for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&signals, fault);
-  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  enter_background_thread("halay-engine");
   Clock::time_point gather_until, last_move = Clock::now();
   while (true) {
     const std::uint32_t ticket = bell_.ticket(Doorbell::kBackground);

@@ -2,12 +2,13 @@
 
 #include <halay/error.h>
 
+#include <future>
 #include <thread>
 #include <utility>
 
 #include "runtime/common/backoff.h"
 #include "runtime/common/text.h"
-#include "runtime/cuda/device.h"
+#include "runtime/common/thread.h"
 
 namespace halay::cuda {
 namespace {
@@ -120,8 +121,21 @@ void Connection::copy(const std::byte* from, std::byte* to, std::size_t bytes) {
               "cudaMemcpyAsync");
 }
 
-void Connection::abort() {
-  if (comm_ != nullptr) ncclCommAbort(std::exchange(comm_, nullptr));
+// ncclCommAbort waits for kernels that have yet to start, so it gets a thread that can be left
+// behind.
+bool Connection::abort() {
+  if (comm_ == nullptr) return true;
+  std::packaged_task<void()> task([comm = std::exchange(comm_, nullptr), device = device_] {
+    enter_background_thread("halay-abort");
+    device->try_select();
+    const IgnoreCaptures ignore_captures;
+    ncclCommAbort(comm);
+  });
+  const std::future<void> done = task.get_future();
+  std::thread thread(std::move(task));
+  const bool in_time = done.wait_for(kPatience) == std::future_status::ready;
+  in_time ? thread.join() : thread.detach();
+  return in_time;
 }
 
 }  // namespace halay::cuda

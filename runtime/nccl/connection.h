@@ -2,6 +2,7 @@
 
 #include <nccl.h>
 
+#include "runtime/cuda/device.h"
 #include "runtime/fusion/batch.h"
 #include "runtime/mpi/communicator.h"
 
@@ -14,8 +15,8 @@ namespace halay::cuda {
 class Connection {
  public:
   /// `members` must outlive it.
-  Connection(const mpi::Communicator& members, cudaStream_t stream)
-      : members_(members), stream_(stream) {}
+  Connection(const mpi::Communicator& members, std::shared_ptr<Device> device, cudaStream_t stream)
+      : members_(members), device_(std::move(device)), stream_(stream) {}
   Connection(const Connection&) = delete;
   Connection& operator=(const Connection&) = delete;
 
@@ -34,8 +35,9 @@ class Connection {
   /// Copies each lane from its source. NCCL merges the group into few launches.
   void broadcast(std::span<const Lane> lanes);
 
-  /// Stops running kernels, whatever the other ranks do. Nothing may be called afterwards.
-  void abort();
+  /// Stops running kernels, whatever the other ranks do. Nothing may be called afterwards. False if
+  /// NCCL has not let go after kPatience, as when its kernels are queued behind work that is stuck.
+  bool abort();
 
   int rank() const { return members_.rank(); }
   int size() const { return members_.size(); }
@@ -46,6 +48,7 @@ class Connection {
   void copy(const std::byte* from, std::byte* to, std::size_t bytes);
 
   const mpi::Communicator& members_;
+  std::shared_ptr<Device> device_;
   cudaStream_t stream_;
   bool id_requested_ = false;
   MPI_Request id_request_ = MPI_REQUEST_NULL;

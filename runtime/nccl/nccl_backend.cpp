@@ -32,7 +32,7 @@ class NcclBackend final : public Backend {
       : stream_(device, recorder),
         buffer_(allocate(kBufferBytes)),
         plan_({buffer_.get(), kBufferBytes}, members.size()),
-        connection_(members, stream_.get()) {
+        connection_(members, device, stream_.get()) {
     // The padding between tensors is reduced too.
     check(cudaMemsetAsync(buffer_.get(), 0, kBufferBytes, stream_.get()), "cudaMemsetAsync");
     check(load_kernels(), "loading the kernels");
@@ -53,10 +53,7 @@ class NcclBackend final : public Backend {
 
   bool needs_polling() const override { return !queue_.empty() || stream_.has_batches(); }
 
-  bool abandon() override {
-    connection_.abort();
-    return stream_.drain();
-  }
+  bool abandon() override { return connection_.abort() && stream_.drain(); }
 
  private:
   void call(Batch& batch) {

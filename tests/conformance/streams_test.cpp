@@ -185,6 +185,25 @@ TEST_P(Streams, RefuseASecondGpuAndAGraphCapture) {
   EXPECT_TRUE(is_right(after, 2));
 }
 
+TEST_P(Streams, LeaveTheCaptureOfAnotherStreamAlone) {
+  static void* const producer = make_stream();
+  static auto* const captured = static_cast<cudaStream_t>(make_stream());
+  const Bytes own = own_bytes(Float32), expected = start("", signatures().front(), own).bytes();
+  const Buffer tensor(own);
+  tensor.read();
+  Gate gate(producer);
+  Work work = runtime().submit(in_place(signatures().front(), tensor, producer));
+
+  ASSERT_EQ(cudaStreamBeginCapture(captured, cudaStreamCaptureModeGlobal), cudaSuccess);
+  std::this_thread::sleep_for(kHeadStart);  // The runtime polls the op's events,
+  barrier();                                // also on this thread.
+  cudaGraph_t graph = nullptr;
+  EXPECT_EQ(cudaStreamEndCapture(captured, &graph), cudaSuccess);
+  EXPECT_TRUE(gate.open());
+  work.wait(test_stream());
+  EXPECT_EQ(tensor.read(), expected);
+}
+
 TEST_P(Streams, NameTheRankWhoseTensorIsOnTheCpu) {
   if (size() == 1) GTEST_SKIP() << "one rank cannot disagree";
   Bytes own = own_bytes(Float32);

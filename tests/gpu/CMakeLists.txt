@@ -4,10 +4,6 @@ target_link_libraries(kernel_tests PRIVATE halay_kernels halay_gpu halay_core te
                       GTest::gtest NCCL::nccl CUDA::cudart_static)
 add_test(NAME kernels COMMAND kernel_tests)
 set_tests_properties(kernels PROPERTIES LABELS gpu SKIP_RETURN_CODE 77 TIMEOUT 240)
-add_test(NAME gpu_check.skips COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check)
-set_tests_properties(gpu_check.skips PROPERTIES LABELS jobs TIMEOUT 60
-                     ENVIRONMENT CUDA_VISIBLE_DEVICES=
-                     PASS_REGULAR_EXPRESSION "SKIPPED: no GPU" FAIL_REGULAR_EXPRESSION "passed")
 
 # On emulated ones: the objects of the same programs and of the product, with other libraries.
 halay_add_emulator(emulator)
@@ -30,15 +26,6 @@ halay_add_emulated(emulated_kernels $<TARGET_OBJECTS:kernel_tests>)
 add_test(NAME emulated.kernels COMMAND emulated_kernels)
 set_tests_properties(emulated.kernels PROPERTIES LABELS gpu-emulated TIMEOUT 120)
 
-if(TARGET halay-gpu-bench)
-  halay_add_emulated(emulated_bench $<TARGET_OBJECTS:halay-gpu-bench>)
-  add_test(NAME emulated.bench
-           COMMAND halayrun -np 3 $<TARGET_FILE:emulated_bench> --repeats 1 --sum scalar tiny1000)
-  set_tests_properties(emulated.bench PROPERTIES LABELS gpu-emulated TIMEOUT 120
-                       PASS_REGULAR_EXPRESSION "161 tensors.*unpack [0-9].*tiny1000 +[0-9]"
-                       FAIL_REGULAR_EXPRESSION "emulated GPU: ;halay-gpu-bench: ")
-endif()
-
 # LibTorch's CUDA build has the device already. The program's own copy of the runtime comes before
 # the library's, also for the calls from halay::torch.
 if(HALAY_TORCH AND NOT TARGET torch_cuda AND Torch_VERSION VERSION_GREATER_EQUAL 2.11)
@@ -48,6 +35,9 @@ if(HALAY_TORCH AND NOT TARGET torch_cuda AND Torch_VERSION VERSION_GREATER_EQUAL
   target_link_libraries(emulated_torch PRIVATE halay_core halay_gpu emulator test_support GTest::gtest)
   halay_add_emulated_tests(torch emulated_torch BACKENDS nccl RANKS 2 3)
   halay_add_emulated_tests(torch emulated_torch BACKENDS pinned RANKS 3)
+else()
+  add_test(NAME emulated.torch COMMAND ${CMAKE_COMMAND} -E echo "Skipped: needs a CPU build of LibTorch 2.11 or later")
+  set_tests_properties(emulated.torch PROPERTIES LABELS gpu-emulated SKIP_REGULAR_EXPRESSION Skipped)
 endif()
 
 halay_add_emulated(gpu_scenario scenarios.cpp $<TARGET_OBJECTS:halay_build_report>)
@@ -58,6 +48,10 @@ add_executable(gpu_job_tests jobs_test.cpp)
 target_compile_definitions(gpu_job_tests PRIVATE HALAY_GPU_SCENARIO="$<TARGET_FILE:gpu_scenario>"
     HALAY_GPU_SCENARIO_WITHOUT_NCCL="$<TARGET_FILE:gpu_scenario_without_nccl>")
 target_link_libraries(gpu_job_tests PRIVATE test_jobs)
+if(TARGET halay-gpu-bench)
+  halay_add_emulated(emulated_bench $<TARGET_OBJECTS:halay-gpu-bench>)
+  target_compile_definitions(gpu_job_tests PRIVATE HALAY_GPU_BENCH="$<TARGET_FILE:emulated_bench>")
+endif()
 gtest_discover_tests(gpu_job_tests TEST_PREFIX emulated.jobs. DISCOVERY_MODE PRE_TEST
                      PROPERTIES LABELS gpu-emulated TIMEOUT 300 PROCESSORS 2)
 

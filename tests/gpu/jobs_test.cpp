@@ -81,9 +81,9 @@ TEST(Libraries, WithoutNcclTheHostCarriesTheTensors) {
 }
 
 TEST(Libraries, NcclsThatDifferAreNamed) {
-  Job job(on_gpus(3, {"other-nccl", "21403"}));
+  Job job(on_gpus(3, {"other-nccl", "22703"}));
   EXPECT_TRUE(
-      succeeds(job, {"NCCL is 2.14.3 on rank 1, but", "on ranks 0, 2", "sum 6 through host"}));
+      succeeds(job, {"NCCL is 2.27.3 on rank 1, but", "on ranks 0, 2", "sum 6 through host"}));
 }
 
 TEST(Libraries, NcclMayBlockAfterAll) {
@@ -212,6 +212,24 @@ TEST(Timeline, ShowsTheWayThroughTheHost) {
   EXPECT_TRUE(trace.slices[0].contains("MPI_ALLREDUCE"));
   EXPECT_FALSE(trace.device_slices[0]["MEMCPY_IN_HOST_BUFFER"].empty());
   EXPECT_FALSE(trace.device_slices[0]["MEMCPY_OUT_HOST_BUFFER"].empty());
+}
+
+#ifdef HALAY_GPU_BENCH
+TEST(Benchmark, ChecksItsSumsAndFailsIfItMissesItsTarget) {
+  Job job(on_ranks(
+      3, {HALAY_GPU_BENCH, "--repeats", "1", "--target", "0", "--sum", "scalar", "tiny1000"}));
+  EXPECT_TRUE(succeeds(job, {"161 tensors", "  unpack ", "is met", "\nscalar ", "\ntiny1000 "}));
+
+  Job missed({HALAY_GPU_BENCH, "--repeats", "1", "--target", "1e9", "--pack", "tiny1000"});
+  EXPECT_EQ(missed.status(), 3);
+  EXPECT_EQ(missed.count("MISSED"), 2) << missed.output();
+}
+#endif
+
+TEST(CheckOnHardware, IsSkippedWithoutAGpu) {
+  Job job({HALAY_SOURCE_DIR "/tests/gpu/check"}, {"CUDA_VISIBLE_DEVICES="});
+  EXPECT_EQ(job.status(), 77);
+  EXPECT_EQ(job.output(), "SKIPPED: no GPU was found\n");
 }
 
 TEST(Emulator, KeepsDeviceMemoryFromTheHost) {

@@ -114,5 +114,34 @@ TEST_F(Streams, AccumulateOnASideStreamWhileAGradientIsOnItsWay) {
   }
 }
 
+TEST_F(Streams, ReadAGradientOnAnotherStreamThanTheOptimizers) {
+  const Tensor weight = torch::zeros({1000}, device()).requires_grad_();
+  const Tensor x = values_of(rank(), {1000}), mean = values_of_all({1000}).mean(0);
+  const Tensor own = torch::zeros_like(x), average = torch::zeros_like(x);
+  torch::optim::SGD sgd({weight}, 1);
+  DistributedOptimizer optimizer(sgd, {.overlap_bytes = SIZE_MAX});
+  const c10::Stream usual = cuda().getStream(device()), side = side_stream();
+  for (const bool gated : {false, true}) {
+    (weight * x).sum().backward();
+    finish_current_stream();
+    const c10::StreamGuard guard(side);
+    {
+      auto gate = hold(usual, gated);
+      weight.grad().data_ptr();  // A writable pointer, for which the gradient is copied.
+      own.copy_(weight.grad());
+      release(std::move(gate));
+    }
+    optimizer.synchronize();
+
+    // The average was allocated on the other stream, and is freed before this one has read it.
+    auto gate = hold(side, gated);
+    average.copy_(weight.grad());
+    optimizer.zero_grad();
+    release(std::move(gate));
+    EXPECT_TRUE(close(own, x));
+    EXPECT_TRUE(close(average, mean, 1e-6));
+  }
+}
+
 }  // namespace
 }  // namespace halay::test

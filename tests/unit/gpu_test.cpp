@@ -38,7 +38,7 @@ TEST(GpuChoice, NeedsOneRecentNcclEverywhere) {
   const Tree tree({0, 1}, {"a", "b"});
   for (const auto& [version, text] : {std::pair{0, "built without NCCL on rank 1"},
                                       {2708, "NCCL is 2.7.8 on rank 1"},
-                                      {21304, "2.14 or later"},
+                                      {22605, "2.27 or later"},
                                       {22809 + 100, "2.28.9 on rank 0, but 2.29.9 on rank 1"}}) {
     const std::vector cards{card(1), card(2, 2, version)};
     const cuda::Choice choice = cuda::choose(cards, tree, GpuOperations::Auto);

@@ -13,7 +13,7 @@ namespace {
 
 using Time = std::chrono::steady_clock::time_point;
 
-constexpr cudaError_t kInjected = cudaErrorUnknown;
+constexpr cudaError_t kCudaInjected = cudaErrorUnknown;
 
 struct Kernels {
   std::mutex mutex;
@@ -28,9 +28,17 @@ Kernels& kernels() {
 // The frame of each call that needs a context, and cannot fail by itself.
 template <typename Action>
 cudaError_t call(const char* function, Action action) {
-  if (!attempt_on_device(function)) return kInjected;
+  if (!attempt_on_device(function)) return kCudaInjected;
   action();
   return cudaSuccess;
+}
+
+std::atomic<bool> captures_globally = false;
+thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
+
+void require_no_capture(const char* function) {
+  require(!captures_globally || capture_mode != cudaStreamCaptureModeGlobal, function,
+          " spoils the capture of a graph");
 }
 
 bool exists(int device) {
@@ -67,7 +75,7 @@ const char* cudaGetErrorString(cudaError_t error) {
   switch (error) {
     case cudaErrorInvalidDevice: return "invalid device ordinal";
     case cudaErrorNoDevice: return "no CUDA-capable device is detected";
-    case kInjected: return "injected error";
+    case kCudaInjected: return "injected error";
     default: return "some error";
   }
 }
@@ -78,13 +86,13 @@ cudaError_t cudaDriverGetVersion(int* driverVersion) {
 }
 
 cudaError_t cudaGetDeviceCount(int* count) {
-  if (!attempt(__func__)) return kInjected;
+  if (!attempt(__func__)) return kCudaInjected;
   *count = static_cast<int>(visible_gpus().size());
   return *count == 0 ? cudaErrorNoDevice : cudaSuccess;
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* prop, int device) {
-  if (!attempt("cudaGetDeviceProperties")) return kInjected;
+  if (!attempt("cudaGetDeviceProperties")) return kCudaInjected;
   if (!exists(device)) return cudaErrorInvalidDevice;
   *prop = {};
   std::strcpy(prop->name, "Emulated GPU");
@@ -131,7 +139,8 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
 }
 
 cudaError_t cudaStreamQuery(cudaStream_t stream) {
-  if (!attempt_on_device(__func__)) return kInjected;
+  require_no_capture(__func__);
+  if (!attempt_on_device(__func__)) return kCudaInjected;
   return Stream::of(stream).now().has_passed() ? cudaSuccess : cudaErrorNotReady;
 }
 
@@ -151,11 +160,19 @@ cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t fn, void* userD
               [&] { Stream::of(stream).queue("a host function", [=] { fn(userData); }); });
 }
 
-cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode /*mode*/) {
-  return call(__func__, [&] { Stream::of(stream).capturing = true; });
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode) {
+  return call(__func__, [&] {
+    Stream::of(stream).capturing = true;
+    if (mode == cudaStreamCaptureModeGlobal) captures_globally = true;
+  });
+}
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  return call(__func__, [&] { std::swap(*mode, capture_mode); });
 }
 
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* pGraph) {
+  captures_globally = false;
   return call(__func__, [&] { Stream::of(stream).capturing = false, *pGraph = nullptr; });
 }
 
@@ -184,13 +201,14 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
-  if (!attempt_on_device(__func__)) return kInjected;
+  require_no_capture(__func__);
+  if (!attempt_on_device(__func__)) return kCudaInjected;
   return event->recorded(__func__).has_passed() ? cudaSuccess : cudaErrorNotReady;
 }
 
 cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t start, cudaEvent_t end) {
   const char* name = "cudaEventElapsedTime";
-  if (!attempt_on_device(name)) return kInjected;
+  if (!attempt_on_device(name)) return kCudaInjected;
   if (!start->timed || !end->timed) return cudaErrorInvalidResourceHandle;
   if (!start->recorded(name).has_passed() || !end->recorded(name).has_passed()) {
     return cudaErrorNotReady;
@@ -200,6 +218,7 @@ cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t start, cudaEvent_t end) 
 }
 
 cudaError_t cudaMalloc(void** devPtr, std::size_t size) {
+  require_no_capture(__func__);
   return call(__func__, [&] { *devPtr = allocate_on_device(size); });
 }
 
@@ -217,6 +236,7 @@ cudaError_t cudaFreeAsync(void* devPtr, cudaStream_t hStream) {
 }
 
 cudaError_t cudaMallocHost(void** ptr, std::size_t size) {
+  require_no_capture(__func__);
   return call(__func__, [&] { *ptr = allocate_pinned(size); });
 }
 

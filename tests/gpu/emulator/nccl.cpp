@@ -14,9 +14,11 @@ using Kind = Collective::Kind;
 
 namespace {
 
-constexpr ncclResult_t kInjected = ncclSystemError;
+constexpr ncclResult_t kNcclInjected = ncclSystemError;
 
 std::atomic<Network> network = Network::Working;
+
+}  // namespace
 
 // What the kernels use, which may outlive the communicator.
 struct Link {
@@ -38,8 +40,6 @@ struct Link {
   std::atomic<bool> aborted = false;
   std::atomic<ncclResult_t> error = ncclSuccess;
 };
-
-}  // namespace
 
 struct ncclComm {  // NOLINT(readability-identifier-naming): NCCL's name.
   // Ends a call in the background: once `ready` gives true, and the caller has polled a few times.
@@ -134,8 +134,8 @@ ncclResult_t submit(const char* function, const Collective::Terms& terms, const 
   comm->stream = stream;
   if (!attempt_on_device(function)) {
     comm->failure_told = true;
-    if (group != nullptr) group->failure = kInjected;
-    return kInjected;
+    if (group != nullptr) group->failure = kNcclInjected;
+    return kNcclInjected;
   }
   if (group == nullptr) return comm->launch({call});
   require(group->comm == nullptr || group->comm == comm, "a group has two communicators");
@@ -157,7 +157,7 @@ const char* ncclGetErrorString(ncclResult_t result) {
   switch (result) {
     case ncclInvalidUsage: return "invalid usage";
     case ncclRemoteError: return "remote process exited or there was a network error";
-    case kInjected: return "injected error";
+    case kNcclInjected: return "injected error";
     default: return "some error";
   }
 }
@@ -168,12 +168,12 @@ const char* ncclGetLastError(ncclComm_t comm) {
 
 ncclResult_t ncclGetVersion(int* version) {
   *version = number_in("HALAY_EMULATED_NCCL", NCCL_VERSION_CODE);
-  return attempt(__func__) ? ncclSuccess : kInjected;
+  return attempt(__func__) ? ncclSuccess : kNcclInjected;
 }
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* uniqueId) {
   *uniqueId = Ring::make_id();
-  return attempt(__func__) ? ncclSuccess : kInjected;
+  return attempt(__func__) ? ncclSuccess : kNcclInjected;
 }
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks, ncclUniqueId commId, int rank,
@@ -182,7 +182,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks, ncclUniqueId c
   require(config->magic == fresh.magic, "a config does not start from NCCL_CONFIG_INITIALIZER");
   require(config->blocking == 0, "a blocking communicator cannot be aborted safely");
   require(group == nullptr, "a communicator is made inside a group");
-  if (!attempt_on_device(__func__)) return kInjected;
+  if (!attempt_on_device(__func__)) return kNcclInjected;
   const char* host = std::getenv("NCCL_HOSTID");
   const std::string gpu = halay::concat(visible_gpus()[current_device()], ' ', host ? host : "");
   *comm = new ncclComm{.link = std::make_shared<Link>(commId, rank, nranks, gpu),
@@ -196,7 +196,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks, ncclUniqueId c
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* asyncError) {
   const auto lock = use(comm, __func__);
-  if (!attempt_on_device(__func__)) return kInjected;
+  if (!attempt_on_device(__func__)) return kNcclInjected;
   *asyncError = comm->poll();
   comm->failure_told |= *asyncError != ncclSuccess && *asyncError != ncclInProgress;
   return ncclSuccess;
@@ -206,7 +206,7 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   const auto lock = use(comm, __func__);
   require_idle(comm, __func__);
   require(comm->last.has_passed(), "ncclCommFinalize comes before the stream has drained");
-  if (!attempt_on_device(__func__)) return kInjected;
+  if (!attempt_on_device(__func__)) return kNcclInjected;
   return comm->finish_later([comm] { return comm->finalized = true; });
 }
 
@@ -223,13 +223,14 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
   attempt_on_device(__func__);
   comm->link->aborted = true;
   if (comm->stream != nullptr) comm->stream->reserved = false;
+  comm->last.wait();  // The flag ends only a kernel that has started.
   delete comm;
   return ncclSuccess;
 }
 
 ncclResult_t ncclGroupStart() {
   require(group == nullptr, "groups are nested");
-  if (!attempt(__func__)) return kInjected;
+  if (!attempt(__func__)) return kNcclInjected;
   group = new Group;
   return ncclSuccess;
 }
@@ -237,7 +238,7 @@ ncclResult_t ncclGroupStart() {
 ncclResult_t ncclGroupEnd() {
   const std::unique_ptr<Group> ended(std::exchange(group, nullptr));
   require(ended != nullptr, "ncclGroupEnd has no ncclGroupStart");
-  if (!attempt(__func__)) return kInjected;
+  if (!attempt(__func__)) return kNcclInjected;
   if (ended->failure != ncclSuccess || ended->comm == nullptr) return ended->failure;
   const auto lock = use(ended->comm, __func__);
   return ended->comm->launch(std::move(ended->calls));
