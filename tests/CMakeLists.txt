@@ -95,6 +95,7 @@ halay_add_rank_tests(conformance conformance_tests BACKENDS pinned RANKS 2 3)
 add_executable(huge_tests conformance/huge_test.cpp)
 target_link_libraries(huge_tests PRIVATE halay::runtime test_ranks ${cuda_library})
 halay_add_rank_tests(huge huge_tests BACKENDS shm mpi RANKS 2)
+set_tests_properties(huge.shm.2 huge.mpi.2 PROPERTIES RUN_SERIAL ON)  # For their memory.
 
 # Whole jobs, seen from outside.
 add_executable(scenario jobs/scenarios.cpp)
