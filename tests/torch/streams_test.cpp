@@ -26,6 +26,9 @@ class Streams : public testing::Test {
   static c10::Stream side_stream() { return cuda().getStreamFromGlobalPool(device()); }
   static void finish_current_stream() { cuda().synchronizeStream(cuda().getStream(device())); }
 
+  // A barrier with a name, which ranks may reach in different places among their other ops.
+  static void meet() { allreduce(torch::zeros({1}), {.name = "meet"}); }
+
   // A first launch or allocation may wait for the whole device, so a test runs once without gates.
   static std::unique_ptr<Gate> hold(const c10::Stream& stream, bool really) {
     const c10::StreamGuard guard(stream);
@@ -82,11 +85,11 @@ TEST_F(Streams, KeepTensorsThatNobodyHoldsOrWaitsFor) {
   finish_current_stream();
   {
     const c10::StreamGuard guard(side);
-    if (rank() != 0) barrier();  // So rank 0's ops are still waiting when it lets go of them.
+    if (rank() != 0) meet();  // So rank 0's ops are still waiting when it lets go of them.
     allreduce_async(own.clone());
     allgather_async(own.clone());
     allreduce_async_(kept, {.op = Sum});
-    if (rank() == 0) barrier();
+    if (rank() == 0) meet();
     barrier();
     allreduce(own);
     finish_current_stream();
@@ -104,11 +107,11 @@ TEST_F(Streams, AccumulateOnASideStreamWhileAGradientIsOnItsWay) {
     torch::optim::SGD sgd({weight}, 1);
     DistributedOptimizer optimizer(sgd);
     finish_current_stream();
-    if (rank() != 0) barrier();  // So rank 0's first pass is still in flight during its second.
+    if (rank() != 0) meet();  // So rank 0's first pass is still in flight during its second.
     auto gate = hold(usual, gated);
     for (int pass = 0; pass < 2; ++pass) (weight * x).sum().backward();
     release(std::move(gate));
-    if (rank() == 0) barrier();
+    if (rank() == 0) meet();
     optimizer.step();
     EXPECT_TRUE(close(weight.detach(), -2 * mean, 1e-6));
   }

@@ -1,6 +1,7 @@
 // Gives a CPU build of LibTorch a "cuda" device on the emulated GPUs, through the registries that
 // its CUDA build uses: devices, streams, events and memory. torch_kernels.cpp has the ops.
 
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <cuda_runtime_api.h>
@@ -135,6 +136,10 @@ struct CUDAHooks final : at::CUDAHooksInterface {
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
   bool hasCUDA() const override { return true; }
+  // For torch::manual_seed(). The ops draw from the CPU's.
+  const at::Generator& getDefaultGenerator(c10::DeviceIndex /*index*/) const override {
+    return at::detail::getDefaultCPUGenerator();
+  }
   bool hasPrimaryContext(c10::DeviceIndex index) const override {
     return index == current().index();
   }
