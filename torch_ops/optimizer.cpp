@@ -230,10 +230,10 @@ class DistributedOptimizer::Impl {
   bool averaged_ = false;                             // Since the last step() or zero_grad().
 };
 
-DistributedOptimizer::DistributedOptimizer(torch::optim::Optimizer& optimizer,
+DistributedOptimizer::DistributedOptimizer(torch::optim::Optimizer* optimizer,
                                            const NamedTensors& named_parameters,
                                            const OptimizerOptions& options)
-    : impl_(std::make_unique<Impl>(optimizer, named_parameters, options)) {}
+    : impl_(std::make_unique<Impl>(*optimizer, named_parameters, options)) {}
 
 DistributedOptimizer::DistributedOptimizer(torch::optim::Optimizer& optimizer,
                                            const OptimizerOptions& options)

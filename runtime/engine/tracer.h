@@ -1,5 +1,7 @@
 #pragma once
 
+#include <span>
+
 #include "runtime/engine/membership.h"
 #include "runtime/engine/operation.h"
 #include "runtime/mpi/mailbox.h"

@@ -2,6 +2,8 @@
 
 #include <nccl.h>
 
+#include <span>
+
 #include "runtime/cuda/device.h"
 #include "runtime/fusion/batch.h"
 #include "runtime/mpi/communicator.h"

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <span>
+
 #include "runtime/fusion/batch.h"
 #include "runtime/nccl/device_code.h"
 

@@ -46,8 +46,10 @@ struct OptimizerOptions {
 class DistributedOptimizer {
  public:
   /// The names show in errors and in the timeline. A parameter without one goes by its position.
+  template <typename = void>  // So that GCC 12 takes `{.overlap_bytes = 0}` for the other one.
   DistributedOptimizer(torch::optim::Optimizer& optimizer, const NamedTensors& named_parameters,
-                       const OptimizerOptions& options = {});
+                       const OptimizerOptions& options = {})
+      : DistributedOptimizer(&optimizer, named_parameters, options) {}
   explicit DistributedOptimizer(torch::optim::Optimizer& optimizer,
                                 const OptimizerOptions& options = {});
   DistributedOptimizer(DistributedOptimizer&&) noexcept;
@@ -67,6 +69,9 @@ class DistributedOptimizer {
   at::Tensor step(const std::function<at::Tensor()>& closure = nullptr);
 
  private:
+  DistributedOptimizer(torch::optim::Optimizer* optimizer, const NamedTensors& named_parameters,
+                       const OptimizerOptions& options);
+
   class Impl;
   std::unique_ptr<Impl> impl_;
 };
