@@ -141,6 +141,7 @@ TEST_P(Streams, CarryAnyNumberOfTensorsInOneBatch) {
   const Request fence{.name = "fence", .signature = {.collective = Collective::Barrier}};
   if (rank() == size() - 1) runtime().run(fence);
   std::vector<Op> ops;
+  ops.reserve(700);
   for (unsigned i = 0; i < 700; ++i) {
     ops.push_back(start_small("", allreduce_of(Float32, {1 + i % 37}, Average), i));
   }

@@ -7,7 +7,7 @@
 namespace halay::test {
 namespace {
 
-const std::string kDeadline = "HALAY_STALL_SHUTDOWN_TIME_SECONDS=2";
+constexpr const char* kDeadline = "HALAY_STALL_SHUTDOWN_TIME_SECONDS=2";
 
 Words on_gpus(int ranks, Words arguments) {
   arguments.insert(arguments.begin(), HALAY_GPU_SCENARIO);

@@ -22,7 +22,7 @@ class Streams : public testing::Test {
     if (!uses_gpu()) GTEST_SKIP() << "needs a GPU";
   }
 
-  static c10::impl::VirtualGuardImpl cuda() { return c10::impl::VirtualGuardImpl(at::kCUDA); }
+  static c10::impl::VirtualGuardImpl cuda() { return {at::kCUDA}; }
   static c10::Stream side_stream() { return cuda().getStreamFromGlobalPool(device()); }
   static void finish_current_stream() { cuda().synchronizeStream(cuda().getStream(device())); }
 

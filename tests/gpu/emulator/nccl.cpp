@@ -21,7 +21,7 @@ std::atomic<Network> network = Network::Working;
 }  // namespace
 
 // What the kernels use, which may outlive the communicator.
-struct Link {
+struct Link {  // NOLINT(misc-use-internal-linkage): ncclComm holds one.
   template <typename... Arguments>
   explicit Link(const Arguments&... arguments) : ring(arguments...) {}
 
