@@ -39,8 +39,8 @@ auto with_type(ncclDataType_t type, Visit visit) {
 template <typename T>
 T combine(T a, T b, ncclRedOp_t op) {
   if constexpr (std::is_integral_v<T>) {
-    using Unsigned = std::make_unsigned_t<T>;
-    const std::uint64_t x = static_cast<Unsigned>(a), y = static_cast<Unsigned>(b);
+    // NOLINTNEXTLINE(bugprone-signed-char-misuse): these are numbers.
+    const auto x = static_cast<std::uint64_t>(a), y = static_cast<std::uint64_t>(b);
     if (op == ncclSum || op == ncclProd) return static_cast<T>(op == ncclSum ? x + y : x * y);
     return op == ncclMin ? std::min(a, b) : std::max(a, b);
   } else {
