@@ -53,6 +53,10 @@ class Kernels : public testing::Test {
       plan.advance();
       const cuda::Load& load = plan.load();
       EXPECT_EQ(load.send, load.receive);
+      if (lane.pieces.size() > 1) {  // A lone tensor stays out of the buffer.
+        EXPECT_LE(load.bytes, buffer.size());
+        for (const cuda::Copy& pack : load.packs) EXPECT_EQ((pack.to - buffer.data()) % 16, 0);
+      }
       EXPECT_EQ(launch_copies(load.packs, reduction.dtype, plan.pack_factor(), stream()),
                 cudaSuccess);
       EXPECT_EQ(launch_copies(load.unpacks, reduction.dtype, plan.unpack_factor(), stream()),
