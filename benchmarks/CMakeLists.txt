@@ -4,7 +4,7 @@ add_dependencies(halay_programs halay-scale)
 
 if(HALAY_WITH_NCCL)
   # It launches the kernels itself too, so it takes the runtime's objects.
-  add_executable(halay-gpu-bench gpu.cpp workload_list.cpp)
+  add_executable(halay-gpu-bench gpu.cpp timing.cpp workload_list.cpp)
   target_link_libraries(halay-gpu-bench PRIVATE halay_core halay_gpu halay_kernels CLI11::CLI11
                         NCCL::nccl CUDA::cudart_static)
   install(TARGETS halay-gpu-bench)

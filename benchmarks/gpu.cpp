@@ -11,6 +11,7 @@
 #include <iostream>
 
 #include "benchmarks/one_card.h"
+#include "benchmarks/timing.h"
 #include "benchmarks/workloads.h"
 #include "runtime/nccl/kernels.h"
 #include "runtime/nccl/plan.h"
@@ -19,7 +20,6 @@ namespace bench {
 namespace {
 
 using halay::cuda::Copy;
-using Microseconds = std::chrono::duration<double, std::micro>;
 
 constexpr int kMissedTarget = 3;  // The exit status.
 
@@ -30,11 +30,6 @@ void check(cudaError_t code) {
 void check(ncclResult_t code) {
   if (code != ncclSuccess && code != ncclInProgress)
     throw std::runtime_error(ncclGetErrorString(code));
-}
-
-double median(std::vector<double> values) {
-  std::ranges::sort(values);
-  return values[values.size() / 2];
 }
 
 // Float32 tensors in one allocation, aligned as LibTorch's allocator aligns them.
@@ -94,12 +89,11 @@ double time_of(const std::function<void()>& queue, cudaStream_t stream, int repe
   std::vector<double> times;
   for (int i = 0; i < repeats; ++i) {
     if (together) MPI_Barrier(MPI_COMM_WORLD);
-    const auto start = std::chrono::steady_clock::now();
-    queue();
-    check(cudaStreamSynchronize(stream));
-    double time = Microseconds(std::chrono::steady_clock::now() - start).count();
-    if (together) MPI_Allreduce(MPI_IN_PLACE, &time, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
-    times.push_back(time);
+    const double time = microseconds([&] {
+      queue();
+      check(cudaStreamSynchronize(stream));
+    });
+    times.push_back(together ? on_worst_rank(time) : time);
   }
   return median(times);
 }

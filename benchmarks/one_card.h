@@ -7,6 +7,8 @@
 #include <cstdlib>
 #include <string>
 
+#include "runtime/common/job.h"
+
 namespace bench {
 
 struct Seat {
@@ -18,19 +20,16 @@ struct Seat {
 /// so ranks that must share get a host id each, and talk through sockets on loopback. They take
 /// turns on the card, which shows whether results are right, but nothing of NCCL's speed.
 inline Seat take_seat() {
-  const auto number_in = [](const char* variable, int otherwise) {
-    const char* text = std::getenv(variable);
-    return text == nullptr ? otherwise : std::stoi(text);
-  };
+  using halay::number_in;
   int count = 0;
   if (cudaGetDeviceCount(&count) != cudaSuccess || count == 0) return {};
-  const int rank = number_in("OMPI_COMM_WORLD_LOCAL_RANK", 0);
-  const int ranks = number_in("OMPI_COMM_WORLD_LOCAL_SIZE", 1);
-  if (ranks == number_in("OMPI_COMM_WORLD_SIZE", 1)) setenv("NCCL_SOCKET_IFNAME", "lo", 0);
+  const int rank = number_in("OMPI_COMM_WORLD_LOCAL_RANK").value_or(0);
+  const int ranks = number_in("OMPI_COMM_WORLD_LOCAL_SIZE").value_or(1);
+  if (ranks == number_in("OMPI_COMM_WORLD_SIZE").value_or(1)) setenv("NCCL_SOCKET_IFNAME", "lo", 0);
   if (count >= ranks) return {rank, false};
 
-  setenv("NCCL_HOSTID", ("rank-" + std::to_string(number_in("OMPI_COMM_WORLD_RANK", 0))).c_str(),
-         1);
+  setenv("NCCL_HOSTID",
+         ("rank-" + std::to_string(number_in("OMPI_COMM_WORLD_RANK").value_or(0))).c_str(), 1);
   setenv("NCCL_NET", "Socket", 1);
   setenv("NCCL_MAX_CTAS", "2", 0);
   for (const char* name : {"NCCL_IB_DISABLE", "NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE"}) {

@@ -47,7 +47,8 @@ add_compile_options(-O1)
 add_library(test_values STATIC support/values.cpp)
 target_include_directories(test_values PUBLIC ${PROJECT_SOURCE_DIR}/runtime/include)
 add_library(test_support STATIC support/$<IF:$<BOOL:${HALAY_WITH_CUDA}>,gpu,no_gpu>.cpp)
-target_link_libraries(test_support PUBLIC test_values $<$<BOOL:${HALAY_WITH_CUDA}>:CUDA::toolkit>)
+target_link_libraries(test_support PUBLIC test_values halay_job
+                      $<$<BOOL:${HALAY_WITH_CUDA}>:CUDA::toolkit>)
 add_library(test_no_gpu OBJECT EXCLUDE_FROM_ALL support/no_gpu.cpp)  # So that lint sees it.
 add_library(test_ranks OBJECT support/ranks.cpp)
 target_link_libraries(test_ranks PUBLIC test_support GTest::gtest MPI::MPI_CXX)

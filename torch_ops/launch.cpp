@@ -46,8 +46,8 @@ void Handle::State::finish(Epilogue& rest) {
   if (std::exchange(rest.finished, true)) {
     if (!rest.copied_on) return;
     const c10::impl::VirtualGuardImpl gpu(device.type());
-    gpu.setDevice(
-        device);  // An event's destructor selects the device before, and gives it a context.
+    // An event's destructor selects the device before, and gives it a context.
+    gpu.setDevice(device);
     c10::Event copied(device.type());
     copied.record(*rest.copied_on);
     copied.block(gpu.getStream(device));

@@ -7,15 +7,6 @@
 namespace halay {
 namespace {
 
-std::optional<int> number_in(const char* variable) {
-  const char* text = std::getenv(variable);
-  int value = 0;
-  if (text == nullptr || std::from_chars(text, text + std::strlen(text), value).ec != std::errc{}) {
-    return std::nullopt;
-  }
-  return value;
-}
-
 // Slurm lists the tasks of each node, with repeats folded: "4(x2),3".
 std::optional<int> slurm_local_size() {
   const char* list = std::getenv("SLURM_STEP_TASKS_PER_NODE");
@@ -33,6 +24,15 @@ std::optional<int> slurm_local_size() {
 }
 
 }  // namespace
+
+std::optional<int> number_in(const char* variable) {
+  const char* text = std::getenv(variable);
+  int value = 0;
+  if (text == nullptr || std::from_chars(text, text + std::strlen(text), value).ec != std::errc{}) {
+    return std::nullopt;
+  }
+  return value;
+}
 
 std::optional<Job> detect_job() {
   // mpirun comes first: inside an allocation it starts its daemons as a job step of their own.

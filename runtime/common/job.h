@@ -13,6 +13,9 @@ struct Job {
   std::optional<int> local_size;
 };
 
+/// The number that an environment variable starts with, if any.
+std::optional<int> number_in(const char* variable);
+
 /// Empty unless mpirun, srun or another PMI launcher started this process. A batch script is no
 /// launcher: only a job step counts.
 std::optional<Job> detect_job();

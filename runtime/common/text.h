@@ -9,6 +9,9 @@
 
 namespace halay {
 
+/// Goes on with a message on the next line, below what follows "halay: ".
+inline constexpr std::string_view kNewLine = "\n       ";
+
 /// The parts, streamed one after another.
 template <typename... Parts>
 std::string concat(const Parts&... parts) {

@@ -13,7 +13,6 @@ namespace {
 // Earlier ones keep a call that is in progress in its thread's own storage, while here any thread
 // that waits may go on with it.
 constexpr int kOldestNccl = 22700;
-constexpr std::string_view kNewLine = "\n       ";
 
 // Why NCCL cannot be used, and what to do about it.
 struct Obstacle {

@@ -159,7 +159,6 @@ void Engine::describe(const Request& request, Operation& operation) const {
   operation.output = static_cast<std::byte*>(request.output);
   operation.owner = request.owner;
   operation.parts = request.parts;
-  operation.device_index = request.device_index;
   operation.stream = request.stream;
   operation.ready.clear();
   operation.done.reset();

@@ -40,7 +40,6 @@ struct Operation : Proposal {
   std::vector<Part> parts;
   std::function<void*(std::size_t)> allocate;
 
-  int device_index = 0;
   void* stream = nullptr;
   std::vector<std::shared_ptr<Fence>> ready;
   std::shared_ptr<Fence> done;

@@ -57,7 +57,7 @@ void Connection::check(ncclResult_t code, const char* call) const {
   const std::string_view detail = ncclGetLastError(comm_);
   throw Error(ErrorCode::Aborted,
               concat(call, " failed: ", ncclGetErrorString(code), detail.empty() ? "" : ": ",
-                     detail, "\n       NCCL_DEBUG=INFO makes NCCL tell more."));
+                     detail, kNewLine, "NCCL_DEBUG=INFO makes NCCL tell more."));
 }
 
 bool Connection::exchange_id() {

@@ -9,8 +9,6 @@
 namespace halay {
 namespace {
 
-constexpr std::string_view kNewLine = "\n       ";
-
 std::string describe_missing(const Tree& tree, const Census& census, const Unfinished& op) {
   std::vector<int> present, missing, silent;
   std::string last;  // Of the first missing rank.

@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <iostream>
 
+#include "runtime/common/job.h"
 #include "tests/support/gpu.h"
 
 namespace halay::test {
@@ -13,16 +14,11 @@ namespace {
 
 constexpr int kSkipped = 77;
 
-int number_in(const char* variable, int otherwise) {
-  const char* text = std::getenv(variable);
-  return text == nullptr ? otherwise : std::stoi(text);
-}
-
 // A rank that has failed ends the job at once, since the others may be waiting for it.
 struct RankReporter : testing::EmptyTestEventListener {
   void OnTestPartResult(const testing::TestPartResult& result) override {
     if (!result.failed()) return;
-    std::cerr << "rank " << number_in("OMPI_COMM_WORLD_RANK", 0) << ": " << result << '\n';
+    std::cerr << "rank " << number_in("OMPI_COMM_WORLD_RANK").value_or(0) << ": " << result << '\n';
   }
 
   void OnTestEnd(const testing::TestInfo& test) override {
@@ -49,7 +45,7 @@ bool uses_gpu() {
 int main(int argc, char** argv) {
   using namespace halay::test;
   testing::InitGoogleTest(&argc, argv);
-  const int rank = number_in("OMPI_COMM_WORLD_RANK", 0);
+  const int rank = halay::number_in("OMPI_COMM_WORLD_RANK").value_or(0);
   const std::string backend = backend_under_test();
   if (uses_gpu()) {
     if (!find_gpu() || (backend == "nccl" && !halay::nccl_built())) {
