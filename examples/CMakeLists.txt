@@ -8,7 +8,7 @@ add_library(halay_example_support STATIC program.cpp)
 target_link_libraries(halay_example_support PUBLIC halay_example_data halay::runtime
                       PRIVATE CLI11::CLI11)
 
-foreach(example allreduce demo mnist resnet50)
+foreach(example allreduce demo mnist resnet50 resume)
   halay_add_torch_program(halay-${example} ${example}.cpp)
   target_link_libraries(halay-${example} PRIVATE halay_example_support)
   add_dependencies(halay_programs halay-${example})

@@ -7,15 +7,17 @@ target_include_directories(halay_job PUBLIC ${PROJECT_SOURCE_DIR})
 function(halay_add_runtime_objects target timeline)
   set(here ${CMAKE_CURRENT_FUNCTION_LIST_DIR})
   set(sources
+      adasum/adasum.cpp adasum/cpu_processor.cpp
       common/settings.cpp common/text.cpp common/types.cpp
       cuda/choice.cpp
       engine/engine.cpp engine/fabric.cpp engine/instance.cpp engine/membership.cpp
-      engine/operation_table.cpp engine/pipeline.cpp engine/process.cpp engine/runtime.cpp
-      engine/tracer.cpp
+      engine/operation_table.cpp engine/pipeline.cpp engine/post_office.cpp engine/process.cpp
+      engine/process_sets.cpp engine/requests.cpp engine/routes.cpp engine/runtime.cpp
+      engine/stand_ins.cpp engine/tracer.cpp
       fusion/chunks.cpp fusion/fusion.cpp
       mpi/communicator.cpp mpi/lifetime.cpp mpi/mailbox.cpp mpi/mpi_backend.cpp
-      negotiation/name_cache.cpp negotiation/negotiator.cpp negotiation/stall_report.cpp
-      negotiation/tree.cpp negotiation/validation.cpp negotiation/watchdog.cpp
+      negotiation/name_cache.cpp negotiation/negotiator.cpp negotiation/roster.cpp
+      negotiation/stall_report.cpp negotiation/tree.cpp negotiation/validation.cpp negotiation/watchdog.cpp
       reduce/reducer.cpp
       shm/doorbell.cpp shm/segment.cpp shm/shm_backend.cpp shm/tube.cpp)
   list(TRANSFORM sources PREPEND ${here}/)
@@ -47,7 +49,8 @@ function(halay_add_gpu_library target core)
   set(sources cuda/no_cuda.cpp nccl/no_nccl.cpp)
   if(HALAY_WITH_CUDA)
     list(REMOVE_ITEM sources cuda/no_cuda.cpp)
-    list(APPEND sources cuda/device.cpp cuda/gpu_backend.cpp cuda/host_backend.cpp cuda/stream.cpp)
+    list(APPEND sources cuda/device.cpp cuda/gpu.cpp cuda/gpu_backend.cpp cuda/host_backend.cpp
+         cuda/scratch.cpp cuda/stream.cpp)
   endif()
   if(HALAY_WITH_NCCL)
     list(REMOVE_ITEM sources nccl/no_nccl.cpp)
@@ -81,8 +84,8 @@ add_library(halay::runtime ALIAS halay_runtime)
 set_target_properties(halay_runtime PROPERTIES EXPORT_NAME runtime
                       VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 target_sources(halay_runtime PUBLIC FILE_SET HEADERS BASE_DIRS include FILES
-               include/halay/error.h include/halay/runtime.h include/halay/settings.h
-               include/halay/types.h)
+               include/halay/error.h include/halay/process_set.h include/halay/runtime.h
+               include/halay/settings.h include/halay/types.h)
 target_compile_features(halay_runtime PUBLIC cxx_std_20)
 target_link_libraries(halay_runtime PRIVATE halay_core halay_gpu halay_build_report)
 target_link_options(halay_runtime PRIVATE LINKER:--no-undefined LINKER:-Bsymbolic-functions)

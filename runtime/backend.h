@@ -32,24 +32,6 @@ class Backend {
   virtual bool abandon() { return true; }
 };
 
-/// A back end whose buffers are on a device.
-class DeviceBackend : public Backend {
- public:
-  /// Marks the point that `stream` has reached. Thread-safe. The first call binds the rank to that
-  /// device; another device is an InvalidArgument.
-  virtual std::shared_ptr<Fence> mark(int device_index, void* stream) = 0;
-
-  /// The same after enter(), for a stream that was marked before, perhaps by another thread.
-  virtual std::shared_ptr<Fence> mark_again(void* stream) = 0;
-
-  /// Makes the rank's device, if it has one yet, that of the calling thread. The application's code
-  /// for allocating and freeing would otherwise run on GPU 0.
-  virtual void enter() noexcept = 0;
-
-  /// See Runtime::gpu_backend(). Thread-safe.
-  virtual std::string_view way() const = 0;
-};
-
 /// Records its own lifetime as one phase of a batch, if there is a recorder.
 class Phase {
  public:

@@ -27,7 +27,11 @@ set(cuda_library test_support $<$<BOOL:${HALAY_WITH_CUDA}>:CUDA::cudart_static>)
 
 if(HALAY_TORCH)
   halay_add_torch_program(torch_tests
-                          torch/overlap_test.cpp torch/tensors_test.cpp torch/training_test.cpp)
+                          torch/collectives_test.cpp torch/custom_ops_test.cpp
+                          torch/gradients_test.cpp torch/options_test.cpp torch/overlap_test.cpp
+                          torch/replicas_test.cpp torch/sampler_test.cpp
+                          torch/sync_batch_norm_test.cpp torch/tensors_test.cpp
+                          torch/training_test.cpp)
   target_link_libraries(torch_tests PRIVATE test_ranks ${cuda_library})
   if(HALAY_WITH_CUDA)
     target_sources(torch_tests PRIVATE torch/streams_test.cpp)
@@ -84,8 +88,10 @@ gtest_discover_tests(unit_tests TEST_PREFIX unit. DISCOVERY_MODE PRE_TEST
                      PROPERTIES LABELS unit TIMEOUT 120)
 
 # One suite for every back end. "hosts" is shared memory within pretended hosts and MPI between them.
-set(conformance_sources conformance/errors_test.cpp conformance/fixture.cpp
-    conformance/ordering_test.cpp conformance/parts_test.cpp conformance/results_test.cpp)
+set(conformance_sources conformance/collectives_test.cpp conformance/errors_test.cpp
+    conformance/fixture.cpp conformance/join_test.cpp conformance/ordering_test.cpp
+    conformance/parts_test.cpp conformance/results_test.cpp conformance/sets_test.cpp
+    conformance/stress_test.cpp conformance/trial.cpp)
 if(HALAY_WITH_CUDA)
   list(APPEND conformance_sources conformance/streams_test.cpp)
 endif()
@@ -96,11 +102,11 @@ halay_add_rank_tests(conformance conformance_tests BACKENDS hosts RANKS 3 4 5)
 halay_add_rank_tests(conformance conformance_tests BACKENDS pinned RANKS 2 3)
 add_executable(huge_tests conformance/huge_test.cpp)
 target_link_libraries(huge_tests PRIVATE halay::runtime test_ranks ${cuda_library})
-halay_add_rank_tests(huge huge_tests BACKENDS shm mpi RANKS 2)
-set_tests_properties(huge.shm.2 huge.mpi.2 PROPERTIES RUN_SERIAL ON)  # For their memory.
+halay_add_rank_tests(huge huge_tests BACKENDS shm mpi hosts RANKS 3)
 
 # Whole jobs, seen from outside.
-add_executable(scenario jobs/scenarios.cpp)
+set(scenario_sources jobs/membership_scenarios.cpp jobs/scenarios.cpp)
+add_executable(scenario ${scenario_sources})
 target_link_libraries(scenario PRIVATE halay::runtime MPI::MPI_CXX)
 add_library(test_jobs STATIC jobs/job.cpp)
 target_include_directories(test_jobs PUBLIC ${PROJECT_SOURCE_DIR}/runtime/include)
@@ -108,13 +114,14 @@ target_compile_definitions(test_jobs PUBLIC HALAY_BIN="${PROJECT_BINARY_DIR}/bin
                            HALAY_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
                            HALAY_MPIRUN="${HALAY_MPIRUN}" HALAY_SCENARIO="$<TARGET_FILE:scenario>")
 target_link_libraries(test_jobs PUBLIC GTest::gtest_main nlohmann_json::nlohmann_json)
-add_executable(job_tests jobs/launcher_test.cpp jobs/lifetime_test.cpp jobs/timeline_test.cpp)
+add_executable(job_tests jobs/faults_test.cpp jobs/launcher_test.cpp jobs/lifetime_test.cpp
+               jobs/membership_test.cpp jobs/timeline_test.cpp)
 if(TARGET halay_example_support)
   target_sources(job_tests PRIVATE jobs/benchmarks_test.cpp jobs/examples_test.cpp
                  ${PROJECT_SOURCE_DIR}/benchmarks/workload_list.cpp)
 endif()
 target_compile_definitions(job_tests PRIVATE HALAY_WITH_NCCL=$<BOOL:${HALAY_WITH_NCCL}>)
-target_link_libraries(job_tests PRIVATE halay_launcher test_jobs)
+target_link_libraries(job_tests PRIVATE halay_launcher halay_job test_jobs)
 gtest_discover_tests(job_tests TEST_PREFIX jobs. DISCOVERY_MODE PRE_TEST
                      PROPERTIES LABELS jobs TIMEOUT 300 PROCESSORS 2)
 
@@ -128,7 +135,7 @@ function(halay_add_sanitizer_tests name flags options)
   halay_add_timeline(${name}_timeline)
   halay_add_runtime_objects(${name}_core ${name}_timeline)
   add_executable(${name}_conformance ${conformance_sources} support/ranks.cpp)
-  add_executable(${name}_scenario jobs/scenarios.cpp)
+  add_executable(${name}_scenario ${scenario_sources})
   get_target_property(kernels ${name}_core HALAY_KERNELS)
   set(gpu halay_no_gpu)
   set(copies ${name}_timeline ${name}_core ${kernels} ${name}_conformance ${name}_scenario)

@@ -1,12 +1,16 @@
 add_library(halay_torch SHARED
-            autograd.cpp collectives.cpp device.cpp gradient.cpp gradient_groups.cpp launch.cpp
-            library.cpp optimizer.cpp overlap.cpp parameters.cpp snapshot.cpp stream.cpp)
+            adasum_step.cpp autograd.cpp call.cpp collectives.cpp device.cpp dispatch.cpp gradient.cpp
+            gradient_groups.cpp launch.cpp library.cpp objects.cpp optimizer.cpp optimizer_state.cpp
+            overlap.cpp parameter_list.cpp parameters.cpp recipe.cpp replica_check.cpp sampler.cpp
+            snapshot.cpp sparse.cpp stream.cpp sync_batch_norm.cpp)
 add_library(halay::torch ALIAS halay_torch)
 set_target_properties(halay_torch PROPERTIES EXPORT_NAME torch
                       VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 target_sources(halay_torch PUBLIC FILE_SET HEADERS BASE_DIRS include FILES
                include/halay/torch.h include/halay/torch/collectives.h
-               include/halay/torch/optimizer.h)
+               include/halay/torch/objects.h include/halay/torch/optimizer.h
+               include/halay/torch/replicas.h include/halay/torch/sampler.h
+               include/halay/torch/sync_batch_norm.h)
 target_include_directories(halay_torch PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(halay_torch PUBLIC halay_runtime torch)
 target_compile_options(halay_torch PRIVATE -fno-semantic-interposition -pthread)

@@ -1,13 +1,16 @@
 #include "torch_ops/gradient.h"
 
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/_sparse_coo_tensor_unsafe.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
-#include <ATen/ops/zeros.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/variable.h>
 
 #include <unordered_map>
+
+#include "runtime/common/text.h"
 
 namespace halay::detail {
 namespace {
@@ -61,6 +64,7 @@ struct Gradient::Hooks {
 };
 
 std::shared_ptr<Gradient> Gradient::of(const at::Tensor& parameter, std::string name,
+                                       const std::shared_ptr<const Recipe>& recipe,
                                        std::shared_ptr<Overlap> overlap) {
   struct Registry {
     std::mutex mutex;
@@ -68,32 +72,45 @@ std::shared_ptr<Gradient> Gradient::of(const at::Tensor& parameter, std::string 
   };
   static auto* const registry = new Registry;  // Never destroyed: optimizers may be static.
   const void* key = parameter.unsafeGetTensorImpl();
+  std::shared_ptr<Gradient> known;  // Before the lock, which its deleter takes.
   const std::scoped_lock lock(registry->mutex);
-  if (auto known = registry->gradients[key].lock()) return known;
-  std::shared_ptr<Gradient> gradient(new Gradient(parameter, std::move(name), std::move(overlap)),
-                                     [key](Gradient* dead) {
-                                       {
-                                         const std::scoped_lock erasing(registry->mutex);
-                                         if (registry->gradients[key].expired())
-                                           registry->gradients.erase(key);
-                                       }
-                                       delete dead;
-                                     });
+  known = registry->gradients[key].lock();
+  if (known && known->recipe_->checksum() == recipe->checksum()) return known;
+  if (known) {
+    known->hooks_.reset();
+    known->superseded_ = true;
+  }
+  std::shared_ptr<Gradient> gradient(
+      new Gradient(parameter, std::move(name), recipe, std::move(overlap)), [key](Gradient* dead) {
+        {
+          const std::scoped_lock erasing(registry->mutex);
+          if (registry->gradients[key].expired()) registry->gradients.erase(key);
+        }
+        delete dead;
+      });
   registry->gradients[key] = gradient;
   return gradient;
 }
 
-Gradient::Gradient(at::Tensor parameter, std::string name, std::shared_ptr<Overlap> overlap)
+Gradient::Gradient(at::Tensor parameter, std::string name, std::shared_ptr<const Recipe> recipe,
+                   std::shared_ptr<Overlap> overlap)
     : parameter_(std::move(parameter)),
+      recipe_(std::move(recipe)),
       overlap_(std::move(overlap)),
-      call_(Call::allreduce({.name = std::move(name)})) {}
+      call_(Collective::Allreduce, recipe_->named(std::move(name))),
+      expected_passes_(recipe_->passes.value_or(1)) {}
 
 Gradient::~Gradient() {
   overlap_->release(reserved_);
 }
 
 void Gradient::watch() {
-  if (!parameter_.requires_grad() || !parameter_.is_leaf()) return;
+  if (superseded_) {
+    throw Error(ErrorCode::InvalidUsage,
+                concat("a later DistributedOptimizer reduces ", quote(name()),
+                       " with other options. Optimizers that share a parameter need the same."));
+  }
+  if (!parameter_.requires_grad() || !parameter_.is_leaf() || call_.signature.op == Adasum) return;
   // Moving a model to another device or dtype gives its parameters new accumulators.
   if (hooks_ &&
       hooks_->accumulator == torch::autograd::impl::try_get_grad_accumulator(parameter_)) {
@@ -103,8 +120,33 @@ void Gradient::watch() {
       parameter_, [this] { before_accumulation(); }, [this] { after_accumulation(); });
 }
 
+void Gradient::leave_with(std::shared_ptr<std::atomic<int>> missing) {
+  const std::scoped_lock lock(mutex_);
+  missing_in_group_ = std::move(missing);
+}
+
+bool Gradient::is_adopted() const {
+  return adopted_ && adopted_->_unsafe_get_target() == parameter_.grad().unsafeGetTensorImpl();
+}
+
+// The op ran while other ranks stood in, so its result is of no use, and nobody waits for it.
+void Gradient::drop_if_joined() {
+  if (!work_ || !is_initialized() || joins_when_sent_ == runtime().joins()) return;
+  work_.reset();
+  stale_ = false;
+}
+
+// All ranks hold the same sum, so each may keep only its share if they are to add up again.
+void Gradient::share_out_sum() {
+  if (!std::exchange(is_sum_, false) || !is_adopted()) return;
+  const at::AutoDispatchBelowADInplaceOrView no_autograd;
+  parameter_.grad().div_(recipe_->ranks);
+}
+
 void Gradient::before_accumulation() {
   const std::scoped_lock lock(mutex_);
+  drop_if_joined();
+  share_out_sum();
   // Without a gradient, the model's own zero_grad() has run, and this pass starts afresh.
   if (snapshot_ && parameter_.grad().defined() && !snapshot_.matches(parameter_.grad())) {
     edited_ = true;
@@ -117,10 +159,12 @@ void Gradient::after_accumulation() {
   const std::scoped_lock lock(mutex_);
   const at::Tensor& gradient = parameter_.grad();
   if (!gradient.defined()) return;
-  if (gradient.layout() != at::kStrided) describe(gradient, call_);  // Which refuses it.
+  if (!is_dense() && !gradient.is_sparse()) describe(gradient, call_);  // Which refuses it.
   snapshot_ = Snapshot(gradient);
   const bool last_pass = ++passes_ >= expected_passes_;
-  if (!last_pass || work_ || !is_initialized()) return;
+  if (!last_pass) return;
+  call_.more_follows = missing_in_group_ && --*std::exchange(missing_in_group_, {}) > 0;
+  if (work_ || !is_dense() || !is_initialized() || recipe_->reduction.process_set.id() < 0) return;
   if (overlap_->admits(gradient.nbytes(), gradient.is_cpu(), reserved_)) send_early(gradient);
 }
 
@@ -128,27 +172,28 @@ void Gradient::forget() {
   const std::scoped_lock lock(mutex_);
   snapshot_ = {};
   stale_ = work_.has_value();
-  edited_ = false;
+  edited_ = is_sum_ = false;
 }
 
 std::uint64_t Gradient::facts() {
   const std::scoped_lock lock(mutex_);
+  drop_if_joined();
   const at::Tensor& gradient = parameter_.grad();
   if (snapshot_ && !snapshot_.matches(gradient)) edited_ = true;
-  const bool replaced = gradient.defined() && (!adopted_ || adopted_->_unsafe_get_target() !=
-                                                                gradient.unsafeGetTensorImpl());
+  const bool replaced = gradient.defined() && !is_adopted();
+  const std::uint64_t sparse_dim =
+      gradient.defined() && gradient.is_sparse() ? gradient.sparse_dim() : 0;
   return (gradient.defined() ? kPresent : 0) | (passes_ > 0 || replaced ? kFresh : 0) |
-         (work_ ? kSent : 0) | (stale_ ? kStale : 0) | (edited_ ? kEdited : 0);
+         (work_ ? kSent : 0) | (stale_ ? kStale : 0) | (edited_ ? kEdited : 0) |
+         (parameter_.requires_grad() ? kTrainable : 0) | (is_dense() ? kDense : 0) |
+         sparse_dim << kSparseShift;
 }
 
 void Gradient::send_early(const at::Tensor& gradient) {
   describe(gradient, call_);
   call_.speculative = true;
-  if (!is_plain(gradient)) {
-    const at::Tensor copy = plain_copy(gradient);
-    average_ = copy.storage();
-    return submit_in_place(copy);
-  }
+  if (!is_plain(gradient) || is_compressed()) return send_copy();
+  stand_in_.reset();
   const c10::Storage& own = snapshot_.bytes();
   average_ = std::exchange(spare_, {});
   if (!average_ || average_.nbytes() != own.nbytes() || average_.device() != own.device()) {
@@ -157,30 +202,62 @@ void Gradient::send_early(const at::Tensor& gradient) {
   submit(gradient, {own, average_}, own.data(), average_.mutable_data());
 }
 
+at::Tensor Gradient::filled(at::Tensor buffer) const {
+  const at::AutoDispatchBelowADInplaceOrView no_autograd;
+  const at::Tensor& gradient = parameter_.grad();
+  return gradient.defined() ? buffer.copy_(is_dense() ? gradient : gradient.to_dense())
+                            : buffer.zero_();
+}
+
+void Gradient::send_copy() {
+  const at::Tensor values = filled(at::empty(like().sizes(), like().options().dtype(wire_type())));
+  average_ = is_compressed() ? c10::Storage() : values.storage();
+  stand_in_ = is_compressed() ? values : at::Tensor();
+  submit_in_place(values);
+}
+
 void Gradient::send(bool final) {
   const std::scoped_lock lock(mutex_);
   if (work_) return;
+  share_out_sum();
   describe(like(), call_);
-  call_.speculative = false;
-  const at::Tensor& gradient = parameter_.grad();
-  if (final && may_overwrite() && is_plain(gradient)) return submit_in_place(overwritten());
-  const at::Tensor values = gradient.defined()
-                                ? plain_copy(gradient)
-                                : at::zeros(parameter_.sizes(), parameter_.options());
-  average_ = values.storage();
-  submit_in_place(values);
+  call_.speculative = call_.more_follows = false;
+  final&& may_overwrite() && is_plain(parameter_.grad()) ? submit_in_place(overwritten())
+                                                         : send_copy();
+}
+
+void Gradient::send_sparse(std::uint64_t facts) {
+  const std::scoped_lock lock(mutex_);
+  share_out_sum();
+  average_ = {};
+  at::Tensor gradient = parameter_.grad();
+  if (!gradient.defined()) {
+    // Ranks that differ in it get a Mismatch.
+    const std::int64_t sparse_dim =
+        std::min<std::int64_t>(static_cast<std::int64_t>(facts >> kSparseShift), parameter_.dim());
+    at::DimVector sizes{0};
+    sizes.append(parameter_.sizes().begin() + sparse_dim, parameter_.sizes().end());
+    const at::TensorOptions dense = parameter_.options().layout(at::kStrided);
+    gradient = at::_sparse_coo_tensor_unsafe(at::empty({sparse_dim, 0}, dense.dtype(at::kLong)),
+                                             at::empty(sizes, dense), parameter_.sizes(),
+                                             dense.layout(at::kSparse));
+  }
+  const at::NoGradGuard no_grad;
+  sparse_work_ = sparse_allreduce_async(
+      gradient, {call_.name + ".sparse", call_.signature.op, recipe_->reduction.process_set});
 }
 
 Part Gradient::as_part() {
   const std::scoped_lock lock(mutex_);
-  if (!may_overwrite()) {
+  share_out_sum();
+  if (may_overwrite()) {
+    overwritten();
+  } else {
     const at::AutoDispatchBelowADInplaceOrView no_autograd;
-    const at::Tensor& gradient = parameter_.grad();
     average_ = {};
-    stand_in_ = at::empty_like(like());
-    gradient.defined() ? stand_in_.copy_(gradient) : stand_in_.zero_();
+    stand_in_ = filled(at::empty_like(like(), wire_type()));
   }
-  void* data = (stand_in_.defined() ? stand_in_ : overwritten()).mutable_data_ptr();
+  void* data = (stand_in_.defined() ? stand_in_ : parameter_.grad()).mutable_data_ptr();
   return {call_.name, like().sizes(), data, data};
 }
 
@@ -188,13 +265,15 @@ Part Gradient::as_part() {
 // Averaging one in place would then change the other's input.
 bool Gradient::may_overwrite() const {
   const at::Tensor& gradient = parameter_.grad();
-  return gradient.defined() && gradient.use_count() == 1 && is_only_user_of_storage(gradient) &&
-         !gradient.is_conj() && !gradient.is_neg() && !gradient._is_zerotensor();
+  return is_dense() && !is_compressed() && gradient.use_count() == 1 &&
+         is_only_user_of_storage(gradient) && !gradient.is_conj() && !gradient.is_neg() &&
+         !gradient._is_zerotensor();
 }
 
 const at::Tensor& Gradient::overwritten() {
   snapshot_ = {};  // Or else the write would copy.
   average_ = {};
+  stand_in_.reset();
   return parameter_.grad();
 }
 
@@ -210,6 +289,7 @@ void Gradient::submit(const at::Tensor& like, Buffers buffers, const void* input
   call_.input = input;
   call_.output = output;
   call_.stream = current_stream(like.device());
+  joins_when_sent_ = runtime().joins();
   work_ = runtime().submit(call_);
   stale_ = false;
 }
@@ -217,16 +297,22 @@ void Gradient::submit(const at::Tensor& like, Buffers buffers, const void* input
 void Gradient::wait() {
   std::unique_lock lock(mutex_);
   std::optional<Work> work = std::exchange(work_, std::nullopt);
+  const auto sparse_work = std::exchange(sparse_work_, std::nullopt);
   lock.unlock();
   if (work) work->wait(current_stream(parameter_.device()));
+  if (!sparse_work) return;
+  at::Tensor result = synchronize(*sparse_work);
+  lock.lock();
+  stand_in_ = std::move(result);
 }
 
-void Gradient::finish(bool adopt) {
+void Gradient::finish(bool adopt, std::uint64_t facts) {
   const std::scoped_lock lock(mutex_);
   c10::Storage average = std::exchange(average_, {});
   const at::Tensor stand_in = std::exchange(stand_in_, {});
   Snapshot before = std::exchange(snapshot_, {});
-  if (passes_ > 0) expected_passes_ = std::exchange(passes_, 0);
+  if (passes_ > 0) expected_passes_ = recipe_->passes.value_or(passes_);
+  passes_ = 0;
   stale_ = edited_ = false;
   if (reserved_ > 0 && !overlap_->is_on()) {
     overlap_->release(std::exchange(reserved_, 0));
@@ -238,8 +324,14 @@ void Gradient::finish(bool adopt) {
     take_over(std::move(average), std::move(before));
   } else if (stand_in.defined()) {
     before = {};
+    if (!stand_in.is_sparse()) use_on_current_stream(stand_in.storage());
     assign(stand_in);
   }
+  if ((facts & kDense) == 0 && is_dense()) {
+    parameter_.mutable_grad() =
+        parameter_.grad().to_sparse(static_cast<std::int64_t>(facts >> kSparseShift));
+  }
+  is_sum_ = call_.signature.op == Sum;
   at::TensorImpl& gradient = *parameter_.grad().unsafeGetTensorImpl();
   if (!gradient.is_inference()) gradient.bump_version();
   adopted_.emplace(parameter_.grad().getIntrusivePtr());
@@ -249,7 +341,7 @@ void Gradient::take_over(c10::Storage average, Snapshot before) {
   at::Tensor& gradient = parameter_.mutable_grad();
   // Where there is a gradient, it stays the same tensor, so references to it and its views stay
   // right.
-  if (gradient.defined() && is_plain(gradient) && is_only_user_of_storage(gradient)) {
+  if (is_dense() && is_plain(gradient) && is_only_user_of_storage(gradient)) {
     gradient.unsafeGetTensorImpl()->set_storage_keep_dtype(std::move(average));
     // Fresh memory costs page faults on a CPU. A GPU's allocator keeps its blocks by itself.
     if (gradient.is_cpu() && reserved_ > 0) spare_ = std::move(before).release();
@@ -262,12 +354,13 @@ void Gradient::take_over(c10::Storage average, Snapshot before) {
 void Gradient::assign(const at::Tensor& values) {
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
   at::Tensor& gradient = parameter_.mutable_grad();
-  if (gradient.defined()) {
-    gradient.copy_(values);
-  } else {
-    gradient = values.strides() == parameter_.strides() ? values
-                                                        : at::empty_like(parameter_).copy_(values);
+  if (values.is_sparse() || (!is_dense() && values.strides() == parameter_.strides() &&
+                             values.dtype() == parameter_.dtype())) {
+    gradient = values;
+    return;
   }
+  if (!is_dense()) gradient = at::empty_like(parameter_);
+  gradient.copy_(values);
 }
 
 }  // namespace halay::detail

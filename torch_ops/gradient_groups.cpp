@@ -10,14 +10,17 @@ bool GradientGroups::can_take(const at::Tensor& tensor) {
 void GradientGroups::add(Gradient& gradient) {
   error_.attempt([&] {
     const at::Tensor& like = gradient.like();
-    const DataType dtype = *data_type_of(like.scalar_type());
+    const DataType dtype = *data_type_of(gradient.wire_type());
     auto group =
         std::ranges::find(open_, dtype, [](const Request& r) { return r.signature.dtype; });
     if (group == open_.end()) {
-      group = open_.insert(group, {.signature = {.dtype = dtype, .shape = {0}}});
+      group = open_.insert(group,
+                           {.signature = Call(Collective::Allreduce, recipe_.reduction).signature});
+      group->signature.dtype = dtype;
+      group->signature.shape = {0};
     }
     std::int64_t& count = group->signature.shape.front();
-    if ((count + like.numel()) * like.itemsize() > runtime().settings().fusion_threshold) {
+    if ((count + like.numel()) * size_of(dtype) > runtime().settings().fusion_threshold) {
       submit(*group);
     }
     group->parts.push_back(gradient.as_part());

@@ -9,8 +9,9 @@ namespace halay::detail {
 /// Those of one dtype go as one op, up to the fusion threshold, which spares each its negotiation.
 class GradientGroups {
  public:
-  /// `suffix` ends the ops' names. Both arguments must outlive it.
-  GradientGroups(const std::string& suffix, FirstError& error) : suffix_(suffix), error_(error) {}
+  /// `suffix` ends the ops' names. The arguments must outlive it.
+  GradientGroups(const std::string& suffix, const Recipe& recipe, FirstError& error)
+      : suffix_(suffix), recipe_(recipe), error_(error) {}
 
   static bool can_take(const at::Tensor& tensor);
 
@@ -23,6 +24,7 @@ class GradientGroups {
   void submit(Request& group);
 
   const std::string& suffix_;
+  const Recipe& recipe_;
   FirstError& error_;
   std::vector<Request> open_;  // One for each dtype.
   std::vector<Work> submitted_;

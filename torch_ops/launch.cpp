@@ -8,11 +8,11 @@
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include <climits>
 #include <mutex>
 #include <numeric>
+#include <unordered_set>
 
-#include "runtime/common/text.h"
+#include "runtime/common/traits.h"
 #include "torch_ops/recycler.h"
 
 namespace halay {
@@ -20,25 +20,34 @@ namespace halay {
 using detail::Buffers;
 
 struct Handle::State {
-  // What few ops leave for synchronize() to do.
+  // One tensor's result, and what is left to do for it in synchronize().
+  struct Outcome {
+    at::Tensor result{};                  // Empty until then, if other ranks decide its rows.
+    std::shared_ptr<Buffers> gathered{};  // Has those rows,
+    std::vector<std::int64_t> shape{};    // which are like the input's.
+    at::Tensor staged{};                  // Holds the result, if that cannot be written directly.
+    at::Tensor differentiated{};  // The input, if it needs a gradient that this op cannot give.
+
+    bool is_final() const { return !gathered && !staged.defined(); }
+  };
+
+  // For groups, and for the few other ops whose outcome is not final.
   struct Epilogue {
-    std::shared_ptr<Buffers> gathered;         // Of an allgather,
-    std::vector<std::int64_t> gathered_shape;  // whose input had this shape.
-    at::Tensor staged;          // Holds the result, if that cannot be written directly.
-    at::Tensor differentiated;  // The input, if it needs a gradient that this op cannot give.
+    std::vector<Outcome> outcomes;
     std::string label;
     std::mutex mutex;
     bool finished = false;
-    std::optional<c10::Stream> copied_on;  // Where `staged` went to a result on a GPU.
+    std::optional<c10::Stream> copied_on;  // Where something staged went to a result on a GPU.
   };
 
   at::Device device;
-  at::Tensor result{};         // For an allgather, an empty tensor until it has finished.
+  at::Tensor result{};         // Only without an epilogue.
   c10::Storage storage{};      // Only where the runtime holds this in the place of Buffers.
   std::optional<Work> work{};  // Set before there is a Handle.
   std::unique_ptr<Epilogue> epilogue{};
 
   void finish(Epilogue& rest);
+  void finish(Outcome& outcome, std::size_t index);
 };
 
 void Handle::State::finish(Epilogue& rest) {
@@ -53,71 +62,52 @@ void Handle::State::finish(Epilogue& rest) {
     copied.block(gpu.getStream(device));
     return;
   }
-  if (rest.gathered) {
-    rest.gathered_shape.front() =
-        static_cast<std::int64_t>(std::reduce(work->tally().begin(), work->tally().end()));
-    result.unsafeGetTensorImpl()->set_storage_keep_dtype(std::exchange(rest.gathered, {})->output);
-    result.unsafeGetTensorImpl()->set_sizes_contiguous(rest.gathered_shape);
-  } else if (rest.staged.defined()) {
+  for (std::size_t i = 0; i < rest.outcomes.size(); ++i) finish(rest.outcomes[i], i);
+}
+
+void Handle::State::finish(Outcome& outcome, std::size_t index) {
+  if (outcome.gathered) {
+    const std::size_t ranks = work->tally().size() / epilogue->outcomes.size();
+    const auto rows = work->tally().subspan(index * ranks, ranks);
+    outcome.shape.front() = static_cast<std::int64_t>(std::reduce(rows.begin(), rows.end()));
+    at::TensorImpl& tensor = *outcome.result.unsafeGetTensorImpl();
+    tensor.set_storage_keep_dtype(std::exchange(outcome.gathered, {})->output);
+    tensor.set_sizes_contiguous(outcome.shape);
+  } else if (outcome.staged.defined()) {
     const at::AutoDispatchBelowADInplaceOrView no_autograd;
-    const at::Tensor staged = std::exchange(rest.staged, {});
-    result.copy_(staged);
+    const at::Tensor staged = std::exchange(outcome.staged, {});
+    outcome.result.copy_(staged);
     detail::use_on_current_stream(staged.storage());
-    if (!device.is_cpu())
-      rest.copied_on = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+    if (!device.is_cpu()) {
+      epilogue->copied_on = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+    }
   }
-  if (rest.differentiated.defined()) {
+  if (outcome.differentiated.defined()) {
     const at::AutoGradMode as_at_launch(true);
-    result = detail::forbid_backward(std::exchange(rest.differentiated, {}), result, rest.label);
+    outcome.result = detail::forbid_backward(std::exchange(outcome.differentiated, {}),
+                                             outcome.result, epilogue->label);
   }
 }
 
 bool poll(const Handle& handle) {
-  if (!handle.state_) throw Error(ErrorCode::InvalidArgument, "poll: the handle is empty");
-  return handle.state_->work->poll();
+  if (!handle.state()) throw Error(ErrorCode::InvalidArgument, "poll: the handle is empty");
+  return handle.state()->work->poll();
 }
 
 at::Tensor synchronize(const Handle& handle) {
-  if (!handle.state_) throw Error(ErrorCode::InvalidArgument, "synchronize: the handle is empty");
-  Handle::State& state = *handle.state_;
+  if (!handle.state()) throw Error(ErrorCode::InvalidArgument, "synchronize: the handle is empty");
+  Handle::State& state = *handle.state();
   state.work->wait(detail::current_stream(state.device));
-  if (state.epilogue) state.finish(*state.epilogue);
-  return state.result;
+  if (!state.epilogue) return state.result;
+  state.finish(*state.epilogue);
+  return state.epilogue->outcomes.empty() ? at::Tensor() : state.epilogue->outcomes.front().result;
 }
 
 namespace detail {
-
-std::optional<DataType> data_type_of(at::ScalarType type) {
-  switch (type) {
-    case at::kHalf: return DataType::Float16;
-    case at::kBFloat16: return DataType::BFloat16;
-    case at::kFloat: return DataType::Float32;
-    case at::kDouble: return DataType::Float64;
-    case at::kChar: return DataType::Int8;
-    case at::kShort: return DataType::Int16;
-    case at::kInt: return DataType::Int32;
-    case at::kLong: return DataType::Int64;
-    case at::kByte: return DataType::UInt8;
-    case at::kUInt16: return DataType::UInt16;
-    case at::kUInt32: return DataType::UInt32;
-    case at::kUInt64: return DataType::UInt64;
-    case at::kBool: return DataType::Bool;
-    case at::kComplexHalf: return DataType::Complex32;
-    case at::kComplexFloat: return DataType::Complex64;
-    case at::kComplexDouble: return DataType::Complex128;
-    default: return std::nullopt;
-  }
-}
-
 namespace {
 
-[[noreturn]] void refuse(const Call& call, const std::string& reason) {
-  throw Error(ErrorCode::InvalidArgument, call.label() + ": " + reason);
-}
-
-at::Tensor plain_like(const at::Tensor& tensor) {
-  return at::empty(tensor.sizes(), tensor.options());
-}
+using Epilogue = Handle::State::Epilogue;
+using Outcome = Handle::State::Outcome;
 
 // An allgather learns its size on the engine's thread, where no ATen op may run. So only the
 // allocator is called, under the stream that the caller had.
@@ -135,130 +125,153 @@ std::function<void*(std::size_t)> allocator_for(at::Device device,
   };
 }
 
-using Epilogue = Handle::State::Epilogue;
+at::DimVector result_sizes(const at::Tensor& input, const Call& call) {
+  at::DimVector sizes(input.sizes());
+  if (call.signature.collective != Collective::Reducescatter) return sizes;
+  runtime().check(call);
+  const ProcessSet set = runtime().process_set(call.signature.process_set);
+  sizes[0] = scattered_rows(sizes[0], set.rank(), set.size());
+  return sizes;
+}
 
-// Gives the call its buffers, and the state its result.
-void attach(const at::Tensor& input, bool in_place, Call& call,
-            const std::shared_ptr<Handle::State>& state) {
-  const bool plain = is_plain(input);
+// Points `to`, which is the call or one of its group, at memory that `held` keeps.
+Outcome attach(const at::Tensor& input, bool in_place, const Call& call, auto& to,
+               const std::shared_ptr<Buffers>& held) {
+  if (in_place && at::has_internal_overlap(input) == at::MemOverlap::Yes) {
+    refuse(call,
+           "several elements of the tensor share one place in memory, as after expand(), so "
+           "it cannot be written in place. Use the form without \"_\", or clone() it.");
+  }
+  const at::ScalarType wire = call.wire_type(input.scalar_type());
+  const bool converted = wire != input.scalar_type(), copied = converted || !is_plain(input);
+  const at::Tensor source = copied ? plain_copy(input, wire) : input;
+  held->input = source.storage();
+
+  Outcome outcome;
+  if (traits_of(call.signature.collective).uneven) {
+    outcome = {at::empty({0}, input.options()), held, input.sizes().vec()};
+    to.allocate = allocator_for(input.device(), held);
+  } else {
+    const at::DimVector sizes = result_sizes(input, call);
+    const bool overwrites =
+        in_place || (copied && call.signature.collective != Collective::Reducescatter);
+    const at::Tensor target = overwrites ? source : at::empty(sizes, source.options());
+    held->output = target.storage();
+    to.output = target.mutable_data_ptr();
+    outcome.result = in_place ? input : converted ? at::empty(sizes, input.options()) : target;
+    if (!outcome.result.is_same(target)) outcome.staged = target;
+  }
+  to.input = source.const_data_ptr();  // Last, since a write can move a lazily cloned tensor.
+  return outcome;
+}
+
+Epilogue& epilogue_of(Handle::State& state) {
+  if (state.epilogue) return *state.epilogue;
+  state.epilogue = std::make_unique<Epilogue>();
+  if (state.result.defined()) state.epilogue->outcomes.push_back({state.result});
+  return *state.epilogue;
+}
+
+void attach_one(const at::Tensor& input, bool in_place, Call& call,
+                const std::shared_ptr<Handle::State>& state) {
   // The usual op of a long list, for which a second allocation would be a tenth of the time. Not on
   // a GPU, where the runtime would keep a dropped handle's name in use until the device is done.
-  if (plain && in_place && input.is_cpu()) {
+  if (in_place && input.is_cpu() && is_plain(input) && call.compression == Compression::None) {
     state->result = input;
     state->storage = input.storage();
     call.input = call.output = input.mutable_data_ptr();
     call.owner = state;
     return;
   }
-  if (in_place && at::has_internal_overlap(input) == at::MemOverlap::Yes) {
-    refuse(call,
-           "several elements of the tensor share one place in memory, as after expand(), so "
-           "it cannot be written in place. Use the form without \"_\", or clone() it.");
-  }
-
-  const at::Tensor source = plain ? input : plain_copy(input);
-  auto buffers = std::make_shared<Buffers>(source.storage());
-  if (call.signature.collective == Collective::Allgather) {
-    state->result = at::empty({0}, input.options());
-    call.allocate = allocator_for(input.device(), buffers);
-    state->epilogue = std::make_unique<Epilogue>(buffers, input.sizes().vec());
-  } else if (plain && !in_place) {
-    state->result = plain_like(input);
-    buffers->output = state->result.storage();
-    call.output = state->result.mutable_data_ptr();
+  auto held = std::make_shared<Buffers>();
+  Outcome outcome = attach(input, in_place, call, call, held);
+  call.owner = std::move(held);
+  if (outcome.is_final()) {
+    state->result = std::move(outcome.result);
   } else {
-    state->result = in_place ? input : source;
-    call.output = source.mutable_data_ptr();
-    if (in_place && !plain) (state->epilogue = std::make_unique<Epilogue>())->staged = source;
+    epilogue_of(*state).outcomes.push_back(std::move(outcome));
   }
-  call.input = source.const_data_ptr();  // Last, since a write can move a lazily cloned tensor.
-  call.owner = std::move(buffers);
 }
 
-std::shared_ptr<Handle::State> start(Call& call, const at::Tensor& input, bool in_place,
-                                     bool blocking) {
+void attach_group(at::TensorList inputs, bool in_place, Call& call, Handle::State& state) {
+  const auto held = std::make_shared<std::vector<Buffers>>(inputs.size());
+  std::vector<Outcome>& outcomes = epilogue_of(state).outcomes;
+  call.group.resize(call.signature.group.size());
+  std::unordered_set<const void*> written;
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    const std::shared_ptr<Buffers> own(held, &(*held)[i]);
+    outcomes.push_back(i == 0 ? attach(inputs[i], in_place, call, call, own)
+                              : attach(inputs[i], in_place, call, call.group[i - 1], own));
+    if (in_place && inputs[i].numel() > 0 && !written.insert(inputs[i].const_data_ptr()).second) {
+      refuse(call, "tensor " + std::to_string(i) + " shares its memory with another of the group");
+    }
+  }
+  call.owner = held;
+}
+
+Handle start(Call& call, at::TensorList inputs, bool in_place, bool blocking) {
   Runtime& runtime = halay::runtime();
-  describe(input, call);
-  auto state = std::allocate_shared<Handle::State>(Recycler<Handle::State>(), input.device());
+  describe(inputs, call);
+  auto state = std::allocate_shared<Handle::State>(Recycler<Handle::State>(),
+                                                   inputs.empty() ? at::kCPU : inputs[0].device());
   call.stream = current_stream(state->device);
-  attach(input, in_place, call, state);
-  if (in_place && !input.is_inference()) input.unsafeGetTensorImpl()->bump_version();
+  inputs.size() == 1 ? attach_one(inputs[0], in_place, call, state)
+                     : attach_group(inputs, in_place, call, *state);
+  for (const at::Tensor& input : inputs) {
+    if (in_place && !input.is_inference()) input.unsafeGetTensorImpl()->bump_version();
+  }
   state->work.emplace(blocking ? runtime.run(call) : runtime.submit(call));
   call.owner.reset();
-  return state;
+  return Handle(std::move(state));
 }
 
 }  // namespace
-
-Call::Call(Collective collective, std::string_view op_name) {
-  name = op_name;
-  signature.collective = collective;
-}
-
-Call Call::allreduce(const AllreduceOptions& options) {
-  Call call(Collective::Allreduce, options.name);
-  call.signature.op = options.op;
-  call.signature.prescale = options.prescale;
-  call.signature.postscale = options.postscale;
-  return call;
-}
-
-Call Call::broadcast(std::int64_t root, std::string_view name) {
-  Call call(Collective::Broadcast, name);
-  call.signature.root = static_cast<int>(std::clamp<std::int64_t>(root, INT_MIN, INT_MAX));
-  return call;
-}
-
-Call Call::allgather(std::string_view name) {
-  return {Collective::Allgather, name};
-}
-
-std::string Call::label() const {
-  return format_op(signature.collective, name);
-}
-
-void describe(const at::Tensor& tensor, Call& call) {
-  if (!tensor.defined()) refuse(call, "the tensor is undefined");
-  if (tensor.layout() != at::kStrided || tensor.is_nested()) {
-    refuse(call, "the tensor is sparse or nested, and only dense ones can be sent; use to_dense()");
-  }
-  if (!tensor.is_cpu() && !tensor.is_cuda()) {
-    refuse(call, "the tensor is on " + tensor.device().str() + ", and must be on cpu or cuda");
-  }
-  const std::optional<DataType> dtype = data_type_of(tensor.scalar_type());
-  if (!dtype) refuse(call, concat("tensors of type ", tensor.scalar_type(), " cannot be sent"));
-  call.signature.dtype = *dtype;
-  call.signature.shape.assign(tensor.sizes().begin(), tensor.sizes().end());
-  call.signature.device = tensor.is_cuda() ? DeviceKind::Cuda : DeviceKind::Cpu;
-  call.device_index = tensor.is_cuda() ? static_cast<unsigned char>(tensor.device().index()) : 0;
-}
 
 bool is_plain(const at::Tensor& tensor) {
   return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg() &&
          !tensor._is_zerotensor();
 }
 
-at::Tensor plain_copy(const at::Tensor& tensor) {
+at::Tensor plain_copy(const at::Tensor& tensor, std::optional<at::ScalarType> type) {
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
-  return plain_like(tensor).copy_(tensor);
+  return at::empty(tensor.sizes(), tensor.options().dtype(type.value_or(tensor.scalar_type())))
+      .copy_(tensor);
 }
 
 bool needs_gradient(const at::Tensor& tensor) {
   return tensor.defined() && tensor.requires_grad() && at::GradMode::is_enabled();
 }
 
-at::Tensor run_blocking(Call call, const at::Tensor& input, bool in_place) {
-  return synchronize(Handle(start(call, input, in_place, /*blocking=*/true)));
+bool needs_gradient(at::TensorList tensors) {
+  return std::ranges::any_of(tensors, [](const at::Tensor& t) { return needs_gradient(t); });
 }
 
-Handle launch_async(Call call, const at::Tensor& input, bool in_place) {
-  if (!needs_gradient(input)) return Handle(start(call, input, in_place, /*blocking=*/false));
-  std::string label = call.label();
-  auto state = start(call, input, in_place, /*blocking=*/false);
-  if (!state->epilogue) state->epilogue = std::make_unique<Epilogue>();
-  state->epilogue->differentiated = input;
-  state->epilogue->label = std::move(label);
-  return Handle(std::move(state));
+Handle run_blocking(Call call, at::TensorList inputs, bool in_place) {
+  return start(call, inputs, in_place, /*blocking=*/true);
+}
+
+Handle launch_async(Call call, at::TensorList inputs, bool in_place) {
+  Handle handle = start(call, inputs, in_place, /*blocking=*/false);
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    if (!needs_gradient(inputs[i])) continue;
+    Epilogue& epilogue = epilogue_of(*handle.state());
+    epilogue.outcomes[i].differentiated = inputs[i];
+    if (epilogue.label.empty()) epilogue.label = call.label();
+  }
+  return handle;
+}
+
+std::vector<at::Tensor> results_of(const Handle& handle) {
+  at::Tensor first = synchronize(handle);
+  if (!handle.state()->epilogue) return {std::move(first)};
+  std::vector<at::Tensor> results;
+  for (const Outcome& outcome : handle.state()->epilogue->outcomes)
+    results.push_back(outcome.result);
+  return results;
+}
+
+const Work& work_of(const Handle& handle) {
+  return *handle.state()->work;
 }
 
 }  // namespace detail

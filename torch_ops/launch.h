@@ -2,31 +2,14 @@
 
 // From tensors to the runtime's requests, and back.
 
-#include <halay/torch/collectives.h>
+#include "torch_ops/call.h"
 
 namespace halay::detail {
-
-/// A request, before it has met its tensor.
-struct Call : Request {
-  Call(Collective collective, std::string_view op_name);
-  static Call allreduce(const AllreduceOptions& options);
-  static Call broadcast(std::int64_t root, std::string_view name);
-  static Call allgather(std::string_view name);
-
-  /// How messages refer to it.
-  std::string label() const;
-};
-
-/// Nothing for a type that cannot be sent.
-std::optional<DataType> data_type_of(at::ScalarType type);
-
-/// Fills in the tensor's shape, dtype and device. Throws InvalidArgument if it cannot be sent.
-void describe(const at::Tensor& tensor, Call& call);
 
 /// Whether the tensor's memory holds its values in their logical order. Ranks may lay one tensor
 /// out differently, so that is the only order in which it can travel.
 bool is_plain(const at::Tensor& tensor);
-at::Tensor plain_copy(const at::Tensor& tensor);
+at::Tensor plain_copy(const at::Tensor& tensor, std::optional<at::ScalarType> type = {});
 
 /// What the runtime holds while it works. Storages, since a tensor can be pointed elsewhere.
 struct Buffers {
@@ -34,11 +17,17 @@ struct Buffers {
   c10::Storage output{};
 };
 
-/// Runs `call` on `input`, without recording anything for autograd.
-at::Tensor run_blocking(Call call, const at::Tensor& input, bool in_place);
+/// Runs `call` on `inputs` until it is complete, without recording anything for autograd.
+Handle run_blocking(Call call, at::TensorList inputs, bool in_place);
 
-/// Starts it, with a result that throws on backward if `input` needs a gradient.
-Handle launch_async(Call call, const at::Tensor& input, bool in_place);
+/// Starts it, with results that throw on backward where an input needs a gradient.
+Handle launch_async(Call call, at::TensorList inputs, bool in_place);
+
+/// synchronize(), for all of an op's tensors.
+std::vector<at::Tensor> results_of(const Handle& handle);
+
+/// The Work of an op that has been synchronized.
+const Work& work_of(const Handle& handle);
 
 /// Has `result` depend on `input` through a node that throws on backward. For an in-place op they
 /// are the same tensor; a leaf is then left as it is, like any parameter that gets new values.
@@ -47,6 +36,7 @@ at::Tensor forbid_backward(const at::Tensor& input, const at::Tensor& result,
 
 /// Whether autograd is recording what happens to `tensor`.
 bool needs_gradient(const at::Tensor& tensor);
+bool needs_gradient(at::TensorList tensors);
 
 /// The calling thread's current cudaStream_t on `device`, or null for the CPU.
 void* current_stream(at::Device device);

@@ -3,12 +3,13 @@
 #include <torch/ordered_dict.h>
 
 #include <bit>
-#include <unordered_map>
-#include <unordered_set>
+#include <map>
 
 #include "runtime/common/text.h"
+#include "torch_ops/adasum_step.h"
 #include "torch_ops/first_error.h"
 #include "torch_ops/gradient_groups.h"
+#include "torch_ops/parameter_list.h"
 
 namespace halay {
 namespace {
@@ -21,10 +22,10 @@ using detail::GradientGroups;
 std::string suffix_for(const OptimizerOptions& options) {
   static std::mutex mutex;
   static const Runtime* counted = nullptr;
-  static std::unordered_map<std::string, int> counts;
+  static std::map<std::pair<int, std::string>, int> counts;
   const std::scoped_lock lock(mutex);
   if (std::exchange(counted, &runtime()) != &runtime()) counts.clear();
-  const int number = ++counts[options.name];
+  const int number = ++counts[{options.process_set.id(), options.name}];
   return (options.name.empty() ? "" : '#' + options.name) +
          (number == 1 ? "" : concat('#', number));
 }
@@ -71,54 +72,56 @@ class DistributedOptimizer::Impl {
   Impl(torch::optim::Optimizer& optimizer, const NamedTensors& named,
        const OptimizerOptions& options)
       : optimizer_(optimizer),
+        recipe_(std::make_shared<detail::Recipe>(options)),
         suffix_(suffix_for(options)),
         overlap_(std::make_shared<detail::Overlap>(options.overlap_bytes, cores_for_averaging())),
-        alone_(size() == 1) {
-    for (const auto& item : named) {
-      names_.emplace(item.value().unsafeGetTensorImpl(), std::pair(item.value(), item.key()));
-    }
-    if (!alone_) track_parameters();
+        parameters_(named, suffix_, options, recipe_, overlap_),
+        alone_(recipe_->ranks == 1 || !options.process_set.included()),
+        wants_check_(options.check_replicas) {
+    if (!alone_) parameters_.update(optimizer_);
   }
 
+  torch::optim::Optimizer& optimizer() const { return optimizer_; }
+
   void zero_grad(bool set_to_none) {
-    for (const auto& gradient : gradients_) gradient->forget();
+    for (const auto& gradient : gradients()) gradient->forget();
     optimizer_.zero_grad(set_to_none);
     averaged_ = false;
   }
 
   // With `again`, also the gradients that have been averaged since the last step.
   void synchronize(bool again) {
-    if (alone_) return;
+    if (alone_ || recipe_->reduction.op == Adasum) return;
     if (again) averaged_ = false;
     overlap_->on_synchronize();
-    track_parameters();
-    const Work vote = compare_facts();
-    const std::span<const std::uint64_t> facts = vote.tally().first(gradients_.size());
+    const Vote vote = compare_facts();
+    const std::vector<std::uint64_t>& facts = vote.facts;
     const auto edited =
         std::ranges::find_if(facts, [](auto f) { return (f & Gradient::kEdited) != 0; });
     const bool usable = edited == facts.end();
 
     detail::FirstError error;
     // Where layouts differ, each gradient goes in its logical order, and an error has its name.
-    const bool grouped = usable && all_agree(vote.tally().last(2));
+    const Way fresh = vote.same_layouts ? Way::InGroup : Way::Alone;
     reduce(facts, error, [&](std::uint64_t f) {
-      if (!is_sent_once(f)) return Way::None;
+      const bool sent = (f & Gradient::kSent) != 0;
+      if (!is_sent_once(f) || (!usable && !sent)) return Way::None;
       if (!usable || is_sent_again(f)) return Way::Unwanted;
-      return grouped && (f & Gradient::kSent) == 0 ? Way::InGroup : Way::Alone;
+      return sent ? Way::Alone : stays_sparse(f) ? Way::Sparse : fresh;
     });
     reduce(facts, error, [&](std::uint64_t f) {
       if (!usable || !is_sent_again(f)) return Way::None;
-      return grouped ? Way::InGroup : Way::Alone;
+      return stays_sparse(f) ? Way::Sparse : fresh;
     });
     averaged_ = usable && !error;
-    for (std::size_t i = 0; i < gradients_.size(); ++i) {
-      gradients_[i]->finish(averaged_ && (facts[i] & Gradient::kPresent) != 0 &&
-                            is_sent_once(facts[i]));
+    for (std::size_t i = 0; i < facts.size(); ++i) {
+      const std::uint64_t f = facts[i];
+      gradients()[i]->finish(averaged_ && (f & Gradient::kPresent) != 0 && is_sent_once(f), f);
     }
     error.rethrow();
     if (usable) return;
     throw Error(ErrorCode::InvalidUsage,
-                concat("the gradient ", quote(gradients_[edited - facts.begin()]->name()),
+                concat("the gradient ", quote(gradients()[edited - facts.begin()]->name()),
                        " was edited between backward() and synchronize(), while it was being "
                        "averaged.\n       Call the DistributedOptimizer's synchronize() before you "
                        "clip or scale gradients, and its zero_grad() to clear them."));
@@ -126,6 +129,7 @@ class DistributedOptimizer::Impl {
 
   at::Tensor step(const std::function<at::Tensor()>& closure) {
     if (alone_) return optimizer_.step(closure);
+    if (recipe_->reduction.op == Adasum) return step_with_adasum(closure);
     if (!closure) synchronize(/*again=*/false);
     averaged_ = false;
     if (!closure) return optimizer_.step();
@@ -133,101 +137,128 @@ class DistributedOptimizer::Impl {
       const at::Tensor loss = closure();
       synchronize(/*again=*/false);
       averaged_ = false;
+      if (!loss.defined()) return loss;
       // A line search must take the same turns on every rank.
-      return loss.defined() ? allreduce(loss.detach(), {.name = "optimizer.loss" + suffix_}) : loss;
+      return allreduce(
+          loss.detach(),
+          {.name = "optimizer.loss" + suffix_, .op = recipe_->reduction.op, .process_set = set()});
     });
   }
 
  private:
-  enum class Way { None, Unwanted, Alone, InGroup };
+  enum class Way { None, Unwanted, Alone, InGroup, Sparse };
 
-  // Each time, since parameters may have been added, unfrozen or moved.
-  void track_parameters() {
-    std::size_t position = 0;
-    for (const torch::optim::OptimizerParamGroup& group : optimizer_.param_groups()) {
-      for (const at::Tensor& parameter : group.params()) {
-        if (position == listed_.size()) listed_.emplace_back();
-        std::shared_ptr<Gradient>& gradient = listed_[position];
-        if (!gradient || !gradient->parameter().is_same(parameter)) {
-          gradient = Gradient::of(parameter, concat("grad.", name_of(parameter, position), suffix_),
-                                  overlap_);
-          gradients_.clear();
-        }
-        gradient->watch();
-        ++position;
-      }
-    }
-    if (position == listed_.size() && !gradients_.empty()) return;
-    listed_.resize(position);
-    gradients_.clear();
-    order_ = 0;
-    std::unordered_set<const Gradient*> seen;
-    for (const auto& gradient : listed_) {
-      if (!seen.insert(gradient.get()).second) continue;
-      gradients_.push_back(gradient);
-      order_ = order_ * 31 + hash_of(gradient->name());
-    }
+  struct Vote {
+    std::vector<std::uint64_t> facts;  // Of each gradient.
+    bool same_layouts;
+  };
+
+  const std::vector<std::shared_ptr<Gradient>>& gradients() const {
+    return parameters_.gradients();
+  }
+  const ProcessSet& set() const { return recipe_->reduction.process_set; }
+
+  bool stays_sparse(std::uint64_t facts) const {
+    return (facts & Gradient::kDense) == 0 && !recipe_->sparse_as_dense;
   }
 
-  std::string name_of(const at::Tensor& parameter, std::size_t position) const {
-    const auto named = names_.find(parameter.unsafeGetTensorImpl());
-    return named == names_.end() ? std::to_string(position) : named->second.second;
+  at::Tensor step_with_adasum(const std::function<at::Tensor()>& closure) {
+    const Vote vote = compare_facts();
+    std::vector<at::Tensor> moving;
+    for (std::size_t i = 0; i < vote.facts.size(); ++i) {
+      if ((vote.facts[i] & (Gradient::kTrainable | Gradient::kPresent)) == 0) continue;
+      moving.push_back(gradients()[i]->parameter());
+    }
+    return detail::step_with_adasum([&] { return optimizer_.step(closure); }, moving,
+                                    recipe_->named("optimizer.changes" + suffix_));
   }
 
   // The facts travel in the negotiation, so no rank has to read anything back from its device.
-  Work compare_facts() const {
+  Vote compare_facts() {
+    parameters_.update(optimizer_);
     Request request{.name = "optimizer.step" + suffix_,
-                    .signature = {.collective = Collective::Barrier}};
-    request.votes.reserve(gradients_.size() + 4);
+                    .signature = {.collective = Collective::Barrier, .process_set = set().id()}};
+    request.votes.reserve(gradients().size() + 5);
     std::uint64_t layouts = 0;
-    for (const auto& gradient : gradients_) {
+    for (const auto& gradient : gradients()) {
       request.votes.push_back(gradient->facts() | (averaged_ ? 0 : Gradient::kFresh));
       layouts = hash_layout(layouts, gradient->like());
     }
-    request.votes.insert(request.votes.end(), {order_, ~order_, layouts, ~layouts});
+    const std::uint64_t checksum = parameters_.checksum();
+    request.votes.insert(request.votes.end(),
+                         {checksum, ~checksum, layouts, ~layouts, wants_check_ ? 1U : 0U});
+    const Work work = run_vote(request);
+    const std::span<const std::uint64_t> facts = work.tally().first(gradients().size());
+    if (work.tally().back() != 0) warn_if_replicas_differ(work.absent());
+    Vote vote{{facts.begin(), facts.end()}, all_agree(work.tally().last(3))};
+
+    // A rank that has joined may have left early gradients behind, which this step's would pair
+    // with. So each gradient is sent once in vain.
+    const std::pair absence(runtime().joins(), work.absent().size());
+    if (std::exchange(absence_, absence) == absence || work.absent().empty()) return vote;
+    for (std::uint64_t& f : vote.facts) {
+      if ((f & Gradient::kTrainable) != 0) f |= Gradient::kSent | Gradient::kStale;
+    }
+    return vote;
+  }
+
+  Work run_vote(const Request& request) const {
     try {
-      Work vote = runtime().run(request);
-      if (all_agree(vote.tally().last(4))) return vote;
+      Work work = runtime().run(request);
+      if (all_agree(work.tally().last(5))) return work;
     } catch (const Error& error) {
       if (error.code() != ErrorCode::Mismatch) throw;
     }
-    throw Error(
-        ErrorCode::Mismatch,
-        concat("the ranks' optimizers differ in the number, the names or the order of their "
-               "parameters; that of rank ",
-               rank(), " has ", gradients_.size()));
+    throw Error(ErrorCode::Mismatch,
+                concat("the ranks' optimizers differ in their options, or in the number, the names "
+                       "or the order of their parameters; that of rank ",
+                       rank(), " has ", gradients().size()));
+  }
+
+  void warn_if_replicas_differ(std::span<const int> absent) {
+    wants_check_ = false;
+    const std::string difference =
+        detail::compare_replicas(parameters_.replicas(), {"optimizer.replicas" + suffix_, set()});
+    std::vector<int> present;
+    std::ranges::set_difference(set().ranks(), absent, std::back_inserter(present));
+    if (difference.empty() || rank() != present.front()) return;
+    runtime().warn(concat("at the optimizer's first step, ", difference, kNewLine,
+                          "If that is intended, set its option check_replicas to false."));
   }
 
   template <typename Choose>
   void reduce(std::span<const std::uint64_t> facts, detail::FirstError& error, Choose choose) {
-    GradientGroups groups(suffix_, error);
+    GradientGroups groups(suffix_, *recipe_, error);
     std::vector<Gradient*> alone;
     // Backward's order, so that the first waits are for the first to finish.
     for (std::size_t i = facts.size(); i-- > 0;) {
       const Way way = choose(facts[i]);
       if (way == Way::None) continue;
-      Gradient& gradient = *gradients_[i];
+      Gradient& gradient = *gradients()[i];
       if (way == Way::InGroup && GradientGroups::can_take(gradient.like())) {
         groups.add(gradient);
-      } else {
-        error.attempt([&] { gradient.send(/*final=*/way != Way::Unwanted); });
-        alone.push_back(&gradient);
+        continue;
       }
+      error.attempt([&] {
+        way == Way::Sparse ? gradient.send_sparse(facts[i])
+                           : gradient.send(/*final=*/way != Way::Unwanted);
+      });
+      alone.push_back(&gradient);
     }
     groups.finish();
     for (Gradient* gradient : alone) error.attempt([&] { gradient->wait(); });
   }
 
   torch::optim::Optimizer& optimizer_;
+  std::shared_ptr<const detail::Recipe> recipe_;
   std::string suffix_;
   std::shared_ptr<detail::Overlap> overlap_;
+  detail::ParameterList parameters_;
   bool alone_;
-  // Each holds its tensor, so that no other can get the same address.
-  std::unordered_map<const void*, std::pair<at::Tensor, std::string>> names_;
-  std::vector<std::shared_ptr<Gradient>> listed_;     // As the optimizer lists them.
-  std::vector<std::shared_ptr<Gradient>> gradients_;  // The same, with tied weights only once.
-  std::uint64_t order_ = 0;                           // A hash of their names.
-  bool averaged_ = false;                             // Since the last step() or zero_grad().
+  bool wants_check_;
+  bool averaged_ = false;  // Since the last step() or zero_grad().
+  std::pair<std::uint64_t, std::size_t>
+      absence_;  // The joins and the absent ranks at the last vote.
 };
 
 DistributedOptimizer::DistributedOptimizer(torch::optim::Optimizer* optimizer,
@@ -249,6 +280,10 @@ void DistributedOptimizer::zero_grad(bool set_to_none) {
 
 void DistributedOptimizer::synchronize() {
   impl_->synchronize(/*again=*/true);
+}
+
+torch::optim::Optimizer& DistributedOptimizer::optimizer() const {
+  return impl_->optimizer();
 }
 
 at::Tensor DistributedOptimizer::step(const std::function<at::Tensor()>& closure) {

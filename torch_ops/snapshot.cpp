@@ -70,6 +70,10 @@ at::Tensor tensor_on(const c10::Storage& storage, at::IntArrayRef sizes, at::Sca
 }
 
 Snapshot::Snapshot(const at::Tensor& tensor) : origin_(tensor.unsafeGetTensorImpl()) {
+  if (tensor.is_sparse()) {
+    bytes_ = plain_copy(tensor._values()).storage();
+    return;
+  }
   // Sharing a larger storage would make a write to any of its other views copy all of it.
   if (!owns_storage(tensor)) {
     bytes_ = plain_copy(tensor).storage();
@@ -82,13 +86,14 @@ Snapshot::Snapshot(const at::Tensor& tensor) : origin_(tensor.unsafeGetTensorImp
 }
 
 bool Snapshot::matches(const at::Tensor& tensor) const {
-  if (tensor.unsafeGetTensorImpl() != origin_ || tensor.layout() != at::kStrided) return false;
+  if (tensor.unsafeGetTensorImpl() != origin_) return false;
   if (version_ && tensor._version() != *version_) return false;
   if (version_ && tensor.storage().data() == bytes_.data()) return true;
   // Merely asking for a writable pointer moves a tensor too, so the values decide.
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
-  return tensor.device() == bytes_.device() &&
-         bytes_in((version_ ? tensor : plain_copy(tensor)).storage()).equal(bytes_in(bytes_));
+  const at::Tensor values =
+      version_ ? tensor : plain_copy(tensor.is_sparse() ? tensor._values() : tensor);
+  return tensor.device() == bytes_.device() && bytes_in(values.storage()).equal(bytes_in(bytes_));
 }
 
 }  // namespace halay::detail

@@ -4,6 +4,8 @@
 #include <array>
 #include <charconv>
 
+#include "runtime/common/key.h"
+
 namespace halay {
 
 std::string quote(std::string_view text) {
@@ -54,9 +56,32 @@ std::string format_shape(std::span<const std::int64_t> shape) {
   return out + ']';
 }
 
-std::string format_op(Collective collective, std::string_view name) {
-  if (name.empty()) return std::string(name_of(collective));
-  return concat(name_of(collective), ' ', quote(name));
+std::string describe_disagreement(std::string_view label, const std::vector<Opinion>& opinions) {
+  std::vector<Opinion> groups;
+  for (const auto& [value, ranks] : opinions) {
+    auto group = std::ranges::find(groups, value, &Opinion::value);
+    if (group == groups.end()) group = groups.insert(group, {value, {}});
+    group->ranks.insert(group->ranks.end(), ranks.begin(), ranks.end());
+  }
+  if (groups.size() < 2) return {};
+  // The odd ones out come first.
+  std::ranges::sort(groups, {}, [](const Opinion& group) {
+    return std::pair(group.ranks.size(), std::ranges::min(group.ranks));
+  });
+  constexpr std::size_t kMostGroups = 8;
+  std::string text;
+  for (std::size_t i = 0; i < std::min(groups.size(), kMostGroups); ++i) {
+    const auto& [value, ranks] = groups[i];
+    text += concat(i > 0 ? ", " : "", format_ranks(ranks), ranks.size() == 1 ? " has " : " have ",
+                   i == 0 ? concat(label, ' ') : "", value);
+  }
+  return groups.size() > kMostGroups ? text + ", ..." : text;
+}
+
+std::string format_op(Collective collective, std::string_view key) {
+  std::string text(name_of(collective));
+  if (!name_in(key).empty() && collective != Collective::Join) text += ' ' + quote(name_in(key));
+  return set_in(key) == 0 ? text : concat(text, " of process set ", set_in(key));
 }
 
 }  // namespace halay

@@ -36,7 +36,16 @@ std::string format_ranks(std::vector<int> ranks);
 /// "[128, 784]". A negative extent, which stands for any, shows as "*".
 std::string format_shape(std::span<const std::int64_t> shape);
 
-/// How messages refer to an op: `allreduce "fc1.weight"`.
-std::string format_op(Collective collective, std::string_view name);
+/// A value, and ranks that have it.
+struct Opinion {
+  std::string value;
+  std::vector<int> ranks;
+};
+
+/// "rank 2 has shape [128], ranks 0-1 have [256]" for the label "shape", or nothing if all agree.
+std::string describe_disagreement(std::string_view label, const std::vector<Opinion>& opinions);
+
+/// How messages refer to an op: `allreduce "fc1.weight"`, with its process set if it has one.
+std::string format_op(Collective collective, std::string_view key);
 
 }  // namespace halay

@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include "runtime/common/traits.h"
+
 namespace halay {
 namespace {
 
@@ -41,19 +43,14 @@ std::string_view name_of(DataType dtype) {
 }
 
 std::string_view name_of(Collective collective) {
-  switch (collective) {
-    case Collective::Allreduce: return "allreduce";
-    case Collective::Broadcast: return "broadcast";
-    case Collective::Allgather: return "allgather";
-    case Collective::Barrier: return "barrier";
-  }
-  return {};
+  return collective <= Collective::Join ? traits_of(collective).name : "";
 }
 
 std::string_view name_of(ReduceOp op) {
   switch (op) {
     case ReduceOp::Average: return "Average";
     case ReduceOp::Sum: return "Sum";
+    case ReduceOp::Adasum: return "Adasum";
     case ReduceOp::Min: return "Min";
     case ReduceOp::Max: return "Max";
     case ReduceOp::Product: return "Product";

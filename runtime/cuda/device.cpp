@@ -11,6 +11,18 @@ void check(cudaError_t code, const char* call) {
   throw Error(ErrorCode::Aborted, concat(call, " failed: ", cudaGetErrorString(code)));
 }
 
+cudaDeviceProp properties_of(int index) {
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, index), "cudaGetDeviceProperties");
+  return properties;
+}
+
+int count_gpus() {
+  int count = 0;
+  check(cudaGetDeviceCount(&count), "cudaGetDeviceCount");
+  return count;
+}
+
 Device::~Device() {
   // At exit CUDA may have unloaded itself already, and has then freed everything.
   if (index_ < 0 || try_select() != cudaSuccess) return;

@@ -13,6 +13,9 @@ namespace halay::cuda {
 /// Throws Aborted, naming `call`, unless `code` is cudaSuccess.
 void check(cudaError_t code, const char* call);
 
+int count_gpus();
+cudaDeviceProp properties_of(int index);
+
 /// How long a rank that has failed waits for its device.
 inline constexpr std::chrono::seconds kPatience{2};
 

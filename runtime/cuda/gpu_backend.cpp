@@ -1,113 +1,80 @@
 #include "runtime/cuda/gpu_backend.h"
 
-#include <halay/runtime.h>
-
 #include <bit>
+#include <utility>
 
 #include "runtime/common/log.h"
 #include "runtime/common/text.h"
 #include "runtime/cuda/choice.h"
-#include "runtime/cuda/device.h"
 #include "runtime/cuda/host_backend.h"
 #include "runtime/nccl/nccl_backend.h"
 
-namespace halay {
-namespace cuda {
+namespace halay::cuda {
 namespace {
 
-cudaDeviceProp properties_of(int index) {
-  cudaDeviceProp properties{};
-  check(cudaGetDeviceProperties(&properties, index), "cudaGetDeviceProperties");
-  return properties;
-}
-
-int count_gpus() {
-  int count = 0;
-  check(cudaGetDeviceCount(&count), "cudaGetDeviceCount");
-  return count;
-}
-
-std::string format_cuda_version(int version) {
-  return concat(version / 1000, '.', version % 1000 / 10);
-}
-
-// Owns the device, selects it on whichever thread calls, and passes batches to the chosen back end.
-class GpuBackend final : public DeviceBackend {
+// Chooses between NCCL and the host, and gives NCCL each batch when its turn has come.
+class GpuBackend final : public Backend {
  public:
-  GpuBackend(mpi::Communicator members, std::unique_ptr<Backend> on_host, const Tree& tree,
-             const Settings& settings, timeline::Recorder* recorder)
-      : members_(std::move(members)),
-        on_host_(std::move(on_host)),
+  GpuBackend(Shared& shared, const Team& team, const Tree& tree, mpi::Communicator members,
+             std::unique_ptr<Backend> on_host)
+      : shared_(shared),
+        set_(team.id),
         tree_(tree),
-        settings_(settings),
-        recorder_(recorder) {}
+        members_(std::move(members)),
+        on_host_(std::move(on_host)) {}
   GpuBackend(const GpuBackend&) = delete;
   GpuBackend& operator=(const GpuBackend&) = delete;
-  ~GpuBackend() override { enter(); }
+  ~GpuBackend() override {
+    if (chosen_) shared_.device->try_select();
+  }
 
   std::string_view name() const override { return chosen_ ? chosen_->name() : ""; }
 
-  std::string_view way() const override {
-    const char* way = way_;
-    return way;
-  }
-
-  std::shared_ptr<Fence> mark(int device_index, void* stream) override {
-    device_->bind(device_index);
-    device_->select();
-    auto* const own = static_cast<cudaStream_t>(stream);
-    cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
-    check(cudaStreamIsCapturing(own, &capture), "cudaStreamIsCapturing");
-    if (capture != cudaStreamCaptureStatusNone) {
-      throw Error(ErrorCode::InvalidArgument,
-                  "its stream is being captured, and a collective cannot be part of a CUDA graph");
-    }
-    return device_->record(own);
-  }
-
-  std::shared_ptr<Fence> mark_again(void* stream) override {
-    // That handle would mean this thread's stream. The legacy stream waits for every thread's.
-    return device_->record(stream == cudaStreamPerThread ? cudaStreamLegacy
-                                                         : static_cast<cudaStream_t>(stream));
-  }
-
-  void enter() noexcept override {
-    // A failure shows at the next call that is checked.
-    if (device_->index() >= 0) device_->try_select();
-  }
-
   void start(Batch& batch) override {
-    chosen_ ? chosen_->start(batch) : waiting_.push_back(&batch);
+    if (way_ == Way::Host) return chosen_->start(batch);
+    waiting_.push_back(&batch);
+    shared_.line.push_back(set_);
   }
 
   bool progress() override {
-    device_->select();
+    shared_.device->select();
     const IgnoreCaptures ignore_captures;
-    if (chosen_) return chosen_->progress();
-    if (!exchange_cards()) return false;
-    choose_backend();
-    for (Batch* batch : std::exchange(waiting_, {})) chosen_->start(*batch);
-    return true;
+    if (way_ == Way::Open) {
+      if (!exchange_cards()) return false;
+      choose_way();
+      return true;
+    }
+    bool moved = false;
+    while (take_turn()) moved = true;
+    if (chosen_) moved |= chosen_->progress();
+    while (!launching_.empty() && launching_.front()->state != Batch::State::Running) {
+      shared_.last = std::static_pointer_cast<Event>(launching_.front()->done);
+      --shared_.launching;
+      launching_.pop_front();
+    }
+    return moved;
   }
 
   bool needs_polling() const override {
-    return chosen_ ? chosen_->needs_polling() : !waiting_.empty();
+    return !waiting_.empty() || (chosen_ && chosen_->needs_polling());
   }
 
   bool abandon() override {
-    enter();
     if (!chosen_) return true;
+    shared_.device->try_select();
     const IgnoreCaptures ignore_captures;
     if (!let_go_) let_go_ = chosen_->abandon();
     return *let_go_;
   }
 
  private:
+  enum class Way { Open, Nccl, Host };
+
   bool exchange_cards() {
     if (cards_.empty()) {
       cards_.resize(members_.size());
-      cards_[members_.rank()] = {std::bit_cast<Uuid>(properties_of(device_->index()).uuid),
-                                 device_->index(), count_gpus(), nccl_version()};
+      cards_[members_.rank()] = {std::bit_cast<Uuid>(properties_of(shared_.device->index()).uuid),
+                                 shared_.device->index(), count_gpus(), nccl_version()};
       if (members_.size() == 1) return true;
       mpi::check(MPI_Iallgather(MPI_IN_PLACE, 0, MPI_BYTE, cards_.data(), sizeof(Card), MPI_BYTE,
                                 members_.get(), &exchange_),
@@ -116,67 +83,68 @@ class GpuBackend final : public DeviceBackend {
     return mpi::test({&exchange_, 1});
   }
 
-  void choose_backend() {
-    const Choice choice = choose(cards_, tree_, settings_.gpu_operations);
+  void choose_way() {
+    const Settings& settings = shared_.settings;
+    const Choice choice = choose(cards_, tree_, settings.gpu_operations);
     const char* way = choice.nccl ? "nccl" : "host";
+    shared_.way = way;
     if (members_.rank() == 0) {
-      if (!choice.warning.empty()) log(settings_.log_level, LogLevel::Warning, choice.warning);
-      log(settings_.log_level, LogLevel::Info, concat("GPU back end: ", way));
+      const std::string where =
+          set_ == 0 ? "" : concat("in process set ", set_, ", counting its members from 0: ");
+      if (!choice.warning.empty())
+        log(settings.log_level, LogLevel::Warning, where + choice.warning);
+      log(settings.log_level, LogLevel::Info, concat(where, "GPU back end: ", way));
     }
-    chosen_ = choice.nccl ? make_nccl_backend(members_, device_, recorder_)
-                          : make_host_backend(*on_host_, device_, recorder_);
-    way_ = way;
+    way_ = choice.nccl ? Way::Nccl : Way::Host;
+    if (choice.nccl) return;
+    chosen_ = make_host_backend(*on_host_, shared_.device, shared_.recorder);
+    for (Batch* batch : std::exchange(waiting_, {})) chosen_->start(*batch);
+    std::erase(shared_.line, set_);
   }
 
+  bool take_turn() {
+    if (waiting_.empty() || shared_.line.front() != set_) return false;
+    Batch& batch = *waiting_.front();
+    if (shared_.last_set != set_) {
+      // Setting NCCL up may wait for the device, so no kernel of another set may be running then.
+      if (shared_.launching > 0 || (!chosen_ && shared_.last && !shared_.last->has_passed())) {
+        return false;
+      }
+      if (shared_.last) batch.ready.push_back(shared_.last);
+      shared_.last_set = set_;
+    }
+    if (!chosen_) {
+      chosen_ = make_nccl_backend(members_, shared_.device, shared_.scratch, shared_.recorder);
+    }
+    chosen_->start(batch);
+    launching_.push_back(&batch);
+    ++shared_.launching;
+    waiting_.pop_front();
+    shared_.line.pop_front();
+    return true;
+  }
+
+  Shared& shared_;
+  int set_;
+  const Tree& tree_;
   mpi::Communicator members_;
   std::unique_ptr<Backend> on_host_;
-  const Tree& tree_;
-  const Settings& settings_;
-  timeline::Recorder* recorder_;
-  std::shared_ptr<Device> device_ = std::make_shared<Device>();
 
   std::vector<Card> cards_;
   MPI_Request exchange_ = MPI_REQUEST_NULL;
-  std::vector<Batch*> waiting_;  // For the choice.
+  Way way_ = Way::Open;
+  std::deque<Batch*> waiting_;    // For the choice, or for their turn.
+  std::deque<Batch*> launching_;  // NCCL has them, and they are still Running.
   std::unique_ptr<Backend> chosen_;
-  std::atomic<const char*> way_ = "";
   std::optional<bool> let_go_;  // What abandon() found.
 };
 
 }  // namespace
-}  // namespace cuda
 
-bool cuda_built() {
-  return true;
+std::unique_ptr<Backend> make_gpu_backend(Shared& shared, const Team& team, const Tree& tree,
+                                          mpi::Communicator members,
+                                          std::unique_ptr<Backend> on_host) {
+  return std::make_unique<GpuBackend>(shared, team, tree, std::move(members), std::move(on_host));
 }
 
-std::unique_ptr<DeviceBackend> make_gpu_backend(mpi::Communicator members,
-                                                std::unique_ptr<Backend> on_host, const Tree& tree,
-                                                const Settings& settings,
-                                                timeline::Recorder* recorder) {
-  return std::make_unique<cuda::GpuBackend>(std::move(members), std::move(on_host), tree, settings,
-                                            recorder);
-}
-
-CudaInventory take_cuda_inventory() {
-  CudaInventory inventory{.version = cuda::format_cuda_version(CUDART_VERSION)};
-  int driver = 0;
-  if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) {
-    inventory.problem = "no NVIDIA driver was found";
-    return inventory;
-  }
-  inventory.driver = cuda::format_cuda_version(driver);
-  try {
-    for (int index = 0, count = cuda::count_gpus(); index < count; ++index) {
-      const cudaDeviceProp gpu = cuda::properties_of(index);
-      inventory.gpus.push_back(concat(gpu.name, ", sm_", gpu.major, gpu.minor, ", ",
-                                      gpu.totalGlobalMem >> 20, " MiB, ",
-                                      cuda::format_uuid(std::bit_cast<cuda::Uuid>(gpu.uuid))));
-    }
-  } catch (const Error& error) {
-    inventory.problem = error.reason();
-  }
-  return inventory;
-}
-
-}  // namespace halay
+}  // namespace halay::cuda

@@ -1,34 +1,30 @@
 #pragma once
 
-// All that the rest of the runtime knows of CUDA. no_cuda.cpp stands in where it is not built.
+#include <deque>
 
-#include <halay/settings.h>
+#include "runtime/cuda/gpu.h"
+#include "runtime/cuda/scratch.h"
 
-#include "runtime/backend.h"
-#include "runtime/mpi/communicator.h"
-#include "runtime/negotiation/tree.h"
+namespace halay::cuda {
 
-namespace halay {
+/// What the back ends of a rank's process sets have in common.
+struct Shared {
+  const Settings& settings;
+  timeline::Recorder* recorder;
+  std::shared_ptr<Device> device = std::make_shared<Device>();
+  std::shared_ptr<Scratch> scratch = std::make_shared<Scratch>(device);
+  std::atomic<const char*> way = "";
 
-/// The back end for CUDA buffers, or null in a build without CUDA. No device is touched before the
-/// first CUDA op, so it also works on a machine without a driver.
-///
-/// At the first batch, ranks compare their GPUs and choose NCCL, or else copies to the host, where
-/// `on_host` takes over. That must be a back end of its own, since it gets each batch when the
-/// device has delivered it, which is in no common order with CPU batches. `tree` and `settings`
-/// must outlive the result.
-std::unique_ptr<DeviceBackend> make_gpu_backend(mpi::Communicator members,
-                                                std::unique_ptr<Backend> on_host, const Tree& tree,
-                                                const Settings& settings,
-                                                timeline::Recorder* recorder);
-
-/// What this process finds, without making a context on any GPU.
-struct CudaInventory {
-  std::string version{};  ///< Empty in a build without CUDA.
-  std::string driver{};   ///< The newest CUDA that the driver supports. Empty without one.
-  std::vector<std::string> gpus{};
-  std::string problem{};  ///< Why there are none.
+  // NCCL's kernels wait for each other across ranks, so those of all sets must run in one order.
+  std::deque<int> line{};         ///< The set of each batch that waits for its turn.
+  int last_set = -1;              ///< Whose turn it was last.
+  std::size_t launching = 0;      ///< How many of its batches are not on the device yet.
+  std::shared_ptr<Event> last{};  ///< The end of the last batch that is.
 };
-CudaInventory take_cuda_inventory();
 
-}  // namespace halay
+/// See Gpu::open(). It selects the device on whichever thread calls.
+std::unique_ptr<Backend> make_gpu_backend(Shared& shared, const Team& team, const Tree& tree,
+                                          mpi::Communicator members,
+                                          std::unique_ptr<Backend> on_host);
+
+}  // namespace halay::cuda

@@ -12,9 +12,7 @@ class HostBackend final : public Backend {
  public:
   HostBackend(Backend& on_host, const std::shared_ptr<Device>& device, timeline::Recorder* recorder)
       : on_host_(on_host), device_(device), stream_(device, recorder) {
-    void* memory = nullptr;
-    check(cudaMallocHost(&memory, kSlots * kSlotBytes), "cudaMallocHost");
-    pinned_.reset(static_cast<std::byte*>(memory));
+    for (Slot& slot : slots_) make_room(slot, kSlotBytes);
   }
 
   std::string_view name() const override { return "HOST"; }
@@ -22,7 +20,7 @@ class HostBackend final : public Backend {
 
   bool progress() override {
     const std::uint64_t before = fetched_ + started_ + returned_;
-    if (!queue_.empty() && fetched_ - returned_ < kSlots) fetch(fetched_++ % kSlots);
+    if (!queue_.empty() && fetched_ - returned_ < kSlots) fetch(slots_[fetched_++ % kSlots]);
     if (Slot& slot = slots_[started_ % kSlots]; started_ < fetched_ && slot.fetched->has_passed()) {
       on_host_.start(slot.on_host);
       ++started_;
@@ -51,35 +49,61 @@ class HostBackend final : public Backend {
 
   struct Slot {
     Chunk chunk;
-    Batch on_host;  // A lane of one piece for each of the chunk's lanes that is not empty.
+    Batch on_host;  // The chunk's lanes in `memory`.
     std::shared_ptr<Event> fetched;
+    std::span<std::byte> memory;
   };
 
   struct FreeHost {
     void operator()(std::byte* memory) const { cudaFreeHost(memory); }
   };
 
-  void fetch(std::size_t index) {
-    Slot& slot = slots_[index];
-    slot.chunk = queue_.pop(kSlotBytes / queue_.front().lanes.size());
+  // Smaller memory is kept, since the device may still be reading it.
+  void make_room(Slot& slot, std::size_t bytes) {
+    if (bytes <= slot.memory.size()) return;
+    bytes = std::max(bytes, 2 * slot.memory.size());
+    void* memory = nullptr;
+    check(cudaMallocHost(&memory, bytes), "cudaMallocHost");
+    slot.memory = {pinned_.emplace_back(static_cast<std::byte*>(memory)).get(), bytes};
+  }
+
+  // Calls `visit` with each of the batch's lanes, the chunk's part of it, and where that is staged.
+  template <typename Visit>
+  static void for_each_lane(const Slot& slot, Visit visit) {
+    std::byte* room = slot.memory.data();
+    for (const auto lanes : {&Batch::lanes, &Batch::incoming}) {
+      for (const Lane& lane : slot.chunk.batch->*lanes) {
+        const Range range = slot.chunk.range.within(lane);
+        visit(lanes, lane, range, room);
+        room += range.size();
+      }
+    }
+  }
+
+  void fetch(Slot& slot) {
+    // Adasum needs whole tensors.
+    const Batch& next = queue_.front();
+    const std::size_t bytes = next.is_adasum()
+                                  ? next.lanes.front().bytes + kCutBytes
+                                  : kSlotBytes / (next.lanes.size() + next.incoming.size());
+    make_room(slot, bytes);
+    slot.chunk = queue_.pop(bytes);
     Batch& batch = *slot.chunk.batch;
     slot.chunk.range.begin == 0 ? stream_.begin(batch) : stream_.note(batch, {});
+    slot.on_host = {};
     slot.on_host.id = batch.id;
     slot.on_host.reduction = batch.reduction;
-    slot.on_host.state = Batch::State::Running;
-    slot.on_host.lanes.clear();
+    if (batch.scatters()) slot.on_host.scatter_bytes = slot.chunk.range.size();
 
-    std::byte* room = pinned_.get() + index * kSlotBytes;
-    for (const Lane& lane : batch.lanes) {
-      const Range range = slot.chunk.range.within(lane);
-      if (range.size() == 0) continue;
-      const bool own = lane.pieces.front().input != nullptr;
-      slot.on_host.lanes.emplace_back(lane.source).append(own ? room : nullptr, room, range.size());
+    for_each_lane(slot, [&](auto lanes, const Lane& lane, Range range, std::byte* room) {
+      if (range.size() == 0 && !batch.scatters()) return;
+      Lane& staged = (slot.on_host.*lanes).emplace_back(lane.source);
       lane.for_each(range.begin, range.end, [&](const Piece& piece) {
-        if (own) copy(room + piece.offset, piece.input, piece.bytes, cudaMemcpyDeviceToHost);
+        std::byte* place = room + piece.offset;
+        staged.append(piece.input != nullptr ? place : nullptr, place, piece.bytes);
+        if (piece.input != nullptr) copy(place, piece.input, piece.bytes, cudaMemcpyDeviceToHost);
       });
-      room += range.size();
-    }
+    });
     stream_.note(batch, "MEMCPY_IN_HOST_BUFFER");
     slot.fetched = device_->record(stream_.get());
   }
@@ -87,16 +111,12 @@ class HostBackend final : public Backend {
   void send_back(const Slot& slot) {
     Batch& batch = *slot.chunk.batch;
     stream_.note(batch, {});
-    auto result = slot.on_host.lanes.begin();
-    for (const Lane& lane : batch.lanes) {
-      const Range range = slot.chunk.range.within(lane);
-      if (range.size() == 0) continue;
-      const std::byte* room = (result++)->pieces.front().output;
+    for_each_lane(slot, [&](auto /*lanes*/, const Lane& lane, Range range, const std::byte* room) {
       lane.for_each(range.begin, range.end, [&](const Piece& piece) {
-        if (!batch.reduction && piece.input == piece.output) return;
+        if (piece.output == nullptr || (!batch.reduction && piece.input == piece.output)) return;
         copy(piece.output, room + piece.offset, piece.bytes, cudaMemcpyHostToDevice);
       });
-    }
+    });
     stream_.note(batch, "MEMCPY_OUT_HOST_BUFFER");
     if (slot.chunk.last) stream_.end(batch);
   }
@@ -108,7 +128,7 @@ class HostBackend final : public Backend {
   Backend& on_host_;
   std::shared_ptr<Device> device_;
   Stream stream_;
-  std::unique_ptr<std::byte, FreeHost> pinned_;
+  std::vector<std::unique_ptr<std::byte, FreeHost>> pinned_;
   ChunkQueue queue_;
   std::array<Slot, kSlots> slots_;
   std::uint64_t fetched_ = 0, started_ = 0, returned_ = 0;  // Chunks.

@@ -2,7 +2,7 @@
 
 #include <halay/runtime.h>
 
-#include "runtime/cuda/gpu_backend.h"
+#include "runtime/cuda/gpu.h"
 
 namespace halay {
 
@@ -10,10 +10,7 @@ bool cuda_built() {
   return false;
 }
 
-std::unique_ptr<DeviceBackend> make_gpu_backend(mpi::Communicator /*members*/,
-                                                std::unique_ptr<Backend> /*on_host*/,
-                                                const Tree& /*tree*/, const Settings& /*settings*/,
-                                                timeline::Recorder* /*recorder*/) {
+std::unique_ptr<Gpu> make_gpu(const Settings& /*settings*/, timeline::Recorder* /*recorder*/) {
   return nullptr;
 }
 

@@ -8,7 +8,7 @@
 
 #include "runtime/common/text.h"
 #include "runtime/cuda/choice.h"
-#include "runtime/cuda/gpu_backend.h"
+#include "runtime/cuda/gpu.h"
 #include "runtime/nccl/nccl_backend.h"
 #include "runtime/reduce/reducer.h"
 

@@ -1,12 +1,15 @@
 #include "runtime/engine/engine.h"
 
 #include <list>
+#include <numeric>
 
 #include "runtime/common/backoff.h"
+#include "runtime/common/key.h"
 #include "runtime/common/log.h"
 #include "runtime/common/text.h"
 #include "runtime/common/thread.h"
 #include "runtime/engine/process.h"
+#include "runtime/engine/requests.h"
 #include "runtime/mpi/lifetime.h"
 
 namespace halay {
@@ -40,40 +43,28 @@ bool stops_the_runtime(ErrorCode code) {
   return code == ErrorCode::Timeout || code == ErrorCode::Aborted;
 }
 
-void check_parts(const Request& request) {
-  const Signature& signature = request.signature;
-  const auto refuse = [&](const std::string& reason) {
-    throw Error(ErrorCode::InvalidArgument,
-                format_op(signature.collective, request.name) + ": " + reason);
-  };
-  if (signature.collective != Collective::Allreduce || signature.device != DeviceKind::Cpu) {
-    refuse("only an allreduce on the CPU can have parts");
-  }
-  std::size_t left = byte_count(signature);
-  for (const Part& part : request.parts) {
-    const std::size_t bytes = byte_count(signature.dtype, part.shape);
-    if (bytes > left) refuse("its parts have more elements than its shape");
-    if (bytes > 0 && (part.input == nullptr || part.output == nullptr)) {
-      refuse("the input or output of " + quote(part.name) + " is missing");
-    }
-    left -= bytes;
-  }
-  if (left > 0) refuse("its parts have fewer elements than its shape");
+std::shared_ptr<Team> make_everyone(const Place& place) {
+  std::vector<int> ranks(place.size);
+  std::iota(ranks.begin(), ranks.end(), 0);
+  return std::make_shared<Team>(0, std::move(ranks), place.rank);
 }
 
-std::string unnamed(std::uint64_t number) {
-  return "unnamed." + std::to_string(number);
+[[noreturn]] void throw_no_such_set(int id) {
+  throw Error(ErrorCode::InvalidArgument,
+              id < 0 ? "the process set has been removed" : concat("there is no process set ", id));
 }
 
 }  // namespace
 
 Engine::Engine(mpi::Communicator world, Membership membership)
     : membership_(std::move(membership)),
-      pipeline_(std::make_unique<Pipeline>(std::move(world), membership_)),
-      doorbells_(pipeline_->fabric().doorbells()),
+      everyone_(make_everyone(membership_.place)),
+      pipeline_(std::make_unique<Pipeline>(std::move(world), membership_, everyone_)),
+      doorbells_(pipeline_->doorbells()),
       bell_(*doorbells_.by_rank[membership_.place.rank]),
-      cpu_backend_(pipeline_->fabric().cpu_backend()),
-      device_backend_(pipeline_->fabric().device_backend()),
+      cpu_backend_(pipeline_->cpu_backend()),
+      gpu_(pipeline_->gpu()),
+      sets_{{0, {everyone_}}},
       background_([this] { run_in_background(); }) {}
 
 Engine::~Engine() {
@@ -84,31 +75,24 @@ bool Engine::interrupted_a_call() {
   return calls_in_progress > 0;
 }
 
-void Engine::check(const std::string& name, const Signature& signature) const {
-  check_request(name, signature, membership_.place.size);
-  if (signature.device == DeviceKind::Cpu || cuda_built()) return;
-  throw Error(ErrorCode::InvalidArgument,
-              format_op(signature.collective, name) +
-                  ": the tensor is on a GPU, but Halay was built without CUDA");
+void Engine::check(const Request& request) const {
+  check(request, *team(request.signature.process_set));
 }
 
-void Engine::check_buffers(const Request& request) const {
-  if (!request.parts.empty()) return check_parts(request);
-  const Collective collective = request.signature.collective;
-  const bool empty = collective == Collective::Barrier || byte_count(request.signature) == 0;
-  const bool reads =
-      collective != Collective::Broadcast || request.signature.root == membership_.place.rank;
-  const bool has_output = collective == Collective::Allgather ? request.allocate != nullptr
-                                                              : empty || request.output != nullptr;
-  if (has_output && (empty || !reads || request.input != nullptr)) return;
+void Engine::check(const Request& request, const Team& team) const {
+  const Signature& signature = request.signature;
+  check_request(request.name, signature, team);
+  if (signature.collective == Collective::Alltoall) check_splits(request, team.size());
+  if (signature.device == DeviceKind::Cpu || cuda_built()) return;
   throw Error(ErrorCode::InvalidArgument,
-              format_op(collective, request.name) + ": its input or output is missing");
+              format_op(signature.collective, request.name) +
+                  ": the tensor is on a GPU, but Halay was built without CUDA");
 }
 
 // A failure here concerns only the caller, since no other rank has heard of the op.
 std::shared_ptr<Fence> Engine::mark_ready(const Request& request) {
   try {
-    std::shared_ptr<Fence> ready = device_backend_->mark(request.device_index, request.stream);
+    std::shared_ptr<Fence> ready = gpu_->mark(request.device_index, request.stream);
     exit_before_cuda();
     return ready;
   } catch (const Error& error) {
@@ -119,50 +103,40 @@ std::shared_ptr<Fence> Engine::mark_ready(const Request& request) {
 
 std::string_view Engine::gpu_backend() const {
   const std::scoped_lock lock(queue_mutex_);
-  return device_backend_ != nullptr ? device_backend_->way() : "";
+  return gpu_ != nullptr ? gpu_->way() : "";
+}
+
+// Ranks come out of a join with different counts, so they start again.
+std::string Engine::next_name(int set) {
+  const auto found = sets_.find(set);
+  if (found == sets_.end()) throw_no_such_set(set);
+  const std::string number = std::to_string(++found->second.unnamed);
+  return joins_ == 0 ? "unnamed." + number : "unnamed." + std::to_string(joins_) + '.' + number;
+}
+
+void Engine::end_join() {
+  const std::scoped_lock lock(queue_mutex_);
+  joining_ = false;
+  ++joins_;
+  for (auto& [id, set] : sets_) set.unnamed = 0;
 }
 
 Operation& Engine::claim(const Request& request) {
+  const int set = request.signature.process_set;
   const bool named = !request.name.empty();
-  Operation* operation =
-      named ? operations_.claim(request.name) : operations_.claim(unnamed(++unnamed_));
+  std::string made;
+  if (!named) made = next_name(set);
+  if (!is_own_key(set, request.name)) made = key_of(set, named ? request.name : made);
+  const std::string& key = made.empty() ? request.name : made;
+  Operation* operation = operations_.claim(key);
   if (operation == nullptr) {
     throw Error(ErrorCode::InvalidUsage,
-                format_op(request.signature.collective, named ? request.name : unnamed(unnamed_)) +
+                format_op(request.signature.collective, key) +
                     ": this rank has an op of that name in flight. Wait for it first, or choose "
                     "another name.");
   }
   operation->reusable = named;
   return *operation;
-}
-
-// Sets every field that an earlier op of this name may have left.
-void Engine::describe(const Request& request, Operation& operation) const {
-  Signature& signature = operation.signature = request.signature;
-  operation.votes.clear();
-  if (signature.collective == Collective::Allgather) {
-    // Each rank votes its rows into a word of its own, so that all learn everybody's.
-    operation.votes.resize(membership_.place.size);
-    operation.votes[membership_.place.rank] = std::exchange(signature.shape.front(), 1);
-    operation.allocate = request.allocate;
-  } else if (signature.collective == Collective::Barrier) {
-    signature.shape = {static_cast<std::int64_t>(request.votes.size())};
-    operation.votes = request.votes;
-  }
-  operation.bytes = signature.collective == Collective::Barrier ? 0 : byte_count(signature);
-  make_canonical(signature);
-  operation.error.reset();
-  operation.speculative.store(request.speculative, std::memory_order_relaxed);
-  operation.spoiled.store(false, std::memory_order_relaxed);
-  operation.running = false;
-  operation.input = static_cast<const std::byte*>(request.input);
-  operation.output = static_cast<std::byte*>(request.output);
-  operation.owner = request.owner;
-  operation.parts = request.parts;
-  operation.stream = request.stream;
-  operation.ready.clear();
-  operation.done.reset();
-  if (!membership_.settings.timeline.empty()) operation.submitted = Clock::now();
 }
 
 void Engine::check_open() {
@@ -173,34 +147,52 @@ void Engine::check_open() {
   if (!accepting_) throw Error(ErrorCode::InvalidUsage, "the runtime has been shut down");
 }
 
-std::string Engine::automatic_name() {
+std::string Engine::automatic_name(int set) {
   require_original_process();
   const std::scoped_lock lock(queue_mutex_);
-  return unnamed(++unnamed_);
+  return next_name(set);
+}
+
+void Engine::bind_gpu(int device_index) {
+  const std::scoped_lock lock(queue_mutex_);
+  check_open();
+  if (gpu_ == nullptr) throw Error(ErrorCode::InvalidArgument, "Halay was built without CUDA");
+  gpu_->bind(device_index);
+  exit_before_cuda();
 }
 
 Operation& Engine::submit(const Request& request, bool will_wait) {
   require_original_process();
   const CallInProgress call;
-  check(request.name, request.signature);
-  check_buffers(request);
+  const int set = request.signature.process_set;
+  const std::shared_ptr<Team> subset = set == 0 ? nullptr : team(set);
+  const Team& members = subset ? *subset : *everyone_;
+  check(request, members);
+  check_buffers(request, members);
 
   std::unique_lock lock(queue_mutex_);
   check_open();
+  if (members.removed) throw_no_such_set(-1);
+  if (joining_) {
+    throw Error(ErrorCode::InvalidUsage, format_op(request.signature.collective, request.name) +
+                                             ": another thread of this rank is in join()");
+  }
   std::shared_ptr<Fence> ready;
   if (request.signature.device == DeviceKind::Cuda) ready = mark_ready(request);
   // Only now, so that a refused call uses up no automatic name and ranks stay in step.
   Operation& operation = claim(request);
-  describe(request, operation);
+  describe(request, members, operation);
+  joining_ = request.signature.collective == Collective::Join;
+  if (!membership_.settings.timeline.empty()) operation.submitted = Clock::now();
   if (ready) operation.ready.push_back(std::move(ready));
   queue_.push_back(&operation);
   operation.holds.store(Operation::kAllHolds, std::memory_order_relaxed);  // The lock publishes it.
   const bool urgent = queued_bytes_ >= kEagerBytes && !urgent_;
-  queued_bytes_ += operation.bytes;
+  queued_bytes_ += operation.first.bytes;
   ++unfinished_;
   if (queue_.size() == 1) queued_ = true;
   lock.unlock();
-  if (will_wait) return operation;
+  if (will_wait || request.more_follows) return operation;
 
   if (callers_ > 0) {
     bell_.ring(Doorbell::kCallers);  // The last of them to leave hands over what is left.
@@ -233,8 +225,10 @@ Engine::Step Engine::step(std::unique_lock<std::mutex> driving, bool take_submis
     if (!had_failed) failure_ = pipeline_->failure();
     for (Operation* operation : results.spoiled) operation->spoiled = true;
   }
+  if (results.join_ended) end_join();
+  if (results.stand_ins > 0) unfinished_ += results.stand_ins;
   if (!results.retired.empty()) unfinished_ -= results.retired.size();
-  step.polling = pipeline_->needs_polling(leaving_ || unfinished_ > 0);
+  step.polling = pipeline_->needs_polling(leaving_ || unfinished_ > 0 || relays_);
   step.lockstep = pipeline_->is_in_lockstep();
   step.finished = pipeline_->finished();
   driving.unlock();
@@ -242,7 +236,8 @@ Engine::Step Engine::step(std::unique_lock<std::mutex> driving, bool take_submis
   // Outside the lock, since freeing a tensor can run anything; and before the waiter goes on, so
   // that it finds its tensors no longer shared.
   for (Operation* operation : results.retired) {
-    operation->allocate = nullptr;
+    operation->first.allocate = nullptr;
+    operation->group.clear();
     operation->owner = nullptr;
     operation->end(Operation::kUnretired);
   }
@@ -281,7 +276,7 @@ void Engine::drive_until(Done done) {
       bell_.sleep(Doorbell::kCallers, ticket, sleep_limit(last.polling, idle));
     }
   }
-  if (--callers_ == 0 && (unfinished_ > 0 || last.polling)) hand_over();
+  if (--callers_ == 0 && (unfinished_ > 0 || last.polling || relays_)) hand_over();
 }
 
 void Engine::wait(Operation& operation) {
@@ -304,6 +299,77 @@ bool Engine::poll(const Operation& operation) {
     if (step(std::move(driving), true).moved && unfinished_ > 0) hand_over();
   }
   return operation.is_complete();
+}
+
+std::shared_ptr<Team> Engine::team(int id) const {
+  if (id == 0) return everyone_;
+  const std::scoped_lock lock(queue_mutex_);
+  const auto set = sets_.find(id);
+  if (set == sets_.end()) throw_no_such_set(id);
+  return set->second.team;
+}
+
+std::shared_ptr<Team> Engine::find_set(const std::vector<int>& ranks) const {
+  const std::scoped_lock lock(queue_mutex_);
+  const auto set = std::ranges::find_if(
+      sets_, [&](const auto& each) { return each.second.team->ranks == ranks; });
+  return set == sets_.end() ? nullptr : set->second.team;
+}
+
+// MPI makes a set's communicators in calls that block, for ever if a rank is stopped. So they get a
+// thread that can be left behind.
+void Engine::start_building_set(std::vector<int> ranks) {
+  new_team_ = std::make_shared<Team>(++last_set_, std::move(ranks), membership_.place.rank);
+  std::packaged_task<std::unique_ptr<Fabric>()> task(
+      [pipeline = pipeline_.get(), team = new_team_] {
+        enter_background_thread("halay-set");
+        return pipeline->make_fabric(team);
+      });
+  new_fabric_ = task.get_future();
+  std::thread(std::move(task)).detach();
+}
+
+bool Engine::is_set_built(Duration patience) const {
+  return new_fabric_.wait_for(patience) == std::future_status::ready;
+}
+
+std::shared_ptr<Team> Engine::add_built_set() {
+  const CallInProgress call;
+  std::shared_ptr<Team> team = std::move(new_team_);
+  std::unique_ptr<Fabric> fabric = new_fabric_.get();
+  const std::scoped_lock driving(drive_mutex_);
+  pipeline_->add_set(*team, std::move(fabric));
+  relays_ = pipeline_->relays();
+  const std::scoped_lock lock(queue_mutex_);
+  sets_[team->id] = {team};
+  return team;
+}
+
+void Engine::bar_set(Team& team, bool barred) {
+  const std::scoped_lock lock(queue_mutex_);
+  team.removed = barred;
+}
+
+void Engine::close_set(int id) {
+  {
+    const std::scoped_lock driving(drive_mutex_);
+    pipeline_->close_set(id);
+    relays_ = pipeline_->relays();
+  }
+  settle_set(id, /*free=*/false);
+}
+
+void Engine::free_set(int id) {
+  settle_set(id, /*free=*/true);
+  const std::scoped_lock lock(queue_mutex_);
+  sets_.erase(id);
+}
+
+void Engine::settle_set(int id, bool free) {
+  drive_until([&](const Step&) {
+    const std::scoped_lock driving(drive_mutex_);
+    return pipeline_->settle_set(id, free);
+  });
 }
 
 void Engine::hand_over() {
@@ -341,8 +407,8 @@ void Engine::run_in_background() {
 
     Duration limit = kLongestSleep;
     if (callers_ == 0) {
-      // With nothing of its own pending, no message can be urgent: every op needs this rank.
-      if (unfinished_ > 0) bell_.listen(Doorbell::kBackground);
+      // With nothing of its own pending, no message about an op that needs this rank is urgent.
+      if (unfinished_ > 0 || relays_) bell_.listen(Doorbell::kBackground);
       const Step last = step(take);
       now = Clock::now();
       if (last.moved) {
@@ -392,6 +458,7 @@ void Engine::shutdown() {
         concat("rank ", membership_.place.rank,
                " shuts down without the others, since some have not reacted to the failure"));
   }
+  const std::scoped_lock unchanged(changes_mutex_);
   stop(finished);
 }
 
@@ -410,10 +477,11 @@ void Engine::stop(bool cleanly) {
   {
     const std::scoped_lock lock(queue_mutex_);
     accepting_ = false;
-    device_backend_ = nullptr;
+    gpu_ = nullptr;
+    for (const auto& [id, set] : sets_) set.team->removed = true;
   }
   try {
-    cleanly = cleanly && pipeline_->close(kPatienceAfterFailure);
+    cleanly = cleanly && pipeline_->close(!new_fabric_.valid(), kPatienceAfterFailure);
   } catch (const Error& error) {
     log(membership_.settings.log_level, LogLevel::Error, error.reason());
     cleanly = false;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <future>
+#include <map>
 #include <mutex>
 #include <thread>
 
@@ -27,8 +29,28 @@ class Engine {
   void wait(Operation& operation);
   bool poll(const Operation& operation);
 
-  void check(const std::string& name, const Signature& signature) const;
-  std::string automatic_name();
+  void check(const Request& request) const;
+  std::string automatic_name(int set);
+
+  /// Throws InvalidArgument if there is no such set.
+  std::shared_ptr<Team> team(int id) const;
+
+  /// Held through a join and through a change of the sets, which take several calls.
+  std::mutex& changes() { return changes_mutex_; }
+
+  /// The steps of such a change, in their order. All ranks take each between two collectives.
+  void start_building_set(std::vector<int> ranks);
+  bool is_set_built(Duration patience) const;
+  std::shared_ptr<Team> add_built_set();
+  void bar_set(Team& team, bool barred);
+  void close_set(int id);
+  void free_set(int id);
+
+  /// Null unless exactly these ranks are a set.
+  std::shared_ptr<Team> find_set(const std::vector<int>& ranks) const;
+
+  void bind_gpu(int device_index);
+  std::uint64_t joins() const { return joins_; }
 
   /// Waits for all ranks. After a failure that some rank's application has not got, and so may be
   /// stuck, it waits only for kPatienceAfterFailure.
@@ -58,11 +80,18 @@ class Engine {
     bool in_doubt = false;  // It has failed, and not every rank is known to be responsive.
   };
 
-  void check_buffers(const Request& request) const;
+  struct Set {
+    std::shared_ptr<Team> team;
+    std::uint64_t unnamed = 0;  // Ops since the last join.
+  };
+
+  void check(const Request& request, const Team& team) const;
   void check_open();
   std::shared_ptr<Fence> mark_ready(const Request& request);
+  std::string next_name(int set);
   Operation& claim(const Request& request);
-  void describe(const Request& request, Operation& operation) const;
+  void end_join();
+  void settle_set(int id, bool free);
 
   Step step(std::unique_lock<std::mutex> driving, bool take_submissions);
   Step step(bool take_submissions) {
@@ -77,6 +106,11 @@ class Engine {
   void stop(bool cleanly);
 
   const Membership membership_;
+  const std::shared_ptr<Team> everyone_;
+  std::mutex changes_mutex_;  // Guards these three. Taken before the others.
+  std::shared_ptr<Team> new_team_;
+  std::future<std::unique_ptr<Fabric>> new_fabric_;
+  int last_set_ = 0;
 
   std::mutex drive_mutex_;  // Guards the pipeline. Taken before queue_mutex_.
   std::unique_ptr<Pipeline> pipeline_;
@@ -88,11 +122,12 @@ class Engine {
   const std::string_view cpu_backend_;
 
   mutable std::mutex queue_mutex_;  // Guards the members down to the blank line.
-  DeviceBackend* device_backend_;
+  Gpu* gpu_;
   Operations queue_;
   std::size_t queued_bytes_ = 0;
   OperationTable operations_;
-  std::uint64_t unnamed_ = 0;
+  std::map<int, Set> sets_;
+  bool joining_ = false;
   std::optional<Error> failure_;
 
   // Sequentially consistent, all of them: each side writes one and then reads another.
@@ -105,6 +140,8 @@ class Engine {
   std::atomic<bool> dormant_ = false;        // It will not wake by itself within kGather.
   std::atomic<bool> failure_seen_ = false;   // By the application.
   std::atomic<bool> stopping_ = false;
+  std::atomic<bool> relays_ = false;  // See Pipeline::relays().
+  std::atomic<std::uint64_t> joins_ = 0;
 
   std::mutex shutdown_mutex_;
   std::thread background_;

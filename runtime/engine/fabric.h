@@ -1,52 +1,46 @@
 #pragma once
 
-#include "runtime/backend.h"
-#include "runtime/engine/membership.h"
+#include "runtime/cuda/gpu.h"
+#include "runtime/engine/post_office.h"
 #include "runtime/reduce/reducer.h"
-#include "runtime/shm/segment.h"
-#include "runtime/shm/tube.h"
 
 namespace halay {
 
-/// The doorbells that this rank can reach.
-struct Doorbells {
-  std::shared_ptr<void> memory;
-  std::vector<Doorbell*> by_rank;  ///< Null for ranks that share no memory with this one.
-};
-
-/// The back ends of one rank, and the choice among them, which is the same on every rank.
+/// The back ends of one rank for one process set, and the choice among them, which is the same on
+/// every member.
 class Fabric {
  public:
-  /// Every rank must construct it. If any lacks shared memory, all use MPI, and rank 0 warns.
-  Fabric(const mpi::Communicator& world, const Membership& membership,
-         timeline::Recorder* recorder);
+  /// What the sets of a rank share. All of it must outlive them.
+  struct Surroundings {
+    const Membership& membership;
+    const PostOffice& post;
+    Gpu* gpu;  ///< Null in a build without CUDA.
+    timeline::Recorder* recorder;
+  };
+
+  /// Every member must construct it. If any lacks shared memory, all use MPI, and the first warns.
+  Fabric(std::shared_ptr<const Team> team, const mpi::Communicator& members,
+         const Surroundings& around);
+
+  const Team& team() const { return *team_; }
 
   Backend& route(const Batch& batch, DeviceKind device) const;
 
   /// Whether the back end waits only for other cores, and not for a network or a device.
-  bool is_lockstep(const Backend& backend) const { return one_host_ && &backend == shm_.get(); }
+  bool is_lockstep(const Backend& backend) const { return is_one_host() && &backend == shm_.get(); }
 
-  /// Null in a build without CUDA.
-  DeviceBackend* device_backend() const { return device_.get(); }
-
-  const Doorbells& doorbells() const { return doorbells_; }
-
-  /// To this rank's neighbours in the tree that share its memory. Only the first call gets them.
-  std::vector<Tube> take_tubes() { return std::move(tubes_); }
-
-  std::string_view cpu_backend() const { return cpu_backend_; }
+  std::string_view cpu_backend() const;
 
  private:
-  void share_memory(const mpi::Communicator& world, const Membership& membership, Reducer reducer,
-                    timeline::Recorder* recorder);
+  bool is_one_host() const { return tree_.host_count() == 1; }
+  std::unique_ptr<Backend> with_adasum(std::unique_ptr<Backend> backend) const;
+  void share_memory(const mpi::Communicator& members, const Surroundings& around, Reducer reducer);
 
-  Doorbells doorbells_;
-  std::vector<Tube> tubes_;
-  bool one_host_;
-  std::string_view cpu_backend_;
+  std::shared_ptr<const Team> team_;
+  Tree tree_;  // Of the members, by their positions.
   std::unique_ptr<Backend> shm_;
-  std::unique_ptr<Backend> flat_;  // Among all ranks, for whatever shm_ does not take.
-  std::unique_ptr<DeviceBackend> device_;
+  std::unique_ptr<Backend> flat_;  // Among all members, for whatever shm_ does not take.
+  std::unique_ptr<Backend> device_;
 };
 
 }  // namespace halay

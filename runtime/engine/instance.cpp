@@ -13,25 +13,24 @@ namespace {
 
 std::atomic<Runtime*> current = nullptr;
 
-template <typename... Arguments>
-void start(const Arguments&... arguments) {
+}  // namespace
+
+void init_among(const Members& members, const std::optional<Settings>& settings) {
   if (is_initialized()) return;
   require_original_process();
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
   // Never destroyed, so runtime() needs no lock and its result stays valid after a shutdown.
   static auto* const runtimes = new std::list<Runtime>;
-  if (!is_initialized()) current = &runtimes->emplace_back(arguments...);
+  if (!is_initialized()) current = &runtimes->emplace_back(members, settings);
 }
 
-}  // namespace
-
 void init() {
-  start();
+  init_among({});
 }
 
 void init(const Settings& settings) {
-  start(settings);
+  init_among({}, settings);
 }
 
 void shutdown() {
@@ -74,8 +73,26 @@ int cross_size() {
   return runtime().place().cross_size;
 }
 
+bool is_homogeneous() {
+  return runtime().is_homogeneous();
+}
+
 void barrier(const BarrierOptions& options) {
-  runtime().run({.name = options.name, .signature = {.collective = Collective::Barrier}});
+  runtime().run(
+      {.name = options.name,
+       .signature = {.collective = Collective::Barrier, .process_set = options.process_set.id()}});
+}
+
+int join(const JoinOptions& options) {
+  return runtime().join(options);
+}
+
+ProcessSet add_process_set(std::vector<int> ranks) {
+  return runtime().add_process_set(std::move(ranks));
+}
+
+bool remove_process_set(const ProcessSet& set) {
+  return runtime().remove_process_set(set);
 }
 
 }  // namespace halay

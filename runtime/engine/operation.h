@@ -4,10 +4,19 @@
 
 #include <atomic>
 
+#include "runtime/common/team.h"
 #include "runtime/fusion/batch.h"
 #include "runtime/negotiation/negotiator.h"
 
 namespace halay {
+
+/// The memory of one of an op's tensors.
+struct Item {
+  const std::byte* input = nullptr;
+  std::byte* output = nullptr;
+  std::size_t bytes = 0;  ///< Of the input, until the op is settled. Then see Agreed::bytes.
+  std::function<void*(std::size_t)> allocate{};
+};
 
 /// One submitted op. The submitter fills it in, and from then on only the engine's driver touches
 /// it, until the end of kIncomplete publishes `error`, `votes` and `done` to the waiter.
@@ -33,12 +42,14 @@ struct Operation : Proposal {
   std::uint64_t number = 0;  ///< In the order of submission.
   std::size_t position = 0;  ///< Among the pipeline's unfinished ops.
 
-  const std::byte* input = nullptr;
-  std::byte* output = nullptr;
-  std::size_t bytes = 0;  ///< Of the output. For an allgather, of one row until it is decided.
+  const Team* team = nullptr;  ///< Valid until the op is retired.
+  Item first;
   std::shared_ptr<void> owner;
   std::vector<Part> parts;
-  std::function<void*(std::size_t)> allocate;
+  std::vector<Item> group;
+  Item& item(std::size_t index) { return index == 0 ? first : group[index - 1]; }
+  /// Of a grouped op: how many of its tensors are in batches that have not got that far.
+  std::size_t incomplete = 0, unretired = 0;
 
   void* stream = nullptr;
   std::vector<std::shared_ptr<Fence>> ready;
@@ -46,6 +57,14 @@ struct Operation : Proposal {
 
   Duration taken{0};                     ///< On the watchdog's clock.
   Clock::time_point submitted, decided;  ///< Only while a timeline is recorded.
+  std::string name;                      ///< Only if that is not the key.
+};
+
+/// One tensor of an op.
+struct Share {
+  Operation* operation;
+  std::uint32_t index;
+  bool grouped;  ///< Known here, since the op is often out of the cache.
 };
 
 using Operations = std::vector<Operation*>;

@@ -1,22 +1,25 @@
 #include "runtime/engine/operation_table.h"
 
+#include "runtime/common/key.h"
+
 namespace halay {
 namespace {
 
-std::unique_ptr<Operation> make_operation(const std::string& name) {
+std::unique_ptr<Operation> make_operation(const std::string& key) {
   auto operation = std::make_unique<Operation>();
-  operation->name = name;
+  operation->key = key;
+  if (name_in(key) != key) operation->name = name_in(key);
   return operation;
 }
 
 }  // namespace
 
-Operation* OperationTable::claim(const std::string& name) {
+Operation* OperationTable::claim(const std::string& key) {
   if (size() >= limit_) sweep(/*keep_recent=*/true);
-  Record& record = find(name);
+  Record& record = find(key);
   if (record.operation->holds_name()) return nullptr;
   if (record.operation->holds != 0) {
-    std::unique_ptr<Operation> fresh = make_operation(name);
+    std::unique_ptr<Operation> fresh = make_operation(key);
     displaced_.push_back(std::move(record.operation));
     record.operation = std::move(fresh);
   }
@@ -26,11 +29,11 @@ Operation* OperationTable::claim(const std::string& name) {
   return record.operation.get();
 }
 
-OperationTable::Record& OperationTable::find(const std::string& name) {
+OperationTable::Record& OperationTable::find(const std::string& key) {
   Record* record = last_ != nullptr ? last_->successor : nullptr;
-  if (record == nullptr || record->operation->name != name) {
-    const auto found = records_.find(name);
-    if (found == records_.end()) return records_.emplace(name, make_operation(name)).first->second;
+  if (record == nullptr || record->operation->key != key) {
+    const auto found = records_.find(key);
+    if (found == records_.end()) return records_.emplace(key, make_operation(key)).first->second;
     record = &found->second;
   }
   record->repeated = true;

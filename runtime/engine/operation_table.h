@@ -12,7 +12,7 @@ namespace halay {
 class OperationTable {
  public:
   /// An op of that name without holds, whose other fields are stale. Null if the name is in use.
-  Operation* claim(const std::string& name);
+  Operation* claim(const std::string& key);
 
   /// Frees the ops that have no holds.
   void clear_idle() { sweep(/*keep_recent=*/false); }
@@ -28,7 +28,7 @@ class OperationTable {
     bool repeated = false;        // Claimed again since it was made, or since the last sweep.
   };
 
-  Record& find(const std::string& name);
+  Record& find(const std::string& key);
   void sweep(bool keep_recent);
 
   std::unordered_map<std::string, Record> records_;

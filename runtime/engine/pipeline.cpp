@@ -1,10 +1,12 @@
 #include "runtime/engine/pipeline.h"
 
 #include <cstdlib>
-#include <numeric>
 
+#include "runtime/common/key.h"
 #include "runtime/common/log.h"
 #include "runtime/common/text.h"
+#include "runtime/engine/requests.h"
+#include "runtime/shm/segment.h"
 
 namespace halay {
 namespace {
@@ -24,17 +26,62 @@ Watchdog::Limits limits_of(const Settings& settings) {
 
 }  // namespace
 
-Pipeline::Pipeline(mpi::Communicator world, const Membership& membership)
+Pipeline::Pipeline(mpi::Communicator world, const Membership& membership,
+                   std::shared_ptr<const Team> all)
     : membership_(membership),
       world_(std::move(world)),
       tracer_(Tracer::open(world_, membership)),
-      fabric_(world_, membership, tracer_ ? &tracer_->recorder() : nullptr),
-      mailbox_(world_.duplicate(), fabric_.doorbells().by_rank, fabric_.take_tubes(),
+      post_(world_, membership),
+      gpu_(make_gpu(membership.settings, tracer_ ? &tracer_->recorder() : nullptr)),
+      routes_(tracer_.get()),
+      stand_ins_(gpu_.get(), membership.place.local_rank),
+      mailbox_(world_.duplicate(), post_.doorbells.by_rank, std::move(post_.tubes),
                std::bind_front(&Pipeline::deliver, this)),
-      negotiator_(membership.tree, world_.rank(), membership.settings.cache_capacity),
+      negotiator_(membership.tree, world_.rank(), membership.settings.cache_capacity,
+                  [this]() -> Proposal& { return stand_ins_.make(); }),
       watchdog_(membership.tree, world_.rank(), limits_of(membership.settings),
                 [this] { return inspect(); }) {
+  fabrics_.push_back(make_fabric(std::move(all)));
   if (tracer_) tracer_->ship(mailbox_);  // So that even the shortest trace names its ranks.
+  if (world_.rank() != 0) return;
+  log(membership.settings.log_level, LogLevel::Info,
+      concat("ranks: ", world_.size(), ", hosts: ", membership.tree.host_count(),
+             ", CPU back end: ", cpu_backend(),
+             ", kernels: ", Reducer(membership.settings.simd).instruction_set()));
+}
+
+std::unique_ptr<Fabric> Pipeline::make_fabric(std::shared_ptr<const Team> team) const {
+  const Fabric::Surroundings around{membership_, post_, gpu_.get(),
+                                    tracer_ ? &tracer_->recorder() : nullptr};
+  if (team->id == 0) return std::make_unique<Fabric>(std::move(team), world_, around);
+  const mpi::Communicator members = world_.split(team->own < 0 ? -1 : 0);
+  return team->own < 0 ? nullptr : std::make_unique<Fabric>(std::move(team), members, around);
+}
+
+void Pipeline::add_set(const Team& team, std::unique_ptr<Fabric> fabric) {
+  negotiator_.add_set(team.id, team.ranks);
+  relays_ = negotiator_.relays();
+  if (fabric) fabrics_.push_back(std::move(fabric));
+}
+
+void Pipeline::close_set(int id) {
+  negotiator_.remove_set(id);
+  relays_ = negotiator_.relays();
+}
+
+bool Pipeline::settle_set(int id, bool free) {
+  const Fabric* fabric = fabric_of(id);
+  if (fabric == nullptr || failure_) return true;
+  if (routes_.is_busy(*fabric) || (free && gpu_ && gpu_->is_launching())) return false;
+  if (!free) return true;
+  routes_.forget(*fabric);
+  std::erase_if(fabrics_, [&](const auto& each) { return each.get() == fabric; });
+  return true;
+}
+
+Fabric* Pipeline::fabric_of(int set) const {
+  const auto found = std::ranges::find(fabrics_, set, [](auto& each) { return each->team().id; });
+  return found == fabrics_.end() ? nullptr : found->get();
 }
 
 bool Pipeline::step(Operations& submitted, Results& results) {
@@ -48,7 +95,7 @@ bool Pipeline::step(Operations& submitted, Results& results) {
     moved |= mailbox_.progress();
     keep_watch(results);  // First, so that a failure is not reported as the departures it causes.
     moved |= negotiate(results);
-    for (Route& route : routes_) moved |= !failure_ && advance(route, results);
+    moved |= !failure_ && advance(results);
     return moved;
   } catch (const std::exception& cause) {
     const auto* own = dynamic_cast<const Error*>(&cause);
@@ -63,14 +110,17 @@ bool Pipeline::step(Operations& submitted, Results& results) {
   }
 }
 
+void Pipeline::admit(Operation& operation, Duration now) {
+  operation.taken = now;
+  operation.number = admitted_++;
+  operation.position = unfinished_.size();
+  unfinished_.push_back(&operation);
+  if (operation.signature.collective == Collective::Join) join_ = &operation;
+}
+
 void Pipeline::admit(Operations& submitted) {
   const Duration now = watchdog_clock(Clock::now());
-  for (Operation* operation : submitted) {
-    operation->taken = now;
-    operation->number = admitted_++;
-    operation->position = unfinished_.size();
-    unfinished_.push_back(operation);
-  }
+  for (Operation* operation : submitted) admit(*operation, now);
   submitted.clear();
 }
 
@@ -78,10 +128,11 @@ bool Pipeline::take(Operations& submitted) {
   if (submitted.empty()) return false;
   const std::size_t first = unfinished_.size();
   admit(submitted);
-  last_submitted_ = unfinished_.back()->name;
+  last_submitted_ = name_in(unfinished_.back()->key);
   for (std::size_t i = first; i < unfinished_.size(); ++i) {
     prefetch_ahead(unfinished_, i);
-    negotiator_.submit(*unfinished_[i]);
+    Operation* operation = unfinished_[i];
+    operation == join_ ? negotiator_.join(*operation) : negotiator_.submit(*operation);
   }
   return true;
 }
@@ -103,73 +154,66 @@ void Pipeline::launch(const Round& round, Results& results) {
   for (std::size_t i = 0; i < round.size(); ++i) {
     prefetch_ahead(round, i);
     auto& operation = static_cast<Operation&>(*round[i]);
+    if (&operation == join_) {
+      all_joined_ = true;
+      continue;
+    }
     if (operation.signature.device == DeviceKind::Cuda && !std::exchange(entered, true)) {
       enter_device();
     }
-    if (!operation.error && operation.allocate) allocate_gathered(operation);
-    if (operation.error || operation.bytes == 0) {
-      end_without_data(operation, results);
-      continue;
+    const std::size_t before = launched_.size();
+    const std::size_t count = prepare(operation, results) ? tensor_count(operation.signature) : 0;
+    for (std::uint32_t index = 0; index < count; ++index) {
+      if (operation.item(index).bytes == 0) continue;
+      launched_.push_back({&operation, index, count > 1});
+      agreed_.push_back(agreed(operation, index));
     }
-    operation.running = true;
+    operation.incomplete = operation.unretired = launched_.size() - before;
+    operation.running = operation.unretired > 0;
     operation.decided = now;
-    launched_.push_back(&operation);
-    agreed_.push_back({&operation.signature, operation.input, operation.output, operation.bytes,
-                       operation.votes, operation.parts});
+    if (!operation.running) end_without_data(operation, results);
   }
 
-  for (Fused& fused :
-       fuse(agreed_, world_.rank(), world_.size(), membership_.settings.fusion_threshold)) {
-    Backend& backend = fabric_.route(fused.batch, agreed_[fused.members.front()].signature->device);
-    auto route = std::ranges::find(routes_, &backend, &Route::backend);
-    if (route == routes_.end()) route = routes_.insert(route, {&backend, {}});
-    Flight& flight = route->flights.emplace_back(Flight{std::move(fused.batch), {}});
-    flight.batch.id = ++batches_;
-    flight.operations.reserve(fused.members.size());
-    for (const std::size_t member : fused.members) {
-      flight.operations.push_back(launched_[member]);
-      std::ranges::move(launched_[member]->ready, std::back_inserter(flight.batch.ready));
-    }
-    backend.start(flight.batch);
+  for (Fused& fused : fuse(agreed_, membership_.settings.fusion_threshold)) {
+    std::vector<Share> shares;
+    shares.reserve(fused.members.size());
+    for (const std::size_t member : fused.members) shares.push_back(launched_[member]);
+    routes_.start(*fabric_of(agreed_[fused.members.front()].team->id), std::move(fused.batch),
+                  std::move(shares));
   }
 }
 
-void Pipeline::allocate_gathered(Operation& operation) const {
-  operation.bytes *= std::reduce(operation.votes.begin(), operation.votes.end());
-  operation.output = static_cast<std::byte*>(operation.allocate(operation.bytes));
-  if (operation.output == nullptr && operation.bytes > 0) {
-    throw Error(ErrorCode::Aborted, concat(format_op(Collective::Allgather, operation.name),
-                                           " got no memory for ", operation.bytes, " bytes"));
+// False if the op has failed.
+bool Pipeline::prepare(Operation& operation, Results& results) {
+  const bool stands_in = operation.team == nullptr;
+  if (stands_in) {
+    operation.team = &fabric_of(operation.signature.process_set)->team();
+    operation.submitted = Clock::now();
+    admit(operation, watchdog_clock(operation.submitted));
+    ++results.stand_ins;
   }
+  if (!operation.error && !operation.absent.empty()) operation.error = object_to_absence(operation);
+  if (operation.error) return false;
+  if (stands_in) stand_ins_.equip(operation);
+  if (!traits_of(operation.signature.collective).uneven) return true;
+  settle_rows(operation);
   // A caching allocator may hand out memory that work queued on the caller's stream still uses.
-  if (operation.signature.device == DeviceKind::Cuda) {
-    operation.ready.push_back(fabric_.device_backend()->mark_again(operation.stream));
+  if (operation.signature.device == DeviceKind::Cuda && !stands_in) {
+    operation.ready.push_back(gpu_->mark_again(operation.stream));
   }
+  return true;
 }
 
-bool Pipeline::advance(Route& route, Results& results) {
-  if (route.flights.empty()) return false;
-  const bool moved = route.backend->progress();
-  for (; route.completed < route.flights.size(); ++route.completed) {
-    const auto& [batch, operations] = route.flights[route.completed];
-    if (batch.state == Batch::State::Running) break;
-    if (batch.done) {
-      for (Operation* operation : operations) operation->done = batch.done;
-    }
-    results.completed.insert(results.completed.end(), operations.begin(), operations.end());
-  }
-  while (route.completed > 0 && route.flights.front().batch.state == Batch::State::Finished) {
-    const auto& [batch, operations] = route.flights.front();
-    if (tracer_) tracer_->record(batch, route.backend->name(), operations);
-    for (Operation* operation : operations) retire(*operation, results);
-    route.flights.pop_front();
-    --route.completed;
-  }
+bool Pipeline::advance(Results& results) {
+  const bool moved = routes_.advance(results.completed, finished_);
+  for (Operation* operation : finished_) retire(*operation, results);
+  finished_.clear();
+  if (all_joined_ && unfinished_.size() == 1) end_without_data(*join_, results);
   return moved;
 }
 
 void Pipeline::enter_device() const {
-  if (DeviceBackend* device = fabric_.device_backend()) device->enter();
+  if (gpu_) gpu_->enter();
 }
 
 void Pipeline::retire(Operation& operation, Results& results) {
@@ -180,6 +224,11 @@ void Pipeline::retire(Operation& operation, Results& results) {
 }
 
 void Pipeline::end_without_data(Operation& operation, Results& results) {
+  if (&operation == join_) {
+    join_ = nullptr;
+    all_joined_ = false;
+    results.join_ended = true;
+  }
   if (tracer_) tracer_->record(operation, operation.error ? &*operation.error : nullptr);
   results.completed.push_back(&operation);
   retire(operation, results);
@@ -203,7 +252,8 @@ void Pipeline::keep_watch(Results& results) {
     last_tick_ = now;
     Duration oldest = 0s;
     for (Operation* operation : unfinished_) {
-      if (operation->speculative && !operation->running) operation->taken = awake_;
+      const bool may_wait = operation == join_ || (operation->speculative && !operation->running);
+      if (may_wait) operation->taken = awake_;
       oldest = std::max(oldest, awake_ - operation->taken);
     }
     // Ranks that have finished send no heartbeats, while this one may still be moving data.
@@ -232,36 +282,38 @@ void Pipeline::keep_watch(Results& results) {
 RankState Pipeline::inspect() const {
   RankState state;
   state.last_submitted = last_submitted_;
+  state.awaited_in.clear();
+  for (const auto& fabric : fabrics_) {
+    if (join_ == nullptr) state.awaited_in.push_back(fabric->team().id);
+  }
   Operations oldest_first = unfinished_;
+  std::erase(oldest_first, join_);
   std::ranges::sort(oldest_first, {}, &Operation::number);
   for (const Operation* op : oldest_first) {
-    state.add(op->name, op->signature.collective, std::max<Duration>(awake_ - op->taken, 0s),
+    state.add(op->key, op->signature.collective, std::max<Duration>(awake_ - op->taken, 0s),
               op->running);
   }
   return state;
 }
 
 void Pipeline::abandon_routes(Results& results) {
-  for (Route& route : routes_) {
-    const bool let_go = route.backend->abandon();
-    data_abandoned_ |= !route.flights.empty();
-    for (std::size_t i = 0; i < route.flights.size(); ++i) {
-      for (Operation* operation : route.flights[i].operations) {
-        if (!let_go) stuck_.push_back(std::move(operation->owner));
-        if (i >= route.completed) continue;
-        // Its waiter may have gone on, and so owns its error.
-        if (tracer_) tracer_->record(*operation, &*failure_);
-        results.spoiled.push_back(operation);
-        retire(*operation, results);
-      }
-    }
+  // A back end may have thrown after these had ended.
+  for (Operation* operation : std::exchange(finished_, {})) retire(*operation, results);
+  const Routes::Wreck wreck = routes_.abandon();
+  data_abandoned_ |= wreck.had_batches;
+  for (Operation* operation : wreck.stuck) stuck_.push_back(std::move(operation->owner));
+  for (Operation* operation : wreck.spoiled) {
+    // Its waiter may have gone on, and so owns its error.
+    if (tracer_) tracer_->record(*operation, &*failure_);
+    results.spoiled.push_back(operation);
+    retire(*operation, results);
   }
   if (results.spoiled.empty()) return;
   // The application may never call again, and would then keep what it got.
   const Operation& first = *results.spoiled.front();
   log(membership_.settings.log_level, LogLevel::Error,
       concat("the GPU of rank ", world_.rank(), " did not finish ",
-             format_op(first.signature.collective, first.name),
+             format_op(first.signature.collective, first.key),
              ", so its result and all later ones are undefined: ", failure_->reason()));
 }
 
@@ -281,27 +333,24 @@ void Pipeline::fail(const Error& error, Results& results) {
 bool Pipeline::needs_polling(bool expecting_messages) const {
   if (mail_broken_) return false;
   if (mailbox_.in_transit() || (expecting_messages && mailbox_.hears_distant_ranks())) return true;
-  return !failure_ &&
-         std::ranges::any_of(routes_, [](const Route& r) { return r.backend->needs_polling(); });
+  return !failure_ && routes_.needs_polling();
 }
 
 bool Pipeline::is_in_lockstep() const {
-  return !failure_ && std::ranges::any_of(routes_, [this](const Route& route) {
-    return !route.flights.empty() && fabric_.is_lockstep(*route.backend);
-  });
+  return !failure_ && routes_.is_in_lockstep();
 }
 
-bool Pipeline::close(Duration patience) {
+bool Pipeline::close(bool clean, Duration patience) {
   closing_ = true;
   if (tracer_) tracer_->ship_last(mailbox_);
-  const bool clean = mailbox_.close(!data_abandoned_,
-                                    failure_ ? Clock::now() + patience : Clock::time_point::max());
+  clean = mailbox_.close(clean && !data_abandoned_,
+                         failure_ ? Clock::now() + patience : Clock::time_point::max());
   if (tracer_) tracer_->close_file();
   return clean;
 }
 
 void Pipeline::abandon() noexcept {
-  for (const Route& route : routes_) route.backend->abandon();
+  routes_.abandon();
   if (std::exchange(closing_, true) || !tracer_) return;
   try {
     if (!mail_broken_) {

@@ -1,9 +1,7 @@
 #pragma once
 
-#include <deque>
-
-#include "runtime/engine/fabric.h"
-#include "runtime/engine/tracer.h"
+#include "runtime/engine/routes.h"
+#include "runtime/engine/stand_ins.h"
 #include "runtime/fusion/fusion.h"
 #include "runtime/negotiation/watchdog.h"
 
@@ -15,13 +13,31 @@ class Pipeline {
  public:
   /// What a step hands back. The caller deals with it outside its lock.
   struct Results {
-    Operations completed;  ///< Their waiters may go on.
-    Operations retired;    ///< Their buffers are no longer in use.
-    Operations spoiled;    ///< They were complete, but the device never finished them.
+    Operations completed;       ///< Their waiters may go on.
+    Operations retired;         ///< Their buffers are no longer in use.
+    Operations spoiled;         ///< They were complete, but the device never finished them.
+    std::size_t stand_ins = 0;  ///< How many ops the pipeline has made by itself.
+    bool join_ended = false;
   };
 
   /// Every rank must construct it. `membership` must outlive it.
-  Pipeline(mpi::Communicator world, const Membership& membership);
+  Pipeline(mpi::Communicator world, const Membership& membership, std::shared_ptr<const Team> all);
+
+  /// Every rank must call it, and it blocks until they do. Null for a rank outside the set. Unlike
+  /// the other members, it may run while a step does.
+  std::unique_ptr<Fabric> make_fabric(std::shared_ptr<const Team> team) const;
+
+  void add_set(const Team& team, std::unique_ptr<Fabric> fabric);
+
+  /// Fails the set's ops that are not decided. No rank may have submitted any for a while: see
+  /// Negotiator::remove_set().
+  void close_set(int id);
+
+  /// Whether a closed set's back ends are at rest. If so, and with `free`, they go.
+  bool settle_set(int id, bool free);
+
+  /// Whether other ranks may need this one while it has no op of its own.
+  bool relays() const { return relays_; }
 
   /// Takes all of `submitted`, and does a bounded piece of work. False if nothing could be done.
   bool step(Operations& submitted, Results& results);
@@ -46,33 +62,26 @@ class Pipeline {
   bool all_know_of_failure() const { return watchdog_.all_know_of_failure(); }
 
   /// After finished(). Every rank must call it. False if MPI may still use this object's memory,
-  /// which must then be leaked. After a failure it waits only for `patience`.
-  bool close(Duration patience);
+  /// which must then be leaked, or if some rank is not `clean`. After a failure it waits only for
+  /// `patience`.
+  bool close(bool clean, Duration patience);
 
   /// Instead of close(), when the other ranks cannot be waited for: saves the timeline.
   void abandon() noexcept;
 
-  const Fabric& fabric() const { return fabric_; }
+  const Doorbells& doorbells() const { return post_.doorbells; }
+  Gpu* gpu() const { return gpu_.get(); }
+  std::string_view cpu_backend() const { return fabrics_.front()->cpu_backend(); }
 
  private:
-  struct Flight {
-    Batch batch;
-    Operations operations;
-  };
-
-  // The batches of one back end, oldest first. The first `completed` have had their ops completed.
-  struct Route {
-    Backend* backend;
-    std::deque<Flight> flights;
-    std::size_t completed = 0;
-  };
-
+  Fabric* fabric_of(int set) const;
+  void admit(Operation& operation, Duration now);
   void admit(Operations& submitted);
   bool take(Operations& submitted);
   bool negotiate(Results& results);
   void launch(const Round& round, Results& results);
-  void allocate_gathered(Operation& operation) const;
-  bool advance(Route& route, Results& results);
+  bool prepare(Operation& operation, Results& results);
+  bool advance(Results& results);
   void retire(Operation& operation, Results& results);
   void end_without_data(Operation& operation, Results& results);
 
@@ -87,18 +96,24 @@ class Pipeline {
   const Membership& membership_;
   mpi::Communicator world_;
   std::unique_ptr<Tracer> tracer_;
-  Fabric fabric_;
+  PostOffice post_;
+  std::unique_ptr<Gpu> gpu_;
+  std::vector<std::unique_ptr<Fabric>> fabrics_;  // Of this rank's sets, oldest first.
+  Routes routes_;
+  StandIns stand_ins_;
   mpi::Mailbox mailbox_;
   Negotiator negotiator_;
   Watchdog watchdog_;
   Watchdog::Output alerts_;
 
   Operations unfinished_;       // In no order.
-  std::vector<Agreed> agreed_;  // These two only lend launch() their room.
-  Operations launched_;
-  std::deque<Route> routes_;
+  std::vector<Agreed> agreed_;  // These three only lend a step their room.
+  std::vector<Share> launched_;
+  Operations finished_;
+  Operation* join_ = nullptr;  // While this rank is in one.
+  bool all_joined_ = false;    // It only waits for this rank's other ops.
+  bool relays_ = false;
   std::uint64_t admitted_ = 0;
-  std::uint64_t batches_ = 0;
   std::string last_submitted_;
 
   Clock::time_point last_tick_ = Clock::now();

@@ -71,9 +71,10 @@ void at_exit(int status, void* /*argument*/) {
 
 }  // namespace
 
-std::shared_ptr<Engine> start_engine(const std::optional<Settings>& settings) {
+std::shared_ptr<Engine> start_engine(const Members& members,
+                                     const std::optional<Settings>& settings) {
   require_original_process();
-  mpi::Communicator world = mpi::join_world(shut_down_all);
+  mpi::Communicator world = mpi::join_world(members, shut_down_all);
   // After MPI_Init, so that it runs before the exit handlers of MPI's own libraries.
   static const bool hooked = on_exit(at_exit, nullptr) == 0 &&
                              pthread_atfork(nullptr, nullptr, [] { forked = true; }) == 0;

@@ -2,7 +2,7 @@
 
 // What a process owes its engines when it exits, forks or finalizes MPI.
 
-#include <halay/settings.h>
+#include <halay/runtime.h>
 
 #include <memory>
 #include <optional>
@@ -13,7 +13,8 @@ class Engine;
 
 /// Joins the job and starts an engine. A clean exit or MPI_Finalize shuts it down. A failing exit
 /// waits for nobody and skips MPI_Finalize, so that the launcher ends the other ranks.
-std::shared_ptr<Engine> start_engine(const std::optional<Settings>& settings);
+std::shared_ptr<Engine> start_engine(const Members& members,
+                                     const std::optional<Settings>& settings);
 
 /// Call once CUDA is in use. Exit handlers run in reverse order, and the shutdown needs the driver.
 void exit_before_cuda();

@@ -3,6 +3,7 @@
 #include "runtime/common/log.h"
 #include "runtime/engine/engine.h"
 #include "runtime/engine/process.h"
+#include "runtime/engine/requests.h"
 
 namespace halay {
 
@@ -34,17 +35,25 @@ void Work::wait(void* stream) {
 }
 
 const std::string& Work::name() const {
-  return operation_->name;
+  return operation_->key.starts_with('\0') ? operation_->name : operation_->key;
 }
 
 std::span<const std::uint64_t> Work::tally() const {
   if (!operation_->is_complete()) return {};
-  return operation_->votes;
+  return tally_of(*operation_);
 }
 
-Runtime::Runtime() : engine_(start_engine(std::nullopt)) {}
+std::span<const int> Work::absent() const {
+  if (!operation_->is_complete()) return {};
+  return operation_->absent;
+}
 
-Runtime::Runtime(const Settings& settings) : engine_(start_engine(settings)) {}
+Runtime::Runtime() : Runtime({}, std::nullopt) {}
+
+Runtime::Runtime(const Settings& settings) : Runtime({}, settings) {}
+
+Runtime::Runtime(const Members& members, const std::optional<Settings>& settings)
+    : engine_(start_engine(members, settings)) {}
 
 Runtime::~Runtime() {
   shutdown();
@@ -60,12 +69,24 @@ Work Runtime::run(const Request& request) {
   return work;
 }
 
-void Runtime::check(const std::string& name, const Signature& signature) const {
-  engine_->check(name, signature);
+void Runtime::check(const Request& request) const {
+  engine_->check(request);
 }
 
-std::string Runtime::automatic_name() {
-  return engine_->automatic_name();
+std::string Runtime::automatic_name(int process_set) {
+  return engine_->automatic_name(process_set);
+}
+
+int Runtime::join(const JoinOptions& options) {
+  require_original_process();
+  const std::scoped_lock changing(engine_->changes());
+  if (options.device >= 0) engine_->bind_gpu(options.device);
+  const Work work = run({.name = "halay.join", .signature = {.collective = Collective::Join}});
+  return static_cast<int>(work.tally().front());
+}
+
+std::uint64_t Runtime::joins() const {
+  return engine_->joins();
 }
 
 void Runtime::shutdown() {
@@ -78,6 +99,14 @@ bool Runtime::running() const {
 
 const Place& Runtime::place() const {
   return engine_->membership().place;
+}
+
+bool Runtime::is_homogeneous() const {
+  const Tree& tree = engine_->membership().tree;
+  for (int host = 0; host < tree.host_count(); ++host) {
+    if (std::ssize(tree.ranks_of(host)) != place().local_size) return false;
+  }
+  return true;
 }
 
 const Settings& Runtime::settings() const {

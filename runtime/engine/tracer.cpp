@@ -1,39 +1,24 @@
 #include "runtime/engine/tracer.h"
 
-#include <array>
 #include <system_error>
 
+#include "runtime/common/key.h"
 #include "runtime/common/log.h"
 #include "runtime/common/text.h"
+#include "runtime/common/traits.h"
 
 namespace halay {
 namespace {
 
-std::string_view negotiation_of(const Operation& operation) {
-  constexpr std::array<std::string_view, 4> kNames{"NEGOTIATE_ALLREDUCE", "NEGOTIATE_BROADCAST",
-                                                   "NEGOTIATE_ALLGATHER", "NEGOTIATE_BARRIER"};
-  return kNames.at(static_cast<std::size_t>(operation.signature.collective));
-}
-
-std::string activity_of(std::string_view backend, const Operation& operation) {
-  constexpr std::array<std::string_view, 3> kEndings{"_ALLREDUCE", "_BCAST", "_ALLGATHER"};
-  return std::string(backend) +=
-         kEndings.at(static_cast<std::size_t>(operation.signature.collective));
-}
-
-timeline::Args describe(const Signature& signature, std::span<const std::int64_t> shape,
-                        std::size_t bytes) {
+timeline::Args describe(const Signature& signature, const TensorView& tensor, std::size_t bytes) {
   timeline::Args args;
   args.add("collective", name_of(signature.collective));
-  if (signature.collective == Collective::Barrier) return args;
-  args.add("dtype", name_of(signature.dtype));
-  args.add("shape", format_shape(shape));
+  if (signature.process_set != 0) args.add("process_set", std::int64_t{signature.process_set});
+  if (!traits_of(signature.collective).has_tensors()) return args;
+  args.add("dtype", name_of(tensor.dtype));
+  args.add("shape", format_shape(tensor.shape));
   args.add("bytes", static_cast<std::int64_t>(bytes));
   return args;
-}
-
-timeline::Args describe(const Operation& operation) {
-  return describe(operation.signature, operation.signature.shape, operation.bytes);
 }
 
 // The ranks of a host share its clock. Hosts count from the moment they left a common barrier.
@@ -76,36 +61,45 @@ Tracer::Tracer(const Membership& membership, Clock::time_point origin,
       file_(std::move(file)) {}
 
 void Tracer::record(const Operation& operation, const Error* error) {
-  timeline::Args args = describe(operation);
+  const Signature& signature = operation.signature;
+  timeline::Args args = describe(signature, tensor_of(signature, 0), operation.first.bytes);
   if (error != nullptr) args.add("error", error->reason());
   const Clock::time_point now = Clock::now();
-  recorder_.span("tensor", {operation.name, operation.submitted, now}, args,
-                 {{negotiation_of(operation), operation.submitted,
+  recorder_.span("tensor", {name_in(operation.key), operation.submitted, now}, args,
+                 {{traits_of(signature.collective).negotiation, operation.submitted,
                    operation.running ? operation.decided : now}});
 }
 
-void Tracer::record(const Batch& batch, std::string_view backend,
-                    std::span<Operation* const> operations) {
+void Tracer::record(const Batch& batch, std::string_view backend, std::span<const Share> shares) {
   const Clock::time_point end = batch.done ? batch.ended : Clock::now();
   const auto id = static_cast<std::int64_t>(batch.id);
   std::int64_t count = 0, bytes = 0;
-  for (const Operation* operation : operations) {
-    count += std::max<std::int64_t>(std::ssize(operation->parts), 1);
-    bytes += static_cast<std::int64_t>(operation->bytes);
+  for (const Share& share : shares) {
+    count += std::max<std::int64_t>(std::ssize(share.operation->parts), 1);
+    bytes += static_cast<std::int64_t>(share.operation->item(share.index).bytes);
   }
-  for (const Operation* operation : operations) {
-    const auto record_tensor = [&](std::string_view name, timeline::Args args) {
-      recorder_.span("tensor", {name, operation->submitted, end},
-                     args.add("batch", id).add("tensors_in_batch", count),
-                     {{negotiation_of(*operation), operation->submitted, operation->decided},
-                      {"FUSION_QUEUE", operation->decided, batch.started},
-                      {activity_of(backend, *operation), batch.started, end}});
+  for (const Share& share : shares) {
+    Operation& op = *share.operation;
+    const Traits& traits = traits_of(op.signature.collective);
+    const std::string activity = std::string(backend) += traits.activity;
+    const auto record_tensor = [&](std::string_view name, TensorView tensor, std::size_t size) {
+      recorder_.span(
+          "tensor", {name, op.submitted, end},
+          describe(op.signature, tensor, size).add("batch", id).add("tensors_in_batch", count),
+          {{traits.negotiation, op.submitted, op.decided},
+           {"FUSION_QUEUE", op.decided, batch.started},
+           {activity, batch.started, end}});
     };
-    if (operation->parts.empty()) record_tensor(operation->name, describe(*operation));
-    for (const Part& part : operation->parts) {
-      const Signature& signature = operation->signature;
-      record_tensor(part.name,
-                    describe(signature, part.shape, byte_count(signature.dtype, part.shape)));
+    if (op.parts.empty()) {
+      const std::string_view name = name_in(op.key);
+      const std::string member =
+          share.grouped ? concat(name, '_', share.index + 1, "of", tensor_count(op.signature)) : "";
+      record_tensor(share.grouped ? std::string_view(member) : name,
+                    tensor_of(op.signature, share.index), op.item(share.index).bytes);
+    }
+    for (const Part& part : op.parts) {
+      const TensorView tensor{op.signature.dtype, part.shape};
+      record_tensor(part.name, tensor, tensor.bytes());
     }
   }
   recorder_.span("batch", {"FUSED_BATCH", batch.started, end},

@@ -26,7 +26,7 @@ class Tracer {
   void record(const Operation& operation, const Error* error);
 
   /// A batch whose results are there, and its ops.
-  void record(const Batch& batch, std::string_view backend, std::span<Operation* const> operations);
+  void record(const Batch& batch, std::string_view backend, std::span<const Share> shares);
 
   /// Sends what has been recorded to rank 0's file.
   void ship(mpi::Mailbox& mailbox);

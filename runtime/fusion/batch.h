@@ -21,8 +21,8 @@ class Fence {
 /// One tensor's part in a Lane.
 struct Piece {
   const std::byte* input;  ///< Null where another rank is the source.
-  std::byte* output;
-  std::size_t offset;  ///< In the lane.
+  std::byte* output;       ///< Null where another rank is the only target.
+  std::size_t offset;      ///< In the lane.
   std::size_t bytes;
 };
 
@@ -33,6 +33,7 @@ struct Lane {
   std::size_t bytes = 0;
 
   void append(const std::byte* input, std::byte* output, std::size_t size) {
+    if (size == 0) return;
     pieces.push_back({input, output, bytes, size});
     bytes += size;
   }
@@ -46,16 +47,19 @@ struct Lane {
     for (std::size_t at = begin; at < end; ++piece) {
       const std::size_t skip = at - piece->offset;
       const std::size_t size = std::min(piece->bytes - skip, end - at);
-      visit(Piece{piece->input == nullptr ? nullptr : piece->input + skip, piece->output + skip,
-                  at - begin, size});
+      visit(Piece{piece->input == nullptr ? nullptr : piece->input + skip,
+                  piece->output == nullptr ? nullptr : piece->output + skip, at - begin, size});
       at += size;
     }
   }
 };
 
-/// Fused ops, as a back end sees them. There are two kinds: one lane that all ranks reduce, or
-/// lanes that are each copied from their source to all ranks. A broadcast is one such lane, and an
-/// allgather has one for each rank.
+/// Fused ops, as a back end sees them. Ranks count within the process set. There are three kinds:
+/// - One lane that all ranks reduce.
+/// - Lanes that are each copied from their source to all ranks. A broadcast is one such lane, and
+///   an allgather has one for each rank. None is empty, and they are in the order of their sources.
+/// - A scatter, with a lane for each rank, which only that rank gets. There it is reduced with what
+///   the others send (reducescatter), or else copied to `incoming` (alltoall).
 struct Batch {
   enum class State {
     Running,
@@ -67,7 +71,11 @@ struct Batch {
   std::optional<Reduction> reduction;
   /// For a reduction of per-host means: how many ranks each source stands for.
   const int* weights = nullptr;
-  std::vector<Lane> lanes;  ///< None is empty. In the order of their sources.
+  std::vector<Lane> lanes;
+  /// By source. This rank's own is empty, since its lane to itself has the outputs.
+  std::vector<Lane> incoming;
+  /// Not 0 in a scatter: a length that no lane of any rank exceeds. All ranks have the same.
+  std::size_t scatter_bytes = 0;
   /// It is one allgather, to which all ranks give equally much.
   bool is_even_gather = false;
   std::vector<std::shared_ptr<Fence>> ready;  ///< On a device: when the buffers may be used.
@@ -77,6 +85,15 @@ struct Batch {
   std::shared_ptr<Fence> done;
   Clock::time_point started;  ///< Only while a timeline is recorded.
   Clock::time_point ended;    ///< Likewise, and only on a device.
+
+  bool scatters() const { return scatter_bytes > 0; }
+  bool is_adasum() const { return reduction && reduction->op == Adasum; }
+
+  /// Gives an empty batch the lanes of a scatter.
+  void make_scatter(int ranks) {
+    lanes.resize(ranks);
+    if (!reduction) incoming.resize(ranks);
+  }
 };
 
 }  // namespace halay

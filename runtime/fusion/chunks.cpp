@@ -14,7 +14,9 @@ void copy(std::byte* to, const std::byte* from, std::size_t bytes, CopyQueue* la
 
 Chunk ChunkQueue::pop(std::size_t bytes) {
   Batch* batch = batches_.front();
-  const std::size_t longest = std::ranges::max_element(batch->lanes, {}, &Lane::bytes)->bytes;
+  const std::size_t longest = batch->scatters()
+                                  ? batch->scatter_bytes
+                                  : std::ranges::max_element(batch->lanes, {}, &Lane::bytes)->bytes;
   const std::size_t step = std::max(bytes / kCutBytes, std::size_t{1}) * kCutBytes;
   const Range range{next_, std::min(next_ + step, longest)};
   const bool last = range.end == longest;

@@ -54,8 +54,16 @@ Communicator::~Communicator() {
   if (comm_ != MPI_COMM_NULL) MPI_Comm_free(&comm_);
 }
 
-Communicator Communicator::world() {
-  return duplicate(MPI_COMM_WORLD);
+Communicator Communicator::among(MPI_Comm comm, const std::vector<int>& ranks) {
+  MPI_Group all = MPI_GROUP_NULL, chosen = MPI_GROUP_NULL;
+  MPI_Comm part = MPI_COMM_NULL;
+  check(MPI_Comm_group(comm, &all), "MPI_Comm_group");
+  check(MPI_Group_incl(all, static_cast<int>(ranks.size()), ranks.data(), &chosen),
+        "MPI_Group_incl");
+  check(MPI_Comm_create_group(comm, chosen, 0, &part), "MPI_Comm_create_group");
+  check(MPI_Group_free(&chosen), "MPI_Group_free");
+  check(MPI_Group_free(&all), "MPI_Group_free");
+  return Communicator(part);
 }
 
 Communicator Communicator::duplicate() const {

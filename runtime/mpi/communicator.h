@@ -26,8 +26,11 @@ class Communicator {
   Communicator& operator=(Communicator&& other) noexcept;
   ~Communicator();
 
-  /// A private duplicate of MPI_COMM_WORLD.
-  static Communicator world();
+  /// A private duplicate of one of the application's.
+  static Communicator duplicate(MPI_Comm comm);
+
+  /// The same for only these of its ranks, in this order. The others do not call it.
+  static Communicator among(MPI_Comm comm, const std::vector<int>& ranks);
 
   Communicator duplicate() const;
 
@@ -48,7 +51,6 @@ class Communicator {
 
  private:
   explicit Communicator(MPI_Comm comm);
-  static Communicator duplicate(MPI_Comm comm);
 
   MPI_Comm comm_ = MPI_COMM_NULL;
   int rank_ = 0;

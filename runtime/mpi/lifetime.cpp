@@ -2,6 +2,7 @@
 
 #include <halay/error.h>
 
+#include <algorithm>
 #include <atomic>
 #include <mutex>
 
@@ -17,6 +18,18 @@ bool ask(int (*query)(int*), const char* call) {
   int answer = 0;
   check(query(&answer), call);
   return answer != 0;
+}
+
+void check_list(std::vector<int> ranks, int own, int size) {
+  if (ranks.empty()) return;
+  std::ranges::sort(ranks);
+  if (ranks.front() >= 0 && ranks.back() < size &&
+      std::ranges::adjacent_find(ranks) == ranks.end() && std::ranges::binary_search(ranks, own)) {
+    return;
+  }
+  throw Error(ErrorCode::InvalidArgument,
+              concat("init_among: the list must have ranks below ", size,
+                     ", each once, and among them the caller's, ", own));
 }
 
 // MPI_Finalize deletes the attributes of MPI_COMM_SELF first, while MPI is still usable.
@@ -36,7 +49,7 @@ void call_at_finalize(void (*function)()) {
 
 }  // namespace
 
-Communicator join_world(void (*before_finalize)()) {
+Communicator join_world(const Members& members, void (*before_finalize)()) {
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
   if (ask(MPI_Finalized, "MPI_Finalized")) {
@@ -46,7 +59,11 @@ Communicator join_world(void (*before_finalize)()) {
   const std::optional<Job> job = detect_job();
   int level = MPI_THREAD_SINGLE;
   if (!ask(MPI_Initialized, "MPI_Initialized")) {
-    if (!job) return {};
+    if (members.communicator) {
+      throw Error(ErrorCode::InvalidArgument,
+                  "init_among: MPI has not started, so it has no communicator");
+    }
+    if (!job) return check_list(members.ranks, 0, 1), Communicator();
     keep_local_job_off_network(*job);
     check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level), "MPI_Init_thread");
     must_finalize = true;
@@ -59,14 +76,24 @@ Communicator join_world(void (*before_finalize)()) {
   }
   call_at_finalize(before_finalize);
 
-  Communicator world = Communicator::world();
-  if (job && job->size && *job->size > 1 && world.size() == 1) {
+  int world_size = 0;
+  check(MPI_Comm_size(MPI_COMM_WORLD, &world_size), "MPI_Comm_size");
+  if (job && job->size && *job->size > 1 && world_size == 1) {
     throw Error(ErrorCode::InvalidSetting,
                 concat("the launcher started ", *job->size, " ranks (", job->size_variable,
                        "), but MPI sees 1, so each would train alone. Use the mpirun of the MPI "
                        "that Halay was built with, or srun --mpi=pmix."));
   }
-  return world;
+  MPI_Comm parent = members.communicator ? MPI_Comm_f2c(*members.communicator) : MPI_COMM_WORLD;
+  if (parent == MPI_COMM_NULL || parent == MPI_Comm{}) {
+    throw Error(ErrorCode::InvalidArgument, "init_among: the communicator is null or unknown");
+  }
+  if (members.ranks.empty()) return Communicator::duplicate(parent);
+  int rank = 0, size = 0;
+  check(MPI_Comm_rank(parent, &rank), "MPI_Comm_rank");
+  check(MPI_Comm_size(parent, &size), "MPI_Comm_size");
+  check_list(members.ranks, rank, size);
+  return Communicator::among(parent, members.ranks);
 }
 
 void skip_finalize() {

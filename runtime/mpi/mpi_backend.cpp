@@ -40,16 +40,25 @@ bool MpiBackend::progress() {
     slot.chunk = queue_.pop(chunk_bytes_ / queue_.front().lanes.size());
     slot.inputs.clear();
     slot.rest.clear();
-    const Phase phase(recorder_, Phase::kPack, *slot.chunk.batch);
-    slot.chunk.batch->reduction ? post_reduction(slot) : post_copy(slot);
+    Batch& batch = *slot.chunk.batch;
+    const Phase phase(recorder_, Phase::kPack, batch);
+    batch.scatters()  ? post_scatter(slot)
+    : batch.reduction ? post_reduction(slot)
+                      : post_copy(slot);
   }
   if (Slot& slot = slots_[reduced_ % kSlots]; reduced_ < posted_ && mpi::test(slot.inputs)) {
-    if (const auto& reduction = slot.chunk.batch->reduction) reduce(slot, *reduction);
-    if (is_passed_on(*slot.chunk.batch)) pass_on(slot);
+    if (const Batch& batch = *slot.chunk.batch; batch.scatters()) {
+      take_scattered(slot);
+    } else if (batch.reduction) {
+      reduce(slot, *batch.reduction);
+    } else if (is_passed_on(batch)) {
+      pass_on(slot);
+    }
     ++reduced_;
   }
   if (Slot& slot = slots_[finished_ % kSlots]; finished_ < reduced_ && mpi::test(slot.rest)) {
-    finish(slot);
+    if (!slot.chunk.batch->scatters()) unpack_results(slot);
+    if (slot.chunk.last) slot.chunk.batch->state = Batch::State::Finished;
     ++finished_;
   }
   return posted_ + reduced_ + finished_ != before;
@@ -89,6 +98,35 @@ void MpiBackend::reduce(Slot& slot, const Reduction& reduction) {
   for (int step = 1; step < size; ++step) {
     send(result, own.size(), (rank + step) % size, kResultTag, slot);
   }
+}
+
+void MpiBackend::post_scatter(Slot& slot) {
+  const int rank = comm_.rank(), size = comm_.size();
+  const Batch& batch = *slot.chunk.batch;
+  const Range range = slot.chunk.range;
+  std::byte* sent = room(slot.sent, range.size() * size);
+  std::byte* received = room(slot.received, range.size() * size);
+  for (int step = 1; step < size; ++step) {
+    const int peer = (rank + step) % size;
+    const std::size_t at = peer * range.size();
+    const Lane& incoming = batch.reduction ? batch.lanes[rank] : batch.incoming[peer];
+    receive(received + at, range.within(incoming).size(), peer, kInputTag, slot.inputs);
+    pack(batch.lanes[peer], range, sent + at);
+    send(sent + at, range.within(batch.lanes[peer]).size(), peer, kInputTag, slot);
+  }
+}
+
+void MpiBackend::take_scattered(Slot& slot) {
+  Batch& batch = *slot.chunk.batch;
+  const Range range = slot.chunk.range;
+  const Lane& own = batch.lanes[comm_.rank()];
+  const Phase phase(recorder_, batch.reduction ? "MPI_REDUCESCATTER" : Phase::kUnpack, batch);
+  for (int peer = 0; peer < comm_.size(); ++peer) {
+    const std::byte* row = slot.received.data() + peer * range.size();
+    batch.reduction ? reducer_.set_source(peer, row) : unpack(batch.incoming[peer], range, row);
+  }
+  if (!batch.reduction) return pass_through(own, range);
+  reducer_.run(*batch.reduction, nullptr, own, range, RangeReducer::Into::Outputs, nullptr);
 }
 
 void MpiBackend::post_copy(Slot& slot) {
@@ -151,7 +189,7 @@ void MpiBackend::pass_on(Slot& slot) {
   send(slot.result.data(), slot.chunk.range.size(), next_, kResultTag, slot);
 }
 
-void MpiBackend::finish(Slot& slot) {
+void MpiBackend::unpack_results(Slot& slot) {
   Batch& batch = *slot.chunk.batch;
   const Range range = slot.chunk.range;
   const Phase phase(recorder_, Phase::kUnpack, batch);
@@ -167,7 +205,6 @@ void MpiBackend::finish(Slot& slot) {
       unpack(lane, range, slot.result.data() + slot.offsets[lane.source]);
     }
   }
-  if (slot.chunk.last) batch.state = Batch::State::Finished;
 }
 
 void MpiBackend::send(const std::byte* data, std::size_t bytes, int to, int tag, Slot& slot) {

@@ -13,8 +13,8 @@ namespace halay {
 /// A reduction is a direct reduce-scatter and then an allgather: rank i gets everybody's slice i,
 /// combines them in rank order and sends the result to all. So each rank sends 2(N-1)/N of the
 /// data, and no sum depends on an element's position. A long broadcast is passed around a ring,
-/// which crosses each link once. MPI only ever sees this class's own buffers, so after a failure a
-/// late message cannot reach a tensor.
+/// which crosses each link once. A scatter sends each lane straight to its rank. MPI only ever sees
+/// this class's own buffers, so after a failure a late message cannot reach a tensor.
 class MpiBackend final : public Backend {
  public:
   /// `ring` lists the ranks so that those of a host are next to each other. Empty for their order.
@@ -41,11 +41,13 @@ class MpiBackend final : public Backend {
 
   void post_reduction(Slot& slot);
   void post_copy(Slot& slot);
+  void post_scatter(Slot& slot);
+  void take_scattered(Slot& slot);
   void reduce(Slot& slot, const Reduction& reduction);
   bool is_passed_on(const Batch& batch) const;
   bool is_checkpoint(const Slot& slot) const;
   void pass_on(Slot& slot);
-  void finish(Slot& slot);
+  void unpack_results(Slot& slot);
 
   void send(const std::byte* data, std::size_t bytes, int to, int tag, Slot& slot);
   void receive(std::byte* data, std::size_t bytes, int from, int tag,

@@ -96,23 +96,64 @@ void Connection::all_gather(const std::byte* send, std::byte* receive, std::size
   check(ncclAllGather(send, receive, bytes_each, ncclUint8, comm_, stream_), "ncclAllGather");
 }
 
+void Connection::reduce_scatter(const std::byte* send, std::byte* receive, std::size_t bytes_each,
+                                const Reduction& reduction) {
+  if (size() == 1) return copy(send, receive, bytes_each);
+  check(ncclReduceScatter(send, receive, bytes_each / size_of(reduction.dtype),
+                          type_of(reduction.dtype), op_of(reduction.op), comm_, stream_),
+        "ncclReduceScatter");
+}
+
+template <typename Calls>
+void Connection::in_group(Calls calls) {
+  check(ncclGroupStart(), "ncclGroupStart");
+  try {
+    calls();
+  } catch (const Error&) {
+    ncclGroupEnd();
+    throw;
+  }
+  check(ncclGroupEnd(), "ncclGroupEnd");
+}
+
+void Connection::exchange_rows(const std::byte* send, std::byte* receive, std::size_t bytes_each) {
+  std::vector<Lane> rows(size());
+  for (int peer = 0; peer < size(); ++peer) {
+    rows[peer].append(send + peer * bytes_each, receive + peer * bytes_each, bytes_each);
+  }
+  exchange(rows, rows);
+}
+
+void Connection::exchange(std::span<const Lane> outgoing, std::span<const Lane> incoming) {
+  for (const Piece& piece : outgoing[rank()].pieces) copy(piece.input, piece.output, piece.bytes);
+  if (size() == 1) return;
+  in_group([&] {
+    for (int peer = 0; peer < size(); ++peer) {
+      if (peer == rank()) continue;
+      for (const Piece& piece : outgoing[peer].pieces) {
+        check(ncclSend(piece.input, piece.bytes, ncclUint8, peer, comm_, stream_), "ncclSend");
+      }
+      for (const Piece& piece : incoming[peer].pieces) {
+        check(ncclRecv(piece.output, piece.bytes, ncclUint8, peer, comm_, stream_), "ncclRecv");
+      }
+    }
+  });
+}
+
 void Connection::broadcast(std::span<const Lane> lanes) {
   if (size() == 1) {
     for (const Piece& piece : lanes.front().pieces) copy(piece.input, piece.output, piece.bytes);
     return;
   }
-  check(ncclGroupStart(), "ncclGroupStart");
-  ncclResult_t failure = ncclSuccess;
-  for (const Lane& lane : lanes) {
-    for (const Piece& piece : lane.pieces) {
-      if (failure != ncclSuccess && failure != ncclInProgress) break;
-      failure = ncclBroadcast(piece.input != nullptr ? piece.input : piece.output, piece.output,
-                              piece.bytes, ncclUint8, lane.source, comm_, stream_);
+  in_group([&] {
+    for (const Lane& lane : lanes) {
+      for (const Piece& piece : lane.pieces) {
+        check(ncclBroadcast(piece.input != nullptr ? piece.input : piece.output, piece.output,
+                            piece.bytes, ncclUint8, lane.source, comm_, stream_),
+              "ncclBroadcast");
+      }
     }
-  }
-  const ncclResult_t end = ncclGroupEnd();  // Also after a failure.
-  check(failure, "ncclBroadcast");
-  check(end, "ncclGroupEnd");
+  });
 }
 
 void Connection::copy(const std::byte* from, std::byte* to, std::size_t bytes) {

@@ -34,6 +34,15 @@ class Connection {
                   const Reduction& reduction);
   void all_gather(const std::byte* send, std::byte* receive, std::size_t bytes_each);
 
+  void reduce_scatter(const std::byte* send, std::byte* receive, std::size_t bytes_each,
+                      const Reduction& reduction);
+
+  /// Sends row i of `send` to rank i, and gets rank i's as row i of `receive`.
+  void exchange_rows(const std::byte* send, std::byte* receive, std::size_t bytes_each);
+
+  /// The same for the lanes of a scatter that only copies.
+  void exchange(std::span<const Lane> outgoing, std::span<const Lane> incoming);
+
   /// Copies each lane from its source. NCCL merges the group into few launches.
   void broadcast(std::span<const Lane> lanes);
 
@@ -46,6 +55,8 @@ class Connection {
 
  private:
   void check(ncclResult_t code, const char* call) const;
+  template <typename Calls>
+  void in_group(Calls calls);
   bool exchange_id();
   void copy(const std::byte* from, std::byte* to, std::size_t bytes);
 

@@ -2,6 +2,8 @@
 
 #include <halay/runtime.h>
 
+#include "runtime/adasum/adasum.h"
+#include "runtime/cuda/scratch.h"
 #include "runtime/cuda/stream.h"
 #include "runtime/nccl/connection.h"
 #include "runtime/nccl/kernels.h"
@@ -59,8 +61,12 @@ class NcclBackend final : public Backend {
   void call(Batch& batch) {
     stream_.begin(batch);
     if (batch.reduction) {
-      plan_.start(*batch.reduction, batch.lanes.front());
+      batch.scatters() ? plan_.start_scatter(batch, connection_.rank())
+                       : plan_.start(*batch.reduction, batch.lanes.front());
       reduce_next_load(batch);
+    } else if (batch.scatters()) {
+      connection_.exchange(batch.lanes, batch.incoming);
+      called_ = "NCCL_ALLTOALL";
     } else if (batch.is_even_gather) {
       const Piece& own = batch.lanes[connection_.rank()].pieces.front();
       connection_.all_gather(own.input, batch.lanes.front().pieces.front().output, own.bytes);
@@ -75,7 +81,13 @@ class NcclBackend final : public Backend {
     plan_.advance();
     const Load& load = plan_.load();
     copy(batch, load.packs, plan_.pack_factor(), Phase::kPack);
-    if (plan_.gathers()) {
+    if (batch.scatters() && plan_.gathers()) {
+      connection_.exchange_rows(load.send, load.receive, load.bytes);
+      called_ = "NCCL_ALLTOALL";
+    } else if (batch.scatters()) {
+      connection_.reduce_scatter(load.send, load.receive, load.bytes, *batch.reduction);
+      called_ = "NCCL_REDUCESCATTER";
+    } else if (plan_.gathers()) {
       connection_.all_gather(load.send, load.receive, load.bytes);
       called_ = "NCCL_ALLGATHER";
     } else {
@@ -116,12 +128,38 @@ class NcclBackend final : public Backend {
   std::string_view called_;  // The phase of the call that NCCL is putting on the stream, if any.
 };
 
+class GpuProcessor final : public adasum::Processor {
+ public:
+  explicit GpuProcessor(std::shared_ptr<Scratch> scratch) : scratch_(std::move(scratch)) {}
+
+  std::shared_ptr<std::byte> allocate(std::size_t bytes, Batch& first) override {
+    std::shared_ptr<std::byte> memory = scratch_->allocate(bytes, std::array{std::byte{0}});
+    first.ready.push_back(scratch_->mark());
+    return memory;
+  }
+
+  int buckets() const override { return 32; }
+
+  void compute(std::span<const adasum::Level> tensors, const Batch& before, Batch& after) override {
+    if (before.done) before.done->order(scratch_->stream());
+    for (const adasum::Level& level : tensors) {
+      check(launch_adasum(level, scratch_->stream()), "the Adasum kernels");
+    }
+    after.ready.push_back(scratch_->mark());
+  }
+
+ private:
+  std::shared_ptr<Scratch> scratch_;
+};
+
 }  // namespace
 
 std::unique_ptr<Backend> make_nccl_backend(const mpi::Communicator& members,
                                            const std::shared_ptr<Device>& device,
+                                           const std::shared_ptr<Scratch>& scratch,
                                            timeline::Recorder* recorder) {
-  return std::make_unique<NcclBackend>(members, device, recorder);
+  return adasum::add_to(std::make_unique<NcclBackend>(members, device, recorder),
+                        std::make_unique<GpuProcessor>(scratch), members.rank(), members.size());
 }
 
 int nccl_version() {

@@ -8,11 +8,13 @@
 namespace halay::cuda {
 
 class Device;
+class Scratch;
 
 /// Only where nccl_built(). `members` must outlive it, and the device must be selected for every
 /// call.
 std::unique_ptr<Backend> make_nccl_backend(const mpi::Communicator& members,
                                            const std::shared_ptr<Device>& device,
+                                           const std::shared_ptr<Scratch>& scratch,
                                            timeline::Recorder* recorder);
 
 /// Of the library that is loaded, which may be LibTorch's own and not the header's. 0 without one.

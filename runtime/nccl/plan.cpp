@@ -6,6 +6,7 @@ namespace halay::cuda {
 
 void Plan::start(const Reduction& reduction, const Lane& lane) {
   lane_ = &lane;
+  scatter_ = nullptr;
   piece_ = taken_ = 0;
   const bool drops_nan = reduction.is_real_float() && (reduction.op == Min || reduction.op == Max);
   gathers_ = drops_nan || reduction.is_elementwise() || reduction.dtype == DataType::Int16 ||
@@ -20,9 +21,15 @@ void Plan::start(const Reduction& reduction, const Lane& lane) {
   unpack_factor_ = gathers_ ? 1 : reduction.postscale * early / reduction.divisor;
 }
 
+void Plan::start_scatter(const Batch& batch, int rank) {
+  start(*batch.reduction, batch.lanes[rank]);
+  scatter_ = &batch;
+}
+
 void Plan::advance() {
   load_.packs.clear();
   load_.unpacks.clear();
+  if (scatter_ != nullptr) return take_rows();
   if (!gathers_ && lane_->pieces.size() == 1) return take_whole(lane_->pieces.front());
 
   // Gathered rows fill the buffer from its start, and this rank's own is packed behind them.
@@ -43,6 +50,28 @@ void Plan::advance() {
     ++piece_;
     taken_ = 0;
   }
+}
+
+// NCCL reduces the rows in place. Gathered ones arrive behind those that are sent.
+void Plan::take_rows() {
+  const std::size_t capacity =
+      buffer_.size() / (gathers_ ? 2 : 1) / ranks_ / kUnitBytes * kUnitBytes;
+  const std::size_t begin = taken_;
+  taken_ = std::min(begin + capacity, scatter_->scatter_bytes);
+  load_.bytes = (taken_ - begin + kUnitBytes - 1) / kUnitBytes * kUnitBytes;
+  load_.send = buffer_.data();
+  load_.receive =
+      buffer_.data() + (gathers_ ? ranks_ : lane_ - scatter_->lanes.data()) * load_.bytes;
+  std::byte* row = buffer_.data();
+  for (const Lane& lane : scatter_->lanes) {
+    lane.for_each(begin, taken_, [&](const Piece& piece) {
+      load_.packs.push_back({piece.input, row + piece.offset, piece.bytes});
+    });
+    row += load_.bytes;
+  }
+  lane_->for_each(begin, taken_, [&](const Piece& piece) {
+    load_.unpacks.push_back({load_.receive + piece.offset, piece.output, piece.bytes});
+  });
 }
 
 // A lone tensor needs no buffer, and a kernel only if it is scaled.

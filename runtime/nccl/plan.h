@@ -16,10 +16,10 @@ struct Load {
   std::vector<Copy> unpacks;
   const std::byte* send = nullptr;
   std::byte* receive = nullptr;
-  std::size_t bytes = 0;  ///< That each rank sends, with the padding that keeps tensors aligned.
+  std::size_t bytes = 0;  ///< Of one rank's row, with the padding that keeps tensors aligned.
 };
 
-/// How a lane is reduced on a GPU, a load at a time. The cuts depend only on the sizes, so they are
+/// How lanes are reduced on a GPU, a load at a time. The cuts depend only on the sizes, so they are
 /// the same on every rank. Its lists keep their room from one lane to the next.
 class Plan {
  public:
@@ -28,10 +28,15 @@ class Plan {
 
   void start(const Reduction& reduction, const Lane& lane);
 
+  /// For a reducescatter on rank `rank`. Each load then sends a row to each rank.
+  void start_scatter(const Batch& batch, int rank);
+
   /// Moves on to the first load, or the next.
   void advance();
   const Load& load() const { return load_; }
-  bool is_last() const { return piece_ == lane_->pieces.size(); }
+  bool is_last() const {
+    return scatter_ != nullptr ? taken_ == scatter_->scatter_bytes : piece_ == lane_->pieces.size();
+  }
 
   /// True where NCCL lacks the type, or would give another result than a CPU. Each load is then
   /// gathered from all ranks, and a kernel reduces those rows into the first.
@@ -42,17 +47,19 @@ class Plan {
 
  private:
   void take_whole(const Piece& piece);
+  void take_rows();
 
   std::span<std::byte> buffer_;
   int ranks_;
 
-  const Lane* lane_ = nullptr;
+  const Lane* lane_ = nullptr;  // In a scatter, this rank's.
+  const Batch* scatter_ = nullptr;
   bool gathers_ = false;
   double pack_factor_ = 1;
   double unpack_factor_ = 1;
 
   std::size_t piece_ = 0;  // The next load starts in this piece,
-  std::size_t taken_ = 0;  // after this many of its bytes.
+  std::size_t taken_ = 0;  // after this many of its bytes, or of a scatter's lanes.
   Load load_;
 };
 

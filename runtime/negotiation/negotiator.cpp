@@ -16,6 +16,11 @@ void merge(std::vector<Variant>& variants, Variant variant) {
   }
 }
 
+void unite(std::vector<int>& ranks, const std::vector<int>& more) {
+  ranks.insert(ranks.end(), more.begin(), more.end());
+  std::ranges::sort(ranks);
+}
+
 Departure read_departure(Reader& in) {
   Departure departure{};
   in.fill(departure.rank, departure.pending);
@@ -28,21 +33,47 @@ Departure read_departure(Reader& in) {
 
 }  // namespace
 
-Negotiator::Negotiator(const Tree& tree, int rank, std::size_t cache_capacity)
+Negotiator::Negotiator(const Tree& tree, int rank, std::size_t cache_capacity, MakeStandIn stand_in)
     : tree_(tree),
       rank_(rank),
       parent_(tree.parent(rank)),
-      self_(static_cast<int>(tree.children(rank).size())),
-      names_(cache_capacity) {
+      roster_(tree, rank),
+      self_(roster_.self()),
+      names_(cache_capacity),
+      stand_in_(std::move(stand_in)) {
   for (const int child : tree.children(rank)) children_.push_back({child, {}, {}});
+}
+
+void Negotiator::remove_set(int id) {
+  for (Slot slot = 0; slot < entries_.size(); ++slot) {
+    Entry& entry = entries_[slot];
+    if (entry.arrived == 0 || entry.signature.process_set != id) continue;
+    if (Proposal* own = take_own(entry)) {
+      own->error.emplace(ErrorCode::InvalidUsage,
+                         format_op(own->signature.collective, own->key) +
+                             ": the set was removed before all its members had submitted the op");
+      refused_.push_back(own);
+    }
+    entry.dissent.clear();
+    entry.votes.clear();
+    entry.absent.clear();
+    entry.reusable = false;
+    close(slot);
+  }
+  roster_.remove(id);
 }
 
 void Negotiator::submit(Proposal& proposal) {
   if (refuse_if_lacking(proposal)) return;
-  const Slot slot = acquire(proposal.name, proposal.hint);
+  const Slot slot = acquire(proposal.key, proposal.hint);
   entries_[slot].own = &proposal;
   ++own_pending_;
   arrive(slot, self_, proposal.signature, proposal.reusable, proposal.votes, {});
+}
+
+void Negotiator::join(Proposal& proposal) {
+  join_ = &proposal;
+  note_idle(Tag::Joined, rank_);
 }
 
 void Negotiator::leave() {
@@ -52,6 +83,7 @@ void Negotiator::leave() {
 void Negotiator::withdraw_all() {
   for (Entry& entry : entries_) entry.own = nullptr;
   own_pending_ = 0;
+  join_ = nullptr;
   open_round_.clear();
   refused_.clear();
   rounds_.clear();
@@ -69,7 +101,8 @@ void Negotiator::receive(int from, std::string_view bytes) {
 }
 
 Negotiator::Output Negotiator::flush() {
-  if (leaving_) continue_leaving();
+  // A rank that stands in must not be counted as gone.
+  if (leaving_ && join_ == nullptr) continue_leaving();
   if (parent_ < 0) end_round();
   Output output{.messages = {}, .rounds = std::exchange(rounds_, {})};
   if (!up_.empty()) output.messages.push_back({parent_, up_.take()});
@@ -80,26 +113,29 @@ Negotiator::Output Negotiator::flush() {
   return output;
 }
 
-void Negotiator::receive_from_child(int member, Reader& in) {
+void Negotiator::receive_from_child(int branch, Reader& in) {
   switch (const auto tag = in.get<Tag>()) {
     case Tag::Define: {
-      std::vector<Definition>& definitions = children_[member].definitions;
+      std::vector<Definition>& definitions = children_[branch].definitions;
       const auto slot = in.get<Slot>();
       if (slot >= definitions.size()) definitions.resize(std::size_t{slot} + 1);
       Definition& definition = definitions[slot];
-      in.fill(definition.name, definition.signature, definition.reusable);
+      in.fill(definition.key, definition.signature, definition.reusable);
       definition.hint = {};
       return;
     }
+    case Tag::Absent: return in.fill(absent_);
     case Tag::Ready:
-    case Tag::Conflict: return receive_ready(member, tag, in);
+    case Tag::Conflict: return receive_ready(branch, tag, in);
+    case Tag::Joined:
+    case Tag::Left: return note_idle(tag, in.get<int>());
     case Tag::Leaving: return report_departure(read_departure(in));
-    case Tag::Done: ++members_done_; return;
+    case Tag::Done: ++branches_done_; return;
     default: throw_unexpected();
   }
 }
 
-void Negotiator::receive_ready(int member, Tag tag, Reader& in) {
+void Negotiator::receive_ready(int branch, Tag tag, Reader& in) {
   const auto child_slot = in.get<Slot>();
   std::vector<std::uint64_t> votes;
   std::vector<Variant> variants;
@@ -110,49 +146,69 @@ void Negotiator::receive_ready(int member, Tag tag, Reader& in) {
     for (Variant& variant : variants) in.fill(variant.signature, variant.ranks);
   }
 
-  Definition& definition = children_[member].definitions.at(child_slot);
-  const Slot slot = acquire(definition.name, definition.hint);
-  entries_[slot].child_slots[member] = child_slot;
-  arrive(slot, member, definition.signature, definition.reusable, votes, std::move(variants));
+  Definition& definition = children_[branch].definitions.at(child_slot);
+  const Slot slot = acquire(definition.key, definition.hint);
+  entries_[slot].child_slots[branch] = child_slot;
+  if (!absent_.empty()) unite(entries_[slot].absent, std::exchange(absent_, {}));
+  arrive(slot, branch, definition.signature, definition.reusable, votes, std::move(variants));
 }
 
-NameCache::Slot Negotiator::acquire(const std::string& name, NameCache::Hint& hint) {
-  const Slot slot = names_.acquire(name, hint);
+NameCache::Slot Negotiator::acquire(const std::string& key, NameCache::Hint& hint) {
+  const Slot slot = names_.acquire(key, hint);
   if (slot >= entries_.size()) entries_.resize(slot + 1);
   return slot;
 }
 
 void Negotiator::receive_from_parent(Reader& in) {
   switch (in.get<Tag>()) {
+    case Tag::Absent: return in.fill(absent_);
     case Tag::Run: {
       const auto slot = in.get<Slot>();
-      return decide(slot, in.get<std::vector<std::uint64_t>>(), nullptr);
+      return decide(slot, in.get<std::vector<std::uint64_t>>(), std::exchange(absent_, {}));
     }
+    case Tag::StandIn: return receive_stand_in(in);
     case Tag::Reject: {
       const auto slot = in.get<Slot>();
-      const auto reason = in.get<std::string>();
-      return decide(slot, {}, &reason);
+      return reject(slot, in.get<std::string>());
     }
     case Tag::EndOfRound: return end_round();
+    case Tag::EndOfJoin: {
+      const auto last = in.get<int>();
+      return end_join(last, in.get<int>());
+    }
     case Tag::Departed: return announce_departure(read_departure(in));
     case Tag::Finish: return finish();
     default: throw_unexpected();
   }
 }
 
-// `variants` is empty if all ranks of the member agree on `signature`.
-void Negotiator::arrive(Slot slot, int member, const Signature& signature, bool reusable,
+// All of the set's members in this subtree have joined, so the op has no slot here yet.
+void Negotiator::receive_stand_in(Reader& in) {
+  Definition op;
+  in.fill(op.key, op.signature);
+  const Slot slot = acquire(op.key, op.hint);
+  open(entries_[slot], op.signature, /*reusable=*/false);
+  decide(slot, in.get<std::vector<std::uint64_t>>(), std::exchange(absent_, {}));
+}
+
+void Negotiator::open(Entry& entry, const Signature& signature, bool reusable) {
+  entry.set = roster_.find(signature.process_set);
+  if (entry.set == nullptr) throw_unexpected();
+  entry.reusable = reusable;
+  if (entry.signature == signature) return;
+  entry.signature = signature;
+  entry.defined = 0;
+}
+
+// `variants` is empty if all ranks of the branch agree on `signature`.
+void Negotiator::arrive(Slot slot, int branch, const Signature& signature, bool reusable,
                         const std::vector<std::uint64_t>& votes, std::vector<Variant> variants) {
   Entry& entry = entries_[slot];
-  const std::uint32_t bit = 1U << member;
+  const Mask bit = 1U << branch;
   if (entry.arrived == 0) {
-    entry.reusable = reusable;
-    if (entry.signature != signature) {
-      entry.signature = signature;
-      entry.defined = 0;
-    }
+    open(entry, signature, reusable);
   } else if (variants.empty() && entry.signature != signature) {
-    variants.push_back({signature, ranks_of(bit)});
+    variants.push_back({signature, roster_.ranks_in(*entry.set, bit, entry.absent)});
   }
   entry.arrived |= bit;
   if (variants.empty()) entry.agreeing |= bit;
@@ -160,38 +216,32 @@ void Negotiator::arrive(Slot slot, int member, const Signature& signature, bool 
 
   if (entry.votes.size() < votes.size()) entry.votes.resize(votes.size());
   for (std::size_t i = 0; i < votes.size(); ++i) entry.votes[i] |= votes[i];
-
-  if (entry.arrived == (2U << self_) - 1) pass_up(slot);
+  pass_up_if_complete(slot);
 }
 
-std::vector<int> Negotiator::ranks_of(std::uint32_t members) const {
-  std::vector<int> ranks;
-  if ((members >> self_ & 1) != 0) ranks.push_back(rank_);
-  for (int member = 0; member < self_; ++member) {
-    if ((members >> member & 1) == 0) continue;
-    const std::vector<int> below = tree_.subtree(children_[member].rank);
-    ranks.insert(ranks.end(), below.begin(), below.end());
-  }
-  return ranks;
-}
-
-void Negotiator::pass_up(Slot slot) {
+void Negotiator::pass_up_if_complete(Slot slot) {
   Entry& entry = entries_[slot];
+  if (entry.arrived == 0 || entry.passed || (entry.set->awaited & ~entry.arrived) != 0) return;
+  entry.passed = true;
   std::vector<std::uint64_t> votes = std::exchange(entry.votes, {});
   std::vector<Variant> variants = std::exchange(entry.dissent, {});
+  std::vector<int> absent = std::exchange(entry.absent, {});
+  if (const Mask joined = entry.set->involved & ~entry.arrived; joined != 0) {
+    unite(absent, roster_.ranks_in(*entry.set, joined));
+  }
   if (!variants.empty() && entry.agreeing != 0) {
-    merge(variants, {entry.signature, ranks_of(entry.agreeing)});
+    merge(variants, {entry.signature, roster_.ranks_in(*entry.set, entry.agreeing, absent)});
   }
 
   if (parent_ < 0) {
-    if (variants.empty()) return decide(slot, std::move(votes), nullptr);
-    const std::string reason = describe_mismatch(names_.name(slot), std::move(variants));
-    return decide(slot, {}, &reason);
+    if (variants.empty()) return decide(slot, std::move(votes), std::move(absent));
+    return reject(slot, describe_mismatch(names_.name(slot), std::move(variants)));
   }
   if (entry.defined != names_.generation(slot)) {
     up_.put(Tag::Define, slot, names_.name(slot), entry.signature, entry.reusable);
     entry.defined = names_.generation(slot);
   }
+  if (!absent.empty()) up_.put(Tag::Absent, absent);
   if (variants.empty()) {
     up_.put(Tag::Ready, slot, votes);
     return;
@@ -200,35 +250,108 @@ void Negotiator::pass_up(Slot slot) {
   for (const Variant& variant : variants) up_.put(variant.signature, variant.ranks);
 }
 
-void Negotiator::decide(Slot slot, std::vector<std::uint64_t> votes, const std::string* rejection) {
+void Negotiator::decide(Slot slot, std::vector<std::uint64_t> votes, std::vector<int> absent) {
   Entry& entry = entries_.at(slot);
-  for (int member = 0; member < self_; ++member) {
-    Writer& out = children_[member].out;
-    if (rejection != nullptr) {
-      out.put(Tag::Reject, entry.child_slots[member], *rejection);
+  if (entry.set == nullptr) throw_unexpected();
+  const Mask involved = entry.set->involved;
+  for (int branch = 0; branch < self_; ++branch) {
+    if ((involved >> branch & 1) == 0) continue;
+    Writer& out = children_[branch].out;
+    if (!absent.empty()) out.put(Tag::Absent, absent);
+    if ((entry.arrived >> branch & 1) != 0) {
+      out.put(Tag::Run, entry.child_slots[branch], votes);
     } else {
-      out.put(Tag::Run, entry.child_slots[member], votes);
+      out.put(Tag::StandIn, names_.name(slot), entry.signature, votes);
     }
   }
-  round_is_open_ = true;
-  if (Proposal* own = std::exchange(entry.own, nullptr)) {
-    own->votes = std::move(votes);
-    if (rejection != nullptr) own->error.emplace(ErrorCode::Mismatch, *rejection);
-    open_round_.push_back(own);
-    --own_pending_;
+  in_round_ |= involved;
+
+  Proposal* own = take_own(entry);
+  if (own == nullptr && join_ != nullptr && (involved >> self_ & 1) != 0) {
+    own = &stand_in_();
+    own->key = names_.name(slot);
+    own->signature = entry.signature;
   }
+  if (own != nullptr) {
+    own->votes = std::move(votes);
+    own->absent = std::move(absent);
+    open_round_.push_back(own);
+  }
+  close(slot);
+}
+
+void Negotiator::reject(Slot slot, const std::string& reason) {
+  Entry& entry = entries_.at(slot);
+  for (int branch = 0; branch < self_; ++branch) {
+    if ((entry.arrived >> branch & 1) == 0) continue;
+    children_[branch].out.put(Tag::Reject, entry.child_slots[branch], reason);
+  }
+  in_round_ |= entry.arrived;
+  if (Proposal* own = take_own(entry)) {
+    own->error.emplace(ErrorCode::Mismatch, reason);
+    open_round_.push_back(own);
+  }
+  close(slot);
+}
+
+Proposal* Negotiator::take_own(Entry& entry) {
+  if (entry.own != nullptr) --own_pending_;
+  return std::exchange(entry.own, nullptr);
+}
+
+void Negotiator::close(Slot slot) {
+  Entry& entry = entries_[slot];
   entry.arrived = entry.agreeing = 0;
+  entry.passed = false;
+  entry.set = nullptr;
   names_.release(slot, entry.reusable);
 }
 
 void Negotiator::end_round() {
-  if (!std::exchange(round_is_open_, false)) return;
-  tell_children(Tag::EndOfRound);
+  if (in_round_ == 0) return;
+  for (int branch = 0; branch < self_; ++branch) {
+    if ((in_round_ >> branch & 1) != 0) children_[branch].out.put(Tag::EndOfRound);
+  }
+  in_round_ = 0;
   rounds_.push_back(std::exchange(open_round_, {}));
 }
 
+// The ops that only waited for `rank` go up first, so all are decided before the join ends.
+void Negotiator::note_idle(Tag why, int rank) {
+  if (why == Tag::Joined) {
+    roster_.note_join(rank);
+    for (Slot slot = 0; slot < entries_.size(); ++slot) pass_up_if_complete(slot);
+  }
+  if (parent_ >= 0) {
+    up_.put(why, rank);
+    return;
+  }
+  if (why == Tag::Joined) {
+    joined_.insert(last_to_join_ = rank);
+  } else {
+    joined_.erase(rank);  // If a failure has ended its join.
+    left_.insert(rank);
+  }
+  if (joined_.empty() || std::cmp_less(joined_.size() + left_.size(), tree_.size())) return;
+  joined_.clear();
+  end_join(last_to_join_, left_.empty() ? -1 : *left_.begin());
+}
+
+void Negotiator::end_join(int last, int gone) {
+  roster_.end_join();
+  tell_children(Tag::EndOfJoin, last, gone);
+  in_round_ = ~Mask{0};
+  if (join_ == nullptr) return;
+  join_->votes = {static_cast<std::uint64_t>(last)};
+  if (gone >= 0) join_->error = rank_left(*join_, gone);
+  open_round_.push_back(std::exchange(join_, nullptr));
+}
+
 void Negotiator::report_departure(const Departure& departure) {
-  if (!reported_.add(departure)) return;
+  bool is_news = false;
+  roster_.for_sets_of(departure.rank,
+                      [&](Roster::Set& set) { is_news |= set.reported.add(departure); });
+  if (!is_news) return;
   if (parent_ < 0) return announce_departure(departure);
   up_.put(Tag::Leaving, departure.rank, departure.pending);
 }
@@ -236,40 +359,43 @@ void Negotiator::report_departure(const Departure& departure) {
 // This follows, in the root's order, every decision that the rank had seen when it wrote its list.
 // So a name that is pending here and missing from the list can never be decided.
 void Negotiator::announce_departure(const Departure& departure) {
-  announced_.add(departure);
+  roster_.for_sets_of(departure.rank, [&](Roster::Set& set) { set.announced.add(departure); });
   tell_children(Tag::Departed, departure.rank, departure.pending);
   for (Entry& entry : entries_) {
-    if (entry.own == nullptr || !refuse_if_lacking(*entry.own)) continue;
-    entry.own = nullptr;
-    --own_pending_;
+    if (entry.own != nullptr && refuse_if_lacking(*entry.own)) take_own(entry);
   }
 }
 
 bool Negotiator::refuse_if_lacking(Proposal& proposal) {
-  const std::optional<int> gone = announced_.lacking(proposal.name);
+  const std::optional<int> gone =
+      roster_.find(proposal.signature.process_set)->announced.lacking(proposal.key);
   if (!gone) return false;
-  proposal.error.emplace(
-      ErrorCode::RankLeft,
-      concat(format_op(proposal.signature.collective, proposal.name), " needs ",
-             tree_.describe({*gone}),
-             ", which has left the job.\n       Every rank must run the same number of steps: "
-             "give each the same number of batches."));
+  proposal.error = rank_left(proposal, *gone);
   refused_.push_back(&proposal);
   return true;
 }
 
+Error Negotiator::rank_left(const Proposal& proposal, int gone) const {
+  return {ErrorCode::RankLeft,
+          concat(format_op(proposal.signature.collective, proposal.key), " needs ",
+                 tree_.describe({gone}), ", which has left the job.", kNewLine,
+                 "If ranks run different numbers of steps, all must call halay::join() after the "
+                 "loop.")};
+}
+
 void Negotiator::continue_leaving() {
+  if (!pending_when_reported_) note_idle(Tag::Left, rank_);
   // A name on the list may be decided while the list travels, so a shorter list follows.
   if (pending_when_reported_ != own_pending_) {
     pending_when_reported_ = own_pending_;
     Departure departure{rank_, {}};
     for (const Entry& entry : entries_) {
-      if (entry.own != nullptr) departure.pending.push_back(entry.own->name);
+      if (entry.own != nullptr) departure.pending.push_back(entry.own->key);
     }
-    if (departure.pending.empty()) ++members_done_;
+    if (departure.pending.empty()) ++branches_done_;
     report_departure(departure);
   }
-  if (members_done_ <= self_) return;
+  if (branches_done_ <= self_) return;
   leaving_ = false;
   if (parent_ < 0) return finish();
   up_.put(Tag::Done);

@@ -3,11 +3,11 @@
 #include <halay/error.h>
 
 #include <array>
+#include <functional>
 #include <optional>
 
-#include "runtime/negotiation/departures.h"
 #include "runtime/negotiation/name_cache.h"
-#include "runtime/negotiation/tree.h"
+#include "runtime/negotiation/roster.h"
 #include "runtime/negotiation/validation.h"
 #include "runtime/negotiation/wire.h"
 
@@ -15,9 +15,9 @@ namespace halay {
 
 /// One rank's offer to run an op. Its owner keeps it alive until it comes back in a Round.
 struct Proposal {
-  std::string name;
+  std::string key;  ///< See key.h.
   Signature signature;
-  /// In: this rank's words. Out: those of all ranks, combined with OR.
+  /// In: this rank's words. Out: those of all ranks, combined with OR. A join gets the last rank.
   std::vector<std::uint64_t> votes;
   /// False for a name that will not come again, and so is not worth caching.
   bool reusable = true;
@@ -25,17 +25,19 @@ struct Proposal {
   std::optional<Error> error;
   /// The negotiator's own. It stays good for as long as the name is the same.
   NameCache::Hint hint{};
+  /// Out: the members that had joined, and stand in. In rising order.
+  std::vector<int> absent{};
 };
 
 /// Proposals that were decided together. Apart from those with an error, every rank gets the same
-/// rounds with the same names in the same order, so each can fuse a round by itself.
+/// rounds in the same order, less the ops of sets that it is not in. So each can fuse by itself.
 using Round = std::vector<Proposal*>;
 
 /// One rank's part in agreeing which ops are ready everywhere. It has no MPI, thread or clock.
 ///
-/// A rank tells its parent about a name once its whole subtree has submitted it; the root then
-/// decides, and the decision flows back down. Each rank numbers names for itself and teaches its
-/// parent the numbers, and the parent answers in the child's numbers. So caches never have to
+/// A rank tells its parent about a name once all whom its Roster awaits have submitted it; the root
+/// then decides, and the decision flows back down. Each rank numbers names for itself and teaches
+/// its parent the numbers, and the parent answers in the child's numbers. So caches never have to
 /// agree, and an eviction cannot race with a message: a pending name keeps its number.
 class Negotiator {
  public:
@@ -44,11 +46,26 @@ class Negotiator {
     std::vector<Round> rounds;
   };
 
+  /// Gives an empty proposal, in which a rank that has joined learns of an op.
+  using MakeStandIn = std::function<Proposal&()>;
+
   /// `tree` must outlive it.
-  Negotiator(const Tree& tree, int rank, std::size_t cache_capacity);
+  Negotiator(const Tree& tree, int rank, std::size_t cache_capacity, MakeStandIn stand_in = {});
+
+  /// Every rank must know of a set before any submits to it, and none may have joined.
+  void add_set(int id, std::vector<int> ranks) { roster_.add(id, std::move(ranks)); }
+
+  /// Fails what is pending in it. No message about the set may still be on its way here.
+  void remove_set(int id);
+
+  bool relays() const { return roster_.relays(); }
 
   /// The name must not be pending on this rank, and leave() not have been called.
   void submit(Proposal& proposal);
+
+  /// Instead of submit(). Until the proposal comes back, which is when every rank has joined or
+  /// left, no op waits for this rank, and it may submit none.
+  void join(Proposal& proposal);
 
   /// This rank will submit nothing more. What it has submitted can still complete.
   void leave();
@@ -68,39 +85,48 @@ class Negotiator {
 
  private:
   using Slot = NameCache::Slot;
-  static constexpr int kMaxChildren = 2 * Tree::kMaxFanout;
+  using Mask = Roster::Mask;
 
   enum class Tag : std::uint8_t {
     // Up.
     Define,
     Ready,
     Conflict,
+    Joined,
+    Left,
     Leaving,
     Done,
+    // Both ways, before the op that it belongs to.
+    Absent,
     // Down.
     Run,
+    StandIn,
     Reject,
     EndOfRound,
+    EndOfJoin,
     Departed,
     Finish,
   };
 
-  // What is known of one name in this subtree. Members are the children, then this rank.
+  // What is known of one name in this subtree.
   struct Entry {
-    Signature signature;        // Of the first member to arrive.
+    Signature signature;        // Of the first branch to arrive.
     std::uint64_t defined = 0;  // The generation for which the parent has `signature`.
     bool reusable = true;
-    std::uint32_t arrived = 0;  // One bit for each member.
-    std::uint32_t agreeing = 0;
+    bool passed = false;  // It waits for the parent's decision.
+    Mask arrived = 0;
+    Mask agreeing = 0;
+    Roster::Set* set = nullptr;  // Only while a branch has arrived.
+    std::vector<int> absent;
     std::vector<Variant> dissent;
     std::vector<std::uint64_t> votes;
     Proposal* own = nullptr;
-    std::array<Slot, kMaxChildren> child_slots{};
+    std::array<Slot, Roster::kMaxChildren> child_slots{};
   };
 
   // What a child means by one of its slots, and where that name was last seen in this rank's cache.
   struct Definition {
-    std::string name;
+    std::string key;
     Signature signature;
     bool reusable = true;
     NameCache::Hint hint;
@@ -112,17 +138,25 @@ class Negotiator {
     Writer out;
   };
 
-  void receive_from_child(int member, Reader& in);
+  void receive_from_child(int branch, Reader& in);
   void receive_from_parent(Reader& in);
-  void receive_ready(int member, Tag tag, Reader& in);
+  void receive_ready(int branch, Tag tag, Reader& in);
+  void receive_stand_in(Reader& in);
 
-  Slot acquire(const std::string& name, NameCache::Hint& hint);
-  void arrive(Slot slot, int member, const Signature& signature, bool reusable,
+  Slot acquire(const std::string& key, NameCache::Hint& hint);
+  void open(Entry& entry, const Signature& signature, bool reusable);
+  void arrive(Slot slot, int branch, const Signature& signature, bool reusable,
               const std::vector<std::uint64_t>& votes, std::vector<Variant> variants);
-  std::vector<int> ranks_of(std::uint32_t members) const;
-  void pass_up(Slot slot);
-  void decide(Slot slot, std::vector<std::uint64_t> votes, const std::string* rejection);
+  void pass_up_if_complete(Slot slot);
+  void decide(Slot slot, std::vector<std::uint64_t> votes, std::vector<int> absent);
+  void reject(Slot slot, const std::string& reason);
+  Proposal* take_own(Entry& entry);
+  void close(Slot slot);
   void end_round();
+
+  void note_idle(Tag why, int rank);
+  void end_join(int last, int gone);
+  Error rank_left(const Proposal& proposal, int gone) const;
 
   void report_departure(const Departure& departure);
   void announce_departure(const Departure& departure);
@@ -138,7 +172,8 @@ class Negotiator {
   const Tree& tree_;
   int rank_;
   int parent_;
-  int self_;  // This rank's number among the members.
+  Roster roster_;
+  int self_;  // This rank's branch.
   std::vector<Child> children_;
   Writer up_;
 
@@ -147,14 +182,19 @@ class Negotiator {
   std::size_t own_pending_ = 0;
 
   Round open_round_;
-  bool round_is_open_ = false;
+  Mask in_round_ = 0;        // The children that have been told of a decision in it.
+  std::vector<int> absent_;  // As just received.
   Round refused_;
   std::vector<Round> rounds_;
 
-  Departures reported_, announced_;
+  MakeStandIn stand_in_;
+  Proposal* join_ = nullptr;
+  std::set<int> joined_, left_;  // At the root. No rank is in both.
+  int last_to_join_ = -1;
+
   bool leaving_ = false;
   std::optional<std::size_t> pending_when_reported_;
-  int members_done_ = 0;
+  int branches_done_ = 0;
   bool finished_ = false;
 };
 

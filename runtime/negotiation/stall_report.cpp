@@ -4,6 +4,7 @@
 #include <cmath>
 #include <set>
 
+#include "runtime/common/key.h"
 #include "runtime/common/text.h"
 
 namespace halay {
@@ -12,12 +13,16 @@ namespace {
 std::string describe_missing(const Tree& tree, const Census& census, const Unfinished& op) {
   std::vector<int> present, missing, silent;
   std::string last;  // Of the first missing rank.
-  const std::uint64_t hash = hash_of(op.name);
+  const std::uint64_t hash = hash_of(op.key);
   for (int rank = 0; rank < tree.size(); ++rank) {
     const std::optional<RankState>& state = census[rank];
     if (!state) {
       silent.push_back(rank);
-    } else if (op.running || std::ranges::count(state->hashes, hash) > 0) {
+    } else if (std::ranges::count(state->hashes, hash) > 0) {
+      present.push_back(rank);
+    } else if (std::ranges::count(state->awaited_in, set_in(op.key)) == 0) {
+      continue;
+    } else if (op.running) {
       present.push_back(rank);
     } else {
       if (missing.empty()) last = state->last_submitted;
@@ -44,27 +49,27 @@ std::string describe_missing(const Tree& tree, const Census& census, const Unfin
 
 }  // namespace
 
-void RankState::add(const std::string& name, Collective collective, Duration age, bool running) {
-  hashes.push_back(hash_of(name));
+void RankState::add(const std::string& key, Collective collective, Duration age, bool running) {
+  hashes.push_back(hash_of(key));
   if (age == Duration::zero()) return;
   const auto place = std::ranges::upper_bound(oldest, age, std::greater<>(), &Unfinished::age);
   if (place == oldest.end() && oldest.size() == kMostListed) return;
-  oldest.insert(place, {name, collective, age, running});
+  oldest.insert(place, {key, collective, age, running});
   if (oldest.size() > kMostListed) oldest.pop_back();
 }
 
 void RankState::write(Writer& out) const {
-  out.put(hashes, last_submitted, oldest.size());
-  for (const Unfinished& op : oldest) out.put(op.name, op.collective, op.age.count(), op.running);
+  out.put(hashes, last_submitted, awaited_in, oldest.size());
+  for (const Unfinished& op : oldest) out.put(op.key, op.collective, op.age.count(), op.running);
 }
 
 RankState RankState::read(Reader& in) {
   RankState state;
-  in.fill(state.hashes, state.last_submitted);
+  in.fill(state.hashes, state.last_submitted, state.awaited_in);
   state.oldest.resize(std::min(in.get<std::size_t>(), kMostListed));
   for (Unfinished& op : state.oldest) {
     Duration::rep age = 0;
-    in.fill(op.name, op.collective, age, op.running);
+    in.fill(op.key, op.collective, age, op.running);
     op.age = Duration(age);
   }
   return state;
@@ -81,7 +86,7 @@ Duration longest_wait(const Census& census) {
 std::string describe_wait(const Unfinished& op) {
   const double seconds = std::chrono::duration<double>(op.age).count();
   const double rounded = seconds < 10 ? std::floor(seconds * 10) / 10 : std::floor(seconds);
-  return concat(format_op(op.collective, op.name), " has waited ", rounded, " s");
+  return concat(format_op(op.collective, op.key), " has waited ", rounded, " s");
 }
 
 std::string describe_stall(const Tree& tree, const Census& census) {
@@ -99,7 +104,7 @@ std::string describe_stall(const Tree& tree, const Census& census) {
   std::string text;
   std::set<std::string_view> listed;
   for (const Unfinished* op : ops) {
-    if (listed.size() == RankState::kMostListed || !listed.insert(op->name).second) continue;
+    if (listed.size() == RankState::kMostListed || !listed.insert(op->key).second) continue;
     text += concat(describe_wait(*op), describe_missing(tree, census, *op), kNewLine);
   }
   const bool crowded = std::ranges::any_of(census, [&](const std::optional<RankState>& state) {
@@ -112,7 +117,9 @@ std::string describe_stall(const Tree& tree, const Census& census) {
              "Its data is not moving: look for a failed link or, on the GPUs, for a kernel that "
              "never ends.";
     }
-    return text + "Every rank must submit the same names, and run the same number of steps.";
+    return text +
+           "Every rank must submit the same names. If ranks run different numbers of steps, call "
+           "halay::join() after the loop.";
   }
   return text + "A rank that does not respond is stopped, swapped out or cut off from the network.";
 }

@@ -14,7 +14,7 @@ namespace halay {
 
 /// An op that one rank has submitted and that has not finished there.
 struct Unfinished {
-  std::string name;
+  std::string key;
   Collective collective;
   Duration age;
   bool running;  ///< All ranks had it, and its data is moving.
@@ -26,10 +26,11 @@ struct RankState {
   static constexpr std::size_t kMostListed = 6;
 
   std::vector<Unfinished> oldest;     ///< Oldest first.
-  std::vector<std::uint64_t> hashes;  ///< Of the names of all unfinished ops.
+  std::vector<std::uint64_t> hashes;  ///< Of the keys of all unfinished ops.
   std::string last_submitted;
+  std::vector<int> awaited_in{0};  ///< The rank's process sets. None while it is in a join.
 
-  void add(const std::string& name, Collective collective, Duration age, bool running);
+  void add(const std::string& key, Collective collective, Duration age, bool running);
   void write(Writer& out) const;
   static RankState read(Reader& in);
 };

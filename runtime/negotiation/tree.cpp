@@ -1,5 +1,6 @@
 #include "runtime/negotiation/tree.h"
 
+#include <map>
 #include <set>
 
 #include "runtime/common/text.h"
@@ -35,6 +36,18 @@ std::vector<int> Tree::subtree(int rank) const {
     ranks.insert(ranks.end(), below.begin(), below.end());
   }
   return ranks;
+}
+
+Tree Tree::among(const std::vector<int>& ranks) const {
+  std::map<int, int> numbers;
+  std::vector<int> hosts;
+  std::vector<std::string> names;
+  for (const int rank : ranks) {
+    const auto [number, is_new] = numbers.emplace(host_of(rank), names.size());
+    if (is_new) names.push_back(host_names_[host_of(rank)]);
+    hosts.push_back(number->second);
+  }
+  return {std::move(hosts), std::move(names)};
 }
 
 std::string Tree::describe(const std::vector<int>& ranks) const {

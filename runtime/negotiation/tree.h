@@ -26,6 +26,9 @@ class Tree {
   /// `rank` and everything under it.
   std::vector<int> subtree(int rank) const;
 
+  /// The tree of only these ranks, numbered by their positions.
+  Tree among(const std::vector<int>& ranks) const;
+
   /// "rank 3 (node7)", or "ranks 2-3 (node7)". Ranks on many hosts get the first few hosts.
   std::string describe(const std::vector<int>& ranks) const;
 

@@ -6,146 +6,176 @@
 #include <array>
 #include <cmath>
 
+#include "runtime/common/key.h"
 #include "runtime/common/text.h"
+#include "runtime/common/traits.h"
 
 namespace halay {
 namespace {
 
-std::string shape_problem(const Signature& signature) {
-  if (signature.shape.size() > kMaxDimensions) {
+std::string shape_problem(const TensorView& tensor) {
+  if (tensor.shape.size() > kMaxDimensions) {
     return concat("a tensor may have at most ", kMaxDimensions, " dimensions");
   }
-  auto bytes = static_cast<std::int64_t>(size_of(signature.dtype));
-  for (const std::int64_t extent : signature.shape) {
+  auto bytes = static_cast<std::int64_t>(size_of(tensor.dtype));
+  for (const std::int64_t extent : tensor.shape) {
     if (extent < 0) return concat("the extent ", extent, " is negative");
     if (__builtin_mul_overflow(bytes, std::max<std::int64_t>(extent, 1), &bytes)) {
-      return concat("the shape ", format_shape(signature.shape), " has 2^63 bytes or more");
+      return concat("the shape ", format_shape(tensor.shape), " has 2^63 bytes or more");
     }
   }
   return {};
 }
 
-std::string reduction_problem(const Signature& s) {
+std::string reduction_problem(const Signature& s, DataType dtype) {
   if (name_of(s.op).empty()) return concat(static_cast<int>(s.op), " is no reduction op");
   if (!std::isfinite(s.prescale) || !std::isfinite(s.postscale)) {
     return "prescale and postscale must be finite";
   }
-  const bool complex = s.dtype >= DataType::Complex32;
-  if ((complex && (s.op == Min || s.op == Max)) || (s.dtype == DataType::Bool && s.op == Average) ||
-      (s.dtype == DataType::Complex32 && s.op == Product)) {
-    return concat(name_of(s.op), " is not defined for ", name_of(s.dtype),
+  if (s.op == Adasum && s.collective != Collective::Allreduce) return "only allreduce has Adasum";
+  const bool complex = dtype >= DataType::Complex32;
+  if ((complex && (s.op == Min || s.op == Max)) || (dtype == DataType::Bool && s.op == Average) ||
+      (dtype == DataType::Complex32 && s.op == Product) ||
+      (dtype > DataType::Float64 && s.op == Adasum)) {
+    return concat(name_of(s.op), " is not defined for ", name_of(dtype),
                   "; choose another op or convert the tensor");
   }
-  if (s.dtype == DataType::Bool && (s.prescale != 1 || s.postscale != 1)) {
+  if (dtype == DataType::Bool && (s.prescale != 1 || s.postscale != 1)) {
     return "a bool tensor cannot be scaled";
   }
   return {};
 }
 
-std::string problem(const Signature& signature, int world_size) {
-  if (signature.dtype > DataType::Complex128) return "the data type is unknown";
-  if (signature.process_set != 0) return concat("there is no process set ", signature.process_set);
-  if (std::string text = shape_problem(signature); !text.empty()) return text;
-  switch (signature.collective) {
-    case Collective::Allreduce: return reduction_problem(signature);
-    case Collective::Broadcast:
-      if (signature.root >= 0 && signature.root < world_size) return {};
-      return concat("the root is ", signature.root, ", but ranks go from 0 to ", world_size - 1);
-    case Collective::Allgather:
-      if (!signature.shape.empty()) return {};
-      return "a scalar has no first dimension to join along; use unsqueeze(0)";
-    case Collective::Barrier: return {};
+std::string tensor_problem(const Signature& signature, const TensorView& tensor) {
+  const Traits& traits = traits_of(signature.collective);
+  if (tensor.dtype > DataType::Complex128) return "the data type is unknown";
+  if (std::string text = shape_problem(tensor); !text.empty()) return text;
+  if (traits.by_rows && tensor.shape.empty()) {
+    return "a scalar has no first dimension to join or split along; use unsqueeze(0)";
   }
-  return "the collective is unknown";
+  return traits.reduces ? reduction_problem(signature, tensor.dtype) : "";
+}
+
+std::string problem(const Signature& signature, const Team& team) {
+  if (signature.collective > Collective::Join) return "the collective is unknown";
+  const Traits& traits = traits_of(signature.collective);
+  if (team.own < 0) return concat("this rank is not among the set's ", format_ranks(team.ranks));
+  if (signature.collective == Collective::Join && team.id != 0) return "only all ranks can join";
+  if (traits.rooted && team.position_of(signature.root) < 0) {
+    return concat("the root is ", signature.root, ", which is not among ",
+                  format_ranks(team.ranks));
+  }
+  if (signature.group.empty()) return tensor_problem(signature, tensor_of(signature, 0));
+  if (!traits.has_tensors() || signature.collective == Collective::Alltoall) {
+    return "it has no grouped form";
+  }
+  for (std::size_t i = 0; i < tensor_count(signature); ++i) {
+    const std::string text = tensor_problem(signature, tensor_of(signature, i));
+    if (!text.empty()) return concat("tensor ", i, " of the group: ", text);
+  }
+  return {};
 }
 
 struct Aspect {
   std::string_view label;
-  std::string (*show)(const Signature&);
+  std::string (*show)(const Signature&, std::size_t tensor);
 };
 
-constexpr std::array<Aspect, 9> kAspects{{
-    {"collective", [](const Signature& s) { return std::string(name_of(s.collective)); }},
-    {"dtype", [](const Signature& s) { return std::string(name_of(s.dtype)); }},
-    {"shape", [](const Signature& s) { return format_shape(s.shape); }},
-    {"op", [](const Signature& s) { return std::string(name_of(s.op)); }},
-    {"prescale", [](const Signature& s) { return format_number(s.prescale); }},
-    {"postscale", [](const Signature& s) { return format_number(s.postscale); }},
-    {"root", [](const Signature& s) { return std::to_string(s.root); }},
-    {"device", [](const Signature& s) { return std::string(name_of(s.device)); }},
-    {"process set", [](const Signature& s) { return std::to_string(s.process_set); }},
+template <auto Field>
+std::string show_field(const Signature& signature, std::size_t /*tensor*/) {
+  if constexpr (std::is_enum_v<std::remove_cvref_t<decltype(signature.*Field)>>) {
+    return std::string(name_of(signature.*Field));
+  } else {
+    return format_number(signature.*Field);
+  }
+}
+
+// If ranks differ in one of these, they have nothing else to compare.
+constexpr std::array<Aspect, 2> kKinds{{
+    {"collective", show_field<&Signature::collective>},
+    {"group size", [](const Signature& s, std::size_t) { return concat(tensor_count(s)); }},
 }};
 
-// "rank 2 has shape [128], ranks 0-1 have [256]", or nothing if all agree on this aspect.
-std::string describe_aspect(const Aspect& aspect, const std::vector<Variant>& variants) {
-  using Group = std::pair<std::string, std::vector<int>>;
-  std::vector<Group> groups;
-  for (const Variant& variant : variants) {
-    const std::string value = aspect.show(variant.signature);
-    auto group = std::ranges::find(groups, value, &Group::first);
-    if (group == groups.end()) group = groups.insert(group, {value, {}});
-    group->second.insert(group->second.end(), variant.ranks.begin(), variant.ranks.end());
+constexpr std::array<Aspect, 2> kTensorAspects{{
+    {"dtype",
+     [](const Signature& s, std::size_t i) { return std::string(name_of(tensor_of(s, i).dtype)); }},
+    {"shape",
+     [](const Signature& s, std::size_t i) { return format_shape(tensor_of(s, i).shape); }},
+}};
+
+constexpr std::array<Aspect, 5> kOptions{{
+    {"op", show_field<&Signature::op>},
+    {"prescale", show_field<&Signature::prescale>},
+    {"postscale", show_field<&Signature::postscale>},
+    {"root", show_field<&Signature::root>},
+    {"device", show_field<&Signature::device>},
+}};
+
+std::string describe_aspects(std::span<const Aspect> aspects, const std::vector<Variant>& variants,
+                             std::size_t tensor = 0) {
+  std::string differences;
+  for (const Aspect& aspect : aspects) {
+    std::vector<Opinion> opinions;
+    opinions.reserve(variants.size());
+    for (const Variant& variant : variants) {
+      opinions.push_back({aspect.show(variant.signature, tensor), variant.ranks});
+    }
+    const std::string text = describe_disagreement(aspect.label, opinions);
+    if (!text.empty()) differences += (differences.empty() ? "" : "; ") + text;
   }
-  if (groups.size() < 2) return {};
-  // The odd ones out come first.
-  std::ranges::sort(groups, {}, [](const Group& group) {
-    return std::pair(group.second.size(), std::ranges::min(group.second));
-  });
-  constexpr std::size_t kMostGroups = 8;
-  std::string text;
-  for (std::size_t i = 0; i < std::min(groups.size(), kMostGroups); ++i) {
-    const auto& [value, ranks] = groups[i];
-    text += concat(i > 0 ? ", " : "", format_ranks(ranks), ranks.size() == 1 ? " has " : " have ",
-                   i == 0 ? concat(aspect.label, ' ') : "", value);
-  }
-  return groups.size() > kMostGroups ? text + ", ..." : text;
+  return differences;
 }
 
 }  // namespace
 
-void check_request(std::string_view name, const Signature& signature, int world_size) {
+void check_request(std::string_view name, const Signature& signature, const Team& team) {
+  const auto label = [&](std::string_view shown) {
+    return format_op(signature.collective, key_of(team.id, shown));
+  };
   if (name.size() > kMaxNameBytes) {
     throw Error(ErrorCode::InvalidArgument,
-                concat(format_op(signature.collective, name.substr(0, 40)), "...: the name has ",
-                       name.size(), " bytes, and the limit is ", kMaxNameBytes));
+                concat(label(name.substr(0, 40)), "...: the name has ", name.size(),
+                       " bytes, and the limit is ", kMaxNameBytes));
   }
-  if (const std::string text = problem(signature, world_size); !text.empty()) {
-    throw Error(ErrorCode::InvalidArgument,
-                concat(format_op(signature.collective, name), ": ", text));
+  if (const std::string text = problem(signature, team); !text.empty()) {
+    throw Error(ErrorCode::InvalidArgument, concat(label(name), ": ", text));
   }
-}
-
-std::size_t byte_count(DataType dtype, std::span<const std::int64_t> shape) {
-  std::size_t bytes = size_of(dtype);
-  for (const std::int64_t extent : shape) bytes *= static_cast<std::size_t>(extent);
-  return bytes;
 }
 
 void make_canonical(Signature& signature) {
   const Signature defaults;
-  if (signature.collective != Collective::Allreduce) {
+  const Traits& traits = traits_of(signature.collective);
+  if (!traits.reduces) {
     signature.op = defaults.op;
     signature.prescale = defaults.prescale;
     signature.postscale = defaults.postscale;
   }
-  if (signature.collective != Collective::Broadcast) signature.root = defaults.root;
-  if (signature.collective == Collective::Allgather) signature.shape.front() = -1;
-  if (signature.collective == Collective::Barrier) {
+  if (!traits.rooted) signature.root = defaults.root;
+  if (traits.uneven) {
+    signature.shape.front() = -1;
+    for (TensorType& tensor : signature.group) tensor.shape.front() = -1;
+  }
+  if (!traits.has_tensors()) {
     signature.dtype = defaults.dtype;
     signature.device = defaults.device;
   }
 }
 
-std::string describe_mismatch(std::string_view name, std::vector<Variant> variants) {
+std::string describe_mismatch(std::string_view key, std::vector<Variant> variants) {
   std::ranges::sort(variants, {}, [](const Variant& v) { return std::ranges::min(v.ranks); });
-  std::string differences;
-  for (const Aspect& aspect : kAspects) {
-    const std::string text = describe_aspect(aspect, variants);
-    if (text.empty()) continue;
-    differences += (differences.empty() ? "" : "; ") + text;
-    if (&aspect == kAspects.data()) break;  // Different collectives have nothing else to compare.
+  const Signature& first = variants.front().signature;
+  const std::string label = format_op(first.collective, key) + ": ";
+  for (const Aspect& kind : kKinds) {
+    const std::string text = describe_aspects({&kind, 1}, variants);
+    if (!text.empty()) return label + text;
   }
-  return concat(format_op(variants.front().signature.collective, name), ": ", differences);
+  std::string text;
+  for (std::size_t i = 0; i < tensor_count(first) && text.empty(); ++i) {
+    text = describe_aspects(kTensorAspects, variants, i);
+    if (!text.empty() && !first.group.empty()) text = concat("tensor ", i, " of the group: ", text);
+  }
+  const std::string options = describe_aspects(kOptions, variants);
+  return concat(label, text, text.empty() || options.empty() ? "" : "; ", options);
 }
 
 }  // namespace halay

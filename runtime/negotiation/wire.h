@@ -55,8 +55,10 @@ class Writer {
 
   void write(const Signature& s) {
     put(s.collective, s.dtype, s.shape, s.op, s.prescale, s.postscale, s.root, s.device,
-        s.process_set);
+        s.process_set, s.group);
   }
+
+  void write(const TensorType& tensor) { put(tensor.dtype, tensor.shape); }
 
   std::string bytes_;
 };
@@ -120,8 +122,10 @@ class Reader {
 
   void read(Signature& s) {
     fill(s.collective, s.dtype, s.shape, s.op, s.prescale, s.postscale, s.root, s.device,
-         s.process_set);
+         s.process_set, s.group);
   }
+
+  void read(TensorType& tensor) { fill(tensor.dtype, tensor.shape); }
 
   std::string_view bytes_;
 };

@@ -14,7 +14,10 @@ struct Reduction {
 
   /// The simplest form of what `signature` asks of `ranks` ranks: a complex sum is a sum of twice
   /// as many reals, and bool's "or" and "and" are the Max and Min of bytes.
-  static Reduction of(const Signature& signature, int ranks);
+  static Reduction of(const Signature& signature, DataType dtype, int ranks);
+  static Reduction of(const Signature& signature, int ranks) {
+    return of(signature, signature.dtype, ranks);
+  }
 
   bool is_scaled() const { return divisor != 1 || prescale != 1 || postscale != 1; }
   bool is_real_float() const { return dtype <= DataType::Float64; }
@@ -28,12 +31,13 @@ struct Reduction {
   bool operator==(const Reduction&) const = default;
 };
 
-inline Reduction Reduction::of(const Signature& signature, int ranks) {
-  Reduction reduction{signature.dtype, signature.op, 1, signature.prescale, signature.postscale};
+inline Reduction Reduction::of(const Signature& signature, DataType dtype, int ranks) {
+  Reduction reduction{dtype, signature.op, 1, signature.prescale, signature.postscale};
   if (reduction.op == Average) {
     reduction.op = Sum;
     reduction.divisor = ranks;
   }
+  if (reduction.op == Adasum && ranks == 1) reduction.op = Sum;
   if (reduction.dtype == DataType::Bool) {
     reduction.dtype = DataType::UInt8;
     reduction.op = reduction.op == Sum || reduction.op == Max ? Max : Min;

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -20,6 +21,24 @@ std::size_t whole_pages(std::size_t bytes) {
   return (bytes + page - 1) / page * page;
 }
 
+std::string identity_of(const std::string& path) {
+  struct stat status{};
+  return stat(path.c_str(), &status) == 0 ? concat(status.st_dev, ':', status.st_ino) : "";
+}
+
+// The first rank makes a file without a name, and the others open it through its /proc entry. So
+// nothing can be left behind. -1 on all if any cannot, as from another container.
+int open_unnamed(const mpi::Communicator& host) {
+  int descriptor = host.rank() == 0 ? open("/dev/shm", O_TMPFILE | O_RDWR | O_CLOEXEC, 0600) : -1;
+  const std::string path = host.allgather(concat("/proc/", getpid(), "/fd/", descriptor)).front();
+  const std::string identity = identity_of(path);
+  const bool is_same_file = host.allgather(identity).front() == identity && !identity.empty();
+  if (host.rank() != 0 && is_same_file) descriptor = open(path.c_str(), O_RDWR | O_CLOEXEC);
+  if (std::ranges::count(host.allgather(descriptor < 0 ? "" : "open"), "") == 0) return descriptor;
+  if (descriptor >= 0) close(descriptor);
+  return -1;
+}
+
 }  // namespace
 
 void unlink_openmp_marker() {
@@ -31,15 +50,9 @@ void unlink_openmp_marker() {
 
 Segment::Segment(const mpi::Communicator& host, std::size_t region_bytes)
     : stride_(whole_pages(region_bytes)), bytes_(stride_ * host.size()) {
-  const std::string name =
-      host.allgather(concat("/halay-", getpid(), '-', std::random_device()())).front();
-  // Whoever comes first makes the file, and all of them unlink it, so it outlives no single rank's
-  // failure. If ranks see different /dev/shm folders, the marks below show it.
-  const int descriptor = shm_open(name.c_str(), O_RDWR | O_CREAT, 0600);
-  if (descriptor < 0) note_problem("shm_open", errno);
-  host.barrier();
+  int descriptor = open_unnamed(host);
+  if (descriptor < 0) descriptor = open_named(host);
   if (descriptor >= 0) {
-    shm_unlink(name.c_str());
     attach(descriptor, host.rank());
     close(descriptor);
   }
@@ -55,6 +68,18 @@ Segment::Segment(const mpi::Communicator& host, std::size_t region_bytes)
 
 Segment::~Segment() {
   if (memory_ != nullptr) munmap(memory_, bytes_);
+}
+
+// Whoever comes first makes the file, and all of them unlink it. If ranks see different /dev/shm
+// folders, their marks show it.
+int Segment::open_named(const mpi::Communicator& host) {
+  const std::string name =
+      host.allgather(concat("/halay-", getpid(), '-', std::random_device()())).front();
+  const int descriptor = shm_open(name.c_str(), O_RDWR | O_CREAT, 0600);
+  if (descriptor < 0) note_problem("shm_open", errno);
+  host.barrier();
+  shm_unlink(name.c_str());
+  return descriptor;
 }
 
 void Segment::attach(int descriptor, int local_rank) {

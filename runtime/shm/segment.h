@@ -8,7 +8,7 @@
 namespace halay {
 
 /// Zeroed memory that the ranks of one host share, with a page-aligned region for each. Its file
-/// is unlinked as soon as all have mapped it, so a crash leaves nothing in /dev/shm.
+/// has no name, or loses it as soon as all have opened it, so a crash leaves nothing in /dev/shm.
 class Segment {
  public:
   /// Every rank of `host` must call it, and must not use the memory before it knows that no rank
@@ -24,6 +24,7 @@ class Segment {
   std::byte* region(int local_rank) const { return memory_ + local_rank * stride_; }
 
  private:
+  int open_named(const mpi::Communicator& host);
   void attach(int descriptor, int local_rank);
   bool sees_every_mark(int ranks) const;
   void note_problem(const char* call, int error);

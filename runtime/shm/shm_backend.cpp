@@ -13,8 +13,8 @@ constexpr std::size_t kWholeBytes = std::size_t{16} << 10;
 // Enough to make the rest of the engine's step cheap, and few enough to keep it responsive.
 constexpr int kRoundsPerCall = 8;
 
-std::size_t slot_bytes(std::size_t chunk_bytes) {
-  return kLine + chunk_bytes / kCutBytes * kCutBytes;
+std::size_t slot_bytes(std::size_t chunk_bytes, int ranks) {
+  return kLine + std::max<std::size_t>(chunk_bytes / kCutBytes, ranks) * kCutBytes;
 }
 
 // A host's sum of 16-bit floats could overflow or lose bits on its way to an Average, so hosts
@@ -36,8 +36,8 @@ Reduction between_hosts(Reduction whole) {
 
 }  // namespace
 
-std::size_t ShmBackend::region_bytes(std::size_t chunk_bytes) {
-  return sizeof(Counts) + kSlots * slot_bytes(chunk_bytes);
+std::size_t ShmBackend::region_bytes(std::size_t chunk_bytes, int ranks) {
+  return sizeof(Counts) + kSlots * slot_bytes(chunk_bytes, ranks);
 }
 
 ShmBackend::ShmBackend(std::unique_ptr<Segment> segment, std::vector<Doorbell*> doorbells, int rank,
@@ -50,6 +50,7 @@ ShmBackend::ShmBackend(std::unique_ptr<Segment> segment, std::vector<Doorbell*> 
       uplink_(std::move(uplink)),
       reducer_(reducer, rank, size_),
       chunk_bytes_(chunk_bytes),
+      slot_bytes_(slot_bytes(chunk_bytes, size_)),
       recorder_(recorder) {}
 
 bool ShmBackend::progress() {
@@ -80,6 +81,7 @@ bool ShmBackend::advance() {
 }
 
 ShmBackend::Way ShmBackend::way_for(const Chunk& chunk) const {
+  if (chunk.batch->scatters()) return Way::Scatter;
   if (!chunk.batch->reduction) return Way::Copy;
   return !uplink_ && chunk.range.size() * size_ <= kWholeBytes ? Way::Whole : Way::Sliced;
 }
@@ -108,7 +110,7 @@ bool ShmBackend::can_drain() const {
 
 void ShmBackend::stage(CopyQueue* later) {
   InFlight& work = in_flight_[staged_ % kSlots];
-  work.chunk = queue_.pop(chunk_bytes_);
+  work.chunk = queue_.pop(queue_.front().scatters() ? chunk_bytes_ / size_ : chunk_bytes_);
   work.way = way_for(work.chunk);
   Batch& batch = *work.chunk.batch;
   const Range range = work.chunk.range;
@@ -121,6 +123,10 @@ void ShmBackend::stage(CopyQueue* later) {
     pack(batch.lanes.front(), {own.end, range.end}, slot + (own.end - range.begin), later);
   } else if (work.way == Way::Whole) {
     pack(batch.lanes.front(), range, slot, later);
+  } else if (work.way == Way::Scatter) {
+    for (int target = 0; target < size_; ++target) {
+      if (target != rank_) pack(batch.lanes[target], range, row(rank_, target, staged_), later);
+    }
   } else if (const auto lane = std::ranges::find(batch.lanes, rank_, &Lane::source);
              lane != batch.lanes.end()) {
     pack(*lane, range, slot, later);
@@ -135,7 +141,9 @@ void ShmBackend::end_stage() {
 void ShmBackend::reduce() {
   const InFlight& work = in_flight_[reduced_ % kSlots];
   Batch& batch = *work.chunk.batch;
-  if (batch.reduction) {
+  if (batch.reduction && work.way == Way::Scatter) {
+    reduce_rows(batch, work.chunk.range);
+  } else if (batch.reduction) {
     const Phase phase(recorder_, "SHM_ALLREDUCE", batch);
     const Range range = work.chunk.range;
     const Range own = work.way == Way::Whole ? range : range.slice(rank_, size_);
@@ -148,6 +156,13 @@ void ShmBackend::reduce() {
   }
   ++reduced_;
   if (work.way == Way::Sliced) publish(counts(rank_).reduced, reduced_);
+}
+
+void ShmBackend::reduce_rows(Batch& batch, Range range) {
+  const Phase phase(recorder_, "SHM_REDUCESCATTER", batch);
+  for (int rank = 0; rank < size_; ++rank) reducer_.set_source(rank, row(rank, rank_, reduced_));
+  reducer_.run(*batch.reduction, nullptr, batch.lanes[rank_], range, RangeReducer::Into::Outputs,
+               nullptr);
 }
 
 bool ShmBackend::exchange() {
@@ -196,6 +211,12 @@ void ShmBackend::drain(CopyQueue* later) {
         unpack(lane, range, data(lane.source, drained_), later);
       }
     }
+  } else if (!batch.reduction) {
+    const Phase phase(later == nullptr ? recorder_ : nullptr, Phase::kUnpack, batch);
+    pass_through(batch.lanes[rank_], range);
+    for (int source = 0; source < size_; ++source) {
+      unpack(batch.incoming[source], range, row(source, rank_, drained_), later);
+    }
   }
 }
 
@@ -211,12 +232,16 @@ ShmBackend::Counts& ShmBackend::counts(int rank) const {
 
 ShmBackend::Count& ShmBackend::staged(int rank, std::uint64_t chunk) const {
   return *reinterpret_cast<Count*>(segment_->region(rank) + sizeof(Counts) +
-                                   chunk % kSlots * slot_bytes(chunk_bytes_));
+                                   chunk % kSlots * slot_bytes_);
 }
 
 std::byte* ShmBackend::data(int rank, std::uint64_t chunk) const {
   const bool tiny = in_flight_[chunk % kSlots].chunk.range.size() <= kLine - kTinyOffset;
   return reinterpret_cast<std::byte*>(&staged(rank, chunk)) + (tiny ? kTinyOffset : kLine);
+}
+
+std::byte* ShmBackend::row(int source, int target, std::uint64_t chunk) const {
+  return data(source, chunk) + target * in_flight_[chunk % kSlots].chunk.range.slice_bytes(1);
 }
 
 // A sum overwrites one of its sources. The summing core has just fetched those cache lines, and the

@@ -20,17 +20,18 @@ namespace halay {
 ///   drain     copy the other ranks' results into the tensors
 /// Where it can, one loop stages a chunk, reduces an earlier one and drains a still earlier one.
 /// A small chunk is staged whole and every rank sums all of it, which saves one wait. A copy is
-/// staged by its source and drained by the others.
+/// staged by its source and drained by the others. A scatter stages a row for each other rank,
+/// which that rank sums or drains.
 class ShmBackend final : public Backend {
  public:
-  /// The way to the other hosts. With it, the back end takes only reductions that are not
+  /// The way to the other hosts. With it, the back end takes only allreduces that are not
   /// elementwise.
   struct Uplink {
     std::unique_ptr<Backend> leaders;  ///< Among the hosts' first ranks; null on the other ranks.
     std::vector<int> host_sizes;
   };
 
-  static std::size_t region_bytes(std::size_t chunk_bytes);
+  static std::size_t region_bytes(std::size_t chunk_bytes, int ranks);
 
   /// `doorbells` are those of the host's ranks, and `rank` is this rank's place among them.
   ShmBackend(std::unique_ptr<Segment> segment, std::vector<Doorbell*> doorbells, int rank,
@@ -56,7 +57,7 @@ class ShmBackend final : public Backend {
     alignas(64) Count drained;
   };
 
-  enum class Way { Sliced, Whole, Copy };
+  enum class Way { Sliced, Whole, Copy, Scatter };
 
   struct InFlight {
     Chunk chunk;
@@ -70,6 +71,7 @@ class ShmBackend final : public Backend {
   bool can_drain() const;
   void stage(CopyQueue* later);
   void reduce();
+  void reduce_rows(Batch& batch, Range range);
   bool exchange();
   void drain(CopyQueue* later);
   void end_stage();
@@ -79,6 +81,7 @@ class ShmBackend final : public Backend {
   Counts& counts(int rank) const;
   Count& staged(int rank, std::uint64_t chunk) const;
   std::byte* data(int rank, std::uint64_t chunk) const;
+  std::byte* row(int source, int target, std::uint64_t chunk) const;
   std::byte* result(int rank, std::uint64_t chunk) const;
   // Reading its own counts would only pull their cache lines back from their readers.
   bool others_have_staged(std::uint64_t chunk) const;
@@ -93,6 +96,7 @@ class ShmBackend final : public Backend {
   std::optional<Uplink> uplink_;
   RangeReducer reducer_;
   std::size_t chunk_bytes_;
+  std::size_t slot_bytes_;
   timeline::Recorder* recorder_;
 
   ChunkQueue queue_;

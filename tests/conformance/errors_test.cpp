@@ -88,7 +88,10 @@ TEST_P(Conformance, RefusesWhatHasNoMeaningWithoutTellingOtherRanks) {
                     refused(allreduce_of(dtype, {1}, op), "is not defined for"));
       }
     }
-    EXPECT_TRUE(refused(allreduce_of(Float32, {1}, static_cast<ReduceOp>(2)), "no reduction op"));
+    EXPECT_TRUE(refused(allreduce_of(Float32, {1}, static_cast<ReduceOp>(6)), "no reduction op"));
+    EXPECT_TRUE(refused(allreduce_of(Int32, {1}, Adasum), "Adasum is not defined for int32"));
+    EXPECT_TRUE(refused(reducescatter_of(Float32, {1}, Adasum), "only allreduce"));
+    EXPECT_TRUE(refused(reducescatter_of(Float32, {}, Sum), "scalar"));
     EXPECT_TRUE(refused({.dtype = Bool, .op = Sum, .prescale = 2}, "cannot be scaled"));
     EXPECT_TRUE(refused({.postscale = std::numeric_limits<double>::quiet_NaN()}, "finite"));
     EXPECT_TRUE(refused(broadcast_of(Float32, {1}, size()), "the root is"));

@@ -73,6 +73,16 @@ inline Signature allreduce_of(DataType dtype, std::vector<std::int64_t> shape, R
   return {.dtype = dtype, .shape = std::move(shape), .op = op};
 }
 
+inline Signature reducescatter_of(DataType dtype, std::vector<std::int64_t> shape, ReduceOp op) {
+  return {
+      .collective = Collective::Reducescatter, .dtype = dtype, .shape = std::move(shape), .op = op};
+}
+
+/// In a Trial, the first dimension is what goes to one rank.
+inline Signature alltoall_of(DataType dtype, std::vector<std::int64_t> shape) {
+  return {.collective = Collective::Alltoall, .dtype = dtype, .shape = std::move(shape)};
+}
+
 inline Signature broadcast_of(DataType dtype, std::vector<std::int64_t> shape, int root) {
   return {
       .collective = Collective::Broadcast, .dtype = dtype, .shape = std::move(shape), .root = root};

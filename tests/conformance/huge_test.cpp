@@ -1,43 +1,107 @@
-// Tensors past 2^31 elements, at full size. A program of its own, for its memory and time.
+// Sizes past 32 bits. With HALAY_TEST_FULL_SIZE=1 they really are, which takes 13 GiB on 2 or 3
+// ranks. Otherwise the same ops are a thousandth as long, and so are their chunks.
 
 #include <gtest/gtest.h>
 #include <halay/runtime.h>
-#include <unistd.h>
 
 #include <algorithm>
+
+#include "runtime/common/job.h"
 
 namespace halay {
 namespace {
 
-TEST(Huge, ReducesAndBroadcastsMoreThan2To31Elements) {
-  constexpr std::int64_t kCount = (std::int64_t{1} << 31) + 16;
-  if (sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) < 2 * kCount * size()) {
-    GTEST_SKIP() << "too little memory";
-  }
+class Huge : public testing::Test {
+ protected:
   // A pattern of prime length shows a chunk that lands in the wrong place.
-  constexpr std::int64_t kPeriod = 65521;
-  const auto pattern = [](int factor) {
-    std::vector<std::uint8_t> period(kPeriod);
-    for (int i = 0; i < kPeriod; ++i) period[i] = static_cast<std::uint8_t>((i % 251 + 1) * factor);
-    return period;
-  };
-  std::vector<std::uint8_t> values(kCount);
-  const auto run = [&](Signature signature, int expected_factor) {
-    const auto own = pattern(rank() + 1), expected = pattern(expected_factor);
-    for (std::int64_t at = 0; at < kCount; at += kPeriod) {
-      std::copy_n(own.begin(), std::min(kPeriod, kCount - at), values.begin() + at);
+  static constexpr std::int64_t kPeriod = 251;
+
+  static bool is_full_size() { return number_in("HALAY_TEST_FULL_SIZE") == 1; }
+  static std::int64_t two_to_the(int power) { return 1L << (is_full_size() ? power : power - 10); }
+
+  static Settings settings() {
+    Settings settings = Settings::from_environment();
+    if (!is_full_size()) settings.chunk_bytes = 1024;
+    return settings;
+  }
+
+  template <typename T>
+  static std::vector<T> pattern(std::int64_t count, int factor) {
+    std::vector<T> values(count);
+    for (std::int64_t i = 0; i < std::min(count, kPeriod); ++i)
+      values[i] = static_cast<T>((i + 1) * factor);
+    for (std::int64_t at = kPeriod; at < count; at *= 2) {
+      std::copy_n(values.begin(), std::min(at, count - at), values.begin() + at);
     }
-    signature.dtype = DataType::UInt8;
-    signature.shape = {kCount};
-    runtime().run({.signature = signature, .input = values.data(), .output = values.data()});
-    for (std::int64_t at = 0; at < kCount; at += kPeriod) {
-      const auto first = values.begin() + at;
-      ASSERT_TRUE(std::equal(first, first + std::min(kPeriod, kCount - at), expected.begin()))
-          << at;
+    return values;
+  }
+
+  // Whether `count` values are the pattern from its element `first` on.
+  template <typename T>
+  static bool has_pattern(const T* values, std::int64_t count, int factor, std::int64_t first = 0) {
+    const std::vector<T> start = pattern<T>(2 * kPeriod, factor);
+    return std::equal(values, values + kPeriod, start.begin() + first % kPeriod) &&
+           std::equal(values + kPeriod, values + count, values);
+  }
+
+  template <typename T>
+  void reduce_and_broadcast(DataType dtype, std::int64_t count) {
+    for (const Collective collective : {Collective::Allreduce, Collective::Broadcast}) {
+      std::vector<T> values = pattern<T>(count, rank() + 1);
+      runtime_.run({.signature = {collective, dtype, {count}, Sum, 1, 1, size() - 1},
+                    .input = values.data(),
+                    .output = values.data()});
+      EXPECT_TRUE(has_pattern(values.data(), count,
+                              collective == Collective::Broadcast ? size() : total()));
     }
-  };
-  run({.op = Sum}, size() * (size() + 1) / 2);
-  run({.collective = Collective::Broadcast, .root = size() - 1}, size());
+  }
+
+  std::vector<std::uint8_t> result_of(Request request, std::int64_t count) {
+    const auto input = pattern<std::uint8_t>(count, rank() + 1);
+    std::vector<std::uint8_t> output;
+    if (request.signature.collective == Collective::Reducescatter)
+      output.resize(scattered_rows(count, rank(), size()));
+    request.signature.dtype = DataType::UInt8;
+    request.signature.shape = {count};
+    request.input = input.data();
+    request.output = output.data();
+    request.allocate = [&](std::size_t bytes) { return output.resize(bytes), output.data(); };
+    runtime_.run(request);
+    return output;
+  }
+
+  static int total() { return size() * (size() + 1) / 2; }
+
+ private:
+  Runtime runtime_{settings()};
+};
+
+TEST_F(Huge, ReducesAndBroadcastsMoreThan2To31ElementsOrBytes) {
+  reduce_and_broadcast<std::uint8_t>(DataType::UInt8, two_to_the(31) + 16);
+  reduce_and_broadcast<float>(DataType::Float32, two_to_the(29) + 4);
+}
+
+TEST_F(Huge, GathersMoreThan2To31Bytes) {
+  const std::int64_t each = two_to_the(30) + 8;
+  const auto all = result_of({.signature = {.collective = Collective::Allgather}}, each);
+  ASSERT_EQ(all.size(), each * size());
+  for (int r = 0; r < size(); ++r) EXPECT_TRUE(has_pattern(all.data() + r * each, each, r + 1));
+}
+
+TEST_F(Huge, ScattersMoreThan2To31Elements) {
+  const std::int64_t each = two_to_the(31) / size() + 1000, count = each * size();
+  {
+    const auto own =
+        result_of({.signature = {.collective = Collective::Reducescatter, .op = Sum}}, count);
+    EXPECT_TRUE(has_pattern(own.data(), each, total(), rank() * each));
+  }
+  // One rank's rows for the next are that many by themselves.
+  std::vector<std::int64_t> splits(size(), 0);
+  splits[(rank() + 1) % size()] = count;
+  const auto got =
+      result_of({.signature = {.collective = Collective::Alltoall}, .splits = splits}, count);
+  ASSERT_EQ(got.size(), count);
+  EXPECT_TRUE(has_pattern(got.data(), count, (rank() + size() - 1) % size() + 1));
 }
 
 }  // namespace

@@ -76,6 +76,34 @@ TEST_P(Streams, RunAnOpAfterItsProducerAndBeforeItsConsumer) {
   }
 }
 
+// Rank 0 holds the first op back, so on the others its kernel is waiting when the second comes.
+TEST_P(Streams, KeepTheOpsOfDifferentSetsInOneOrder) {
+  if (size() < 3 || backend_under_test() != "nccl")
+    GTEST_SKIP() << "needs NCCL and a subset of two";
+  static void *const held = make_stream(), *const free = make_stream();
+  const ProcessSet set = runtime().add_process_set({1, 2});
+  Signature in_set = signatures().front();
+  in_set.process_set = set.id();
+  const Bytes ones = encode(Float32, std::vector<Number>(kCount, 1));
+  for (const bool gated : {false, true}) {
+    const Buffer first(ones), second(ones);
+    second.read();
+    std::optional<Gate> gate;
+    if (gated && rank() == 0) gate.emplace(held);
+    Work of_all = runtime().run(in_place(signatures().front(), first, held));
+    if (set.included()) runtime().run(in_place(in_set, second, free)).wait(test_stream());
+    if (gated) {
+      runtime().run({.signature = {.collective = Collective::Barrier}});
+      std::this_thread::sleep_for(kHeadStart);
+    }
+    EXPECT_TRUE(!gate || gate->open()) << "the host waited for the device";
+    of_all.wait(test_stream());
+    EXPECT_EQ(decode(Float32, first.read()).back(), Number(size()));
+    EXPECT_EQ(decode(Float32, second.read()).back(), Number(set.included() ? 2 : 1));
+  }
+  runtime().remove_process_set(set);
+}
+
 TEST_P(Streams, HoldTensorsUntilTheDeviceIsDone) {
   static void* const producer = make_stream();
   for (const bool waited : {false, true}) {

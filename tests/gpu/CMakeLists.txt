@@ -69,7 +69,8 @@ function(halay_add_mutant name file original mutation symptom)
   file(CONFIGURE OUTPUT ${name}.cpp CONTENT "@text@" @ONLY)
   halay_add_emulated(mutant_${name} ${CMAKE_CURRENT_BINARY_DIR}/${name}.cpp
                      $<TARGET_OBJECTS:conformance_tests> $<TARGET_OBJECTS:test_ranks>)
-  add_test(NAME emulated.can_fail.${name} COMMAND halayrun -np 2 $<TARGET_FILE:mutant_${name}>)
+  add_test(NAME emulated.can_fail.${name} COMMAND halayrun -np 3 $<TARGET_FILE:mutant_${name}>
+           --gtest_filter=Gpu/*)
   set_tests_properties(emulated.can_fail.${name} PROPERTIES LABELS gpu-emulated TIMEOUT 240
                        ENVIRONMENT HALAY_TEST_BACKEND=nccl PASS_REGULAR_EXPRESSION "${symptom}")
 endfunction()
@@ -86,5 +87,7 @@ halay_add_mutant(no_set_device cuda/device.cpp
                  "return cudaSetDevice(index_)" "return cudaSuccess" "makes a second context")
 halay_add_mutant(no_wait_for_nccl nccl/connection.cpp
                  "return state == ncclSuccess" "return true" "emulated GPU: [^\n]* in progress")
+halay_add_mutant(sets_in_no_order cuda/gpu_backend.cpp
+                 "if (shared_.last) batch.ready.push_back(shared_.last)" "" "are not ordered on the device")
 halay_add_mutant(calls_that_differ nccl/connection.cpp
                  "lane.source, comm_" "rank(), comm_" "ncclBroadcast[^\n]* meets rank")

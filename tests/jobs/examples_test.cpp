@@ -16,6 +16,38 @@ TEST(Examples, AllreduceSumsTheRanks) {
   EXPECT_EQ(job.output(), "sum over 3 ranks: 6\n");
 }
 
+TEST(Examples, ResumeEndsExactlyWhereAnUnbrokenRunDoes) {
+  const Scratch folder;
+  const auto run = [&](int ranks, const std::string& file, const std::string& steps) {
+    return on_ranks(ranks, {HALAY_BIN "/halay-resume", "--checkpoint", folder / file, "--steps",
+                            steps, "--every", "7"});
+  };
+  {
+    Job killed(run(3, "broken", "1000000"), {"CUDA_VISIBLE_DEVICES="});
+    killed.await("saved step 21");
+    kill(killed.pid(), SIGKILL);
+    killed.status();
+  }
+  Job look(run(3, "broken", "1"), {"CUDA_VISIBLE_DEVICES="});
+  ASSERT_TRUE(succeeds(look, {"starting after step"}));
+  const auto saved = static_cast<int>(look.numbers_after("starting after step").at(0));
+  EXPECT_GE(saved, 21);
+  const auto ending = [&](const std::string& file) {
+    Job job(run(3, file, std::to_string(saved + 30)), {"CUDA_VISIBLE_DEVICES="});
+    EXPECT_TRUE(succeeds(job, {"sum of the weights"}));
+    return job.output().substr(job.output().find("final loss"));
+  };
+  EXPECT_EQ(ending("broken"), ending("unbroken"));
+
+  folder.write("damaged", read_file(folder / "broken").substr(0, 500));
+  for (const auto& [file, reason] :
+       {std::pair("damaged", "cannot resume from"), {"broken", "a run on 3 ranks"}}) {
+    Job job({HALAY_BIN "/halay-resume", "--checkpoint", folder / file});
+    EXPECT_NE(job.status(), 0);
+    EXPECT_TRUE(mentions(job.output(), {reason}));
+  }
+}
+
 TEST(Examples, DemoLearnsThroughSharedMemory) {
   Job job(on_ranks(2, {"--timeline", "timeline.json", kDemo, "--steps", "60"}),
           {"CUDA_VISIBLE_DEVICES="});

@@ -92,6 +92,15 @@ Words scenario(int ranks, const Words& arguments) {
   return words;
 }
 
+Words stall_limits(const std::string& timeout) {
+  return {"HALAY_STALL_CHECK_TIME_SECONDS=0.5", "HALAY_STALL_SHUTDOWN_TIME_SECONDS=" + timeout};
+}
+
+bool is_running(pid_t pid) {
+  const std::string stat = read_file("/proc/" + std::to_string(pid) + "/stat");
+  return !stat.empty() && stat.find(") Z") == std::string::npos;
+}
+
 testing::AssertionResult succeeds(Job& job, std::initializer_list<std::string_view> parts) {
   if (job.status() == 0) return mentions(job.output(), parts);
   return testing::AssertionFailure() << "the job ended with " << job.status() << ":\n"

@@ -57,6 +57,11 @@ Words on_ranks(int ranks, const Words& command);
 Words scenario(int ranks, const Words& arguments);
 std::string scenario_program();
 
+/// Settings for a report after 0.5 s, and a failure after `timeout` seconds.
+Words stall_limits(const std::string& timeout);
+
+bool is_running(pid_t pid);
+
 /// Succeeds if the job exits with 0 and its output holds each of `parts`.
 testing::AssertionResult succeeds(Job& job, std::initializer_list<std::string_view> parts = {});
 

@@ -10,10 +10,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-Words stall_limits(const std::string& timeout) {
-  return {"HALAY_STALL_CHECK_TIME_SECONDS=0.5", "HALAY_STALL_SHUTDOWN_TIME_SECONDS=" + timeout};
-}
-
 TEST(Start, AloneIsAWorldOfOneWithoutMpi) {
   Job job({scenario_program(), "hello"}, {"SLURM_NTASKS=4", "SLURM_PROCID=0"});
   EXPECT_EQ(job.output(), "rank 0 of 1 on local without MPI sum 1\n");
@@ -83,7 +79,7 @@ TEST(Threads, WarnOfALateRankAndGoOn) {
 
 TEST(Threads, NameARankThatLeftEarly) {
   Job job(scenario(3, {"early-exit"}));
-  EXPECT_TRUE(succeeds(job, {"which has left the job"}));
+  EXPECT_TRUE(succeeds(job, {"which has left the job", "call halay::join()"}));
   EXPECT_EQ(job.count(R"(caught halay: allreduce "step" needs rank 1 ()"), 2);
 }
 
@@ -116,11 +112,6 @@ TEST(Stall, NamesAStoppedRank) {
     EXPECT_TRUE(mentions(
         job.output(), {"\"w\" has waited", "rank " + how[1] + " (", "not respond", "Giving up"}));
   }
-}
-
-bool is_running(pid_t pid) {
-  const std::string stat = read_file("/proc/" + std::to_string(pid) + "/stat");
-  return !stat.empty() && stat.find(") Z") == std::string::npos;
 }
 
 void expect_nothing_left(Job& job) {

@@ -11,7 +11,7 @@
 #include <ctime>
 #include <thread>
 
-#include "tests/jobs/scenario.h"
+#include "tests/jobs/sum.h"
 
 namespace {
 
@@ -20,29 +20,6 @@ using halay::concat;
 using halay::rank;
 using std::this_thread::sleep_for;
 using namespace halay::test;
-
-// The sum of rank + 1 over all ranks.
-struct Sum {
-  explicit Sum(const std::string& name = "", std::int64_t count = 1)
-      : values(std::make_shared<std::vector<float>>(count, rank() + 1)),
-        work(halay::runtime().submit({.name = name,
-                                      .signature = {.shape = {count}, .op = halay::Sum},
-                                      .input = values->data(),
-                                      .output = values->data(),
-                                      .owner = values})) {}
-
-  float get() {
-    work.wait();
-    return values->back();
-  }
-
-  std::shared_ptr<std::vector<float>> values;
-  halay::Work work;
-};
-
-void say_sum(const std::string& name = "") {
-  attempt(concat("rank ", rank()), [&] { say("rank ", rank(), " sum ", Sum(name).get()); });
-}
 
 double cpu_seconds() {
   return static_cast<double>(std::clock()) / CLOCKS_PER_SEC;
@@ -53,17 +30,17 @@ void hello(const Arguments& /*arguments*/) {
   int mpi_started = 0;
   MPI_Initialized(&mpi_started);
   say("rank ", rank(), " of ", halay::size(), " on ", halay::runtime().cpu_backend(),
-      mpi_started != 0 ? " with MPI" : " without MPI", " sum ", Sum().get());
+      mpi_started != 0 ? " with MPI" : " without MPI", " sum ", Total().get());
 }
 
 // Rank 2 uses another name, or the same one late.
 void stall(const Arguments& arguments) {
   halay::init();
-  Sum("a/w").get();
+  Total("a/w").get();
   const bool late = arguments.at(0) == "late";
   if (rank() == 2 && late) sleep_for(1500ms);
   say_sum(rank() == 2 && !late ? "b/w" : "a/w");
-  attempt("the next op", [] { Sum("next").get(); });
+  attempt("the next op", [] { Total("next").get(); });
 }
 
 // Rank 0 sends early, and nobody waits until the stall limits have passed.
@@ -92,7 +69,7 @@ void stop(const Arguments& arguments) {
   const bool victim = rank() == std::stoi(arguments.at(0));
   halay::barrier();
   if (victim && arguments.at(1) == "before") static_cast<void>(raise(SIGSTOP));
-  Sum big("w", 20'000'000);
+  Total big("w", 20'000'000);
   const volatile float& first = big.values->front();
   while (victim && first == static_cast<float>(rank() + 1)) big.work.poll();
   if (victim) static_cast<void>(raise(SIGSTOP));
@@ -101,7 +78,7 @@ void stop(const Arguments& arguments) {
 
 void early_exit(const Arguments& /*arguments*/) {
   halay::init();
-  for (int step = 0; step < 4; ++step) Sum("step").get();
+  for (int step = 0; step < 4; ++step) Total("step").get();
   if (rank() != 1) say_sum("step");
 }
 
@@ -109,7 +86,7 @@ void early_exit(const Arguments& /*arguments*/) {
 void slow_exit(const Arguments& /*arguments*/) {
   halay::init();
   if (rank() == 1) {
-    const Sum dropped("last");
+    const Total dropped("last");
     return;
   }
   sleep_for(100ms);
@@ -121,7 +98,7 @@ void slow_exit(const Arguments& /*arguments*/) {
 
 void crash(const Arguments& arguments) {
   halay::init();
-  Sum("before").get();
+  Total("before").get();
   sleep_for(300ms);  // The timeline is written ten times a second.
   say("pid ", getpid());
   halay::barrier();
@@ -169,7 +146,7 @@ void own_mpi(const Arguments& arguments) {
   attempt("three runs", [&] {
     for (int run = 0; run < 3; ++run) {
       halay::init();
-      say("run ", run, " sum ", Sum().get());
+      say("run ", run, " sum ", Total().get());
       if (run < 2 || arguments.at(0) == "explicit") halay::shutdown();
     }
   });
@@ -184,16 +161,16 @@ void own_mpi(const Arguments& arguments) {
 void restart(const Arguments& /*arguments*/) {
   attempt("an early op", [] { halay::barrier(); });
   halay::init();
-  Sum outlives("old");
+  Total outlives("old");
   halay::shutdown();
   halay::init();
-  say("old ", outlives.get(), " new ", Sum("old").get());
+  say("old ", outlives.get(), " new ", Total("old").get());
 }
 
 void fork_children(const Arguments& /*arguments*/) {
   halay::init();
   if (rank() == 1) sleep_for(300ms);
-  Sum pending("pending");
+  Total pending("pending");
   for (const bool calls : {false, true}) {
     if (fork() == 0) {
       if (calls) attempt(concat("child of rank ", rank()), [] { halay::barrier(); });
@@ -208,7 +185,7 @@ void fork_children(const Arguments& /*arguments*/) {
 
 void idle(const Arguments& /*arguments*/) {
   halay::init();
-  Sum().get();
+  Total().get();
   const auto say_load = [](const char* phase, const auto& action) {
     const double before = cpu_seconds();
     action();
@@ -217,7 +194,7 @@ void idle(const Arguments& /*arguments*/) {
   say_load("idle", [] { sleep_for(2s); });
   say_load("waiting", [] {
     if (rank() == 1) sleep_for(2s);
-    Sum().get();
+    Total().get();
   });
 }
 
@@ -239,8 +216,8 @@ void drop_handles(const Arguments& /*arguments*/) {
   halay::init();
   const auto heap_after = [](int ops) {
     for (int i = 0; i < ops; ++i) {
-      const Sum dropped("", i % 2 == 0 ? 1 : rank() + 1);  // Every other one fails.
-      if (i % 100 == 99) Sum().get();
+      const Total dropped("", i % 2 == 0 ? 1 : rank() + 1);  // Every other one fails.
+      if (i % 100 == 99) Total().get();
     }
     return static_cast<double>(mallinfo2().uordblks + mallinfo2().hblkhd);
   };
@@ -267,7 +244,7 @@ void allocation_fails(const Arguments& /*arguments*/) {
 void free_in_flight(const Arguments& /*arguments*/) {
   halay::init();
   if (rank() == 1) sleep_for(300ms);
-  Sum sum("w", 1000);
+  Total sum("w", 1000);
   if (rank() == 0) std::vector<float>().swap(*sum.values);
   sleep_for(1s);
 }
@@ -275,10 +252,10 @@ void free_in_flight(const Arguments& /*arguments*/) {
 void traced(const Arguments& arguments) {
   halay::init();
   for (int step = 0; step < std::stoi(arguments.at(0)); ++step) {
-    std::vector<Sum> sums;
+    std::vector<Total> sums;
     for (const char* name : {"w1", "w2", "\"odd\\\n\xc3\xa9"}) sums.emplace_back(name, 100'000);
-    for (Sum& sum : sums) sum.get();
-    if (step == 0) attempt("mismatch", [] { Sum("bad", rank() + 1).get(); });
+    for (Total& sum : sums) sum.get();
+    if (step == 0) attempt("mismatch", [] { Total("bad", rank() + 1).get(); });
     halay::barrier({.name = "fence"});
   }
 }
@@ -292,7 +269,7 @@ extern "C" int posix_fallocate(int fd, off_t offset, off_t len) {
 }
 
 int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): some scenarios mean to.
-  const Scenarios scenarios{
+  Scenarios scenarios{
       {"hello", hello},
       {"stall", stall},
       {"speculate", speculate},
@@ -313,5 +290,6 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): some sc
       {"free-in-flight", free_in_flight},
       {"traced", traced},
   };
+  scenarios.merge(membership_scenarios());
   run_scenario(scenarios, argc, argv);
 }

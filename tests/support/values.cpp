@@ -82,6 +82,7 @@ bool is_integer(DataType dtype) {
 }
 
 bool is_defined(DataType dtype, ReduceOp op) {
+  if (op == Adasum) return dtype <= DataType::Float64;
   if (dtype == DataType::Bool) return op != Average;
   if (dtype == DataType::Complex32 && op == Product) return false;
   return !is_complex(dtype) || (op != Min && op != Max);

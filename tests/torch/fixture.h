@@ -25,6 +25,14 @@ inline torch::Tensor values_of_all(torch::IntArrayRef shape, int seed = 0) {
   return torch::stack(all);
 }
 
+inline torch::Tensor own(torch::IntArrayRef shape, int seed = 0) {
+  return values_of(rank(), shape, seed);
+}
+
+inline torch::Tensor sum_of(torch::IntArrayRef shape, int seed = 0) {
+  return values_of_all(shape, seed).sum(0);
+}
+
 inline testing::AssertionResult close(const torch::Tensor& actual, const torch::Tensor& expected,
                                       double tolerance = 0) {
   if (actual.defined() && actual.sizes() == expected.sizes() &&

@@ -97,7 +97,7 @@ TEST_F(Overlapping, LateGradientsOfUsualLayersNeedNoCopy) {
   conv->weight.set_data(conv->weight.contiguous(at::MemoryFormat::ChannelsLast));
   const std::vector parameters{conv->weight, conv->bias, linear->weight, linear->bias};
   torch::optim::SGD sgd(parameters, 1);
-  DistributedOptimizer optimizer(sgd, {.overlap_bytes = 0});
+  DistributedOptimizer optimizer(sgd, {.check_replicas = false, .overlap_bytes = 0});
   linear(conv(values_of(rank(), {4, 2, 3, 3}).cpu()).flatten(1)).sum().backward();
 
   struct Counter final : c10::MemoryReportingInfoBase {

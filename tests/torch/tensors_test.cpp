@@ -1,6 +1,4 @@
-// The collectives on tensors: types, layouts, handles, custom ops and gradients.
-
-#include <ATen/core/dispatch/Dispatcher.h>
+// The collectives on tensors: types, layouts and handles.
 
 #include "tests/torch/fixture.h"
 
@@ -8,14 +6,6 @@ namespace halay::test {
 namespace {
 
 using torch::Tensor;
-
-Tensor own(torch::IntArrayRef shape, int seed = 0) {
-  return values_of(rank(), shape, seed);
-}
-
-Tensor sum_of(torch::IntArrayRef shape, int seed = 0) {
-  return values_of_all(shape, seed).sum(0);
-}
 
 TEST(Tensors, EveryFormGivesTheSameResult) {
   const Tensor input = own({3, 5}), sum = sum_of({3, 5}), last = values_of(size() - 1, {3, 5});
@@ -126,111 +116,6 @@ TEST(Tensors, ThatCannotBeSentAreRefused) {
   EXPECT_TRUE(fails(ErrorCode::Mismatch, {"Max", "Min"},
                     [&] { allreduce_(strided, {.op = rank() == 0 ? Min : Max}); }));
   EXPECT_TRUE(close(strided, own({2, 4}).select(1, 0)));
-}
-
-// Calls a custom op by name, as TorchScript or Python would, with defaults for what is not given.
-c10::IValue call(const std::string& name, torch::jit::Stack arguments) {
-  const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(("halay::" + name).c_str(), "");
-  op.schema().checkAndNormalizeInputs(arguments);
-  op.callBoxed(arguments);
-  return arguments.empty() ? c10::IValue() : arguments.front();
-}
-
-TEST(CustomOps, RunByName) {
-  const Tensor sum = sum_of({4}), first = values_of(0, {4});
-  const auto finished = [](const c10::IValue& handle) {
-    return call("synchronize", {handle}).toTensor();
-  };
-  EXPECT_TRUE(close(call("allreduce", {own({4})}).toTensor(), sum / size(), 1e-6));
-  EXPECT_TRUE(close(call("broadcast", {own({4}), 0}).toTensor(), first));
-  EXPECT_TRUE(close(call("allgather", {own({4})}).toTensor(), values_of_all({4}).flatten()));
-  EXPECT_TRUE(close(finished(call("allreduce_async", {own({4}), "x", 1})), sum));
-  EXPECT_TRUE(close(finished(call("broadcast_async", {own({4}), 0})), first));
-  EXPECT_TRUE(close(finished(call("allgather_async", {own({4})})), values_of_all({4}).flatten()));
-  const Tensor a = own({4}), b = own({4}), c = own({4}), d = own({4});
-  call("allreduce_", {a, "", 1});
-  call("broadcast_", {b, 0});
-  finished(call("broadcast_async_", {d, 0}));
-  const c10::IValue handle = call("allreduce_async_", {c, "", 1});
-  while (!call("poll", {handle}).toBool()) std::this_thread::yield();
-  finished(handle);
-  call("barrier", {});
-  EXPECT_TRUE(close(a, sum) && close(b, first) && close(c, sum) && close(d, first));
-  EXPECT_TRUE(
-      fails(ErrorCode::InvalidArgument, {"has been synchronized"}, [&] { finished(handle); }));
-  EXPECT_TRUE(fails(ErrorCode::InvalidArgument, {"257"}, [&] { call("allreduce", {a, "", 257}); }));
-}
-
-TEST(CustomOps, GiveShapesForMetaTensorsWithoutOtherRanks) {
-  if (rank() != 0) return;
-  const Tensor meta = torch::empty({2, 3}, torch::device(at::kMeta).dtype(at::kHalf));
-  for (const Tensor& result :
-       {allreduce(meta), broadcast(meta, 0), allreduce_(meta), broadcast_(meta, 0)}) {
-    EXPECT_TRUE(result.is_meta() && result.sizes() == meta.sizes() && result.dtype() == at::kHalf);
-  }
-  EXPECT_TRUE(fails(ErrorCode::InvalidArgument, {"meta"}, [&] { allgather(meta); }));
-}
-
-// Compares first and second derivatives with one process that holds all ranks' inputs and adds up
-// all ranks' losses.
-void expect_gradients_of(const std::function<Tensor(const Tensor&)>& collective,
-                         const std::function<Tensor(const std::vector<Tensor>&)>& alone,
-                         const std::function<std::int64_t(int)>& rows_of) {
-  const auto input_of = [&](int r) {
-    return values_of(r, {rows_of(r), 2}).to(at::kDouble).requires_grad_();
-  };
-  const auto loss_of = [](int r, const Tensor& y) {
-    return (y.pow(3) * values_of(r, y.sizes(), 1)).sum();
-  };
-  const auto derive = [](const Tensor& loss, const std::vector<Tensor>& inputs) {
-    const auto first = torch::autograd::grad({loss}, inputs, {}, true, /*create_graph=*/true);
-    return std::pair(first, torch::autograd::grad({torch::cat(first).square().sum()}, inputs));
-  };
-
-  std::vector<Tensor> inputs, losses;
-  inputs.reserve(size());
-  losses.reserve(size());
-  for (int r = 0; r < size(); ++r) inputs.push_back(input_of(r));
-  for (int r = 0; r < size(); ++r) losses.push_back(loss_of(r, alone(inputs)));
-  const auto expected = derive(torch::stack(losses).sum(), inputs);
-  const Tensor input = input_of(rank());
-  const auto actual = derive(loss_of(rank(), collective(input)), {input});
-  EXPECT_TRUE(close(actual.first[0], expected.first[rank()], 1e-9));
-  EXPECT_TRUE(close(actual.second[0], expected.second[rank()], 1e-9));
-}
-
-TEST(Gradients, AreThoseOfTheSumOfAllRanksLosses) {
-  using Inputs = std::vector<Tensor>;
-  const auto three = [](int) { return 3; };
-  expect_gradients_of([](const Tensor& x) { return allreduce(x); },
-                      [](const Inputs& xs) { return torch::stack(xs).mean(0); }, three);
-  expect_gradients_of(
-      [](const Tensor& x) {
-        return allreduce(x, {.name = "y", .op = Sum, .prescale = 0.5, .postscale = 3});
-      },
-      [](const Inputs& xs) { return torch::stack(xs).sum(0) * 1.5; }, three);
-  expect_gradients_of([](const Tensor& x) { return broadcast(x, size() - 1); },
-                      [](const Inputs& xs) { return torch::stack(xs)[-1]; }, three);
-  expect_gradients_of([](const Tensor& x) { return allgather(x); },
-                      [](const Inputs& xs) { return torch::cat(xs); },
-                      [](int r) { return (r + 2) % 3; });
-
-  const Tensor x = own({3}).requires_grad_();
-  allreduce(x, {.op = Sum}).sum().backward();  // Its incoming gradient is an expanded scalar.
-  EXPECT_TRUE(close(x.grad(), torch::full_like(x, size())));
-}
-
-TEST(Gradients, ThrowWhereThereAreNone) {
-  const Tensor x = own({3}).requires_grad_();
-  for (const Tensor& y : {allreduce(x, {.op = Max}), allreduce(x, {.op = Product}),
-                          allreduce_(x * 2), broadcast_(x * 2, 0), synchronize(allreduce_async(x)),
-                          synchronize(allreduce_async_(x * 2)), synchronize(allgather_async(x))}) {
-    EXPECT_TRUE(fails(ErrorCode::InvalidUsage, {"has no gradient"}, [&] { y.sum().backward(); }));
-  }
-  // New values for a parameter are no op of the graph, but they do spoil what a graph has saved.
-  const Tensor square = x.square().sum();
-  EXPECT_TRUE(broadcast_(x, 0).is_leaf());
-  EXPECT_THROW(square.backward(), c10::Error);
 }
 
 }  // namespace

@@ -11,13 +11,20 @@ using Groups = std::vector<std::vector<std::size_t>>;
 
 Groups groups_of(const std::vector<std::pair<Signature, std::size_t>>& ops, std::size_t threshold) {
   static std::array<std::byte, 1> somewhere;
+  const Team team(0, {0, 1}, 0);
   std::vector<Agreed> round;
   round.reserve(ops.size());
   for (const auto& [signature, bytes] : ops) {
-    round.push_back({&signature, somewhere.data(), somewhere.data(), bytes, {}});
+    round.push_back({&signature,
+                     &team,
+                     tensor_of(signature, 0),
+                     somewhere.data(),
+                     somewhere.data(),
+                     bytes,
+                     {}});
   }
   Groups groups;
-  for (const Fused& fused : fuse(round, 0, 2, threshold)) groups.push_back(fused.members);
+  for (const Fused& fused : fuse(round, threshold)) groups.push_back(fused.members);
   return groups;
 }
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <set>
 
+#include "runtime/common/key.h"
 #include "runtime/common/text.h"
 #include "tests/support/errors.h"
 #include "tests/unit/simulation.h"
@@ -24,6 +25,8 @@ struct Rank {
   std::map<Use, const Proposal*> outcomes{};
   std::vector<std::vector<Use>> rounds{};  // Without errors, as fusion sees them.
   bool left = false;
+  bool in_join = false;
+  std::deque<Proposal> stand_ins{};
   std::size_t traffic = 0;  // Bytes sent and received.
 };
 
@@ -32,7 +35,9 @@ class World {
   World(Tree shape, std::size_t cache_capacity, unsigned seed)
       : tree(std::move(shape)), random_(seed) {
     for (int rank = 0; rank < tree.size(); ++rank) {
-      ranks.push_back({Negotiator(tree, rank, cache_capacity)});
+      ranks.push_back({Negotiator(tree, rank, cache_capacity, [this, rank]() -> Proposal& {
+        return ranks[rank].stand_ins.emplace_back();
+      })});
     }
   }
 
@@ -62,15 +67,18 @@ class World {
 
   const Tree tree;
   std::deque<Rank> ranks;
+  bool needs_all = true;
 
  private:
   bool act(int index, bool leave) {
     Rank& rank = ranks[index];
     if (rank.submitted < rank.proposals.size()) {
       Proposal& next = rank.proposals[rank.submitted];
-      if (!rank.pending.insert(next.name).second) return false;
+      if (rank.in_join) return false;
+      if (!rank.pending.insert(next.key).second) return false;
       ++rank.submitted;
-      rank.negotiator.submit(next);
+      rank.in_join = next.signature.collective == Collective::Join;
+      rank.in_join ? rank.negotiator.join(next) : rank.negotiator.submit(next);
       return true;
     }
     if (!leave || std::exchange(rank.left, true)) return false;
@@ -85,12 +93,14 @@ class World {
     for (const Round& round : output.rounds) {
       std::vector<Use> agreed;
       for (const Proposal* proposal : round) {
-        EXPECT_EQ(rank.pending.erase(proposal->name), 1);
-        const Use use{proposal->name, rank.uses[proposal->name]++};
+        const bool stands_in = std::ranges::count(proposal->absent, index) > 0;
+        EXPECT_EQ(rank.pending.erase(proposal->key), stands_in ? 0 : 1);
+        if (proposal->signature.collective == Collective::Join) rank.in_join = false;
+        const Use use{proposal->key, rank.uses[proposal->key]++};
         rank.outcomes[use] = proposal;
         if (proposal->error) continue;
         agreed.push_back(use);
-        if (ranks.size() <= 64) expect_submitted_everywhere(use);
+        if (ranks.size() <= 64 && needs_all) expect_submitted_everywhere(use);
       }
       if (!agreed.empty()) rank.rounds.push_back(agreed);
     }
@@ -210,6 +220,76 @@ TEST(Negotiator, RunsExactlyTheOpsThatAllRanksSubmitBeforeTheyLeave) {
         const int blamed = std::stoi(text.substr(text.find("needs rank ") + 11));
         EXPECT_TRUE(lacks(counts[blamed])) << text;
       }
+    }
+  }
+}
+
+TEST(Negotiator, RunsEachSetsOpsInOneOrderWithJoinedRanksStandingIn) {
+  for (unsigned seed = 0; seed < 300 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937 random(seed);
+    World world = random_world(random);
+    world.needs_all = false;
+    std::vector<std::vector<int>> sets(4, world.tree.subtree(0));
+    for (int id = 0; id < 4; ++id) {
+      std::ranges::sort(sets[id]);
+      if (id == 0) continue;
+      std::erase_if(sets[id], [&](int) { return random() % 2 == 0; });
+      for (Rank& rank : world.ranks) rank.negotiator.add_set(id, sets[id]);
+    }
+    const auto has = [](const std::vector<int>& ranks, int rank) {
+      return std::ranges::count(ranks, rank) > 0;
+    };
+
+    std::map<std::string, int> uses;
+    std::map<Use, std::vector<int>> absent;
+    for (int epoch = 0; epoch < 2; ++epoch) {
+      std::vector<unsigned> steps(world.ranks.size());
+      for (unsigned& count : steps) count = random() % 4;
+      for (unsigned turn = 0; turn < 12; ++turn) {
+        const int id = static_cast<int>(turn % 4);
+        std::vector<int> joined;
+        for (const int rank : sets[id]) {
+          if (steps[rank] <= turn / 4) {
+            joined.push_back(rank);
+            continue;
+          }
+          world.plan(rank, key_of(id, "t"), 1, {1U << rank});
+          world.ranks[rank].proposals.back().signature.process_set = id;
+        }
+        if (joined != sets[id]) absent[{key_of(id, "t"), uses[key_of(id, "t")]++}] = joined;
+      }
+      for (Rank& rank : world.ranks)
+        rank.proposals.push_back({"join", {.collective = Collective::Join}, {}, true, {}});
+    }
+    world.run(/*leave=*/true);
+
+    for (const auto& [use, joined] : absent) {
+      const std::vector<int>& members = sets[set_in(use.first)];
+      std::uint64_t votes = 0;
+      for (const int rank : members) votes |= has(joined, rank) ? 0 : 1U << rank;
+      for (const int rank : sets[0]) {
+        const auto outcome = world.ranks[rank].outcomes.find(use);
+        ASSERT_EQ(outcome != world.ranks[rank].outcomes.end(), has(members, rank));
+        if (!has(members, rank)) continue;
+        EXPECT_TRUE(!outcome->second->error && outcome->second->absent == joined);
+        EXPECT_EQ(outcome->second->votes, std::vector{votes});
+      }
+    }
+    // What two ranks share, they see in the same rounds.
+    const auto shared_rounds = [&](int rank, int other) {
+      std::vector<std::vector<Use>> rounds = world.ranks[rank].rounds;
+      for (auto& round : rounds)
+        std::erase_if(round, [&](const Use& use) { return !has(sets[set_in(use.first)], other); });
+      std::erase_if(rounds, [](const auto& round) { return round.empty(); });
+      return rounds;
+    };
+    for (const int rank : sets[0]) {
+      EXPECT_TRUE(world.ranks[rank].negotiator.finished());
+      EXPECT_EQ(world.ranks[rank].outcomes.at({"join", 1})->votes,
+                world.ranks[0].outcomes.at({"join", 1})->votes);
+      for (int other = 0; other < rank; ++other)
+        EXPECT_EQ(shared_rounds(rank, other), shared_rounds(other, rank));
     }
   }
 }

@@ -21,7 +21,7 @@ TEST(OperationTable, HandsOutAnOpAgainOnlyWhenNobodyHoldsIt) {
 TEST(OperationTable, IsNotMisledByAChangeOfOrder) {
   OperationTable table;
   for (const char name : std::string("abcabcacbbca"))
-    EXPECT_EQ(table.claim({name})->name, std::string{name});
+    EXPECT_EQ(table.claim({name})->key, std::string{name});
   EXPECT_EQ(table.size(), 3);
 }
 
@@ -29,16 +29,16 @@ TEST(OperationTable, ForgetsOneOffsAndKeepsWhatIsHeldOrRepeated) {
   OperationTable table;
   Operation* held = table.claim("held");
   held->holds = Operation::kWork;
-  held->bytes = table.claim("loop")->bytes = 7;
+  held->number = table.claim("loop")->number = 7;
   for (int i = 0; i < 50'000; ++i) {
     table.claim("once." + std::to_string(i));
     if (i % 100 == 0) {
-      ASSERT_EQ(table.claim("loop")->bytes, 7);
+      ASSERT_EQ(table.claim("loop")->number, 7);
     }
     ASSERT_LE(table.size(), 1024);
   }
   held->holds = 0;
-  EXPECT_EQ(table.claim("held")->bytes, 7);
+  EXPECT_EQ(table.claim("held")->number, 7);
 }
 
 }  // namespace

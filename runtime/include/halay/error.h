@@ -8,7 +8,7 @@ namespace halay {
 /// Why a call failed. After the first four the runtime is still usable and no buffer was written.
 enum class ErrorCode {
   InvalidArgument,  ///< This rank refused the call; the other ranks never heard of it.
-  InvalidUsage,     ///< A call at the wrong time, such as before init() or with a name in use.
+  InvalidUsage,     ///< A call at the wrong time: before init(), with a name in use, during a join.
   InvalidSetting,   ///< init() met a bad setting, or ranks whose settings differ.
   Mismatch,         ///< Ranks described one tensor differently. All of them get this error.
   RankLeft,         ///< The op needs a rank that has shut down.

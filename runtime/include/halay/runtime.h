@@ -1,11 +1,13 @@
 #pragma once
 
 #include <halay/error.h>
+#include <halay/process_set.h>
 #include <halay/settings.h>
 #include <halay/types.h>
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <utility>
@@ -25,15 +27,23 @@ struct Part {
   void* output;
 };
 
+/// The memory of a grouped op's tensor after the first. The fields are those of a Request.
+struct GroupBuffers {
+  const void* input = nullptr;
+  void* output = nullptr;
+  std::function<void*(std::size_t bytes)> allocate{};
+};
+
 /// One collective on plain, contiguous buffers, which must stay valid until it has finished.
 struct Request {
   /// Pairs the op with the other ranks'. At most 4,096 bytes. If empty, ops pair in call order.
   std::string name{};
   Signature signature{};
   const void* input = nullptr;
-  /// May equal `input`, but not overlap it otherwise. Allgather uses `allocate` instead.
+  /// In an allreduce or a broadcast it may equal `input`. It may not overlap it otherwise.
   void* output = nullptr;
-  /// Allgather: returns room for the result. Runs once, on any thread, and may not call Halay.
+  /// Instead of `output` where the result's size depends on other ranks, as in an allgather and an
+  /// alltoall: returns room for it. Runs once, on any thread, and may not call Halay.
   std::function<void*(std::size_t bytes)> allocate{};
   /// Barrier: words that the negotiation combines with OR. All ranks must give equally many.
   std::vector<std::uint64_t> votes{};
@@ -46,6 +56,12 @@ struct Request {
   std::shared_ptr<void> owner{};
   /// If there are any, they replace `input` and `output`, and have the signature's elements in all.
   std::vector<Part> parts{};
+  /// One for each of the signature's `group`.
+  std::vector<GroupBuffers> group{};
+  /// Alltoall: how many rows go to each member of the set. If empty, all get equally many.
+  std::vector<std::int64_t> splits{};
+  /// Another request follows at once, and this one should be negotiated together with it.
+  bool more_follows = false;
 };
 
 /// An op in flight. Dropping it does not cancel the op. Its name is in use until the op has
@@ -67,8 +83,12 @@ class Work {
 
   const std::string& name() const;
 
-  /// After wait(): each rank's first dimension (allgather), or the combined votes (barrier).
+  /// After wait(): the rows that came from each member, for one tensor after another (allgather,
+  /// alltoall), or the combined votes (barrier).
   std::span<const std::uint64_t> tally() const;
+
+  /// After wait(): the ranks that had joined, and so did not submit the op.
+  std::span<const int> absent() const;
 
  private:
   friend class Runtime;
@@ -88,6 +108,20 @@ struct Place {
   int cross_size = 1;
 };
 
+/// Which of MPI's processes make up the job. Only they take part, and they count from 0.
+struct Members {
+  /// Ranks in the communicator, in the order that they get here. By default all.
+  std::vector<int> ranks{};
+  /// What MPI_Comm_c2f() gives for a communicator of the application's. By default MPI_COMM_WORLD.
+  std::optional<int> communicator{};
+};
+
+struct JoinOptions {
+  /// The GPU on which a rank that has yet to use one takes part in GPU ops. By default its local
+  /// rank, modulo the visible GPUs.
+  int device = -1;
+};
+
 /// The collectives of one job. Safe to call from any number of threads.
 class Runtime {
  public:
@@ -95,22 +129,34 @@ class Runtime {
   /// has not. Throws InvalidSetting on every rank if settings are bad or differ between ranks.
   Runtime();
   explicit Runtime(const Settings& settings);
+  Runtime(const Members& members, const std::optional<Settings>& settings);
   Runtime(const Runtime&) = delete;
   Runtime& operator=(const Runtime&) = delete;
   ~Runtime();
 
-  /// Starts an op, which all ranks must submit, in any order. Throws InvalidArgument, InvalidUsage
-  /// for a name in use, or the error that stopped the runtime.
+  /// Starts an op, which all members of its set must submit, in any order. Throws InvalidArgument,
+  /// InvalidUsage for a name in use, or the error that stopped the runtime.
   Work submit(const Request& request);
 
   /// submit() and wait(), without waking the background thread.
   Work run(const Request& request);
 
-  /// Throws InvalidArgument if submit() would refuse this name and signature.
-  void check(const std::string& name, const Signature& signature) const;
+  /// Throws InvalidArgument if submit() would refuse this request whatever its buffers.
+  void check(const Request& request) const;
 
-  /// Uses up the name that the next unnamed op would get.
-  std::string automatic_name();
+  /// Uses up the name that the next unnamed op of that set would get.
+  std::string automatic_name(int process_set = 0);
+
+  /// These three are described with the functions of the same names, below.
+  int join(const JoinOptions& options = {});
+  ProcessSet add_process_set(std::vector<int> ranks);
+  bool remove_process_set(const ProcessSet& set);
+
+  /// The set with that id. Throws InvalidArgument if there is none.
+  ProcessSet process_set(int id) const;
+
+  /// How many joins have ended. No op that was submitted before one is still waiting for a rank.
+  std::uint64_t joins() const;
 
   /// Lets submitted ops finish, then waits, without a limit, until every rank has shut down. Ops
   /// that other ranks start meanwhile fail with RankLeft. After a Timeout or Aborted it gives up on
@@ -121,6 +167,7 @@ class Runtime {
   bool running() const;
 
   const Place& place() const;
+  bool is_homogeneous() const;
   const Settings& settings() const;
 
   /// The hardware threads that this rank had at the start. One that it shares counts in part.
@@ -144,12 +191,15 @@ class Runtime {
 void init();
 void init(const Settings& settings);
 
+/// The same for `members` alone. Throws InvalidArgument for a bad list, or one without the caller.
+void init_among(const Members& members, const std::optional<Settings>& settings = {});
+
 /// Runtime::shutdown() of the process-wide runtime. Optional; init() may follow.
 void shutdown();
 
 bool is_initialized();
 
-/// The process-wide runtime. It and the six queries throw InvalidUsage unless it is running.
+/// The process-wide runtime. It and the queries throw InvalidUsage unless it is running.
 Runtime& runtime();
 int rank();
 int size();
@@ -158,11 +208,29 @@ int local_size();
 int cross_rank();
 int cross_size();
 
-/// Returns once every rank has called it.
+/// Whether all hosts have equally many ranks.
+bool is_homogeneous();
+
+/// Returns once every member has called it.
 struct BarrierOptions {
   std::string name{};
+  ProcessSet process_set{};
 };
 void barrier(const BarrierOptions& options = {});
+
+/// Says that this rank has run out of data, and waits, without a limit, until all ranks have.
+/// Meanwhile it stands in for itself in the ops of all its sets: it gives a reduction's identity,
+/// and no rows. Returns the rank that joined last. Throws RankLeft if one has shut down instead.
+int join(const JoinOptions& options = {});
+
+/// Makes a set of these ranks. All ranks of the job must call it, also those outside the set, and
+/// make their calls of this and the next function in the same order. Throws Mismatch if their lists
+/// differ, and InvalidArgument for a bad list or for ranks that are a set already.
+ProcessSet add_process_set(std::vector<int> ranks);
+
+/// Frees a set. Ops that all its members have submitted finish, and the others fail. All ranks of
+/// the job must call it. False, at once, for the global set and for one that is gone already.
+bool remove_process_set(const ProcessSet& set);
 
 /// Whether this build takes CUDA buffers, and whether it has the NCCL back end for them.
 bool cuda_built();

@@ -7,13 +7,30 @@
 
 namespace halay {
 
-enum class Collective : std::uint8_t { Allreduce, Broadcast, Allgather, Barrier };
+enum class Collective : std::uint8_t {
+  Allreduce,
+  Broadcast,
+  Allgather,
+  Barrier,
+  Alltoall,
+  Reducescatter,
+  BroadcastObject,  ///< A broadcast whose first dimension only the root knows. Others give no rows.
+  Join,
+};
 
 /// The numbers are Horovod's, and the values of the custom ops' `op` argument.
-enum class ReduceOp : std::uint8_t { Average = 0, Sum = 1, Min = 3, Max = 4, Product = 5 };
+enum class ReduceOp : std::uint8_t {
+  Average = 0,
+  Sum = 1,
+  Adasum = 2,
+  Min = 3,
+  Max = 4,
+  Product = 5
+};
 
 inline constexpr ReduceOp Average = ReduceOp::Average;
 inline constexpr ReduceOp Sum = ReduceOp::Sum;
+inline constexpr ReduceOp Adasum = ReduceOp::Adasum;
 inline constexpr ReduceOp Min = ReduceOp::Min;
 inline constexpr ReduceOp Max = ReduceOp::Max;
 inline constexpr ReduceOp Product = ReduceOp::Product;
@@ -39,24 +56,39 @@ enum class DataType : std::uint8_t {
 
 enum class DeviceKind : std::uint8_t { Cpu, Cuda };
 
+struct TensorType {
+  DataType dtype = DataType::Float32;
+  std::vector<std::int64_t> shape{};
+
+  bool operator==(const TensorType&) const = default;
+};
+
 /// What all ranks must agree on for one op. It serves for validation, as the cached description of
 /// a name and, less the shape, as the key that decides what may be fused.
 struct Signature {
   Collective collective = Collective::Allreduce;
   DataType dtype = DataType::Float32;
-  std::vector<std::int64_t> shape{};  ///< Ranks of an allgather may differ in the first dimension.
-  ReduceOp op = ReduceOp::Average;    ///< Allreduce: postscale * op(prescale * input).
+  /// Of the input. Ranks of an allgather or an alltoall may differ in the first dimension.
+  std::vector<std::int64_t> shape{};
+  ReduceOp op = ReduceOp::Average;  ///< Reductions give postscale * op(prescale * input).
   double prescale = 1;
   double postscale = 1;
-  int root = 0;  ///< Broadcast.
+  int root = 0;  ///< Broadcast: a rank of the job, also in a process set.
   DeviceKind device = DeviceKind::Cpu;
-  int process_set = 0;  ///< The ranks that take part. The only set is 0, the whole world.
+  int process_set = 0;  ///< The id of the ranks that take part. 0 is the whole job.
+  /// A grouped op's tensors after the first. They are agreed on together, and fail together.
+  std::vector<TensorType> group{};
 
   bool operator==(const Signature&) const = default;
 };
 
 /// The bytes of one element.
 std::size_t size_of(DataType dtype);
+
+/// How many of a reducescatter's `rows` go to `rank` of `size`. The first ranks take the remainder.
+inline std::int64_t scattered_rows(std::int64_t rows, int rank, int size) {
+  return rows / size + (rank < rows % size ? 1 : 0);
+}
 
 std::string_view name_of(Collective collective);
 std::string_view name_of(ReduceOp op);

@@ -35,6 +35,20 @@ void translate_arguments(Held& held, halay::Reduction& /*reduction*/, T*& rows, 
   translate(rows, ranks * count * sizeof(T), held);
 }
 
+void translate_arguments(Held& held, halay::adasum::Level& level, std::size_t /*threads*/ = 0) {
+  constexpr std::size_t kDots = sizeof(halay::adasum::Dots);
+  translate(level.rows, level.ranks * level.stride, held);
+  translate(level.weights, level.ranks * sizeof(double), held);
+  if (!level.is_root()) translate(level.dots, level.pairs() * level.buckets * kDots, held);
+  if (level.width == 1) return;
+  const int pairs_below = (level.ranks + level.width - 1) / level.width;
+  translate(level.below, pairs_below * level.buckets * kDots, held);
+}
+
+void atomicAdd(double* sum, double value) {
+  *sum += value;
+}
+
 template <typename... Parameters, typename... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
                                const Arguments&... given) {

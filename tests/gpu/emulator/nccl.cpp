@@ -18,6 +18,9 @@ constexpr ncclResult_t kNcclInjected = ncclSystemError;
 
 std::atomic<Network> network = Network::Working;
 
+// Of any communicator. Two at once could wait for each other across ranks.
+std::atomic<int> kernels_running = 0;
+
 }  // namespace
 
 // What the kernels use, which may outlive the communicator.
@@ -25,15 +28,32 @@ struct Link {  // NOLINT(misc-use-internal-linkage): ncclComm holds one.
   template <typename... Arguments>
   explicit Link(const Arguments&... arguments) : ring(arguments...) {}
 
-  void run(const Collective& call) {
+  void run(std::span<const Collective> calls) {
+    require(++kernels_running == 1, "kernels of two communicators are not ordered on the device");
+    if (calls.front().is_pairwise()) {
+      run_together(calls);
+    } else {
+      for (const Collective& call : calls) run_together({&call, 1});
+    }
+    --kernels_running;
+  }
+
+  void run_together(std::span<const Collective> calls) {
     const Network state = network;
     if (state == Network::Broken || state == Network::Garbled) error = ncclRemoteError;
     while ((state == Network::Silent || state == Network::Broken) && !aborted) {
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
     }
-    if (state == Network::Working && !aborted && ring.run(call, aborted)) return;
-    const std::size_t bytes = call.terms.count * size_of(call.terms.type);
-    std::memset(reach(call.receive, bytes, "NCCL").get(), 0xee, bytes);
+    if (state == Network::Working && !aborted &&
+        (calls[0].is_pairwise() ? ring.run_pairwise(calls, aborted)
+                                : ring.run(calls[0], aborted))) {
+      return;
+    }
+    for (const Collective& call : calls) {
+      const std::size_t bytes = call.terms.count * size_of(call.terms.type);
+      if (call.receive != nullptr)
+        std::memset(reach(call.receive, bytes, "NCCL").get(), 0xee, bytes);
+    }
   }
 
   Ring ring;
@@ -67,9 +87,7 @@ struct ncclComm {  // NOLINT(readability-identifier-naming): NCCL's name.
     stream->reserved = true;
     return finish_later([this, calls = std::move(calls)] {
       stream->reserved = false;
-      last = stream->queue("NCCL", [link = link, calls] {
-        for (const Collective& call : calls) link->run(call);
-      });
+      last = stream->queue("NCCL", [link = link, calls] { link->run(calls); });
       return true;
     });
   }
@@ -114,12 +132,20 @@ void check_buffers(const Collective& call, const Ring& ring, const char* functio
   const bool gathers = call.terms.kind == Kind::AllGather;
   const std::size_t received = gathers ? bytes * ring.size() : bytes;
   require(bytes > 0, function, " has no elements, so this rank would drop it");
+  require(call.terms.root >= 0 && call.terms.root < ring.size(), function, " has a bad rank");
+  if (call.is_pairwise()) {
+    require(is_on_device(call.send != nullptr ? call.send : call.receive), function,
+            " got host memory");
+    return require(group != nullptr, function, " is outside a group, and could wait for ever");
+  }
+  const bool scatters = call.terms.kind == Kind::ReduceScatter;
   require(is_on_device(call.send) && is_on_device(call.receive), function, " got host memory");
-  require(call.send == call.receive + (gathers ? ring.rank() * bytes : 0) ||
-              call.send + bytes <= call.receive || call.receive + received <= call.send,
+  require(call.send + (scatters ? ring.rank() * bytes : 0) ==
+                  call.receive + (gathers ? ring.rank() * bytes : 0) ||
+              call.send + bytes * (scatters ? ring.size() : 1) <= call.receive ||
+              call.receive + received <= call.send,
           function, " got buffers that overlap, and not as in place");
   require(call.terms.op != ncclAvg, "ncclAvg rounds its factor to the tensor's type");
-  require(call.terms.root >= 0 && call.terms.root < ring.size(), function, " has a bad root");
 }
 
 ncclResult_t submit(const char* function, const Collective::Terms& terms, const void* send,
@@ -260,6 +286,25 @@ ncclResult_t ncclBroadcast(const void* sendbuff, void* recvbuff, std::size_t cou
                            cudaStream_t stream) {
   return submit(__func__, {Kind::Broadcast, count, datatype, ncclSum, root}, sendbuff, recvbuff,
                 comm, stream);
+}
+
+ncclResult_t ncclReduceScatter(const void* sendbuff, void* recvbuff, std::size_t recvcount,
+                               ncclDataType_t datatype, ncclRedOp_t op, ncclComm_t comm,
+                               cudaStream_t stream) {
+  return submit(__func__, {Kind::ReduceScatter, recvcount, datatype, op}, sendbuff, recvbuff, comm,
+                stream);
+}
+
+ncclResult_t ncclSend(const void* sendbuff, std::size_t count, ncclDataType_t datatype, int peer,
+                      ncclComm_t comm, cudaStream_t stream) {
+  return submit(__func__, {Kind::Send, count, datatype, ncclSum, peer}, sendbuff, nullptr, comm,
+                stream);
+}
+
+ncclResult_t ncclRecv(void* recvbuff, std::size_t count, ncclDataType_t datatype, int peer,
+                      ncclComm_t comm, cudaStream_t stream) {
+  return submit(__func__, {Kind::Receive, count, datatype, ncclSum, peer}, nullptr, recvbuff, comm,
+                stream);
 }
 
 // NOLINTEND(readability-identifier-naming)

@@ -9,6 +9,7 @@
 #include <cstring>
 #include <set>
 #include <thread>
+#include <utility>
 
 #include "tests/gpu/emulator/machine.h"
 #include "tests/gpu/emulator/memory.h"
@@ -52,7 +53,8 @@ T combine(T a, T b, ncclRedOp_t op) {
 }
 
 std::string describe(const Collective::Terms& terms) {
-  constexpr std::array kNames{"ncclAllReduce", "ncclAllGather", "ncclBroadcast"};
+  constexpr std::array kNames{"ncclAllReduce", "ncclAllGather", "ncclBroadcast",
+                              "ncclReduceScatter"};
   return concat(kNames.at(static_cast<std::size_t>(terms.kind)), "(count ", terms.count, ", type ",
                 terms.type, ", op ", terms.op, ", root ", terms.root, ") with ",
                 terms.left_in_group, " more in its group");
@@ -67,6 +69,14 @@ struct Ring::Seat {
   std::atomic<std::uint64_t> posted, read;
   Collective::Terms terms;
   alignas(16) std::array<std::byte, kRoundBytes> data;
+
+  // To one peer. It holds a part of one send at a time.
+  struct Pipe {
+    std::atomic<bool> full;
+    std::size_t total;
+    std::array<std::byte, kRoundBytes / 16> data;
+  };
+  std::array<Pipe, kMostRanks> pipes;
 };
 
 std::size_t size_of(ncclDataType_t type) {
@@ -121,9 +131,10 @@ bool Ring::wait_for_all(std::atomic<std::uint64_t> Seat::* counter,
 
 bool Ring::run(const Collective& call, const std::atomic<bool>& stop) {
   Seat& own = seats_[rank_];
-  const std::size_t total = call.terms.count * size_of(call.terms.type);
-  for (std::size_t offset = 0; offset < total; offset += kRoundBytes) {
-    const std::size_t bytes = std::min(kRoundBytes, total - offset);
+  const std::size_t each = call.terms.count * size_of(call.terms.type);
+  const bool scatters = call.terms.kind == Collective::Kind::ReduceScatter;
+  for (std::size_t offset = 0, bytes = 0; offset < each * (scatters ? size_ : 1); offset += bytes) {
+    bytes = std::min(kRoundBytes, each - offset % each);
     if (!wait_for_all(&Seat::read, stop)) return false;
     own.terms = call.terms;
     if (call.terms.kind != Collective::Kind::Broadcast || call.terms.root == rank_) {
@@ -136,9 +147,44 @@ bool Ring::run(const Collective& call, const std::atomic<bool>& stop) {
       report_violation(
           concat(describe(call.terms), " meets rank ", rank, "'s ", describe(seats_[rank].terms)));
     }
-    consume(call, offset, bytes);
+    if (!scatters || std::cmp_equal(offset / each, rank_)) consume(call, offset % each, bytes);
     own.read = round_;
   }
+  return true;
+}
+
+bool Ring::run_pairwise(std::span<const Collective> calls, const std::atomic<bool>& stop) {
+  std::vector<std::size_t> done(calls.size());
+  while (!stop) {
+    bool moved = false;
+    std::set<std::pair<Collective::Kind, int>> busy;  // Calls for one pipe keep their order.
+    for (std::size_t i = 0; i < calls.size(); ++i) {
+      const Collective::Terms& terms = calls[i].terms;
+      if (done[i] == terms.count * size_of(terms.type)) continue;
+      if (busy.emplace(terms.kind, terms.root).second) moved |= transfer(calls[i], done[i]);
+    }
+    if (busy.empty()) return true;
+    if (!moved) std::this_thread::sleep_for(std::chrono::microseconds(20));
+  }
+  return false;
+}
+
+bool Ring::transfer(const Collective& call, std::size_t& done) {
+  const bool sends = call.terms.kind == Collective::Kind::Send;
+  const int peer = call.terms.root;
+  Seat::Pipe& pipe = sends ? seats_[rank_].pipes.at(peer) : seats_[peer].pipes.at(rank_);
+  if (pipe.full == sends) return false;
+  const std::size_t total = call.terms.count * size_of(call.terms.type);
+  const std::size_t bytes = std::min(pipe.data.size(), total - done);
+  if (sends) {
+    pipe.total = total;
+    std::memcpy(pipe.data.data(), reach(call.send + done, bytes, "NCCL").get(), bytes);
+  } else {
+    require(pipe.total == total, "an ncclRecv of ", total, " bytes meets a send of ", pipe.total);
+    std::memcpy(reach(call.receive + done, bytes, "NCCL").get(), pipe.data.data(), bytes);
+  }
+  pipe.full = sends;
+  done += bytes;
   return true;
 }
 

@@ -4,20 +4,22 @@
 
 #include <atomic>
 #include <functional>
+#include <span>
 #include <string>
 
 namespace halay::emulator {
 
-/// One collective call, which must be the same on all ranks but for the buffers.
+/// One call. Unless it is a send or a receive, it must be the same on all ranks but for the
+/// buffers.
 struct Collective {
-  enum class Kind { AllReduce, AllGather, Broadcast };
+  enum class Kind { AllReduce, AllGather, Broadcast, ReduceScatter, Send, Receive };
 
   struct Terms {
     Kind kind;
     std::size_t count;
     ncclDataType_t type;
     ncclRedOp_t op = ncclSum;
-    int root = 0;
+    int root = 0;  ///< Or the peer.
     std::size_t left_in_group = 0;
     bool operator==(const Terms&) const = default;
   };
@@ -25,6 +27,8 @@ struct Collective {
   Terms terms;
   const std::byte* send;
   std::byte* receive;
+
+  bool is_pairwise() const { return terms.kind >= Kind::Send; }
 };
 
 std::size_t size_of(ncclDataType_t type);
@@ -48,6 +52,9 @@ class Ring {
   /// Blocks until the other ranks have done their part, or `stop` is set. False in that case.
   bool run(const Collective& call, const std::atomic<bool>& stop);
 
+  /// The same for a group of sends and receives, which go on side by side.
+  bool run_pairwise(std::span<const Collective> calls, const std::atomic<bool>& stop);
+
   int rank() const { return rank_; }
   int size() const { return size_; }
 
@@ -56,6 +63,7 @@ class Ring {
 
   bool wait_for_all(std::atomic<std::uint64_t> Seat::* counter,
                     const std::atomic<bool>& stop) const;
+  bool transfer(const Collective& call, std::size_t& done);
   void consume(const Collective& call, std::size_t offset, std::size_t bytes) const;
 
   Seat* seats_;

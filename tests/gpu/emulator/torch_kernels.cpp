@@ -3,6 +3,7 @@
 // on that stream, so it sees and leaves what a kernel there would.
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/SparseTensorImpl.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
@@ -40,6 +41,27 @@ Tensor moved_to(const c10::Storage& storage, const Tensor& like) {
   return tensor;
 }
 
+at::SparseTensorImpl& sparse_of(const Tensor& tensor) {
+  return static_cast<at::SparseTensorImpl&>(*tensor.unsafeGetTensorImpl());
+}
+
+// Gives `to`, or a new tensor, the shape of `from` and its entries as `move` gives them.
+Tensor sparse_like(const Tensor& from, const auto& move, Tensor to = {}) {
+  const Tensor indices = move(sparse_of(from).indices()), values = move(sparse_of(from).values());
+  if (!to.defined()) {
+    const c10::DeviceGuard guard(values.device());
+    to = at::detail::make_tensor<at::SparseTensorImpl>(
+        c10::DispatchKeySet(values.is_cpu() ? c10::DispatchKey::SparseCPU
+                                            : c10::DispatchKey::SparseCUDA),
+        from.dtype());
+  }
+  sparse_of(to).raw_resize_(sparse_of(from).sparse_dim(), sparse_of(from).dense_dim(),
+                            from.sizes());
+  sparse_of(to).set_indices_and_values_unsafe(indices, values);
+  sparse_of(to).set_coalesced(sparse_of(from).coalesced());
+  return to;
+}
+
 // One call's tensors, and their twins on the CPU.
 class Mirror {
  public:
@@ -55,6 +77,10 @@ class Mirror {
 
   void write_back() {
     for (const auto& [tensor, twin] : written_) {
+      if (tensor.is_sparse()) {
+        sparse_like(twin, [this](const Tensor& part) { return to_device(part); }, tensor);
+        continue;
+      }
       const c10::Storage& storage = tensor.storage();
       if (storage.nbytes() != twin.storage().nbytes()) {
         storage.set_data_ptr(storage.allocator()->allocate(twin.storage().nbytes()));
@@ -66,22 +92,26 @@ class Mirror {
   }
 
   c10::IValue to_device(const c10::IValue& value) {
-    return map(value, [&](const Tensor& result) {
-      for (const auto& [tensor, twin] : written_) {
-        if (twin.is_same(result)) return tensor;
-      }
-      if (std::ranges::any_of(on_cpu_, [&](const Tensor& t) { return t.is_same(result); }))
-        return result;
-      for (const auto& [storage, twin] : storages_) {
-        if (twin.is_alias_of(result.storage())) return moved_to(storage, result);
-      }
-      const c10::Storage storage = make_storage(result.storage().nbytes(), c10::kCUDA);
-      send(storage, result.storage());
-      return moved_to(storage, result);
-    });
+    return map(value, [&](const Tensor& result) { return to_device(result); });
   }
 
  private:
+  Tensor to_device(const Tensor& result) {
+    for (const auto& [tensor, twin] : written_) {
+      if (twin.is_same(result)) return tensor;
+    }
+    if (std::ranges::any_of(on_cpu_, [&](const Tensor& t) { return t.is_same(result); }))
+      return result;
+    if (result.is_sparse())
+      return sparse_like(result, [this](const Tensor& part) { return to_device(part); });
+    for (const auto& [storage, twin] : storages_) {
+      if (twin.is_alias_of(result.storage())) return moved_to(storage, result);
+    }
+    const c10::Storage storage = make_storage(result.storage().nbytes(), c10::kCUDA);
+    send(storage, result.storage());
+    return moved_to(storage, result);
+  }
+
   template <typename Change>
   static c10::IValue map(const c10::IValue& value, Change change) {
     if (value.isTensor()) return value.toTensor().defined() ? change(value.toTensor()) : value;
@@ -101,6 +131,11 @@ class Mirror {
   Tensor to_host(const Tensor& tensor, bool written) {
     if (!tensor.is_cuda()) return on_cpu_.emplace_back(tensor);
     enter(tensor.device());
+    if (tensor.is_sparse()) {
+      Tensor twin = sparse_like(tensor, [&](const Tensor& part) { return to_host(part, written); });
+      if (written) written_.emplace_back(tensor, twin);
+      return twin;
+    }
     const c10::Storage& storage = tensor.storage();
     auto known =
         std::ranges::find_if(storages_, [&](auto& s) { return s.first.is_alias_of(storage); });
@@ -128,10 +163,12 @@ class Mirror {
   std::vector<Tensor> on_cpu_;
 };
 
+template <c10::DispatchKey Key = c10::DispatchKey::CPU>
 void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
   const auto is_written = [](const c10::Argument& a) {
-    return a.alias_info() && a.alias_info()->isWrite();
+    // Batch norm's schemas do not tell.
+    return (a.alias_info() && a.alias_info()->isWrite()) || a.name().starts_with("running_");
   };
   const bool is_view = !schema.returns().empty() && schema.returns()[0].alias_info() &&
                        !is_written(schema.returns()[0]);
@@ -141,7 +178,7 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     *argument = mirror.to_host(*argument, is_written(declared));
     ++argument;
   }
-  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
+  op.redispatchBoxed(c10::DispatchKeySet(Key), stack);
   mirror.write_back();
   for (auto result = stack->end() - std::ssize(schema.returns()); result != stack->end();
        ++result) {
@@ -191,15 +228,36 @@ Tensor empty(at::IntArrayRef sizes, std::optional<at::ScalarType> dtype,
                                    c10::dtype_or_default(dtype), format);
 }
 
+Tensor& set_storage(Tensor& tensor, c10::Storage storage, std::int64_t offset,
+                    at::IntArrayRef sizes, at::IntArrayRef strides) {
+  tensor.unsafeGetTensorImpl()->set_storage_keep_dtype(std::move(storage));
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
+  return tensor;
+}
+
 }  // namespace
 
 TORCH_LIBRARY_IMPL(_, CUDA, m) {
-  m.fallback(torch::CppFunction::makeFromBoxedFunction<run_on_host>());
+  m.fallback(torch::CppFunction::makeFromBoxedFunction<run_on_host<>>());
+}
+
+TORCH_LIBRARY_IMPL(_, SparseCUDA, m) {
+  m.fallback(torch::CppFunction::makeFromBoxedFunction<run_on_host<c10::DispatchKey::SparseCPU>>());
+}
+
+// These have a kernel for all devices, which is not meant for sparse tensors.
+TORCH_LIBRARY_IMPL(aten, SparseCUDA, m) {
+  for (const char* name : {"sparse_dim", "dense_dim", "is_coalesced", "clone", "copy_",
+                           "empty_like", "add.Tensor", "add_.Tensor", "div_.Tensor"}) {
+    m.impl(name,
+           torch::CppFunction::makeFromBoxedFunction<run_on_host<c10::DispatchKey::SparseCPU>>());
+  }
 }
 
 TORCH_LIBRARY_IMPL(aten, CUDA, m) {
   m.impl("empty.memory_format", empty);
   m.impl("empty_strided", empty_strided);
+  m.impl("set_.source_Storage_storage_offset", set_storage);
   m.impl("copy_", torch::CppFunction::makeFromBoxedFunction<copy>());
 }
 

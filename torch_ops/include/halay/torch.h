@@ -4,5 +4,9 @@
 
 #include <halay/runtime.h>
 #include <halay/torch/collectives.h>
+#include <halay/torch/objects.h>
 #include <halay/torch/optimizer.h>
+#include <halay/torch/replicas.h>
+#include <halay/torch/sampler.h>
+#include <halay/torch/sync_batch_norm.h>
 #include <torch/torch.h>

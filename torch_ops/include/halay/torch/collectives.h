@@ -1,28 +1,56 @@
 #pragma once
 
-// Collectives on tensors. All ranks must make each call, in any order if the ops have names and in
-// the same order if not. Each throws InvalidArgument for a tensor or option that this rank can tell
-// is wrong. Errors that involve other ranks, such as Mismatch, come from the blocking forms and
-// from synchronize(). New tensors are contiguous; the forms that end in "_" work in place.
+// Collectives on tensors. All members of the process set must make each call, in any order if the
+// ops have names and in the same order if not. Each throws InvalidArgument for a tensor or option
+// that this rank can tell is wrong. Errors that involve other ranks, such as Mismatch, come from
+// the blocking forms and from synchronize(). New tensors are contiguous; the forms that end in "_"
+// work in place.
 
 #include <ATen/core/Tensor.h>
 #include <halay/runtime.h>
 
 namespace halay {
 
+/// Sends float32 and float64 tensors as a 16-bit type, without scaling. Others stay as they are.
+enum class Compression : std::uint8_t { None, Fp16, Bf16 };
+
 struct AllreduceOptions {
   std::string name{};
   ReduceOp op = Average;
   double prescale = 1;   ///< Multiplies each rank's values before the reduction.
   double postscale = 1;  ///< Multiplies the result.
+  Compression compression = Compression::None;
+  ProcessSet process_set{};
+};
+
+using ReducescatterOptions = AllreduceOptions;
+
+struct SparseAllreduceOptions {
+  std::string name{};
+  ReduceOp op = Average;  ///< Or Sum.
+  ProcessSet process_set{};
 };
 
 struct BroadcastOptions {
   std::string name{};
+  ProcessSet process_set{};
 };
 
 struct AllgatherOptions {
   std::string name{};
+  ProcessSet process_set{};
+};
+
+struct AlltoallOptions {
+  std::string name{};
+  /// How many rows go to each member, in their order. If empty, all get equally many.
+  std::vector<std::int64_t> splits{};
+  ProcessSet process_set{};
+};
+
+struct AlltoallResult {
+  at::Tensor output;
+  std::vector<std::int64_t> received_splits;  ///< How many of its rows came from each member.
 };
 
 /// An op in flight. Until synchronize(), its tensor must not be written and, for an in-place op,
@@ -33,9 +61,9 @@ class Handle {
   Handle() = default;
   explicit Handle(std::shared_ptr<State> state) : state_(std::move(state)) {}
 
+  const std::shared_ptr<State>& state() const { return state_; }
+
  private:
-  friend bool poll(const Handle& handle);
-  friend at::Tensor synchronize(const Handle& handle);
   std::shared_ptr<State> state_;
 };
 
@@ -46,13 +74,33 @@ bool poll(const Handle& handle);
 /// stream after the result and does not wait for the device. May be called again.
 at::Tensor synchronize(const Handle& handle);
 
+/// A Handle whose result is put together from what the op brought.
+template <typename Result>
+struct HandleOf {
+  Handle op{};
+  std::function<Result(const Handle&)> collect{};
+};
+using GroupHandle = HandleOf<std::vector<at::Tensor>>;
+
+template <typename Result>
+bool poll(const HandleOf<Result>& handle) {
+  return poll(handle.op);
+}
+
+template <typename Result>
+Result synchronize(const HandleOf<Result>& handle) {
+  synchronize(handle.op);
+  return handle.collect(handle.op);
+}
+
 /// Combines the tensors of all ranks, which all get the same bits. Sum and Average have gradients.
 at::Tensor allreduce(const at::Tensor& tensor, const AllreduceOptions& options = {});
 at::Tensor allreduce_(const at::Tensor& tensor, const AllreduceOptions& options = {});
 Handle allreduce_async(const at::Tensor& tensor, const AllreduceOptions& options = {});
 Handle allreduce_async_(const at::Tensor& tensor, const AllreduceOptions& options = {});
 
-/// Gives every rank the root's values. All ranks pass a tensor of the same shape and dtype.
+/// Gives every rank the root's values. All ranks pass a tensor of the same shape and dtype. The
+/// root is a rank of the job, also in a process set.
 at::Tensor broadcast(const at::Tensor& tensor, int root, const BroadcastOptions& options = {});
 at::Tensor broadcast_(const at::Tensor& tensor, int root, const BroadcastOptions& options = {});
 Handle broadcast_async(const at::Tensor& tensor, int root, const BroadcastOptions& options = {});
@@ -61,6 +109,35 @@ Handle broadcast_async_(const at::Tensor& tensor, int root, const BroadcastOptio
 /// Joins the tensors of all ranks, in rank order, along the first dimension, which may differ.
 at::Tensor allgather(const at::Tensor& tensor, const AllgatherOptions& options = {});
 Handle allgather_async(const at::Tensor& tensor, const AllgatherOptions& options = {});
+
+/// Sends consecutive rows to each rank, and joins those that arrive, in rank order.
+AlltoallResult alltoall(const at::Tensor& tensor, const AlltoallOptions& options = {});
+HandleOf<AlltoallResult> alltoall_async(const at::Tensor& tensor,
+                                        const AlltoallOptions& options = {});
+
+/// This rank's rows of what allreduce would give; see scattered_rows(). It has no Adasum.
+at::Tensor reducescatter(const at::Tensor& tensor, const ReducescatterOptions& options = {});
+Handle reducescatter_async(const at::Tensor& tensor, const ReducescatterOptions& options = {});
+
+/// Several tensors on one device as one op, which is negotiated once and fails as a whole.
+std::vector<at::Tensor> grouped_allreduce(at::TensorList tensors,
+                                          const AllreduceOptions& options = {});
+std::vector<at::Tensor> grouped_allreduce_(at::TensorList tensors,
+                                           const AllreduceOptions& options = {});
+GroupHandle grouped_allreduce_async(at::TensorList tensors, const AllreduceOptions& options = {});
+GroupHandle grouped_allreduce_async_(at::TensorList tensors, const AllreduceOptions& options = {});
+std::vector<at::Tensor> grouped_allgather(at::TensorList tensors,
+                                          const AllgatherOptions& options = {});
+GroupHandle grouped_allgather_async(at::TensorList tensors, const AllgatherOptions& options = {});
+std::vector<at::Tensor> grouped_reducescatter(at::TensorList tensors,
+                                              const ReducescatterOptions& options = {});
+GroupHandle grouped_reducescatter_async(at::TensorList tensors,
+                                        const ReducescatterOptions& options = {});
+
+/// For sparse COO tensors. The result has the entries of all ranks, and is not coalesced.
+at::Tensor sparse_allreduce(const at::Tensor& tensor, const SparseAllreduceOptions& options = {});
+HandleOf<at::Tensor> sparse_allreduce_async(const at::Tensor& tensor,
+                                            const SparseAllreduceOptions& options = {});
 
 /// This rank's GPU, which it also makes the calling thread's current one, or else the CPU. Warns
 /// once if the machine has GPUs that this LibTorch cannot use.

@@ -1,35 +1,37 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
-#include <halay/runtime.h>
+#include <halay/torch/replicas.h>
 
 #include <functional>
 #include <optional>
 
-namespace torch {
-template <typename Key, typename Value>
-class OrderedDict;
-namespace nn {
-class Module;
-}
-namespace optim {
-class Optimizer;
-}
-}  // namespace torch
-
 namespace halay {
 
-using NamedTensors = torch::OrderedDict<std::string, at::Tensor>;
-
-/// Gives every rank the root's parameters and buffers, in place. All ranks must call it. Throws
-/// Mismatch if their models differ in a shape or dtype.
-void broadcast_parameters(const torch::nn::Module& module, int root = 0);
-void broadcast_parameters(const NamedTensors& tensors, int root = 0);
-
+/// All ranks need the same, except for `backward_passes_per_step`, the groups and `overlap_bytes`,
+/// which only decide when gradients leave.
 struct OptimizerOptions {
   /// Tells this optimizer's ops from those of others. Without it, ranks must construct their
   /// optimizers in the same order.
   std::string name{};
+  /// Average or Sum of the gradients. With Adasum, each rank steps with its own gradients, and the
+  /// changes of the weights are combined.
+  ReduceOp op = Average;
+  Compression compression = Compression::None;
+  /// Gradients leave during this pass. By default, during the one that was the last step's last.
+  /// Any number of passes is right either way, and nothing divides by it.
+  std::optional<int> backward_passes_per_step{};
+  /// For an Average: divides each rank's gradient by this, and multiplies the result.
+  double gradient_predivide_factor = 1;
+  /// Gradients that wait for each other in backward, and leave together: that many runs of the
+  /// trainable parameters, or else these lists.
+  int num_groups = 0;
+  std::vector<std::vector<at::Tensor>> groups{};
+  /// Sparse gradients travel as dense ones, and are made sparse again.
+  bool sparse_as_dense = false;
+  /// A rank outside the set steps by itself.
+  ProcessSet process_set{};
+  /// The first step warns if the ranks' parameters differ.
+  bool check_replicas = true;
   /// The most bytes of gradients that leave during backward, each of which needs a second buffer.
   /// The others are averaged in place, in synchronize(). By default all leave early between hosts
   /// and on GPUs. On the CPUs of one host 48 MiB do, for all optimizers together, and none while
@@ -46,6 +48,7 @@ struct OptimizerOptions {
 class DistributedOptimizer {
  public:
   /// The names show in errors and in the timeline. A parameter without one goes by its position.
+  /// Throws InvalidArgument for options that make no sense.
   template <typename = void>  // So that GCC 12 takes `{.overlap_bytes = 0}` for the other one.
   DistributedOptimizer(torch::optim::Optimizer& optimizer, const NamedTensors& named_parameters,
                        const OptimizerOptions& options = {})
@@ -68,6 +71,9 @@ class DistributedOptimizer {
   /// the gradients and the loss are averaged after each call of it. All ranks must call it.
   at::Tensor step(const std::function<at::Tensor()>& closure = nullptr);
 
+  /// The one that it borrows.
+  torch::optim::Optimizer& optimizer() const;
+
  private:
   DistributedOptimizer(torch::optim::Optimizer* optimizer, const NamedTensors& named_parameters,
                        const OptimizerOptions& options);
@@ -75,5 +81,10 @@ class DistributedOptimizer {
   class Impl;
   std::unique_ptr<Impl> impl_;
 };
+
+inline void broadcast_optimizer_state(DistributedOptimizer& optimizer, int root = 0,
+                                      const BroadcastOptions& options = {}) {
+  broadcast_optimizer_state(optimizer.optimizer(), root, options);
+}
 
 }  // namespace halay

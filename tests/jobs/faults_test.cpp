@@ -1,0 +1,84 @@
+// Kills or stops a rank at random moments. HALAY_FAULTS and HALAY_FAULT_SEED choose how many times,
+// and which.
+
+#include <algorithm>
+#include <csignal>
+#include <random>
+#include <set>
+#include <thread>
+
+#include "runtime/common/job.h"
+#include "runtime/common/text.h"
+#include "tests/jobs/job.h"
+
+namespace halay::test {
+namespace {
+
+using namespace std::chrono_literals;
+
+// MPI's own are among them.
+std::set<std::string> shared_files_of(const std::vector<pid_t>& pids) {
+  std::set<std::string> files;
+  for (const pid_t pid : pids) {
+    std::istringstream maps(read_file(concat("/proc/", pid, "/maps")));
+    for (std::string word; maps >> word;) {
+      if (word.starts_with("/dev/shm/")) files.insert(word);
+    }
+    for (const auto& file : std::filesystem::directory_iterator("/dev/shm")) {
+      if (file.path().string().starts_with(concat("/dev/shm/halay-", pid, '-')))
+        files.insert(file.path());
+    }
+  }
+  return files;
+}
+
+void inject_fault(std::mt19937& random, bool stops) {
+  const auto ranks = static_cast<int>(3 + random() % 2),
+             victim = static_cast<int>(random() % ranks);
+  const std::chrono::microseconds moment(random() % 400'000);
+  Words settings = stall_limits(stops ? "2" : "60");
+  settings.emplace_back(random() % 2 == 0 ? "HALAY_CPU_OPERATIONS=shm"
+                                          : "HALAY_CPU_OPERATIONS=mpi");
+  SCOPED_TRACE(concat(stops ? "stopping" : "killing", " rank ", victim, " of ", ranks, " after ",
+                      moment.count(), " us with ", settings.back()));
+
+  // Ranks in a join wait without a limit, also for one that is stopped.
+  Job job(scenario(ranks, {"churn", stops ? "nojoin" : "join"}), settings, 30s);
+  job.await("all ranks are up");
+  std::vector<pid_t> pids;
+  for (int rank = 0; rank < ranks; ++rank) {
+    const std::string label = concat("rank ", rank, " has pid ");
+    job.await(label);
+    const std::string output = read_file(job.folder() / "output");
+    pids.push_back(std::stoi(output.substr(output.find(label) + label.size())));
+  }
+  std::this_thread::sleep_for(moment);
+  std::set<std::string> files = shared_files_of(pids);
+  const auto start = std::chrono::steady_clock::now();
+  ASSERT_EQ(kill(pids[victim], stops ? SIGSTOP : SIGKILL), 0) << job.output();
+
+  EXPECT_NE(job.status(), 0);
+  const std::string output = job.output();
+  const std::size_t named =
+      output.find(concat("rank ", victim, stops ? " (" : " "), output.find("are up"));
+  EXPECT_NE(named, std::string::npos) << output;
+  EXPECT_TRUE(mentions(output, {stops ? "not respond" : "signal 9"}));
+  // A killed rank ends the job within 10 s. A stopped one takes the stall's time and a census more.
+  const auto deadline = start + (stops ? 15s : 10s);
+  while (std::ranges::any_of(pids, is_running) && std::chrono::steady_clock::now() < deadline) {
+    std::this_thread::sleep_for(10ms);
+  }
+  EXPECT_LT(std::chrono::steady_clock::now(), deadline);
+  files.merge(shared_files_of(pids));
+  for (const std::string& file : files) EXPECT_FALSE(std::filesystem::exists(file)) << file;
+}
+
+TEST(Faults, AtRandomMomentsEndTheJobNameTheRankAndLeaveNothing) {
+  std::mt19937 random(number_in("HALAY_FAULT_SEED").value_or(1));
+  for (int fault = 0; fault < number_in("HALAY_FAULTS").value_or(4) && !HasFailure(); ++fault) {
+    inject_fault(random, /*stops=*/fault % 2 == 1);
+  }
+}
+
+}  // namespace
+}  // namespace halay::test

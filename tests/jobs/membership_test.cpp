@@ -1,0 +1,46 @@
+#include "tests/jobs/job.h"
+
+namespace halay::test {
+namespace {
+
+TEST(Join, NeverTimesOutAndIsNotBlamedForAStall) {
+  Job job(scenario(3, {"slow-join"}), stall_limits("3"));
+  EXPECT_TRUE(
+      succeeds(job, {R"(allreduce "late" has waited)", "for rank 2 (", "; rank 1 has it."}));
+  EXPECT_EQ(job.count("sum 5"), 2);
+  EXPECT_EQ(job.count("last 1"), 3);
+  EXPECT_EQ(job.count("join has waited"), 0);
+}
+
+TEST(Threads, FailAJoinButNoOtherSetForARankThatHasLeft) {
+  Job job(scenario(3, {"join-and-leave"}));
+  EXPECT_TRUE(succeeds(job));
+  EXPECT_EQ(job.count("join caught halay: join needs rank 1 ("), 2);
+  EXPECT_EQ(job.count("the rest's sum 4"), 2);
+  EXPECT_EQ(job.count("a change caught"), 2);
+}
+
+TEST(Threads, SubmitNothingWhileAnotherIsInAJoin) {
+  Job job(scenario(2, {"submit-during-join"}));
+  EXPECT_TRUE(
+      succeeds(job, {"the other thread caught", "another thread of this rank is in join()"}));
+  EXPECT_EQ(job.count("sum 3"), 2);
+}
+
+TEST(Stall, InAProcessSetNamesOnlyItsMembers) {
+  Job job(scenario(3, {"stall-in-set"}), stall_limits("30"));
+  EXPECT_TRUE(succeeds(
+      job, {R"(allreduce "w" of process set 1 has waited)", "for rank 2 (", "; rank 1 has it."}));
+  EXPECT_EQ(job.count("sum 5"), 2);
+}
+
+TEST(Start, AmongSomeOfMpisRanksMakesAJobOfThose) {
+  Job job(scenario(3, {"among"}));
+  EXPECT_TRUE(succeeds(
+      job, {"listed 2 is 0 with sum 3\n", "listed 0 is 1 with sum 3", "listed 1 is 0 with sum 1",
+            "split 1 is 1 with sum 3", "split 2 is 0 with sum 1", "among them the caller's, 2"}));
+  EXPECT_EQ(job.count("the communicator is null"), 3);
+}
+
+}  // namespace
+}  // namespace halay::test

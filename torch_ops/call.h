@@ -1,0 +1,37 @@
+#pragma once
+
+// Options and tensors, in the runtime's terms.
+
+#include <halay/torch/collectives.h>
+
+namespace halay::detail {
+
+/// A request, before it has met its tensor.
+struct Call : Request {
+  Call(Collective collective, std::string_view op_name);
+  Call(Collective collective, const AllreduceOptions& options);
+  Call(Collective collective, std::int64_t root, const BroadcastOptions& options);
+  explicit Call(const AllgatherOptions& options);
+  explicit Call(const AlltoallOptions& options);
+
+  /// The type in which values of `type` travel.
+  at::ScalarType wire_type(at::ScalarType type) const;
+
+  /// How messages refer to it.
+  std::string label() const;
+
+  Compression compression = Compression::None;
+};
+
+/// Nothing for a type that cannot be sent.
+std::optional<DataType> data_type_of(at::ScalarType type);
+
+/// Fills in the tensor's shape, dtype and device. Throws InvalidArgument if it cannot be sent.
+void describe(const at::Tensor& tensor, Call& call);
+
+/// The same for a group. One without tensors becomes a barrier, which still shows a mismatch.
+void describe(at::TensorList tensors, Call& call);
+
+[[noreturn]] void refuse(const Call& call, const std::string& reason);
+
+}  // namespace halay::detail

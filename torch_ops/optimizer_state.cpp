@@ -1,0 +1,121 @@
+// The state travels as the optimizer's own checkpoint, so it works for any kind that has one.
+
+#include <c10/util/Type.h>
+#include <halay/torch/objects.h>
+#include <halay/torch/replicas.h>
+#include <torch/optim/lbfgs.h>
+#include <torch/serialize/archive.h>
+
+#include "runtime/common/text.h"
+
+namespace halay {
+namespace {
+
+using torch::optim::Optimizer;
+using torch::serialize::InputArchive;
+using torch::serialize::OutputArchive;
+
+constexpr char kSaved = 'S', kFailed = 'F';
+
+void require_same_optimizers(const Optimizer& optimizer, const BroadcastOptions& options) {
+  std::vector<std::int64_t> counts;
+  std::string shapes;
+  for (const auto& group : optimizer.param_groups()) {
+    counts.push_back(std::ssize(group.params()));
+    for (const at::Tensor& p : group.params()) shapes += concat(p.scalar_type(), p.sizes());
+  }
+  const std::vector<std::string> all = allgather_object(
+      concat(c10::demangle(typeid(optimizer).name()), " (groups of ", format_shape(counts),
+             " parameters, checksum of their shapes ", std::hex, hash_of(shapes), ')'),
+      {options.name + ".layout", options.process_set});
+  const std::vector<int> ranks = options.process_set.ranks();
+  std::vector<Opinion> opinions;
+  for (std::size_t i = 0; i < all.size(); ++i) {
+    if (!all[i].empty()) opinions.push_back({all[i], {ranks[i]}});
+  }
+  const std::string difference = describe_disagreement("the optimizer", opinions);
+  if (!difference.empty())
+    throw Error(ErrorCode::Mismatch, "broadcast_optimizer_state: " + difference);
+}
+
+// LBFGS keeps a list for its own sums, which it writes before it reads. Until its history is full,
+// some are undefined, and its save() throws on those.
+void make_savable(Optimizer& optimizer) {
+  for (const auto& [key, state] : optimizer.state()) {
+    auto* const lbfgs = dynamic_cast<torch::optim::LBFGSParamState*>(state.get());
+    if (lbfgs == nullptr || !lbfgs->al()) continue;
+    for (at::Tensor& sum : *lbfgs->al()) sum = sum.defined() ? sum : at::zeros({});
+  }
+}
+
+// Or why it cannot be, which all ranks must learn.
+std::string save(Optimizer& optimizer) try {
+  make_savable(optimizer);
+  OutputArchive archive, state(archive.compilation_unit());
+  optimizer.save(state);
+  archive.write("state", state);
+  // Not every version's load() restores these.
+  for (std::size_t i = 0; i < optimizer.param_groups().size(); ++i) {
+    OutputArchive options(archive.compilation_unit());
+    optimizer.param_groups()[i].options().serialize(options);
+    archive.write(concat("options", i), options);
+  }
+  std::string bytes(1, kSaved);
+  archive.save_to([&](const void* data, std::size_t size) {
+    bytes.append(static_cast<const char*>(data), size);
+    return size;
+  });
+  return bytes;
+} catch (const c10::Error& error) {
+  return kFailed + std::string(error.what_without_backtrace());
+} catch (const std::exception& error) {
+  return kFailed + std::string(error.what());
+}
+
+void load_onto(at::Device device, std::string_view bytes, Optimizer& optimizer) {
+  InputArchive archive, state;
+  archive.load_from(bytes.data(), bytes.size(), device);
+  archive.read("state", state);
+  optimizer.state().clear();
+  optimizer.load(state);
+  for (std::size_t i = 0; i < optimizer.param_groups().size(); ++i) {
+    InputArchive options;
+    archive.read(concat("options", i), options);
+    optimizer.param_groups()[i].options().serialize(options);
+  }
+}
+
+// An archive puts all its tensors on one device, so it is read once for each.
+void load(std::string_view bytes, Optimizer& optimizer) {
+  std::unordered_map<at::Device, std::vector<void*>> keys;
+  for (const auto& group : optimizer.param_groups()) {
+    for (const at::Tensor& p : group.params()) keys[p.device()].push_back(p.unsafeGetTensorImpl());
+  }
+  if (keys.size() <= 1)
+    return load_onto(keys.empty() ? at::kCPU : keys.begin()->first, bytes, optimizer);
+  std::remove_reference_t<decltype(optimizer.state())> kept;
+  for (const auto& [device, own] : keys) {
+    load_onto(device, bytes, optimizer);
+    for (void* key : own) {
+      if (auto& state = optimizer.state()[key]) kept[key] = std::move(state);
+    }
+  }
+  optimizer.state() = std::move(kept);
+}
+
+}  // namespace
+
+void broadcast_optimizer_state(Optimizer& optimizer, int root, const BroadcastOptions& options) {
+  const BroadcastOptions named{options.name.empty() ? "optimizer.state" : options.name,
+                               options.process_set};
+  require_same_optimizers(optimizer, named);
+  const std::string bytes = broadcast_object(rank() == root ? save(optimizer) : "", root, named);
+  if (bytes.front() == kFailed) {
+    throw Error(
+        ErrorCode::InvalidArgument,
+        "broadcast_optimizer_state: the root's optimizer cannot be saved: " + bytes.substr(1));
+  }
+  if (rank() != root) load(std::string_view(bytes).substr(1), optimizer);
+}
+
+}  // namespace halay
