@@ -43,6 +43,8 @@ if(HALAY_TORCH)
   endif()
   halay_add_rank_tests(torch torch_tests BACKENDS shm mpi nccl RANKS 1 2 3 4 LABELS conformance)
   halay_add_rank_tests(torch torch_tests BACKENDS hosts pinned RANKS 3 LABELS conformance)
+  halay_add_rank_tests(torch.uncached torch_tests BACKENDS shm RANKS 3 LABELS conformance
+                       ENVIRONMENT HALAY_CACHE_CAPACITY=0 GTEST_FILTER=*Join*)
 endif()
 
 # For what follows, which compiles faster so. LibTorch's precompiled header fixes the level above.

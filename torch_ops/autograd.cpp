@@ -102,11 +102,15 @@ class Adjoint {
   Tensors of_allgather(const Tensors& gradients) const {
     const int own = set().rank();
     // Each rank adds its rows to the offsets of those behind it.
-    const at::Tensor before = at::zeros({std::ssize(rows), set().size()}, at::kLong);
+    const at::Tensor before = at::zeros({std::ssize(rows), set().size() + 1}, at::kLong);
     for (int i = 0; i < std::ssize(rows); ++i) before[i].slice(0, own + 1).fill_(rows[i]);
     const at::Tensor offsets = sum(before, ".backward.rows").front();
     Tensors results = sum(gradients);
     for (int i = 0; i < std::ssize(rows); ++i) {
+      if (offsets[i][-1].item<std::int64_t>() != results[i].size(0)) {
+        throw Error(ErrorCode::InvalidUsage,
+                    forward_.label() + ": a rank gave rows, and joined without running backward");
+      }
       results[i] = results[i].narrow(0, offsets[i][own].item<std::int64_t>(), rows[i]);
     }
     return results;

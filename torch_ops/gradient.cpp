@@ -40,6 +40,10 @@ bool is_only_user_of_storage(const at::Tensor& tensor) {
   return owns_storage(tensor) && tensor.storage().use_count() == 1;
 }
 
+std::uint32_t version_of(const at::Tensor& tensor) {
+  return tensor.defined() && !tensor.is_inference() ? tensor._version() : 0;
+}
+
 }  // namespace
 
 // A parameter holds its accumulator only weakly, so the hooks would vanish without this reference.
@@ -75,7 +79,10 @@ std::shared_ptr<Gradient> Gradient::of(const at::Tensor& parameter, std::string 
   std::shared_ptr<Gradient> known;  // Before the lock, which its deleter takes.
   const std::scoped_lock lock(registry->mutex);
   known = registry->gradients[key].lock();
-  if (known && known->recipe_->checksum() == recipe->checksum()) return known;
+  if (known && known->recipe_->checksum() == recipe->checksum()) {
+    if (recipe->passes) known->expect_passes(recipe->passes);
+    return known;
+  }
   if (known) {
     known->hooks_.reset();
     known->superseded_ = true;
@@ -98,7 +105,9 @@ Gradient::Gradient(at::Tensor parameter, std::string name, std::shared_ptr<const
       recipe_(std::move(recipe)),
       overlap_(std::move(overlap)),
       call_(Collective::Allreduce, recipe_->named(std::move(name))),
-      expected_passes_(recipe_->passes.value_or(1)) {}
+      fixed_passes_(recipe_->passes),
+      expected_passes_(fixed_passes_.value_or(1)),
+      voters_(recipe_->ranks) {}
 
 Gradient::~Gradient() {
   overlap_->release(reserved_);
@@ -125,6 +134,24 @@ void Gradient::leave_with(std::shared_ptr<std::atomic<int>> missing) {
   missing_in_group_ = std::move(missing);
 }
 
+void Gradient::expect_passes(std::optional<int> passes) {
+  const std::scoped_lock lock(mutex_);
+  fixed_passes_ = passes;
+  expected_passes_ = passes.value_or(expected_passes_);
+}
+
+void Gradient::note_voters(int count) {
+  const std::scoped_lock lock(mutex_);
+  voters_ = count;
+}
+
+void Gradient::note_step() {
+  const std::scoped_lock lock(mutex_);
+  if (reduced_ != Reduced::UntilStep) return;
+  reduced_ = Reduced::UnlessWritten;
+  version_after_step_ = version_of(parameter_.grad());
+}
+
 bool Gradient::is_adopted() const {
   return adopted_ && adopted_->_unsafe_get_target() == parameter_.grad().unsafeGetTensorImpl();
 }
@@ -136,17 +163,27 @@ void Gradient::drop_if_joined() {
   stale_ = false;
 }
 
-// All ranks hold the same sum, so each may keep only its share if they are to add up again.
-void Gradient::share_out_sum() {
-  if (!std::exchange(is_sum_, false) || !is_adopted()) return;
+// A result that is reduced again must count once, so each rank keeps only its share. A write that
+// backward adds to, such as a decay, leaves it a result.
+void Gradient::share_out(bool in_backward) {
+  const Reduced reduced = std::exchange(reduced_, Reduced::No);
+  const at::Tensor& gradient = parameter_.grad();
+  const int divisor = call_.signature.op == Sum ? 1 : recipe_->ranks;
+  if (reduced == Reduced::No || voters_ == divisor || !gradient.defined()) return;
+  const bool written =
+      !is_adopted() || (!in_backward && version_of(gradient) != version_after_step_);
+  if (reduced == Reduced::UnlessWritten && written) return;
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
-  parameter_.grad().div_(recipe_->ranks);
+  const double copies = static_cast<double>(voters_) / divisor;
+  // A tensor that the user assigned may be in use elsewhere.
+  is_adopted() ? void(gradient.div_(copies))
+               : void(parameter_.mutable_grad() = gradient.clone().div_(copies));
 }
 
 void Gradient::before_accumulation() {
   const std::scoped_lock lock(mutex_);
   drop_if_joined();
-  share_out_sum();
+  share_out(/*in_backward=*/true);
   // Without a gradient, the model's own zero_grad() has run, and this pass starts afresh.
   if (snapshot_ && parameter_.grad().defined() && !snapshot_.matches(parameter_.grad())) {
     edited_ = true;
@@ -172,7 +209,8 @@ void Gradient::forget() {
   const std::scoped_lock lock(mutex_);
   snapshot_ = {};
   stale_ = work_.has_value();
-  edited_ = is_sum_ = false;
+  edited_ = false;
+  reduced_ = Reduced::No;
 }
 
 std::uint64_t Gradient::facts() {
@@ -219,7 +257,7 @@ void Gradient::send_copy() {
 void Gradient::send(bool final) {
   const std::scoped_lock lock(mutex_);
   if (work_) return;
-  share_out_sum();
+  share_out(/*in_backward=*/false);
   describe(like(), call_);
   call_.speculative = call_.more_follows = false;
   final&& may_overwrite() && is_plain(parameter_.grad()) ? submit_in_place(overwritten())
@@ -228,7 +266,7 @@ void Gradient::send(bool final) {
 
 void Gradient::send_sparse(std::uint64_t facts) {
   const std::scoped_lock lock(mutex_);
-  share_out_sum();
+  share_out(/*in_backward=*/false);
   average_ = {};
   at::Tensor gradient = parameter_.grad();
   if (!gradient.defined()) {
@@ -243,13 +281,15 @@ void Gradient::send_sparse(std::uint64_t facts) {
                                              dense.layout(at::kSparse));
   }
   const at::NoGradGuard no_grad;
+  // Or else the entries of a gradient that is kept would multiply by the ranks in each step.
   sparse_work_ = sparse_allreduce_async(
-      gradient, {call_.name + ".sparse", call_.signature.op, recipe_->reduction.process_set});
+      gradient.coalesce(),
+      {call_.name + ".sparse", call_.signature.op, recipe_->reduction.process_set});
 }
 
 Part Gradient::as_part() {
   const std::scoped_lock lock(mutex_);
-  share_out_sum();
+  share_out(/*in_backward=*/false);
   if (may_overwrite()) {
     overwritten();
   } else {
@@ -311,7 +351,7 @@ void Gradient::finish(bool adopt, std::uint64_t facts) {
   c10::Storage average = std::exchange(average_, {});
   const at::Tensor stand_in = std::exchange(stand_in_, {});
   Snapshot before = std::exchange(snapshot_, {});
-  if (passes_ > 0) expected_passes_ = recipe_->passes.value_or(passes_);
+  if (passes_ > 0) expected_passes_ = fixed_passes_.value_or(passes_);
   passes_ = 0;
   stale_ = edited_ = false;
   if (reserved_ > 0 && !overlap_->is_on()) {
@@ -331,7 +371,7 @@ void Gradient::finish(bool adopt, std::uint64_t facts) {
     parameter_.mutable_grad() =
         parameter_.grad().to_sparse(static_cast<std::int64_t>(facts >> kSparseShift));
   }
-  is_sum_ = call_.signature.op == Sum;
+  reduced_ = Reduced::UntilStep;
   at::TensorImpl& gradient = *parameter_.grad().unsafeGetTensorImpl();
   if (!gradient.is_inference()) gradient.bump_version();
   adopted_.emplace(parameter_.grad().getIntrusivePtr());

@@ -53,6 +53,15 @@ class Gradient {
   /// In the next step, it waits for the others of a group, of which `missing` have yet to appear.
   void leave_with(std::shared_ptr<std::atomic<int>> missing);
 
+  /// It leaves during that pass, or by default during the one that was the last step's last.
+  void expect_passes(std::optional<int> passes);
+
+  /// The ranks that take part in this step, and presumably in the next.
+  void note_voters(int count);
+
+  /// From now on, what the user writes is this rank's own gradient, and no edit of the result.
+  void note_step();
+
   /// The gradient is about to be cleared on purpose.
   void forget();
 
@@ -82,6 +91,8 @@ class Gradient {
 
  private:
   struct Hooks;
+  /// Whether the gradient is a result that all ranks hold alike.
+  enum class Reduced : std::uint8_t { No, UntilStep, UnlessWritten };
 
   bool is_dense() const {
     return parameter_.grad().defined() && parameter_.grad().layout() == at::kStrided;
@@ -89,7 +100,7 @@ class Gradient {
   bool is_compressed() const { return wire_type() != like().scalar_type(); }
   bool is_adopted() const;
   void drop_if_joined();
-  void share_out_sum();
+  void share_out(bool in_backward);
   at::Tensor filled(at::Tensor buffer) const;
   void send_copy();
   void before_accumulation();
@@ -111,13 +122,16 @@ class Gradient {
   std::mutex mutex_;
   Call call_;  // Kept, since making one allocates. Its name never changes.
   int passes_ = 0;
+  std::optional<int> fixed_passes_;
   int expected_passes_;  // The user's, or as many as in the step before.
   std::shared_ptr<std::atomic<int>> missing_in_group_;
   Snapshot snapshot_;  // As the last pass left it.
   std::optional<Work> work_;
   std::uint64_t joins_when_sent_ = 0;
   std::optional<HandleOf<at::Tensor>> sparse_work_;
-  bool is_sum_ = false;  // What was adopted is the Sum over all ranks.
+  Reduced reduced_ = Reduced::No;
+  std::uint32_t version_after_step_ = 0;
+  int voters_;
   bool stale_ = false;
   bool edited_ = false;
   // The gradient as the last step left it. Weak, so that only its address stays taken.

@@ -1,3 +1,4 @@
+#include <c10/util/ScopeExit.h>
 #include <halay/torch/optimizer.h>
 #include <torch/optim/optimizer.h>
 #include <torch/ordered_dict.h>
@@ -89,10 +90,15 @@ class DistributedOptimizer::Impl {
     averaged_ = false;
   }
 
+  void set_passes(std::optional<int> passes) {
+    recipe_->set_passes(passes);
+    for (const auto& gradient : gradients()) gradient->expect_passes(passes);
+  }
+
   // With `again`, also the gradients that have been averaged since the last step.
   void synchronize(bool again) {
     if (alone_ || recipe_->reduction.op == Adasum) return;
-    if (again) averaged_ = false;
+    if (again) note_step();
     overlap_->on_synchronize();
     const Vote vote = compare_facts();
     const std::vector<std::uint64_t>& facts = vote.facts;
@@ -131,12 +137,13 @@ class DistributedOptimizer::Impl {
     if (alone_) return optimizer_.step(closure);
     if (recipe_->reduction.op == Adasum) return step_with_adasum(closure);
     if (!closure) synchronize(/*again=*/false);
-    averaged_ = false;
+    const auto afterwards = c10::make_scope_exit([this] { note_step(); });
     if (!closure) return optimizer_.step();
+    note_step();
     return optimizer_.step([&] {
       const at::Tensor loss = closure();
       synchronize(/*again=*/false);
-      averaged_ = false;
+      note_step();
       if (!loss.defined()) return loss;
       // A line search must take the same turns on every rank.
       return allreduce(
@@ -157,6 +164,11 @@ class DistributedOptimizer::Impl {
     return parameters_.gradients();
   }
   const ProcessSet& set() const { return recipe_->reduction.process_set; }
+
+  void note_step() {
+    averaged_ = false;
+    for (const auto& gradient : gradients()) gradient->note_step();
+  }
 
   bool stays_sparse(std::uint64_t facts) const {
     return (facts & Gradient::kDense) == 0 && !recipe_->sparse_as_dense;
@@ -191,6 +203,8 @@ class DistributedOptimizer::Impl {
     const std::span<const std::uint64_t> facts = work.tally().first(gradients().size());
     if (work.tally().back() != 0) warn_if_replicas_differ(work.absent());
     Vote vote{{facts.begin(), facts.end()}, all_agree(work.tally().last(3))};
+    const int voters = recipe_->ranks - static_cast<int>(work.absent().size());
+    for (const auto& gradient : gradients()) gradient->note_voters(voters);
 
     // A rank that has joined may have left early gradients behind, which this step's would pair
     // with. So each gradient is sent once in vain.
@@ -250,7 +264,7 @@ class DistributedOptimizer::Impl {
   }
 
   torch::optim::Optimizer& optimizer_;
-  std::shared_ptr<const detail::Recipe> recipe_;
+  std::shared_ptr<detail::Recipe> recipe_;
   std::string suffix_;
   std::shared_ptr<detail::Overlap> overlap_;
   detail::ParameterList parameters_;
@@ -276,6 +290,10 @@ DistributedOptimizer::~DistributedOptimizer() = default;
 
 void DistributedOptimizer::zero_grad(bool set_to_none) {
   impl_->zero_grad(set_to_none);
+}
+
+void DistributedOptimizer::set_backward_passes_per_step(std::optional<int> passes) {
+  impl_->set_passes(passes);
 }
 
 void DistributedOptimizer::synchronize() {

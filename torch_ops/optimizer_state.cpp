@@ -1,10 +1,13 @@
 // The state travels as the optimizer's own checkpoint, so it works for any kind that has one.
 
+#include <c10/util/ScopeExit.h>
 #include <c10/util/Type.h>
 #include <halay/torch/objects.h>
 #include <halay/torch/replicas.h>
 #include <torch/optim/lbfgs.h>
 #include <torch/serialize/archive.h>
+
+#include <unordered_set>
 
 #include "runtime/common/text.h"
 
@@ -72,12 +75,31 @@ std::string save(Optimizer& optimizer) try {
   return kFailed + std::string(error.what());
 }
 
+// LibTorch's load() moves a parameter's state once for each time that it is listed, which leaves
+// that of tied weights null. So while it runs, other tensors take the place of the repeats.
+void load_with_ties(InputArchive& state, Optimizer& optimizer) {
+  std::unordered_set<const void*> seen;
+  std::vector<std::pair<at::Tensor*, at::Tensor>> repeats;
+  for (auto& group : optimizer.param_groups()) {
+    for (at::Tensor& p : group.params()) {
+      if (!seen.insert(p.unsafeGetTensorImpl()).second)
+        repeats.emplace_back(&p, std::exchange(p, p.detach()));
+    }
+  }
+  const auto restore = c10::make_scope_exit([&] {
+    for (auto& [place, tied] : repeats) {
+      optimizer.state().erase(std::exchange(*place, tied).unsafeGetTensorImpl());
+    }
+  });
+  optimizer.load(state);
+}
+
 void load_onto(at::Device device, std::string_view bytes, Optimizer& optimizer) {
   InputArchive archive, state;
   archive.load_from(bytes.data(), bytes.size(), device);
   archive.read("state", state);
   optimizer.state().clear();
-  optimizer.load(state);
+  load_with_ties(state, optimizer);
   for (std::size_t i = 0; i < optimizer.param_groups().size(); ++i) {
     InputArchive options;
     archive.read(concat("options", i), options);

@@ -17,6 +17,8 @@ struct Recipe {
     return options;
   }
 
+  void set_passes(std::optional<int> count);
+
   /// Equal for recipes that give the same results.
   std::uint64_t checksum() const;
 

@@ -119,6 +119,11 @@ TEST(Gradients, FollowAProcessSetAndLeaveOutRanksThatHaveJoined) {
                       counting.gt(1).to(at::kFloat)));
   }
   join();
+
+  const Tensor rows = allgather(own({2}).requires_grad_());
+  EXPECT_TRUE(rank() == 0 || fails(ErrorCode::InvalidUsage, {"joined without running backward"},
+                                   [&] { rows.sum().backward(); }));
+  join();
 }
 
 TEST(Gradients, ThrowWhereThereAreNone) {

@@ -38,6 +38,51 @@ TEST_P(Training, SumsEachGradientOnceHoweverItIsCarriedOn) {
   expect_twins();
 }
 
+TEST_P(Training, TellsEditsOfASumFromARanksOwnGradients) {
+  use({.op = Sum});
+  Tensor& gradient = net->a->bias.mutable_grad();
+  const auto values = [](int seed) { return own({2}, seed).to(at::kDouble); };
+  const auto sum = [](int seed) { return sum_of({2}, seed).to(at::kDouble); };
+  gradient = values(1);
+  optimizer.synchronize();
+  gradient = gradient * 2;
+  optimizer.step();
+  EXPECT_TRUE(close(gradient, sum(1) * 2, kTolerance));
+  gradient.copy_(values(2));
+  optimizer.step();
+  EXPECT_TRUE(close(gradient, sum(2), kTolerance));
+  optimizer.step();
+  EXPECT_TRUE(close(gradient, sum(2), kTolerance));
+  gradient.mul_(0.5);
+  net->a->bias.backward(values(3));
+  optimizer.step();
+  EXPECT_TRUE(close(gradient, sum(2) / 2 + sum(3), kTolerance));
+}
+
+TEST_P(Training, KeepsACarriedGradientWholeWhileARankHasJoined) {
+  if (size() == 1) GTEST_SKIP() << "needs a rank that goes on";
+  for (const ReduceOp op : {Average, Sum}) {
+    use({.op = op});
+    optimizer.zero_grad();
+    const Tensor once = (sum_of({2}) - values_of(0, {2})).to(at::kDouble) / divisor;
+    for (int times = 1; times < 4 && rank() > 0; ++times) {
+      net->a->bias.backward(own({2}).to(at::kDouble));
+      optimizer.synchronize();
+      EXPECT_TRUE(close(net->a->bias.grad(), once * times, kTolerance));
+    }
+    join();
+  }
+}
+
+TEST_P(Training, PredividesSoThatASumStaysFinite) {
+  if (size() == 1) GTEST_SKIP() << "a world of one adds nothing";
+  use({.gradient_predivide_factor = 8});
+  const Tensor huge = torch::full_like(net->a->bias, 1.7e308).detach();
+  net->a->bias.backward(huge);
+  optimizer.synchronize();
+  EXPECT_TRUE(close(net->a->bias.grad(), huge, kTolerance));
+}
+
 TEST_P(Training, RoundsGradientsToTheCompressedType) {
   for (const auto& [compression, type] :
        {std::pair(Compression::Fp16, at::kHalf), {Compression::Bf16, at::kBFloat16}}) {
@@ -81,6 +126,8 @@ TEST_P(Training, AveragesSparseGradients) {
       EXPECT_TRUE(close(table.detach(), twin_table.detach(), kTolerance)) << step;
       EXPECT_TRUE(size() == 1 || table.grad().is_sparse() == (step != 2)) << step;
     }
+    for (int times = 0; times < 4; ++times) wrapped.synchronize();
+    EXPECT_LE(table.grad()._nnz(), 9 * size());
   }
 }
 
@@ -108,13 +155,16 @@ TEST_P(Training, CombinesTheRanksStepsByAdasum) {
     zero_both();
     net->loss(rank(), step).backward();
     twin->loss(rank(), step).backward();
-    const Tensor before = twin->conv->weight.detach().clone();
-    step_both();
-    const Tensor change = allreduce(twin->conv->weight.detach() - before, {.op = Adasum});
-    EXPECT_TRUE(close(net->conv->weight.detach(), before + change, kTolerance));
     const torch::NoGradGuard no_grad;
-    for (const auto& item : net->named_parameters())
-      twin->named_parameters()[item.key()].copy_(item.value());
+    std::vector<Tensor> before = twin->parameters();
+    for (Tensor& each : before) each = each.clone();
+    step_both();
+    for (std::size_t i = 0; i < before.size(); ++i) {
+      const Tensor ours = net->parameters()[i], theirs = twin->parameters()[i];
+      EXPECT_TRUE(
+          close(ours, before[i] + allreduce(theirs - before[i], {.op = Adasum}), kTolerance));
+      theirs.copy_(ours);
+    }
   }
   expect_twins();
   EXPECT_TRUE(net->b->weight.equal(Net(0)->b->weight));
@@ -151,9 +201,12 @@ TEST_P(Training, KeepsTiedWeightsTied) {
   // Listed twice, as parameters() lists those of a model that ties them.
   sgd.param_groups()[0].params().push_back(net->a->weight);
   twin_sgd.param_groups()[0].params().push_back(twin->a->weight);
-  train([](Net& model, int r, int step, const Backward& backward) {
+  const Work both = [](Net& model, int r, int step, const Backward& backward) {
     backward(model->loss(r, step) + model->loss(r, step + 9, /*use_b=*/true) * r);
-  });
+  };
+  train(both);
+  broadcast_optimizer_state(optimizer);
+  train(both);
 }
 
 TEST(OptimizerOptions, ThatMakeNoSenseOrDifferAreRefused) {

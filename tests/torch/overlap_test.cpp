@@ -82,6 +82,15 @@ TEST_F(Overlapping, TakesSecondBuffersOnlyUpToTheLimit) {
   }
 }
 
+TEST_F(Overlapping, WaitsForThePassThatTheUserExpects) {
+  Chain chain(1, 100, {.backward_passes_per_step = 2, .overlap_bytes = SIZE_MAX});
+  for (int step = 0; step < 2; ++step) EXPECT_FALSE(chain.step_and_tell_which_left_early()[0]);
+  chain.optimizer.set_backward_passes_per_step(1);
+  EXPECT_TRUE(chain.step_and_tell_which_left_early()[0]);
+  chain.optimizer = DistributedOptimizer(chain.sgd, {.backward_passes_per_step = 3});
+  EXPECT_FALSE(chain.step_and_tell_which_left_early()[0]);
+}
+
 TEST_F(Overlapping, IsLimitedByDefaultOnlyOnTheCpusOfOneHost) {
   const bool limited = test_device().is_cpu() && local_size() == size();
   Chain chain(3, 5 << 20, {});  // 20 MiB each.

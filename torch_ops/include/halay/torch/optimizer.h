@@ -71,6 +71,9 @@ class DistributedOptimizer {
   /// the gradients and the loss are averaged after each call of it. All ranks must call it.
   at::Tensor step(const std::function<at::Tensor()>& closure = nullptr);
 
+  /// Changes that option. Involves no other rank.
+  void set_backward_passes_per_step(std::optional<int> passes);
+
   /// The one that it borrows.
   torch::optim::Optimizer& optimizer() const;
 
