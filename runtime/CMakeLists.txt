@@ -10,7 +10,8 @@ function(halay_add_runtime_objects target timeline)
       adasum/adasum.cpp adasum/cpu_processor.cpp
       common/settings.cpp common/text.cpp common/types.cpp
       cuda/choice.cpp
-      engine/engine.cpp engine/fabric.cpp engine/instance.cpp engine/membership.cpp
+      engine/engine.cpp engine/engine_sets.cpp engine/engine_submit.cpp
+      engine/fabric.cpp engine/instance.cpp engine/membership.cpp
       engine/operation_table.cpp engine/pipeline.cpp engine/post_office.cpp engine/process.cpp
       engine/process_sets.cpp engine/requests.cpp engine/routes.cpp engine/runtime.cpp
       engine/stand_ins.cpp engine/tracer.cpp

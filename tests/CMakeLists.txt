@@ -104,7 +104,7 @@ halay_add_rank_tests(conformance conformance_tests BACKENDS hosts RANKS 3 4 5)
 halay_add_rank_tests(conformance conformance_tests BACKENDS pinned RANKS 2 3)
 add_executable(huge_tests conformance/huge_test.cpp)
 target_link_libraries(huge_tests PRIVATE halay::runtime test_ranks ${cuda_library})
-halay_add_rank_tests(huge huge_tests BACKENDS shm mpi hosts RANKS 3)
+halay_add_rank_tests(huge huge_tests BACKENDS shm mpi hosts nccl pinned RANKS 3)
 
 # Whole jobs, seen from outside.
 set(scenario_sources jobs/membership_scenarios.cpp jobs/scenarios.cpp)

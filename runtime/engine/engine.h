@@ -40,7 +40,7 @@ class Engine {
 
   /// The steps of such a change, in their order. All ranks take each between two collectives.
   void start_building_set(std::vector<int> ranks);
-  bool is_set_built(Duration patience) const;
+  bool is_set_built(Duration patience);
   std::shared_ptr<Team> add_built_set();
   void bar_set(Team& team, bool barred);
   void close_set(int id);
@@ -87,6 +87,7 @@ class Engine {
 
   void check(const Request& request, const Team& team) const;
   void check_open();
+  [[noreturn]] static void throw_no_such_set(int id);
   std::shared_ptr<Fence> mark_ready(const Request& request);
   std::string next_name(int set);
   Operation& claim(const Request& request);
@@ -107,9 +108,10 @@ class Engine {
 
   const Membership membership_;
   const std::shared_ptr<Team> everyone_;
-  std::mutex changes_mutex_;  // Guards these three. Taken before the others.
+  std::mutex changes_mutex_;  // Guards these four. Taken before the others.
   std::shared_ptr<Team> new_team_;
-  std::future<std::unique_ptr<Fabric>> new_fabric_;
+  std::future<std::unique_ptr<Fabric>> building_;
+  std::unique_ptr<Fabric> new_fabric_;
   int last_set_ = 0;
 
   std::mutex drive_mutex_;  // Guards the pipeline. Taken before queue_mutex_.

@@ -16,13 +16,20 @@ std::atomic<Runtime*> current = nullptr;
 }  // namespace
 
 void init_among(const Members& members, const std::optional<Settings>& settings) {
-  if (is_initialized()) return;
+  if (is_initialized() && members == Members{}) return;
   require_original_process();
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
   // Never destroyed, so runtime() needs no lock and its result stays valid after a shutdown.
   static auto* const runtimes = new std::list<Runtime>;
-  if (!is_initialized()) current = &runtimes->emplace_back(members, settings);
+  static auto* const running = new Members;
+  if (!is_initialized()) {
+    current = &runtimes->emplace_back(members, settings);
+    *running = members;
+  } else if (members != Members{} && members != *running) {
+    throw Error(ErrorCode::InvalidUsage,
+                "init_among: the runtime is running among other members. Call shutdown() first.");
+  }
 }
 
 void init() {

@@ -92,6 +92,7 @@ bool Pipeline::step(Operations& submitted, Results& results) {
   }
   try {
     bool moved = take(submitted);
+    if (trouble_) std::rethrow_exception(std::exchange(trouble_, nullptr));
     moved |= mailbox_.progress();
     keep_watch(results);  // First, so that a failure is not reported as the departures it causes.
     moved |= negotiate(results);
@@ -108,6 +109,11 @@ bool Pipeline::step(Operations& submitted, Results& results) {
     fail(error, results);
     return true;
   }
+}
+
+void Pipeline::leave() {
+  leaving_ = true;
+  negotiator_.leave();
 }
 
 void Pipeline::admit(Operation& operation, Duration now) {
@@ -258,7 +264,7 @@ void Pipeline::keep_watch(Results& results) {
     }
     // Ranks that have finished send no heartbeats, while this one may still be moving data.
     if (negotiator_.finished()) watchdog_.stop_watching_hosts();
-    watchdog_.tick(awake_, oldest, alerts_);
+    watchdog_.tick(awake_, oldest, !patient_call().empty(), alerts_);
     if (tracer_) tracer_->ship(mailbox_);
     if (world_.size() > 1) unlink_openmp_marker();  // OpenMP starts at its first use.
   }
@@ -279,8 +285,14 @@ void Pipeline::keep_watch(Results& results) {
   }
 }
 
+std::string_view Pipeline::patient_call() const {
+  if (join_ != nullptr) return "join()";
+  return leaving_ && !negotiator_.finished() ? "shutdown()" : "";
+}
+
 RankState Pipeline::inspect() const {
   RankState state;
+  state.patient_call = patient_call();
   state.last_submitted = last_submitted_;
   state.awaited_in.clear();
   for (const auto& fabric : fabrics_) {

@@ -42,8 +42,11 @@ class Pipeline {
   /// Takes all of `submitted`, and does a bounded piece of work. False if nothing could be done.
   bool step(Operations& submitted, Results& results);
 
+  /// For an exception from work that was done outside a step.
+  void fail_at_next_step(std::exception_ptr cause) { trouble_ = std::move(cause); }
+
   /// This rank will submit nothing more.
-  void leave() { negotiator_.leave(); }
+  void leave();
 
   /// Every rank has left, and all of this rank's ops have retired.
   bool finished() const { return negotiator_.finished() && unfinished_.empty(); }
@@ -88,6 +91,7 @@ class Pipeline {
   void deliver(int from, mpi::Channel channel, std::string_view bytes);
   Duration watchdog_clock(Clock::time_point now) const;
   void keep_watch(Results& results);
+  std::string_view patient_call() const;
   RankState inspect() const;
   void fail(const Error& error, Results& results);
   void abandon_routes(Results& results);
@@ -112,6 +116,7 @@ class Pipeline {
   Operations finished_;
   Operation* join_ = nullptr;  // While this rank is in one.
   bool all_joined_ = false;    // It only waits for this rank's other ops.
+  bool leaving_ = false;
   bool relays_ = false;
   std::uint64_t admitted_ = 0;
   std::string last_submitted_;
@@ -119,6 +124,7 @@ class Pipeline {
   Clock::time_point last_tick_ = Clock::now();
   Duration awake_{0};  // The watchdog's clock at that tick. It stands still while the job does.
 
+  std::exception_ptr trouble_;
   std::optional<Error> failure_;
   std::vector<std::shared_ptr<void>> stuck_;  // The owners of buffers that a device may still use.
   bool data_abandoned_ = false;

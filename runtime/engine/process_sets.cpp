@@ -91,6 +91,9 @@ bool Runtime::remove_process_set(const ProcessSet& set) {
   const int id = set.id();
   if (id <= 0) return false;
   const std::shared_ptr<Team> team = engine_->team(id);
+  if (team != set.team_) {
+    throw Error(ErrorCode::InvalidArgument, "remove_process_set: the set is another runtime's");
+  }
   engine_->bar_set(*team, true);
   try {
     agree_on(*this, concat("remove_process_set(", id, ')'));

@@ -32,6 +32,21 @@ void check_list(std::vector<int> ranks, int own, int size) {
                      ", each once, and among them the caller's, ", own));
 }
 
+// MPI may hang if the orders differ, so the members first meet in rising order and compare.
+Communicator in_agreed_order(MPI_Comm parent, const std::vector<int>& ranks) {
+  std::vector<int> sorted = ranks;
+  std::ranges::sort(sorted);
+  std::string own;
+  for (const int rank : ranks) own += concat(own.empty() ? "" : ", ", rank);
+  std::vector<Opinion> opinions;
+  for (const std::string& list : Communicator::among(parent, sorted).allgather(own)) {
+    opinions.push_back({concat('{', list, '}'), {sorted[opinions.size()]}});
+  }
+  const std::string difference = describe_disagreement("listed", opinions);
+  if (!difference.empty()) throw Error(ErrorCode::Mismatch, "init_among: " + difference);
+  return Communicator::among(parent, ranks);
+}
+
 // MPI_Finalize deletes the attributes of MPI_COMM_SELF first, while MPI is still usable.
 void call_at_finalize(void (*function)()) {
   static void (*callback)() = nullptr;
@@ -93,7 +108,7 @@ Communicator join_world(const Members& members, void (*before_finalize)()) {
   check(MPI_Comm_rank(parent, &rank), "MPI_Comm_rank");
   check(MPI_Comm_size(parent, &size), "MPI_Comm_size");
   check_list(members.ranks, rank, size);
-  return Communicator::among(parent, members.ranks);
+  return in_agreed_order(parent, members.ranks);
 }
 
 void skip_finalize() {

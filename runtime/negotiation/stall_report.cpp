@@ -10,6 +10,14 @@
 namespace halay {
 namespace {
 
+constexpr std::string_view kWhySilent =
+    "A rank that does not respond is stopped, swapped out or cut off from the network.";
+
+std::string describe_silent(const Tree& tree, const std::vector<int>& ranks) {
+  return concat(tree.describe(ranks), ranks.size() == 1 ? ", which does" : ", which do",
+                " not respond");
+}
+
 std::string describe_missing(const Tree& tree, const Census& census, const Unfinished& op) {
   std::vector<int> present, missing, silent;
   std::string last;  // Of the first missing rank.
@@ -40,10 +48,8 @@ std::string describe_missing(const Tree& tree, const Census& census, const Unfin
                    missing.size() == 1 ? ", which" : concat(", of which rank ", missing.front()),
                    last.empty() ? " has submitted nothing yet" : " last submitted " + quote(last));
   }
-  if (!silent.empty()) {
-    text += concat(missing.empty() ? "" : ", and for ", tree.describe(silent),
-                   silent.size() == 1 ? ", which does" : ", which do", " not respond");
-  }
+  if (!silent.empty())
+    text += concat(missing.empty() ? "" : ", and for ", describe_silent(tree, silent));
   return concat(text, "; ", format_ranks(present), present.size() == 1 ? " has it." : " have it.");
 }
 
@@ -59,13 +65,13 @@ void RankState::add(const std::string& key, Collective collective, Duration age,
 }
 
 void RankState::write(Writer& out) const {
-  out.put(hashes, last_submitted, awaited_in, oldest.size());
+  out.put(hashes, last_submitted, patient_call, awaited_in, oldest.size());
   for (const Unfinished& op : oldest) out.put(op.key, op.collective, op.age.count(), op.running);
 }
 
 RankState RankState::read(Reader& in) {
   RankState state;
-  in.fill(state.hashes, state.last_submitted, state.awaited_in);
+  in.fill(state.hashes, state.last_submitted, state.patient_call, state.awaited_in);
   state.oldest.resize(std::min(in.get<std::size_t>(), kMostListed));
   for (Unfinished& op : state.oldest) {
     Duration::rep age = 0;
@@ -121,7 +127,19 @@ std::string describe_stall(const Tree& tree, const Census& census) {
            "Every rank must submit the same names. If ranks run different numbers of steps, call "
            "halay::join() after the loop.";
   }
-  return text + "A rank that does not respond is stopped, swapped out or cut off from the network.";
+  return concat(text, kWhySilent);
+}
+
+std::string describe_silence(const Tree& tree, const Census& census) {
+  std::vector<int> silent;
+  std::string_view call;
+  for (int rank = 0; rank < tree.size(); ++rank) {
+    const std::optional<RankState>& state = census[rank];
+    if (!state) silent.push_back(rank);
+    if (state && call.empty()) call = state->patient_call;
+  }
+  if (silent.empty() || call.empty()) return {};
+  return concat(call, " waits for ", describe_silent(tree, silent), '.', kNewLine, kWhySilent);
 }
 
 }  // namespace halay

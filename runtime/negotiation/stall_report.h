@@ -28,6 +28,7 @@ struct RankState {
   std::vector<Unfinished> oldest;     ///< Oldest first.
   std::vector<std::uint64_t> hashes;  ///< Of the keys of all unfinished ops.
   std::string last_submitted;
+  std::string patient_call;        ///< The join or shutdown that it is in, if any.
   std::vector<int> awaited_in{0};  ///< The rank's process sets. None while it is in a join.
 
   void add(const std::string& key, Collective collective, Duration age, bool running);
@@ -43,6 +44,9 @@ Duration longest_wait(const Census& census);
 
 /// Lists the oldest ops, with the ranks that have and have not submitted each, and what to do.
 std::string describe_stall(const Tree& tree, const Census& census);
+
+/// Names the ranks that did not answer. Empty unless others wait for them in a patient call.
+std::string describe_silence(const Tree& tree, const Census& census);
 
 /// `allreduce "loss" has waited 60 s`.
 std::string describe_wait(const Unfinished& op);

@@ -13,33 +13,43 @@ Watchdog::Watchdog(const Tree& tree, int rank, Limits limits, std::function<Rank
   }
 }
 
-void Watchdog::tick(Duration now, Duration oldest, Output& output) {
+void Watchdog::tick(Duration now, Duration oldest, bool patient, Output& output) {
   now_ = now;
+  if (!patient) patient_since_ = now;
   if (limits_.lost_host.count() > 0) watch_hosts(output);
   if (failed_) return;
-  watch_own_ops(oldest, output);
+  watch_own_ops(oldest, patient, output);
   if (!census_.empty() && now_ - census_start_ >= kGrace) finish_census(output);
 }
 
-void Watchdog::watch_own_ops(Duration oldest, Output& output) {
+void Watchdog::watch_own_ops(Duration oldest, bool patient, Output& output) {
   const Duration since_alert = last_alert_ ? now_ - *last_alert_ : Duration::max();
-  const bool overdue = reached(oldest, limits_.report) || reached(oldest, limits_.timeout);
   if (awaiting_question_) {
     if (since_alert < 2 * kGrace) return;
     awaiting_question_ = false;
-    if (!overdue) return;
-    complain(concat(describe_wait(inspect_().oldest.at(0)), ", and ", tree_.describe({0}),
+    const bool overdue = is_overdue(oldest);
+    if (!overdue && !patient) return;
+    const RankState own = inspect_();
+    complain(concat(overdue ? describe_wait(own.oldest.at(0)) : own.patient_call + " is waiting",
+                    ", and ", tree_.describe({0}),
                     " does not respond: it is stopped, swapped out or cut off from the network."),
-             oldest, output);
+             overdue ? oldest : longest_silence(), output);
     return;
   }
 
   const bool report = reached(oldest, limits_.report) && since_alert >= limits_.report;
-  if (!report && !reached(oldest, limits_.timeout)) return;
-  last_alert_ = now_;
+  if (!report && !reached(oldest, limits_.timeout) && !is_overdue(now_ - patient_since_)) return;
+  last_alert_ = patient_since_ = now_;
   if (rank_ == 0) return start_census(output);
   output.messages.push_back({0, Writer().put(Tag::Alert).take()});
+  unanswered_since_.try_emplace(0, now_);
   awaiting_question_ = true;
+}
+
+Duration Watchdog::longest_silence() const {
+  Duration longest{0};
+  for (const auto& [rank, since] : unanswered_since_) longest = std::max(longest, now_ - since);
+  return longest;
 }
 
 void Watchdog::watch_hosts(Output& output) {
@@ -57,6 +67,7 @@ void Watchdog::watch_hosts(Output& output) {
 }
 
 void Watchdog::receive(int from, std::string_view bytes, Output& output) {
+  unanswered_since_.erase(from);
   Reader in(bytes);
   switch (in.get<Tag>()) {
     case Tag::Alert:
@@ -64,6 +75,7 @@ void Watchdog::receive(int from, std::string_view bytes, Output& output) {
       return;
     case Tag::Question: {
       awaiting_question_ = false;
+      patient_since_ = now_;
       Writer out;
       inspect_().write(out.put(Tag::Answer));
       output.messages.push_back({from, out.take()});
@@ -129,7 +141,8 @@ void Watchdog::start_census(Output& output) {
   }
   census_.resize(tree_.size());
   census_[0] = inspect_();
-  census_start_ = now_;
+  census_start_ = patient_since_ = now_;
+  for (int rank = 1; rank < tree_.size(); ++rank) unanswered_since_.try_emplace(rank, now_);
   answers_ = 1;
   tell_all(Writer().put(Tag::Question).take(), output);
 }
@@ -137,8 +150,10 @@ void Watchdog::start_census(Output& output) {
 void Watchdog::finish_census(Output& output) {
   const Census census = std::exchange(census_, {});
   const Duration age = longest_wait(census);
-  if (reached(age, limits_.report) || reached(age, limits_.timeout)) {
+  if (is_overdue(age)) {
     complain(describe_stall(tree_, census), age, output);
+  } else if (const std::string text = describe_silence(tree_, census); !text.empty()) {
+    complain(text, longest_silence(), output);
   }
   if (std::exchange(ask_again_, false) && !failed_) start_census(output);
 }

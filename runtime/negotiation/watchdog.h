@@ -3,6 +3,7 @@
 #include <halay/error.h>
 
 #include <functional>
+#include <map>
 
 #include "runtime/negotiation/stall_report.h"
 
@@ -13,6 +14,7 @@ namespace halay {
 ///
 /// A rank whose oldest op is overdue alerts rank 0, which asks every rank what it is waiting for
 /// and writes one report. These messages bypass the tree, so a stopped rank hides no other.
+/// A join or a shutdown waits for a slow rank without a limit, so there only silence counts.
 /// Neighbours in the tree that are on different hosts also exchange heartbeats.
 class Watchdog {
  public:
@@ -37,8 +39,9 @@ class Watchdog {
   /// `tree` must outlive it. `inspect` gives this rank's state. Time starts at 0.
   Watchdog(const Tree& tree, int rank, Limits limits, std::function<RankState()> inspect);
 
-  /// Call several times a second. `oldest` is the age of this rank's oldest unfinished op.
-  void tick(Duration now, Duration oldest, Output& output);
+  /// Call several times a second. `oldest` is the age of this rank's oldest unfinished op, and
+  /// `patient` says whether it is in a join or a shutdown.
+  void tick(Duration now, Duration oldest, bool patient, Output& output);
 
   void receive(int from, std::string_view bytes, Output& output);
 
@@ -63,7 +66,11 @@ class Watchdog {
 
   static bool reached(Duration age, Duration limit) { return limit.count() > 0 && age >= limit; }
 
-  void watch_own_ops(Duration oldest, Output& output);
+  bool is_overdue(Duration age) const {
+    return reached(age, limits_.report) || reached(age, limits_.timeout);
+  }
+  void watch_own_ops(Duration oldest, bool patient, Output& output);
+  Duration longest_silence() const;
   void watch_hosts(Output& output);
   void tell_all(const std::string& bytes, Output& output) const;
   void count_acknowledgement(Output& output);
@@ -84,6 +91,8 @@ class Watchdog {
   std::optional<Duration> last_alert_;
   bool awaiting_question_ = false;
   std::optional<Duration> last_report_;
+  Duration patient_since_{0};                 // Or since the last census, if that is later.
+  std::map<int, Duration> unanswered_since_;  // By rank.
 
   Census census_;  // Empty unless rank 0 is waiting for answers.
   Duration census_start_{0};

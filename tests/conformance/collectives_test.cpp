@@ -110,10 +110,14 @@ TEST_P(Conformance, AdasumAddsOrthogonalInputsAndKeepsEqualOnes) {
   std::vector<Number> own(size()), all;
   own[rank()] = rank() + 1;
   for (int r = 0; r < size(); ++r) all.emplace_back(r + 1);
-  const Signature signature = allreduce_of(Float32, {size()}, Adasum);
-  EXPECT_EQ(start("", signature, encode(Float32, own)).numbers(), all);
-  EXPECT_EQ(start("", signature, encode(Float32, all)).numbers(), all);
-  EXPECT_EQ(start("", signature, Bytes(4UL * size())).numbers(), std::vector<Number>(size()));
+  for (const DataType dtype : {Float16, BFloat16, Float32, Float64}) {
+    const Signature signature = allreduce_of(dtype, {size()}, Adasum);
+    for (const std::vector<Number>& input : {own, all}) {
+      EXPECT_EQ(start("", signature, encode(dtype, input)).numbers(), all);
+    }
+    const std::vector<Number> zeros(size());
+    EXPECT_EQ(start("", signature, encode(dtype, zeros)).numbers(), zeros);
+  }
 }
 
 TEST_P(Conformance, AdasumGivesTheSameBitsEverywhereHoweverItFuses) {

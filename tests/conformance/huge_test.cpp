@@ -7,6 +7,8 @@
 #include <algorithm>
 
 #include "runtime/common/job.h"
+#include "tests/support/gpu.h"
+#include "tests/support/ranks.h"
 
 namespace halay {
 namespace {
@@ -44,31 +46,56 @@ class Huge : public testing::Test {
            std::equal(values + kPeriod, values + count, values);
   }
 
+  // Runs the op on the device under test. It is in place unless `output` is given, or allocated.
+  template <typename T>
+  std::vector<T> run(Request request, std::vector<T> values, std::int64_t output = -1) {
+    request.signature.shape = {std::ssize(values)};
+    std::vector<T> result;
+    std::shared_ptr<std::byte> given, got;
+    std::size_t size = values.size() * sizeof(T);
+    request.input = request.output = values.data();
+    if (test::uses_gpu()) {
+      got = given = test::allocate_on_gpu(size, {});
+      test::upload(given.get(), values.data(), size);
+      values = std::vector<T>();
+      request.input = request.output = given.get();
+      request.signature.device = DeviceKind::Cuda;
+      request.device_index = test::gpu_index();
+      request.stream = test::test_stream();
+    }
+    request.allocate = [&](std::size_t bytes) -> void* {
+      size = bytes;
+      if (given) return (got = test::allocate_on_gpu(bytes, {})).get();
+      result.resize(bytes / sizeof(T));
+      return result.data();
+    };
+    if (output >= 0) request.output = request.allocate(output * sizeof(T));
+    runtime_.run(request);
+    if (!got) return std::move(result.empty() ? values : result);
+    given.reset();
+    result.resize(size / sizeof(T));
+    test::download(result.data(), got.get(), size);
+    return result;
+  }
+
   template <typename T>
   void reduce_and_broadcast(DataType dtype, std::int64_t count) {
     for (const Collective collective : {Collective::Allreduce, Collective::Broadcast}) {
-      std::vector<T> values = pattern<T>(count, rank() + 1);
-      runtime_.run({.signature = {collective, dtype, {count}, Sum, 1, 1, size() - 1},
-                    .input = values.data(),
-                    .output = values.data()});
+      const auto values = run({.signature = {collective, dtype, {}, Sum, 1, 1, size() - 1}},
+                              pattern<T>(count, rank() + 1));
       EXPECT_TRUE(has_pattern(values.data(), count,
                               collective == Collective::Broadcast ? size() : total()));
     }
   }
 
   std::vector<std::uint8_t> result_of(Request request, std::int64_t count) {
-    const auto input = pattern<std::uint8_t>(count, rank() + 1);
-    std::vector<std::uint8_t> output;
-    if (request.signature.collective == Collective::Reducescatter)
-      output.resize(scattered_rows(count, rank(), size()));
+    const bool scatters = request.signature.collective == Collective::Reducescatter;
     request.signature.dtype = DataType::UInt8;
-    request.signature.shape = {count};
-    request.input = input.data();
-    request.output = output.data();
-    request.allocate = [&](std::size_t bytes) { return output.resize(bytes), output.data(); };
-    runtime_.run(request);
-    return output;
+    return run(request, pattern<std::uint8_t>(count, rank() + 1),
+               scatters ? scattered_rows(count, rank(), size()) : -1);
   }
+
+  void join() { runtime_.join({.device = test::uses_gpu() ? test::gpu_index() : -1}); }
 
   static int total() { return size() * (size() + 1) / 2; }
 
@@ -79,6 +106,21 @@ class Huge : public testing::Test {
 TEST_F(Huge, ReducesAndBroadcastsMoreThan2To31ElementsOrBytes) {
   reduce_and_broadcast<std::uint8_t>(DataType::UInt8, two_to_the(31) + 16);
   reduce_and_broadcast<float>(DataType::Float32, two_to_the(29) + 4);
+}
+
+TEST_F(Huge, StandsInForMoreThan2To31Elements) {
+  const std::int64_t count = two_to_the(31) + 16;
+  if (rank() != 0) {
+    const auto sum = result_of({.signature = {.op = Sum}}, count);
+    EXPECT_TRUE(has_pattern(sum.data(), count, total() - 1));
+  }
+  join();
+}
+
+TEST_F(Huge, AdasumKeepsEqualInputsOfMoreThan2To31Bytes) {
+  const std::int64_t count = two_to_the(29) + 4;
+  const auto result = run({.signature = {.op = Adasum}}, pattern<float>(count, 1));
+  EXPECT_TRUE(has_pattern(result.data(), count, 1));
 }
 
 TEST_F(Huge, GathersMoreThan2To31Bytes) {

@@ -62,6 +62,31 @@ TEST_P(Conformance, FinishesWhatARankSubmittedBeforeItJoined) {
   EXPECT_TRUE(pending.work().poll() && pending.is_right());
 }
 
+TEST_P(Conformance, FinishesBarriersAndGathersThatAreQueuedWithAJoinAndAShutdown) {
+  if (size() == 1) GTEST_SKIP() << "nobody is left to work";
+  Runtime own(runtime().settings());
+  std::vector<Attempt> attempts;
+  std::vector<Work> barriers;
+  for (unsigned step = 0; step < (rank() == 0 ? 1 : 3); ++step) {
+    const std::vector<int> absent(step > 0 ? 1 : 0, 0);
+    barriers.push_back(
+        own.submit({.signature = {.collective = Collective::Barrier}, .votes = {1UL << rank()}}));
+    for (const Signature& signature :
+         {allgather_of(Int32, {2, 3}), allreduce_of(Int32, {9}, Sum)}) {
+      attempts.emplace_back(own, "", Trial{signature, ranks_below(size()), step, absent, true});
+    }
+  }
+  if (rank() == 0) {
+    EXPECT_TRUE(fails(ErrorCode::RankLeft, {"join needs rank 1"}, [&] { own.join(); }));
+  }
+  own.shutdown();
+  for (Attempt& attempt : attempts) EXPECT_TRUE(attempt.is_right());
+  for (std::size_t step = 0; step < barriers.size(); ++step) {
+    barriers[step].wait();
+    EXPECT_EQ(barriers[step].tally()[0], (1UL << size()) - (step > 0 ? 2 : 1));
+  }
+}
+
 TEST_P(Conformance, RefusesWhatNeedsARankThatHasJoined) {
   if (size() == 1) GTEST_SKIP() << "nobody is left to work";
   if (rank() != 1) {

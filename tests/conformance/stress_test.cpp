@@ -39,16 +39,17 @@ class Program {
     EXPECT_EQ(vote.tally()[0], 1UL << last) << "ranks disagree on who joined last";
   }
 
-  void remove_sets() {
+  void end() {
     for (const ProcessSet& set : std::exchange(sets_, {}))
       EXPECT_TRUE(runtime_.remove_process_set(set));
+    check_started();
   }
 
  private:
   struct Planned {
     std::string name;
     Trial trial;
-    bool mismatch;
+    std::string mismatch;  // What one rank gives otherwise, if anything.
   };
 
   int draw(std::size_t count) { return static_cast<int>(shared_() % count); }
@@ -78,8 +79,9 @@ class Program {
     TensorType tensor;
     do {
       tensor.dtype = pick(kDataTypes);
-    } while (traits.reduces && (!is_defined(tensor.dtype, signature.op) ||
-                                (tensor.dtype == DataType::Bool && signature.prescale != 1)));
+    } while (traits.reduces &&
+             (!is_defined(tensor.dtype, signature.op) ||
+              (tensor.dtype == DataType::Bool && signature.prescale * signature.postscale != 1)));
     tensor.shape.resize(draw(3) + (traits.by_rows ? 1 : 0));
     for (std::int64_t& extent : tensor.shape) extent = draw(6);
     if (tensor.shape.size() == 1 && one_in(8)) tensor.shape[0] = draw(one_in(10) ? 20'000 : 700);
@@ -95,6 +97,7 @@ class Program {
     if (traits_of(s.collective).reduces)
       s.op = s.collective == Allreduce && one_in(6) ? Adasum : pick(kOps);
     if (s.op != Product && one_in(5)) s.prescale = 2;
+    if (s.op != Product && one_in(8)) s.postscale = 2;
     const TensorType first = draw_tensor(s);
     s.dtype = first.dtype;
     s.shape = first.shape;
@@ -109,17 +112,26 @@ class Program {
     const std::string name = one_in(4) ? "" : concat('t', position, '.', draw(2));
     const auto [known, is_new] = signatures_.try_emplace({set.id(), name});
     if (is_new || one_in(3)) known->second = draw_signature(set);
-    Planned op{name, {known->second, set.ranks(), 0U + ops_, {}, !one_in(4)}, false};
+    Planned op{name, {known->second, set.ranks(), 0U + ops_, {}, !one_in(4)}, ""};
     std::vector<int> active;
     for (const int rank : op.trial.members)
       (is_absent(rank) ? op.trial.absent : active).push_back(rank);
     ops_ += active.empty() ? 0 : 1;
-    op.mismatch = active.size() > 1 && one_in(12);
-    if (op.mismatch && pick(active) == rank_) op.trial.signature.shape.push_back(2);
+    if (active.size() < 2 || !one_in(12)) return op;
+    op.mismatch = one_in(2) ? "shape" : "dtype";
+    if (pick(active) != rank_) return op;
+    Signature& own = op.trial.signature;
+    if (op.mismatch == "shape") {
+      own.shape.push_back(2);
+    } else {
+      own.dtype = own.dtype == DataType::Float32 ? DataType::Float64 : DataType::Float32;
+    }
     return op;
   }
 
+  // Its ops stay in flight until this rank's next step, through any join or change of the sets.
   void run_step(const auto& is_absent) {
+    if (!is_absent(rank_)) check_started();
     std::vector<Planned> named, unnamed;
     for (int position = draw(12); position >= 0; --position) {
       Planned op = draw_op(position, is_absent);
@@ -127,28 +139,39 @@ class Program {
       (op.name.empty() ? unnamed : named).push_back(std::move(op));
     }
     std::ranges::shuffle(named, own_);
-    std::vector<std::pair<Attempt, Planned>> started;
     while (!named.empty() || !unnamed.empty()) {
       std::vector<Planned>& from =
           unnamed.empty() || (!named.empty() && own_() % 2 == 0) ? named : unnamed;
       dawdle();
-      started.emplace_back(Attempt(runtime_, from.back().name, from.back().trial), from.back());
+      started_.emplace_back(Attempt(runtime_, from.back().name, from.back().trial), from.back());
       from.pop_back();
     }
-    std::ranges::shuffle(started, own_);
-    for (auto& [attempt, op] : started) {
+    if (!one_in(3) || is_absent(rank_)) return;
+    const Work barrier = runtime_.run({.name = "barrier",
+                                       .signature = {.collective = Collective::Barrier},
+                                       .votes = {1UL << rank_}});
+    for (int rank = 0; rank < size_; ++rank) {
+      EXPECT_EQ((barrier.tally()[0] >> rank & 1) == 0, is_absent(rank));
+    }
+  }
+
+  void check_started() {
+    std::ranges::shuffle(started_, own_);
+    for (auto& [attempt, op] : started_) {
       const std::string objection = op.trial.objection();
-      EXPECT_TRUE(op.mismatch         ? attempt.fails_with(ErrorCode::Mismatch, "shape")
-                  : objection.empty() ? attempt.is_right()
-                                      : attempt.fails_with(ErrorCode::InvalidUsage, objection))
+      EXPECT_TRUE(!op.mismatch.empty() ? attempt.fails_with(ErrorCode::Mismatch, op.mismatch)
+                  : objection.empty()  ? attempt.is_right()
+                                       : attempt.fails_with(ErrorCode::InvalidUsage, objection))
           << "op " << op.trial.seed;
     }
+    started_.clear();
   }
 
   Runtime& runtime_;
   int rank_, size_;
   std::mt19937 shared_, own_;
   std::vector<ProcessSet> sets_;
+  std::vector<std::pair<Attempt, Planned>> started_;
   std::map<std::pair<int, std::string>, Signature> signatures_;
   int ops_ = 0;
 };
@@ -161,7 +184,7 @@ TEST_P(Conformance, RunsRandomProgramsLikeTheReference) {
     program.run_epoch();
     if (HasFailure()) return;
   }
-  program.remove_sets();
+  program.end();
 }
 
 }  // namespace

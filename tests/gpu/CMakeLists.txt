@@ -22,6 +22,9 @@ halay_add_emulated_tests(one_card emulated_conformance BACKENDS nccl RANKS 2
                          ENVIRONMENT HALAY_EMULATED_GPUS=1 HALAY_EMULATED_SEED=2
                                      HALAY_EMULATED_IN_PROGRESS=100 GTEST_FILTER=Gpu/*)
 
+halay_add_emulated(emulated_huge $<TARGET_OBJECTS:huge_tests> $<TARGET_OBJECTS:test_ranks>)
+halay_add_emulated_tests(huge emulated_huge BACKENDS nccl pinned RANKS 3)
+
 halay_add_emulated(emulated_kernels $<TARGET_OBJECTS:kernel_tests>)
 add_test(NAME emulated.kernels COMMAND emulated_kernels)
 set_tests_properties(emulated.kernels PROPERTIES LABELS gpu-emulated TIMEOUT 120)

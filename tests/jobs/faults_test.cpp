@@ -37,13 +37,12 @@ void inject_fault(std::mt19937& random, bool stops) {
              victim = static_cast<int>(random() % ranks);
   const std::chrono::microseconds moment(random() % 400'000);
   Words settings = stall_limits(stops ? "2" : "60");
-  settings.emplace_back(random() % 2 == 0 ? "HALAY_CPU_OPERATIONS=shm"
-                                          : "HALAY_CPU_OPERATIONS=mpi");
+  const std::string backend = std::array{"shm", "mpi", "hosts"}.at(random() % 3);
+  if (backend == "mpi") settings.emplace_back("HALAY_CPU_OPERATIONS=mpi");
   SCOPED_TRACE(concat(stops ? "stopping" : "killing", " rank ", victim, " of ", ranks, " after ",
-                      moment.count(), " us with ", settings.back()));
+                      moment.count(), " us with ", backend));
 
-  // Ranks in a join wait without a limit, also for one that is stopped.
-  Job job(scenario(ranks, {"churn", stops ? "nojoin" : "join"}), settings, 30s);
+  Job job(scenario(ranks, {"churn", backend}), settings, 30s);
   job.await("all ranks are up");
   std::vector<pid_t> pids;
   for (int rank = 0; rank < ranks; ++rank) {
@@ -54,15 +53,13 @@ void inject_fault(std::mt19937& random, bool stops) {
   }
   std::this_thread::sleep_for(moment);
   std::set<std::string> files = shared_files_of(pids);
+  const std::size_t earlier = read_file(job.folder() / "output").size();
   const auto start = std::chrono::steady_clock::now();
   ASSERT_EQ(kill(pids[victim], stops ? SIGSTOP : SIGKILL), 0) << job.output();
 
   EXPECT_NE(job.status(), 0);
-  const std::string output = job.output();
-  const std::size_t named =
-      output.find(concat("rank ", victim, stops ? " (" : " "), output.find("are up"));
-  EXPECT_NE(named, std::string::npos) << output;
-  EXPECT_TRUE(mentions(output, {stops ? "not respond" : "signal 9"}));
+  EXPECT_TRUE(mentions(job.output().substr(earlier), {concat("rank ", victim, stops ? " (" : " "),
+                                                      stops ? "not respond" : "signal 9"}));
   // A killed rank ends the job within 10 s. A stopped one takes the stall's time and a census more.
   const auto deadline = start + (stops ? 15s : 10s);
   while (std::ranges::any_of(pids, is_running) && std::chrono::steady_clock::now() < deadline) {

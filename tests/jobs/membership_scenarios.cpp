@@ -3,9 +3,21 @@
 #include <mpi.h>
 #include <unistd.h>
 
+#include <atomic>
+#include <csignal>
 #include <thread>
 
+#include "runtime/common/job.h"
 #include "tests/jobs/sum.h"
+
+namespace {
+std::atomic<bool> splits_fail = false;
+}
+
+// NOLINTNEXTLINE(readability-identifier-naming)
+extern "C" int MPI_Comm_split(MPI_Comm comm, int color, int key, MPI_Comm* newcomm) {
+  return splits_fail ? MPI_ERR_NO_MEM : PMPI_Comm_split(comm, color, key, newcomm);
+}
 
 namespace halay::test {
 namespace {
@@ -53,6 +65,22 @@ void stall_in_set(const Arguments& /*arguments*/) {
   if (set.included()) say("sum ", Total("w", 1, set).get());
 }
 
+void unbuildable_set(const Arguments& /*arguments*/) {
+  init();
+  splits_fail = rank() == 1;
+  attempt("adding", [] { add_process_set({0, 1}); });
+}
+
+// The others are in a join or a shutdown when that rank stops.
+void stop_before(const Arguments& arguments) {
+  init();
+  barrier();
+  if (rank() == std::stoi(arguments.at(1))) std::raise(SIGSTOP);
+  if (arguments.at(0) != "join") return;
+  attempt("join", [] { join(); });
+  std::exit(1);
+}
+
 // Ranks 2 and 0 are one job, and rank 1 is another.
 void among(const Arguments& /*arguments*/) {
   int level = 0, own = 0;
@@ -60,7 +88,11 @@ void among(const Arguments& /*arguments*/) {
   MPI_Comm_rank(MPI_COMM_WORLD, &own);
   attempt("an outsider", [&] { init_among({.ranks = {(own + 1) % 3}}); });
   attempt("null", [] { init_among({.communicator = MPI_Comm_c2f(MPI_COMM_NULL)}); });
-  init_among({.ranks = own == 1 ? std::vector{1} : std::vector{2, 0}});
+  if (own != 1) attempt("two orders", [&] { init_among({.ranks = {own, 2 - own}}); });
+  const Members listed{.ranks = own == 1 ? std::vector{1} : std::vector{2, 0}};
+  init_among(listed);
+  init_among(listed);
+  attempt("others", [] { init_among({.ranks = {0, 1, 2}}); });
   say("listed ", own, " is ", rank(), " with sum ", Total().get(),
       is_homogeneous() ? "" : " uneven");
   shutdown();
@@ -72,8 +104,10 @@ void among(const Arguments& /*arguments*/) {
   MPI_Finalize();
 }
 
-// Every kind of work, until something ends it. Nobody joins with "nojoin".
+// Every kind of work, until something ends it. With "hosts", even and odd ranks are on a host each.
 void churn(const Arguments& arguments) try {
+  const bool odd = number_in("OMPI_COMM_WORLD_RANK").value_or(0) % 2 == 1;
+  if (arguments.at(0) == "hosts") setenv("HALAY_HOST_ID", odd ? "odd" : "even", 1);
   init();
   say("rank ", rank(), " has pid ", getpid());
   barrier();
@@ -100,7 +134,6 @@ void churn(const Arguments& arguments) try {
       large.get();
     }
     remove_process_set(set);
-    if (arguments.at(0) == "nojoin") continue;
     for (int i = 0; i < 20 * rank(); ++i) Total("uneven", 10'000).get();
     join();
   }
@@ -116,6 +149,8 @@ Scenarios membership_scenarios() {
           {"join-and-leave", join_and_leave},
           {"submit-during-join", submit_during_join},
           {"stall-in-set", stall_in_set},
+          {"unbuildable-set", unbuildable_set},
+          {"stop-before", stop_before},
           {"among", among},
           {"churn", churn}};
 }

@@ -34,12 +34,28 @@ TEST(Stall, InAProcessSetNamesOnlyItsMembers) {
   EXPECT_EQ(job.count("sum 5"), 2);
 }
 
+TEST(Stall, InAJoinOrAShutdownEndsTheJobIfARankIsStopped) {
+  Job joining(scenario(3, {"stop-before", "join", "2"}), stall_limits("1"));
+  Job leaving(scenario(3, {"stop-before", "shutdown", "0"}), stall_limits("1"));
+  EXPECT_NE(joining.status(), 0);
+  EXPECT_TRUE(mentions(joining.output(), {"join caught halay: join() waits for rank 2 ("}));
+  EXPECT_NE(leaving.status(), 0);
+  EXPECT_TRUE(mentions(leaving.output(), {"failure: shutdown() is waiting, and rank 0 ("}));
+}
+
+TEST(Sets, ThatOneRankCannotBuildFailAllRanks) {
+  Job job(scenario(3, {"unbuildable-set"}));
+  EXPECT_EQ(job.count("cannot go on: MPI_Comm_split failed"), 3) << job.output();
+}
+
 TEST(Start, AmongSomeOfMpisRanksMakesAJobOfThose) {
   Job job(scenario(3, {"among"}));
   EXPECT_TRUE(succeeds(
       job, {"listed 2 is 0 with sum 3\n", "listed 0 is 1 with sum 3", "listed 1 is 0 with sum 1",
             "split 1 is 1 with sum 3", "split 2 is 0 with sum 1", "among them the caller's, 2"}));
   EXPECT_EQ(job.count("the communicator is null"), 3);
+  EXPECT_EQ(job.count("rank 0 has listed {0, 2}"), 2) << job.output();
+  EXPECT_EQ(job.count("running among other members"), 3);
 }
 
 }  // namespace

@@ -13,7 +13,7 @@ class Watchdogs : public testing::Test {
  protected:
   struct Rank {
     std::map<std::string, Duration> submitted_at;
-    std::string last_submitted;
+    std::string last_submitted, patient_call;
     bool stopped = false;
     std::vector<std::string> warnings;
     std::optional<Error> failure, lost;
@@ -39,7 +39,9 @@ class Watchdogs : public testing::Test {
       for (int rank = 0; rank < 4; ++rank) {
         const RankState state = state_of(ranks.at(rank));
         const Duration oldest = state.oldest.empty() ? 0s : state.oldest[0].age;
-        act(rank, [&](Watchdog::Output& output) { dogs_[rank].tick(now_, oldest, output); });
+        act(rank, [&](Watchdog::Output& output) {
+          dogs_[rank].tick(now_, oldest, !state.patient_call.empty(), output);
+        });
       }
       // Some messages take more than one tick.
       while (!network_.empty() && random_() % 16 != 0) {
@@ -56,6 +58,7 @@ class Watchdogs : public testing::Test {
   RankState state_of(const Rank& rank) const {
     RankState state;
     state.last_submitted = rank.last_submitted;
+    state.patient_call = rank.patient_call;
     for (const auto& [name, at] : rank.submitted_at)
       state.add(name, Collective::Allreduce, now_ - at, false);
     return state;
@@ -135,6 +138,36 @@ TEST_F(Watchdogs, ManageWithoutRankZero) {
   EXPECT_TRUE(mentions(ranks[1].warnings[0], {"\"w\"", "rank 0 (node0) does not respond"}));
   pass(1740s);
   EXPECT_TRUE(ranks[1].failure);
+}
+
+TEST_F(Watchdogs, WaitInAJoinForASlowRankButNotForASilentOne) {
+  ranks[1].patient_call = "join()";
+  pass(7200s);
+  EXPECT_TRUE(ranks[0].warnings.empty());
+  ranks[3].stopped = true;
+  pass(65s);
+  ASSERT_EQ(ranks[0].warnings.size(), 1);
+  EXPECT_TRUE(mentions(ranks[0].warnings[0], {"join() waits for rank 3 (node1), which does not"}));
+  pass(1700s);
+  EXPECT_FALSE(ranks[1].failure);
+  pass(200s);
+  ASSERT_TRUE(ranks[1].failure);
+  EXPECT_TRUE(mentions(ranks[1].failure->what(), {"rank 3 (node1)"}));
+}
+
+TEST_F(Watchdogs, CountOnlyUnbrokenSilence) {
+  ranks[1].patient_call = "shutdown()";
+  for (const int rank : {3, 0, 3, 0}) {
+    ranks.at(rank).stopped = true;
+    pass(1200s);
+    ranks.at(rank).stopped = false;
+    pass(100s);
+  }
+  EXPECT_FALSE(ranks[0].failure || ranks[1].failure);
+  ranks[0].stopped = true;
+  pass(2000s);
+  ASSERT_TRUE(ranks[1].failure);
+  EXPECT_TRUE(mentions(ranks[1].failure->what(), {"shutdown() is waiting, and rank 0 (node0)"}));
 }
 
 TEST_F(Watchdogs, NoticeALostHostWithinAMinute) {

@@ -29,6 +29,7 @@ class ProcessSet {
   int rank() const;
 
  private:
+  friend class Runtime;
   const Team& team() const;
 
   std::shared_ptr<const Team> team_;

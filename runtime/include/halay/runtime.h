@@ -114,6 +114,8 @@ struct Members {
   std::vector<int> ranks{};
   /// What MPI_Comm_c2f() gives for a communicator of the application's. By default MPI_COMM_WORLD.
   std::optional<int> communicator{};
+
+  bool operator==(const Members&) const = default;
 };
 
 struct JoinOptions {
@@ -158,7 +160,7 @@ class Runtime {
   /// How many joins have ended. No op that was submitted before one is still waiting for a rank.
   std::uint64_t joins() const;
 
-  /// Lets submitted ops finish, then waits, without a limit, until every rank has shut down. Ops
+  /// Lets submitted ops finish, then waits, however slow they are, until all have shut down. Ops
   /// that other ranks start meanwhile fail with RankLeft. After a Timeout or Aborted it gives up on
   /// ranks that have not got that error within 10 s. Also runs at a clean exit.
   void shutdown();
@@ -191,7 +193,9 @@ class Runtime {
 void init();
 void init(const Settings& settings);
 
-/// The same for `members` alone. Throws InvalidArgument for a bad list, or one without the caller.
+/// The same for `members` alone, who must all list the same ranks. Throws InvalidArgument for a bad
+/// list or one without the caller, Mismatch if the orders differ, and InvalidUsage if it is running
+/// among other members.
 void init_among(const Members& members, const std::optional<Settings>& settings = {});
 
 /// Runtime::shutdown() of the process-wide runtime. Optional; init() may follow.
@@ -218,7 +222,7 @@ struct BarrierOptions {
 };
 void barrier(const BarrierOptions& options = {});
 
-/// Says that this rank has run out of data, and waits, without a limit, until all ranks have.
+/// Says that this rank has run out of data, and waits until all ranks have, however slow they are.
 /// Meanwhile it stands in for itself in the ops of all its sets: it gives a reduction's identity,
 /// and no rows. Returns the rank that joined last. Throws RankLeft if one has shut down instead.
 int join(const JoinOptions& options = {});
