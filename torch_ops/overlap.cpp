@@ -20,8 +20,8 @@ Overlap::Times Overlap::Times::now() {
   return {passed.count(), static_cast<double>(std::clock()) / CLOCKS_PER_SEC};
 }
 
-Overlap::Overlap(std::optional<std::size_t> limit, std::optional<double> cores)
-    : cores_(limit ? std::nullopt : cores),
+Overlap::Overlap(std::optional<std::size_t> limit, std::optional<double> cores, Times (*now)())
+    : cores_(limit ? std::nullopt : cores), now_(now),
       own_left_(limit.value_or(SIZE_MAX)),
       left_(cores_ ? left_on_one_host : own_left_) {}
 
@@ -29,7 +29,7 @@ bool Overlap::admits(std::size_t bytes, bool on_cpu, std::size_t& reserved) {
   if (cores_ && !on_cpu) return true;
   if (cores_ && !in_backward_) {
     const std::scoped_lock lock(mutex_);
-    first_gradient_ = Times::now();
+    first_gradient_ = now_();
     in_backward_ = true;
   }
   if (!on_ || bytes <= reserved) return on_;
@@ -44,7 +44,7 @@ bool Overlap::admits(std::size_t bytes, bool on_cpu, std::size_t& reserved) {
 void Overlap::on_synchronize() {
   const std::scoped_lock lock(mutex_);
   if (!in_backward_.exchange(false)) return;
-  const Times now = Times::now();
+  const Times now = now_();
   recent_ = {recent_.passed * kFading + now.passed - first_gradient_.passed,
              recent_.computed * kFading + now.computed - first_gradient_.computed};
   on_ = recent_.computed <= recent_.passed * (*cores_ - kLeastIdleCores);

@@ -14,9 +14,15 @@ namespace halay::detail {
 /// wait for synchronize().
 class Overlap {
  public:
+  struct Times {
+    double passed = 0;
+    double computed = 0;  // By all threads of the process.
+    static Times now();
+  };
+
   /// `limit` is the user's, and turns the judgement off. `cores` are this rank's, if averaging
   /// on CPUs needs them.
-  Overlap(std::optional<std::size_t> limit, std::optional<double> cores);
+  Overlap(std::optional<std::size_t> limit, std::optional<double> cores, Times (*now)() = Times::now);
 
   /// Whether a gradient that has just appeared is sent now. `reserved` is what its second buffer
   /// has of the limit, and may grow. The first gradients of backward come first, and they have the
@@ -31,13 +37,8 @@ class Overlap {
   void release(std::size_t bytes) { left_ += bytes; }
 
  private:
-  struct Times {
-    double passed = 0;
-    double computed = 0;  // By all threads of the process.
-    static Times now();
-  };
-
   const std::optional<double> cores_;
+  Times (*const now_)();
   std::atomic<std::size_t> own_left_;
   std::atomic<std::size_t>& left_;  // That, or the default limit, which all optimizers share.
   std::atomic<bool> on_ = true;

@@ -2,7 +2,6 @@
 
 #include "torch_ops/overlap.h"
 
-#include <ctime>
 #include <thread>
 
 #include "tests/torch/fixture.h"
@@ -126,29 +125,26 @@ TEST_F(Overlapping, LateGradientsOfUsualLayersNeedNoCopy) {
 }
 
 TEST(Overlap, StopsWhileBackwardTakesTheCoresAndStartsAgain) {
-  const auto judge = [](detail::Overlap& overlap, const auto& backward) {
+  static detail::Overlap::Times times;
+  const auto now = [] { return times; };
+  const auto is_on_after = [](detail::Overlap& overlap, double busy_cores) {
     std::size_t reserved = 0;
     overlap.admits(0, /*on_cpu=*/true, reserved);
-    backward();
+    times = {times.passed + 1, times.computed + busy_cores};
     overlap.on_synchronize();
     return overlap.is_on();
   };
-  const auto compute = [] {
-    for (const std::clock_t start = std::clock(); std::clock() - start < CLOCKS_PER_SEC / 1000;) {
-    }
-  };
-  // Hardly more than the quarter that must stay idle, so any load of the machine looks busy too.
-  detail::Overlap no_room(std::nullopt, 0.2501), chosen(1000, 0.2501),
-      distant(std::nullopt, std::nullopt);
-  EXPECT_FALSE(judge(no_room, compute));
-  std::size_t none = 0;
-  EXPECT_TRUE(no_room.admits(SIZE_MAX, /*on_cpu=*/false, none));
-  EXPECT_TRUE(judge(chosen, compute));
-  EXPECT_TRUE(judge(distant, compute));
+  detail::Overlap two_cores(std::nullopt, 2, now), chosen(1000, 2, now),
+      distant(std::nullopt, std::nullopt, now);
+  EXPECT_TRUE(is_on_after(chosen, 2));
+  EXPECT_TRUE(is_on_after(distant, 2));
 
-  detail::Overlap one_core(std::nullopt, 1);
-  judge(one_core, compute);
-  EXPECT_TRUE(judge(one_core, [] { std::this_thread::sleep_for(200ms); }));
+  EXPECT_FALSE(is_on_after(two_cores, 2));
+  std::size_t none = 0;
+  EXPECT_FALSE(two_cores.admits(1, /*on_cpu=*/true, none));
+  EXPECT_TRUE(two_cores.admits(SIZE_MAX, /*on_cpu=*/false, none));
+  EXPECT_FALSE(is_on_after(two_cores, 1.7));
+  EXPECT_TRUE(is_on_after(two_cores, 1));
 }
 
 }  // namespace

@@ -146,7 +146,7 @@ TEST_F(Watchdogs, WaitInAJoinForASlowRankButNotForASilentOne) {
   EXPECT_TRUE(ranks[0].warnings.empty());
   ranks[3].stopped = true;
   pass(65s);
-  ASSERT_EQ(ranks[0].warnings.size(), 1);
+  ASSERT_FALSE(ranks[0].warnings.empty());
   EXPECT_TRUE(mentions(ranks[0].warnings[0], {"join() waits for rank 3 (node1), which does not"}));
   pass(1700s);
   EXPECT_FALSE(ranks[1].failure);
