@@ -56,7 +56,7 @@ Step refusal(const std::string& label) {
 // The adjoints of one call, for the tensors that can have gradients.
 class Adjoint {
  public:
-  Adjoint(const Op& op, const Call& call) : grouped_(op.grouped), forward_(call) {}
+  Adjoint(const Op& op, Call call) : grouped_(op.grouped), forward_(std::move(call)) {}
 
   std::vector<std::int64_t> rows;      // Of each input.
   std::vector<std::int64_t> received;  // An alltoall's splits.

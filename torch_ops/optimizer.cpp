@@ -141,7 +141,7 @@ class DistributedOptimizer::Impl {
     if (!closure) return optimizer_.step();
     note_step();
     return optimizer_.step([&] {
-      const at::Tensor loss = closure();
+      at::Tensor loss = closure();
       synchronize(/*again=*/false);
       note_step();
       if (!loss.defined()) return loss;

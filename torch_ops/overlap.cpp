@@ -21,7 +21,8 @@ Overlap::Times Overlap::Times::now() {
 }
 
 Overlap::Overlap(std::optional<std::size_t> limit, std::optional<double> cores, Times (*now)())
-    : cores_(limit ? std::nullopt : cores), now_(now),
+    : cores_(limit ? std::nullopt : cores),
+      now_(now),
       own_left_(limit.value_or(SIZE_MAX)),
       left_(cores_ ? left_on_one_host : own_left_) {}
 

@@ -22,7 +22,8 @@ class Overlap {
 
   /// `limit` is the user's, and turns the judgement off. `cores` are this rank's, if averaging
   /// on CPUs needs them.
-  Overlap(std::optional<std::size_t> limit, std::optional<double> cores, Times (*now)() = Times::now);
+  Overlap(std::optional<std::size_t> limit, std::optional<double> cores,
+          Times (*now)() = Times::now);
 
   /// Whether a gradient that has just appeared is sent now. `reserved` is what its second buffer
   /// has of the limit, and may grow. The first gradients of backward come first, and they have the

@@ -26,13 +26,12 @@ std::string describe_missing(const Tree& tree, const Census& census, const Unfin
     const std::optional<RankState>& state = census[rank];
     if (!state) {
       silent.push_back(rank);
-    } else if (std::ranges::count(state->hashes, hash) > 0) {
-      present.push_back(rank);
-    } else if (std::ranges::count(state->awaited_in, set_in(op.key)) == 0) {
       continue;
-    } else if (op.running) {
+    }
+    const bool awaited = std::ranges::count(state->awaited_in, set_in(op.key)) > 0;
+    if (std::ranges::count(state->hashes, hash) > 0 || (awaited && op.running)) {
       present.push_back(rank);
-    } else {
+    } else if (awaited) {
       if (missing.empty()) last = state->last_submitted;
       missing.push_back(rank);
     }

@@ -67,7 +67,7 @@ TEST_P(Conformance, FinishesBarriersAndGathersThatAreQueuedWithAJoinAndAShutdown
   Runtime own(runtime().settings());
   std::vector<Attempt> attempts;
   std::vector<Work> barriers;
-  for (unsigned step = 0; step < (rank() == 0 ? 1 : 3); ++step) {
+  for (unsigned step = 0; step < (rank() == 0 ? 1U : 3U); ++step) {
     const std::vector<int> absent(step > 0 ? 1 : 0, 0);
     barriers.push_back(
         own.submit({.signature = {.collective = Collective::Barrier}, .votes = {1UL << rank()}}));

@@ -19,8 +19,9 @@ TEST(Examples, AllreduceSumsTheRanks) {
 TEST(Examples, ResumeEndsExactlyWhereAnUnbrokenRunDoes) {
   const Scratch folder;
   const auto run = [&](int ranks, const std::string& file, const std::string& steps) {
-    return on_ranks(ranks, {HALAY_BIN "/halay-resume", "--checkpoint", folder / file, "--steps",
-                            steps, "--every", "7"});
+    const std::string program = HALAY_BIN "/halay-resume";
+    return on_ranks(ranks,
+                    {program, "--checkpoint", folder / file, "--steps", steps, "--every", "7"});
   };
   {
     Job killed(run(3, "broken", "1000000"), {"CUDA_VISIBLE_DEVICES="});

@@ -75,7 +75,7 @@ void unbuildable_set(const Arguments& /*arguments*/) {
 void stop_before(const Arguments& arguments) {
   init();
   barrier();
-  if (rank() == std::stoi(arguments.at(1))) std::raise(SIGSTOP);
+  if (rank() == std::stoi(arguments.at(1))) static_cast<void>(std::raise(SIGSTOP));
   if (arguments.at(0) != "join") return;
   attempt("join", [] { join(); });
   std::exit(1);

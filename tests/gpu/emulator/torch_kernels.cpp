@@ -45,6 +45,8 @@ at::SparseTensorImpl& sparse_of(const Tensor& tensor) {
   return static_cast<at::SparseTensorImpl&>(*tensor.unsafeGetTensorImpl());
 }
 
+// NOLINTBEGIN(misc-no-recursion): the parts of a sparse tensor are dense.
+
 // Gives `to`, or a new tensor, the shape of `from` and its entries as `move` gives them.
 Tensor sparse_like(const Tensor& from, const auto& move, Tensor to = {}) {
   const Tensor indices = move(sparse_of(from).indices()), values = move(sparse_of(from).values());
@@ -162,6 +164,8 @@ class Mirror {
   std::vector<std::pair<Tensor, Tensor>> written_;
   std::vector<Tensor> on_cpu_;
 };
+
+// NOLINTEND(misc-no-recursion)
 
 template <c10::DispatchKey Key = c10::DispatchKey::CPU>
 void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {

@@ -24,6 +24,7 @@ class SyncBatchNormImpl : public torch::nn::BatchNormImplBase<1, SyncBatchNormIm
   explicit SyncBatchNormImpl(const torch::nn::BatchNormOptions& options,
                              SyncBatchNormOptions sync = {});
 
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): as in all of LibTorch's modules.
   at::Tensor forward(const at::Tensor& input);
   void pretty_print(std::ostream& stream) const override;
 
