@@ -15,13 +15,6 @@
 namespace halay::launcher {
 namespace {
 
-bool any_is_set(std::initializer_list<const char*> variables) {
-  return std::ranges::any_of(variables, [](const char* name) {
-    const char* value = std::getenv(name);
-    return value != nullptr && *value != '\0';
-  });
-}
-
 std::string process_file(pid_t pid, const char* name) {
   std::ostringstream text;
   text << std::ifstream("/proc/" + std::to_string(pid) + '/' + name).rdbuf();

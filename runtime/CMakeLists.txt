@@ -1,6 +1,6 @@
-# What the launcher shares with the runtime.
-add_library(halay_job STATIC common/job.cpp)
-target_include_directories(halay_job PUBLIC ${PROJECT_SOURCE_DIR})
+# What halayrun and halay-report share with the runtime.
+add_library(halay_job STATIC common/cores.cpp common/job.cpp common/text.cpp common/types.cpp)
+target_include_directories(halay_job PUBLIC ${PROJECT_SOURCE_DIR} include)
 
 # The runtime without its GPU back ends, as objects. A function, so that the tests can build copies
 # under sanitizers.
@@ -8,19 +8,21 @@ function(halay_add_runtime_objects target timeline)
   set(here ${CMAKE_CURRENT_FUNCTION_LIST_DIR})
   set(sources
       adasum/adasum.cpp adasum/cpu_processor.cpp
-      common/settings.cpp common/text.cpp common/types.cpp
+      common/settings.cpp
       cuda/choice.cpp
       engine/engine.cpp engine/engine_sets.cpp engine/engine_submit.cpp
       engine/fabric.cpp engine/instance.cpp engine/membership.cpp
-      engine/operation_table.cpp engine/pipeline.cpp engine/post_office.cpp engine/process.cpp
+      engine/operation_table.cpp engine/pipeline.cpp engine/pipeline_watch.cpp
+      engine/post_office.cpp engine/process.cpp
       engine/process_sets.cpp engine/requests.cpp engine/routes.cpp engine/runtime.cpp
-      engine/stand_ins.cpp engine/tracer.cpp
+      engine/signals.cpp engine/stand_ins.cpp
       fusion/chunks.cpp fusion/fusion.cpp
       mpi/communicator.cpp mpi/lifetime.cpp mpi/mailbox.cpp mpi/mpi_backend.cpp
       negotiation/name_cache.cpp negotiation/negotiator.cpp negotiation/roster.cpp
       negotiation/stall_report.cpp negotiation/tree.cpp negotiation/validation.cpp negotiation/watchdog.cpp
       reduce/reducer.cpp
-      shm/doorbell.cpp shm/segment.cpp shm/shm_backend.cpp shm/tube.cpp)
+      shm/doorbell.cpp shm/segment.cpp shm/shm_backend.cpp shm/tube.cpp
+      tracing/calls.cpp tracing/courier.cpp tracing/tracer.cpp)
   list(TRANSFORM sources PREPEND ${here}/)
   add_library(${target} OBJECT ${sources})
   target_include_directories(${target} PUBLIC ${PROJECT_SOURCE_DIR} ${here}/include)
@@ -86,7 +88,7 @@ set_target_properties(halay_runtime PROPERTIES EXPORT_NAME runtime
                       VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 target_sources(halay_runtime PUBLIC FILE_SET HEADERS BASE_DIRS include FILES
                include/halay/error.h include/halay/process_set.h include/halay/runtime.h
-               include/halay/settings.h include/halay/types.h)
+               include/halay/settings.h include/halay/timeline.h include/halay/types.h)
 target_compile_features(halay_runtime PUBLIC cxx_std_20)
 target_link_libraries(halay_runtime PRIVATE halay_core halay_gpu halay_build_report)
 target_link_options(halay_runtime PRIVATE LINKER:--no-undefined LINKER:-Bsymbolic-functions)

@@ -32,29 +32,29 @@ class Backend {
   virtual bool abandon() { return true; }
 };
 
-/// Records its own lifetime as one phase of a batch, if there is a recorder.
+/// Records its own lifetime as one phase of a batch, if that has a recorder.
 class Phase {
  public:
   static constexpr std::string_view kPack = "MEMCPY_IN_FUSION_BUFFER";
   static constexpr std::string_view kUnpack = "MEMCPY_OUT_FUSION_BUFFER";
 
-  Phase(timeline::Recorder* recorder, std::string_view name, Batch& batch)
-      : recorder_(recorder), name_(name), batch_id_(static_cast<std::int64_t>(batch.id)) {
-    if (recorder == nullptr) return;
-    begin_ = Clock::now();
-    if (batch.started == Clock::time_point{}) batch.started = begin_;
+  Phase(std::string_view name, Batch& batch, bool shown = true) : name_(name), batch_(batch.id) {
+    if (batch.recorder == nullptr) return;
+    const bool is_first = batch.started == Clock::time_point{};
+    if (shown || is_first) begin_ = Clock::now();
+    if (is_first) batch.started = begin_;
+    if (shown) recorder_ = batch.recorder;
   }
   Phase(const Phase&) = delete;
   Phase& operator=(const Phase&) = delete;
   ~Phase() {
-    if (recorder_ == nullptr) return;
-    recorder_->slice({name_, begin_, Clock::now()}, timeline::Args().add("batch", batch_id_));
+    if (recorder_ != nullptr) recorder_->work({name_, begin_, Clock::now()}, batch_);
   }
 
  private:
-  timeline::Recorder* recorder_;
+  timeline::Recorder* recorder_ = nullptr;
   std::string_view name_;
-  std::int64_t batch_id_;
+  std::uint64_t batch_;
   Clock::time_point begin_;
 };
 

@@ -1,149 +1,172 @@
 #include "timeline/recorder.h"
 
-#include <nlohmann/json.hpp>
-
-#include <algorithm>
-#include <array>
-#include <charconv>
 #include <utility>
 
 namespace halay::timeline {
 namespace {
 
-constexpr int kDeviceThreads = 10'000'000;  // Where their ids start.
-
-void append_number(std::string& out, std::int64_t value) {
-  std::array<char, 24> digits{};
-  out.append(digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), value).ptr);
-}
-
-void append_string(std::string& out, std::string_view text) {
-  const auto plain = [](char c) { return c >= ' ' && c <= '~' && c != '"' && c != '\\'; };
-  if (std::ranges::all_of(text, plain)) {
-    out.append(1, '"').append(text).append(1, '"');
-    return;
-  }
-  out += nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
-}
+constexpr int kIdsOfARow = 1'000'000;
+constexpr std::size_t kMostWaitRows = 1000;
+constexpr std::ptrdiff_t kBytesOfLastNotes = 400;
+constexpr std::chrono::microseconds kWidestGapInWork{20};
 
 }  // namespace
 
-Args& Args::add(std::string_view key, std::int64_t value) {
-  add_key(key);
-  append_number(json_, value);
-  return *this;
+void Recorder::start(Time origin, std::size_t max_bytes, Args process) {
+  const std::scoped_lock lock(mutex_);
+  started_ = Time::clock::now();
+  clock_ = TraceClock(origin);
+  spans_ = dropped_ = 0;
+  wait_rows_.assign(1, started_);
+  has_device_row_ = false;
+  lines_.clear();
+  process.add("name", "rank " + std::to_string(pid_ - 1)).add("halay_format", kFormatVersion);
+  event('M', "process_name").end(process);
+  event('M', "process_sort_index").end(Args().add("sort_index", pid_ - 1));
+  name_row(kTraining, "training");
+  name_row(kWaits, "blocked");
+  name_row(kEngine, "engine");
+  room_ = static_cast<std::ptrdiff_t>(max_bytes) - std::ssize(lines_) - kBytesOfLastNotes;
+  on_ = true;
 }
 
-Args& Args::add(std::string_view key, std::string_view value) {
-  add_key(key);
-  append_string(json_, value);
-  return *this;
+void Recorder::stop(std::string_view reason) {
+  const std::scoped_lock lock(mutex_);
+  if (!on_) return;
+  flush_work();
+  if (dropped_ > 1) add_note("EVENTS_DROPPED", Args().add("count", dropped_));
+  add_note("TIMELINE_END", Args().add("reason", reason));
+  on_ = false;
 }
 
-void Args::add_key(std::string_view key) {
-  json_.append(json_.empty() ? "\"" : ",\"").append(key).append("\":");
+void Recorder::move_origin(Time origin) {
+  const std::scoped_lock lock(mutex_);
+  if (on_ && dropped_ == 0) clock_.move_origin(origin, Time::clock::now());
 }
 
-Recorder::Recorder(int rank, std::string_view host, Time origin, std::size_t max_bytes)
-    : origin_(origin), max_bytes_(max_bytes) {
-  // Both count from 1 and are unique across ranks, since Perfetto gives 0 a meaning of its own.
-  const std::string id = std::to_string(rank + 1);
-  ids_ = ",\"pid\":" + id + ",\"tid\":" + id;
-  device_ids_ = ",\"pid\":" + id + ",\"tid\":" + std::to_string(kDeviceThreads + rank + 1);
-  const auto metadata = [this](std::string_view name, const Args& args) {
-    open('M', name);
-    close(args);
-  };
-  metadata("process_name", Args().add("name", "rank " + std::to_string(rank)).add("host", host));
-  metadata("process_sort_index", Args().add("sort_index", rank));
-  metadata("thread_name", Args().add("name", "engine"));
+Nanoseconds Recorder::timestamp(Time time) const {
+  const std::scoped_lock lock(mutex_);
+  return clock_.at(time);
 }
 
-void Recorder::slice(const Interval& interval, const Args& args) {
-  add_slice(ids_, "engine", interval, args);
+// A trace that is full stays so, since later events would give a false picture with gaps.
+template <typename Write>
+void Recorder::record(Time begin, Write write) {
+  if (!on_ || begin < started_) return;
+  if (dropped_ > 0) return void(++dropped_);
+  const std::size_t before = lines_.size();
+  write();
+  room_ -= static_cast<std::ptrdiff_t>(lines_.size() - before);
+  if (room_ >= 0) return;
+  lines_.resize(before);
+  add_note("EVENTS_DROPPED", Args().add("count", ++dropped_));  // In case no end comes.
 }
 
-void Recorder::name_device(std::string_view name) {
-  open('M', "thread_name", device_ids_);
-  close(Args().add("name", name));
+void Recorder::stage(const Interval& interval, const Args& args) {
+  const std::scoped_lock lock(mutex_);
+  record(interval.begin, [&] { add_slice(kTraining, "training", interval, args); });
 }
 
-void Recorder::device_slice(const Interval& interval, const Args& args) {
-  add_slice(device_ids_, "gpu", interval, args);
+void Recorder::wait(const Interval& interval, const Args& args) {
+  const std::scoped_lock lock(mutex_);
+  record(interval.begin, [&] {
+    std::size_t free = 0;
+    while (free < wait_rows_.size() && wait_rows_[free] > interval.begin) ++free;
+    if (free == kMostWaitRows) return;
+    const int row = free == 0 ? kWaits : kMoreWaits + static_cast<int>(free) - 1;
+    if (free == wait_rows_.size()) {
+      wait_rows_.emplace_back();
+      name_row(row, "blocked, another thread");
+    }
+    wait_rows_[free] = interval.end;
+    add_slice(row, "blocked", interval, args);
+  });
 }
 
-void Recorder::add_slice(std::string_view ids, std::string_view category, const Interval& interval,
-                         const Args& args) {
-  if (!has_room()) return;
-  open('X', interval.name, ids);
-  lines_.append(R"(,"cat":")").append(category).append(1, '"');
-  add_time(",\"ts\":", interval.begin - origin_);
-  add_time(",\"dur\":", interval.end - interval.begin);
-  close(args);
-}
-
-void Recorder::span(std::string_view category, const Interval& interval, const Args& args,
-                    std::initializer_list<Interval> phases) {
-  if (!has_room()) return;
-  ++spans_;
-  add_async('b', category, interval.name, interval.begin, args);
-  for (const Interval& phase : phases) {
-    if (phase.end <= phase.begin) continue;
-    add_async('b', category, phase.name, phase.begin, {});
-    add_async('e', category, phase.name, phase.end, {});
+void Recorder::work(const Interval& interval, std::uint64_t batch) {
+  const std::scoped_lock lock(mutex_);
+  if (work_ && work_->batch == batch && work_->interval.name == interval.name &&
+      interval.begin - work_->interval.end <= kWidestGapInWork) {
+    work_->interval.end = interval.end;
+    return;
   }
-  add_async('e', category, interval.name, interval.end, {});
+  flush_work();
+  work_ = {interval, batch};
 }
 
-std::uint64_t Recorder::note_dropped(Time now) {
-  if (dropped_ == 0) return 0;
-  open('i', "EVENTS_DROPPED");
-  lines_ += R"(,"s":"p")";
-  add_time(",\"ts\":", now - origin_);
-  close(Args().add("count", static_cast<std::int64_t>(dropped_)));
-  return dropped_;
+void Recorder::flush_work() {
+  const std::optional<Work> work = std::exchange(work_, std::nullopt);
+  if (!work) return;
+  record(work->interval.begin, [&] {
+    add_slice(kEngine, "engine", work->interval,
+              Args().add("batch", static_cast<std::int64_t>(work->batch)));
+  });
+}
+
+void Recorder::device_work(const Interval& interval, std::uint64_t batch, int index,
+                           std::string_view uuid) {
+  const std::scoped_lock lock(mutex_);
+  record(interval.begin, [&] {
+    if (!std::exchange(has_device_row_, true)) {
+      name_row(kDevice, "GPU " + std::to_string(index), Args().add("uuid", uuid));
+    }
+    add_slice(kDevice, "gpu", interval, Args().add("batch", static_cast<std::int64_t>(batch)));
+  });
+}
+
+void Recorder::span(std::string_view category, const Interval& interval, Args args,
+                    std::initializer_list<Interval> phases) {
+  const std::scoped_lock lock(mutex_);
+  record(interval.begin, [&] {
+    const auto edge = [&, id = ++spans_](char phase, std::string_view name, Time time) {
+      return event(phase, name).add("cat", category).add_local_id(id).add("ts", clock_.at(time));
+    };
+    args.add("duration_us", clock_.at(interval.end) - clock_.at(interval.begin));
+    edge('b', interval.name, interval.begin).end(args);
+    for (const Interval& phase : phases) {
+      if (phase.end <= phase.begin) continue;
+      edge('b', phase.name, phase.begin).end();
+      edge('e', phase.name, phase.end).end();
+    }
+    edge('e', interval.name, interval.end).end();
+  });
+}
+
+void Recorder::counter(std::string_view name, const Args& series) {
+  const std::scoped_lock lock(mutex_);
+  const Time now = Time::clock::now();
+  record(now, [&] { event('C', name).add("ts", clock_.at(now)).end(series); });
+}
+
+bool Recorder::is_full() const {
+  const std::scoped_lock lock(mutex_);
+  return dropped_ > 0;
 }
 
 std::string Recorder::take() {
-  taken_bytes_ += lines_.size();
-  return std::exchange(lines_, {});
+  const std::scoped_lock lock(mutex_);
+  flush_work();
+  std::string lines = lines_;  // A copy, so that recording goes on in memory that is warm.
+  lines_.clear();
+  return lines;
 }
 
-bool Recorder::has_room() {
-  if (taken_bytes_ + lines_.size() < max_bytes_) return true;
-  ++dropped_;
-  return false;
+Event Recorder::event(char phase, std::string_view name, int row) {
+  return {lines_, phase, name, pid_, row * kIdsOfARow + pid_};
 }
 
-void Recorder::open(char phase, std::string_view name, std::string_view ids) {
-  lines_.append(",\n{\"ph\":\"").append(1, phase).append(R"(","name":)");
-  append_string(lines_, name);
-  lines_ += ids;
+void Recorder::name_row(int row, std::string_view name, Args args) {
+  event('M', "thread_name", row).end(args.add("name", name));
 }
 
-// Microseconds with three decimals, from whole nanoseconds, so that nested spans stay nested.
-void Recorder::add_time(std::string_view key, std::chrono::nanoseconds time) {
-  const std::int64_t nanoseconds = std::max<std::int64_t>(time.count(), 0);
-  lines_ += key;
-  append_number(lines_, nanoseconds / 1000);
-  append_number(lines_, 1000 + nanoseconds % 1000);
-  lines_[lines_.size() - 4] = '.';
-}
-
-void Recorder::add_async(char phase, std::string_view category, std::string_view name, Time time,
+void Recorder::add_slice(int row, std::string_view category, const Interval& interval,
                          const Args& args) {
-  open(phase, name);
-  // A local id keeps the span under its rank; a plain one would be matched across processes.
-  lines_.append(R"(,"cat":")").append(category).append(R"(","id2":{"local":"0x)");
-  append_number(lines_, static_cast<std::int64_t>(spans_));
-  lines_ += "\"}";
-  add_time(",\"ts\":", time - origin_);
-  close(args);
+  const Nanoseconds begin = clock_.at(interval.begin), end = clock_.at(interval.end);
+  event('X', interval.name, row).add("cat", category).add("ts", begin).add("dur", end - begin).end(args);
 }
 
-void Recorder::close(const Args& args) {
-  if (!args.json_.empty()) lines_.append(",\"args\":{").append(args.json_).append(1, '}');
-  lines_ += '}';
+void Recorder::add_note(std::string_view name, const Args& args) {
+  event('i', name).add("s", "p").add("ts", clock_.at(Time::clock::now())).end(args);
 }
 
 }  // namespace halay::timeline

@@ -1,26 +1,15 @@
 #pragma once
 
-#include <chrono>
-#include <cstdint>
+#include <atomic>
 #include <initializer_list>
-#include <string>
-#include <string_view>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "timeline/events.h"
+#include "timeline/trace_clock.h"
 
 namespace halay::timeline {
-
-using Time = std::chrono::steady_clock::time_point;
-
-/// The arguments of an event. Keys are plain words; values may be any bytes.
-class Args {
- public:
-  Args& add(std::string_view key, std::int64_t value);
-  Args& add(std::string_view key, std::string_view value);
-
- private:
-  friend class Recorder;
-  void add_key(std::string_view key);
-  std::string json_;
-};
 
 /// A named stretch of time.
 struct Interval {
@@ -30,50 +19,75 @@ struct Interval {
 };
 
 /// Turns one rank's events into lines of a Chrome trace, for a TraceFile on any rank. Only finished
-/// spans are recorded, so any number of whole takes is a balanced trace. Not thread-safe.
+/// spans are recorded, so any number of whole takes is a balanced trace. What began before start(),
+/// or comes after stop(), is ignored. Thread-safe.
 class Recorder {
  public:
+  explicit Recorder(int rank) : pid_(rank + 1) {}
+
+  /// A hint, which saves callers their work while nothing is recorded.
+  bool is_on() const { return on_.load(std::memory_order_relaxed); }
+
   /// Times count from `origin`. Events beyond `max_bytes` are dropped and counted.
-  Recorder(int rank, std::string_view host, Time origin, std::size_t max_bytes);
+  void start(Time origin, std::size_t max_bytes, Args process);
+  void stop(std::string_view reason);
 
-  /// Work of the engine. Slices must not overlap.
-  void slice(const Interval& interval, const Args& args);
+  void move_origin(Time origin);
+  Nanoseconds timestamp(Time time) const;
 
-  /// Adds a second thread, for the slices of a device. Call it once, before the first of them.
-  void name_device(std::string_view name);
-  void device_slice(const Interval& interval, const Args& args);
+  /// Slices of the training loop. They must nest.
+  void stage(const Interval& interval, const Args& args);
+
+  /// A wait for an op, on any thread, which has just ended.
+  void wait(const Interval& interval, const Args& args);
+
+  /// Work of the engine, one after another. Like ones that nearly touch become one slice. The name
+  /// must stay valid.
+  void work(const Interval& interval, std::uint64_t batch);
+
+  /// Work of the rank's GPU, one after another.
+  void device_work(const Interval& interval, std::uint64_t batch, int index, std::string_view uuid);
 
   /// A span that may overlap others, with `phases` inside it, one after another. Phases that took
-  /// no time are left out.
-  void span(std::string_view category, const Interval& interval, const Args& args,
+  /// no time are left out. `args` get its `duration_us`.
+  void span(std::string_view category, const Interval& interval, Args args,
             std::initializer_list<Interval> phases = {});
 
-  /// Notes the number of dropped events in the trace, if there are any, and returns it.
-  std::uint64_t note_dropped(Time now);
+  void counter(std::string_view name, const Args& series);
+
+  bool is_full() const;
 
   /// The lines since the last call. Each starts with ",\n".
   std::string take();
 
-  std::size_t buffered_bytes() const { return lines_.size(); }
-
  private:
-  bool has_room();
-  void open(char phase, std::string_view name) { open(phase, name, ids_); }
-  void open(char phase, std::string_view name, std::string_view ids);
-  void add_slice(std::string_view ids, std::string_view category, const Interval& interval,
-                 const Args& args);
-  void add_time(std::string_view key, std::chrono::nanoseconds time);
-  void add_async(char phase, std::string_view category, std::string_view name, Time time,
-                 const Args& args);
-  void close(const Args& args);
+  enum Row : int { kTraining, kWaits, kEngine, kDevice, kMoreWaits };
 
-  std::string ids_;  // The pid and tid fields.
-  std::string device_ids_;
-  Time origin_;
-  std::size_t max_bytes_;
-  std::size_t taken_bytes_ = 0;
-  std::uint64_t spans_ = 0;
-  std::uint64_t dropped_ = 0;
+  struct Work {
+    Interval interval;
+    std::uint64_t batch;
+  };
+
+  template <typename Write>
+  void record(Time begin, Write write);
+  Event event(char phase, std::string_view name, int row = kTraining);
+  void name_row(int row, std::string_view name, Args args = {});
+  void add_slice(int row, std::string_view category, const Interval& interval, const Args& args);
+  void add_note(std::string_view name, const Args& args);
+  void flush_work();
+
+  const int pid_;  // Counts from 1, since Perfetto gives 0 a meaning of its own.
+  std::atomic<bool> on_ = false;
+
+  mutable std::mutex mutex_;  // Guards all below, and the changes of on_.
+  Time started_;
+  TraceClock clock_;
+  std::ptrdiff_t room_ = 0;
+  std::int64_t spans_ = 0;
+  std::int64_t dropped_ = 0;
+  std::vector<Time> wait_rows_;  // When each has become free.
+  bool has_device_row_ = false;
+  std::optional<Work> work_;  // It may yet grow.
   std::string lines_;
 };
 

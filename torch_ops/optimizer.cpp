@@ -7,6 +7,7 @@
 #include <map>
 
 #include "runtime/common/text.h"
+#include "timeline/stages.h"
 #include "torch_ops/adasum_step.h"
 #include "torch_ops/first_error.h"
 #include "torch_ops/gradient_groups.h"
@@ -17,6 +18,8 @@ namespace {
 
 using detail::Gradient;
 using detail::GradientGroups;
+using timeline::InStage;
+using timeline::Stage;
 
 // Ends the names of one optimizer's ops. Optimizers of one name are numbered, since an op that an
 // earlier one sent may still be waiting.
@@ -98,6 +101,7 @@ class DistributedOptimizer::Impl {
   // With `again`, also the gradients that have been averaged since the last step.
   void synchronize(bool again) {
     if (alone_ || recipe_->reduction.op == Adasum) return;
+    const InStage stage(Stage::Synchronize);
     if (again) note_step();
     overlap_->on_synchronize();
     const Vote vote = compare_facts();
@@ -305,7 +309,15 @@ torch::optim::Optimizer& DistributedOptimizer::optimizer() const {
 }
 
 at::Tensor DistributedOptimizer::step(const std::function<at::Tensor()>& closure) {
-  return impl_->step(closure);
+  if (!timeline::records_stages()) return impl_->step(closure);
+  const InStage update(Stage::Update);
+  const std::function<at::Tensor()> watched = [&closure] {
+    const InStage outside(Stage::Other);
+    return closure();
+  };
+  at::Tensor loss = impl_->step(closure ? watched : closure);
+  timeline::end_step(timeline::StepEnd::ByOptimizer);
+  return loss;
 }
 
 }  // namespace halay

@@ -72,7 +72,7 @@ class Job {
   }
 
   Batch& add_step() {
-    steps_.emplace_back().id = batch_.id;
+    steps_.emplace_back().count_as(batch_);
     return steps_.back();
   }
 

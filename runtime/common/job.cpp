@@ -1,5 +1,6 @@
 #include "runtime/common/job.h"
 
+#include <algorithm>
 #include <charconv>
 #include <cstdlib>
 #include <cstring>
@@ -32,6 +33,13 @@ std::optional<int> number_in(const char* variable) {
     return std::nullopt;
   }
   return value;
+}
+
+bool any_is_set(std::initializer_list<const char*> variables) {
+  return std::ranges::any_of(variables, [](const char* name) {
+    const char* value = std::getenv(name);
+    return value != nullptr && *value != '\0';
+  });
 }
 
 std::optional<Job> detect_job() {

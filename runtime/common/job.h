@@ -16,6 +16,8 @@ struct Job {
 /// The number that an environment variable starts with, if any.
 std::optional<int> number_in(const char* variable);
 
+bool any_is_set(std::initializer_list<const char*> variables);
+
 /// Empty unless mpirun, srun or another PMI launcher started this process. A batch script is no
 /// launcher: only a job step counts.
 std::optional<Job> detect_job();

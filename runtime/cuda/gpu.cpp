@@ -18,7 +18,7 @@ std::string format_cuda_version(int version) {
 
 class CudaGpu final : public Gpu {
  public:
-  CudaGpu(const Settings& settings, timeline::Recorder* recorder) : shared_{settings, recorder} {}
+  explicit CudaGpu(const Settings& settings) : shared_{settings} {}
 
   std::unique_ptr<Backend> open(const Team& team, const Tree& tree, mpi::Communicator members,
                                 std::unique_ptr<Backend> on_host) override {
@@ -82,8 +82,8 @@ bool cuda_built() {
   return true;
 }
 
-std::unique_ptr<Gpu> make_gpu(const Settings& settings, timeline::Recorder* recorder) {
-  return std::make_unique<cuda::CudaGpu>(settings, recorder);
+std::unique_ptr<Gpu> make_gpu(const Settings& settings) {
+  return std::make_unique<cuda::CudaGpu>(settings);
 }
 
 CudaInventory take_cuda_inventory() {

@@ -56,7 +56,7 @@ class Gpu {
 };
 
 /// Null in a build without CUDA. `settings` must outlive it.
-std::unique_ptr<Gpu> make_gpu(const Settings& settings, timeline::Recorder* recorder);
+std::unique_ptr<Gpu> make_gpu(const Settings& settings);
 
 /// What this process finds, without making a context on any GPU.
 struct CudaInventory {

@@ -97,7 +97,7 @@ class GpuBackend final : public Backend {
     }
     way_ = choice.nccl ? Way::Nccl : Way::Host;
     if (choice.nccl) return;
-    chosen_ = make_host_backend(*on_host_, shared_.device, shared_.recorder);
+    chosen_ = make_host_backend(*on_host_, shared_.device);
     for (Batch* batch : std::exchange(waiting_, {})) chosen_->start(*batch);
     std::erase(shared_.line, set_);
   }
@@ -114,7 +114,7 @@ class GpuBackend final : public Backend {
       shared_.last_set = set_;
     }
     if (!chosen_) {
-      chosen_ = make_nccl_backend(members_, shared_.device, shared_.scratch, shared_.recorder);
+      chosen_ = make_nccl_backend(members_, shared_.device, shared_.scratch);
     }
     chosen_->start(batch);
     launching_.push_back(&batch);

@@ -10,7 +10,6 @@ namespace halay::cuda {
 /// What the back ends of a rank's process sets have in common.
 struct Shared {
   const Settings& settings;
-  timeline::Recorder* recorder;
   std::shared_ptr<Device> device = std::make_shared<Device>();
   std::shared_ptr<Scratch> scratch = std::make_shared<Scratch>(device);
   std::atomic<const char*> way = "";

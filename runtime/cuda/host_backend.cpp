@@ -10,8 +10,8 @@ namespace {
 // fetch follows its last return in the stream, and the host touches it only after that fetch.
 class HostBackend final : public Backend {
  public:
-  HostBackend(Backend& on_host, const std::shared_ptr<Device>& device, timeline::Recorder* recorder)
-      : on_host_(on_host), device_(device), stream_(device, recorder) {
+  HostBackend(Backend& on_host, const std::shared_ptr<Device>& device)
+      : on_host_(on_host), device_(device), stream_(device) {
     for (Slot& slot : slots_) make_room(slot, kSlotBytes);
   }
 
@@ -91,7 +91,7 @@ class HostBackend final : public Backend {
     Batch& batch = *slot.chunk.batch;
     slot.chunk.range.begin == 0 ? stream_.begin(batch) : stream_.note(batch, {});
     slot.on_host = {};
-    slot.on_host.id = batch.id;
+    slot.on_host.count_as(batch);
     slot.on_host.reduction = batch.reduction;
     if (batch.scatters()) slot.on_host.scatter_bytes = slot.chunk.range.size();
 
@@ -136,9 +136,8 @@ class HostBackend final : public Backend {
 
 }  // namespace
 
-std::unique_ptr<Backend> make_host_backend(Backend& on_host, const std::shared_ptr<Device>& device,
-                                           timeline::Recorder* recorder) {
-  return std::make_unique<HostBackend>(on_host, device, recorder);
+std::unique_ptr<Backend> make_host_backend(Backend& on_host, const std::shared_ptr<Device>& device) {
+  return std::make_unique<HostBackend>(on_host, device);
 }
 
 }  // namespace halay::cuda

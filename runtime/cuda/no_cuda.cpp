@@ -10,7 +10,7 @@ bool cuda_built() {
   return false;
 }
 
-std::unique_ptr<Gpu> make_gpu(const Settings& /*settings*/, timeline::Recorder* /*recorder*/) {
+std::unique_ptr<Gpu> make_gpu(const Settings& /*settings*/) {
   return nullptr;
 }
 

@@ -1,9 +1,11 @@
 #include "runtime/cuda/stream.h"
 
+#include <bit>
 #include <thread>
 #include <utility>
 
 #include "runtime/common/backoff.h"
+#include "runtime/cuda/choice.h"
 
 namespace halay::cuda {
 namespace {
@@ -12,13 +14,13 @@ constexpr std::string_view kWaitForData = "WAIT_FOR_DATA";
 
 }  // namespace
 
-Stream::Stream(std::shared_ptr<Device> device, timeline::Recorder* recorder)
-    : device_(std::move(device)), recorder_(recorder) {
+Stream::Stream(std::shared_ptr<Device> device)
+    : device_(std::move(device)),
+ uuid_(format_uuid(std::bit_cast<Uuid>(properties_of(device_->index()).uuid))) {
   int lowest = 0, highest = 0;
   check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "cudaDeviceGetStreamPriorityRange");
   check(cudaStreamCreateWithPriority(&stream_, cudaStreamNonBlocking, highest),
         "cudaStreamCreateWithPriority");
-  if (recorder_ != nullptr) recorder_->name_device("GPU " + std::to_string(device_->index()));
 }
 
 void Stream::begin(Batch& batch) {
@@ -29,7 +31,7 @@ void Stream::begin(Batch& batch) {
 }
 
 void Stream::note(Batch& batch, std::string_view phase) {
-  if (recorder_ == nullptr) return;
+  if (batch.recorder == nullptr) return;
   const Clock::time_point now = Clock::now();
   notes_.push_back({&batch, phase, now, device_->record(stream_, Timing::On)});
 }
@@ -69,9 +71,7 @@ void Stream::record_phases(std::size_t count) {
     const Note& note = notes_.front();
     const Clock::time_point begin = std::exchange(last_time_, reading.passed);
     if (!note.phase.empty()) {
-      recorder_->device_slice(
-          {note.phase, begin, reading.passed},
-          timeline::Args().add("batch", static_cast<std::int64_t>(note.batch->id)));
+      note.batch->recorder->device_work({note.phase, begin, reading.passed}, note.batch->id, device_->index(), uuid_);
     }
     if (note.phase == kWaitForData) note.batch->started = reading.passed;
     note.batch->ended = reading.passed;

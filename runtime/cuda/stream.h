@@ -12,7 +12,7 @@ namespace halay::cuda {
 /// selected for every call, and none but drain() waits for it.
 class Stream {
  public:
-  Stream(std::shared_ptr<Device> device, timeline::Recorder* recorder);
+  explicit Stream(std::shared_ptr<Device> device);
   Stream(const Stream&) = delete;
   Stream& operator=(const Stream&) = delete;
   ~Stream() { cudaStreamDestroy(stream_); }
@@ -58,7 +58,7 @@ class Stream {
   void record_phases(std::size_t count);
 
   std::shared_ptr<Device> device_;
-  timeline::Recorder* recorder_;
+  std::string uuid_;
   cudaStream_t stream_ = nullptr;
   std::deque<Ordered> ordered_;
 

@@ -44,7 +44,8 @@ std::shared_ptr<Team> make_everyone(const Place& place) {
 Engine::Engine(mpi::Communicator world, Membership membership)
     : membership_(std::move(membership)),
       everyone_(make_everyone(membership_.place)),
-      pipeline_(std::make_unique<Pipeline>(std::move(world), membership_, everyone_)),
+      recorder_(std::make_shared<timeline::Recorder>(membership_.place.rank)),
+      pipeline_(std::make_unique<Pipeline>(std::move(world), membership_, everyone_, recorder_)),
       doorbells_(pipeline_->doorbells()),
       bell_(*doorbells_.by_rank[membership_.place.rank]),
       cpu_backend_(pipeline_->cpu_backend()),
@@ -136,8 +137,12 @@ void Engine::drive_until(Done done) {
 void Engine::wait(Operation& operation) {
   if (!operation.is_complete()) {
     operation.speculative.store(false, std::memory_order_relaxed);
+    operation.awaited.store(true, std::memory_order_relaxed);
     require_original_process();
+    const bool traced = recorder_->is_on();
+    const Clock::time_point begin = traced ? Clock::now() : Clock::time_point{};
     drive_until([&](const Step&) { return operation.is_complete(); });
+    if (traced) record_wait(*recorder_, operation, begin);
   }
   if (operation.error && stops_the_runtime(operation.error->code())) failure_seen_ = true;
   if (!operation.spoiled) return;
@@ -160,6 +165,21 @@ void Engine::settle_set(int id, bool free) {
     const std::scoped_lock driving(drive_mutex_);
     return pipeline_->settle_set(id, free);
   });
+}
+
+void Engine::order_timeline(const TimelineOrder& order) {
+  const std::scoped_lock driving(drive_mutex_);
+  if (pipeline_) pipeline_->courier().order(order);
+}
+
+std::optional<int> Engine::timeline_verdict(Duration patience) {
+  std::optional<int> verdict;
+  drive_until([&, deadline = Clock::now() + patience](const Step&) {
+    const std::scoped_lock driving(drive_mutex_);
+    if (pipeline_) verdict = pipeline_->courier().verdict();
+    return verdict || Clock::now() > deadline;
+  });
+  return verdict;
 }
 
 void Engine::hand_over() {

@@ -35,7 +35,7 @@ class Engine {
   /// Throws InvalidArgument if there is no such set.
   std::shared_ptr<Team> team(int id) const;
 
-  /// Held through a join and through a change of the sets, which take several calls.
+  /// Held through a join and through a change of the sets or the timeline, which take several calls.
   std::mutex& changes() { return changes_mutex_; }
 
   /// The steps of such a change, in their order. All ranks take each between two collectives.
@@ -48,6 +48,10 @@ class Engine {
 
   /// Null unless exactly these ranks are a set.
   std::shared_ptr<Team> find_set(const std::vector<int>& ranks) const;
+
+  /// See Courier. The second waits for `patience` at most.
+  void order_timeline(const TimelineOrder& order);
+  std::optional<int> timeline_verdict(Duration patience);
 
   void bind_gpu(int device_index);
   std::uint64_t joins() const { return joins_; }
@@ -108,6 +112,7 @@ class Engine {
 
   const Membership membership_;
   const std::shared_ptr<Team> everyone_;
+  const std::shared_ptr<timeline::Recorder> recorder_;
   std::mutex changes_mutex_;  // Guards these four. Taken before the others.
   std::shared_ptr<Team> new_team_;
   std::future<std::unique_ptr<Fabric>> building_;

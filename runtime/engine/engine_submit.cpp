@@ -117,7 +117,7 @@ Operation& Engine::submit(const Request& request, bool will_wait) {
   Operation& operation = claim(request);
   describe(request, members, operation);
   joining_ = request.signature.collective == Collective::Join;
-  if (!membership_.settings.timeline.empty()) operation.submitted = Clock::now();
+  if (recorder_->is_on()) operation.submitted = Clock::now();
   if (ready) operation.ready.push_back(std::move(ready));
   queue_.push_back(&operation);
   operation.holds.store(Operation::kAllHolds, std::memory_order_relaxed);  // The lock publishes it.

@@ -24,9 +24,9 @@ Fabric::Fabric(std::shared_ptr<const Team> team, const mpi::Communicator& member
   const Settings& settings = around.membership.settings;
   const Reducer reducer(settings.simd);
   const auto make_flat = [&]() -> std::unique_ptr<Backend> {
-    if (members.size() == 1) return std::make_unique<LocalBackend>(reducer, around.recorder);
+    if (members.size() == 1) return std::make_unique<LocalBackend>(reducer);
     return with_adasum(std::make_unique<MpiBackend>(
-        members.duplicate(), ranks_by_host(tree_), reducer, settings.chunk_bytes, around.recorder));
+        members.duplicate(), ranks_by_host(tree_), reducer, settings.chunk_bytes));
   };
   flat_ = make_flat();
   // Also without a GPU, since all members must make their communicators in the same order.
@@ -67,12 +67,11 @@ void Fabric::share_memory(const mpi::Communicator& members, const Surroundings& 
     mpi::Communicator leaders = members.split(host.rank() == 0 ? 0 : -1);
     if (host.rank() == 0) {
       uplink->leaders = std::make_unique<MpiBackend>(std::move(leaders), std::vector<int>(),
-                                                     reducer, chunk_bytes, around.recorder);
+                                                     reducer, chunk_bytes);
     }
   }
   shm_ = with_adasum(std::make_unique<ShmBackend>(std::move(staging), std::move(local), host.rank(),
-                                                  std::move(uplink), reducer, chunk_bytes,
-                                                  around.recorder));
+                                                  std::move(uplink), reducer, chunk_bytes));
 }
 
 Backend& Fabric::route(const Batch& batch, DeviceKind device) const {

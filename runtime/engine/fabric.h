@@ -15,7 +15,6 @@ class Fabric {
     const Membership& membership;
     const PostOffice& post;
     Gpu* gpu;  ///< Null in a build without CUDA.
-    timeline::Recorder* recorder;
   };
 
   /// Every member must construct it. If any lacks shared memory, all use MPI, and the first warns.

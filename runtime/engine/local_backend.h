@@ -8,13 +8,13 @@ namespace halay {
 /// The CPU back end of a world of one, where nothing is left but to scale or to copy.
 class LocalBackend final : public Backend {
  public:
-  LocalBackend(Reducer reducer, timeline::Recorder* recorder)
-      : reducer_(reducer, 0, 1), recorder_(recorder) {}
+  explicit LocalBackend(Reducer reducer)
+      : reducer_(reducer, 0, 1) {}
 
   std::string_view name() const override { return "LOCAL"; }
 
   void start(Batch& batch) override {
-    const Phase phase(recorder_, "LOCAL_COPY", batch);
+    const Phase phase("LOCAL_COPY", batch);
     const Lane& lane = batch.lanes.front();
     if (batch.reduction && batch.reduction->is_scaled()) {
       reducer_.run(*batch.reduction, nullptr, lane, {0, lane.bytes}, RangeReducer::Into::Outputs,
@@ -30,7 +30,6 @@ class LocalBackend final : public Backend {
 
  private:
   RangeReducer reducer_;
-  timeline::Recorder* recorder_;
 };
 
 }  // namespace halay

@@ -69,10 +69,9 @@ void require_same_settings(const mpi::Communicator& world, const Settings& setti
   }
 }
 
-Tree find_hosts(const mpi::Communicator& world, const std::string& host_name,
+Tree find_hosts(const mpi::Communicator& world, int machine, const std::string& host_name,
                 const std::string& host_id) {
-  const int first = std::stoi(world.machine().allgather(std::to_string(world.rank())).front());
-  const std::string own = Writer().put(first, host_id, host_name).take();
+  const std::string own = Writer().put(machine, host_id, host_name).take();
   std::map<std::pair<int, std::string>, int> hosts;
   std::vector<int> host_of;
   std::vector<std::string> names;
@@ -145,12 +144,13 @@ Membership agree_on_membership(const mpi::Communicator& world,
   Settings settings = read_settings(world, given);
   require_same_settings(world, settings);
   std::string host_name = settings.host_id.empty() ? machine_name() : settings.host_id;
-  Tree tree = find_hosts(world, host_name, settings.host_id);
+  const int machine = std::stoi(world.machine().allgather(std::to_string(world.rank())).front());
+  Tree tree = find_hosts(world, machine, host_name, settings.host_id);
   const double cores = count_cores(world.machine());
   const bool crowded = std::ranges::count(world.allgather(cores < 1 ? "1" : ""), "1") > 0;
   settings.chunk_bytes = choose_chunk_bytes(settings, tree, crowded);
   const Place place = find_place(tree, world.rank());
-  return {std::move(settings), std::move(tree), place, std::move(host_name), cores};
+  return {std::move(settings), std::move(tree), place, std::move(host_name), machine, cores};
 }
 
 }  // namespace halay

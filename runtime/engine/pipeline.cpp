@@ -1,21 +1,16 @@
 #include "runtime/engine/pipeline.h"
 
-#include <cstdlib>
-
 #include "runtime/common/key.h"
 #include "runtime/common/log.h"
 #include "runtime/common/text.h"
 #include "runtime/engine/requests.h"
-#include "runtime/shm/segment.h"
+#include "runtime/engine/signals.h"
 
 namespace halay {
 namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Duration kTick = 50ms;
-// A longer gap between ticks means that the process was suspended, which is nobody's stall.
-constexpr Duration kLongestTick = 2s;
 constexpr Duration kLostHost = 40s;
 
 Watchdog::Limits limits_of(const Settings& settings) {
@@ -27,22 +22,24 @@ Watchdog::Limits limits_of(const Settings& settings) {
 }  // namespace
 
 Pipeline::Pipeline(mpi::Communicator world, const Membership& membership,
-                   std::shared_ptr<const Team> all)
+                   std::shared_ptr<const Team> all, std::shared_ptr<timeline::Recorder> recorder)
     : membership_(membership),
       world_(std::move(world)),
-      tracer_(Tracer::open(world_, membership)),
+      tracer_(*recorder, world_.rank()),
       post_(world_, membership),
-      gpu_(make_gpu(membership.settings, tracer_ ? &tracer_->recorder() : nullptr)),
-      routes_(tracer_.get()),
+      gpu_(make_gpu(membership.settings)),
+      routes_(tracer_),
       stand_ins_(gpu_.get(), membership.place.local_rank),
       mailbox_(world_.duplicate(), post_.doorbells.by_rank, std::move(post_.tubes),
                std::bind_front(&Pipeline::deliver, this)),
+      courier_(membership, std::move(recorder), [this](int to, std::string_view bytes) {
+        mailbox_.send(to, mpi::Channel::Timeline, bytes);
+      }),
       negotiator_(membership.tree, world_.rank(), membership.settings.cache_capacity,
                   [this]() -> Proposal& { return stand_ins_.make(); }),
       watchdog_(membership.tree, world_.rank(), limits_of(membership.settings),
-                [this] { return inspect(); }) {
+                [this] { return inspect(); }), inquiries_(count_inquiries()) {
   fabrics_.push_back(make_fabric(std::move(all)));
-  if (tracer_) tracer_->ship(mailbox_);  // So that even the shortest trace names its ranks.
   if (world_.rank() != 0) return;
   log(membership.settings.log_level, LogLevel::Info,
       concat("ranks: ", world_.size(), ", hosts: ", membership.tree.host_count(),
@@ -51,8 +48,7 @@ Pipeline::Pipeline(mpi::Communicator world, const Membership& membership,
 }
 
 std::unique_ptr<Fabric> Pipeline::make_fabric(std::shared_ptr<const Team> team) const {
-  const Fabric::Surroundings around{membership_, post_, gpu_.get(),
-                                    tracer_ ? &tracer_->recorder() : nullptr};
+  const Fabric::Surroundings around{membership_, post_, gpu_.get()};
   if (team->id == 0) return std::make_unique<Fabric>(std::move(team), world_, around);
   const mpi::Communicator members = world_.split(team->own < 0 ? -1 : 0);
   return team->own < 0 ? nullptr : std::make_unique<Fabric>(std::move(team), members, around);
@@ -94,9 +90,11 @@ bool Pipeline::step(Operations& submitted, Results& results) {
     bool moved = take(submitted);
     if (trouble_) std::rethrow_exception(std::exchange(trouble_, nullptr));
     moved |= mailbox_.progress();
+    moved |= courier_.progress();
     keep_watch(results);  // First, so that a failure is not reported as the departures it causes.
     moved |= negotiate(results);
     moved |= !failure_ && advance(results);
+    tracer_.update_counter();
     return moved;
   } catch (const std::exception& cause) {
     const auto* own = dynamic_cast<const Error*>(&cause);
@@ -138,6 +136,7 @@ bool Pipeline::take(Operations& submitted) {
   for (std::size_t i = first; i < unfinished_.size(); ++i) {
     prefetch_ahead(unfinished_, i);
     Operation* operation = unfinished_[i];
+    tracer_.admit(*operation);
     operation == join_ ? negotiator_.join(*operation) : negotiator_.submit(*operation);
   }
   return true;
@@ -153,7 +152,8 @@ bool Pipeline::negotiate(Results& results) {
 }
 
 void Pipeline::launch(const Round& round, Results& results) {
-  const Clock::time_point now = tracer_ ? Clock::now() : Clock::time_point{};
+  const Clock::time_point now = tracer_.is_on() ? Clock::now() : Clock::time_point{};
+  history_.add(round, awake_);
   launched_.clear();
   agreed_.clear();
   bool entered = false;
@@ -177,6 +177,7 @@ void Pipeline::launch(const Round& round, Results& results) {
     operation.incomplete = operation.unretired = launched_.size() - before;
     operation.running = operation.unretired > 0;
     operation.decided = now;
+    tracer_.release(operation);
     if (!operation.running) end_without_data(operation, results);
   }
 
@@ -231,81 +232,22 @@ void Pipeline::retire(Operation& operation, Results& results) {
 
 void Pipeline::end_without_data(Operation& operation, Results& results) {
   if (&operation == join_) {
+    if (tracer_.is_on() && !operation.error) tracer_.end_join(operation);
     join_ = nullptr;
     all_joined_ = false;
     results.join_ended = true;
   }
-  if (tracer_) tracer_->record(operation, operation.error ? &*operation.error : nullptr);
+  tracer_.release(operation);
+  tracer_.record(operation, operation.error ? &*operation.error : nullptr);
   results.completed.push_back(&operation);
   retire(operation, results);
 }
 
 void Pipeline::deliver(int from, mpi::Channel channel, std::string_view bytes) {
-  if (channel == mpi::Channel::Timeline) return tracer_->receive(bytes);
+  if (channel == mpi::Channel::Timeline) return courier_.receive(from, bytes);
   if (closing_) return;
   if (channel == mpi::Channel::Negotiation) return negotiator_.receive(from, bytes);
   watchdog_.receive(from, bytes, alerts_);
-}
-
-Duration Pipeline::watchdog_clock(Clock::time_point now) const {
-  return awake_ + std::min<Duration>(now - last_tick_, kLongestTick);
-}
-
-void Pipeline::keep_watch(Results& results) {
-  const Clock::time_point now = Clock::now();
-  if (now - last_tick_ >= kTick) {
-    awake_ = watchdog_clock(now);
-    last_tick_ = now;
-    Duration oldest = 0s;
-    for (Operation* operation : unfinished_) {
-      const bool may_wait = operation == join_ || (operation->speculative && !operation->running);
-      if (may_wait) operation->taken = awake_;
-      oldest = std::max(oldest, awake_ - operation->taken);
-    }
-    // Ranks that have finished send no heartbeats, while this one may still be moving data.
-    if (negotiator_.finished()) watchdog_.stop_watching_hosts();
-    watchdog_.tick(awake_, oldest, !patient_call().empty(), alerts_);
-    if (tracer_) tracer_->ship(mailbox_);
-    if (world_.size() > 1) unlink_openmp_marker();  // OpenMP starts at its first use.
-  }
-  if (alerts_.empty()) return;
-
-  const Watchdog::Output alerts = std::exchange(alerts_, {});
-  const LogLevel level = membership_.settings.log_level;
-  for (const std::string& warning : alerts.warnings) log(level, LogLevel::Warning, warning);
-  if (alerts.lost) {
-    // The application may not call again for a long time, and MPI_Abort needs the lost host.
-    log(level, LogLevel::Error, alerts.lost->reason());
-    abandon();
-    std::_Exit(EXIT_FAILURE);
-  }
-  if (alerts.failure) fail(*alerts.failure, results);
-  for (const Message& message : alerts.messages) {
-    mailbox_.send(message.to, mpi::Channel::Watchdog, message.bytes);
-  }
-}
-
-std::string_view Pipeline::patient_call() const {
-  if (join_ != nullptr) return "join()";
-  return leaving_ && !negotiator_.finished() ? "shutdown()" : "";
-}
-
-RankState Pipeline::inspect() const {
-  RankState state;
-  state.patient_call = patient_call();
-  state.last_submitted = last_submitted_;
-  state.awaited_in.clear();
-  for (const auto& fabric : fabrics_) {
-    if (join_ == nullptr) state.awaited_in.push_back(fabric->team().id);
-  }
-  Operations oldest_first = unfinished_;
-  std::erase(oldest_first, join_);
-  std::ranges::sort(oldest_first, {}, &Operation::number);
-  for (const Operation* op : oldest_first) {
-    state.add(op->key, op->signature.collective, std::max<Duration>(awake_ - op->taken, 0s),
-              op->running);
-  }
-  return state;
 }
 
 void Pipeline::abandon_routes(Results& results) {
@@ -316,7 +258,7 @@ void Pipeline::abandon_routes(Results& results) {
   for (Operation* operation : wreck.stuck) stuck_.push_back(std::move(operation->owner));
   for (Operation* operation : wreck.spoiled) {
     // Its waiter may have gone on, and so owns its error.
-    if (tracer_) tracer_->record(*operation, &*failure_);
+    tracer_.record(*operation, &*failure_);
     results.spoiled.push_back(operation);
     retire(*operation, results);
   }
@@ -345,7 +287,7 @@ void Pipeline::fail(const Error& error, Results& results) {
 bool Pipeline::needs_polling(bool expecting_messages) const {
   if (mail_broken_) return false;
   if (mailbox_.in_transit() || (expecting_messages && mailbox_.hears_distant_ranks())) return true;
-  return !failure_ && routes_.needs_polling();
+  return !failure_ && (routes_.needs_polling() || courier_.needs_polling());
 }
 
 bool Pipeline::is_in_lockstep() const {
@@ -354,26 +296,24 @@ bool Pipeline::is_in_lockstep() const {
 
 bool Pipeline::close(bool clean, Duration patience) {
   closing_ = true;
-  if (tracer_) tracer_->ship_last(mailbox_);
+  courier_.finish(failure_ ? "error" : "shutdown", /*send=*/true);
   clean = mailbox_.close(clean && !data_abandoned_,
                          failure_ ? Clock::now() + patience : Clock::time_point::max());
-  if (tracer_) tracer_->close_file();
+  courier_.close_file();
   return clean;
 }
 
 void Pipeline::abandon() noexcept {
   routes_.abandon();
-  if (std::exchange(closing_, true) || !tracer_) return;
+  const bool sends = !std::exchange(closing_, true) && !mail_broken_ && tracer_.is_on();
   try {
-    if (!mail_broken_) {
-      tracer_->ship_last(mailbox_);
-      while (mailbox_.progress()) {
-      }
+    courier_.finish("error", sends);
+    while (sends && mailbox_.progress()) {
     }
   } catch (const std::exception&) {
     mail_broken_ = true;  // The file keeps what has reached it.
   }
-  tracer_->close_file();
+  courier_.close_file();
 }
 
 }  // namespace halay

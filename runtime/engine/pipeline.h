@@ -1,9 +1,11 @@
 #pragma once
 
+#include "runtime/engine/history.h"
 #include "runtime/engine/routes.h"
 #include "runtime/engine/stand_ins.h"
 #include "runtime/fusion/fusion.h"
 #include "runtime/negotiation/watchdog.h"
+#include "runtime/tracing/courier.h"
 
 namespace halay {
 
@@ -21,7 +23,8 @@ class Pipeline {
   };
 
   /// Every rank must construct it. `membership` must outlive it.
-  Pipeline(mpi::Communicator world, const Membership& membership, std::shared_ptr<const Team> all);
+  Pipeline(mpi::Communicator world, const Membership& membership, std::shared_ptr<const Team> all,
+ std::shared_ptr<timeline::Recorder> recorder);
 
   /// Every rank must call it, and it blocks until they do. Null for a rank outside the set. Unlike
   /// the other members, it may run while a step does.
@@ -72,6 +75,7 @@ class Pipeline {
   /// Instead of close(), when the other ranks cannot be waited for: saves the timeline.
   void abandon() noexcept;
 
+  Courier& courier() { return courier_; }
   const Doorbells& doorbells() const { return post_.doorbells; }
   Gpu* gpu() const { return gpu_.get(); }
   std::string_view cpu_backend() const { return fabrics_.front()->cpu_backend(); }
@@ -91,6 +95,8 @@ class Pipeline {
   void deliver(int from, mpi::Channel channel, std::string_view bytes);
   Duration watchdog_clock(Clock::time_point now) const;
   void keep_watch(Results& results);
+  void tick(Clock::time_point now);
+  bool is_blocked() const;
   std::string_view patient_call() const;
   RankState inspect() const;
   void fail(const Error& error, Results& results);
@@ -99,13 +105,14 @@ class Pipeline {
 
   const Membership& membership_;
   mpi::Communicator world_;
-  std::unique_ptr<Tracer> tracer_;
+  Tracer tracer_;
   PostOffice post_;
   std::unique_ptr<Gpu> gpu_;
   std::vector<std::unique_ptr<Fabric>> fabrics_;  // Of this rank's sets, oldest first.
   Routes routes_;
   StandIns stand_ins_;
   mpi::Mailbox mailbox_;
+  Courier courier_;
   Negotiator negotiator_;
   Watchdog watchdog_;
   Watchdog::Output alerts_;
@@ -123,6 +130,10 @@ class Pipeline {
 
   Clock::time_point last_tick_ = Clock::now();
   Duration awake_{0};  // The watchdog's clock at that tick. It stands still while the job does.
+  Duration blocked_since_{0};
+  std::pair<std::uint64_t, std::size_t> ops_at_tick_;  // Admitted and unfinished.
+  unsigned inquiries_;
+  History history_;
 
   std::exception_ptr trouble_;
   std::optional<Error> failure_;

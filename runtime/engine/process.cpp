@@ -8,6 +8,7 @@
 #include "runtime/common/log.h"
 #include "runtime/common/text.h"
 #include "runtime/engine/engine.h"
+#include "runtime/engine/signals.h"
 #include "runtime/mpi/lifetime.h"
 
 namespace halay {
@@ -80,6 +81,7 @@ std::shared_ptr<Engine> start_engine(const Members& members,
                              pthread_atfork(nullptr, nullptr, [] { forked = true; }) == 0;
   if (!hooked) throw Error(ErrorCode::Aborted, "the exit and fork handlers cannot be registered");
 
+  listen_for_inquiries();
   Membership membership = agree_on_membership(world, settings);
   auto engine = std::shared_ptr<Engine>(new Engine(std::move(world), std::move(membership)),
                                         [](Engine* dead) {

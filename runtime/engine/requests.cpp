@@ -180,7 +180,9 @@ void describe(const Request& request, const Team& team, Operation& operation) {
   operation.error.reset();
   operation.speculative.store(request.speculative, std::memory_order_relaxed);
   operation.spoiled.store(false, std::memory_order_relaxed);
+  operation.awaited.store(false, std::memory_order_relaxed);
   operation.running = false;
+  operation.early = request.speculative;
   operation.owner = request.owner;
   operation.parts = request.parts;
   operation.stream = request.stream;

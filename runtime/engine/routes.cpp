@@ -16,6 +16,7 @@ void Routes::start(const Fabric& fabric, Batch batch, std::vector<Share> shares)
       share.operation->ready.clear();
     }
   }
+  tracer_.start(flight.batch, flight.shares);
   backend.start(flight.batch);
 }
 
@@ -39,7 +40,7 @@ bool Routes::advance(Route& route, Operations& completed, Operations& finished) 
   }
   while (route.completed > 0 && route.flights.front().batch.state == Batch::State::Finished) {
     const auto& [batch, shares] = route.flights.front();
-    if (tracer_ != nullptr) tracer_->record(batch, route.backend->name(), shares);
+    tracer_.finish(batch, route.backend->name(), shares);
     for (const auto& [operation, index, grouped] : shares) {
       if (!grouped || --operation->unretired == 0) finished.push_back(operation);
     }

@@ -3,15 +3,14 @@
 #include <deque>
 
 #include "runtime/engine/fabric.h"
-#include "runtime/engine/tracer.h"
+#include "runtime/tracing/tracer.h"
 
 namespace halay {
 
 /// The batches that back ends are working on, and whose ops they are.
 class Routes {
  public:
-  /// `tracer` may be null.
-  explicit Routes(Tracer* tracer) : tracer_(tracer) {}
+  explicit Routes(Tracer& tracer) : tracer_(tracer) {}
 
   void start(const Fabric& fabric, Batch batch, std::vector<Share> shares);
 
@@ -50,7 +49,7 @@ class Routes {
 
   bool advance(Route& route, Operations& completed, Operations& finished);
 
-  Tracer* tracer_;
+  Tracer& tracer_;
   std::deque<Route> routes_;
   std::uint64_t batches_ = 0;
 };

@@ -53,7 +53,9 @@ Runtime::Runtime() : Runtime({}, std::nullopt) {}
 Runtime::Runtime(const Settings& settings) : Runtime({}, settings) {}
 
 Runtime::Runtime(const Members& members, const std::optional<Settings>& settings)
-    : engine_(start_engine(members, settings)) {}
+    : engine_(start_engine(members, settings)) {
+  start_timeline_of_settings();
+}
 
 Runtime::~Runtime() {
   shutdown();

@@ -10,6 +10,10 @@
 
 namespace halay {
 
+namespace timeline {
+class Recorder;
+}
+
 /// A point in a device's stream.
 class Fence {
  public:
@@ -68,6 +72,7 @@ struct Batch {
   };
 
   std::uint64_t id = 0;
+  timeline::Recorder* recorder = nullptr;  ///< Only if the timeline is to show it.
   std::optional<Reduction> reduction;
   /// For a reduction of per-host means: how many ranks each source stands for.
   const int* weights = nullptr;
@@ -83,11 +88,17 @@ struct Batch {
   // Set by the back end.
   State state = State::Running;
   std::shared_ptr<Fence> done;
-  Clock::time_point started;  ///< Only while a timeline is recorded.
+  Clock::time_point started;  ///< Only with a recorder.
   Clock::time_point ended;    ///< Likewise, and only on a device.
 
   bool scatters() const { return scatter_bytes > 0; }
   bool is_adasum() const { return reduction && reduction->op == Adasum; }
+
+  /// For a step of another batch, under whose number the timeline shows it.
+  void count_as(const Batch& whole) {
+    id = whole.id;
+    recorder = whole.recorder;
+  }
 
   /// Gives an empty batch the lanes of a scatter.
   void make_scatter(int ranks) {

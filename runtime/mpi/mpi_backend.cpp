@@ -25,13 +25,12 @@ int neighbour(const mpi::Communicator& comm, const std::vector<int>& ring, int s
 }  // namespace
 
 MpiBackend::MpiBackend(mpi::Communicator comm, const std::vector<int>& ring, Reducer reducer,
-                       std::size_t chunk_bytes, timeline::Recorder* recorder)
+                       std::size_t chunk_bytes)
     : comm_(std::move(comm)),
       previous_(neighbour(comm_, ring, comm_.size() - 1)),
       next_(neighbour(comm_, ring, 1)),
       reducer_(reducer, comm_.rank(), comm_.size()),
-      chunk_bytes_(chunk_bytes),
-      recorder_(recorder) {}
+      chunk_bytes_(chunk_bytes) {}
 
 bool MpiBackend::progress() {
   const std::uint64_t before = posted_ + reduced_ + finished_;
@@ -41,7 +40,7 @@ bool MpiBackend::progress() {
     slot.inputs.clear();
     slot.rest.clear();
     Batch& batch = *slot.chunk.batch;
-    const Phase phase(recorder_, Phase::kPack, batch);
+    const Phase phase(Phase::kPack, batch);
     batch.scatters()  ? post_scatter(slot)
     : batch.reduction ? post_reduction(slot)
                       : post_copy(slot);
@@ -88,7 +87,7 @@ void MpiBackend::reduce(Slot& slot, const Reduction& reduction) {
   Batch& batch = *slot.chunk.batch;
   const Range own = slot.chunk.range.slice(rank, size);
   if (own.size() == 0) return;
-  const Phase phase(recorder_, "MPI_ALLREDUCE", batch);
+  const Phase phase("MPI_ALLREDUCE", batch);
   std::byte* result = slot.result.data() + (own.begin - slot.chunk.range.begin);
   for (int peer = 0; peer < size; ++peer) {
     reducer_.set_source(peer, slot.received.data() + peer * own.size());
@@ -120,7 +119,7 @@ void MpiBackend::take_scattered(Slot& slot) {
   Batch& batch = *slot.chunk.batch;
   const Range range = slot.chunk.range;
   const Lane& own = batch.lanes[comm_.rank()];
-  const Phase phase(recorder_, batch.reduction ? "MPI_REDUCESCATTER" : Phase::kUnpack, batch);
+  const Phase phase(batch.reduction ? "MPI_REDUCESCATTER" : Phase::kUnpack, batch);
   for (int peer = 0; peer < comm_.size(); ++peer) {
     const std::byte* row = slot.received.data() + peer * range.size();
     batch.reduction ? reducer_.set_source(peer, row) : unpack(batch.incoming[peer], range, row);
@@ -192,7 +191,7 @@ void MpiBackend::pass_on(Slot& slot) {
 void MpiBackend::unpack_results(Slot& slot) {
   Batch& batch = *slot.chunk.batch;
   const Range range = slot.chunk.range;
-  const Phase phase(recorder_, Phase::kUnpack, batch);
+  const Phase phase(Phase::kUnpack, batch);
   if (batch.reduction) {
     for (int peer = 0; peer < comm_.size(); ++peer) {
       if (peer == comm_.rank()) continue;

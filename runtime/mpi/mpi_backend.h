@@ -19,7 +19,7 @@ class MpiBackend final : public Backend {
  public:
   /// `ring` lists the ranks so that those of a host are next to each other. Empty for their order.
   MpiBackend(mpi::Communicator comm, const std::vector<int>& ring, Reducer reducer,
-             std::size_t chunk_bytes, timeline::Recorder* recorder);
+             std::size_t chunk_bytes);
 
   std::string_view name() const override { return "MPI"; }
   void start(Batch& batch) override { queue_.push(batch); }
@@ -57,7 +57,6 @@ class MpiBackend final : public Backend {
   int previous_, next_;  // In the ring.
   RangeReducer reducer_;
   std::size_t chunk_bytes_;
-  timeline::Recorder* recorder_;
   ChunkQueue queue_;
   std::array<Slot, kSlots> slots_;
   std::uint64_t posted_ = 0, reduced_ = 0, finished_ = 0;  // Chunks.

@@ -29,9 +29,8 @@ DeviceMemory allocate(std::size_t bytes) {
 class NcclBackend final : public Backend {
  public:
   // All that could wait for the device is done here, before the first NCCL kernel runs.
-  NcclBackend(const mpi::Communicator& members, const std::shared_ptr<Device>& device,
-              timeline::Recorder* recorder)
-      : stream_(device, recorder),
+  NcclBackend(const mpi::Communicator& members, const std::shared_ptr<Device>& device)
+      : stream_(device),
         buffer_(allocate(kBufferBytes)),
         plan_({buffer_.get(), kBufferBytes}, members.size()),
         connection_(members, device, stream_.get()) {
@@ -156,9 +155,8 @@ class GpuProcessor final : public adasum::Processor {
 
 std::unique_ptr<Backend> make_nccl_backend(const mpi::Communicator& members,
                                            const std::shared_ptr<Device>& device,
-                                           const std::shared_ptr<Scratch>& scratch,
-                                           timeline::Recorder* recorder) {
-  return adasum::add_to(std::make_unique<NcclBackend>(members, device, recorder),
+                                           const std::shared_ptr<Scratch>& scratch) {
+  return adasum::add_to(std::make_unique<NcclBackend>(members, device),
                         std::make_unique<GpuProcessor>(scratch), members.rank(), members.size());
 }
 

@@ -14,8 +14,7 @@ class Scratch;
 /// call.
 std::unique_ptr<Backend> make_nccl_backend(const mpi::Communicator& members,
                                            const std::shared_ptr<Device>& device,
-                                           const std::shared_ptr<Scratch>& scratch,
-                                           timeline::Recorder* recorder);
+                                           const std::shared_ptr<Scratch>& scratch);
 
 /// Of the library that is loaded, which may be LibTorch's own and not the header's. 0 without one.
 int nccl_version();

@@ -12,8 +12,7 @@ bool nccl_built() {
 
 std::unique_ptr<Backend> cuda::make_nccl_backend(const mpi::Communicator& /*members*/,
                                                  const std::shared_ptr<Device>& /*device*/,
-                                                 const std::shared_ptr<Scratch>& /*scratch*/,
-                                                 timeline::Recorder* /*recorder*/) {
+                                                 const std::shared_ptr<Scratch>& /*scratch*/) {
   throw Error(ErrorCode::Aborted, "Halay was built without NCCL");
 }
 

@@ -33,6 +33,16 @@ Departure read_departure(Reader& in) {
 
 }  // namespace
 
+void Negotiator::Notes::merge(const Notes& other) {
+  if (!other.absent.empty()) unite(absent, other.absent);
+  if (other.latest.time > latest.time) latest = other.latest;
+}
+
+void Negotiator::Notes::write(Writer& out) const {
+  if (!absent.empty()) out.put(Tag::Absent, absent);
+  if (latest.rank >= 0) out.put(Tag::Latest, latest.rank, latest.time);
+}
+
 Negotiator::Negotiator(const Tree& tree, int rank, std::size_t cache_capacity, MakeStandIn stand_in)
     : tree_(tree),
       rank_(rank),
@@ -56,7 +66,7 @@ void Negotiator::remove_set(int id) {
     }
     entry.dissent.clear();
     entry.votes.clear();
-    entry.absent.clear();
+    entry.notes = {};
     entry.reusable = false;
     close(slot);
   }
@@ -67,6 +77,7 @@ void Negotiator::submit(Proposal& proposal) {
   if (refuse_if_lacking(proposal)) return;
   const Slot slot = acquire(proposal.key, proposal.hint);
   entries_[slot].own = &proposal;
+  entries_[slot].notes.merge({{}, proposal.latest});
   ++own_pending_;
   arrive(slot, self_, proposal.signature, proposal.reusable, proposal.votes, {});
 }
@@ -124,7 +135,8 @@ void Negotiator::receive_from_child(int branch, Reader& in) {
       definition.hint = {};
       return;
     }
-    case Tag::Absent: return in.fill(absent_);
+    case Tag::Absent: return in.fill(notes_.absent);
+    case Tag::Latest: return in.fill(notes_.latest.rank, notes_.latest.time);
     case Tag::Ready:
     case Tag::Conflict: return receive_ready(branch, tag, in);
     case Tag::Joined:
@@ -149,7 +161,7 @@ void Negotiator::receive_ready(int branch, Tag tag, Reader& in) {
   Definition& definition = children_[branch].definitions.at(child_slot);
   const Slot slot = acquire(definition.key, definition.hint);
   entries_[slot].child_slots[branch] = child_slot;
-  if (!absent_.empty()) unite(entries_[slot].absent, std::exchange(absent_, {}));
+  entries_[slot].notes.merge(std::exchange(notes_, {}));
   arrive(slot, branch, definition.signature, definition.reusable, votes, std::move(variants));
 }
 
@@ -161,10 +173,11 @@ NameCache::Slot Negotiator::acquire(const std::string& key, NameCache::Hint& hin
 
 void Negotiator::receive_from_parent(Reader& in) {
   switch (in.get<Tag>()) {
-    case Tag::Absent: return in.fill(absent_);
+    case Tag::Absent: return in.fill(notes_.absent);
+    case Tag::Latest: return in.fill(notes_.latest.rank, notes_.latest.time);
     case Tag::Run: {
       const auto slot = in.get<Slot>();
-      return decide(slot, in.get<std::vector<std::uint64_t>>(), std::exchange(absent_, {}));
+      return decide(slot, in.get<std::vector<std::uint64_t>>(), std::exchange(notes_, {}));
     }
     case Tag::StandIn: return receive_stand_in(in);
     case Tag::Reject: {
@@ -188,7 +201,7 @@ void Negotiator::receive_stand_in(Reader& in) {
   in.fill(op.key, op.signature);
   const Slot slot = acquire(op.key, op.hint);
   open(entries_[slot], op.signature, /*reusable=*/false);
-  decide(slot, in.get<std::vector<std::uint64_t>>(), std::exchange(absent_, {}));
+  decide(slot, in.get<std::vector<std::uint64_t>>(), std::exchange(notes_, {}));
 }
 
 void Negotiator::open(Entry& entry, const Signature& signature, bool reusable) {
@@ -208,7 +221,7 @@ void Negotiator::arrive(Slot slot, int branch, const Signature& signature, bool 
   if (entry.arrived == 0) {
     open(entry, signature, reusable);
   } else if (variants.empty() && entry.signature != signature) {
-    variants.push_back({signature, roster_.ranks_in(*entry.set, bit, entry.absent)});
+    variants.push_back({signature, roster_.ranks_in(*entry.set, bit, entry.notes.absent)});
   }
   entry.arrived |= bit;
   if (variants.empty()) entry.agreeing |= bit;
@@ -225,23 +238,23 @@ void Negotiator::pass_up_if_complete(Slot slot) {
   entry.passed = true;
   std::vector<std::uint64_t> votes = std::exchange(entry.votes, {});
   std::vector<Variant> variants = std::exchange(entry.dissent, {});
-  std::vector<int> absent = std::exchange(entry.absent, {});
+  Notes notes = std::exchange(entry.notes, {});
   if (const Mask joined = entry.set->involved & ~entry.arrived; joined != 0) {
-    unite(absent, roster_.ranks_in(*entry.set, joined));
+    unite(notes.absent, roster_.ranks_in(*entry.set, joined));
   }
   if (!variants.empty() && entry.agreeing != 0) {
-    merge(variants, {entry.signature, roster_.ranks_in(*entry.set, entry.agreeing, absent)});
+    merge(variants, {entry.signature, roster_.ranks_in(*entry.set, entry.agreeing, notes.absent)});
   }
 
   if (parent_ < 0) {
-    if (variants.empty()) return decide(slot, std::move(votes), std::move(absent));
+    if (variants.empty()) return decide(slot, std::move(votes), std::move(notes));
     return reject(slot, describe_mismatch(names_.name(slot), std::move(variants)));
   }
   if (entry.defined != names_.generation(slot)) {
     up_.put(Tag::Define, slot, names_.name(slot), entry.signature, entry.reusable);
     entry.defined = names_.generation(slot);
   }
-  if (!absent.empty()) up_.put(Tag::Absent, absent);
+  notes.write(up_);
   if (variants.empty()) {
     up_.put(Tag::Ready, slot, votes);
     return;
@@ -250,14 +263,14 @@ void Negotiator::pass_up_if_complete(Slot slot) {
   for (const Variant& variant : variants) up_.put(variant.signature, variant.ranks);
 }
 
-void Negotiator::decide(Slot slot, std::vector<std::uint64_t> votes, std::vector<int> absent) {
+void Negotiator::decide(Slot slot, std::vector<std::uint64_t> votes, Notes notes) {
   Entry& entry = entries_.at(slot);
   if (entry.set == nullptr) throw_unexpected();
   const Mask involved = entry.set->involved;
   for (int branch = 0; branch < self_; ++branch) {
     if ((involved >> branch & 1) == 0) continue;
     Writer& out = children_[branch].out;
-    if (!absent.empty()) out.put(Tag::Absent, absent);
+    notes.write(out);
     if ((entry.arrived >> branch & 1) != 0) {
       out.put(Tag::Run, entry.child_slots[branch], votes);
     } else {
@@ -274,7 +287,8 @@ void Negotiator::decide(Slot slot, std::vector<std::uint64_t> votes, std::vector
   }
   if (own != nullptr) {
     own->votes = std::move(votes);
-    own->absent = std::move(absent);
+    own->absent = std::move(notes.absent);
+    own->latest = notes.latest;
     open_round_.push_back(own);
   }
   close(slot);

@@ -13,6 +13,12 @@
 
 namespace halay {
 
+/// When a rank submitted an op, on the timeline's clock. Without a timeline, `rank` is -1.
+struct Arrival {
+  int rank = -1;
+  std::int64_t time = -1;
+};
+
 /// One rank's offer to run an op. Its owner keeps it alive until it comes back in a Round.
 struct Proposal {
   std::string key;  ///< See key.h.
@@ -27,6 +33,8 @@ struct Proposal {
   NameCache::Hint hint{};
   /// Out: the members that had joined, and stand in. In rising order.
   std::vector<int> absent{};
+  /// In: this rank's. Out: the latest of all members'.
+  Arrival latest{};
 };
 
 /// Proposals that were decided together. Apart from those with an error, every rank gets the same
@@ -96,8 +104,9 @@ class Negotiator {
     Left,
     Leaving,
     Done,
-    // Both ways, before the op that it belongs to.
+    // Both ways, before the op that they belong to.
     Absent,
+    Latest,
     // Down.
     Run,
     StandIn,
@@ -106,6 +115,15 @@ class Negotiator {
     EndOfJoin,
     Departed,
     Finish,
+  };
+
+  // What only some ops carry, up as it is gathered and down as it was decided.
+  struct Notes {
+    std::vector<int> absent;
+    Arrival latest;
+
+    void merge(const Notes& other);
+    void write(Writer& out) const;
   };
 
   // What is known of one name in this subtree.
@@ -117,7 +135,7 @@ class Negotiator {
     Mask arrived = 0;
     Mask agreeing = 0;
     Roster::Set* set = nullptr;  // Only while a branch has arrived.
-    std::vector<int> absent;
+    Notes notes;
     std::vector<Variant> dissent;
     std::vector<std::uint64_t> votes;
     Proposal* own = nullptr;
@@ -148,7 +166,7 @@ class Negotiator {
   void arrive(Slot slot, int branch, const Signature& signature, bool reusable,
               const std::vector<std::uint64_t>& votes, std::vector<Variant> variants);
   void pass_up_if_complete(Slot slot);
-  void decide(Slot slot, std::vector<std::uint64_t> votes, std::vector<int> absent);
+  void decide(Slot slot, std::vector<std::uint64_t> votes, Notes notes);
   void reject(Slot slot, const std::string& reason);
   Proposal* take_own(Entry& entry);
   void close(Slot slot);
@@ -183,7 +201,7 @@ class Negotiator {
 
   Round open_round_;
   Mask in_round_ = 0;        // The children that have been told of a decision in it.
-  std::vector<int> absent_;  // As just received.
+  Notes notes_;  // As just received.
   Round refused_;
   std::vector<Round> rounds_;
 

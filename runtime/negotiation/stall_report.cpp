@@ -18,31 +18,35 @@ std::string describe_silent(const Tree& tree, const std::vector<int>& ranks) {
                 " not respond");
 }
 
-std::string describe_missing(const Tree& tree, const Census& census, const Unfinished& op) {
+struct Attendance {
   std::vector<int> present, missing, silent;
-  std::string last;  // Of the first missing rank.
+};
+
+Attendance take_attendance(const Census& census, const Unfinished& op) {
+  Attendance ranks;
   const std::uint64_t hash = hash_of(op.key);
-  for (int rank = 0; rank < tree.size(); ++rank) {
+  for (int rank = 0; rank < std::ssize(census); ++rank) {
     const std::optional<RankState>& state = census[rank];
     if (!state) {
-      silent.push_back(rank);
-      continue;
-    }
-    const bool awaited = std::ranges::count(state->awaited_in, set_in(op.key)) > 0;
-    if (std::ranges::count(state->hashes, hash) > 0 || (awaited && op.running)) {
-      present.push_back(rank);
-    } else if (awaited) {
-      if (missing.empty()) last = state->last_submitted;
-      missing.push_back(rank);
+      ranks.silent.push_back(rank);
+    } else if (std::ranges::count(state->hashes, hash) > 0) {
+      ranks.present.push_back(rank);
+    } else if (std::ranges::count(state->awaited_in, set_in(op.key)) > 0) {
+      (op.running ? ranks.present : ranks.missing).push_back(rank);
     }
   }
+  return ranks;
+}
 
+std::string describe_missing(const Tree& tree, const Census& census, const Unfinished& op) {
+  const auto [present, missing, silent] = take_attendance(census, op);
   if (missing.empty() && silent.empty()) {
     return op.running ? " although every rank has started it."
                       : " although every rank has submitted it.";
   }
   std::string text = " for ";
   if (!missing.empty()) {
+    const std::string& last = census[missing.front()]->last_submitted;
     text += concat(tree.describe(missing),
                    missing.size() == 1 ? ", which" : concat(", of which rank ", missing.front()),
                    last.empty() ? " has submitted nothing yet" : " last submitted " + quote(last));
@@ -50,6 +54,20 @@ std::string describe_missing(const Tree& tree, const Census& census, const Unfin
   if (!silent.empty())
     text += concat(missing.empty() ? "" : ", and for ", describe_silent(tree, silent));
   return concat(text, "; ", format_ranks(present), present.size() == 1 ? " has it." : " have it.");
+}
+
+template <typename DescribeOp>
+std::string list_pending(const Tree& tree, const RankState& state, int rank, DescribeOp describe) {
+  const std::size_t count = state.hashes.size();
+  std::string text = concat(tree.describe({rank}), " has ", count == 0 ? "no" : concat(count),
+                            count == 1 ? " op" : " ops", " pending, and ");
+  if (!state.patient_call.empty()) {
+    text += concat("is in ", state.patient_call, '.');
+  } else {
+    text += state.is_waiting ? "is blocked in Halay." : "is in the application's own code.";
+  }
+  for (const Unfinished& op : state.oldest) text += concat(kNewLine, describe_wait(op), describe(op));
+  return text;
 }
 
 }  // namespace
@@ -64,13 +82,14 @@ void RankState::add(const std::string& key, Collective collective, Duration age,
 }
 
 void RankState::write(Writer& out) const {
-  out.put(hashes, last_submitted, patient_call, awaited_in, oldest.size());
+  out.put(hashes, last_submitted, patient_call, awaited_in, is_waiting, blocked.count(), oldest.size());
   for (const Unfinished& op : oldest) out.put(op.key, op.collective, op.age.count(), op.running);
 }
 
 RankState RankState::read(Reader& in) {
   RankState state;
-  in.fill(state.hashes, state.last_submitted, state.patient_call, state.awaited_in);
+  in.fill(state.hashes, state.last_submitted, state.patient_call, state.awaited_in, state.is_waiting);
+  state.blocked = Duration(in.get<Duration::rep>());
   state.oldest.resize(std::min(in.get<std::size_t>(), kMostListed));
   for (Unfinished& op : state.oldest) {
     Duration::rep age = 0;
@@ -127,6 +146,31 @@ std::string describe_stall(const Tree& tree, const Census& census) {
            "halay::join() after the loop.";
   }
   return concat(text, kWhySilent);
+}
+
+std::string describe_deadlock(const Tree& tree, const Census& census, Duration least) {
+  for (const std::optional<RankState>& state : census) {
+    if (!state || state->blocked < least) return {};
+  }
+  std::set<std::string_view> keys;
+  for (const std::optional<RankState>& state : census) {
+    for (const Unfinished& op : state->oldest) {
+      if (keys.insert(op.key).second && take_attendance(census, op).missing.empty()) return {};
+    }
+  }
+  if (keys.empty()) return {};
+  return concat("every rank is blocked, on different tensors: a deadlock, unless another thread "
+                "submits what is missing.", kNewLine, describe_stall(tree, census));
+}
+
+std::string describe_rank(const Tree& tree, const Census& census, int rank) {
+  return list_pending(tree, *census[rank], rank,
+                      [&](const Unfinished& op) { return describe_missing(tree, census, op); });
+}
+
+std::string describe_rank_alone(const Tree& tree, const RankState& state, int rank) {
+  return concat(list_pending(tree, state, rank, [](const Unfinished&) { return "."; }), kNewLine,
+                "Who is missing is unknown, since ", tree.describe({0}), " does not respond.");
 }
 
 std::string describe_silence(const Tree& tree, const Census& census) {

@@ -30,6 +30,8 @@ struct RankState {
   std::string last_submitted;
   std::string patient_call;        ///< The join or shutdown that it is in, if any.
   std::vector<int> awaited_in{0};  ///< The rank's process sets. None while it is in a join.
+  bool is_waiting = false;  ///< A thread is blocked on an op.
+  Duration blocked{0};  ///< For how long a caller has waited, while no op came, ran or ended.
 
   void add(const std::string& key, Collective collective, Duration age, bool running);
   void write(Writer& out) const;
@@ -47,6 +49,15 @@ std::string describe_stall(const Tree& tree, const Census& census);
 
 /// Names the ranks that did not answer. Empty unless others wait for them in a patient call.
 std::string describe_silence(const Tree& tree, const Census& census);
+
+/// Empty unless all ranks have been blocked for `least`, and each op lacks one of them.
+std::string describe_deadlock(const Tree& tree, const Census& census, Duration least);
+
+/// What is pending on one rank, and who is missing.
+std::string describe_rank(const Tree& tree, const Census& census, int rank);
+
+/// The same without an answer from rank 0, and so without who is missing.
+std::string describe_rank_alone(const Tree& tree, const RankState& state, int rank);
 
 /// `allreduce "loss" has waited 60 s`.
 std::string describe_wait(const Unfinished& op);

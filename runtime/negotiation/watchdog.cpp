@@ -3,6 +3,11 @@
 #include "runtime/common/text.h"
 
 namespace halay {
+namespace {
+
+constexpr Duration kFirstLook = std::chrono::seconds(2), kRarestLook = std::chrono::seconds(8);
+
+}  // namespace
 
 Watchdog::Watchdog(const Tree& tree, int rank, Limits limits, std::function<RankState()> inspect)
     : tree_(tree), rank_(rank), limits_(limits), inspect_(std::move(inspect)) {
@@ -17,9 +22,44 @@ void Watchdog::tick(Duration now, Duration oldest, bool patient, Output& output)
   now_ = now;
   if (!patient) patient_since_ = now;
   if (limits_.lost_host.count() > 0) watch_hosts(output);
-  if (failed_) return;
-  watch_own_ops(oldest, patient, output);
+  if (!failed_) watch_own_ops(oldest, patient, output);
   if (!census_.empty() && now_ - census_start_ >= kGrace) finish_census(output);
+  if (inquired_ && now_ - *inquired_ >= 3 * kGrace) {
+    inquired_.reset();
+    output.answer = describe_rank_alone(tree_, inspect_(), rank_);
+  }
+}
+
+void Watchdog::look_for_deadlock(Duration blocked, Output& output) {
+  if (rank_ != 0 || failed_ || limits_.report <= kFirstLook) return;
+  if (blocked < kFirstLook) deadlocked_ = false;
+  if (blocked < kFirstLook || now_ - last_look_ < std::clamp(blocked / 8, kGrace, kRarestLook)) return;
+  last_look_ = now_;
+  start_quiet_census(output);
+}
+
+void Watchdog::inquire(Output& output) {
+  if (inquired_) return;
+  inquired_ = now_;
+  if (rank_ == 0) return take_inquiry(0, output);
+  output.messages.push_back({0, Writer().put(Tag::Inquiry).take()});
+}
+
+void Watchdog::take_inquiry(int from, Output& output) {
+  inquirers_.push_back(from);
+  start_quiet_census(output);
+}
+
+void Watchdog::answer_inquiries(const Census& census, Output& output) {
+  for (const int rank : std::exchange(inquirers_, {})) {
+    if (!census[rank]) continue;
+    std::string text = describe_rank(tree_, census, rank);
+    if (rank != 0) {
+      output.messages.push_back({rank, Writer().put(Tag::Reply, text).take()});
+    } else if (std::exchange(inquired_, std::nullopt)) {
+      output.answer = std::move(text);
+    }
+  }
 }
 
 void Watchdog::watch_own_ops(Duration oldest, bool patient, Output& output) {
@@ -95,6 +135,10 @@ void Watchdog::receive(int from, std::string_view bytes, Output& output) {
       failed_ = true;
       return;
     }
+    case Tag::Inquiry: return take_inquiry(from, output);
+    case Tag::Reply:
+      if (std::exchange(inquired_, std::nullopt)) output.answer = in.get<std::string>();
+      return;
     case Tag::Known: return count_acknowledgement(output);
     case Tag::AllKnow: all_know_ = true; return;
     case Tag::Heartbeat:
@@ -107,7 +151,6 @@ void Watchdog::receive(int from, std::string_view bytes, Output& output) {
 
 void Watchdog::share_failure(const Error& error, Output& output) {
   if (std::exchange(failed_, true)) return;
-  census_.clear();
   const std::string bytes =
       Writer().put(Tag::Failure, error.code(), std::string_view(error.reason())).take();
   if (rank_ != 0) {
@@ -139,9 +182,17 @@ void Watchdog::start_census(Output& output) {
     ask_again_ = true;
     return;
   }
+  start_quiet_census(output);
+  quiet_ = false;
+  patient_since_ = now_;
+}
+
+void Watchdog::start_quiet_census(Output& output) {
+  if (!census_.empty()) return;
+  quiet_ = true;
   census_.resize(tree_.size());
   census_[0] = inspect_();
-  census_start_ = patient_since_ = now_;
+  census_start_ = now_;
   for (int rank = 1; rank < tree_.size(); ++rank) unanswered_since_.try_emplace(rank, now_);
   answers_ = 1;
   tell_all(Writer().put(Tag::Question).take(), output);
@@ -149,8 +200,13 @@ void Watchdog::start_census(Output& output) {
 
 void Watchdog::finish_census(Output& output) {
   const Census census = std::exchange(census_, {});
+  answer_inquiries(census, output);
+  if (failed_) return;
   const Duration age = longest_wait(census);
-  if (is_overdue(age)) {
+  if (quiet_) {
+    const std::string text = describe_deadlock(tree_, census, kGrace);
+    if (!std::exchange(deadlocked_, !text.empty()) && deadlocked_) output.warnings.push_back(text);
+  } else if (is_overdue(age)) {
     complain(describe_stall(tree_, census), age, output);
   } else if (const std::string text = describe_silence(tree_, census); !text.empty()) {
     complain(text, longest_silence(), output);

@@ -15,6 +15,7 @@ namespace halay {
 /// A rank whose oldest op is overdue alerts rank 0, which asks every rank what it is waiting for
 /// and writes one report. These messages bypass the tree, so a stopped rank hides no other.
 /// A join or a shutdown waits for a slow rank without a limit, so there only silence counts.
+/// Rank 0 also asks when it has been blocked for seconds, to find a deadlock, and for an inquiry.
 /// Neighbours in the tree that are on different hosts also exchange heartbeats.
 class Watchdog {
  public:
@@ -27,10 +28,11 @@ class Watchdog {
   struct Output {
     std::vector<Message> messages;
     std::vector<std::string> warnings;
+    std::optional<std::string> answer;  ///< To inquire().
     std::optional<Error> failure;  ///< Fail every op with this.
     std::optional<Error> lost;     ///< A host is gone: end the process with this.
 
-    bool empty() const { return messages.empty() && warnings.empty() && !failure && !lost; }
+    bool empty() const { return messages.empty() && warnings.empty() && !answer && !failure && !lost; }
   };
 
   /// How long rank 0 waits for answers.
@@ -42,6 +44,12 @@ class Watchdog {
   /// Call several times a second. `oldest` is the age of this rank's oldest unfinished op, and
   /// `patient` says whether it is in a join or a shutdown.
   void tick(Duration now, Duration oldest, bool patient, Output& output);
+
+  /// After a tick. `blocked` is as in this rank's state.
+  void look_for_deadlock(Duration blocked, Output& output);
+
+  /// Asks what this rank is waiting for, and for whom. The answer comes within three kGrace.
+  void inquire(Output& output);
 
   void receive(int from, std::string_view bytes, Output& output);
 
@@ -57,7 +65,7 @@ class Watchdog {
   bool all_know_of_failure() const { return all_know_; }
 
  private:
-  enum class Tag : std::uint8_t { Alert, Question, Answer, Failure, Known, AllKnow, Heartbeat };
+  enum class Tag : std::uint8_t { Alert, Question, Answer, Failure, Known, AllKnow, Heartbeat, Inquiry, Reply };
 
   struct Neighbour {
     int rank;
@@ -75,6 +83,9 @@ class Watchdog {
   void tell_all(const std::string& bytes, Output& output) const;
   void count_acknowledgement(Output& output);
   void start_census(Output& output);
+  void start_quiet_census(Output& output);
+  void take_inquiry(int from, Output& output);
+  void answer_inquiries(const Census& census, Output& output);
   void finish_census(Output& output);
   void complain(const std::string& text, Duration age, Output& output);
 
@@ -98,6 +109,12 @@ class Watchdog {
   Duration census_start_{0};
   int answers_ = 0;
   bool ask_again_ = false;
+  bool quiet_ = false;  // No stall has caused the census, and it reports none.
+
+  Duration last_look_{0};
+  bool deadlocked_ = false;
+  std::optional<Duration> inquired_;  // When this rank did, until the answer.
+  std::vector<int> inquirers_;
 
   std::vector<Neighbour> neighbours_;
   Duration last_heartbeat_{0};

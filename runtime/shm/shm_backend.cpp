@@ -41,8 +41,7 @@ std::size_t ShmBackend::region_bytes(std::size_t chunk_bytes, int ranks) {
 }
 
 ShmBackend::ShmBackend(std::unique_ptr<Segment> segment, std::vector<Doorbell*> doorbells, int rank,
-                       std::optional<Uplink> uplink, Reducer reducer, std::size_t chunk_bytes,
-                       timeline::Recorder* recorder)
+                       std::optional<Uplink> uplink, Reducer reducer, std::size_t chunk_bytes)
     : segment_(std::move(segment)),
       doorbells_(std::move(doorbells)),
       rank_(rank),
@@ -50,8 +49,7 @@ ShmBackend::ShmBackend(std::unique_ptr<Segment> segment, std::vector<Doorbell*> 
       uplink_(std::move(uplink)),
       reducer_(reducer, rank, size_),
       chunk_bytes_(chunk_bytes),
-      slot_bytes_(slot_bytes(chunk_bytes, size_)),
-      recorder_(recorder) {}
+      slot_bytes_(slot_bytes(chunk_bytes, size_)) {}
 
 bool ShmBackend::progress() {
   int rounds = 0;
@@ -114,8 +112,7 @@ void ShmBackend::stage(CopyQueue* later) {
   work.way = way_for(work.chunk);
   Batch& batch = *work.chunk.batch;
   const Range range = work.chunk.range;
-  if (recorder_ != nullptr && range.begin == 0) batch.started = Clock::now();
-  const Phase phase(later == nullptr ? recorder_ : nullptr, Phase::kPack, batch);
+  const Phase phase(Phase::kPack, batch, /*shown=*/later == nullptr);
   std::byte* slot = data(rank_, staged_);
   if (work.way == Way::Sliced) {
     const Range own = range.slice(rank_, size_);
@@ -144,7 +141,7 @@ void ShmBackend::reduce() {
   if (batch.reduction && work.way == Way::Scatter) {
     reduce_rows(batch, work.chunk.range);
   } else if (batch.reduction) {
-    const Phase phase(recorder_, "SHM_ALLREDUCE", batch);
+    const Phase phase("SHM_ALLREDUCE", batch);
     const Range range = work.chunk.range;
     const Range own = work.way == Way::Whole ? range : range.slice(rank_, size_);
     const std::size_t at = own.begin - range.begin;
@@ -159,7 +156,7 @@ void ShmBackend::reduce() {
 }
 
 void ShmBackend::reduce_rows(Batch& batch, Range range) {
-  const Phase phase(recorder_, "SHM_REDUCESCATTER", batch);
+  const Phase phase("SHM_REDUCESCATTER", batch);
   for (int rank = 0; rank < size_; ++rank) reducer_.set_source(rank, row(rank, rank_, reduced_));
   reducer_.run(*batch.reduction, nullptr, batch.lanes[rank_], range, RangeReducer::Into::Outputs,
                nullptr);
@@ -171,7 +168,7 @@ bool ShmBackend::exchange() {
     const Range range = work.chunk.range;
     const Reduction& whole = work.chunk.batch->reduction.value();
     work.exchange = {};
-    work.exchange.id = work.chunk.batch->id;
+    work.exchange.count_as(*work.chunk.batch);
     work.exchange.reduction = between_hosts(whole);
     if (exchanges_means(whole)) work.exchange.weights = uplink_->host_sizes.data();
     Lane& lane = work.exchange.lanes.emplace_back();
@@ -197,13 +194,13 @@ void ShmBackend::drain(CopyQueue* later) {
   Batch& batch = *work.chunk.batch;
   const Range range = work.chunk.range;
   if (work.way == Way::Sliced) {
-    const Phase phase(later == nullptr ? recorder_ : nullptr, Phase::kUnpack, batch);
+    const Phase phase(Phase::kUnpack, batch, /*shown=*/later == nullptr);
     for (int rank = 0; rank < size_; ++rank) {
       if (rank == rank_ && !uplink_) continue;  // The sum went straight into the tensors.
       unpack(batch.lanes.front(), range.slice(rank, size_), result(rank, drained_), later);
     }
   } else if (work.way == Way::Copy) {
-    const Phase phase(later == nullptr ? recorder_ : nullptr, Phase::kUnpack, batch);
+    const Phase phase(Phase::kUnpack, batch, /*shown=*/later == nullptr);
     for (const Lane& lane : batch.lanes) {
       if (lane.source == rank_) {
         pass_through(lane, range);
@@ -212,7 +209,7 @@ void ShmBackend::drain(CopyQueue* later) {
       }
     }
   } else if (!batch.reduction) {
-    const Phase phase(later == nullptr ? recorder_ : nullptr, Phase::kUnpack, batch);
+    const Phase phase(Phase::kUnpack, batch, /*shown=*/later == nullptr);
     pass_through(batch.lanes[rank_], range);
     for (int source = 0; source < size_; ++source) {
       unpack(batch.incoming[source], range, row(source, rank_, drained_), later);

@@ -35,8 +35,7 @@ class ShmBackend final : public Backend {
 
   /// `doorbells` are those of the host's ranks, and `rank` is this rank's place among them.
   ShmBackend(std::unique_ptr<Segment> segment, std::vector<Doorbell*> doorbells, int rank,
-             std::optional<Uplink> uplink, Reducer reducer, std::size_t chunk_bytes,
-             timeline::Recorder* recorder);
+             std::optional<Uplink> uplink, Reducer reducer, std::size_t chunk_bytes);
 
   std::string_view name() const override { return "SHM"; }
   void start(Batch& batch) override { queue_.push(batch); }
@@ -97,7 +96,6 @@ class ShmBackend final : public Backend {
   RangeReducer reducer_;
   std::size_t chunk_bytes_;
   std::size_t slot_bytes_;
-  timeline::Recorder* recorder_;
 
   ChunkQueue queue_;
   std::array<CopyQueue, 2> aside_;  // Of stage and of drain. Empty between rounds.

@@ -3,6 +3,7 @@
 #include <halay/error.h>
 #include <halay/process_set.h>
 #include <halay/settings.h>
+#include <halay/timeline.h>
 #include <halay/types.h>
 
 #include <functional>
@@ -154,6 +155,10 @@ class Runtime {
   ProcessSet add_process_set(std::vector<int> ranks);
   bool remove_process_set(const ProcessSet& set);
 
+  /// See halay/timeline.h.
+  void start_timeline(const std::string& path, const TimelineOptions& options = {});
+  void stop_timeline();
+
   /// The set with that id. Throws InvalidArgument if there is none.
   ProcessSet process_set(int id) const;
 
@@ -185,6 +190,8 @@ class Runtime {
   void warn(const std::string& message) const;
 
  private:
+  void start_timeline_of_settings();
+
   std::shared_ptr<Engine> engine_;
 };
 

@@ -17,7 +17,7 @@ struct Settings {
   /// TIMELINE: the file in which rank 0 collects the trace of all ranks. Empty for none.
   std::string timeline{};
   /// TIMELINE_MAX_BYTES: the size at which the trace stops growing.
-  std::size_t timeline_max_bytes = std::size_t{128} << 20;
+  std::size_t timeline_max_bytes = std::size_t{64} << 20;
   /// FUSION_THRESHOLD: the most bytes of tensors that share one batch. 0 turns fusion off.
   std::size_t fusion_threshold = std::size_t{32} << 20;
   /// CHUNK_BYTES: the size of the pieces in which CPU batches move. 0 lets the runtime choose.

@@ -1,0 +1,134 @@
+#include "runtime/tracing/tracer.h"
+
+#include "runtime/common/key.h"
+#include "runtime/common/text.h"
+#include "runtime/common/traits.h"
+
+namespace halay {
+namespace {
+
+constexpr std::size_t kMostBytesOfNames = std::size_t{1} << 20;
+
+// From the signature, since a complete op's group may be cleared at any moment.
+std::int64_t bytes_of(const Operation& operation) {
+  const Signature& signature = operation.signature;
+  std::size_t bytes = operation.first.bytes;
+  for (std::size_t i = 1; i < tensor_count(signature); ++i) {
+    const TensorView tensor = tensor_of(signature, i);
+    bytes += traits_of(signature.collective).uneven ? tensor.row_bytes() : tensor.bytes();
+  }
+  return static_cast<std::int64_t>(bytes);
+}
+
+std::int64_t bytes_of(const Share& share) {
+  return static_cast<std::int64_t>(share.operation->item(share.index).bytes);
+}
+
+std::string name_of(const Share& share) {
+  const std::string_view name = name_in(share.operation->key);
+  if (!share.grouped) return std::string(name);
+  return concat(name, '_', share.index + 1, "of", tensor_count(share.operation->signature));
+}
+
+}  // namespace
+
+void Tracer::admit_traced(Operation& operation) {
+  operation.latest = {rank_, recorder_.timestamp(operation.submitted).count()};
+  bytes_.queued += operation.queued_bytes = bytes_of(operation);
+}
+
+void Tracer::start(Batch& batch, std::span<const Share> shares) {
+  if (!is_on()) return;
+  batch.recorder = &recorder_;
+  for (const Share& share : shares) bytes_.moving += bytes_of(share);
+  update_counter();
+}
+
+void Tracer::record_counter() {
+  counted_ = bytes_;
+  recorder_.counter("BYTES_IN_FLIGHT",
+                    timeline::Args().add("queued", bytes_.queued).add("moving", bytes_.moving));
+}
+
+timeline::Args Tracer::describe(const Operation& operation, std::size_t index) const {
+  const Signature& signature = operation.signature;
+  timeline::Args args;
+  args.add("collective", name_of(signature.collective));
+  if (signature.process_set != 0) args.add("process_set", signature.process_set);
+  if (const auto [rank, time] = operation.latest; rank >= 0) {
+    args.add("last_rank", rank);
+    args.add("waited_us", Duration(time) - recorder_.timestamp(operation.submitted));
+  }
+  if (operation.early) args.add("early", 1);
+  if (!traits_of(signature.collective).has_tensors()) return args;
+  const TensorView tensor = tensor_of(signature, index);
+  return std::move(args.add("dtype", name_of(tensor.dtype)).add("shape", format_shape(tensor.shape)));
+}
+
+void Tracer::record(const Operation& operation, const Error* error) {
+  if (!is_on() || operation.key == kTimelineOp) return;
+  timeline::Args args = describe(operation, 0);
+  args.add("bytes", bytes_of(operation));
+  if (error != nullptr) args.add("error", error->reason());
+  const Clock::time_point now = Clock::now();
+  recorder_.span("tensor", {name_in(operation.key), operation.submitted, now}, std::move(args),
+                 {{traits_of(operation.signature.collective).negotiation, operation.submitted,
+                   operation.running ? operation.decided : now}});
+}
+
+void Tracer::finish(const Batch& batch, std::string_view backend, std::span<const Share> shares) {
+  if (batch.recorder == nullptr) return;
+  const Clock::time_point end = batch.done ? batch.ended : Clock::now();
+  const auto id = static_cast<std::int64_t>(batch.id);
+  const Operation& first = *shares.front().operation;
+  const std::string activity = std::string(backend) += traits_of(first.signature.collective).activity;
+
+  timeline::List names, sizes;
+  std::int64_t count = 0, bytes = 0;
+  const auto list = [&](std::string_view name, std::int64_t size) {
+    ++count;
+    if (names.bytes() + sizes.bytes() > kMostBytesOfNames) return;
+    names.add(name);
+    sizes.add(size);
+  };
+  for (const Share& share : shares) {
+    const Operation& op = *share.operation;
+    const std::string name = name_of(share);
+    bytes += bytes_of(share);
+    if (op.parts.empty()) list(name, bytes_of(share));
+    for (const Part& part : op.parts) {
+      list(part.name, static_cast<std::int64_t>(TensorView{op.signature.dtype, part.shape}.bytes()));
+    }
+    timeline::Args args = describe(op, share.index);
+    args.add("bytes", bytes_of(share)).add("batch", id);
+    recorder_.span("tensor", {name, op.submitted, end}, std::move(args),
+                   {{traits_of(op.signature.collective).negotiation, op.submitted, op.decided},
+                    {"FUSION_QUEUE", op.decided, batch.started},
+                    {activity, batch.started, end}});
+  }
+  bytes_.moving -= bytes;
+
+  timeline::Args args;
+  args.add("batch", id).add("collective", name_of(first.signature.collective));
+  args.add("members", first.team->size()).add("bytes", bytes).add("count", count);
+  args.add("tensors", names).add("sizes", sizes);
+  recorder_.span("batch", {"FUSED_BATCH", batch.started, end}, std::move(args),
+                 {{activity, batch.started, end}});
+}
+
+void record_wait(timeline::Recorder& recorder, const Operation& operation,
+                 Clock::time_point begin) {
+  if (operation.key == kTimelineOp) return;
+  const Clock::time_point end = Clock::now();
+  timeline::Args args;
+  args.add("tensor", name_in(operation.key));
+  args.add("collective", name_of(operation.signature.collective));
+  args.add("bytes", bytes_of(operation));
+  if (const auto [rank, time] = operation.latest; rank >= 0) {
+    args.add("last_rank", rank);
+    args.add("waiting_us", std::min<Duration>(Duration(time) - recorder.timestamp(begin), end - begin));
+  }
+  recorder.wait({"BLOCKED", begin, end}, args);
+}
+
+}  // namespace halay
