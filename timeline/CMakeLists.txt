@@ -8,3 +8,4 @@ function(halay_add_timeline target)
 endfunction()
 
 halay_add_timeline(halay_timeline)
+add_subdirectory(report)

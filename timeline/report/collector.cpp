@@ -1,0 +1,306 @@
+#include "timeline/report/collector.h"
+
+#include "runtime/common/text.h"
+#include "timeline/events.h"
+
+namespace halay::report {
+namespace {
+
+constexpr std::uint64_t kEventsBeforeARank = 10'000;
+constexpr std::size_t kMostPoints = 512, kLongestLabel = 256, kLongestName = 4200;
+constexpr double kMostCpus = 8192;
+constexpr double kSmallBytes = 4096, kBytesOfAFewNumbers = 64;
+
+int whole_number(double value) {
+  return static_cast<int>(std::min(value, 1e9));
+}
+
+void mark_cpus(std::vector<bool>& cpus, const Field* list) {
+  if (list == nullptr) return;
+  for (const double number : list->numbers) {
+    if (number >= kMostCpus) continue;
+    const auto cpu = static_cast<std::size_t>(number);
+    if (cpu >= cpus.size()) cpus.resize(cpu + 1);
+    cpus[cpu] = true;
+  }
+}
+
+std::string_view line_for(std::string_view name) {
+  return name.starts_with("unnamed.") ? "(unnamed)" : name.substr(0, kLongestName);
+}
+
+bool is_halays_own(std::string_view name) {
+  return name.starts_with("optimizer.") || name.starts_with("grad.") || name.starts_with("halay.");
+}
+
+// What each rank's link carries for each byte of the op, as NCCL's tests count it.
+double bus_factor(std::string_view collective, double members) {
+  if (members < 2) return 0;
+  if (collective.starts_with("broadcast")) return 1;
+  return (collective == "allreduce" ? 2 : 1) * (members - 1) / members;
+}
+
+[[noreturn]] void throw_foreign() {
+  throw BadFile("it is a trace, but not Halay's: no process in it has a \"halay_format\"");
+}
+
+std::vector<Ledger::Line> for_each_step(std::vector<Ledger::Line> lines, double steps) {
+  for (auto& [name, c] : lines) {
+    c = {c.count / steps, c.bytes / steps, c.time / steps, c.waiting / steps, c.small / steps};
+  }
+  std::ranges::sort(lines, {}, [](const Ledger::Line& line) {
+    return std::pair(-line.cost.time - line.cost.waiting, std::string_view(line.name));
+  });
+  return lines;
+}
+
+}  // namespace
+
+void Collector::take(const TraceEvent& event) {
+  const std::string_view phase = event.own.text("ph"), name = event.own.text("name");
+  if (phase == "e") return;
+  const int number = whole_number(event.own.number("pid")) - 1;
+  const Fields& args = event.args;
+  if (phase == "M" && name == "process_name") take_process(number, args);
+  const auto found = ranks_.find(number);
+  if (found == ranks_.end()) {
+    if (ranks_.empty() && ++events_ > kEventsBeforeARank) throw_foreign();
+    return;
+  }
+  Rank& rank = found->second;
+  if (phase == "M") {
+    if (args.find("uuid") != nullptr) rank.summary.gpu = args.text("uuid").substr(0, kLongestLabel);
+    return;
+  }
+
+  const std::string_view category = event.own.text("cat");
+  const double begin = event.own.number("ts");
+  const double length = event.own.number("dur", args.number("duration_us"));
+  rank.begin = std::min(rank.begin, begin);
+  rank.end = std::max(rank.end, begin + length);
+  if (phase == "i") {
+    if (name == "EVENTS_DROPPED") rank.dropped = args.number("count");
+    if (name == "TIMELINE_END") rank.ending = args.text("reason").substr(0, kLongestLabel);
+  } else if (category == "training") {
+    take_stage(rank, name, begin + length, length, args);
+  } else if (category == "blocked") {
+    take_wait(rank, begin, length, args);
+  } else if (args.find("duration_us") != nullptr) {  // Else it is a phase inside one of these.
+    if (category == "tensor") take_tensor(name, args);
+    if (category == "batch") take_batch(rank, begin, args);
+    if (category == "user") take_span(rank, name, args);
+  }
+}
+
+void Collector::take_process(int number, const Fields& args) {
+  const double format = args.number("halay_format");
+  if (format == 0) return;
+  if (format > timeline::kFormatVersion) {
+    throw BadFile(concat("it has the format ", format, ", and this halay-report reads up to ",
+                         timeline::kFormatVersion, "; use that of the Halay that wrote it"));
+  }
+  whole_.size = std::max({whole_.size, whole_number(args.number("ranks")), number + 1});
+  if (number < 0 || whole_.size > kMostRanks) {
+    throw BadFile(concat("its ranks must lie between 0 and ", kMostRanks - 1));
+  }
+  Rank& rank = ranks_[number];
+  rank.number = number;
+  rank.summary.host = args.text("host").substr(0, kLongestLabel);
+  rank.summary.machine = whole_number(args.number("machine")) % kMostRanks;
+  rank.summary.cores = whole_number(args.number("cores"));
+  Machine& machine = whole_.machines[rank.summary.machine];
+  mark_cpus(machine.used, args.find("cpus"));
+  mark_cpus(machine.offered, args.find("launcher_cpus"));
+  whole_.fusion_threshold = args.number("fusion_threshold");
+  whole_.sees_autograd = args.number("sees_autograd") > 0;
+  from_init_ = args.number("from_init") > 0;
+}
+
+void Collector::take_stage(Rank& rank, std::string_view name, double end, double length,
+                           const Fields& args) {
+  if (name == "STEP") return mark(rank, Basis::Steps, end);
+  const Sum stage = name == "FORWARD"       ? Sum::Forward
+                    : name == "BACKWARD"    ? Sum::Backward
+                    : name == "SYNCHRONIZE" ? Sum::Synchronize
+                    : name == "UPDATE"      ? Sum::Update
+                                            : Sum::Other;
+  const double blocked = rank.sums[Sum::Blocked];
+  rank.sums[stage] += std::max(length - (blocked - std::exchange(rank.blocked_at_stage, blocked)), 0.0);
+  rank.summary.threads = std::max(rank.summary.threads, whole_number(args.number("threads")));
+  if (stage == Sum::Synchronize && sent_early_) whole_.has_gradients = true;
+  if (stage != Sum::Backward) return;
+  ++rank.backwards;
+  if (rank.basis != Basis::Steps) mark(rank, Basis::Backwards, end);
+}
+
+void Collector::take_wait(Rank& rank, double begin, double length, const Fields& args) {
+  const std::string_view name = args.text("tensor");
+  const double blocked = rank.blocked.add(begin, length);
+  const double waiting = std::clamp(args.number("waiting_us") - (length - blocked), 0.0, blocked);
+  const bool small = args.number("bytes") <= kSmallBytes && !is_halays_own(name);
+  rank.sums[Sum::Blocked] += blocked;
+  rank.sums[Sum::Waiting] += waiting;
+  if (small) {
+    rank.sums[Sum::Small] += blocked;
+    rank.sums[Sum::SmallWaiting] += waiting;
+    ++rank.sums[Sum::SmallOps];
+  }
+  ledger_.add(rank.number, Ledger::Kind::Tensor, line_for(name),
+              {.waiting = waiting, .small = small ? blocked : 0});
+  if (const double last = args.number("last_rank", kMostRanks); waiting > 0 && last < kMostRanks) {
+    ledger_.add(rank.number, Ledger::Kind::Rank, std::to_string(whole_number(last)),
+                {.count = 1, .waiting = waiting});
+  }
+}
+
+// Gradients that hooks send early count only if an optimizer then waits for them.
+void Collector::take_tensor(std::string_view name, const Fields& args) {
+  if (whole_.has_gradients || args.find("batch") == nullptr) return;
+  if (args.number("early") > 0) return void(sent_early_ = true);
+  const std::string_view collective = args.text("collective"), dtype = args.text("dtype");
+  const auto has = [](std::string_view text, std::string_view part) {
+    return text.find(part) != std::string_view::npos;
+  };
+  const bool by_name = has(name, "grad") || name.starts_with("optimizer.changes");
+  const bool by_size = has(collective, "reduce") && (has(dtype, "float") || has(dtype, "complex")) &&
+                       args.number("bytes") > kBytesOfAFewNumbers && !name.ends_with(".backward");
+  whole_.has_gradients = by_size || (by_name && !collective.starts_with("broadcast"));
+}
+
+void Collector::take_batch(Rank& rank, double begin, const Fields& args) {
+  const double bytes = args.number("bytes"), time = rank.moving.add(begin, args.number("duration_us"));
+  rank.sums[Sum::Moving] += time;
+  rank.sums[Sum::BusBytes] += bytes * bus_factor(args.text("collective"), args.number("members"));
+  rank.sums[Sum::BatchBytes] += bytes;
+  rank.sums[Sum::BatchTensors] += args.number("count");
+  ++rank.sums[Sum::Batches];
+  const Field *names = args.find("tensors"), *sizes = args.find("sizes");
+  if (names == nullptr || sizes == nullptr || bytes < 1) return;
+  for (std::size_t i = 0; i < std::min(names->texts.size(), sizes->numbers.size()); ++i) {
+    ledger_.add(rank.number, Ledger::Kind::Tensor, line_for(names->texts[i]),
+                {.count = 1, .bytes = sizes->numbers[i], .time = time * sizes->numbers[i] / bytes});
+  }
+}
+
+void Collector::take_span(const Rank& rank, std::string_view name, const Fields& args) {
+  const double steps = args.number("steps"), outside = args.number("outside_us");
+  if (name == "epoch" && steps > 0) {
+    ++epochs_;
+    epoch_steps_ += steps;
+  }
+  if (steps > 0 || outside < 0.9 * args.number("duration_us")) return;  // It is around the model.
+  ledger_.add(rank.number, Ledger::Kind::Span, name.substr(0, kLongestName), {.count = 1, .time = outside});
+}
+
+// What comes before the first mark is set-up and warm-up, and what follows the last is the end.
+void Collector::mark(Rank& rank, Basis basis, double time) {
+  rank.sums[Sum::Time] = time;
+  if (std::exchange(rank.basis, basis) != basis) {
+    rank.marks = 1;
+    rank.at_first_mark = rank.at_last_mark = rank.sums;
+    return ledger_.settle(rank.number, Basis::Whole);
+  }
+  const Sums step = rank.sums - rank.at_last_mark;
+  if (step[Sum::Other] >= std::max(kOutsideTime, kOutsideShare * step.time())) {
+    ++rank.sums[Sum::StepsOutside];
+  }
+  rank.at_last_mark = rank.sums;
+  ledger_.settle(rank.number, basis);
+  plot(basis, static_cast<std::size_t>(rank.marks++) - 1, step);
+}
+
+void Collector::plot(Basis basis, std::size_t number, const Sums& step) {
+  if (basis < plotted_) return;
+  if (std::exchange(plotted_, basis) != basis) {
+    points_.clear();
+    whole_.steps_per_point = 1;
+  }
+  while (number / whole_.steps_per_point >= kMostPoints) {
+    std::vector<Point> fewer(kMostPoints / 2);
+    for (std::size_t i = 0; i < points_.size(); ++i) {
+      fewer[i / 2].sums.add(points_[i].sums);
+      fewer[i / 2].count += points_[i].count;
+    }
+    points_ = std::move(fewer);
+    whole_.steps_per_point *= 2;
+  }
+  const std::size_t index = number / whole_.steps_per_point;
+  if (index >= points_.size()) points_.resize(index + 1);
+  points_[index].sums.add(step);
+  ++points_[index].count;
+}
+
+Summary Collector::finish(Summary file) {
+  if (ranks_.empty()) throw_foreign();
+  Summary summary = std::move(whole_);
+  summary.path = std::move(file.path);
+  summary.reading = file.reading;
+  summary.basis = plotted_;
+  summary.is_whole_run = from_init_;
+  double steps = 0;
+  for (auto& [number, rank] : ranks_) {
+    RankSummary& own = summary.ranks[number] = std::move(rank.summary);
+    Sums sums = rank.sums;
+    if (plotted_ == Basis::Whole) {
+      sums[Sum::Time] = std::max(rank.end - rank.begin, 0.0);
+      own.steps = 1;
+    } else if (rank.basis == plotted_) {
+      sums = rank.at_last_mark - rank.at_first_mark;
+      own.steps = rank.marks - 1;
+    }
+    if (own.steps > 0) {
+      own.step = sums / own.steps;
+      summary.step.add(sums);
+      steps += own.steps;
+    }
+    summary.steps = std::max(summary.steps, rank.basis >= plotted_ ? rank.marks : 0);
+    summary.backwards = std::max(summary.backwards, rank.backwards);
+    summary.dropped += rank.dropped;
+    summary.is_whole_run &= rank.ending == "shutdown" && rank.dropped == 0;
+  }
+  summary.step = summary.step / steps;
+  if (epochs_ > 0) summary.steps_per_epoch = epoch_steps_ / epochs_;
+  summary.tensors = for_each_step(ledger_.lines(Ledger::Kind::Tensor, plotted_), steps);
+  summary.spans = for_each_step(ledger_.lines(Ledger::Kind::Span, plotted_), steps);
+  for (const auto& [name, cost] : ledger_.lines(Ledger::Kind::Rank, plotted_)) {
+    summary.blame[std::stoi(name)] = cost;
+  }
+  for (const Point& point : points_) summary.series.push_back(point.sums / std::max(point.count, 1.0));
+  add_notes(summary);
+  return summary;
+}
+
+void Collector::add_notes(Summary& summary) const {
+  const auto any_ending = [&](std::string_view ending) {
+    return std::ranges::any_of(ranks_, [&](const auto& rank) { return rank.second.ending == ending; });
+  };
+  std::vector<std::string>& notes = summary.notes;
+  if (summary.reading.end != Reading::End::Whole) {
+    notes.push_back(concat(
+        "The file is ", summary.reading.end == Reading::End::Truncated ? "truncated" : "damaged",
+        " at byte ", summary.reading.stopped_at,
+        ", and this covers what comes before. --mend FILE writes a copy that the viewers open."));
+  } else if (any_ending("error")) {
+    notes.emplace_back("The job ended with an error.");
+  } else if (any_ending("")) {
+    notes.emplace_back("The timeline has no end: the job is still running or was killed, or the disk was full.");
+  }
+  if (std::cmp_less(ranks_.size(), summary.size)) {
+    notes.push_back(concat("The file has only ", ranks_.size(), " of the ", summary.size, " ranks."));
+  }
+  if (summary.dropped > 0) {
+    notes.push_back(concat("The timeline became full, and lacks the last ",
+                           static_cast<std::uint64_t>(std::min(summary.dropped, 1e18)), " events or more."));
+  }
+  if (summary.basis == Basis::Whole) {
+    notes.emplace_back("It has fewer than two steps, so the times are those of the whole trace. A "
+                       "loop without a DistributedOptimizer can call halay::mark_step().");
+  } else if (summary.basis == Basis::Backwards) {
+    notes.emplace_back("No DistributedOptimizer or halay::mark_step() ended a step, so each backward pass counts as one.");
+  }
+  if (summary.on_gpus()) {
+    notes.emplace_back("The times of the stages are the host's, which runs ahead of its GPU.");
+  }
+}
+
+}  // namespace halay::report

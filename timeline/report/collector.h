@@ -1,0 +1,67 @@
+#pragma once
+
+#include <cmath>
+
+#include "timeline/report/summary.h"
+
+namespace halay::report {
+
+/// Adds events up. It relies on the order of a rank's events in the file: that of their ends.
+class Collector {
+ public:
+  static constexpr int kMostRanks = 65'536;
+
+  /// Throws BadFile for a trace of another program, or of a later format.
+  void take(const TraceEvent& event);
+
+  Summary finish(Summary summary);
+
+ private:
+  // The length of a union of intervals that come in the order of their ends.
+  struct Cover {
+    double until = 0;
+    double add(double begin, double length) {
+      const double from = std::max(begin, until);
+      until = std::max(until, begin + length);
+      return std::max(until - from, 0.0);
+    }
+  };
+
+  struct Rank {
+    int number = 0;
+    RankSummary summary;
+    double begin = HUGE_VAL, end = 0;
+    Sums sums, at_first_mark, at_last_mark;
+    Basis basis = Basis::Whole;
+    double marks = 0, backwards = 0, dropped = 0;
+    double blocked_at_stage = 0;
+    Cover blocked, moving;
+    std::string ending;
+  };
+
+  struct Point {
+    Sums sums;
+    double count = 0;
+  };
+
+  void take_process(int number, const Fields& args);
+  void take_stage(Rank& rank, std::string_view name, double end, double length, const Fields& args);
+  void take_wait(Rank& rank, double begin, double length, const Fields& args);
+  void take_tensor(std::string_view name, const Fields& args);
+  void take_batch(Rank& rank, double begin, const Fields& args);
+  void take_span(const Rank& rank, std::string_view name, const Fields& args);
+  void mark(Rank& rank, Basis basis, double time);
+  void plot(Basis basis, std::size_t number, const Sums& step);
+  void add_notes(Summary& summary) const;
+
+  std::map<int, Rank> ranks_;
+  Summary whole_;
+  Ledger ledger_;
+  std::uint64_t events_ = 0;
+  bool from_init_ = false, sent_early_ = false;
+  double epochs_ = 0, epoch_steps_ = 0;
+  Basis plotted_ = Basis::Whole;
+  std::vector<Point> points_;
+};
+
+}  // namespace halay::report

@@ -1,0 +1,60 @@
+#include "timeline/report/report.h"
+#include "timeline/report/units.h"
+
+namespace halay::report {
+namespace {
+
+std::string explain_step(const Summary& before, const Summary& after) {
+  const double growth = after.step.time() - before.step.time();
+  const auto change = [](double time) { return (time < 0 ? "-" : "+") + as_time(std::abs(time)); };
+  const double compute = after.step.compute() - before.step.compute();
+  std::string text = concat(
+      "A step takes ", as_time(std::abs(growth)), growth < 0 ? " less: " : " more: ", "compute ",
+      change(compute), ", communication ", change(after.step.communication() - before.step.communication()),
+      ", waiting ", change(after.step.waiting() - before.step.waiting()), '.');
+  if (after.size > before.size && compute > 0.1 * before.step.time()) {
+    text += " Compute grows where ranks share cores or memory, or where the reduction runs beside backward.";
+  }
+  return text;
+}
+
+}  // namespace
+
+Comparison compare(Summary baseline, const Summary& summary) {
+  for (const Summary* each : {&std::as_const(baseline), &summary}) {
+    if (each->basis != Basis::Whole && each->step.time() > 0) continue;
+    throw BadFile(quote(each->path) + " has fewer than two steps, so it cannot be compared");
+  }
+  Comparison c{.baseline = std::move(baseline), .explanation = {}};
+  const Summary& before = c.baseline;
+  const double more_ranks = static_cast<double>(summary.size) / before.size;
+  c.step_efficiency = before.step.time() / summary.step.time();
+  std::string work;
+  if (before.steps_per_epoch && summary.steps_per_epoch) {
+    c.work = Comparison::Work::Epoch;
+    c.steps_before = *before.steps_per_epoch;
+    c.steps_after = *summary.steps_per_epoch;
+    work = "An epoch";
+  } else if (before.is_whole_run && summary.is_whole_run) {
+    c.work = Comparison::Work::Run;
+    c.steps_before = before.steps;
+    c.steps_after = summary.steps;
+    work = "The run";
+  } else {
+    c.steps_before = more_ranks;
+  }
+  c.speed_up = c.step_efficiency * c.steps_before / c.steps_after;
+  c.efficiency = c.speed_up / more_ranks;
+  c.explanation = explain_step(before, summary) + ' ';
+  if (work.empty()) {
+    c.explanation += "The traces show neither whole runs nor a halay::Span named \"epoch\", so each rank's "
+        "step is taken to do the same work in both.";
+  } else {
+    c.explanation += concat(work, " takes ", counted(c.steps_after, "step"), " and ",
+                            as_time(c.steps_after * summary.step.time()), ", against ",
+                            rounded(c.steps_before), " and ", as_time(c.steps_before * before.step.time()), '.');
+  }
+  return c;
+}
+
+}  // namespace halay::report

@@ -1,0 +1,98 @@
+#include <nlohmann/json.hpp>
+
+#include <cmath>
+
+#include "timeline/report/report.h"
+
+namespace halay::report {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+constexpr std::size_t kLinesInJson = 20;
+
+template <typename T>
+Json or_null(const std::optional<T>& value) {
+  return value ? Json(*value) : Json();
+}
+
+double milliseconds(double microseconds) {
+  return std::round(microseconds * 1e3) / 1e6;
+}
+
+std::int64_t as_integer(double count) {
+  return std::llround(std::min(count, 1e18));
+}
+
+Json split(const Sums& step) {
+  return {{"time_ms", milliseconds(step.time())},
+          {"compute_ms", milliseconds(step.compute())},
+          {"communication_ms", milliseconds(step.communication())},
+          {"waiting_ms", milliseconds(step.waiting())},
+          {"forward_ms", milliseconds(step[Sum::Forward])},
+          {"backward_ms", milliseconds(step[Sum::Backward])},
+          {"update_ms", milliseconds(step[Sum::Update])},
+          {"other_ms", milliseconds(step[Sum::Other])},
+          {"moving_ms", milliseconds(step[Sum::Moving])}};
+}
+
+Json describe(const Summary& summary) {
+  Json tensors = Json::array(), spans = Json::array(), ranks = Json::array();
+  for (const auto& [name, cost] : summary.tensors) {
+    if (tensors.size() == kLinesInJson) break;
+    tensors.push_back({{"name", name},
+                       {"bytes", as_integer(cost.count > 0 ? cost.bytes / cost.count : 0)},
+                       {"transfer_ms", milliseconds(cost.time)},
+                       {"waiting_ms", milliseconds(cost.waiting)}});
+  }
+  for (const auto& [name, cost] : summary.spans) {
+    if (spans.size() == kLinesInJson) break;
+    spans.push_back({{"name", name}, {"time_ms", milliseconds(cost.time)}});
+  }
+  for (const auto& [number, rank] : summary.ranks) {
+    ranks.push_back({{"rank", number}, {"host", rank.host}, {"step", rank.steps > 0 ? split(rank.step) : Json()}});
+  }
+  const double batches = summary.step[Sum::Batches];
+  const auto each_batch = [&](Sum sum) { return batches > 0 ? summary.step[sum] / batches : 0; };
+  const std::array bases{"whole", "backwards", "steps"};
+  return {{"file", summary.path},
+          {"ranks", summary.size},
+          {"hosts", summary.hosts()},
+          {"truncated", summary.reading.end != Reading::End::Whole},
+          {"dropped_events", as_integer(summary.dropped)},
+          {"notes", summary.notes},
+          {"basis", bases[static_cast<int>(summary.basis)]},
+          {"steps", as_integer(summary.steps)},
+          {"steps_per_epoch", or_null(summary.steps_per_epoch)},
+          {"step", split(summary.step)},
+          {"overlap", or_null(summary.overlap())},
+          {"bus_bytes_per_second", or_null(summary.bus_bytes_per_second())},
+          {"batches", {{"per_step", batches}, {"tensors", each_batch(Sum::BatchTensors)},
+                       {"bytes", each_batch(Sum::BatchBytes)}, {"fill", or_null(summary.batch_fill())}}},
+          {"tensors", std::move(tensors)},
+          {"spans", std::move(spans)},
+          {"by_rank", std::move(ranks)}};
+}
+
+}  // namespace
+
+std::string to_json(const Report& report) {
+  Json json = describe(report.summary);
+  if (const auto& c = report.comparison) {
+    const std::array works{"epoch", "run", "step"};
+    json["comparison"] = {{"scaling_efficiency", c->efficiency},
+                          {"speed_up", c->speed_up},
+                          {"step_efficiency", c->step_efficiency},
+                          {"same_work", works[static_cast<int>(c->work)]},
+                          {"explanation", c->explanation},
+                          {"baseline", describe(c->baseline)}};
+  }
+  json["straggler"] = or_null(report.straggler);
+  Json& findings = json["findings"] = Json::array();
+  for (const auto& [id, title, evidence, fix] : report.findings) {
+    findings.push_back({{"id", id}, {"title", title}, {"evidence", evidence}, {"fix", fix}});
+  }
+  return json.dump(2, ' ', false, Json::error_handler_t::replace) + '\n';
+}
+
+}  // namespace halay::report

@@ -1,0 +1,28 @@
+#pragma once
+
+// What the text and the page both say.
+
+#include "timeline/report/report.h"
+
+namespace halay::report {
+
+inline constexpr std::string_view kNoFindings = "No findings: none of the usual causes of slow training shows.";
+
+/// "2 ranks on 1 host, 100 steps".
+std::string describe_job(const Summary& summary);
+
+struct Figure {
+  std::string label;
+  std::string text;
+};
+
+/// Overlap, bus bandwidth and batches.
+std::vector<Figure> list_figures(const Summary& summary);
+
+/// "forward 1 ms, backward 2 ms, ...", or nothing if the trace has no backward.
+std::string describe_stages(const Summary& summary);
+
+/// "Scaling efficiency 91%: ...".
+std::string describe_scaling(const Summary& summary, const Comparison& comparison);
+
+}  // namespace halay::report

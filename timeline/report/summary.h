@@ -1,0 +1,71 @@
+#pragma once
+
+// What one trace says. Times are microseconds.
+
+#include <map>
+#include <optional>
+
+#include "timeline/report/ledger.h"
+#include "timeline/report/reader.h"
+#include "timeline/report/sums.h"
+
+namespace halay::report {
+
+/// A step goes largely to other things than the model if they take this share, and this long.
+inline constexpr double kOutsideShare = 0.3, kOutsideTime = 1000;
+
+struct RankSummary {
+  std::string host;
+  int machine = 0;
+  int cores = 0;    ///< 0 if unknown, like the next.
+  int threads = 0;  ///< That compute.
+  std::string gpu;  ///< Its UUID.
+  double steps = 0;  ///< That `step` is the mean of. 0 if it took too few to count.
+  Sums step;
+};
+
+/// The hardware threads of a machine, by number.
+struct Machine {
+  std::vector<bool> used;     ///< By some rank.
+  std::vector<bool> offered;  ///< To the ranks' launcher.
+};
+
+struct Summary {
+  std::string path;
+  Reading reading;
+  int size = 0;  ///< Of the job. `ranks` lacks those of which the file has nothing.
+  std::map<int, RankSummary> ranks;
+  std::map<int, Machine> machines;
+  double fusion_threshold = 0;
+  bool sees_autograd = false;
+  bool is_whole_run = false;  ///< From init() to the shutdown, with nothing dropped.
+  std::vector<std::string> notes;
+  double dropped = 0;
+
+  Basis basis = Basis::Whole;
+  Sums step;                 ///< The mean over ranks and steps; with Whole, all of a rank's time.
+  double steps = 0;          ///< The most of any rank, with the first.
+  double backwards = 0;      ///< Likewise.
+  std::optional<double> steps_per_epoch;
+  bool has_gradients = false;
+
+  /// For each step of a rank, the costliest first.
+  std::vector<Ledger::Line> tensors, spans;
+  std::map<int, Cost> blame;  ///< The waits that each rank has caused, in all.
+
+  /// The means of runs of `steps_per_point` steps.
+  std::vector<Sums> series;
+  std::size_t steps_per_point = 1;
+
+  bool on_gpus() const;
+  int hosts() const;
+  std::optional<double> overlap() const;
+  std::optional<double> bus_bytes_per_second() const;
+  std::optional<double> batch_fill() const;
+};
+
+/// Reads a file in bounded memory. Throws BadFile, but not for one that is truncated or damaged
+/// after its first events.
+Summary summarize(const std::string& path);
+
+}  // namespace halay::report

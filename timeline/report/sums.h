@@ -1,0 +1,59 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+
+namespace halay::report {
+
+/// What a rank has spent. Times are microseconds, and a stage's leaves out the time blocked in it.
+enum class Sum {
+  Time,
+  Forward,
+  Backward,
+  Synchronize,
+  Update,
+  Other,
+  Blocked,
+  Waiting,       ///< Of that, for the last rank.
+  Small,         ///< Of that, on small ops of the user's own,
+  SmallWaiting,  ///< and of these for the last rank.
+  SmallOps,
+  Moving,  ///< With a batch under way.
+  BusBytes,
+  Batches,
+  BatchBytes,
+  BatchTensors,
+  StepsOutside,  ///< That went largely to the stage Other.
+  kCount,
+};
+
+class Sums {
+ public:
+  double& operator[](Sum sum) { return values_[static_cast<std::size_t>(sum)]; }
+  double operator[](Sum sum) const { return values_[static_cast<std::size_t>(sum)]; }
+
+  Sums& add(const Sums& other, double factor = 1) {
+    for (std::size_t i = 0; i < values_.size(); ++i) values_[i] += factor * other.values_[i];
+    return *this;
+  }
+  Sums operator-(const Sums& other) const { return Sums(*this).add(other, -1); }
+  Sums operator/(double divisor) const { return Sums().add(*this, 1 / divisor); }
+
+  /// These three add up to the time.
+  double waiting() const { return std::min((*this)[Sum::Waiting], time()); }
+  double communication() const { return std::max(time() - compute() - waiting(), 0.0); }
+  double compute() const {
+    return std::max(time() - (*this)[Sum::Blocked] - (*this)[Sum::Synchronize], 0.0);
+  }
+
+  double time() const { return (*this)[Sum::Time]; }
+  double share(double part) const { return time() > 0 ? part / time() : 0; }
+
+  /// Of the time with a batch under way.
+  double hidden() const { return std::max((*this)[Sum::Moving] - communication(), 0.0); }
+
+ private:
+  std::array<double, static_cast<std::size_t>(Sum::kCount)> values_{};
+};
+
+}  // namespace halay::report

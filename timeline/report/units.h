@@ -1,0 +1,58 @@
+#pragma once
+
+// Numbers and names as people read them.
+
+#include <array>
+#include <cmath>
+#include <cstdio>
+
+#include "runtime/common/text.h"
+
+namespace halay::report {
+
+inline std::string fixed(double value, int decimals) {
+  std::array<char, 400> text{};
+  const int length = std::snprintf(text.data(), text.size(), "%.*f", decimals, value);
+  return {text.data(), static_cast<std::size_t>(length)};
+}
+
+/// Three digits, or all before the point.
+inline std::string rounded(double value) {
+  const double size = std::abs(value);
+  return fixed(value, size >= 99.95 || value == std::floor(value) ? 0 : size >= 9.995 ? 1 : 2);
+}
+
+inline std::string as_time(double microseconds) {
+  const double size = std::abs(microseconds);
+  if (size < 999.5) return fixed(microseconds, 0) + " us";
+  return size < 999'500 ? rounded(microseconds / 1e3) + " ms" : rounded(microseconds / 1e6) + " s";
+}
+
+inline std::string as_bytes(double bytes) {
+  for (const char* unit : {" B", " kB", " MB"}) {
+    if (bytes < 999.5) return rounded(bytes) + unit;
+    bytes /= 1000;
+  }
+  return rounded(bytes) + " GB";
+}
+
+inline std::string as_percent(double share) {
+  return fixed(100 * share, share > 0 && share < 0.0095 ? 1 : 0) + '%';
+}
+
+/// "1 rank" or "2 ranks".
+inline std::string counted(double count, std::string_view thing) {
+  return concat(rounded(count), ' ', thing, rounded(count) == "1" ? "" : "s");
+}
+
+/// In quotes, on one line, and cut in the middle if it has more than `most` bytes.
+inline std::string as_name(std::string_view name, std::size_t most = 44) {
+  if (name.size() <= most) return quote(name);
+  const auto continues = [&](std::size_t at) { return (name[at] & 0xc0) == 0x80; };
+  std::size_t head = most / 2 - 2, tail = name.size() - (most / 2 - 1);
+  while (head > 0 && continues(head)) --head;
+  while (tail < name.size() && continues(tail)) ++tail;
+  return quote(concat(name.substr(0, head), "...", name.substr(tail)));
+}
+
+}  // namespace halay::report
