@@ -107,7 +107,7 @@ target_link_libraries(huge_tests PRIVATE halay::runtime test_ranks ${cuda_librar
 halay_add_rank_tests(huge huge_tests BACKENDS shm mpi hosts nccl pinned RANKS 3)
 
 # Whole jobs, seen from outside.
-set(scenario_sources jobs/membership_scenarios.cpp jobs/scenarios.cpp)
+set(scenario_sources jobs/membership_scenarios.cpp jobs/scenarios.cpp jobs/timeline_scenarios.cpp)
 add_executable(scenario ${scenario_sources})
 target_link_libraries(scenario PRIVATE halay::runtime MPI::MPI_CXX)
 add_library(test_jobs STATIC jobs/job.cpp)
@@ -116,16 +116,22 @@ target_compile_definitions(test_jobs PUBLIC HALAY_BIN="${PROJECT_BINARY_DIR}/bin
                            HALAY_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
                            HALAY_MPIRUN="${HALAY_MPIRUN}" HALAY_SCENARIO="$<TARGET_FILE:scenario>")
 target_link_libraries(test_jobs PUBLIC GTest::gtest_main nlohmann_json::nlohmann_json)
-add_executable(job_tests jobs/faults_test.cpp jobs/launcher_test.cpp jobs/lifetime_test.cpp
-               jobs/membership_test.cpp jobs/timeline_test.cpp)
+add_executable(job_tests jobs/faults_test.cpp jobs/hangs_test.cpp jobs/launcher_test.cpp
+               jobs/lifetime_test.cpp jobs/membership_test.cpp jobs/timeline_test.cpp)
 if(TARGET halay_example_support)
   target_sources(job_tests PRIVATE jobs/benchmarks_test.cpp jobs/examples_test.cpp
                  ${PROJECT_SOURCE_DIR}/benchmarks/workload_list.cpp)
 endif()
 target_compile_definitions(job_tests PRIVATE HALAY_WITH_NCCL=$<BOOL:${HALAY_WITH_NCCL}>)
 target_link_libraries(job_tests PRIVATE halay_launcher halay_job test_jobs)
-gtest_discover_tests(job_tests TEST_PREFIX jobs. DISCOVERY_MODE PRE_TEST
+add_library(faulty_system MODULE jobs/faulty_system.cpp)
+target_compile_definitions(job_tests PRIVATE HALAY_FAULTY_SYSTEM="$<TARGET_FILE:faulty_system>")
+add_subdirectory(report)
+gtest_discover_tests(job_tests TEST_PREFIX jobs. DISCOVERY_MODE PRE_TEST TEST_FILTER -Findings.*
                      PROPERTIES LABELS jobs TIMEOUT 300 PROCESSORS 2)
+# Alone, since a run that shares its cores with other tests is not a healthy one.
+gtest_discover_tests(job_tests TEST_PREFIX jobs. DISCOVERY_MODE PRE_TEST TEST_FILTER Findings.*
+                     PROPERTIES LABELS jobs TIMEOUT 300 RUN_SERIAL ON)
 
 if(HALAY_WITH_NCCL)
   add_subdirectory(gpu)

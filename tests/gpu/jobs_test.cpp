@@ -3,6 +3,7 @@
 #include <csignal>
 
 #include "tests/jobs/trace.h"
+#include "tests/report/report.h"
 
 namespace halay::test {
 namespace {
@@ -201,6 +202,16 @@ TEST(Timeline, HasTheDevicesOwnTimes) {
     EXPECT_GE(slice["ts"], late.begin);
     EXPECT_LE(slice["ts"].get<double>() + slice["dur"].get<double>(), late.end + 0.01);
     EXPECT_EQ(late.phases, (Words{"NEGOTIATE_ALLREDUCE", "FUSION_QUEUE", "NCCL_ALLREDUCE"}));
+  }
+}
+
+TEST(Report, FindsRanksThatShareAGpu) {
+  for (const bool shared : {true, false}) {
+    Job job(on_gpus(3, {"sum"}), {"HALAY_TIMELINE=t.json", shared ? "HALAY_EMULATED_GPUS=2" : "HALAY_EMULATED_GPUS=3"});
+    ASSERT_TRUE(succeeds(job));
+    const nlohmann::json report = report_on({job.folder() / "t.json"});
+    EXPECT_EQ(findings_of(report).contains("shared_gpu"), shared) << report;
+    EXPECT_EQ(bool{mentions(report["findings"].dump(), {"GPU-a0a0", "serves ranks 0, 2"})}, shared);
   }
 }
 

@@ -57,8 +57,14 @@ TEST(Examples, DemoLearnsThroughSharedMemory) {
   EXPECT_LT(job.numbers_after("  loss").back(), 3.3);
   Trace trace(job.folder() / "timeline.json");
   for (int rank = 0; rank < 2; ++rank) {
-    ASSERT_EQ(trace.spans[rank]["grad.head.weight"].size(), 60);
-    EXPECT_EQ(trace.spans[rank]["grad.head.weight"][0].phases.back(), "SHM_ALLREDUCE");
+    int batches = 0;
+    for (const Trace::Span& batch : trace.spans[rank]["FUSED_BATCH"]) {
+      if (std::ranges::count(batch.args["tensors"], nlohmann::json("grad.head.weight")) == 0) continue;
+      ++batches;
+      EXPECT_EQ(batch.phases, Words{"SHM_ALLREDUCE"});
+    }
+    EXPECT_EQ(batches, 60);
+    EXPECT_EQ(trace.stages[rank]["STEP"], 60);
   }
 }
 

@@ -249,17 +249,6 @@ void free_in_flight(const Arguments& /*arguments*/) {
   sleep_for(1s);
 }
 
-void traced(const Arguments& arguments) {
-  halay::init();
-  for (int step = 0; step < std::stoi(arguments.at(0)); ++step) {
-    std::vector<Total> sums;
-    for (const char* name : {"w1", "w2", "\"odd\\\n\xc3\xa9"}) sums.emplace_back(name, 100'000);
-    for (Total& sum : sums) sum.get();
-    if (step == 0) attempt("mismatch", [] { Total("bad", rank() + 1).get(); });
-    halay::barrier({.name = "fence"});
-  }
-}
-
 }  // namespace
 
 // Takes the place of the C library's, for a full /dev/shm on one rank without the need for root.
@@ -288,8 +277,8 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): some sc
       {"drop-handles", drop_handles},
       {"allocation-fails", allocation_fails},
       {"free-in-flight", free_in_flight},
-      {"traced", traced},
   };
   scenarios.merge(membership_scenarios());
+  scenarios.merge(timeline_scenarios());
   run_scenario(scenarios, argc, argv);
 }

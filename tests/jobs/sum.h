@@ -29,7 +29,8 @@ inline void say_sum(const std::string& name = "") {
   attempt(concat("rank ", rank()), [&] { say("rank ", rank(), " sum ", Total(name).get()); });
 }
 
-/// Those of membership_scenarios.cpp.
+/// Those of the files of these names.
 Scenarios membership_scenarios();
+Scenarios timeline_scenarios();
 
 }  // namespace halay::test

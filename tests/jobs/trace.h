@@ -19,23 +19,17 @@ struct Trace {
   };
 
   explicit Trace(const std::string& path) {
-    std::map<int, double> thread_time;
     std::map<std::string, std::vector<nlohmann::json>> open;  // By process and id.
     std::map<std::string, Span> current;
     for (const nlohmann::json& event : nlohmann::json::parse(read_file(path))) {
       const std::string phase = event.at("ph"), name = event.at("name");
       const int rank = event.at("pid").get<int>() - 1;
       if (phase == "M" && name == "process_name") processes[rank] = event.at("args").at("name");
-      const int thread = event.at("tid");
-      const bool on_device = thread != rank + 1;
-      if (phase == "M" && on_device) devices[rank] = event.at("args").at("name");
-      if (phase == "i") dropped += event.at("args").at("count").get<int>();
-      if (phase == "X") {
-        EXPECT_GE(event.at("ts").get<double>() + 1e-6, thread_time[thread])
-            << "slices overlap: " << event;
-        thread_time[thread] = event.at("ts").get<double>() + event.at("dur").get<double>();
-        on_device ? device_slices[rank][name].push_back(event) : void(slices[rank].insert(name));
-      }
+      if (name == "thread_name" && event["args"].contains("uuid")) devices[rank] = event["args"]["name"];
+      if (name == "EVENTS_DROPPED") dropped[rank] = event.at("args").at("count");
+      if (name == "TIMELINE_END") endings[rank] = event.at("args").at("reason");
+      if (phase == "C") counters[rank].push_back(event.at("args"));
+      if (phase == "X") take_slice(rank, event);
       if (phase != "b" && phase != "e") continue;
       const std::string key = std::to_string(rank) + event.at("id2").dump();
       std::vector<nlohmann::json>& stack = open[key];
@@ -64,7 +58,29 @@ struct Trace {
   std::map<int, std::map<std::string, std::vector<Span>>> spans;
   std::map<int, std::string> devices;
   std::map<int, std::map<std::string, std::vector<nlohmann::json>>> device_slices;
-  int dropped = 0;
+  std::map<int, std::map<std::string, int>> stages;
+  std::map<int, std::vector<nlohmann::json>> waits, counters;  // Their args.
+  std::map<int, int> dropped;
+  std::map<int, std::string> endings;
+
+ private:
+  void take_slice(int rank, const nlohmann::json& event) {
+    const std::string name = event.at("name"), category = event.at("cat");
+    const double begin = event.at("ts"), end = begin + event.at("dur").get<double>();
+    // Steps lie around the stages, and end with one.
+    double& until = busy_until_[{event.at("tid"), name == "STEP"}];
+    EXPECT_GE(begin + 1e-4, until) << "slices overlap: " << event;
+    until = end;
+    if (name == "STEP") {
+      EXPECT_NEAR(end, (busy_until_[{event.at("tid"), false}]), 1e-4) << event;
+    }
+    if (category == "gpu") device_slices[rank][name].push_back(event);
+    if (category == "engine") slices[rank].insert(name);
+    if (category == "training") ++stages[rank][name];
+    if (category == "blocked") waits[rank].push_back(event.at("args"));
+  }
+
+  std::map<std::pair<int, bool>, double> busy_until_;
 };
 
 }  // namespace halay::test

@@ -15,6 +15,7 @@ class Watchdogs : public testing::Test {
     std::map<std::string, Duration> submitted_at;
     std::string last_submitted, patient_call;
     bool stopped = false;
+    std::optional<Duration> blocked_at;
     std::vector<std::string> warnings;
     std::optional<Error> failure, lost;
   };
@@ -33,6 +34,11 @@ class Watchdogs : public testing::Test {
     }
   }
 
+  void block(int rank, const std::string& name) {
+    if (!name.empty()) submit({rank}, name);
+    ranks.at(rank).blocked_at = now_;
+  }
+
   void pass(Duration time) {
     for (const Duration end = now_ + time; now_ < end;) {
       now_ += 100ms;
@@ -41,6 +47,7 @@ class Watchdogs : public testing::Test {
         const Duration oldest = state.oldest.empty() ? 0s : state.oldest[0].age;
         act(rank, [&](Watchdog::Output& output) {
           dogs_[rank].tick(now_, oldest, !state.patient_call.empty(), output);
+ dogs_[rank].look_for_deadlock(state.blocked, output);
         });
       }
       // Some messages take more than one tick.
@@ -59,6 +66,7 @@ class Watchdogs : public testing::Test {
     RankState state;
     state.last_submitted = rank.last_submitted;
     state.patient_call = rank.patient_call;
+    state.blocked = now_ - rank.blocked_at.value_or(now_);
     for (const auto& [name, at] : rank.submitted_at)
       state.add(name, Collective::Allreduce, now_ - at, false);
     return state;
@@ -128,6 +136,27 @@ TEST_F(Watchdogs, NameAStoppedRank) {
   ASSERT_EQ(ranks[0].warnings.size(), 1);
   EXPECT_TRUE(mentions(ranks[0].warnings[0], {"rank 3 (node1), which does not respond"}));
   for (int rank = 1; rank < 3; ++rank) EXPECT_TRUE(ranks.at(rank).warnings.empty());
+}
+
+TEST_F(Watchdogs, ReportADeadlockOnceAndWithinSecondsOfItsLastRank) {
+  ranks[0].patient_call = "join()";
+  block(0, "");
+  block(1, "a");
+  block(2, "a");
+  pass(30s);
+  EXPECT_TRUE(ranks[0].warnings.empty());
+  block(3, "b");
+  pass(6s);
+  ASSERT_EQ(ranks[0].warnings.size(), 1);
+  EXPECT_TRUE(mentions(ranks[0].warnings[0], {"every rank is blocked", "\"a\"", "\"b\""}));
+  pass(20s);
+  EXPECT_EQ(ranks[0].warnings.size(), 1);
+}
+
+TEST_F(Watchdogs, SeeNoDeadlockInAnOpThatAllHave) {
+  for (int rank = 0; rank < 4; ++rank) block(rank, "a");
+  pass(50s);
+  EXPECT_TRUE(ranks[0].warnings.empty());
 }
 
 TEST_F(Watchdogs, ManageWithoutRankZero) {

@@ -1,0 +1,75 @@
+// A healthy training run, or one with the faults that the arguments name. Sleep stands for most of
+// the computation, so that the machine's load hardly changes the shares.
+
+#include <halay/torch.h>
+
+#include <set>
+#include <thread>
+
+namespace {
+
+using namespace std::chrono_literals;
+using std::this_thread::sleep_for;
+
+std::set<std::string> faults;
+
+bool has(const char* fault) {
+  return faults.contains(fault);
+}
+
+void run_passes(torch::nn::Linear& model) {
+  const int passes = has("uneven-passes") ? 4 : 1;
+  std::vector<halay::Handle> losses;
+  for (int pass = 0; pass < passes; ++pass) {
+    {
+      const halay::Span span("load <data>");
+      if (has("slow-data")) sleep_for(40ms);
+    }
+    const auto loss = model(torch::randn({1, model->options.in_features()})).square().mean();
+    if (has("straggler") && halay::rank() == 1) sleep_for(30ms);
+    if (has("uneven-passes")) {
+      if (pass % halay::size() == halay::rank()) sleep_for(15ms);
+      losses.push_back(halay::allreduce_async(loss.detach(), {.name = "<i>loss</i>." + std::to_string(pass)}));
+      if (has("blocking-loss")) halay::synchronize(losses.back());
+    } else if (!has("large-model")) {
+      sleep_for(15ms);
+      loss.register_hook([](const torch::Tensor&) { sleep_for(25ms); });
+    }
+    loss.backward();
+  }
+  for (const halay::Handle& loss : losses) halay::synchronize(loss);
+}
+
+void train() {
+  halay::init();
+  if (has("many-threads")) torch::set_num_threads(static_cast<int>(std::thread::hardware_concurrency()));
+  const int width = has("large-model") ? 1000 : 30;
+  torch::nn::Linear model(width, width);
+  halay::broadcast_parameters(*model);
+  torch::optim::SGD sgd(model->parameters(), 1e-3);
+  std::optional<halay::DistributedOptimizer> optimizer;
+  if (!has("plain-optimizer")) optimizer.emplace(sgd, model->named_parameters());
+
+  for (int epoch = 0; epoch < 2; ++epoch) {
+    const halay::Span span(has("epochs") ? "epoch" : "round");
+    for (int step = 0; step < (has("whole-data") ? 12 : 12 / halay::size()); ++step) {
+      optimizer ? optimizer->zero_grad() : sgd.zero_grad();
+      if (has("closure")) {
+        optimizer->step([&] { return run_passes(model), torch::zeros({}); });
+        continue;
+      }
+      run_passes(model);
+      if (has("by-hand")) {
+        for (const auto& parameter : model->parameters()) halay::allreduce_(parameter.grad());
+      }
+      optimizer && !has("inner-step") ? optimizer->step() : sgd.step();
+    }
+  }
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): the test shows it.
+  faults = {argv + 1, argv + argc};
+  train();
+}
