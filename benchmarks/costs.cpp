@@ -1,6 +1,8 @@
 #include <halay/runtime.h>
+#include <unistd.h>
 
 #include <ctime>
+#include <filesystem>
 #include <fstream>
 #include <numeric>
 #include <thread>
@@ -106,6 +108,30 @@ void report_gradients(const Workload& workload, const TensorList& list) {
          (times[0] - times[1]) / times[2], "x");
 }
 
+// Short turns, and the median of their ratios, since the effect is smaller than the machine's
+// noise. The mean of a turn's steps includes those in which events are sent and written.
+void report_timeline(const Workload& workload, const Model& model) {
+  constexpr int kTurns = 61, kSteps = 12;
+  const Step step = make_training_step(model);
+  const std::string path = std::filesystem::temp_directory_path() /
+                           ("halay-bench-" + std::to_string(getpid()) + ".json");
+  const auto turn = [&](bool traced) {
+    traced ? halay::start_timeline(path) : halay::stop_timeline();
+    step();
+    return on_worst_rank(microseconds([&] {
+      for (int i = 0; i < kSteps; ++i) step();
+    }));
+  };
+  std::vector<double> ratios;
+  double before = turn(false);
+  for (int i = 0; i < kTurns; ++i) {
+    const double traced = turn(true), after = turn(false);
+    ratios.push_back(2 * traced / (std::exchange(before, after) + after));
+  }
+  if (halay::rank() == 0) std::filesystem::remove(path);
+  report(workload.name + ": a step with the timeline, over one without", median(ratios), "x");
+}
+
 }  // namespace
 
 void costs(const std::vector<Workload>& workloads) {
@@ -114,6 +140,7 @@ void costs(const std::vector<Workload>& workloads) {
   report_broadcast();
   report_growth();
   for (const Workload& workload : workloads) {
+    if (workload.name == "train-deep") report_timeline(workload, std::get<Model>(workload.what));
     const auto* list = std::get_if<TensorList>(&workload.what);
     if (list == nullptr) continue;
     report_against_mpi(workload, *list);

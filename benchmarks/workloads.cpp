@@ -129,6 +129,10 @@ Sums make_sums(const std::string& name, const TensorList& list) {
   return sums;
 }
 
+Step make_training_step(const Model& model) {
+  return [training = std::make_shared<Training>(model, true)] { training->step(); };
+}
+
 Step make_gradient_step(const TensorList& parameters, bool distributed) {
   std::vector<at::Tensor> all, gradients;
   for (const std::int64_t count : parameters.counts) {

@@ -43,6 +43,9 @@ struct Sums {
 };
 Sums make_sums(const std::string& name, const TensorList& list);
 
+/// A step of the model with DistributedOptimizer. All ranks must call it.
+Step make_training_step(const Model& model);
+
 /// A backward that does nothing but hand each parameter a gradient, with or without averaging them.
 Step make_gradient_step(const TensorList& parameters, bool distributed);
 

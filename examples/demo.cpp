@@ -131,7 +131,8 @@ void train(const Options& options) {
             << recent_loss << ". The model writes:\n\n"
             << sample(model, windows[0].slice(0, 0, -1).to(device, torch::kLong), 240) << "\n\n";
   if (const std::string& timeline = halay::runtime().settings().timeline; !timeline.empty()) {
-    std::cout << "Open " << timeline << " in https://ui.perfetto.dev to see where the time went.\n";
+    std::cout << "To see where the time went, give " << timeline
+              << " to halay-report, or open it in https://ui.perfetto.dev.\n";
   }
 }
 

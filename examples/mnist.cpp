@@ -91,6 +91,7 @@ void train(const Options& options) {
 
   const std::int64_t steps = (training.count() + options.batch - 1) / options.batch;
   for (std::int64_t epoch = 0; epoch < options.epochs; ++epoch) {
+    const halay::Span span("epoch");
     // All ranks walk through one shuffle, and each takes its part of every batch. So they run the
     // same number of steps, and see each image once between them.
     const auto order =

@@ -162,7 +162,11 @@ void Recorder::name_row(int row, std::string_view name, Args args) {
 void Recorder::add_slice(int row, std::string_view category, const Interval& interval,
                          const Args& args) {
   const Nanoseconds begin = clock_.at(interval.begin), end = clock_.at(interval.end);
-  event('X', interval.name, row).add("cat", category).add("ts", begin).add("dur", end - begin).end(args);
+  event('X', interval.name, row)
+      .add("cat", category)
+      .add("ts", begin)
+      .add("dur", end - begin)
+      .end(args);
 }
 
 void Recorder::add_note(std::string_view name, const Args& args) {

@@ -137,9 +137,10 @@ Progress progress_now() {
 void record_span(std::string_view name, const Progress& begin) {
   with_loop([&](const Loop& loop) {
     const Progress end = loop.progress();
-    loop.recorder->span(
-        "user", {name, begin.time, end.time},
-        Args().add("steps", end.steps - begin.steps).add("outside_us", end.outside - begin.outside));
+    loop.recorder->span("user", {name, begin.time, end.time},
+                        Args()
+                            .add("steps", end.steps - begin.steps)
+                            .add("outside_us", end.outside - begin.outside));
   });
 }
 

@@ -18,9 +18,10 @@ class TraceClock {
   void move_origin(Time origin, Time now) { pieces_.push_back({now, origin, at(now)}); }
 
   std::chrono::nanoseconds at(Time time) const {
-    const Piece& piece = time >= pieces_.back().from
-                             ? pieces_.back()
-                             : *std::prev(std::ranges::upper_bound(pieces_, time, {}, &Piece::from));
+    const Piece& piece =
+        time >= pieces_.back().from
+            ? pieces_.back()
+            : *std::prev(std::ranges::upper_bound(pieces_, time, {}, &Piece::from));
     return std::max<std::chrono::nanoseconds>(time - piece.origin, piece.least);
   }
 

@@ -68,7 +68,8 @@ Context on_operator(const at::RecordFunction& call) {
 Context on_backward_node(const at::RecordFunction& /*call*/) {
   if (!is_still_wanted(backward_listener)) return nullptr;
   if (torch::autograd::get_current_graph_task_id() < 0) return nullptr;
-  if (timeline::enter_stage(Stage::Backward, at::get_num_threads()) == Stage::Backward) return nullptr;
+  if (timeline::enter_stage(Stage::Backward, at::get_num_threads()) == Stage::Backward)
+    return nullptr;
   // A backward that throws destroys its callbacks without calling them.
   struct End {
     bool done = false;

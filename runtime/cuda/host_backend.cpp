@@ -136,7 +136,8 @@ class HostBackend final : public Backend {
 
 }  // namespace
 
-std::unique_ptr<Backend> make_host_backend(Backend& on_host, const std::shared_ptr<Device>& device) {
+std::unique_ptr<Backend> make_host_backend(Backend& on_host,
+                                           const std::shared_ptr<Device>& device) {
   return std::make_unique<HostBackend>(on_host, device);
 }
 

@@ -16,7 +16,7 @@ constexpr std::string_view kWaitForData = "WAIT_FOR_DATA";
 
 Stream::Stream(std::shared_ptr<Device> device)
     : device_(std::move(device)),
- uuid_(format_uuid(std::bit_cast<Uuid>(properties_of(device_->index()).uuid))) {
+      uuid_(format_uuid(std::bit_cast<Uuid>(properties_of(device_->index()).uuid))) {
   int lowest = 0, highest = 0;
   check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "cudaDeviceGetStreamPriorityRange");
   check(cudaStreamCreateWithPriority(&stream_, cudaStreamNonBlocking, highest),
@@ -71,7 +71,8 @@ void Stream::record_phases(std::size_t count) {
     const Note& note = notes_.front();
     const Clock::time_point begin = std::exchange(last_time_, reading.passed);
     if (!note.phase.empty()) {
-      note.batch->recorder->device_work({note.phase, begin, reading.passed}, note.batch->id, device_->index(), uuid_);
+      note.batch->recorder->device_work({note.phase, begin, reading.passed}, note.batch->id,
+                                        device_->index(), uuid_);
     }
     if (note.phase == kWaitForData) note.batch->started = reading.passed;
     note.batch->ended = reading.passed;

@@ -35,7 +35,8 @@ class Engine {
   /// Throws InvalidArgument if there is no such set.
   std::shared_ptr<Team> team(int id) const;
 
-  /// Held through a join and through a change of the sets or the timeline, which take several calls.
+  /// Held through a join and through a change of the sets or the timeline, which take several
+  /// calls.
   std::mutex& changes() { return changes_mutex_; }
 
   /// The steps of such a change, in their order. All ranks take each between two collectives.

@@ -25,8 +25,8 @@ Fabric::Fabric(std::shared_ptr<const Team> team, const mpi::Communicator& member
   const Reducer reducer(settings.simd);
   const auto make_flat = [&]() -> std::unique_ptr<Backend> {
     if (members.size() == 1) return std::make_unique<LocalBackend>(reducer);
-    return with_adasum(std::make_unique<MpiBackend>(
-        members.duplicate(), ranks_by_host(tree_), reducer, settings.chunk_bytes));
+    return with_adasum(std::make_unique<MpiBackend>(members.duplicate(), ranks_by_host(tree_),
+                                                    reducer, settings.chunk_bytes));
   };
   flat_ = make_flat();
   // Also without a GPU, since all members must make their communicators in the same order.

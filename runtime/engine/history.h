@@ -21,8 +21,9 @@ class History {
 
   std::string describe(Duration now) const {
     if (added_ == 0) return "It has run no collective yet.";
-    std::string text = concat("Its last collectives, the newest first and ",
-                              std::chrono::floor<std::chrono::seconds>(now - last_).count(), " s ago:");
+    std::string text =
+        concat("Its last collectives, the newest first and ",
+               std::chrono::floor<std::chrono::seconds>(now - last_).count(), " s ago:");
     for (std::size_t back = 1; back <= std::min(added_, kLength); ++back) {
       const Entry& entry = entries_[(added_ - back) % kLength];
       text += concat(kNewLine, "  ", format_op(entry.collective, entry.key));

@@ -8,8 +8,7 @@ namespace halay {
 /// The CPU back end of a world of one, where nothing is left but to scale or to copy.
 class LocalBackend final : public Backend {
  public:
-  explicit LocalBackend(Reducer reducer)
-      : reducer_(reducer, 0, 1) {}
+  explicit LocalBackend(Reducer reducer) : reducer_(reducer, 0, 1) {}
 
   std::string_view name() const override { return "LOCAL"; }
 

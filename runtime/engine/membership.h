@@ -15,7 +15,7 @@ struct Membership {
   Tree tree;
   Place place;
   std::string host_name;
-  int machine;  ///< The lowest rank on this one, which pretended hosts share.
+  int machine;   ///< The lowest rank on this one, which pretended hosts share.
   double cores;  ///< See Runtime::cores().
 };
 

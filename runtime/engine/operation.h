@@ -38,9 +38,9 @@ struct Operation : Proposal {
 
   std::atomic<bool> speculative = false;  ///< Until somebody waits for it. Publishes nothing.
   std::atomic<bool> spoiled = false;      ///< A failure came between its completion and its end.
-  std::atomic<bool> awaited = false;  ///< A thread is blocked on it.
+  std::atomic<bool> awaited = false;      ///< A thread is blocked on it.
   bool running = false;
-  bool early = false;  ///< It was speculative at first.
+  bool early = false;        ///< It was speculative at first.
   std::uint64_t number = 0;  ///< In the order of submission.
   std::size_t position = 0;  ///< Among the pipeline's unfinished ops.
 
@@ -59,7 +59,7 @@ struct Operation : Proposal {
 
   Duration taken{0};                     ///< On the watchdog's clock.
   Clock::time_point submitted, decided;  ///< Only while a timeline is recorded.
-  std::int64_t queued_bytes = 0;  ///< What the timeline counts for it until it is decided.
+  std::int64_t queued_bytes = 0;         ///< What the timeline counts for it until it is decided.
   std::string name;                      ///< Only if that is not the key.
 };
 

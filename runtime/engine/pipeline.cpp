@@ -32,13 +32,15 @@ Pipeline::Pipeline(mpi::Communicator world, const Membership& membership,
       stand_ins_(gpu_.get(), membership.place.local_rank),
       mailbox_(world_.duplicate(), post_.doorbells.by_rank, std::move(post_.tubes),
                std::bind_front(&Pipeline::deliver, this)),
-      courier_(membership, std::move(recorder), [this](int to, std::string_view bytes) {
-        mailbox_.send(to, mpi::Channel::Timeline, bytes);
-      }),
+      courier_(membership, std::move(recorder),
+               [this](int to, std::string_view bytes) {
+                 mailbox_.send(to, mpi::Channel::Timeline, bytes);
+               }),
       negotiator_(membership.tree, world_.rank(), membership.settings.cache_capacity,
                   [this]() -> Proposal& { return stand_ins_.make(); }),
       watchdog_(membership.tree, world_.rank(), limits_of(membership.settings),
-                [this] { return inspect(); }), inquiries_(count_inquiries()) {
+                [this] { return inspect(); }),
+      inquiries_(count_inquiries()) {
   fabrics_.push_back(make_fabric(std::move(all)));
   if (world_.rank() != 0) return;
   log(membership.settings.log_level, LogLevel::Info,
@@ -176,7 +178,7 @@ void Pipeline::launch(const Round& round, Results& results) {
     }
     operation.incomplete = operation.unretired = launched_.size() - before;
     operation.running = operation.unretired > 0;
-    operation.decided = now;
+    operation.decided = std::max(now, operation.submitted);  // A stand-in is younger.
     tracer_.release(operation);
     if (!operation.running) end_without_data(operation, results);
   }

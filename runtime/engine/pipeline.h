@@ -4,6 +4,7 @@
 #include "runtime/engine/routes.h"
 #include "runtime/engine/stand_ins.h"
 #include "runtime/fusion/fusion.h"
+#include "runtime/mpi/mailbox.h"
 #include "runtime/negotiation/watchdog.h"
 #include "runtime/tracing/courier.h"
 
@@ -24,7 +25,7 @@ class Pipeline {
 
   /// Every rank must construct it. `membership` must outlive it.
   Pipeline(mpi::Communicator world, const Membership& membership, std::shared_ptr<const Team> all,
- std::shared_ptr<timeline::Recorder> recorder);
+           std::shared_ptr<timeline::Recorder> recorder);
 
   /// Every rank must call it, and it blocks until they do. Null for a rank outside the set. Unlike
   /// the other members, it may run while a step does.

@@ -12,7 +12,7 @@ std::atomic<unsigned> inquiries = 0;
 
 void listen_for_inquiries() {
   for (const int signal : {SIGUSR1, SIGUSR2}) {
-    struct sigaction action {};
+    struct sigaction action{};
     if (sigaction(signal, nullptr, &action) != 0 || action.sa_handler != SIG_DFL) continue;
     action.sa_handler = [](int) { ++inquiries; };
     action.sa_flags = SA_RESTART;

@@ -200,8 +200,8 @@ class Negotiator {
   std::size_t own_pending_ = 0;
 
   Round open_round_;
-  Mask in_round_ = 0;        // The children that have been told of a decision in it.
-  Notes notes_;  // As just received.
+  Mask in_round_ = 0;  // The children that have been told of a decision in it.
+  Notes notes_;        // As just received.
   Round refused_;
   std::vector<Round> rounds_;
 

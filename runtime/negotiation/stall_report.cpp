@@ -66,7 +66,8 @@ std::string list_pending(const Tree& tree, const RankState& state, int rank, Des
   } else {
     text += state.is_waiting ? "is blocked in Halay." : "is in the application's own code.";
   }
-  for (const Unfinished& op : state.oldest) text += concat(kNewLine, describe_wait(op), describe(op));
+  for (const Unfinished& op : state.oldest)
+    text += concat(kNewLine, describe_wait(op), describe(op));
   return text;
 }
 
@@ -82,13 +83,15 @@ void RankState::add(const std::string& key, Collective collective, Duration age,
 }
 
 void RankState::write(Writer& out) const {
-  out.put(hashes, last_submitted, patient_call, awaited_in, is_waiting, blocked.count(), oldest.size());
+  out.put(hashes, last_submitted, patient_call, awaited_in, is_waiting, blocked.count(),
+          oldest.size());
   for (const Unfinished& op : oldest) out.put(op.key, op.collective, op.age.count(), op.running);
 }
 
 RankState RankState::read(Reader& in) {
   RankState state;
-  in.fill(state.hashes, state.last_submitted, state.patient_call, state.awaited_in, state.is_waiting);
+  in.fill(state.hashes, state.last_submitted, state.patient_call, state.awaited_in,
+          state.is_waiting);
   state.blocked = Duration(in.get<Duration::rep>());
   state.oldest.resize(std::min(in.get<std::size_t>(), kMostListed));
   for (Unfinished& op : state.oldest) {
@@ -159,8 +162,10 @@ std::string describe_deadlock(const Tree& tree, const Census& census, Duration l
     }
   }
   if (keys.empty()) return {};
-  return concat("every rank is blocked, on different tensors: a deadlock, unless another thread "
-                "submits what is missing.", kNewLine, describe_stall(tree, census));
+  return concat(
+      "every rank is blocked, on different tensors: a deadlock, unless another thread "
+      "submits what is missing.",
+      kNewLine, describe_stall(tree, census));
 }
 
 std::string describe_rank(const Tree& tree, const Census& census, int rank) {

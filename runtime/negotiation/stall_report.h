@@ -30,7 +30,7 @@ struct RankState {
   std::string last_submitted;
   std::string patient_call;        ///< The join or shutdown that it is in, if any.
   std::vector<int> awaited_in{0};  ///< The rank's process sets. None while it is in a join.
-  bool is_waiting = false;  ///< A thread is blocked on an op.
+  bool is_waiting = false;         ///< A thread is blocked on an op.
   Duration blocked{0};  ///< For how long a caller has waited, while no op came, ran or ended.
 
   void add(const std::string& key, Collective collective, Duration age, bool running);

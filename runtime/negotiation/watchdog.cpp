@@ -33,7 +33,8 @@ void Watchdog::tick(Duration now, Duration oldest, bool patient, Output& output)
 void Watchdog::look_for_deadlock(Duration blocked, Output& output) {
   if (rank_ != 0 || failed_ || limits_.report <= kFirstLook) return;
   if (blocked < kFirstLook) deadlocked_ = false;
-  if (blocked < kFirstLook || now_ - last_look_ < std::clamp(blocked / 8, kGrace, kRarestLook)) return;
+  if (blocked < kFirstLook || now_ - last_look_ < std::clamp(blocked / 8, kGrace, kRarestLook))
+    return;
   last_look_ = now_;
   start_quiet_census(output);
 }

@@ -29,10 +29,12 @@ class Watchdog {
     std::vector<Message> messages;
     std::vector<std::string> warnings;
     std::optional<std::string> answer;  ///< To inquire().
-    std::optional<Error> failure;  ///< Fail every op with this.
-    std::optional<Error> lost;     ///< A host is gone: end the process with this.
+    std::optional<Error> failure;       ///< Fail every op with this.
+    std::optional<Error> lost;          ///< A host is gone: end the process with this.
 
-    bool empty() const { return messages.empty() && warnings.empty() && !answer && !failure && !lost; }
+    bool empty() const {
+      return messages.empty() && warnings.empty() && !answer && !failure && !lost;
+    }
   };
 
   /// How long rank 0 waits for answers.
@@ -65,7 +67,17 @@ class Watchdog {
   bool all_know_of_failure() const { return all_know_; }
 
  private:
-  enum class Tag : std::uint8_t { Alert, Question, Answer, Failure, Known, AllKnow, Heartbeat, Inquiry, Reply };
+  enum class Tag : std::uint8_t {
+    Alert,
+    Question,
+    Answer,
+    Failure,
+    Known,
+    AllKnow,
+    Heartbeat,
+    Inquiry,
+    Reply
+  };
 
   struct Neighbour {
     int rank;

@@ -33,13 +33,14 @@ std::string carry_out(Runtime& runtime, Engine& engine, const TimelineOrder& ord
   {
     const Work met = vote_on_timeline(runtime, order.path.empty() ? 1 : 2);
     if (met.tally().front() == 3) {
-      throw Error(ErrorCode::Mismatch, "some ranks called start_timeline, and others stop_timeline");
+      throw Error(ErrorCode::Mismatch,
+                  "some ranks called start_timeline, and others stop_timeline");
     }
     orders = is_first_present(runtime.place().rank, met.absent());
   }
   if (orders) engine.order_timeline(order);
   // Asking again and again, so that a rank that stops meanwhile is noticed as in any op.
-  for (std::uint64_t verdict = 0;; ) {
+  for (std::uint64_t verdict = 0;;) {
     if (orders) verdict = engine.timeline_verdict(std::chrono::milliseconds(100)).value_or(-1) + 1;
     verdict = vote_on_timeline(runtime, verdict).tally().front();
     if (verdict == 0) continue;

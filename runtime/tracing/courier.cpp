@@ -159,7 +159,8 @@ void Courier::receive_pong(Reader& in) {
 
 void Courier::spread_origin(Clock::time_point origin) {
   const bool starts = !recorder_->is_on();
-  for (const int rank : membership_.tree.ranks_of(membership_.tree.host_of(membership_.place.rank))) {
+  for (const int rank :
+       membership_.tree.ranks_of(membership_.tree.host_of(membership_.place.rank))) {
     tell(rank, Tag::Origin, count_of(origin), starts, order_.max_bytes, order_.at_init);
   }
 }

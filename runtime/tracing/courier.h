@@ -50,7 +50,18 @@ class Courier {
   void close_file();
 
  private:
-  enum class Tag : std::uint8_t { Lines, Full, Order, Stop, Start, Done, Verdict, Ping, Pong, Origin };
+  enum class Tag : std::uint8_t {
+    Lines,
+    Full,
+    Order,
+    Stop,
+    Start,
+    Done,
+    Verdict,
+    Ping,
+    Pong,
+    Origin
+  };
 
   template <typename... Values>
   void tell(int to, const Values&... values);

@@ -62,7 +62,8 @@ timeline::Args Tracer::describe(const Operation& operation, std::size_t index) c
   if (operation.early) args.add("early", 1);
   if (!traits_of(signature.collective).has_tensors()) return args;
   const TensorView tensor = tensor_of(signature, index);
-  return std::move(args.add("dtype", name_of(tensor.dtype)).add("shape", format_shape(tensor.shape)));
+  return std::move(
+      args.add("dtype", name_of(tensor.dtype)).add("shape", format_shape(tensor.shape)));
 }
 
 void Tracer::record(const Operation& operation, const Error* error) {
@@ -81,7 +82,8 @@ void Tracer::finish(const Batch& batch, std::string_view backend, std::span<cons
   const Clock::time_point end = batch.done ? batch.ended : Clock::now();
   const auto id = static_cast<std::int64_t>(batch.id);
   const Operation& first = *shares.front().operation;
-  const std::string activity = std::string(backend) += traits_of(first.signature.collective).activity;
+  const std::string activity = std::string(backend) +=
+      traits_of(first.signature.collective).activity;
 
   timeline::List names, sizes;
   std::int64_t count = 0, bytes = 0;
@@ -97,7 +99,8 @@ void Tracer::finish(const Batch& batch, std::string_view backend, std::span<cons
     bytes += bytes_of(share);
     if (op.parts.empty()) list(name, bytes_of(share));
     for (const Part& part : op.parts) {
-      list(part.name, static_cast<std::int64_t>(TensorView{op.signature.dtype, part.shape}.bytes()));
+      list(part.name,
+           static_cast<std::int64_t>(TensorView{op.signature.dtype, part.shape}.bytes()));
     }
     timeline::Args args = describe(op, share.index);
     args.add("bytes", bytes_of(share)).add("batch", id);
@@ -126,7 +129,8 @@ void record_wait(timeline::Recorder& recorder, const Operation& operation,
   args.add("bytes", bytes_of(operation));
   if (const auto [rank, time] = operation.latest; rank >= 0) {
     args.add("last_rank", rank);
-    args.add("waiting_us", std::min<Duration>(Duration(time) - recorder.timestamp(begin), end - begin));
+    args.add("waiting_us",
+             std::min<Duration>(Duration(time) - recorder.timestamp(begin), end - begin));
   }
   recorder.wait({"BLOCKED", begin, end}, args);
 }

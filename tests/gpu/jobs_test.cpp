@@ -207,7 +207,8 @@ TEST(Timeline, HasTheDevicesOwnTimes) {
 
 TEST(Report, FindsRanksThatShareAGpu) {
   for (const bool shared : {true, false}) {
-    Job job(on_gpus(3, {"sum"}), {"HALAY_TIMELINE=t.json", shared ? "HALAY_EMULATED_GPUS=2" : "HALAY_EMULATED_GPUS=3"});
+    Job job(on_gpus(3, {"sum"}),
+            {"HALAY_TIMELINE=t.json", shared ? "HALAY_EMULATED_GPUS=2" : "HALAY_EMULATED_GPUS=3"});
     ASSERT_TRUE(succeeds(job));
     const nlohmann::json report = report_on({job.folder() / "t.json"});
     EXPECT_EQ(findings_of(report).contains("shared_gpu"), shared) << report;

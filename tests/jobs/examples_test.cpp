@@ -59,7 +59,8 @@ TEST(Examples, DemoLearnsThroughSharedMemory) {
   for (int rank = 0; rank < 2; ++rank) {
     int batches = 0;
     for (const Trace::Span& batch : trace.spans[rank]["FUSED_BATCH"]) {
-      if (std::ranges::count(batch.args["tensors"], nlohmann::json("grad.head.weight")) == 0) continue;
+      if (std::ranges::count(batch.args["tensors"], nlohmann::json("grad.head.weight")) == 0)
+        continue;
       ++batches;
       EXPECT_EQ(batch.phases, Words{"SHM_ALLREDUCE"});
     }

@@ -25,7 +25,8 @@ std::string_view setting(const char* name) {
 
 extern "C" int clock_gettime(clockid_t clock, timespec* time) {
   const auto result = static_cast<int>(syscall(SYS_clock_gettime, clock, time));
-  static const std::int64_t n = setting("FAULTY_CLOCK").empty() ? 0 : setting("FAULTY_CLOCK")[0] - '0';
+  static const std::int64_t n =
+      setting("FAULTY_CLOCK").empty() ? 0 : setting("FAULTY_CLOCK")[0] - '0';
   if (result != 0 || clock != CLOCK_MONOTONIC) return result;
   std::int64_t now = time->tv_sec * kSecond + time->tv_nsec;
   now += n * (3600 * kSecond + now / 20);

@@ -27,13 +27,15 @@ TEST(Threads, SayOnASignalWhatIsPendingWhoIsMissingAndWhatCameLast) {
   Job job(scenario(3, {"hang", "busy"}), {"HALAY_LOG_LEVEL=error", "HALAY_STALL_CHECK_DISABLE=1"});
   await_hang(job);
   kill(job.pid(), SIGUSR1);
-  for (const char* rank : {"halay: rank 0 (", "halay: rank 1 (", "halay: rank 2 ("}) job.await(rank);
+  for (const char* rank : {"halay: rank 0 (", "halay: rank 1 (", "halay: rank 2 ("})
+    job.await(rank);
   end(job);
   EXPECT_EQ(job.count("has 1 op pending, and is blocked in Halay"), 2) << job.output();
   EXPECT_EQ(job.count("has no ops pending, and is in the application's own code"), 1);
   EXPECT_EQ(job.count("allreduce \"loss\" has waited"), 2);
   EXPECT_EQ(job.count("which last submitted \"step.19\"; ranks 0-1 have it"), 2);
-  EXPECT_EQ(job.count(" s ago:\n         allreduce \"step.19\"\n         allreduce \"step.18\""), 3);
+  EXPECT_EQ(job.count(" s ago:\n         allreduce \"step.19\"\n         allreduce \"step.18\""),
+            3);
   EXPECT_EQ(job.count("\"step.12\""), 3);
   EXPECT_EQ(job.count("\"step.11\""), 0);
 }
@@ -45,7 +47,8 @@ TEST(Signal, IsAnsweredWithoutRankZero) {
   kill(pids[1], SIGUSR2);
   job.await("Who is missing is unknown");
   kill(pids[0], SIGCONT);
-  EXPECT_TRUE(mentions(end(job), {"allreduce \"loss\" has waited", "does not respond", "\"step.19\""}));
+  EXPECT_TRUE(
+      mentions(end(job), {"allreduce \"loss\" has waited", "does not respond", "\"step.19\""}));
 }
 
 TEST(Signal, StaysWithAnApplicationThatHandlesIt) {

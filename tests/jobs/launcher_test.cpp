@@ -91,7 +91,7 @@ class Placement : public testing::Test {
   using Lines = std::multiset<std::string>;
 
   void SetUp() override {
-    const std::vector<launcher::Core> cores = launcher::allowed_cores(0);
+    const std::vector<Core> cores = allowed_cores(0);
     if (cores.size() < 2) GTEST_SKIP() << "needs two cores";
     first = std::to_string(cores[0][0]);
     second = std::to_string(cores[1][0]);

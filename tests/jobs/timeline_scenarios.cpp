@@ -101,7 +101,8 @@ void fences(const Arguments& /*arguments*/) {
 // Ranks 0 and 1 wait for rank 2, which is busy or waits for another tensor.
 void hang(const Arguments& arguments) {
   if (arguments.at(0) == "own-handler") {
-    static_cast<void>(std::signal(SIGUSR1, [](int) { std::ignore = write(1, "own handler\n", 12); }));
+    static_cast<void>(
+        std::signal(SIGUSR1, [](int) { std::ignore = write(1, "own handler\n", 12); }));
   }
   init();
   for (int step = 0; step < 20; ++step) Total(concat("step.", step)).get();
@@ -115,8 +116,9 @@ void hang(const Arguments& arguments) {
 }  // namespace
 
 Scenarios timeline_scenarios() {
-  return {{"traced", traced}, {"window", window}, {"switches", switches},
-          {"switch-under-load", switch_under_load}, {"fences", fences}, {"hang", hang}};
+  return {{"traced", traced},     {"window", window},
+          {"switches", switches}, {"switch-under-load", switch_under_load},
+          {"fences", fences},     {"hang", hang}};
 }
 
 }  // namespace halay::test

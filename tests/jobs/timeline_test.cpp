@@ -15,9 +15,17 @@ Words traced(int ranks, const Words& arguments, const std::string& path = "timel
 
 // Pretended hosts of two ranks, each with a clock of its own.
 Words on_faulty_hosts(int ranks, const Words& arguments, const std::string& disk = "") {
-  const std::string script = "n=$((OMPI_COMM_WORLD_RANK / 2)); exec env HALAY_HOST_ID=host$n FAULTY_CLOCK=$n \"$@\"";
-  Words words{"--timeline", "timeline.json", "sh", "-c", script, "sh", "FAULTY_DISK=" + disk,
-              concat("LD_PRELOAD=", HALAY_FAULTY_SYSTEM), scenario_program()};
+  const std::string script =
+      "n=$((OMPI_COMM_WORLD_RANK / 2)); exec env HALAY_HOST_ID=host$n FAULTY_CLOCK=$n \"$@\"";
+  Words words{"--timeline",
+              "timeline.json",
+              "sh",
+              "-c",
+              script,
+              "sh",
+              "FAULTY_DISK=" + disk,
+              concat("LD_PRELOAD=", HALAY_FAULTY_SYSTEM),
+              scenario_program()};
   words.insert(words.end(), arguments.begin(), arguments.end());
   return on_ranks(ranks, words);
 }
@@ -43,11 +51,13 @@ TEST(Threads, TraceEveryTensorOnEveryRank) {
         EXPECT_EQ(batch.args["bytes"], 400'000 * batch.args["tensors"].size());
         for (const nlohmann::json& name : batch.args["tensors"]) ++fused[name];
       }
-      EXPECT_EQ(fused, (std::map<std::string, int>{{"w1", 20}, {"w2", 20}, {"\"odd\\\n\xc3\xa9", 20}}));
+      EXPECT_EQ(fused,
+                (std::map<std::string, int>{{"w1", 20}, {"w2", 20}, {"\"odd\\\n\xc3\xa9", 20}}));
       EXPECT_EQ(spans["submit <b>\"all\"</b>"].size(), 20);
       EXPECT_EQ(trace.stages[rank]["STEP"], 20);
       EXPECT_EQ(trace.endings[rank], "shutdown");
-      EXPECT_TRUE(std::ranges::any_of(trace.counters[rank], [](auto& c) { return c["moving"] >= 400'000; }));
+      EXPECT_TRUE(std::ranges::any_of(trace.counters[rank],
+                                      [](auto& c) { return c["moving"] >= 400'000; }));
       EXPECT_EQ(trace.counters[rank].back(), (nlohmann::json{{"queued", 0}, {"moving", 0}}));
       EXPECT_EQ(spans["fence"].at(0).phases, Words{"NEGOTIATE_BARRIER"});
       EXPECT_TRUE(mentions(spans["bad"].at(0).args["error"].get<std::string>(), {"shape"}));
@@ -91,7 +101,8 @@ TEST(Timeline, KeepsToItsLimit) {
   }
   EXPECT_LE(std::filesystem::file_size(path), 1'000'000);
   EXPECT_GT(std::filesystem::file_size(path), 990'000);
-  EXPECT_EQ(report_on({path})["dropped_events"], trace.dropped[0] + trace.dropped[1] + trace.dropped[2]);
+  EXPECT_EQ(report_on({path})["dropped_events"],
+            trace.dropped[0] + trace.dropped[1] + trace.dropped[2]);
 }
 
 TEST(Timeline, OfAWindowShowsWhoWasLate) {
@@ -106,7 +117,8 @@ TEST(Timeline, OfAWindowShowsWhoWasLate) {
     for (std::size_t step = 0; step < 11; ++step) {
       const Trace::Span& own = trace.spans[rank]["w"][step];
       double last = 0;
-      for (int other = 0; other < 3; ++other) last = std::max(last, trace.spans[other]["w"].at(step).begin);
+      for (int other = 0; other < 3; ++other)
+        last = std::max(last, trace.spans[other]["w"].at(step).begin);
       EXPECT_EQ(trace.spans[own.args["last_rank"]]["w"][step].begin, last);
       EXPECT_NEAR(own.args["waited_us"].get<double>(), last - own.begin, 0.01);
     }
@@ -117,13 +129,16 @@ TEST(Timeline, OfAWindowShowsWhoWasLate) {
 TEST(Threads, StartAndStopTimelinesAtAnyTime) {
   Job job(scenario(3, {"switches"}));
   ASSERT_TRUE(succeeds(job));
-  for (const char* message : {"folder.json\": No such file", "\"/dev/full\": No space left", "\"\" is no path", "at least 4096", "and others stop_timeline"}) {
+  for (const char* message : {"folder.json\": No such file", "\"/dev/full\": No space left",
+                              "\"\" is no path", "at least 4096", "and others stop_timeline"}) {
     EXPECT_EQ(job.count(message), 3) << job.output();
   }
-  for (const auto& [file, op] : {std::pair{"first", "one"}, {"second", "two"}, {"third", "three"}}) {
+  for (const auto& [file, op] :
+       {std::pair{"first", "one"}, {"second", "two"}, {"third", "three"}}) {
     Trace trace(job.folder() / concat(file, ".json"));
     for (int rank = 0; rank < 3; ++rank) {
-      for (const std::string name : {"one", "two", "three"}) EXPECT_EQ(trace.spans[rank][name].size(), name == op);
+      for (const std::string name : {"one", "two", "three"})
+        EXPECT_EQ(trace.spans[rank][name].size(), name == op);
       EXPECT_EQ(trace.endings[rank], "stop");
     }
   }

@@ -25,7 +25,8 @@ struct Trace {
       const std::string phase = event.at("ph"), name = event.at("name");
       const int rank = event.at("pid").get<int>() - 1;
       if (phase == "M" && name == "process_name") processes[rank] = event.at("args").at("name");
-      if (name == "thread_name" && event["args"].contains("uuid")) devices[rank] = event["args"]["name"];
+      if (name == "thread_name" && event["args"].contains("uuid"))
+        devices[rank] = event["args"]["name"];
       if (name == "EVENTS_DROPPED") dropped[rank] = event.at("args").at("count");
       if (name == "TIMELINE_END") endings[rank] = event.at("args").at("reason");
       if (phase == "C") counters[rank].push_back(event.at("args"));

@@ -23,7 +23,12 @@ constexpr const char* kOddName = "</script><b>\"\x1b[2J\xc3\xa9";
 class MadeUpRank {
  public:
   explicit MadeUpRank(int rank) : rank_(rank), recorder_(rank) {
-    recorder_.start(origin_, SIZE_MAX / 2, Args().add("ranks", 2).add("host", "node").add("fusion_threshold", 16'000'000).add("sees_autograd", 1));
+    recorder_.start(origin_, SIZE_MAX / 2,
+                    Args()
+                        .add("ranks", 2)
+                        .add("host", "node")
+                        .add("fusion_threshold", 16'000'000)
+                        .add("sees_autograd", 1));
   }
 
   std::string step(const std::string& name = kOddName) {
@@ -34,11 +39,28 @@ class MadeUpRank {
     recorder_.stage(from("OTHER", 0, 10), {});
     recorder_.stage(from("FORWARD", 10, 30), {});
     recorder_.stage(from("BACKWARD", 30, 70), {});
-    recorder_.span("tensor", from(name, 50, 95), Args().add("collective", "allreduce").add("dtype", "float32").add("bytes", 3'000'000).add("batch", steps_), {from("SHM_ALLREDUCE", 55, 95)});
+    recorder_.span("tensor", from(name, 50, 95),
+                   Args()
+                       .add("collective", "allreduce")
+                       .add("dtype", "float32")
+                       .add("bytes", 3'000'000)
+                       .add("batch", steps_),
+                   {from("SHM_ALLREDUCE", 55, 95)});
     timeline::List names, sizes;
     names.add(name), names.add("small"), sizes.add(3'000'000), sizes.add(1'000'000);
-    recorder_.span("batch", from("FUSED_BATCH", 55, 95), Args().add("collective", "allreduce").add("members", 2).add("bytes", 4'000'000).add("count", 2).add("tensors", names).add("sizes", sizes));
-    recorder_.wait(from("BLOCKED", 70, 95), Args().add("tensor", name).add("bytes", 3'000'000).add("last_rank", 1 - rank_).add("waiting_us", 15'000));
+    recorder_.span("batch", from("FUSED_BATCH", 55, 95),
+                   Args()
+                       .add("collective", "allreduce")
+                       .add("members", 2)
+                       .add("bytes", 4'000'000)
+                       .add("count", 2)
+                       .add("tensors", names)
+                       .add("sizes", sizes));
+    recorder_.wait(from("BLOCKED", 70, 95), Args()
+                                                .add("tensor", name)
+                                                .add("bytes", 3'000'000)
+                                                .add("last_rank", 1 - rank_)
+                                                .add("waiting_us", 15'000));
     recorder_.stage(from("SYNCHRONIZE", 70, 95), {});
     recorder_.stage(from("UPDATE", 95, 100), {});
     recorder_.stage(from("STEP", 0, 100), {});
@@ -83,12 +105,15 @@ class ReportFiles : public testing::Test {
 TEST_F(ReportFiles, GiveTheFiguresThatWereRecorded) {
   const json report = report_of(clean);
   EXPECT_EQ(report["steps"], 6);
-  EXPECT_EQ(report["step"], json::parse(R"({"time_ms": 100, "compute_ms": 75, "communication_ms": 10,
+  EXPECT_EQ(report["step"],
+            json::parse(R"({"time_ms": 100, "compute_ms": 75, "communication_ms": 10,
       "waiting_ms": 15, "forward_ms": 20, "backward_ms": 40, "update_ms": 5, "other_ms": 10, "moving_ms": 40})"));
   EXPECT_DOUBLE_EQ(report["overlap"], 0.75);
   EXPECT_DOUBLE_EQ(report["bus_bytes_per_second"], 1e8);
   EXPECT_DOUBLE_EQ(report["batches"]["fill"], 0.25);
-  EXPECT_EQ(report["tensors"][0], (json{{"name", kOddName}, {"bytes", 3'000'000}, {"transfer_ms", 30}, {"waiting_ms", 15}}));
+  EXPECT_EQ(
+      report["tensors"][0],
+      (json{{"name", kOddName}, {"bytes", 3'000'000}, {"transfer_ms", 30}, {"waiting_ms", 15}}));
   EXPECT_EQ(report["tensors"][1]["transfer_ms"], 10);
   EXPECT_EQ(report.at("straggler"), nullptr);
   EXPECT_EQ(findings_of(report), Ids{});
@@ -105,7 +130,10 @@ TEST_F(ReportFiles, GiveTheSameHoweverTheyAreSaved) {
   for (const std::string& text :
        {events.dump(), events.dump(2, ' ', /*ensure_ascii=*/true), events.dump(1, '\t'), crlf,
         "\xef\xbb\xbf" + crlf, "\n\n  " + clean + "\n\n", "{\"traceEvents\": " + clean + "}",
-        json{{"meta", {{"traceEvents", {1}}}}, {"traceEvents", events}, {"z", json::array({events[9]})}}.dump(4)}) {
+        json{{"meta", {{"traceEvents", {1}}}},
+             {"traceEvents", events},
+             {"z", json::array({events[9]})}}
+            .dump(4)}) {
     EXPECT_EQ(report_of(text), expected) << text.substr(0, 80);
   }
 }
@@ -124,7 +152,8 @@ TEST_F(ReportFiles, ThatAreCutAnywhereGiveTheirStartAndCanBeMended) {
 
     const json saved = json::parse(read_file(mended));
     std::map<std::string, int> phases;
-    for (const json& event : saved.is_array() ? saved : saved.at("traceEvents")) ++phases[event.at("ph")];
+    for (const json& event : saved.is_array() ? saved : saved.at("traceEvents"))
+      ++phases[event.at("ph")];
     EXPECT_EQ(phases["b"], phases["e"]);
     EXPECT_EQ(report_on({mended})["steps"], report["steps"]);
   }
@@ -142,7 +171,8 @@ TEST_F(ReportFiles, ThatCannotBeReadAreRefusedWithTheCause) {
            {"{\"traceEv", "truncated before"},
            {"hello, world\n", "stops being JSON at byte 1"},
            {R"({"loss": [1, 2]})", "no list of events"},
-           {R"([{"ph": "M", "name": "process_name", "pid": 1, "args": {"name": "w"}}])", "not Halay's"},
+           {R"([{"ph": "M", "name": "process_name", "pid": 1, "args": {"name": "w"}}])",
+            "not Halay's"},
            {"\x1f\x8b\x08", "gunzip"},
            {std::string("\xff\xfe[\0", 4), "UTF-16"},
            {std::string(100'000, '['), "nested more than 64"},
@@ -154,7 +184,8 @@ TEST_F(ReportFiles, ThatCannotBeReadAreRefusedWithTheCause) {
   }
   EXPECT_TRUE(refuses({folder / "none.json"}, "No such file"));
   EXPECT_TRUE(refuses({folder.path()}, "Is a directory"));
-  EXPECT_TRUE(refuses({folder.write("a.json", clean), folder.write("b.json", made_up_trace(1))}, "fewer than two steps"));
+  EXPECT_TRUE(refuses({folder.write("a.json", clean), folder.write("b.json", made_up_trace(1))},
+                      "fewer than two steps"));
 }
 
 TEST_F(ReportFiles, AreNeverOverwritten) {
@@ -169,13 +200,18 @@ TEST_F(ReportFiles, AreNeverOverwritten) {
 
 TEST_F(ReportFiles, WithAnyValuesGiveAReportOrAMessage) {
   std::mt19937 random(7);
-  const std::vector<json> values{0, -1, 1e300, 1e-300, "text", nullptr, json::array({1, "a"}), json::object(), 3};
+  const std::vector<json> values{
+      0, -1, 1e300, 1e-300, "text", nullptr, json::array({1, "a"}), json::object(), 3};
   for (int round = 0; round < 40; ++round) {
     json events = json::parse(clean);
     for (int change = 0; change < 60; ++change) {
       json& event = events[random() % events.size()];
-      json& object = event.contains("args") && event["args"].is_object() && !event["args"].empty() && random() % 2 == 0 ? event["args"] : event;
-      *std::next(object.begin(), static_cast<int>(random() % object.size())) = values[random() % values.size()];
+      json& object = event.contains("args") && event["args"].is_object() &&
+                             !event["args"].empty() && random() % 2 == 0
+                         ? event["args"]
+                         : event;
+      *std::next(object.begin(), static_cast<int>(random() % object.size())) =
+          values[random() % values.size()];
     }
     Job job(report_command({folder.write("t.json", events.dump()), "--html", "page.html"}));
     EXPECT_TRUE(job.status() == 0 || job.output().starts_with("halay-report: \"")) << job.output();
@@ -194,7 +230,8 @@ TEST_F(ReportFiles, OfAnySizeAreReadInBoundedMemory) {
     std::ofstream out(folder / "t.json");
     MadeUpRank rank(0);
     out << '[' << rank.step().substr(1);
-    for (steps = 1; std::cmp_less(static_cast<std::streamoff>(out.tellp()), bytes); ++steps) out << rank.step(concat("w.", steps));
+    for (steps = 1; std::cmp_less(static_cast<std::streamoff>(out.tellp()), bytes); ++steps)
+      out << rank.step(concat("w.", steps));
     out << ']';
   }
   const json report = report_on({folder / "t.json"});

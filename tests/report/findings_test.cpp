@@ -3,6 +3,7 @@
 #include <sched.h>
 
 #include <deque>
+#include <regex>
 
 #include "tests/jobs/trace.h"
 #include "tests/report/report.h"
@@ -39,7 +40,8 @@ class Findings : public testing::Test {
                                  std::initializer_list<std::string_view> words = {}) {
     report = report_on(traces);
     const std::string text = Job(report_command(traces)).output();
-    if (findings_of(report) == ids) return mentions(text, words);
+    if (findings_of(report) == ids)
+      return mentions(std::regex_replace(text, std::regex("\\s+"), " "), words);
     return testing::AssertionFailure() << text;
   }
 
@@ -57,10 +59,13 @@ TEST_F(Findings, AreNoneInAHealthyRun) {
   EXPECT_EQ(report.at("straggler"), nullptr);
   EXPECT_GE(report["step"]["forward_ms"], 15);
   EXPECT_GE(report["step"]["backward_ms"], 25);
-  EXPECT_TRUE(finds({two, one}, {}, {"Scaling efficiency", "The run takes 12 steps", "against 24"}));
+  EXPECT_TRUE(
+      finds({two, one}, {}, {"Scaling efficiency", "The run takes 12 steps", "against 24"}));
   const nlohmann::json& comparison = report.at("comparison");
   EXPECT_NEAR(comparison["scaling_efficiency"].get<double>(),
-              comparison["baseline"]["step"]["time_ms"].get<double>() / report["step"]["time_ms"].get<double>(), 1e-4);
+              comparison["baseline"]["step"]["time_ms"].get<double>() /
+                  report["step"]["time_ms"].get<double>(),
+              1e-4);
 
   Trace trace(two);
   for (int rank = 0; rank < 2; ++rank) {
@@ -81,12 +86,15 @@ TEST_F(Findings, NameTheRankThatIsSlower) {
   const Ids ids = cpu_count() < 3 ? Ids{"straggler", "too_many_threads"} : Ids{"straggler"};
   EXPECT_TRUE(finds({train(3, {"straggler"})}, ids, {"Rank 1 on ", "is slower than the rest"}));
   EXPECT_EQ(report.at("straggler"), 1);
-  EXPECT_TRUE(mentions(report["findings"].back()["evidence"].get<std::string>(), {"most in forward"}));
+  EXPECT_TRUE(
+      mentions(report["findings"].back()["evidence"].get<std::string>(), {"most in forward"}));
 }
 
 TEST_F(Findings, SeeAJobThatIsBoundByCommunication) {
-  const std::string slow = train(2, {"large-model"}, {"env", "HALAY_CPU_OPERATIONS=mpi", "HALAY_CHUNK_BYTES=512"});
-  EXPECT_TRUE(finds({slow}, {"communication_bound"}, {"larger batch", "accumulation", "compression"}));
+  const std::string slow =
+      train(2, {"large-model"}, {"env", "HALAY_CPU_OPERATIONS=mpi", "HALAY_CHUNK_BYTES=512"});
+  EXPECT_TRUE(
+      finds({slow}, {"communication_bound"}, {"larger batch", "accumulation", "compression"}));
   EXPECT_EQ(report["tensors"][0]["name"], "grad.weight");
   EXPECT_EQ(report["tensors"][0]["bytes"], 4'000'000);
   EXPECT_TRUE(finds({train(1, {"large-model"}), slow}, {"communication_bound"}, {"With it,"}));
@@ -100,19 +108,23 @@ TEST_F(Findings, SeeThatNoGradientWasReduced) {
 
 TEST_F(Findings, SeeTooManyThreadsAndIdleCores) {
   EXPECT_TRUE(finds({train(2, {"many-threads"})}, {"too_many_threads"}, {"threads of ranks 0-1"}));
-  EXPECT_TRUE(finds({train(1, {}, {"env", "OMP_NUM_THREADS=1", "taskset", "-c", first_cpu()})}, {"pinned"}, {"open to rank 0"}));
+  EXPECT_TRUE(finds({train(1, {}, {"env", "OMP_NUM_THREADS=1", "taskset", "-c", first_cpu()})},
+                    {"pinned"}, {"open to rank 0"}));
 }
 
 TEST_F(Findings, SeeASmallBlockingCollective) {
-  EXPECT_TRUE(finds({train(2, {"uneven-passes", "blocking-loss"})}, {"small_collective"}, {"<i>loss</i>."}));
+  EXPECT_TRUE(finds({train(2, {"uneven-passes", "blocking-loss"})}, {"small_collective"},
+                    {"<i>loss</i>."}));
   EXPECT_EQ(report.at("straggler"), nullptr);
   EXPECT_TRUE(finds({train(2, {"uneven-passes"})}, {}));
 }
 
 TEST_F(Findings, SeeThatEachRankRunsTheWholeDataSet) {
   const std::string one = train(1, {"epochs"});
-  EXPECT_TRUE(finds({one, train(2, {"epochs", "whole-data"})}, {"unsharded"}, {"An epoch has 12 steps on 2 ranks"}));
-  EXPECT_TRUE(finds({one, train(2, {"whole-data"})}, {"unsharded"}, {"The run has 24 steps on 2 ranks"}));
+  EXPECT_TRUE(finds({one, train(2, {"epochs", "whole-data"})}, {"unsharded"},
+                    {"An epoch has 12 steps on 2 ranks"}));
+  EXPECT_TRUE(
+      finds({one, train(2, {"whole-data"})}, {"unsharded"}, {"The run has 24 steps on 2 ranks"}));
   EXPECT_TRUE(finds({one, train(2, {"epochs"})}, {}));
 }
 

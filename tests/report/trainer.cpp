@@ -25,15 +25,17 @@ void run_passes(torch::nn::Linear& model) {
       const halay::Span span("load <data>");
       if (has("slow-data")) sleep_for(40ms);
     }
-    const auto loss = model(torch::randn({1, model->options.in_features()})).square().mean();
+    const auto output = model(torch::randn({1, model->options.in_features()}));
+    const auto loss = output.square().mean();
     if (has("straggler") && halay::rank() == 1) sleep_for(30ms);
     if (has("uneven-passes")) {
       if (pass % halay::size() == halay::rank()) sleep_for(15ms);
-      losses.push_back(halay::allreduce_async(loss.detach(), {.name = "<i>loss</i>." + std::to_string(pass)}));
+      losses.push_back(
+          halay::allreduce_async(loss.detach(), {.name = "<i>loss</i>." + std::to_string(pass)}));
       if (has("blocking-loss")) halay::synchronize(losses.back());
     } else if (!has("large-model")) {
       sleep_for(15ms);
-      loss.register_hook([](const torch::Tensor&) { sleep_for(25ms); });
+      output.register_hook([](const torch::Tensor&) { sleep_for(25ms); });
     }
     loss.backward();
   }
@@ -42,7 +44,8 @@ void run_passes(torch::nn::Linear& model) {
 
 void train() {
   halay::init();
-  if (has("many-threads")) torch::set_num_threads(static_cast<int>(std::thread::hardware_concurrency()));
+  if (has("many-threads"))
+    torch::set_num_threads(static_cast<int>(std::thread::hardware_concurrency()));
   const int width = has("large-model") ? 1000 : 30;
   torch::nn::Linear model(width, width);
   halay::broadcast_parameters(*model);

@@ -82,11 +82,13 @@ TEST(Timeline, StopsAtItsLimitWithWholeSpansAndCountsTheRest) {
 TEST(Timeline, JoinsChunksAndPartsWaitsThatOverlap) {
   Started recorder;
   recorder.take();
-  for (const auto at : {0us, 11us, 22us, 100us}) recorder.work({"sum", kOrigin + at, kOrigin + at + 10us}, 1);
+  for (const auto at : {0us, 11us, 22us, 100us})
+    recorder.work({"sum", kOrigin + at, kOrigin + at + 10us}, 1);
   const json work = events_of(recorder);
   ASSERT_EQ(work.size(), 2);
   EXPECT_EQ(work[0]["dur"], 32);
-  for (const auto at : {0us, 5us, 10us}) recorder.wait({"BLOCKED", kOrigin + at, kOrigin + at + 10us}, {});
+  for (const auto at : {0us, 5us, 10us})
+    recorder.wait({"BLOCKED", kOrigin + at, kOrigin + at + 10us}, {});
   const json waits = events_of(recorder);
   EXPECT_NE(waits[0]["tid"], waits[2]["tid"]);  // A row's name comes between.
   EXPECT_EQ(waits[0]["tid"], waits[3]["tid"]);
@@ -96,7 +98,9 @@ TEST(Timeline, TakesTwoOptimizersAfterOneBackwardForOneStep) {
   const auto recorder = std::make_shared<Started>();
   timeline::start_stages(recorder);
   for (int step = 0; step < 3; ++step) {
-    { const timeline::InStage backward(timeline::Stage::Backward); }
+    {
+      const timeline::InStage backward(timeline::Stage::Backward);
+    }
     for (int i = 0; i < 2; ++i) timeline::end_step(timeline::StepEnd::ByOptimizer);
   }
   EXPECT_EQ(timeline::progress_now().steps, 3);
@@ -107,7 +111,9 @@ TEST(Timeline, TakesTwoOptimizersAfterOneBackwardForOneStep) {
 // This host's clock is an hour ahead and gains 100 ppm, and some messages queue for 50 ms.
 TEST(Timeline, FollowsADriftingClockAndNeverRunsBackwards) {
   std::mt19937 random(3);
-  const auto here = [](std::chrono::nanoseconds there) { return timeline::Time(1h + there + there / 10'000); };
+  const auto here = [](std::chrono::nanoseconds there) {
+    return timeline::Time(1h + there + there / 10'000);
+  };
   const auto delay = [&] { return 20us + random() % 40 * 1us + (random() % 4 == 0 ? 50ms : 0ms); };
   timeline::OriginFinder finder;
   std::optional<timeline::TraceClock> clock;

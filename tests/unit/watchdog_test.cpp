@@ -47,7 +47,7 @@ class Watchdogs : public testing::Test {
         const Duration oldest = state.oldest.empty() ? 0s : state.oldest[0].age;
         act(rank, [&](Watchdog::Output& output) {
           dogs_[rank].tick(now_, oldest, !state.patient_call.empty(), output);
- dogs_[rank].look_for_deadlock(state.blocked, output);
+          dogs_[rank].look_for_deadlock(state.blocked, output);
         });
       }
       // Some messages take more than one tick.

@@ -48,6 +48,9 @@ std::vector<Ledger::Line> for_each_step(std::vector<Ledger::Line> lines, double 
   for (auto& [name, c] : lines) {
     c = {c.count / steps, c.bytes / steps, c.time / steps, c.waiting / steps, c.small / steps};
   }
+  std::erase_if(lines, [](const Ledger::Line& line) {
+    return line.cost.count == 0 && line.cost.waiting + line.cost.small < 0.5;
+  });
   std::ranges::sort(lines, {}, [](const Ledger::Line& line) {
     return std::pair(-line.cost.time - line.cost.waiting, std::string_view(line.name));
   });
@@ -125,7 +128,8 @@ void Collector::take_stage(Rank& rank, std::string_view name, double end, double
                     : name == "UPDATE"      ? Sum::Update
                                             : Sum::Other;
   const double blocked = rank.sums[Sum::Blocked];
-  rank.sums[stage] += std::max(length - (blocked - std::exchange(rank.blocked_at_stage, blocked)), 0.0);
+  rank.sums[stage] +=
+      std::max(length - (blocked - std::exchange(rank.blocked_at_stage, blocked)), 0.0);
   rank.summary.threads = std::max(rank.summary.threads, whole_number(args.number("threads")));
   if (stage == Sum::Synchronize && sent_early_) whole_.has_gradients = true;
   if (stage != Sum::Backward) return;
@@ -162,13 +166,15 @@ void Collector::take_tensor(std::string_view name, const Fields& args) {
     return text.find(part) != std::string_view::npos;
   };
   const bool by_name = has(name, "grad") || name.starts_with("optimizer.changes");
-  const bool by_size = has(collective, "reduce") && (has(dtype, "float") || has(dtype, "complex")) &&
+  const bool by_size = has(collective, "reduce") &&
+                       (has(dtype, "float") || has(dtype, "complex")) &&
                        args.number("bytes") > kBytesOfAFewNumbers && !name.ends_with(".backward");
   whole_.has_gradients = by_size || (by_name && !collective.starts_with("broadcast"));
 }
 
 void Collector::take_batch(Rank& rank, double begin, const Fields& args) {
-  const double bytes = args.number("bytes"), time = rank.moving.add(begin, args.number("duration_us"));
+  const double bytes = args.number("bytes"),
+               time = rank.moving.add(begin, args.number("duration_us"));
   rank.sums[Sum::Moving] += time;
   rank.sums[Sum::BusBytes] += bytes * bus_factor(args.text("collective"), args.number("members"));
   rank.sums[Sum::BatchBytes] += bytes;
@@ -189,7 +195,8 @@ void Collector::take_span(const Rank& rank, std::string_view name, const Fields&
     epoch_steps_ += steps;
   }
   if (steps > 0 || outside < 0.9 * args.number("duration_us")) return;  // It is around the model.
-  ledger_.add(rank.number, Ledger::Kind::Span, name.substr(0, kLongestName), {.count = 1, .time = outside});
+  ledger_.add(rank.number, Ledger::Kind::Span, name.substr(0, kLongestName),
+              {.count = 1, .time = outside});
 }
 
 // What comes before the first mark is set-up and warm-up, and what follows the last is the end.
@@ -265,14 +272,16 @@ Summary Collector::finish(Summary file) {
   for (const auto& [name, cost] : ledger_.lines(Ledger::Kind::Rank, plotted_)) {
     summary.blame[std::stoi(name)] = cost;
   }
-  for (const Point& point : points_) summary.series.push_back(point.sums / std::max(point.count, 1.0));
+  for (const Point& point : points_)
+    summary.series.push_back(point.sums / std::max(point.count, 1.0));
   add_notes(summary);
   return summary;
 }
 
 void Collector::add_notes(Summary& summary) const {
   const auto any_ending = [&](std::string_view ending) {
-    return std::ranges::any_of(ranks_, [&](const auto& rank) { return rank.second.ending == ending; });
+    return std::ranges::any_of(ranks_,
+                               [&](const auto& rank) { return rank.second.ending == ending; });
   };
   std::vector<std::string>& notes = summary.notes;
   if (summary.reading.end != Reading::End::Whole) {
@@ -283,20 +292,26 @@ void Collector::add_notes(Summary& summary) const {
   } else if (any_ending("error")) {
     notes.emplace_back("The job ended with an error.");
   } else if (any_ending("")) {
-    notes.emplace_back("The timeline has no end: the job is still running or was killed, or the disk was full.");
+    notes.emplace_back(
+        "The timeline has no end: the job is still running or was killed, or the disk was full.");
   }
   if (std::cmp_less(ranks_.size(), summary.size)) {
-    notes.push_back(concat("The file has only ", ranks_.size(), " of the ", summary.size, " ranks."));
+    notes.push_back(
+        concat("The file has only ", ranks_.size(), " of the ", summary.size, " ranks."));
   }
   if (summary.dropped > 0) {
     notes.push_back(concat("The timeline became full, and lacks the last ",
-                           static_cast<std::uint64_t>(std::min(summary.dropped, 1e18)), " events or more."));
+                           static_cast<std::uint64_t>(std::min(summary.dropped, 1e18)),
+                           " events or more."));
   }
   if (summary.basis == Basis::Whole) {
-    notes.emplace_back("It has fewer than two steps, so the times are those of the whole trace. A "
-                       "loop without a DistributedOptimizer can call halay::mark_step().");
+    notes.emplace_back(
+        "It has fewer than two steps, so the times are those of the whole trace. A "
+        "loop without a DistributedOptimizer can call halay::mark_step().");
   } else if (summary.basis == Basis::Backwards) {
-    notes.emplace_back("No DistributedOptimizer or halay::mark_step() ended a step, so each backward pass counts as one.");
+    notes.emplace_back(
+        "No DistributedOptimizer or halay::mark_step() ended a step, so each backward pass counts "
+        "as one.");
   }
   if (summary.on_gpus()) {
     notes.emplace_back("The times of the stages are the host's, which runs ahead of its GPU.");

@@ -8,12 +8,15 @@ std::string explain_step(const Summary& before, const Summary& after) {
   const double growth = after.step.time() - before.step.time();
   const auto change = [](double time) { return (time < 0 ? "-" : "+") + as_time(std::abs(time)); };
   const double compute = after.step.compute() - before.step.compute();
-  std::string text = concat(
-      "A step takes ", as_time(std::abs(growth)), growth < 0 ? " less: " : " more: ", "compute ",
-      change(compute), ", communication ", change(after.step.communication() - before.step.communication()),
-      ", waiting ", change(after.step.waiting() - before.step.waiting()), '.');
+  std::string text =
+      concat("A step takes ", as_time(std::abs(growth)),
+             growth < 0 ? " less: " : " more: ", "compute ", change(compute), ", communication ",
+             change(after.step.communication() - before.step.communication()), ", waiting ",
+             change(after.step.waiting() - before.step.waiting()), '.');
   if (after.size > before.size && compute > 0.1 * before.step.time()) {
-    text += " Compute grows where ranks share cores or memory, or where the reduction runs beside backward.";
+    text +=
+        " Compute grows where ranks share cores or memory, or where the reduction runs beside "
+        "backward.";
   }
   return text;
 }
@@ -47,12 +50,14 @@ Comparison compare(Summary baseline, const Summary& summary) {
   c.efficiency = c.speed_up / more_ranks;
   c.explanation = explain_step(before, summary) + ' ';
   if (work.empty()) {
-    c.explanation += "The traces show neither whole runs nor a halay::Span named \"epoch\", so each rank's "
+    c.explanation +=
+        "The traces show neither whole runs nor a halay::Span named \"epoch\", so each rank's "
         "step is taken to do the same work in both.";
   } else {
-    c.explanation += concat(work, " takes ", counted(c.steps_after, "step"), " and ",
-                            as_time(c.steps_after * summary.step.time()), ", against ",
-                            rounded(c.steps_before), " and ", as_time(c.steps_before * before.step.time()), '.');
+    c.explanation +=
+        concat(work, " takes ", counted(c.steps_after, "step"), " and ",
+               as_time(c.steps_after * summary.step.time()), ", against ", rounded(c.steps_before),
+               " and ", as_time(c.steps_before * before.step.time()), '.');
   }
   return c;
 }

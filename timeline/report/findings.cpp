@@ -23,7 +23,8 @@ std::string name_rank(const Summary& summary, int rank) {
 }
 
 Found find_straggler(const Summary& summary, std::optional<int>& straggler) {
-  const auto worst = std::ranges::max_element(summary.blame, {}, [](const auto& b) { return b.second.waiting; });
+  const auto worst =
+      std::ranges::max_element(summary.blame, {}, [](const auto& b) { return b.second.waiting; });
   if (worst == summary.blame.end() || !summary.ranks.contains(worst->first)) return {};
   const auto& [suspect, caused] = *worst;
   double all_waiting = 0;
@@ -46,19 +47,21 @@ Found find_straggler(const Summary& summary, std::optional<int>& straggler) {
   }
 
   straggler = suspect;
-  std::string evidence = concat(
-      "The others wait ", of_step(summary, others, others.waiting()), ", and ",
-      as_percent(caused.waiting / all_waiting), " of all waiting is for this rank. It computes for ",
-      as_time(own.compute()), ", and they for ", as_time(usual), '.');
+  std::string evidence = concat("The others wait ", of_step(summary, others, others.waiting()),
+                                ", and ", as_percent(caused.waiting / all_waiting),
+                                " of all waiting is for this rank. It computes for ",
+                                as_time(own.compute()), ", and they for ", as_time(usual), '.');
   if (summary.backwards > 0) {
     const std::array<std::pair<Sum, const char*>, 4> stages{{{Sum::Forward, "in forward"},
                                                              {Sum::Backward, "in backward"},
                                                              {Sum::Update, "in the update"},
                                                              {Sum::Other, "outside the model"}}};
-    const auto longest = std::ranges::max(stages, {}, [&](const auto& s) { return own[s.first] - others[s.first]; });
+    const auto longest =
+        std::ranges::max(stages, {}, [&](const auto& s) { return own[s.first] - others[s.first]; });
     evidence += concat(" It loses most ", longest.second, '.');
   }
-  return Finding{"straggler", concat("Rank ", name_rank(summary, suspect), " is slower than the rest"), evidence,
+  return Finding{"straggler",
+                 concat("Rank ", name_rank(summary, suspect), " is slower than the rest"), evidence,
                  "Give it the same work as the others: look for larger batches, or for logging and "
                  "checkpoints that only it does. If the work is even, look at its host: other "
                  "processes, fewer cores, a slow disk or a throttled GPU."};
@@ -69,38 +72,48 @@ Found find_bound_by_communication(const Report& report) {
   const Sums& step = summary.step;
   if (summary.size < 2) return {};
   const double exposed = step.communication() - (step[Sum::Small] - step[Sum::SmallWaiting]);
-  std::string evidence = concat("Communication that backward does not hide takes ", of_step(summary, step, exposed));
+  std::string evidence =
+      concat("Communication that backward does not hide takes ", of_step(summary, step, exposed));
   double cost = exposed;
   if (report.comparison) {
     const Summary& before = report.comparison->baseline;
     cost += std::clamp(step[Sum::Backward] - before.step[Sum::Backward], 0.0, step.hidden());
     evidence += concat(". With it, backward takes ", as_time(step[Sum::Backward] + exposed), " on ",
                        counted(summary.size, "rank"), ", against ",
-                       as_time(before.step[Sum::Backward] + before.step.communication()), " on ", before.size);
+                       as_time(before.step[Sum::Backward] + before.step.communication()), " on ",
+                       before.size);
   } else if (step[Sum::Backward] > 0) {
     evidence += concat(", and backward itself ", as_time(step[Sum::Backward]));
   }
   if (step.share(cost) < 1.0 / 3) {
     // NCCL's kernels also run while they wait for a slow rank.
     if (!summary.on_gpus() || report.straggler || step.share(step[Sum::Moving]) < 0.6) return {};
-    evidence = concat("The GPUs have a batch under way for ", of_step(summary, step, step[Sum::Moving]));
+    evidence =
+        concat("The GPUs have a batch under way for ", of_step(summary, step, step[Sum::Moving]));
   }
-  if (step[Sum::Batches] <= 0 || (summary.basis == Basis::Whole && step[Sum::Batches] < kLeastRepeats)) return {};
-  return Finding{"communication_bound", "The job is bound by communication, so more ranks will not shorten backward",
-                 concat(evidence, ". Each rank exchanges ", as_bytes(step[Sum::BatchBytes]), " in that time."),
-                 "Compute more for each reduction, with a larger batch or by accumulation over several "
-                 "backward passes. Between hosts, set the optimizer's compression to FP16 or BF16."};
+  if (step[Sum::Batches] <= 0 ||
+      (summary.basis == Basis::Whole && step[Sum::Batches] < kLeastRepeats))
+    return {};
+  return Finding{
+      "communication_bound",
+      "The job is bound by communication, so more ranks will not shorten backward",
+      concat(evidence, ". Each rank exchanges ", as_bytes(step[Sum::BatchBytes]), " in that time."),
+      "Compute more for each reduction, with a larger batch or by accumulation over several "
+      "backward passes. Between hosts, set the optimizer's compression to FP16 or BF16."};
 }
 
 Found find_no_gradients(const Summary& summary) {
-  const bool trains = summary.backwards >= kLeastRepeats ||
-                      (!summary.sees_autograd && (summary.steps >= kLeastRepeats || summary.is_whole_run));
+  const bool trains =
+      summary.backwards >= kLeastRepeats ||
+      (!summary.sees_autograd && (summary.steps >= kLeastRepeats || summary.is_whole_run));
   if (summary.size < 2 || summary.has_gradients || !trains) return {};
-  return Finding{"no_gradients", "No gradient was ever reduced, so each rank trains a model of its own",
-                 concat(counted(summary.size, "rank"), " ran",
-                        summary.backwards > 0 ? concat(" backward ", counted(summary.backwards, "time")) : "",
-                        ", but none waited for a collective that could be of gradients."),
-                 "Wrap the optimizer in a halay::DistributedOptimizer, and call step() on that, not on the inner one."};
+  return Finding{
+      "no_gradients", "No gradient was ever reduced, so each rank trains a model of its own",
+      concat(counted(summary.size, "rank"), " ran",
+             summary.backwards > 0 ? concat(" backward ", counted(summary.backwards, "time")) : "",
+             ", but none waited for a collective that could be of gradients."),
+      "Wrap the optimizer in a halay::DistributedOptimizer, and call step() on that, not on the "
+      "inner one."};
 }
 
 Found find_too_many_threads(const Summary& summary) {
@@ -112,12 +125,13 @@ Found find_too_many_threads(const Summary& summary) {
     ranks[rank.machine].push_back(number);
   }
   for (const auto& [machine, count] : threads) {
-    const auto cpus = static_cast<double>(std::ranges::count(summary.machines.at(machine).used, true));
+    const auto cpus =
+        static_cast<double>(std::ranges::count(summary.machines.at(machine).used, true));
     if (count <= cpus) continue;
     return Finding{"too_many_threads", "There are more compute threads than cores",
                    concat("On ", as_name(summary.ranks.at(ranks[machine].front()).host), ", ",
-                          counted(count, "thread"), " of ", format_ranks(ranks[machine]), " take turns on ",
-                          counted(cpus, "hardware thread"), '.'),
+                          counted(count, "thread"), " of ", format_ranks(ranks[machine]),
+                          " take turns on ", counted(cpus, "hardware thread"), '.'),
                    "Start the ranks through halayrun, which shares the cores out, and set neither "
                    "OMP_NUM_THREADS nor torch::set_num_threads(). Run no more ranks than cores."};
   }
@@ -128,7 +142,8 @@ Found find_pinned(const Summary& summary) {
   std::map<int, double> idle;
   for (const auto& [number, machine] : summary.machines) {
     for (std::size_t cpu = 0; cpu < machine.offered.size(); ++cpu) {
-      if (machine.offered[cpu] && (cpu >= machine.used.size() || !machine.used[cpu])) ++idle[number];
+      if (machine.offered[cpu] && (cpu >= machine.used.size() || !machine.used[cpu]))
+        ++idle[number];
     }
   }
   std::vector<int> pinned;
@@ -138,9 +153,11 @@ Found find_pinned(const Summary& summary) {
   if (pinned.empty()) return {};
   const RankSummary& first = summary.ranks.at(pinned.front());
   return Finding{"pinned", "A rank is pinned to one core while others stand idle",
-                 concat("Only one core is open to ", pinned.size() > 1 ? "each of " : "", format_ranks(pinned), ". On ", as_name(first.host),
-                        ", no rank may use ", counted(idle[first.machine], "hardware thread"), " that the launcher has."),
-                 "Start the ranks through halayrun, which shares all cores out, or give mpirun --bind-to none."};
+                 concat("Only one core is open to ", pinned.size() > 1 ? "each of " : "",
+                        format_ranks(pinned), ". On ", as_name(first.host), ", no rank may use ",
+                        counted(idle[first.machine], "hardware thread"), " that the launcher has."),
+                 "Start the ranks through halayrun, which shares all cores out, or give mpirun "
+                 "--bind-to none."};
 }
 
 Found find_small_collective(const Summary& summary) {
@@ -150,12 +167,16 @@ Found find_small_collective(const Summary& summary) {
       step.share(step[Sum::Small]) < kNotableShare) {
     return {};
   }
-  const auto worst = std::ranges::max_element(summary.tensors, {}, [](const auto& t) { return t.cost.small; });
-  return Finding{"small_collective", "A small blocking collective in the loop makes the ranks wait for each other",
-                 concat("Ranks are blocked for ", of_step(summary, step, step[Sum::Small]), " in ",
-                        counted(step[Sum::SmallOps], "op"), " of 4 KiB or less, most of all in ", as_name(worst->name), '.'),
-                 "Add the values up on each rank and reduce them every hundred steps or so. Or start the op "
-                 "with its _async form, and wait for it in the next step. A loop needs no barrier()."};
+  const auto worst =
+      std::ranges::max_element(summary.tensors, {}, [](const auto& t) { return t.cost.small; });
+  return Finding{
+      "small_collective",
+      "A small blocking collective in the loop makes the ranks wait for each other",
+      concat("Ranks are blocked for ", of_step(summary, step, step[Sum::Small]), " in ",
+             counted(step[Sum::SmallOps], "op"), " of 4 KiB or less, most of all in ",
+             as_name(worst->name), '.'),
+      "Add the values up on each rank and reduce them every hundred steps or so. Or start the op "
+      "with its _async form, and wait for it in the next step. A loop needs no barrier()."};
 }
 
 Found find_shared_gpu(const Summary& summary) {
@@ -165,10 +186,12 @@ Found find_shared_gpu(const Summary& summary) {
   }
   for (const auto& [gpu, ranks] : users) {
     if (ranks.size() < 2) continue;
-    return Finding{"shared_gpu", "Several ranks share one GPU",
-                   concat("The GPU ", as_name(gpu), " serves ", format_ranks(ranks), ", which take turns on it."),
-                   "Put the model and the data on halay::device(), not on torch::kCUDA. Start one rank for "
-                   "each GPU, and see that CUDA_VISIBLE_DEVICES hides none."};
+    return Finding{
+        "shared_gpu", "Several ranks share one GPU",
+        concat("The GPU ", as_name(gpu), " serves ", format_ranks(ranks),
+               ", which take turns on it."),
+        "Put the model and the data on halay::device(), not on torch::kCUDA. Start one rank for "
+        "each GPU, and see that CUDA_VISIBLE_DEVICES hides none."};
   }
   return {};
 }
@@ -180,12 +203,13 @@ Found find_unsharded(const Report& report) {
       std::abs(c.steps_after / c.steps_before - 1) > 0.05 || c.speed_up > 1.15) {
     return {};
   }
-  return Finding{"unsharded", "More ranks are no faster, because each runs the whole data set",
-                 concat(c.work == Comparison::Work::Epoch ? "An epoch" : "The run", " has ",
-                        counted(c.steps_after, "step"), " on ", counted(report.summary.size, "rank"), ", and ",
-                        rounded(c.steps_before), " on ", c.baseline.size, '.'),
-                 "Give each rank its share of the data with halay::DistributedSampler. If the ranks have "
-                 "different data already, divide the number of steps by halay::size()."};
+  return Finding{
+      "unsharded", "More ranks are no faster, because each runs the whole data set",
+      concat(c.work == Comparison::Work::Epoch ? "An epoch" : "The run", " has ",
+             counted(c.steps_after, "step"), " on ", counted(report.summary.size, "rank"), ", and ",
+             rounded(c.steps_before), " on ", c.baseline.size, '.'),
+      "Give each rank its share of the data with halay::DistributedSampler. If the ranks have "
+      "different data already, divide the number of steps by halay::size()."};
 }
 
 // Without an optimizer's steps, and on GPUs, where the host may wait anywhere for the device, the
@@ -208,15 +232,24 @@ Found find_outside(const Summary& summary) {
   if (ranks.empty()) return {};
   step = step / static_cast<double>(ranks.size());
   // The spans' costs are means over all ranks.
-  const double in_span = summary.spans.empty() ? 0
-      : std::min(summary.spans.front().cost.time * static_cast<double>(summary.ranks.size()) / static_cast<double>(ranks.size()), step[Sum::Other]);
+  const double in_span =
+      summary.spans.empty()
+          ? 0
+          : std::min(summary.spans.front().cost.time * static_cast<double>(summary.ranks.size()) /
+                         static_cast<double>(ranks.size()),
+                     step[Sum::Other]);
   if ((summary.on_gpus() || step[Sum::Update] == 0) && !is_much(step, in_span)) return {};
   const bool is_known = in_span >= step[Sum::Other] / 2;
-  return Finding{"outside", "Time goes to something outside forward, backward and communication",
-                 concat("On ", format_ranks(ranks), " it takes ", of_step(summary, step, step[Sum::Other]),
-                        is_known ? concat(", of which the span ", as_name(summary.spans.front().name), " has ", as_time(in_span)) : "", '.'),
-                 concat(is_known ? "" : "Put a halay::Span around each suspect, to see which it is. ",
-                        "If it is the loading of data, give the data loader workers, so that it runs beside the training.")};
+  return Finding{
+      "outside", "Time goes to something outside forward, backward and communication",
+      concat("On ", format_ranks(ranks), " it takes ", of_step(summary, step, step[Sum::Other]),
+             is_known ? concat(", of which the span ", as_name(summary.spans.front().name), " has ",
+                               as_time(in_span))
+                      : "",
+             '.'),
+      concat(is_known ? "" : "Put a halay::Span around each suspect, to see which it is. ",
+             "If it is the loading of data, give the data loader workers, so that it runs beside "
+             "the training.")};
 }
 
 }  // namespace

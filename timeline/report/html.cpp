@@ -36,9 +36,10 @@ struct Part {
   double (Sums::*time)() const;
 };
 
-constexpr std::array<Part, 3> kParts{{{"compute", "compute", &Sums::compute},
-                                      {"communication", "communication, not hidden", &Sums::communication},
-                                      {"waiting", "waiting for other ranks", &Sums::waiting}}};
+constexpr std::array<Part, 3> kParts{
+    {{"compute", "compute", &Sums::compute},
+     {"communication", "communication, not hidden", &Sums::communication},
+     {"waiting", "waiting for other ranks", &Sums::waiting}}};
 
 std::string escape(std::string_view text) {
   std::string out;
@@ -50,12 +51,15 @@ std::string escape(std::string_view text) {
 }
 
 std::string element(std::string_view tag, std::string_view text, std::string_view style = "") {
-  return concat('<', tag, style.empty() ? "" : concat(" class=\"", style, '"'), '>', escape(text), "</", tag, ">\n");
+  return concat('<', tag, style.empty() ? "" : concat(" class=\"", style, '"'), '>', escape(text),
+                "</", tag, ">\n");
 }
 
-std::string rectangle(const Part& part, double time, double x, double y, double width, double height) {
-  return concat("<rect class=\"", part.style, "\" x=\"", fixed(x, 2), "\" y=\"", fixed(y, 2), "\" width=\"",
-                fixed(width, 2), "\" height=\"", fixed(height, 2), "\"><title>", part.label, ": ", as_time(time), "</title></rect>");
+std::string rectangle(const Part& part, double time, double x, double y, double width,
+                      double height) {
+  return concat("<rect class=\"", part.style, "\" x=\"", fixed(x, 2), "\" y=\"", fixed(y, 2),
+                "\" width=\"", fixed(width, 2), "\" height=\"", fixed(height, 2), "\"><title>",
+                part.label, ": ", as_time(time), "</title></rect>");
 }
 
 // A cell with the times of kParts side by side.
@@ -72,7 +76,8 @@ std::string bar(const std::array<double, 3>& times, double longest) {
 std::string key() {
   std::string html = "<p class=\"key\">";
   for (const Part& part : kParts) {
-    html += concat(R"(<span><svg viewBox="0 0 1 1"><rect width="1" height="1" class=")", part.style, "\"/></svg>", part.label, "</span>");
+    html += concat(R"(<span><svg viewBox="0 0 1 1"><rect width="1" height="1" class=")", part.style,
+                   "\"/></svg>", part.label, "</span>");
   }
   return html + "</p>\n";
 }
@@ -83,9 +88,11 @@ std::string steps_table(const Steps& steps) {
   double longest = 0;
   for (const auto& [label, step] : steps) longest = std::max(longest, step->time());
   std::string html = "<table><tr><th><th>";
-  for (const char* title : {"in all", "compute", "communication", "waiting"}) html += element("th", title, "number");
+  for (const char* title : {"in all", "compute", "communication", "waiting"})
+    html += element("th", title, "number");
   for (const auto& [label, step] : steps) {
-    html += "<tr>" + element("td", label) + bar({step->compute(), step->communication(), step->waiting()}, longest) +
+    html += "<tr>" + element("td", label) +
+            bar({step->compute(), step->communication(), step->waiting()}, longest) +
             element("td", as_time(step->time()), "number");
     for (const Part& part : kParts) html += element("td", as_time((step->*part.time)()), "number");
   }
@@ -104,8 +111,10 @@ std::string ranks_table(const Summary& summary) {
     ranks.resize(kRanksOnPage);
   }
   Steps steps;
-  for (const auto& [time, number] : ranks) steps.emplace_back(concat("rank ", number), &summary.ranks.at(number).step);
-  return element("h2", is_cut ? concat("The ", kRanksOnPage, " slowest ranks") : "Each rank") + steps_table(steps);
+  for (const auto& [time, number] : ranks)
+    steps.emplace_back(concat("rank ", number), &summary.ranks.at(number).step);
+  return element("h2", is_cut ? concat("The ", kRanksOnPage, " slowest ranks") : "Each rank") +
+         steps_table(steps);
 }
 
 std::string series_chart(const Summary& summary) {
@@ -113,12 +122,14 @@ std::string series_chart(const Summary& summary) {
   double longest = 0;
   for (const Sums& step : summary.series) longest = std::max(longest, step.time());
   if (longest <= 0) return {};
-  std::string html = element("h2", "Step by step") +
-                     R"(<svg id="series" viewBox="0 0 900 215" role="img" aria-label="The time of each step">)";
+  std::string html =
+      element("h2", "Step by step") +
+      R"(<svg id="series" viewBox="0 0 900 215" role="img" aria-label="The time of each step">)";
   for (const double share : {0.0, 0.5, 1.0}) {
     const double y = kTop + kHeight * (1 - share);
-    html += concat("<line x1=\"", kLeft, R"(" x2="900" y1=")", y, "\" y2=\"", y, R"("/><text text-anchor="end" x=")",
-                   kLeft - 6, "\" y=\"", y + 4, "\">", as_time(share * longest), "</text>");
+    html += concat("<line x1=\"", kLeft, R"(" x2="900" y1=")", y, "\" y2=\"", y,
+                   R"("/><text text-anchor="end" x=")", kLeft - 6, "\" y=\"", y + 4, "\">",
+                   as_time(share * longest), "</text>");
   }
   const double width = kWidth / static_cast<double>(summary.series.size());
   double x = kLeft;
@@ -131,9 +142,14 @@ std::string series_chart(const Summary& summary) {
     }
     x += width;
   }
-  return concat(html, "</g><text x=\"", kLeft, R"(" y="208">step 2</text><text text-anchor="end" x="900" y="208">step )",
-                fixed(summary.steps, 0), "</text></svg>\n",
-                summary.steps_per_point > 1 ? element("p", concat("Each bar is the mean of ", summary.steps_per_point, " steps."), "note") : "");
+  return concat(
+      html, "</g><text x=\"", kLeft,
+      R"(" y="208">step 2</text><text text-anchor="end" x="900" y="208">step )",
+      fixed(summary.steps, 0), "</text></svg>\n",
+      summary.steps_per_point > 1
+          ? element("p", concat("Each bar is the mean of ", summary.steps_per_point, " steps."),
+                    "note")
+          : "");
 }
 
 std::string tensors_table(const Summary& summary) {
@@ -147,8 +163,10 @@ std::string tensors_table(const Summary& summary) {
                           std::ranges::none_of(name, [](unsigned char c) { return c < ' '; });
     html += "<tr>" + element("td", is_plain ? name : as_name(name, kLongestNameOnPage), "name") +
             bar({0, cost.time, cost.waiting}, worst.time + worst.waiting) +
-            element("td", cost.count > 0 ? as_bytes(std::round(cost.bytes / cost.count)) : "-", "number") +
-            element("td", as_time(cost.time), "number") + element("td", as_time(cost.waiting), "number");
+            element("td", cost.count > 0 ? as_bytes(std::round(cost.bytes / cost.count)) : "-",
+                    "number") +
+            element("td", as_time(cost.time), "number") +
+            element("td", as_time(cost.waiting), "number");
   }
   return html + "</table>\n";
 }
@@ -157,9 +175,11 @@ std::string tensors_table(const Summary& summary) {
 
 std::string to_html(const Report& report) {
   const Summary& summary = report.summary;
-  std::string html = concat(kHead, element("title", "Halay: " + summary.path), element("h1", "Halay report"));
+  std::string html =
+      concat(kHead, element("title", "Halay: " + summary.path), element("h1", "Halay report"));
   Steps steps;
-  for (const Summary* each : {report.comparison ? &report.comparison->baseline : nullptr, &summary}) {
+  for (const Summary* each :
+       {report.comparison ? &report.comparison->baseline : nullptr, &summary}) {
     if (each == nullptr) continue;
     html += element("p", concat(each->path, ": ", describe_job(*each)));
     for (const std::string& note : each->notes) html += element("p", note, "note");
@@ -169,15 +189,17 @@ std::string to_html(const Report& report) {
   html += element("h2", "Findings");
   if (report.findings.empty()) html += element("p", kNoFindings);
   for (const Finding& finding : report.findings) {
-    html += concat("<div class=\"finding\">", element("h3", finding.title), element("p", finding.evidence),
-                   element("p", "Fix: " + finding.fix), "</div>\n");
+    html += concat("<div class=\"finding\">", element("h3", finding.title),
+                   element("p", finding.evidence), element("p", "Fix: " + finding.fix), "</div>\n");
   }
 
-  html += element("h2", summary.basis == Basis::Whole ? "Time" : "Step time") + key() + steps_table(steps);
+  html += element("h2", summary.basis == Basis::Whole ? "Time" : "Step time") + key() +
+          steps_table(steps);
   if (report.comparison) html += element("p", describe_scaling(summary, *report.comparison));
   std::vector<Figure> figures = list_figures(summary);
   if (summary.backwards > 0) figures.insert(figures.begin(), {"Compute", describe_stages(summary)});
-  for (const auto& [label, text] : figures) html += concat("<p><b>", label, ":</b> ", escape(text), "</p>\n");
+  for (const auto& [label, text] : figures)
+    html += concat("<p><b>", label, ":</b> ", escape(text), "</p>\n");
   return html + series_chart(summary) + ranks_table(summary) + tensors_table(summary) + "</html>\n";
 }
 

@@ -50,7 +50,9 @@ Json describe(const Summary& summary) {
     spans.push_back({{"name", name}, {"time_ms", milliseconds(cost.time)}});
   }
   for (const auto& [number, rank] : summary.ranks) {
-    ranks.push_back({{"rank", number}, {"host", rank.host}, {"step", rank.steps > 0 ? split(rank.step) : Json()}});
+    ranks.push_back({{"rank", number},
+                     {"host", rank.host},
+                     {"step", rank.steps > 0 ? split(rank.step) : Json()}});
   }
   const double batches = summary.step[Sum::Batches];
   const auto each_batch = [&](Sum sum) { return batches > 0 ? summary.step[sum] / batches : 0; };
@@ -67,8 +69,11 @@ Json describe(const Summary& summary) {
           {"step", split(summary.step)},
           {"overlap", or_null(summary.overlap())},
           {"bus_bytes_per_second", or_null(summary.bus_bytes_per_second())},
-          {"batches", {{"per_step", batches}, {"tensors", each_batch(Sum::BatchTensors)},
-                       {"bytes", each_batch(Sum::BatchBytes)}, {"fill", or_null(summary.batch_fill())}}},
+          {"batches",
+           {{"per_step", batches},
+            {"tensors", each_batch(Sum::BatchTensors)},
+            {"bytes", each_batch(Sum::BatchBytes)},
+            {"fill", or_null(summary.batch_fill())}}},
           {"tensors", std::move(tensors)},
           {"spans", std::move(spans)},
           {"by_rank", std::move(ranks)}};
@@ -80,12 +85,10 @@ std::string to_json(const Report& report) {
   Json json = describe(report.summary);
   if (const auto& c = report.comparison) {
     const std::array works{"epoch", "run", "step"};
-    json["comparison"] = {{"scaling_efficiency", c->efficiency},
-                          {"speed_up", c->speed_up},
-                          {"step_efficiency", c->step_efficiency},
-                          {"same_work", works[static_cast<int>(c->work)]},
-                          {"explanation", c->explanation},
-                          {"baseline", describe(c->baseline)}};
+    json["comparison"] = {
+        {"scaling_efficiency", c->efficiency},   {"speed_up", c->speed_up},
+        {"step_efficiency", c->step_efficiency}, {"same_work", works[static_cast<int>(c->work)]},
+        {"explanation", c->explanation},         {"baseline", describe(c->baseline)}};
   }
   json["straggler"] = or_null(report.straggler);
   Json& findings = json["findings"] = Json::array();

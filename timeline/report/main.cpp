@@ -19,8 +19,8 @@ Summary load(const std::string& path, const std::string& mended) {
     if (!mended.empty()) {
       write_mended(path, summary.reading, mended);
     } else if (summary.reading.end == Reading::End::Damaged) {
-      throw BadFile(concat("it is damaged: it stops being JSON at byte ", summary.reading.stopped_at,
-                           ". --mend FILE saves what comes before."));
+      throw BadFile(concat("it is damaged: it stops being JSON at byte ",
+                           summary.reading.stopped_at, ". --mend FILE saves what comes before."));
     }
     return summary;
   } catch (const BadFile& error) {
@@ -34,15 +34,18 @@ bool is_same_file(const std::string& a, const std::string& b) {
 }
 
 // `--html one.json many.json` must not cost the user a trace.
-void check_outputs(const std::vector<std::string>& traces, const std::string& page, const std::string& mended) {
+void check_outputs(const std::vector<std::string>& traces, const std::string& page,
+                   const std::string& mended) {
   for (const std::string& trace : traces) {
     if (is_same_file(page, trace) || is_same_file(mended, trace)) {
       throw CLI::ValidationError(quote(trace), "it is to be read, and cannot be written too");
     }
   }
   if (is_same_file(page, mended)) throw CLI::ValidationError("--html", "--mend has the same file");
-  if (page.ends_with(".json")) throw CLI::ValidationError("--html", quote(page) + " looks like a trace, not a page");
-  if (!mended.empty() && traces.size() > 1) throw CLI::ValidationError("--mend", "it takes one trace");
+  if (page.ends_with(".json"))
+    throw CLI::ValidationError("--html", quote(page) + " looks like a trace, not a page");
+  if (!mended.empty() && traces.size() > 1)
+    throw CLI::ValidationError("--mend", "it takes one trace");
   std::error_code ignored;
   if (std::filesystem::is_regular_file(mended, ignored)) {
     throw CLI::ValidationError("--mend", quote(mended) + " exists already");
@@ -50,16 +53,21 @@ void check_outputs(const std::vector<std::string>& traces, const std::string& pa
 }
 
 int run(int argc, char** argv) {
-  CLI::App app("Says from a Halay timeline where the time goes, and what to do about it.", "halay-report");
+  CLI::App app("Says from a Halay timeline where the time goes, and what to do about it.",
+               "halay-report");
   app.set_version_flag("-v,--version", "halay-report " HALAY_VERSION);
   std::vector<std::string> traces;
   std::string page, mended;
   bool json = false;
   app.add_option("timeline", traces, "A trace, or two to compare, such as of 1 rank and of N")
-      ->required()->expected(1, 2)->type_name("FILE");
+      ->required()
+      ->expected(1, 2)
+      ->type_name("FILE");
   app.add_flag("--json", json, "Print JSON instead of text");
-  app.add_option("--html", page, "Also write one self-contained page with charts")->type_name("FILE");
-  app.add_option("--mend", mended, "Also write what is sound of a truncated or damaged trace")->type_name("FILE");
+  app.add_option("--html", page, "Also write one self-contained page with charts")
+      ->type_name("FILE");
+  app.add_option("--mend", mended, "Also write what is sound of a truncated or damaged trace")
+      ->type_name("FILE");
   try {
     app.parse(argc, argv);
     check_outputs(traces, page, mended);
@@ -76,12 +84,14 @@ int run(int argc, char** argv) {
   }
   const Report report = make_report(std::move(summary), std::move(comparison));
   std::cout << (json ? to_json(report) : to_text(report)) << std::flush;
-  if (!std::cout) throw std::runtime_error(concat("cannot print the report: ", std::strerror(errno)));
+  if (!std::cout)
+    throw std::runtime_error(concat("cannot print the report: ", std::strerror(errno)));
   if (page.empty()) return 0;
   std::ofstream out(page, std::ios::binary);
   out << to_html(report);
   out.close();
-  if (!out) throw std::runtime_error(concat("cannot write ", quote(page), ": ", std::strerror(errno)));
+  if (!out)
+    throw std::runtime_error(concat("cannot write ", quote(page), ": ", std::strerror(errno)));
   return 0;
 }
 

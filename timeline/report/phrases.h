@@ -6,7 +6,8 @@
 
 namespace halay::report {
 
-inline constexpr std::string_view kNoFindings = "No findings: none of the usual causes of slow training shows.";
+inline constexpr std::string_view kNoFindings =
+    "No findings: none of the usual causes of slow training shows.";
 
 /// "2 ranks on 1 host, 100 steps".
 std::string describe_job(const Summary& summary);

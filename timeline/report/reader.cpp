@@ -64,7 +64,8 @@ void check_start(std::string_view start) {
   using namespace std::string_view_literals;
   if (start.starts_with("\x1f\x8b")) throw BadFile("it is compressed; unpack it with gunzip");
   if (start.starts_with("PK\x03\x04")) throw BadFile("it is a zip archive; unpack it first");
-  for (const std::string_view wide : {"\xff\xfe"sv, "\xfe\xff"sv, "[\0"sv, "\0["sv, "{\0"sv, "\0{"sv}) {
+  for (const std::string_view wide :
+       {"\xff\xfe"sv, "\xfe\xff"sv, "[\0"sv, "\0["sv, "{\0"sv, "\0{"sv}) {
     if (start.starts_with(wide)) throw BadFile("it is in UTF-16; save it as UTF-8");
   }
   if (start.starts_with(kByteOrderMark)) start.remove_prefix(kByteOrderMark.size());
@@ -204,8 +205,8 @@ Reading read_trace(const std::string& path, const std::function<void(const Trace
   check_start(source.buffered());
   Reading reading;
   if (source.buffered().starts_with(kByteOrderMark)) reading.sound_begin = kByteOrderMark.size();
-  const bool is_blank = source.buffered().find_first_not_of(" \t\r\n", reading.sound_begin) ==
-                        std::string_view::npos;
+  const bool is_blank =
+      source.buffered().find_first_not_of(" \t\r\n", reading.sound_begin) == std::string_view::npos;
   Walker walker(source, reading, take);
   std::istream in(&source);
   const bool parsed = nlohmann::json::sax_parse(in, &walker);
@@ -233,7 +234,8 @@ void write_mended(const std::string& path, const Reading& reading, const std::st
   }
   out << (reading.wrapped ? "\n]}\n" : "\n]\n");
   out.close();
-  if (!out) throw std::runtime_error(concat("cannot write ", quote(target), ": ", std::strerror(errno)));
+  if (!out)
+    throw std::runtime_error(concat("cannot write ", quote(target), ": ", std::strerror(errno)));
   if (!in) throw BadFile("it has changed while it was read");
 }
 

@@ -16,7 +16,7 @@ struct Comparison {
   enum class Work { Epoch, Run, Step };
 
   Summary baseline;
-  Work work = Work::Step;  ///< What the two are taken to have in common.
+  Work work = Work::Step;                    ///< What the two are taken to have in common.
   double steps_before = 1, steps_after = 1;  ///< That it took.
   double speed_up = 0;
   double efficiency = 0;

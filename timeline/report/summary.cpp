@@ -42,7 +42,8 @@ Summary summarize(const std::string& path) {
   switch (file.reading.end) {
     case Reading::End::Truncated: throw BadFile("it is truncated before its first event ends");
     case Reading::End::Damaged:
-      throw BadFile(concat("it is no trace: it stops being JSON at byte ", file.reading.stopped_at));
+      throw BadFile(
+          concat("it is no trace: it stops being JSON at byte ", file.reading.stopped_at));
     default: throw BadFile("it has no events");
   }
 }

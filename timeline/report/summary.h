@@ -4,6 +4,7 @@
 
 #include <map>
 #include <optional>
+#include <utility>
 
 #include "timeline/report/ledger.h"
 #include "timeline/report/reader.h"
@@ -17,9 +18,9 @@ inline constexpr double kOutsideShare = 0.3, kOutsideTime = 1000;
 struct RankSummary {
   std::string host;
   int machine = 0;
-  int cores = 0;    ///< 0 if unknown, like the next.
-  int threads = 0;  ///< That compute.
-  std::string gpu;  ///< Its UUID.
+  int cores = 0;     ///< 0 if unknown, like the next.
+  int threads = 0;   ///< That compute.
+  std::string gpu;   ///< Its UUID.
   double steps = 0;  ///< That `step` is the mean of. 0 if it took too few to count.
   Sums step;
 };
@@ -43,9 +44,9 @@ struct Summary {
   double dropped = 0;
 
   Basis basis = Basis::Whole;
-  Sums step;                 ///< The mean over ranks and steps; with Whole, all of a rank's time.
-  double steps = 0;          ///< The most of any rank, with the first.
-  double backwards = 0;      ///< Likewise.
+  Sums step;             ///< The mean over ranks and steps; with Whole, all of a rank's time.
+  double steps = 0;      ///< The most of any rank, with the first.
+  double backwards = 0;  ///< Likewise.
   std::optional<double> steps_per_epoch;
   bool has_gradients = false;
 
