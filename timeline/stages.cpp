@@ -23,7 +23,7 @@ struct Loop {
   std::int64_t backwards = 0, backwards_before_step = 0;
 
   Progress progress() const {
-    const Time now = Time::clock::now();
+    const Time now = std::max(Time::clock::now(), at_stage.time);
     const Nanoseconds more = stage == Stage::Other ? now - at_stage.time : Nanoseconds{0};
     return {now, at_stage.steps, at_stage.outside + more};
   }
@@ -33,6 +33,14 @@ struct Loop {
     Args args;
     if (threads > 0) args.add("threads", threads);
     recorder->stage({kStageNames[static_cast<int>(stage)], begin.time, at_stage.time}, args);
+  }
+
+  // Of two slices that begin together, Perfetto puts the one that was written first on top.
+  void open_step(Time begin) {
+    step_begin = begin;
+    at_stage.time = begin + Nanoseconds(1);
+    backwards_before_step = backwards;
+    open_stage(Stage::Other, 0);
   }
 
   void open_stage(Stage next, int compute_threads) {
@@ -66,16 +74,15 @@ void start_stages(std::shared_ptr<Recorder> recorder) {
   [[maybe_unused]] static const int hooked =
       pthread_atfork(nullptr, nullptr, [] { stages_on = false; });
   const std::scoped_lock lock(shared_loop().mutex);
-  const Time now = Time::clock::now();
   stages_on = true;
-  shared_loop().loop = {.recorder = std::move(recorder), .at_stage = {now}, .step_begin = now};
-  shared_loop().loop.open_stage(Stage::Other, 0);
+  shared_loop().loop = {.recorder = std::move(recorder)};
+  shared_loop().loop.open_step(Time::clock::now());
 }
 
 void stop_stages(const Recorder& recorder) {
   with_loop([&](Loop& loop) {
     if (loop.recorder.get() != &recorder) return;
-    if (loop.step_begin != loop.at_stage.time) loop.close_stage();
+    loop.close_stage();
     loop.recorder = nullptr;
     stages_on = false;
   });
@@ -121,10 +128,8 @@ void end_step(StepEnd end) {
     if (end == StepEnd::ByOptimizer && repeats) return;
     loop.close_stage();
     const Time now = loop.at_stage.time;
-    loop.recorder->stage({"STEP", std::exchange(loop.step_begin, now), now},
-                         Args().add("step", ++loop.at_stage.steps));
-    loop.backwards_before_step = loop.backwards;
-    loop.open_stage(Stage::Other, 0);
+    loop.recorder->stage({"STEP", loop.step_begin, now}, Args().add("step", ++loop.at_stage.steps));
+    loop.open_step(now);
   });
 }
 

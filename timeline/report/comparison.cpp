@@ -13,7 +13,12 @@ std::string explain_step(const Summary& before, const Summary& after) {
              growth < 0 ? " less: " : " more: ", "compute ", change(compute), ", communication ",
              change(after.step.communication() - before.step.communication()), ", waiting ",
              change(after.step.waiting() - before.step.waiting()), '.');
-  if (after.size > before.size && compute > 0.1 * before.step.time()) {
+  if (compute <= 0.1 * before.step.time()) return text;
+  const int threads = after.ranks.begin()->second.threads,
+            had = before.ranks.begin()->second.threads;
+  if (threads > 0 && threads < had) {
+    text += concat(" A rank computes on ", counted(threads, "thread"), ", against ", had, '.');
+  } else if (after.size > before.size) {
     text +=
         " Compute grows where ranks share cores or memory, or where the reduction runs beside "
         "backward.";
