@@ -156,7 +156,9 @@ Event Recorder::event(char phase, std::string_view name, int row) {
 }
 
 void Recorder::name_row(int row, std::string_view name, Args args) {
-  event('M', "thread_name", row).end(args.add("name", name));
+  // With the rank, since a row that is pinned in Perfetto stands apart from its process.
+  args.add("name", ("rank " + std::to_string(pid_ - 1) + ": ").append(name));
+  event('M', "thread_name", row).end(args);
 }
 
 void Recorder::add_slice(int row, std::string_view category, const Interval& interval,

@@ -188,7 +188,8 @@ TEST(Timeline, HasTheDevicesOwnTimes) {
   ASSERT_TRUE(succeeds(job));
   Trace trace(job.folder() / "t.json");
   for (int rank = 0; rank < 3; ++rank) {
-    EXPECT_EQ(trace.devices[rank], "GPU " + std::to_string(rank));
+    EXPECT_EQ(trace.devices[rank],
+              "rank " + std::to_string(rank) + ": GPU " + std::to_string(rank));
     for (const char* phase : {"MEMCPY_IN_FUSION_BUFFER", "NCCL_ALLGATHER", "REDUCE_GATHERED",
                               "MEMCPY_OUT_FUSION_BUFFER", "NCCL_BCAST"}) {
       EXPECT_FALSE(trace.device_slices[rank][phase].empty()) << phase;
