@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <cstdlib>
 #include <filesystem>
-#include <fstream>
 #include <iostream>
 #include <sstream>
 
@@ -14,27 +13,6 @@
 
 namespace halay::launcher {
 namespace {
-
-std::string process_file(pid_t pid, const char* name) {
-  std::ostringstream text;
-  text << std::ifstream("/proc/" + std::to_string(pid) + '/' + name).rdbuf();
-  return text.str();
-}
-
-// The process that started this rank: the nearest ancestor that is not the rank's own script.
-pid_t find_launcher() {
-  const char* variable =
-      any_is_set({"OMPI_COMM_WORLD_RANK"}) ? "OMPI_COMM_WORLD_RANK" : "SLURM_LOCALID";
-  const std::string mark = std::string(1, '\0') + variable + '=';
-  pid_t pid = getppid();
-  while (pid > 1 && ('\0' + process_file(pid, "environ")).find(mark) != std::string::npos) {
-    const std::string status = process_file(pid, "status");
-    const std::size_t at = status.find("\nPPid:");
-    if (at == std::string::npos) break;
-    pid = std::stoi(status.substr(at + 6));
-  }
-  return pid;
-}
 
 // Left alone, mpirun binds each of two ranks to a single core, however many there are. Open MPI 5
 // tells a rank nothing about who chose a binding, so this reads mpirun's own command line. It

@@ -7,7 +7,7 @@ namespace {
 
 constexpr int kIdsOfARow = 1'000'000;
 constexpr std::size_t kMostWaitRows = 1000;
-constexpr std::ptrdiff_t kBytesOfLastNotes = 400;
+constexpr std::ptrdiff_t kBytesOfLastNotes = 512;
 constexpr std::chrono::microseconds kWidestGapInWork{20};
 
 }  // namespace
@@ -30,12 +30,12 @@ void Recorder::start(Time origin, std::size_t max_bytes, Args process) {
   on_ = true;
 }
 
-void Recorder::stop(std::string_view reason) {
+void Recorder::stop(std::string_view reason, Args totals) {
   const std::scoped_lock lock(mutex_);
   if (!on_) return;
   flush_work();
   if (dropped_ > 1) add_note("EVENTS_DROPPED", Args().add("count", dropped_));
-  add_note("TIMELINE_END", Args().add("reason", reason));
+  add_note("TIMELINE_END", totals.add("reason", reason));
   on_ = false;
 }
 
@@ -114,7 +114,7 @@ void Recorder::device_work(const Interval& interval, std::uint64_t batch, int in
   });
 }
 
-void Recorder::span(std::string_view category, const Interval& interval, Args args,
+bool Recorder::span(std::string_view category, const Interval& interval, Args args,
                     std::initializer_list<Interval> phases) {
   const std::scoped_lock lock(mutex_);
   record(interval.begin, [&] {
@@ -130,6 +130,7 @@ void Recorder::span(std::string_view category, const Interval& interval, Args ar
     }
     edge('e', interval.name, interval.end).end();
   });
+  return interval.begin >= started_;
 }
 
 void Recorder::counter(std::string_view name, const Args& series) {

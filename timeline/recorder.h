@@ -30,7 +30,7 @@ class Recorder {
 
   /// Times count from `origin`. Events beyond `max_bytes` are dropped and counted.
   void start(Time origin, std::size_t max_bytes, Args process);
-  void stop(std::string_view reason);
+  void stop(std::string_view reason, Args totals = {});
 
   void move_origin(Time origin);
   Nanoseconds timestamp(Time time) const;
@@ -49,8 +49,8 @@ class Recorder {
   void device_work(const Interval& interval, std::uint64_t batch, int index, std::string_view uuid);
 
   /// A span that may overlap others, with `phases` inside it, one after another. Phases that took
-  /// no time are left out. `args` get its `duration_us`.
-  void span(std::string_view category, const Interval& interval, Args args,
+  /// no time are left out. `args` get its `duration_us`. False if it began before start().
+  bool span(std::string_view category, const Interval& interval, Args args,
             std::initializer_list<Interval> phases = {});
 
   void counter(std::string_view name, const Args& series);

@@ -12,42 +12,40 @@ constexpr std::array<std::string_view, 5> kStageNames{"OTHER", "FORWARD", "BACKW
                                                       "UPDATE"};
 
 std::atomic<bool> stages_on = false;
-std::atomic<Probe> stage_probe = nullptr;
+std::atomic<const Probe*> stage_probe = nullptr;
 
 struct Loop {
   std::shared_ptr<Recorder> recorder;
   Stage stage = Stage::Other;
-  int threads = 0;
-  Progress at_stage{};  // When it began.
-  Time step_begin{};
+  Args stage_args{};
+  Time stage_begin{}, step_begin{};
+  StepEnd last_end = StepEnd::Marked;
+  std::int64_t stages = 0, steps = 0, epochs = 0, epoch_steps = 0;
   std::int64_t backwards = 0, backwards_before_step = 0;
 
   Progress progress() const {
-    const Time now = std::max(Time::clock::now(), at_stage.time);
-    const Nanoseconds more = stage == Stage::Other ? now - at_stage.time : Nanoseconds{0};
-    return {now, at_stage.steps, at_stage.outside + more};
+    const Probe* probe = stage_probe;
+    return {Time::clock::now(), steps, stages + (probe != nullptr ? probe->count_nodes() : 0)};
   }
 
-  void close_stage() {
-    const Progress begin = std::exchange(at_stage, progress());
-    Args args;
-    if (threads > 0) args.add("threads", threads);
-    recorder->stage({kStageNames[static_cast<int>(stage)], begin.time, at_stage.time}, args);
+  void close_stage(Time end = Time::clock::now()) {
+    end = std::max(end, stage_begin);
+    recorder->stage({kStageNames[static_cast<int>(stage)], std::exchange(stage_begin, end), end},
+                    std::exchange(stage_args, {}));
+  }
+
+  void open_stage(Stage next) {
+    stage = next;
+    ++stages;
+    if (const Probe* probe = stage_probe) probe->on_stage(stage);
   }
 
   // Of two slices that begin together, Perfetto puts the one that was written first on top.
   void open_step(Time begin) {
     step_begin = begin;
-    at_stage.time = begin + Nanoseconds(1);
+    stage_begin = begin + Nanoseconds(1);
     backwards_before_step = backwards;
-    open_stage(Stage::Other, 0);
-  }
-
-  void open_stage(Stage next, int compute_threads) {
-    stage = next;
-    threads = compute_threads;
-    if (stage == Stage::Backward) ++backwards;
-    if (const Probe probe = stage_probe) probe(stage);
+    open_stage(Stage::Other);
   }
 };
 
@@ -79,57 +77,77 @@ void start_stages(std::shared_ptr<Recorder> recorder) {
   shared_loop().loop.open_step(Time::clock::now());
 }
 
-void stop_stages(const Recorder& recorder) {
+Args stop_stages(const Recorder& recorder) {
+  Args totals;
   with_loop([&](Loop& loop) {
     if (loop.recorder.get() != &recorder) return;
     loop.close_stage();
     loop.recorder = nullptr;
     stages_on = false;
+    totals.add("steps", loop.steps).add("backwards", loop.backwards);
+    totals.add("epochs", loop.epochs).add("epoch_steps", loop.epoch_steps);
   });
+  return totals;
 }
 
 bool records_stages() {
   return stages_on.load(std::memory_order_relaxed);
 }
 
-void set_probe(Probe probe) {
-  stage_probe = probe;
+void set_probe(const Probe& probe) {
+  stage_probe = &probe;
 }
 
 bool has_probe() {
   return stage_probe != nullptr;
 }
 
-Stage enter_stage(Stage stage, int threads) {
+Stage enter_stage(Stage stage) {
   Stage before = Stage::Other;
   with_loop([&](Loop& loop) {
     before = loop.stage;
     if (before == stage) return;
     loop.close_stage();
-    loop.open_stage(stage, threads);
+    loop.open_stage(stage);
   });
   return before;
 }
 
-bool change_stage(Stage from, Stage to, int threads) {
-  bool changed = false;
+bool enter_backward(const BackwardStart& start) {
+  bool entered = false;
   with_loop([&](Loop& loop) {
-    if (loop.stage != from) return;
+    if (loop.stage == Stage::Backward) return;
+    if (start.forward && loop.stage == Stage::Other) {
+      loop.close_stage(*start.forward);
+      loop.stage = Stage::Forward;
+    }
     loop.close_stage();
-    loop.open_stage(to, threads);
-    changed = true;
+    loop.stage_args.add("threads", start.threads);
+    if (start.gradient_bytes > 0) loop.stage_args.add("gradient_bytes", start.gradient_bytes);
+    loop.open_stage(Stage::Backward);
+    ++loop.backwards;
+    entered = true;
   });
-  return changed;
+  return entered;
+}
+
+void leave_backward() {
+  with_loop([&](Loop& loop) {
+    if (loop.stage != Stage::Backward) return;
+    loop.close_stage();
+    loop.open_stage(Stage::Other);
+  });
 }
 
 void end_step(StepEnd end) {
   with_loop([&](Loop& loop) {
     const bool repeats = loop.backwards > 0 && loop.backwards == loop.backwards_before_step;
-    if (end == StepEnd::ByOptimizer && repeats) return;
+    if (repeats && (end == StepEnd::ByOptimizer || loop.last_end == StepEnd::ByOptimizer)) return;
+    loop.last_end = end;
     loop.close_stage();
-    const Time now = loop.at_stage.time;
-    loop.recorder->stage({"STEP", loop.step_begin, now}, Args().add("step", ++loop.at_stage.steps));
-    loop.open_step(now);
+    loop.recorder->stage({"STEP", loop.step_begin, loop.stage_begin},
+                         Args().add("step", ++loop.steps));
+    loop.open_step(loop.stage_begin);
   });
 }
 
@@ -140,12 +158,17 @@ Progress progress_now() {
 }
 
 void record_span(std::string_view name, const Progress& begin) {
-  with_loop([&](const Loop& loop) {
+  with_loop([&](Loop& loop) {
     const Progress end = loop.progress();
-    loop.recorder->span("user", {name, begin.time, end.time},
-                        Args()
-                            .add("steps", end.steps - begin.steps)
-                            .add("outside_us", end.outside - begin.outside));
+    const std::int64_t steps = end.steps - begin.steps;
+    const bool outside = end.changes == begin.changes && loop.stage == Stage::Other;
+    if (!loop.recorder->span("user", {name, begin.time, end.time},
+                             Args().add("steps", steps).add("outside", outside ? 1 : 0)))
+      return;
+    if (const Probe* probe = stage_probe; probe != nullptr && outside) probe->on_span(begin.time);
+    if (name != "epoch" || steps == 0) return;
+    ++loop.epochs;
+    loop.epoch_steps += steps;
   });
 }
 

@@ -12,21 +12,33 @@ namespace halay::timeline {
 enum class Stage { Other, Forward, Backward, Synchronize, Update };
 
 void start_stages(std::shared_ptr<Recorder> recorder);
-void stop_stages(const Recorder& recorder);
+/// Returns the loop's totals, which count on while the timeline is full.
+Args stop_stages(const Recorder& recorder);
 bool records_stages();
 
-/// Whoever can tell forward from backward hears of each new stage, under a lock, on any thread.
-using Probe = void (*)(Stage stage);
-void set_probe(Probe probe);
+/// Whoever can tell forward from backward. These are called under a lock, on any thread.
+struct Probe {
+  void (*on_stage)(Stage stage);
+  void (*on_span)(Time begin);    ///< One outside the model has ended on this thread.
+  std::int64_t (*count_nodes)();  ///< Of autograd, that this thread has made.
+};
+void set_probe(const Probe& probe);
 bool has_probe();
 
-/// Returns the stage before. `threads` compute in the new one, if that is known.
-Stage enter_stage(Stage stage, int threads = 0);
+/// Returns the stage before.
+Stage enter_stage(Stage stage);
 
-/// The same, only if the loop is in the stage `from`.
-bool change_stage(Stage from, Stage to, int threads = 0);
+/// Only now is it known which of the earlier operators were the forward pass.
+struct BackwardStart {
+  std::optional<Time> forward;
+  int threads = 0;
+  std::int64_t gradient_bytes = 0;  ///< 0 if unknown.
+};
+/// False if a backward is running already.
+bool enter_backward(const BackwardStart& start);
+void leave_backward();
 
-/// An optimizer's step ends none if another optimizer's has, and no backward has run since.
+/// Without a backward since the last end, it is none if either is an optimizer's.
 enum class StepEnd { Marked, ByOptimizer };
 void end_step(StepEnd end);
 
@@ -46,7 +58,7 @@ class InStage {
 struct Progress {
   Time time;
   std::int64_t steps = 0;
-  Nanoseconds outside{0};  ///< In the stage Other.
+  std::int64_t changes = 0;  ///< Stages that have begun, and nodes that this thread has made.
 };
 Progress progress_now();
 

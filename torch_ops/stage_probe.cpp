@@ -1,13 +1,15 @@
 // Tells the timeline where forward and backward begin and end, without a call in the user's loop.
 // LibTorch reports each operator to a callback. That costs time, so a callback is there only until
-// it has seen the stage that it waits for.
+// it has seen enough.
 
 #include <ATen/Parallel.h>
 #include <ATen/SequenceNumber.h>
 #include <ATen/record_function.h>
 #include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
 
 #include "timeline/stages.h"
+#include "torch_ops/forward_finder.h"
 
 namespace halay {
 namespace {
@@ -39,7 +41,15 @@ Context on_backward_node(const at::RecordFunction& call);
 
 constinit Listener forward_listener(at::RecordScope::FUNCTION, on_operator);
 constinit Listener backward_listener(at::RecordScope::BACKWARD_FUNCTION, on_backward_node);
-std::atomic<std::uint64_t> stages_seen = 0;
+
+std::mutex finder_mutex;                                 // Taken after the lock of the stages.
+auto* const forward_finder = new detail::ForwardFinder;  // Never destroyed: threads may outlive it.
+
+template <typename Action>
+auto with_finder(Action action) {
+  const std::scoped_lock lock(finder_mutex);
+  return action(*forward_finder);
+}
 
 // A timeline may end in an exit handler, when LibTorch is gone. So listeners leave by themselves.
 bool is_still_wanted(Listener& listener) {
@@ -48,33 +58,48 @@ bool is_still_wanted(Listener& listener) {
   return false;
 }
 
-// A model's frozen part, or an evaluation, builds no graph.
 bool is_layer(std::string_view name) {
   return name == "aten::linear" || name == "aten::convolution" || name == "aten::embedding";
 }
 
 Context on_operator(const at::RecordFunction& call) {
-  if (!is_still_wanted(forward_listener)) return nullptr;
-  // Each thread numbers the autograd nodes that it makes.
-  thread_local std::uint64_t stage = 0, first_node = 0;
-  const std::uint64_t node = at::sequence_number::peek(), now = stages_seen;
-  if (std::exchange(stage, now) != now) first_node = node;
-  if (node != first_node || is_layer(call.name())) {
-    timeline::change_stage(Stage::Other, Stage::Forward, at::get_num_threads());
+  const std::uint64_t node = at::sequence_number::peek();
+  // A data loader's threads have made no node.
+  if (!is_still_wanted(forward_listener) || node == 0) return nullptr;
+  const bool layer = is_layer(call.name());
+  if (!with_finder([&](auto& finder) { return finder.see(node, layer, Clock::now()); })) {
+    forward_listener.listen(false);
   }
   return nullptr;
+}
+
+timeline::BackwardStart look_at_graph() {
+  constexpr unsigned kPassesBetweenCounts = 16;
+  static std::atomic<unsigned> passes = 0;
+  const bool counts = passes++ % kPassesBetweenCounts == 0;
+  timeline::BackwardStart start{.forward = {}, .threads = at::get_num_threads()};
+  std::uint64_t first = UINT64_MAX;
+  for (const torch::autograd::Node* node :
+       *torch::autograd::get_current_graph_task_nodes_in_graph()) {
+    first = std::min(first, node->sequence_nr());
+    const auto* leaf =
+        counts ? dynamic_cast<const torch::autograd::AccumulateGrad*>(node) : nullptr;
+    if (leaf != nullptr)
+      start.gradient_bytes += leaf->variable.numel() * leaf->variable.element_size();
+  }
+  start.forward = with_finder([&](auto& finder) { return finder.find(first); });
+  return start;
 }
 
 Context on_backward_node(const at::RecordFunction& /*call*/) {
   if (!is_still_wanted(backward_listener)) return nullptr;
   if (torch::autograd::get_current_graph_task_id() < 0) return nullptr;
-  if (timeline::enter_stage(Stage::Backward, at::get_num_threads()) == Stage::Backward)
-    return nullptr;
+  if (!timeline::enter_backward(look_at_graph())) return nullptr;
   // A backward that throws destroys its callbacks without calling them.
   struct End {
     bool done = false;
     void run() {
-      if (!std::exchange(done, true)) timeline::change_stage(Stage::Backward, Stage::Other);
+      if (!std::exchange(done, true)) timeline::leave_backward();
     }
     ~End() { run(); }
   };
@@ -83,13 +108,20 @@ Context on_backward_node(const at::RecordFunction& /*call*/) {
   return nullptr;
 }
 
-void on_stage(Stage stage) {
-  ++stages_seen;
-  forward_listener.listen(stage == Stage::Other);
-  backward_listener.listen(stage == Stage::Other || stage == Stage::Forward);
-}
+constexpr timeline::Probe kProbe{
+    .on_stage =
+        [](Stage stage) {
+          with_finder([](auto& finder) { finder.reset(); });
+          forward_listener.listen(stage == Stage::Other);
+          backward_listener.listen(stage == Stage::Other);
+        },
+    .on_span =
+        [](timeline::Time begin) {
+          with_finder([&](auto& finder) { finder.forget_layers(begin); });
+        },
+    .count_nodes = [] { return static_cast<std::int64_t>(at::sequence_number::peek()); }};
 
-[[maybe_unused]] const bool probe_is_set = (timeline::set_probe(on_stage), true);
+[[maybe_unused]] const bool probe_is_set = (timeline::set_probe(kProbe), true);
 
 }  // namespace
 }  // namespace halay

@@ -1,9 +1,13 @@
 #include "runtime/common/job.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <charconv>
 #include <cstdlib>
 #include <cstring>
+#include <fstream>
+#include <sstream>
 
 namespace halay {
 namespace {
@@ -40,6 +44,26 @@ bool any_is_set(std::initializer_list<const char*> variables) {
     const char* value = std::getenv(name);
     return value != nullptr && *value != '\0';
   });
+}
+
+std::string process_file(pid_t pid, const char* name) {
+  std::ostringstream text;
+  text << std::ifstream("/proc/" + std::to_string(pid) + '/' + name).rdbuf();
+  return text.str();
+}
+
+pid_t find_launcher() {
+  const char* variable =
+      any_is_set({"OMPI_COMM_WORLD_RANK"}) ? "OMPI_COMM_WORLD_RANK" : "SLURM_LOCALID";
+  const std::string mark = std::string(1, '\0') + variable + '=';
+  pid_t pid = getppid();
+  while (pid > 1 && ('\0' + process_file(pid, "environ")).find(mark) != std::string::npos) {
+    const std::string status = process_file(pid, "status");
+    const std::size_t at = status.find("\nPPid:");
+    if (at == std::string::npos) break;
+    pid = std::stoi(status.substr(at + 6));
+  }
+  return pid;
 }
 
 std::optional<Job> detect_job() {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/types.h>
+
 #include <optional>
 #include <string>
 
@@ -17,6 +19,12 @@ struct Job {
 std::optional<int> number_in(const char* variable);
 
 bool any_is_set(std::initializer_list<const char*> variables);
+
+/// The file /proc/PID/NAME, or nothing.
+std::string process_file(pid_t pid, const char* name);
+
+/// The process that started this rank: the nearest ancestor that is not the rank's own script.
+pid_t find_launcher();
 
 /// Empty unless mpirun, srun or another PMI launcher started this process. A batch script is no
 /// launcher: only a job step counts.

@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "runtime/common/clock.h"
 #include "runtime/common/text.h"
 #include "runtime/negotiation/negotiator.h"
 

@@ -169,8 +169,10 @@ std::string describe_deadlock(const Tree& tree, const Census& census, Duration l
 }
 
 std::string describe_rank(const Tree& tree, const Census& census, int rank) {
-  return list_pending(tree, *census[rank], rank,
-                      [&](const Unfinished& op) { return describe_missing(tree, census, op); });
+  return list_pending(tree, *census[rank], rank, [&](const Unfinished& op) {
+    return op.running && op.age < std::chrono::seconds(1) ? ", and its data is moving."
+                                                          : describe_missing(tree, census, op);
+  });
 }
 
 std::string describe_rank_alone(const Tree& tree, const RankState& state, int rank) {

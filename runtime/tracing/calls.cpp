@@ -95,11 +95,11 @@ Span::Span(std::string_view name) {
   const timeline::Progress now = timeline::progress_now();
   begin_ = now.time;
   steps_ = now.steps;
-  outside_ = now.outside;
+  changes_ = now.changes;
 }
 
 void Span::end() {
-  if (name_) timeline::record_span(*name_, {begin_, steps_, outside_});
+  if (name_) timeline::record_span(*name_, {begin_, steps_, changes_});
   name_.reset();
 }
 

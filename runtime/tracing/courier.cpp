@@ -40,7 +40,7 @@ timeline::Args describe_process(const Membership& membership, bool at_init) {
   if (any_is_set({"OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"})) return args;
   const std::vector<Core> own = allowed_cores(getpid());
   args.add("cores", std::ssize(own)).add("cpus", list_threads(own));
-  return std::move(args.add("launcher_cpus", list_threads(allowed_cores(getppid()))));
+  return std::move(args.add("launcher_cpus", list_threads(allowed_cores(find_launcher()))));
 }
 
 std::unique_ptr<timeline::TraceFile> replace_file(std::unique_ptr<timeline::TraceFile> old,
@@ -184,8 +184,7 @@ void Courier::tick() {
 }
 
 void Courier::stop(std::string_view reason) {
-  timeline::stop_stages(*recorder_);
-  recorder_->stop(reason);
+  recorder_->stop(reason, timeline::stop_stages(*recorder_));
   finder_.reset();
 }
 

@@ -188,10 +188,23 @@ TEST_F(ReportFiles, ThatCannotBeReadAreRefusedWithTheCause) {
                       "fewer than two steps"));
 }
 
+TEST_F(ReportFiles, InAnotherOrderAreRefused) {
+  const std::vector<double (*)(const json&)> orders{
+      [](const json& event) { return event.value("ts", 0.0); },
+      [](const json& event) { return event.value("tid", 0.0); },
+      [](const json& event) { return event["ph"] == "M" ? 1.0 : 0.0; }};
+  for (const auto order : orders) {
+    json events = json::parse(clean);
+    std::ranges::stable_sort(events.get_ref<json::array_t&>(), {}, order);
+    EXPECT_TRUE(refuses({folder.write("t.json", events.dump())}, "reordered"));
+  }
+}
+
 TEST_F(ReportFiles, AreNeverOverwritten) {
   const std::string one = folder.write("one.json", clean), two = folder.write("two", clean);
   EXPECT_TRUE(refuses({two, "--html", folder / "./two"}, "cannot be written too", 2));
   EXPECT_TRUE(refuses({"--html", one, two}, "looks like a trace", 2));
+  EXPECT_TRUE(refuses({"--html", two, one}, "looks like a trace", 2));
   EXPECT_TRUE(refuses({"--mend", one, two}, "exists already", 2));
   EXPECT_TRUE(refuses({one, "--html", folder / "no/page.html"}, "cannot write"));
   EXPECT_EQ(read_file(one), clean);

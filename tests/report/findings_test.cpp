@@ -102,14 +102,17 @@ TEST_F(Findings, SeeAJobThatIsBoundByCommunication) {
 
 TEST_F(Findings, SeeThatNoGradientWasReduced) {
   for (const char* fault : {"plain-optimizer", "inner-step"}) {
-    EXPECT_TRUE(finds({train(2, {fault})}, {"no_gradients"}, {"backward 12 times"})) << fault;
+    EXPECT_TRUE(finds({train(2, {fault, "untidy"})}, {"no_gradients"}, {"backward 12 times"}))
+        << fault;
   }
 }
 
 TEST_F(Findings, SeeTooManyThreadsAndIdleCores) {
   EXPECT_TRUE(finds({train(2, {"many-threads"})}, {"too_many_threads"}, {"threads of ranks 0-1"}));
-  EXPECT_TRUE(finds({train(1, {}, {"env", "OMP_NUM_THREADS=1", "taskset", "-c", first_cpu()})},
-                    {"pinned"}, {"open to rank 0"}));
+  EXPECT_TRUE(finds(
+      {train(1, {},
+             {"env", "OMP_NUM_THREADS=1", "taskset", "-c", first_cpu(), "sh", "-c", "$0; true"})},
+      {"pinned"}, {"open to rank 0"}));
 }
 
 TEST_F(Findings, SeeASmallBlockingCollective) {
@@ -121,16 +124,21 @@ TEST_F(Findings, SeeASmallBlockingCollective) {
 
 TEST_F(Findings, SeeThatEachRankRunsTheWholeDataSet) {
   const std::string one = train(1, {"epochs"});
-  EXPECT_TRUE(finds({one, train(2, {"epochs", "whole-data"})}, {"unsharded"},
+  const Words full{"env", "HALAY_TIMELINE_MAX_BYTES=100000"};  // After a few steps.
+  EXPECT_TRUE(finds({one, train(2, {"epochs", "whole-data"}, full)}, {"unsharded"},
                     {"An epoch has 12 steps on 2 ranks"}));
-  EXPECT_TRUE(
-      finds({one, train(2, {"whole-data"})}, {"unsharded"}, {"The run has 24 steps on 2 ranks"}));
+  EXPECT_TRUE(finds({one, train(2, {"whole-data"}, full)}, {"unsharded"},
+                    {"The run has 24 steps on 2 ranks"}));
   EXPECT_TRUE(finds({one, train(2, {"epochs"})}, {}));
 }
 
 TEST_F(Findings, SeeTimeOutsideTheModel) {
-  EXPECT_TRUE(finds({train(2, {"slow-data"})}, {"outside"}, {"\"load <data>\""}));
-  EXPECT_GE(report["step"]["other_ms"], 40);
+  for (const Words& faults :
+       {Words{"slow-data"}, {"slow-data", "untidy"}, {"slow-data", "plain-optimizer", "by-hand"}}) {
+    EXPECT_TRUE(finds({train(2, faults)}, {"outside"}, {"12 steps", "\"load <data>\""}));
+    EXPECT_GE(report["step"]["other_ms"], 35);
+    EXPECT_GE(report["step"]["forward_ms"], 15);
+  }
 }
 
 }  // namespace

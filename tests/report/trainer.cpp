@@ -23,6 +23,7 @@ void run_passes(torch::nn::Linear& model) {
   for (int pass = 0; pass < passes; ++pass) {
     {
       const halay::Span span("load <data>");
+      if (has("untidy")) torch::conv1d(torch::ones({1, 1, 4}), torch::ones({1, 1, 2}));
       if (has("slow-data")) sleep_for(40ms);
     }
     const auto output = model(torch::randn({1, model->options.in_features()}));
@@ -40,6 +41,13 @@ void run_passes(torch::nn::Linear& model) {
     loss.backward();
   }
   for (const halay::Handle& loss : losses) halay::synchronize(loss);
+}
+
+// It builds graphs that no backward needs, and reduces what could be taken for gradients.
+void log_untidily(torch::nn::Linear& model) {
+  halay::mark_step();
+  for (int i = 0; i < 20; ++i) (model->weight.norm() * 2).item();
+  halay::allreduce(torch::ones({10, 10}), {.name = "grad_norms"});
 }
 
 void train() {
@@ -66,6 +74,7 @@ void train() {
         for (const auto& parameter : model->parameters()) halay::allreduce_(parameter.grad());
       }
       optimizer && !has("inner-step") ? optimizer->step() : sgd.step();
+      if (has("untidy")) log_untidily(model);
     }
   }
 }

@@ -9,6 +9,7 @@
 #include "tests/support/scratch.h"
 #include "timeline/stages.h"
 #include "timeline/trace_file.h"
+#include "torch_ops/forward_finder.h"
 
 namespace halay::test {
 namespace {
@@ -98,14 +99,31 @@ TEST(Timeline, TakesTwoOptimizersAfterOneBackwardForOneStep) {
   const auto recorder = std::make_shared<Started>();
   timeline::start_stages(recorder);
   for (int step = 0; step < 3; ++step) {
-    {
-      const timeline::InStage backward(timeline::Stage::Backward);
-    }
+    timeline::enter_backward({});
+    timeline::leave_backward();
     for (int i = 0; i < 2; ++i) timeline::end_step(timeline::StepEnd::ByOptimizer);
   }
   EXPECT_EQ(timeline::progress_now().steps, 3);
   timeline::stop_stages(*recorder);
   EXPECT_FALSE(timeline::records_stages());
+}
+
+TEST(Timeline, FindsTheForwardPassAfterLoggingAndBeforeAFrozenLayer) {
+  detail::ForwardFinder finder;
+  // Logging makes nodes 0 to 49, in as many microseconds, and the model's first comes at 1 ms.
+  const auto step = [&](bool frozen) {
+    finder.reset();
+    bool listens = true;
+    for (int node = 0; node < 50 && listens; ++node)
+      listens = finder.see(node, false, kOrigin + node * 1us);
+    if (listens) finder.see(50, frozen, kOrigin + 500us);
+    if (listens) finder.see(50, true, kOrigin + 1ms);
+    if (listens) finder.see(51, false, kOrigin + 2ms);
+    return finder.find(50).value() - kOrigin;
+  };
+  EXPECT_LT(step(false), 50us);  // It has yet to learn how long to listen.
+  EXPECT_EQ(step(false), 1ms);
+  EXPECT_EQ(step(true), 500us);
 }
 
 // This host's clock is an hour ahead and gains 100 ppm, and some messages queue for 50 ms.

@@ -1,5 +1,7 @@
 #include "timeline/report/collector.h"
 
+#include <span>
+
 #include "runtime/common/text.h"
 #include "timeline/events.h"
 
@@ -9,7 +11,8 @@ namespace {
 constexpr std::uint64_t kEventsBeforeARank = 10'000;
 constexpr std::size_t kMostPoints = 512, kLongestLabel = 256, kLongestName = 4200;
 constexpr double kMostCpus = 8192;
-constexpr double kSmallBytes = 4096, kBytesOfAFewNumbers = 64;
+constexpr double kSmallBytes = 4096;
+constexpr std::size_t kMostOpenWaits = 128;
 
 int whole_number(double value) {
   return static_cast<int>(std::min(value, 1e9));
@@ -44,6 +47,10 @@ double bus_factor(std::string_view collective, double members) {
   throw BadFile("it is a trace, but not Halay's: no process in it has a \"halay_format\"");
 }
 
+[[noreturn]] void throw_reordered() {
+  throw BadFile("its events have been sorted or reordered; give the file as Halay wrote it");
+}
+
 std::vector<Ledger::Line> for_each_step(std::vector<Ledger::Line> lines, double steps) {
   for (auto& [name, c] : lines) {
     c = {c.count / steps, c.bytes / steps, c.time / steps, c.waiting / steps, c.small / steps};
@@ -67,7 +74,9 @@ void Collector::take(const TraceEvent& event) {
   if (phase == "M" && name == "process_name") take_process(number, args);
   const auto found = ranks_.find(number);
   if (found == ranks_.end()) {
-    if (ranks_.empty() && ++events_ > kEventsBeforeARank) throw_foreign();
+    had_strays_ |= event.own.text("cat") == "training";
+    if (ranks_.empty() && ++events_ > kEventsBeforeARank)
+      had_strays_ ? throw_reordered() : throw_foreign();
     return;
   }
   Rank& rank = found->second;
@@ -83,13 +92,13 @@ void Collector::take(const TraceEvent& event) {
   rank.end = std::max(rank.end, begin + length);
   if (phase == "i") {
     if (name == "EVENTS_DROPPED") rank.dropped = args.number("count");
-    if (name == "TIMELINE_END") rank.ending = args.text("reason").substr(0, kLongestLabel);
+    if (name == "TIMELINE_END") take_end(rank, args);
   } else if (category == "training") {
     take_stage(rank, name, begin + length, length, args);
   } else if (category == "blocked") {
     take_wait(rank, begin, length, args);
   } else if (args.find("duration_us") != nullptr) {  // Else it is a phase inside one of these.
-    if (category == "tensor") take_tensor(name, args);
+    if (category == "tensor") rank.gradients.see_tensor(name, args);
     if (category == "batch") take_batch(rank, begin, args);
     if (category == "user") take_span(rank, name, args);
   }
@@ -98,6 +107,7 @@ void Collector::take(const TraceEvent& event) {
 void Collector::take_process(int number, const Fields& args) {
   const double format = args.number("halay_format");
   if (format == 0) return;
+  if (had_strays_) throw_reordered();
   if (format > timeline::kFormatVersion) {
     throw BadFile(concat("it has the format ", format, ", and this halay-report reads up to ",
                          timeline::kFormatVersion, "; use that of the Halay that wrote it"));
@@ -121,19 +131,23 @@ void Collector::take_process(int number, const Fields& args) {
 
 void Collector::take_stage(Rank& rank, std::string_view name, double end, double length,
                            const Fields& args) {
+  if (end + 1 < std::exchange(rank.stages_until, end)) throw_reordered();
   if (name == "STEP") return mark(rank, Basis::Steps, end);
   const Sum stage = name == "FORWARD"       ? Sum::Forward
                     : name == "BACKWARD"    ? Sum::Backward
                     : name == "SYNCHRONIZE" ? Sum::Synchronize
                     : name == "UPDATE"      ? Sum::Update
                                             : Sum::Other;
-  const double blocked = rank.sums[Sum::Blocked];
-  rank.sums[stage] +=
-      std::max(length - (blocked - std::exchange(rank.blocked_at_stage, blocked)), 0.0);
+  const auto later =
+      std::ranges::find_if(rank.waits, [&](const Wait& wait) { return wait.end > end; });
+  for (const Wait& wait : std::span(rank.waits.begin(), later)) length -= wait.length;
+  rank.waits.erase(rank.waits.begin(), later);
+  rank.sums[stage] += std::max(length, 0.0);
   rank.summary.threads = std::max(rank.summary.threads, whole_number(args.number("threads")));
-  if (stage == Sum::Synchronize && sent_early_) whole_.has_gradients = true;
+  if (stage == Sum::Synchronize) rank.gradients.see_synchronize();
   if (stage != Sum::Backward) return;
   ++rank.backwards;
+  rank.gradients.see_backward(args.number("gradient_bytes"));
   if (rank.basis != Basis::Steps) mark(rank, Basis::Backwards, end);
 }
 
@@ -142,6 +156,10 @@ void Collector::take_wait(Rank& rank, double begin, double length, const Fields&
   const double blocked = rank.blocked.add(begin, length);
   const double waiting = std::clamp(args.number("waiting_us") - (length - blocked), 0.0, blocked);
   const bool small = args.number("bytes") <= kSmallBytes && !is_halays_own(name);
+  if (rank.waits.size() < kMostOpenWaits) rank.waits.emplace_back();
+  rank.waits.back() = {begin + length, rank.waits.back().length + blocked};
+  ++rank.all_waits;
+  if (begin + length + 1 < rank.stages_until) ++rank.misplaced_waits;
   rank.sums[Sum::Blocked] += blocked;
   rank.sums[Sum::Waiting] += waiting;
   if (small) {
@@ -157,26 +175,23 @@ void Collector::take_wait(Rank& rank, double begin, double length, const Fields&
   }
 }
 
-// Gradients that hooks send early count only if an optimizer then waits for them.
-void Collector::take_tensor(std::string_view name, const Fields& args) {
-  if (whole_.has_gradients || args.find("batch") == nullptr) return;
-  if (args.number("early") > 0) return void(sent_early_ = true);
-  const std::string_view collective = args.text("collective"), dtype = args.text("dtype");
-  const auto has = [](std::string_view text, std::string_view part) {
-    return text.find(part) != std::string_view::npos;
-  };
-  const bool by_name = has(name, "grad") || name.starts_with("optimizer.changes");
-  const bool by_size = has(collective, "reduce") &&
-                       (has(dtype, "float") || has(dtype, "complex")) &&
-                       args.number("bytes") > kBytesOfAFewNumbers && !name.ends_with(".backward");
-  whole_.has_gradients = by_size || (by_name && !collective.starts_with("broadcast"));
+void Collector::take_end(Rank& rank, const Fields& args) {
+  rank.ending = args.text("reason").substr(0, kLongestLabel);
+  rank.all_steps = args.number(rank.basis == Basis::Steps ? "steps" : "backwards");
+  epochs_[1] += args.number("epochs");
+  epoch_steps_[1] += args.number("epoch_steps");
 }
 
 void Collector::take_batch(Rank& rank, double begin, const Fields& args) {
   const double bytes = args.number("bytes"),
                time = rank.moving.add(begin, args.number("duration_us"));
   rank.sums[Sum::Moving] += time;
-  rank.sums[Sum::BusBytes] += bytes * bus_factor(args.text("collective"), args.number("members"));
+  const double on_bus = bytes * bus_factor(args.text("collective"), args.number("members"));
+  rank.sums[Sum::BusBytes] += on_bus;
+  if (bytes > kSmallBytes) {
+    rank.sums[Sum::BulkBytes] += on_bus;
+    rank.sums[Sum::BulkTime] += time;
+  }
   rank.sums[Sum::BatchBytes] += bytes;
   rank.sums[Sum::BatchTensors] += args.number("count");
   ++rank.sums[Sum::Batches];
@@ -189,14 +204,13 @@ void Collector::take_batch(Rank& rank, double begin, const Fields& args) {
 }
 
 void Collector::take_span(const Rank& rank, std::string_view name, const Fields& args) {
-  const double steps = args.number("steps"), outside = args.number("outside_us");
-  if (name == "epoch" && steps > 0) {
-    ++epochs_;
-    epoch_steps_ += steps;
+  if (const double steps = args.number("steps"); name == "epoch" && steps > 0) {
+    ++epochs_[0];
+    epoch_steps_[0] += steps;
   }
-  if (steps > 0 || outside < 0.9 * args.number("duration_us")) return;  // It is around the model.
+  if (args.number("outside") == 0) return;
   ledger_.add(rank.number, Ledger::Kind::Span, name.substr(0, kLongestName),
-              {.count = 1, .time = outside});
+              {.count = 1, .time = args.number("duration_us")});
 }
 
 // What comes before the first mark is set-up and warm-up, and what follows the last is the end.
@@ -243,9 +257,9 @@ Summary Collector::finish(Summary file) {
   summary.path = std::move(file.path);
   summary.reading = file.reading;
   summary.basis = plotted_;
-  summary.is_whole_run = from_init_;
   double steps = 0;
   for (auto& [number, rank] : ranks_) {
+    if (rank.misplaced_waits > std::max(rank.all_waits / 2, 2.0)) throw_reordered();
     RankSummary& own = summary.ranks[number] = std::move(rank.summary);
     Sums sums = rank.sums;
     if (plotted_ == Basis::Whole) {
@@ -263,10 +277,16 @@ Summary Collector::finish(Summary file) {
     summary.steps = std::max(summary.steps, rank.basis >= plotted_ ? rank.marks : 0);
     summary.backwards = std::max(summary.backwards, rank.backwards);
     summary.dropped += rank.dropped;
-    summary.is_whole_run &= rank.ending == "shutdown" && rank.dropped == 0;
+    summary.all_steps = std::max({summary.all_steps, summary.steps, rank.all_steps});
+    summary.has_gradients |= rank.gradients.has_reduced();
+    summary.endings.insert(rank.ending);
   }
   summary.step = summary.step / steps;
-  if (epochs_ > 0) summary.steps_per_epoch = epoch_steps_ / epochs_;
+  summary.is_whole_run = from_init_ && summary.endings == std::set<std::string>{"shutdown"};
+  for (const int source : {0, 1}) {
+    if (epochs_[source] >= 1 && epoch_steps_[source] >= 1)
+      summary.steps_per_epoch = epoch_steps_[source] / epochs_[source];
+  }
   summary.tensors = for_each_step(ledger_.lines(Ledger::Kind::Tensor, plotted_), steps);
   summary.spans = for_each_step(ledger_.lines(Ledger::Kind::Span, plotted_), steps);
   for (const auto& [name, cost] : ledger_.lines(Ledger::Kind::Rank, plotted_)) {
@@ -274,48 +294,7 @@ Summary Collector::finish(Summary file) {
   }
   for (const Point& point : points_)
     summary.series.push_back(point.sums / std::max(point.count, 1.0));
-  add_notes(summary);
   return summary;
-}
-
-void Collector::add_notes(Summary& summary) const {
-  const auto any_ending = [&](std::string_view ending) {
-    return std::ranges::any_of(ranks_,
-                               [&](const auto& rank) { return rank.second.ending == ending; });
-  };
-  std::vector<std::string>& notes = summary.notes;
-  if (summary.reading.end != Reading::End::Whole) {
-    notes.push_back(concat(
-        "The file is ", summary.reading.end == Reading::End::Truncated ? "truncated" : "damaged",
-        " at byte ", summary.reading.stopped_at,
-        ", and this covers what comes before. --mend FILE writes a copy that the viewers open."));
-  } else if (any_ending("error")) {
-    notes.emplace_back("The job ended with an error.");
-  } else if (any_ending("")) {
-    notes.emplace_back(
-        "The timeline has no end: the job is still running or was killed, or the disk was full.");
-  }
-  if (std::cmp_less(ranks_.size(), summary.size)) {
-    notes.push_back(
-        concat("The file has only ", ranks_.size(), " of the ", summary.size, " ranks."));
-  }
-  if (summary.dropped > 0) {
-    notes.push_back(concat("The timeline became full, and lacks the last ",
-                           static_cast<std::uint64_t>(std::min(summary.dropped, 1e18)),
-                           " events or more."));
-  }
-  if (summary.basis == Basis::Whole) {
-    notes.emplace_back(
-        "It has fewer than two steps, so the times are those of the whole trace. A "
-        "loop without a DistributedOptimizer can call halay::mark_step().");
-  } else if (summary.basis == Basis::Backwards) {
-    notes.emplace_back(
-        "No DistributedOptimizer or halay::mark_step() ended a step, so each backward pass counts "
-        "as one.");
-  }
-  if (summary.on_gpus()) {
-    notes.emplace_back("The times of the stages are the host's, which runs ahead of its GPU.");
-  }
 }
 
 }  // namespace halay::report

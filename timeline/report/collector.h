@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "timeline/report/gradient_watch.h"
 #include "timeline/report/summary.h"
 
 namespace halay::report {
@@ -11,7 +12,7 @@ class Collector {
  public:
   static constexpr int kMostRanks = 65'536;
 
-  /// Throws BadFile for a trace of another program, or of a later format.
+  /// Throws BadFile for a trace of another program, of a later format, or in another order.
   void take(const TraceEvent& event);
 
   Summary finish(Summary summary);
@@ -27,6 +28,10 @@ class Collector {
     }
   };
 
+  struct Wait {
+    double end, length;
+  };
+
   struct Rank {
     int number = 0;
     RankSummary summary;
@@ -34,9 +39,13 @@ class Collector {
     Sums sums, at_first_mark, at_last_mark;
     Basis basis = Basis::Whole;
     double marks = 0, backwards = 0, dropped = 0;
-    double blocked_at_stage = 0;
+    std::vector<Wait> waits;  // That no stage has claimed yet.
+    double stages_until = 0;
+    double all_waits = 0, misplaced_waits = 0;
+    GradientWatch gradients;
     Cover blocked, moving;
     std::string ending;
+    double all_steps = 0;
   };
 
   struct Point {
@@ -47,19 +56,18 @@ class Collector {
   void take_process(int number, const Fields& args);
   void take_stage(Rank& rank, std::string_view name, double end, double length, const Fields& args);
   void take_wait(Rank& rank, double begin, double length, const Fields& args);
-  void take_tensor(std::string_view name, const Fields& args);
+  void take_end(Rank& rank, const Fields& args);
   void take_batch(Rank& rank, double begin, const Fields& args);
   void take_span(const Rank& rank, std::string_view name, const Fields& args);
   void mark(Rank& rank, Basis basis, double time);
   void plot(Basis basis, std::size_t number, const Sums& step);
-  void add_notes(Summary& summary) const;
 
   std::map<int, Rank> ranks_;
   Summary whole_;
   Ledger ledger_;
   std::uint64_t events_ = 0;
-  bool from_init_ = false, sent_early_ = false;
-  double epochs_ = 0, epoch_steps_ = 0;
+  bool from_init_ = false, had_strays_ = false;
+  std::array<double, 2> epochs_{}, epoch_steps_{};  // By the spans, and by the ranks' totals.
   Basis plotted_ = Basis::Whole;
   std::vector<Point> points_;
 };

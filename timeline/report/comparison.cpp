@@ -45,8 +45,8 @@ Comparison compare(Summary baseline, const Summary& summary) {
     work = "An epoch";
   } else if (before.is_whole_run && summary.is_whole_run) {
     c.work = Comparison::Work::Run;
-    c.steps_before = before.steps;
-    c.steps_after = summary.steps;
+    c.steps_before = before.all_steps;
+    c.steps_after = summary.all_steps;
     work = "The run";
   } else {
     c.steps_before = more_ranks;
@@ -56,7 +56,8 @@ Comparison compare(Summary baseline, const Summary& summary) {
   c.explanation = explain_step(before, summary) + ' ';
   if (work.empty()) {
     c.explanation +=
-        "The traces show neither whole runs nor a halay::Span named \"epoch\", so each rank's "
+        "The traces show neither whole runs nor whole epochs (a halay::Span named \"epoch\"), so "
+        "each rank's "
         "step is taken to do the same work in both.";
   } else {
     c.explanation +=

@@ -1,6 +1,4 @@
-// The usual reasons for slow training. docs/timeline.md lists the thresholds.
-
-#include <set>
+// The usual reasons for slow training. docs/report.md lists the thresholds.
 
 #include "timeline/report/report.h"
 #include "timeline/report/units.h"
@@ -10,6 +8,7 @@ namespace {
 
 constexpr double kNotableShare = 0.15;  // Of a step.
 constexpr double kLeastRepeats = 3;
+constexpr double kLeastLag = 200;  // Microseconds.
 
 using Found = std::optional<Finding>;
 
@@ -42,7 +41,7 @@ Found find_straggler(const Summary& summary, std::optional<int>& straggler) {
   const double usual = computes[(computes.size() - 1) / 2];
   const Sums& own = summary.ranks.at(suspect).step;
   if (others.share(others.waiting()) < kNotableShare || caused.waiting < 0.75 * all_waiting ||
-      own.compute() < 1.2 * usual) {
+      own.compute() < std::max(1.2 * usual, usual + kLeastLag)) {
     return {};
   }
 
@@ -85,7 +84,8 @@ Found find_bound_by_communication(const Report& report) {
   } else if (step[Sum::Backward] > 0) {
     evidence += concat(", and backward itself ", as_time(step[Sum::Backward]));
   }
-  if (step.share(cost) < 1.0 / 3) {
+  const bool rivals_backward = step[Sum::Backward] > 0 && cost >= step[Sum::Backward] / 2;
+  if (step.share(cost) < (rivals_backward ? 0.2 : 1.0 / 3)) {
     // NCCL's kernels also run while they wait for a slow rank.
     if (!summary.on_gpus() || report.straggler || step.share(step[Sum::Moving]) < 0.6) return {};
     evidence =
@@ -109,9 +109,11 @@ Found find_no_gradients(const Summary& summary) {
   if (summary.size < 2 || summary.has_gradients || !trains) return {};
   return Finding{
       "no_gradients", "No gradient was ever reduced, so each rank trains a model of its own",
-      concat(counted(summary.size, "rank"), " ran",
-             summary.backwards > 0 ? concat(" backward ", counted(summary.backwards, "time")) : "",
-             ", but none waited for a collective that could be of gradients."),
+      concat("The job has ", counted(summary.size, "rank"),
+             summary.backwards > 0
+                 ? concat(", each of which ran backward ", counted(summary.backwards, "time"))
+                 : "",
+             ", but none waited for a reduction that could be of the gradients."),
       "Wrap the optimizer in a halay::DistributedOptimizer, and call step() on that, not on the "
       "inner one."};
 }
@@ -175,8 +177,12 @@ Found find_small_collective(const Summary& summary) {
       concat("Ranks are blocked for ", of_step(summary, step, step[Sum::Small]), " in ",
              counted(step[Sum::SmallOps], "op"), " of 4 KiB or less, most of all in ",
              as_name(worst->name), '.'),
-      "Add the values up on each rank and reduce them every hundred steps or so. Or start the op "
-      "with its _async form, and wait for it in the next step. A loop needs no barrier()."};
+      worst->name.starts_with("sync_batch_norm")
+          ? "SyncBatchNorm makes ranks meet twice in each layer. Unless a rank's batch is tiny, "
+            "use plain batch norm."
+          : "If it is a loss or a metric, add it up on each rank and reduce it every hundred "
+            "steps, or use the _async form and wait in the next step. If these are gradients, let "
+            "a DistributedOptimizer fuse them. A loop needs no barrier()."};
 }
 
 Found find_shared_gpu(const Summary& summary) {
@@ -200,7 +206,8 @@ Found find_unsharded(const Report& report) {
   if (!report.comparison) return {};
   const Comparison& c = *report.comparison;
   if (c.work == Comparison::Work::Step || report.summary.size <= c.baseline.size ||
-      std::abs(c.steps_after / c.steps_before - 1) > 0.05 || c.speed_up > 1.15) {
+      std::abs(c.steps_after / c.steps_before - 1) > 0.05 || c.speed_up > 1.15 ||
+      report.summary.step.compute() < 0.8 * c.baseline.step.compute()) {
     return {};
   }
   return Finding{
@@ -212,8 +219,7 @@ Found find_unsharded(const Report& report) {
       "different data already, divide the number of steps by halay::size()."};
 }
 
-// Without an optimizer's steps, and on GPUs, where the host may wait anywhere for the device, the
-// stage Other holds part of the training. There only the user's spans count.
+// On GPUs the host may wait for the device anywhere, so there only the user's spans count.
 Found find_outside(const Summary& summary) {
   if (summary.basis == Basis::Whole || summary.backwards == 0) return {};
   const auto is_much = [](const Sums& step, double time) {
@@ -238,7 +244,7 @@ Found find_outside(const Summary& summary) {
           : std::min(summary.spans.front().cost.time * static_cast<double>(summary.ranks.size()) /
                          static_cast<double>(ranks.size()),
                      step[Sum::Other]);
-  if ((summary.on_gpus() || step[Sum::Update] == 0) && !is_much(step, in_span)) return {};
+  if (summary.on_gpus() && !is_much(step, in_span)) return {};
   const bool is_known = in_span >= step[Sum::Other] / 2;
   return Finding{
       "outside", "Time goes to something outside forward, backward and communication",
@@ -247,7 +253,10 @@ Found find_outside(const Summary& summary) {
                                as_time(in_span))
                       : "",
              '.'),
-      concat(is_known ? "" : "Put a halay::Span around each suspect, to see which it is. ",
+      concat(is_known || step[Sum::Update] > 0
+                 ? ""
+                 : "Without a DistributedOptimizer, that includes your optimizer's step. ",
+             is_known ? "" : "Put a halay::Span around each suspect, to see which it is. ",
              "If it is the loading of data, give the data loader workers, so that it runs beside "
              "the training.")};
 }

@@ -161,7 +161,9 @@ std::string tensors_table(const Summary& summary) {
     const auto& [name, cost] = summary.tensors[i];
     const bool is_plain = name.size() <= kLongestNameOnPage &&
                           std::ranges::none_of(name, [](unsigned char c) { return c < ' '; });
-    html += "<tr>" + element("td", is_plain ? name : as_name(name, kLongestNameOnPage), "name") +
+    html += "<tr>" +
+            element("td", (is_plain ? name : as_name(name, kLongestNameOnPage)) + remark_on(name),
+                    "name") +
             bar({0, cost.time, cost.waiting}, worst.time + worst.waiting) +
             element("td", cost.count > 0 ? as_bytes(std::round(cost.bytes / cost.count)) : "-",
                     "number") +

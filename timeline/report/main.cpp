@@ -3,6 +3,7 @@
 #include <cstring>
 #include <filesystem>
 #include <fstream>
+#include <iomanip>
 #include <iostream>
 
 #include "runtime/common/text.h"
@@ -33,6 +34,15 @@ bool is_same_file(const std::string& a, const std::string& b) {
   return !a.empty() && (a == b || std::filesystem::equivalent(a, b, ignored));
 }
 
+bool holds_json(const std::string& path) {
+  std::error_code ignored;
+  if (!std::filesystem::is_regular_file(path, ignored)) return false;
+  std::string word;
+  std::ifstream(path) >> std::setw(8) >> word;
+  if (word.starts_with("\xef\xbb\xbf")) word.erase(0, 3);
+  return word.starts_with('[') || word.starts_with('{');
+}
+
 // `--html one.json many.json` must not cost the user a trace.
 void check_outputs(const std::vector<std::string>& traces, const std::string& page,
                    const std::string& mended) {
@@ -42,7 +52,7 @@ void check_outputs(const std::vector<std::string>& traces, const std::string& pa
     }
   }
   if (is_same_file(page, mended)) throw CLI::ValidationError("--html", "--mend has the same file");
-  if (page.ends_with(".json"))
+  if (page.ends_with(".json") || holds_json(page))
     throw CLI::ValidationError("--html", quote(page) + " looks like a trace, not a page");
   if (!mended.empty() && traces.size() > 1)
     throw CLI::ValidationError("--mend", "it takes one trace");

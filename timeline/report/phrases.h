@@ -12,6 +12,9 @@ inline constexpr std::string_view kNoFindings =
 /// "2 ranks on 1 host, 100 steps".
 std::string describe_job(const Summary& summary);
 
+/// What to put after a tensor's name that needs a word, or nothing.
+std::string remark_on(std::string_view tensor);
+
 struct Figure {
   std::string label;
   std::string text;

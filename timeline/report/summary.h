@@ -4,6 +4,7 @@
 
 #include <map>
 #include <optional>
+#include <set>
 #include <utility>
 
 #include "timeline/report/ledger.h"
@@ -39,7 +40,8 @@ struct Summary {
   std::map<int, Machine> machines;
   double fusion_threshold = 0;
   bool sees_autograd = false;
-  bool is_whole_run = false;  ///< From init() to the shutdown, with nothing dropped.
+  bool is_whole_run = false;      ///< From init() to the shutdown.
+  std::set<std::string> endings;  ///< The ranks' reasons. An empty one for a rank without an end.
   std::vector<std::string> notes;
   double dropped = 0;
 
@@ -47,6 +49,7 @@ struct Summary {
   Sums step;             ///< The mean over ranks and steps; with Whole, all of a rank's time.
   double steps = 0;      ///< The most of any rank, with the first.
   double backwards = 0;  ///< Likewise.
+  double all_steps = 0;  ///< With those after the timeline became full.
   std::optional<double> steps_per_epoch;
   bool has_gradients = false;
 

@@ -20,6 +20,8 @@ enum class Sum {
   SmallOps,
   Moving,  ///< With a batch under way.
   BusBytes,
+  BulkTime,  ///< These two leave out small batches, which would only show the latency.
+  BulkBytes,
   Batches,
   BatchBytes,
   BatchTensors,

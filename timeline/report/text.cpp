@@ -59,7 +59,7 @@ std::string tensor_table(const Summary& summary) {
              std::setw(10), "size", std::setw(11), "transfer", std::setw(11), "waiting", '\n');
   for (std::size_t i = 0; i < std::min(summary.tensors.size(), kTensorsOnScreen); ++i) {
     const auto& [name, cost] = summary.tensors[i];
-    text += concat("  ", padded(as_name(name), 48), std::setw(10),
+    text += concat("  ", padded(as_name(name) + remark_on(name), 48), std::setw(10),
                    cost.count > 0 ? as_bytes(std::round(cost.bytes / cost.count)) : "-",
                    std::setw(11), as_time(cost.time), std::setw(11), as_time(cost.waiting), '\n');
   }
@@ -67,6 +67,10 @@ std::string tensor_table(const Summary& summary) {
 }
 
 }  // namespace
+
+std::string remark_on(std::string_view tensor) {
+  return tensor.starts_with("optimizer.step") ? " (for all gradients)" : "";
+}
 
 std::string describe_job(const Summary& summary) {
   return concat(counted(summary.size, "rank"), " on ", counted(summary.hosts(), "host"),

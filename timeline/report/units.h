@@ -19,7 +19,9 @@ inline std::string fixed(double value, int decimals) {
 /// Three digits, or all before the point.
 inline std::string rounded(double value) {
   const double size = std::abs(value);
-  return fixed(value, size >= 99.95 || value == std::floor(value) ? 0 : size >= 9.995 ? 1 : 2);
+  return fixed(value, size >= 99.95 || std::abs(value - std::round(value)) < 1e-6 ? 0
+                      : size >= 9.995                                             ? 1
+                                                                                  : 2);
 }
 
 inline std::string as_time(double microseconds) {

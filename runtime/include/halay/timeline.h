@@ -43,7 +43,7 @@ class Span {
   std::optional<std::string> name_;
   std::chrono::steady_clock::time_point begin_;
   std::int64_t steps_ = 0;
-  std::chrono::nanoseconds outside_{0};
+  std::int64_t changes_ = 0;
 };
 
 }  // namespace halay
