@@ -94,7 +94,7 @@ bool records_stages() {
   return stages_on.load(std::memory_order_relaxed);
 }
 
-void set_probe(const Probe& probe) {
+void set_probe(const Probe& probe) noexcept {
   stage_probe = &probe;
 }
 

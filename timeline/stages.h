@@ -22,7 +22,7 @@ struct Probe {
   void (*on_span)(Time begin);    ///< One outside the model has ended on this thread.
   std::int64_t (*count_nodes)();  ///< Of autograd, that this thread has made.
 };
-void set_probe(const Probe& probe);
+void set_probe(const Probe& probe) noexcept;
 bool has_probe();
 
 /// Returns the stage before.

@@ -19,7 +19,7 @@ using Context = std::unique_ptr<at::ObserverContext>;
 
 class Listener {
  public:
-  constexpr Listener(at::RecordScope scope, Context (*callback)(const at::RecordFunction&))
+  constexpr Listener(at::RecordScope scope, Context (*callback)(const at::RecordFunction&)) noexcept
       : scope_(scope), callback_(callback) {}
 
   void listen(bool wanted) {
@@ -42,13 +42,20 @@ Context on_backward_node(const at::RecordFunction& call);
 constinit Listener forward_listener(at::RecordScope::FUNCTION, on_operator);
 constinit Listener backward_listener(at::RecordScope::BACKWARD_FUNCTION, on_backward_node);
 
-std::mutex finder_mutex;                                 // Taken after the lock of the stages.
-auto* const forward_finder = new detail::ForwardFinder;  // Never destroyed: threads may outlive it.
+struct SharedFinder {
+  std::mutex mutex;  // Taken after the lock of the stages.
+  detail::ForwardFinder finder;
+};
+
+SharedFinder& shared_finder() {
+  static auto* const instance = new SharedFinder;  // Never destroyed: threads may outlive it.
+  return *instance;
+}
 
 template <typename Action>
 auto with_finder(Action action) {
-  const std::scoped_lock lock(finder_mutex);
-  return action(*forward_finder);
+  const std::scoped_lock lock(shared_finder().mutex);
+  return action(shared_finder().finder);
 }
 
 // A timeline may end in an exit handler, when LibTorch is gone. So listeners leave by themselves.

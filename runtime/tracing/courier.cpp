@@ -63,16 +63,30 @@ Courier::Courier(const Membership& membership, std::shared_ptr<timeline::Recorde
 
 template <typename... Values>
 void Courier::tell(int to, const Values&... values) {
-  const std::string bytes = Writer().put(values...).take();
-  to == membership_.place.rank ? receive(to, bytes) : send_(to, bytes);
+  std::string bytes = Writer().put(values...).take();
+  to == membership_.place.rank ? own_mail_.push_back(std::move(bytes)) : send_(to, bytes);
+}
+
+void Courier::read_own_mail() {
+  while (!own_mail_.empty()) {
+    const std::string bytes = std::move(own_mail_.front());
+    own_mail_.pop_front();
+    handle(membership_.place.rank, bytes);
+  }
 }
 
 void Courier::order(const TimelineOrder& order) {
   verdict_.reset();
   tell(0, Tag::Order, order.path, order.max_bytes, order.at_init);
+  read_own_mail();
 }
 
 void Courier::receive(int from, std::string_view bytes) {
+  handle(from, bytes);
+  read_own_mail();
+}
+
+void Courier::handle(int from, std::string_view bytes) {
   Reader in(bytes);
   const auto tag = in.get<Tag>();
   if (finished_ && tag != Tag::Lines && tag != Tag::Full) return;
@@ -121,8 +135,12 @@ bool Courier::take_next_file() {
   } catch (const std::system_error& cause) {
     error = cause.code().value();
   }
-  if (!file_) return tell(orderer_, Tag::Verdict, error), true;
+  file_ ? start_hosts() : tell(orderer_, Tag::Verdict, error);
+  read_own_mail();
+  return true;
+}
 
+void Courier::start_hosts() {
   origin_ = Clock::now();
   starting_ = true;
   warned_ = false;
@@ -131,7 +149,6 @@ bool Courier::take_next_file() {
     if (membership_.tree.ranks_of(membership_.tree.host_of(rank)).front() != rank) continue;
     tell(rank, Tag::Start, order_.max_bytes, order_.at_init);
   }
-  return true;
 }
 
 void Courier::receive_start(Reader& in) {
@@ -181,6 +198,7 @@ void Courier::tick() {
   if (!recorder_->is_on()) return;
   ship();
   if (finder_ && !pinging_ && !said_full_) ping();
+  read_own_mail();
 }
 
 void Courier::stop(std::string_view reason) {
@@ -199,6 +217,7 @@ void Courier::finish(std::string_view reason, bool send) {
   if (std::exchange(finished_, true)) return;
   stop(reason);
   if (send || membership_.place.rank == 0) ship();
+  read_own_mail();
 }
 
 void Courier::close_file() {

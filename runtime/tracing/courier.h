@@ -1,7 +1,9 @@
 #pragma once
 
+#include <deque>
 #include <future>
 
+#include "runtime/common/clock.h"
 #include "runtime/engine/membership.h"
 #include "runtime/negotiation/wire.h"
 #include "timeline/recorder.h"
@@ -65,8 +67,11 @@ class Courier {
 
   template <typename... Values>
   void tell(int to, const Values&... values);
+  void handle(int from, std::string_view bytes);
+  void read_own_mail();
   void count_done();
   bool take_next_file();
+  void start_hosts();
   void receive_start(Reader& in);
   void receive_pong(Reader& in);
   void ping();
@@ -78,6 +83,7 @@ class Courier {
   const Membership& membership_;
   std::shared_ptr<timeline::Recorder> recorder_;
   Send send_;
+  std::deque<std::string> own_mail_;  // Empty between calls.
   std::optional<int> verdict_ = 0;
   TimelineOrder order_;  // The last one, as far as this rank needs to know it.
   bool said_full_ = false;

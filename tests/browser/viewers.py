@@ -27,7 +27,7 @@ def fetch_viewers():
         conda = shutil.which("micromamba") or shutil.which(STATE / "micromamba")
         if conda is None:
             raise Missing("micromamba")
-        options = "-q -y -c conda-forge --no-deps viztracer=0.17.1".split()
+        options = ["-q", "-y", "-c", "conda-forge", "--no-deps", "viztracer=0.17.1"]
         if subprocess.run([conda, "create", "-p", prefix, *options]).returncode != 0:
             raise Missing("a way to conda-forge")
     return next(prefix.rglob("web_dist"))

@@ -176,7 +176,7 @@ TEST_F(ReportFiles, ThatCannotBeReadAreRefusedWithTheCause) {
            {"\x1f\x8b\x08", "gunzip"},
            {std::string("\xff\xfe[\0", 4), "UTF-16"},
            {std::string(100'000, '['), "nested more than 64"},
-           {"[{\"name\": \"" + std::string(9 << 20, 'x'), "8 MiB"},
+           {R"([{"name": ")" + std::string(9 << 20, 'x'), "8 MiB"},
            {changed("\"halay_format\":1", "\"halay_format\":2"), "the format 2"},
            {changed("\"ranks\":2", "\"ranks\":1e9"), "between 0 and 65535"},
            {changed("\"STEP\",", "\"STEP\"?"), "damaged"}}) {

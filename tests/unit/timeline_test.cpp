@@ -20,7 +20,7 @@ using timeline::Recorder;
 using timeline::TraceFile;
 
 // Later than any recorder's start.
-const timeline::Time kOrigin = timeline::Time::clock::now() + 1000h;
+constexpr timeline::Time kOrigin{1'000'000h};
 
 struct Started : Recorder {
   explicit Started(int rank = 0, std::size_t max_bytes = 1 << 20, const std::string& host = "host")
@@ -139,7 +139,8 @@ TEST(Timeline, FollowsADriftingClockAndNeverRunsBackwards) {
   while (now < 600s) {
     const timeline::Time sent = here(now);
     const std::chrono::nanoseconds answered = now += delay();
-    if (finder.add(sent, answered, here(now += delay()))) {
+    now += delay();
+    if (finder.add(sent, answered, here(now))) {
       clock ? clock->move_origin(finder.origin(), here(now)) : void(clock.emplace(finder.origin()));
     }
     if (!clock) continue;

@@ -34,7 +34,7 @@ class Source final : public std::streambuf {
   // A crash can leave zeros where data had yet to reach the disk.
   bool has_ended() const { return eback() == egptr() || (gptr() != eback() && gptr()[-1] == '\0'); }
 
- private:
+ protected:
   int_type underflow() override {
     if (position() - mark_ > kLargestEvent) {
       throw BadFile(concat("what follows byte ", mark_, " is longer than the ", kLargestEvent >> 20,
@@ -43,6 +43,7 @@ class Source final : public std::streambuf {
     return fill() ? traits_type::to_int_type(*gptr()) : traits_type::eof();
   }
 
+ private:
   bool fill() {
     before_ = position();
     const std::size_t count = std::fread(buffer_.data(), 1, buffer_.size(), file_.get());
