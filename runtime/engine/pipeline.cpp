@@ -173,8 +173,9 @@ void Pipeline::launch(const Round& round, Results& results) {
     const std::size_t count = prepare(operation, results) ? tensor_count(operation.signature) : 0;
     for (std::uint32_t index = 0; index < count; ++index) {
       if (operation.item(index).bytes == 0) continue;
-      launched_.push_back({&operation, index, count > 1});
-      agreed_.push_back(agreed(operation, index));
+      // In place: copying what has just been written stalls the processor.
+      launched_.emplace_back(&operation, index, count > 1);
+      fill_agreed(operation, index, agreed_.emplace_back());
     }
     operation.incomplete = operation.unretired = launched_.size() - before;
     operation.running = operation.unretired > 0;

@@ -184,7 +184,7 @@ void describe(const Request& request, const Team& team, Operation& operation) {
   operation.running = false;
   operation.early = request.speculative;
   operation.owner = request.owner;
-  operation.parts = request.parts;
+  if (!operation.parts.empty() || !request.parts.empty()) operation.parts = request.parts;
   operation.stream = request.stream;
   operation.ready.clear();
   operation.done.reset();
@@ -214,15 +214,18 @@ void settle_rows(Operation& operation) {
   }
 }
 
-Agreed agreed(Operation& operation, std::size_t index) {
+void fill_agreed(Operation& operation, std::size_t index, Agreed& agreed) {
   const Signature& s = operation.signature;
   const Item& item = operation.item(index);
-  std::span<const std::uint64_t> rows;
-  if (traits_of(s.collective).uneven) {
-    rows = s.collective == Collective::Alltoall ? operation.votes : rows_of(operation, index);
-  }
-  return {&s,         operation.team, tensor_of(s, index), item.input, item.output,
-          item.bytes, rows,           operation.parts};
+  agreed.signature = &s;
+  agreed.team = operation.team;
+  agreed.tensor = tensor_of(s, index);
+  agreed.input = item.input;
+  agreed.output = item.output;
+  agreed.bytes = item.bytes;
+  agreed.parts = operation.parts;
+  if (!traits_of(s.collective).uneven) return;
+  agreed.rows = s.collective == Collective::Alltoall ? operation.votes : rows_of(operation, index);
 }
 
 std::span<const std::uint64_t> tally_of(const Operation& operation) {

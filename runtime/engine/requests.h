@@ -22,7 +22,7 @@ std::optional<Error> object_to_absence(const Operation& operation);
 void settle_rows(Operation& operation);
 
 /// One tensor of a settled op.
-Agreed agreed(Operation& operation, std::size_t index);
+void fill_agreed(Operation& operation, std::size_t index, Agreed& agreed);
 
 /// See Work::tally().
 std::span<const std::uint64_t> tally_of(const Operation& operation);

@@ -33,9 +33,11 @@ Departure read_departure(Reader& in) {
 
 }  // namespace
 
-void Negotiator::Notes::merge(const Notes& other) {
-  if (!other.absent.empty()) unite(absent, other.absent);
+void Negotiator::Notes::take(Notes& other) {
+  if (other.empty()) return;
+  unite(absent, other.absent);
   if (other.latest.time > latest.time) latest = other.latest;
+  other = {};
 }
 
 void Negotiator::Notes::write(Writer& out) const {
@@ -64,9 +66,6 @@ void Negotiator::remove_set(int id) {
                              ": the set was removed before all its members had submitted the op");
       refused_.push_back(own);
     }
-    entry.dissent.clear();
-    entry.votes.clear();
-    entry.notes = {};
     entry.reusable = false;
     close(slot);
   }
@@ -77,7 +76,8 @@ void Negotiator::submit(Proposal& proposal) {
   if (refuse_if_lacking(proposal)) return;
   const Slot slot = acquire(proposal.key, proposal.hint);
   entries_[slot].own = &proposal;
-  entries_[slot].notes.merge({{}, proposal.latest});
+  if (Arrival& latest = entries_[slot].notes.latest; proposal.latest.time > latest.time)
+    latest = proposal.latest;
   ++own_pending_;
   arrive(slot, self_, proposal.signature, proposal.reusable, proposal.votes, {});
 }
@@ -161,7 +161,7 @@ void Negotiator::receive_ready(int branch, Tag tag, Reader& in) {
   Definition& definition = children_[branch].definitions.at(child_slot);
   const Slot slot = acquire(definition.key, definition.hint);
   entries_[slot].child_slots[branch] = child_slot;
-  entries_[slot].notes.merge(std::exchange(notes_, {}));
+  entries_[slot].notes.take(notes_);
   arrive(slot, branch, definition.signature, definition.reusable, votes, std::move(variants));
 }
 
@@ -175,10 +175,7 @@ void Negotiator::receive_from_parent(Reader& in) {
   switch (in.get<Tag>()) {
     case Tag::Absent: return in.fill(notes_.absent);
     case Tag::Latest: return in.fill(notes_.latest.rank, notes_.latest.time);
-    case Tag::Run: {
-      const auto slot = in.get<Slot>();
-      return decide(slot, in.get<std::vector<std::uint64_t>>(), std::exchange(notes_, {}));
-    }
+    case Tag::Run: return receive_decision(in.get<Slot>(), in);
     case Tag::StandIn: return receive_stand_in(in);
     case Tag::Reject: {
       const auto slot = in.get<Slot>();
@@ -201,7 +198,15 @@ void Negotiator::receive_stand_in(Reader& in) {
   in.fill(op.key, op.signature);
   const Slot slot = acquire(op.key, op.hint);
   open(entries_[slot], op.signature, /*reusable=*/false);
-  decide(slot, in.get<std::vector<std::uint64_t>>(), std::exchange(notes_, {}));
+  receive_decision(slot, in);
+}
+
+void Negotiator::receive_decision(Slot slot, Reader& in) {
+  Entry& entry = entries_.at(slot);
+  in.fill(entry.votes);
+  if (!entry.notes.empty()) entry.notes = {};
+  entry.notes.take(notes_);
+  decide(slot);
 }
 
 void Negotiator::open(Entry& entry, const Signature& signature, bool reusable) {
@@ -236,9 +241,8 @@ void Negotiator::pass_up_if_complete(Slot slot) {
   Entry& entry = entries_[slot];
   if (entry.arrived == 0 || entry.passed || (entry.set->awaited & ~entry.arrived) != 0) return;
   entry.passed = true;
-  std::vector<std::uint64_t> votes = std::exchange(entry.votes, {});
-  std::vector<Variant> variants = std::exchange(entry.dissent, {});
-  Notes notes = std::exchange(entry.notes, {});
+  Notes& notes = entry.notes;
+  std::vector<Variant>& variants = entry.dissent;
   if (const Mask joined = entry.set->involved & ~entry.arrived; joined != 0) {
     unite(notes.absent, roster_.ranks_in(*entry.set, joined));
   }
@@ -247,7 +251,7 @@ void Negotiator::pass_up_if_complete(Slot slot) {
   }
 
   if (parent_ < 0) {
-    if (variants.empty()) return decide(slot, std::move(votes), std::move(notes));
+    if (variants.empty()) return decide(slot);
     return reject(slot, describe_mismatch(names_.name(slot), std::move(variants)));
   }
   if (entry.defined != names_.generation(slot)) {
@@ -256,25 +260,25 @@ void Negotiator::pass_up_if_complete(Slot slot) {
   }
   notes.write(up_);
   if (variants.empty()) {
-    up_.put(Tag::Ready, slot, votes);
+    up_.put(Tag::Ready, slot, entry.votes);
     return;
   }
   up_.put(Tag::Conflict, slot, variants.size());
   for (const Variant& variant : variants) up_.put(variant.signature, variant.ranks);
 }
 
-void Negotiator::decide(Slot slot, std::vector<std::uint64_t> votes, Notes notes) {
-  Entry& entry = entries_.at(slot);
+void Negotiator::decide(Slot slot) {
+  Entry& entry = entries_[slot];
   if (entry.set == nullptr) throw_unexpected();
   const Mask involved = entry.set->involved;
   for (int branch = 0; branch < self_; ++branch) {
     if ((involved >> branch & 1) == 0) continue;
     Writer& out = children_[branch].out;
-    notes.write(out);
+    entry.notes.write(out);
     if ((entry.arrived >> branch & 1) != 0) {
-      out.put(Tag::Run, entry.child_slots[branch], votes);
+      out.put(Tag::Run, entry.child_slots[branch], entry.votes);
     } else {
-      out.put(Tag::StandIn, names_.name(slot), entry.signature, votes);
+      out.put(Tag::StandIn, names_.name(slot), entry.signature, entry.votes);
     }
   }
   in_round_ |= involved;
@@ -286,9 +290,9 @@ void Negotiator::decide(Slot slot, std::vector<std::uint64_t> votes, Notes notes
     own->signature = entry.signature;
   }
   if (own != nullptr) {
-    own->votes = std::move(votes);
-    own->absent = std::move(notes.absent);
-    own->latest = notes.latest;
+    own->votes.swap(entry.votes);
+    own->absent = entry.notes.absent;
+    own->latest = entry.notes.latest;
     open_round_.push_back(own);
   }
   close(slot);
@@ -317,6 +321,9 @@ void Negotiator::close(Slot slot) {
   Entry& entry = entries_[slot];
   entry.arrived = entry.agreeing = 0;
   entry.passed = false;
+  entry.votes.clear();
+  entry.dissent.clear();
+  if (!entry.notes.empty()) entry.notes = {};
   entry.set = nullptr;
   names_.release(slot, entry.reusable);
 }

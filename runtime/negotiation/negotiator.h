@@ -122,7 +122,8 @@ class Negotiator {
     std::vector<int> absent;
     Arrival latest;
 
-    void merge(const Notes& other);
+    bool empty() const { return absent.empty() && latest.rank < 0; }
+    void take(Notes& other);
     void write(Writer& out) const;
   };
 
@@ -135,7 +136,7 @@ class Negotiator {
     Mask arrived = 0;
     Mask agreeing = 0;
     Roster::Set* set = nullptr;  // Only while a branch has arrived.
-    Notes notes;
+    Notes notes;  // Like the votes: what has been gathered, and after that what was decided.
     std::vector<Variant> dissent;
     std::vector<std::uint64_t> votes;
     Proposal* own = nullptr;
@@ -166,7 +167,8 @@ class Negotiator {
   void arrive(Slot slot, int branch, const Signature& signature, bool reusable,
               const std::vector<std::uint64_t>& votes, std::vector<Variant> variants);
   void pass_up_if_complete(Slot slot);
-  void decide(Slot slot, std::vector<std::uint64_t> votes, Notes notes);
+  void receive_decision(Slot slot, Reader& in);
+  void decide(Slot slot);
   void reject(Slot slot, const std::string& reason);
   Proposal* take_own(Entry& entry);
   void close(Slot slot);

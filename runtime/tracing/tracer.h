@@ -19,7 +19,7 @@ class Tracer {
 
   /// Before an op is negotiated.
   void admit(Operation& operation) {
-    operation.latest = {};
+    if (operation.latest.rank >= 0) operation.latest = {};
     if (is_on()) admit_traced(operation);
   }
 
