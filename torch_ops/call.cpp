@@ -91,7 +91,7 @@ void describe(const at::Tensor& tensor, Call& call) {
   call.device_index = tensor.is_cuda() ? static_cast<unsigned char>(tensor.device().index()) : 0;
 }
 
-void describe(at::TensorList tensors, Call& call) {
+[[gnu::flatten]] void describe(at::TensorList tensors, Call& call) {
   if (tensors.empty()) {
     call.signature.collective = Collective::Barrier;
     return;
@@ -105,7 +105,7 @@ void describe(at::TensorList tensors, Call& call) {
   }
 }
 
-void refuse(const Call& call, const std::string& reason) {
+[[gnu::noinline]] void refuse(const Call& call, const std::string& reason) {
   throw Error(ErrorCode::InvalidArgument, call.label() + ": " + reason);
 }
 

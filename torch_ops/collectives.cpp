@@ -48,7 +48,8 @@ Handle allreduce_async(const at::Tensor& tensor, const AllreduceOptions& options
   return launch_async(Call(Collective::Allreduce, options), tensor, false);
 }
 
-Handle allreduce_async_(const at::Tensor& tensor, const AllreduceOptions& options) {
+[[gnu::flatten]] Handle allreduce_async_(const at::Tensor& tensor,
+                                         const AllreduceOptions& options) {
   return launch_async(Call(Collective::Allreduce, options), tensor, true);
 }
 

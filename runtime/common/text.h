@@ -12,9 +12,9 @@ namespace halay {
 /// Goes on with a message on the next line, below what follows "halay: ".
 inline constexpr std::string_view kNewLine = "\n       ";
 
-/// The parts, streamed one after another.
+/// The parts, streamed one after another. Cold, so that a check does not pay for its message.
 template <typename... Parts>
-std::string concat(const Parts&... parts) {
+[[gnu::cold, gnu::noinline]] std::string concat(const Parts&... parts) {
   std::ostringstream out;
   out.imbue(std::locale::classic());
   (out << ... << parts);

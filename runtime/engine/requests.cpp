@@ -8,7 +8,7 @@
 namespace halay {
 namespace {
 
-[[noreturn]] void refuse(const Request& request, const std::string& reason) {
+[[noreturn, gnu::noinline]] void refuse(const Request& request, const std::string& reason) {
   const Signature& s = request.signature;
   throw Error(ErrorCode::InvalidArgument,
               format_op(s.collective, key_of(s.process_set, request.name)) + ": " + reason);
@@ -141,7 +141,7 @@ void check_splits(const Request& request, int size) {
   refuse(request, concat("the splits add up to ", sum, ", but the tensor has ", rows, " rows"));
 }
 
-void check_buffers(const Request& request, const Team& team) {
+[[gnu::flatten]] void check_buffers(const Request& request, const Team& team) {
   const Signature& s = request.signature;
   if (!request.parts.empty()) return check_parts(request);
   if (!traits_of(s.collective).has_tensors()) return;
@@ -154,7 +154,7 @@ void check_buffers(const Request& request, const Team& team) {
   }
 }
 
-void describe(const Request& request, const Team& team, Operation& operation) {
+[[gnu::flatten]] void describe(const Request& request, const Team& team, Operation& operation) {
   Signature& signature = operation.signature = request.signature;
   const Traits& traits = traits_of(signature.collective);
   const auto take = [&](std::size_t index, const auto& buffers) {

@@ -72,7 +72,7 @@ void Negotiator::remove_set(int id) {
   roster_.remove(id);
 }
 
-void Negotiator::submit(Proposal& proposal) {
+[[gnu::flatten]] void Negotiator::submit(Proposal& proposal) {
   if (refuse_if_lacking(proposal)) return;
   const Slot slot = acquire(proposal.key, proposal.hint);
   entries_[slot].own = &proposal;
@@ -147,7 +147,7 @@ void Negotiator::receive_from_child(int branch, Reader& in) {
   }
 }
 
-void Negotiator::receive_ready(int branch, Tag tag, Reader& in) {
+[[gnu::flatten]] void Negotiator::receive_ready(int branch, Tag tag, Reader& in) {
   const auto child_slot = in.get<Slot>();
   std::vector<std::uint64_t> votes;
   std::vector<Variant> variants;
@@ -201,7 +201,7 @@ void Negotiator::receive_stand_in(Reader& in) {
   receive_decision(slot, in);
 }
 
-void Negotiator::receive_decision(Slot slot, Reader& in) {
+[[gnu::flatten]] void Negotiator::receive_decision(Slot slot, Reader& in) {
   Entry& entry = entries_.at(slot);
   in.fill(entry.votes);
   if (!entry.notes.empty()) entry.notes = {};
@@ -298,7 +298,7 @@ void Negotiator::decide(Slot slot) {
   close(slot);
 }
 
-void Negotiator::reject(Slot slot, const std::string& reason) {
+[[gnu::noinline]] void Negotiator::reject(Slot slot, const std::string& reason) {
   Entry& entry = entries_.at(slot);
   for (int branch = 0; branch < self_; ++branch) {
     if ((entry.arrived >> branch & 1) == 0) continue;

@@ -128,7 +128,8 @@ std::string describe_aspects(std::span<const Aspect> aspects, const std::vector<
 
 }  // namespace
 
-void check_request(std::string_view name, const Signature& signature, const Team& team) {
+[[gnu::flatten]] void check_request(std::string_view name, const Signature& signature,
+                                    const Team& team) {
   const auto label = [&](std::string_view shown) {
     return format_op(signature.collective, key_of(team.id, shown));
   };
