@@ -171,7 +171,7 @@ void check_splits(const Request& request, int size) {
   operation.votes.clear();
   if (traits.uneven) vote_rows(request, team, operation.votes);
   if (!traits.has_tensors()) {
-    signature.shape = {std::ssize(request.votes)};
+    signature.shape.assign(1, std::ssize(request.votes));
     operation.votes = request.votes;
   }
   make_canonical(signature);
