@@ -91,7 +91,8 @@ constexpr std::size_t kTebibyte = std::size_t{1} << 40;
 std::vector<Field> shared_fields() {
   return {
       text("TIMELINE", &Settings::timeline),
-      count("TIMELINE_MAX_BYTES", &Settings::timeline_max_bytes, 4096, kTebibyte),
+      count("TIMELINE_MAX_BYTES", &Settings::timeline_max_bytes, kLeastTimelineBytes,
+            kMostTimelineBytes),
       count("FUSION_THRESHOLD", &Settings::fusion_threshold, 0, kTebibyte),
       count("CHUNK_BYTES", &Settings::chunk_bytes, 0, std::size_t{64} << 20),
       count("CACHE_CAPACITY", &Settings::cache_capacity, 0, std::size_t{1} << 24),

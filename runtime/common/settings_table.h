@@ -8,6 +8,8 @@
 
 namespace halay {
 
+inline constexpr std::size_t kLeastTimelineBytes = 4096, kMostTimelineBytes = std::size_t{1} << 40;
+
 /// Throws InvalidSetting if a field that the application set is out of range.
 void check_settings(const Settings& settings);
 

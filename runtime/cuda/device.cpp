@@ -1,5 +1,7 @@
 #include "runtime/cuda/device.h"
 
+#include <bit>
+
 #include <halay/error.h>
 
 #include "runtime/common/text.h"
@@ -44,6 +46,11 @@ void Device::bind(int index) {
   throw Error(ErrorCode::InvalidArgument,
               concat("the tensor is on GPU ", index, ", but this rank works on GPU ", index_.load(),
                      ". Start one rank for each GPU, and put its tensors on halay::device()."));
+}
+
+const Uuid& Device::uuid() {
+  if (!uuid_) uuid_ = std::bit_cast<Uuid>(properties_of(index_).uuid);
+  return *uuid_;
 }
 
 cudaError_t Device::try_select() const {

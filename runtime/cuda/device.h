@@ -5,7 +5,9 @@
 #include <array>
 #include <atomic>
 #include <mutex>
+#include <optional>
 
+#include "runtime/cuda/choice.h"
 #include "runtime/fusion/batch.h"
 
 namespace halay::cuda {
@@ -51,6 +53,9 @@ class Device : public std::enable_shared_from_this<Device> {
   /// -1 until it is bound.
   int index() const { return index_; }
 
+  /// Once it is bound, and only for the engine's driver. CUDA is asked once.
+  const Uuid& uuid();
+
   /// Makes it the calling thread's device, before any other CUDA call. The device before is never
   /// restored, since on a new thread that would create a context on GPU 0.
   void select() const { check(try_select(), "cudaSetDevice"); }
@@ -71,6 +76,7 @@ class Device : public std::enable_shared_from_this<Device> {
   void give_back(cudaEvent_t event, Timing timing);
 
   std::atomic<int> index_ = -1;
+  std::optional<Uuid> uuid_;
   std::mutex mutex_;
   std::array<Pool, 2> pools_;  // By Timing.
 };

@@ -1,6 +1,5 @@
 #include "runtime/cuda/gpu_backend.h"
 
-#include <bit>
 #include <utility>
 
 #include "runtime/common/log.h"
@@ -73,8 +72,8 @@ class GpuBackend final : public Backend {
   bool exchange_cards() {
     if (cards_.empty()) {
       cards_.resize(members_.size());
-      cards_[members_.rank()] = {std::bit_cast<Uuid>(properties_of(shared_.device->index()).uuid),
-                                 shared_.device->index(), count_gpus(), nccl_version()};
+      cards_[members_.rank()] = {shared_.device->uuid(), shared_.device->index(), count_gpus(),
+                                 nccl_version()};
       if (members_.size() == 1) return true;
       mpi::check(MPI_Iallgather(MPI_IN_PLACE, 0, MPI_BYTE, cards_.data(), sizeof(Card), MPI_BYTE,
                                 members_.get(), &exchange_),

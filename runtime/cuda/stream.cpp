@@ -1,11 +1,9 @@
 #include "runtime/cuda/stream.h"
 
-#include <bit>
 #include <thread>
 #include <utility>
 
 #include "runtime/common/backoff.h"
-#include "runtime/cuda/choice.h"
 
 namespace halay::cuda {
 namespace {
@@ -15,8 +13,7 @@ constexpr std::string_view kWaitForData = "WAIT_FOR_DATA";
 }  // namespace
 
 Stream::Stream(std::shared_ptr<Device> device)
-    : device_(std::move(device)),
-      uuid_(format_uuid(std::bit_cast<Uuid>(properties_of(device_->index()).uuid))) {
+    : device_(std::move(device)), uuid_(format_uuid(device_->uuid())) {
   int lowest = 0, highest = 0;
   check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "cudaDeviceGetStreamPriorityRange");
   check(cudaStreamCreateWithPriority(&stream_, cudaStreamNonBlocking, highest),

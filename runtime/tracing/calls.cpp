@@ -4,6 +4,7 @@
 
 #include <system_error>
 
+#include "runtime/common/settings_table.h"
 #include "runtime/common/text.h"
 #include "runtime/engine/engine.h"
 #include "runtime/engine/process.h"
@@ -12,7 +13,6 @@
 namespace halay {
 namespace {
 
-constexpr std::size_t kLeastTimelineBytes = 4096, kMostTimelineBytes = std::size_t{1} << 40;
 constexpr std::size_t kLongestSpanName = 4096;
 
 Work vote_on_timeline(Runtime& runtime, std::uint64_t vote) {

@@ -145,9 +145,8 @@ void Courier::start_hosts() {
   starting_ = true;
   warned_ = false;
   awaited_ = membership_.place.size;
-  for (int rank = 0; rank < membership_.place.size; ++rank) {
-    if (membership_.tree.ranks_of(membership_.tree.host_of(rank)).front() != rank) continue;
-    tell(rank, Tag::Start, order_.max_bytes, order_.at_init);
+  for (int host = 0; host < membership_.tree.host_count(); ++host) {
+    tell(membership_.tree.ranks_of(host).front(), Tag::Start, order_.max_bytes, order_.at_init);
   }
 }
 

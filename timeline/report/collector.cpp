@@ -222,9 +222,7 @@ void Collector::mark(Rank& rank, Basis basis, double time) {
     return ledger_.settle(rank.number, Basis::Whole);
   }
   const Sums step = rank.sums - rank.at_last_mark;
-  if (step[Sum::Other] >= std::max(kOutsideTime, kOutsideShare * step.time())) {
-    ++rank.sums[Sum::StepsOutside];
-  }
+  if (is_much_outside(step, step[Sum::Other])) ++rank.sums[Sum::StepsOutside];
   rank.at_last_mark = rank.sums;
   ledger_.settle(rank.number, basis);
   plot(basis, static_cast<std::size_t>(rank.marks++) - 1, step);
@@ -251,11 +249,9 @@ void Collector::plot(Basis basis, std::size_t number, const Sums& step) {
   ++points_[index].count;
 }
 
-Summary Collector::finish(Summary file) {
+Summary Collector::finish() {
   if (ranks_.empty()) throw_foreign();
   Summary summary = std::move(whole_);
-  summary.path = std::move(file.path);
-  summary.reading = file.reading;
   summary.basis = plotted_;
   double steps = 0;
   for (auto& [number, rank] : ranks_) {

@@ -15,7 +15,7 @@ class Collector {
   /// Throws BadFile for a trace of another program, of a later format, or in another order.
   void take(const TraceEvent& event);
 
-  Summary finish(Summary summary);
+  Summary finish();
 
  private:
   // The length of a union of intervals that come in the order of their ends.

@@ -222,13 +222,10 @@ Found find_unsharded(const Report& report) {
 // On GPUs the host may wait for the device anywhere, so there only the user's spans count.
 Found find_outside(const Summary& summary) {
   if (summary.basis == Basis::Whole || summary.backwards == 0) return {};
-  const auto is_much = [](const Sums& step, double time) {
-    return time >= std::max(kOutsideTime, kOutsideShare * step.time());
-  };
   std::vector<int> ranks;
   Sums step;
   for (const auto& [number, rank] : summary.ranks) {
-    if (!is_much(rank.step, rank.step[Sum::Other]) ||
+    if (!is_much_outside(rank.step, rank.step[Sum::Other]) ||
         rank.step[Sum::StepsOutside] < std::max(0.1, (kLeastRepeats - 0.5) / rank.steps)) {
       continue;
     }
@@ -244,7 +241,7 @@ Found find_outside(const Summary& summary) {
           : std::min(summary.spans.front().cost.time * static_cast<double>(summary.ranks.size()) /
                          static_cast<double>(ranks.size()),
                      step[Sum::Other]);
-  if (summary.on_gpus() && !is_much(step, in_span)) return {};
+  if (summary.on_gpus() && !is_much_outside(step, in_span)) return {};
   const bool is_known = in_span >= step[Sum::Other] / 2;
   return Finding{
       "outside", "Time goes to something outside forward, backward and communication",

@@ -165,8 +165,7 @@ std::string tensors_table(const Summary& summary) {
             element("td", (is_plain ? name : as_name(name, kLongestNameOnPage)) + remark_on(name),
                     "name") +
             bar({0, cost.time, cost.waiting}, worst.time + worst.waiting) +
-            element("td", cost.count > 0 ? as_bytes(std::round(cost.bytes / cost.count)) : "-",
-                    "number") +
+            element("td", describe_size(cost), "number") +
             element("td", as_time(cost.time), "number") +
             element("td", as_time(cost.waiting), "number");
   }
@@ -180,9 +179,7 @@ std::string to_html(const Report& report) {
   std::string html =
       concat(kHead, element("title", "Halay: " + summary.path), element("h1", "Halay report"));
   Steps steps;
-  for (const Summary* each :
-       {report.comparison ? &report.comparison->baseline : nullptr, &summary}) {
-    if (each == nullptr) continue;
+  for (const Summary* each : traces_of(report)) {
     html += element("p", concat(each->path, ": ", describe_job(*each)));
     for (const std::string& note : each->notes) html += element("p", note, "note");
     steps.emplace_back(counted(each->size, "rank"), &each->step);

@@ -9,6 +9,12 @@ namespace halay::report {
 inline constexpr std::string_view kNoFindings =
     "No findings: none of the usual causes of slow training shows.";
 
+/// The baseline, if there is one, comes first.
+std::vector<const Summary*> traces_of(const Report& report);
+
+/// "-" for an op without data.
+std::string describe_size(const Cost& tensor);
+
 /// "2 ranks on 1 host, 100 steps".
 std::string describe_job(const Summary& summary);
 

@@ -69,8 +69,6 @@ void check_start(std::string_view start) {
        {"\xff\xfe"sv, "\xfe\xff"sv, "[\0"sv, "\0["sv, "{\0"sv, "\0{"sv}) {
     if (start.starts_with(wide)) throw BadFile("it is in UTF-16; save it as UTF-8");
   }
-  if (start.starts_with(kByteOrderMark)) start.remove_prefix(kByteOrderMark.size());
-  if (start.empty()) throw BadFile("it is empty");
 }
 
 // Follows the parser's way through the file, and gathers each event's values.
@@ -79,7 +77,7 @@ class Walker final : public nlohmann::json::json_sax_t {
   Walker(Source& source, Reading& reading, const std::function<void(const TraceEvent&)>& take)
       : source_(source), reading_(reading), take_(take) {}
 
-  bool has_events() const { return list_depth_ > 0; }
+  bool has_list() const { return list_depth_ > 0; }
 
   bool null() override { return pass(); }
   bool boolean(bool /*value*/) override { return pass(); }
@@ -213,11 +211,15 @@ Reading read_trace(const std::string& path, const std::function<void(const Trace
   const bool parsed = nlohmann::json::sax_parse(in, &walker);
   reading.stopped_at = source.position();
   if (!parsed) reading.end = source.has_ended() ? Reading::End::Truncated : Reading::End::Damaged;
-  if (walker.has_events()) return reading;
-  if (parsed) throw BadFile("it is JSON, but no trace: it has no list of events");
+  if (reading.events > 0) return reading;
+  if (parsed) {
+    throw BadFile(walker.has_list() ? "it has no events"
+                                    : "it is JSON, but no trace: it has no list of events");
+  }
   if (reading.end == Reading::End::Damaged) {
     throw BadFile(concat("it is no trace: it stops being JSON at byte ", reading.stopped_at));
   }
+  if (walker.has_list()) throw BadFile("it is truncated before its first event ends");
   throw BadFile(is_blank ? "it is empty" : "it is truncated before its first event");
 }
 

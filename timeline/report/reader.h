@@ -54,8 +54,8 @@ struct Reading {
   bool wrapped = false;  ///< In {"traceEvents": ...}.
 };
 
-/// Throws BadFile if the file cannot be read, is no Chrome trace, or exceeds a limit: 64 levels of
-/// nesting, and 8 MiB for an event.
+/// Throws BadFile if the file cannot be read, is no Chrome trace, has no event, or exceeds a limit:
+/// 64 levels of nesting, and 8 MiB for an event.
 Reading read_trace(const std::string& path, const std::function<void(const TraceEvent&)>& take);
 
 /// Writes the sound part of a trace to another file, and closes its brackets.

@@ -76,21 +76,12 @@ std::optional<double> Summary::batch_fill() const {
 
 Summary summarize(const std::string& path) {
   Collector collector;
-  Summary file;
-  file.path = path;
-  file.reading = read_trace(path, [&](const TraceEvent& event) { collector.take(event); });
-  if (file.reading.events > 0) {
-    Summary summary = collector.finish(std::move(file));
-    add_notes(summary);
-    return summary;
-  }
-  switch (file.reading.end) {
-    case Reading::End::Truncated: throw BadFile("it is truncated before its first event ends");
-    case Reading::End::Damaged:
-      throw BadFile(
-          concat("it is no trace: it stops being JSON at byte ", file.reading.stopped_at));
-    default: throw BadFile("it has no events");
-  }
+  const Reading reading = read_trace(path, [&](const TraceEvent& event) { collector.take(event); });
+  Summary summary = collector.finish();
+  summary.path = path;
+  summary.reading = reading;
+  add_notes(summary);
+  return summary;
 }
 
 }  // namespace halay::report

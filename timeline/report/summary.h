@@ -13,8 +13,11 @@
 
 namespace halay::report {
 
-/// A step goes largely to other things than the model if they take this share, and this long.
-inline constexpr double kOutsideShare = 0.3, kOutsideTime = 1000;
+/// Whether so much time outside the model is a large part of the step.
+inline bool is_much_outside(const Sums& step, double time) {
+  constexpr double kShare = 0.3, kLeastTime = 1000;
+  return time >= std::max(kLeastTime, kShare * step.time());
+}
 
 struct RankSummary {
   std::string host;

@@ -60,62 +60,17 @@ std::string tensor_table(const Summary& summary) {
   for (std::size_t i = 0; i < std::min(summary.tensors.size(), kTensorsOnScreen); ++i) {
     const auto& [name, cost] = summary.tensors[i];
     text += concat("  ", padded(as_name(name) + remark_on(name), 48), std::setw(10),
-                   cost.count > 0 ? as_bytes(std::round(cost.bytes / cost.count)) : "-",
-                   std::setw(11), as_time(cost.time), std::setw(11), as_time(cost.waiting), '\n');
+                   describe_size(cost), std::setw(11), as_time(cost.time), std::setw(11),
+                   as_time(cost.waiting), '\n');
   }
   return text + '\n';
 }
 
 }  // namespace
 
-std::string remark_on(std::string_view tensor) {
-  return tensor.starts_with("optimizer.step") ? " (for all gradients)" : "";
-}
-
-std::string describe_job(const Summary& summary) {
-  return concat(counted(summary.size, "rank"), " on ", counted(summary.hosts(), "host"),
-                summary.basis == Basis::Whole ? "" : ", " + counted(summary.steps, "step"));
-}
-
-std::vector<Figure> list_figures(const Summary& summary) {
-  const Sums& step = summary.step;
-  const std::optional<double> overlap = summary.overlap(), bus = summary.bus_bytes_per_second();
-  const std::optional<double> fill = summary.batch_fill();
-  const double batches = step[Sum::Batches];
-  return {{"Overlap",
-           overlap ? concat(as_percent(*overlap), " of the ", as_time(step[Sum::Moving]),
-                            " in which data moves is hidden")
-           : bus   ? concat("unknown on GPUs, where data moves for ", as_time(step[Sum::Moving]))
-                   : "no data moves between ranks"},
-          {"Bus bandwidth", bus ? as_bytes(*bus) + "/s while it moves" : "none"},
-          {"Fused batches",
-           batches <= 0 ? "none"
-                        : concat(rounded(batches), summary.basis == Basis::Whole ? "" : " a step",
-                                 ", of ", counted(step[Sum::BatchTensors] / batches, "tensor"),
-                                 " and ", as_bytes(step[Sum::BatchBytes] / batches),
-                                 " each: ", fill ? as_percent(*fill) + " full" : "fusion is off")}};
-}
-
-std::string describe_stages(const Summary& summary) {
-  if (summary.backwards == 0) return {};
-  const Sums& step = summary.step;
-  return concat("forward ", as_time(step[Sum::Forward]), ", backward ",
-                as_time(step[Sum::Backward]), ", update ", as_time(step[Sum::Update]), ", other ",
-                as_time(step[Sum::Other]));
-}
-
-std::string describe_scaling(const Summary& summary, const Comparison& c) {
-  return concat("Scaling efficiency ", as_percent(c.efficiency), ": ", fixed(c.speed_up, 2),
-                " times the speed, on ", counted(summary.size, "rank"), " against ",
-                c.baseline.size, ". A step runs at ", as_percent(c.step_efficiency),
-                " of its speed. ", c.explanation);
-}
-
 std::string to_text(const Report& report) {
   std::string text;
-  for (const Summary* summary :
-       {report.comparison ? &report.comparison->baseline : nullptr, &report.summary}) {
-    if (summary == nullptr) continue;
+  for (const Summary* summary : traces_of(report)) {
     text += concat(quote(summary->path), ": ", describe_job(*summary), '\n');
     for (const std::string& note : summary->notes) text += wrap("  ", note);
   }
