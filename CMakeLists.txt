@@ -30,6 +30,8 @@ find_package(MPI REQUIRED COMPONENTS CXX)
 find_package(Threads REQUIRED)
 find_package(nlohmann_json 3.11 REQUIRED)
 find_package(CLI11 2.5 REQUIRED)
+find_package(yaml-cpp 0.7 REQUIRED)
+find_package(Iconv REQUIRED)
 include(HalayCuda)
 if(HALAY_TORCH)
   # A CUDA build adds flags for the GPUs that it finds, or else for some that nvcc no longer knows.

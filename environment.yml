@@ -21,6 +21,7 @@ dependencies:
   - ccache=4.*
   - nlohmann_json=3.12.*
   - cli11=2.*
+  - yaml-cpp=0.8.*
   - zlib=1.*
   - gtest=1.18.*
   - clang-22=22.*  # Only for the headers that clang-tidy needs.

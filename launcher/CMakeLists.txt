@@ -1,15 +1,21 @@
 # It links no MPI: it only runs mpirun, and must start fast as each rank's wrapper.
-add_library(halay_launcher STATIC command.cpp launch.cpp placement.cpp wrap.cpp)
+add_library(halay_launcher STATIC
+            channel.cpp command.cpp config_file.cpp console.cpp hosts.cpp launch.cpp machine.cpp
+            monitor.cpp mpi_args.cpp mpirun.cpp network.cpp options.cpp placement.cpp plan.cpp
+            probe.cpp slurm.cpp ssh.cpp supervisor.cpp text_file.cpp tuning.cpp words.cpp wrap.cpp)
 target_include_directories(halay_launcher PUBLIC ${PROJECT_SOURCE_DIR})
-target_link_libraries(halay_launcher PUBLIC halay_job)
+# Before 0.8, yaml-cpp's target had no namespace.
+target_link_libraries(halay_launcher PUBLIC halay_job PRIVATE CLI11::CLI11 Iconv::Iconv
+                      $<IF:$<TARGET_EXISTS:yaml-cpp::yaml-cpp>,yaml-cpp::yaml-cpp,yaml-cpp>)
 cmake_path(GET MPIEXEC_EXECUTABLE PARENT_PATH mpi_bin)
 find_program(HALAY_MPIRUN NAMES mpirun mpiexec HINTS ${mpi_bin} NO_DEFAULT_PATH)
-target_compile_definitions(halay_launcher PRIVATE HALAY_MPIRUN="${HALAY_MPIRUN}")
+target_compile_definitions(halay_launcher PRIVATE HALAY_MPIRUN="${HALAY_MPIRUN}"
+                           HALAY_VERSION="${PROJECT_VERSION}")
+target_compile_options(halay_launcher PRIVATE -O1)  # Compiles in half the time.
 
 add_executable(halayrun main.cpp)
-target_compile_definitions(halayrun PRIVATE HALAY_VERSION="${PROJECT_VERSION}"
-                           HALAY_RUNTIME="$<TARGET_SONAME_FILE_NAME:halay_runtime>")
-target_link_libraries(halayrun PRIVATE halay_launcher CLI11::CLI11 ${CMAKE_DL_LIBS})
+target_compile_definitions(halayrun PRIVATE HALAY_RUNTIME="$<TARGET_SONAME_FILE_NAME:halay_runtime>")
+target_link_libraries(halayrun PRIVATE halay_launcher ${CMAKE_DL_LIBS})
 set_target_properties(halayrun PROPERTIES BUILD_RPATH ${CMAKE_LIBRARY_OUTPUT_DIRECTORY})
 add_dependencies(halayrun halay_runtime)
 install(TARGETS halayrun)

@@ -1,9 +1,14 @@
 #include "launcher/command.h"
 
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
-#include <cctype>
+#include <array>
 #include <cerrno>
+#include <csignal>
 #include <cstdlib>
 #include <filesystem>
 #include <sstream>
@@ -18,6 +23,75 @@ bool is_program(const std::string& path) {
 }
 
 }  // namespace
+
+int code_of(const std::exception& error) {
+  const auto* failure = dynamic_cast<const Failure*>(&error);
+  return failure != nullptr ? failure->code : EXIT_FAILURE;
+}
+
+std::string system_reason() {
+  return std::generic_category().message(errno);
+}
+
+void tell_user(const std::string& message) {
+  write_all(STDERR_FILENO, "halayrun: " + message + '\n');
+}
+
+std::string variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
+
+Variables environment() {
+  Variables variables;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string_view text = *entry;
+    const std::size_t equals = text.find('=');
+    if (equals != std::string::npos) variables.emplace(text.substr(0, equals), *entry + equals + 1);
+  }
+  return variables;
+}
+
+std::string own_path() {
+  return std::filesystem::read_symlink("/proc/self/exe");
+}
+
+Descriptor::~Descriptor() {
+  if (number_ >= 0) close(number_);
+}
+
+std::string Descriptor::read_some() {
+  if (number_ < 0) return {};
+  std::array<char, std::size_t{1} << 16> buffer;
+  const ssize_t count = read(number_, buffer.data(), buffer.size());
+  if (count > 0) return {buffer.data(), static_cast<std::size_t>(count)};
+  // A terminal ends with EIO.
+  if (count == 0 || (errno != EAGAIN && errno != EINTR)) *this = Descriptor();
+  return {};
+}
+
+bool write_all(int file, std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t count = write(file, bytes.data(), bytes.size());
+    if (count >= 0) {
+      bytes.remove_prefix(count);
+    } else if (errno == EAGAIN) {
+      pollfd room{file, POLLOUT, 0};
+      poll(&room, 1, -1);
+    } else if (errno != EINTR) {
+      return false;
+    }
+  }
+  return true;
+}
+
+Pipe make_pipe() {
+  std::array<int, 2> ends{};
+  if (pipe2(ends.data(), O_CLOEXEC) != 0)
+    throw Failure(EXIT_FAILURE, "cannot make a pipe: " + system_reason());
+  fcntl(ends[0], F_SETFL, O_NONBLOCK);
+  return {Descriptor(ends[0]), Descriptor(ends[1])};
+}
 
 std::string find_program(const std::string& program) {
   if (program.find('/') != std::string::npos) {
@@ -42,34 +116,51 @@ void execute(Command command) {
   for (std::string& word : command) words.push_back(word.data());
   words.push_back(nullptr);
   execvp(path.c_str(), words.data());
-  throw Failure(126, "cannot run " + path + ": " + std::generic_category().message(errno));
+  throw Failure(126, "cannot run " + path + ": " + system_reason());
 }
 
-std::string encode(const std::string& word) {
-  constexpr std::string_view kHex = "0123456789ABCDEF", kPlain = "./_-";
-  std::string out = "+";
-  for (const char c : word) {
-    const auto byte = static_cast<unsigned char>(c);
-    if (std::isalnum(byte) != 0 || kPlain.find(c) != std::string_view::npos) {
-      out += c;
-    } else {
-      out += {'%', kHex[byte >> 4], kHex[byte & 15]};
-    }
+pid_t spawn(const Command& command, int orphan_signal, const std::function<void()>& prepare) {
+  const pid_t parent = getpid(), child = fork();
+  if (child < 0) throw Failure(EXIT_FAILURE, "cannot start " + command[0] + ": " + system_reason());
+  if (child > 0) return child;
+  prctl(PR_SET_PDEATHSIG, orphan_signal);
+  if (getppid() != parent) _exit(EXIT_FAILURE);
+  try {
+    prepare();
+    execute(command);
+  } catch (const std::exception& error) {
+    tell_user(error.what());
+    _exit(code_of(error));
   }
-  return out;
 }
 
-std::string decode(const std::string& word) {
-  std::string out;
-  for (std::size_t i = 1; i < word.size(); ++i) {
-    if (word[i] == '%') {
-      out += static_cast<char>(std::stoi(word.substr(i + 1, 2), nullptr, 16));
-      i += 2;
-    } else {
-      out += word[i];
-    }
-  }
-  return out;
+Capture::Capture(const Command& command) {
+  Pipe pipe = make_pipe();
+  pid_ = spawn(command, SIGKILL, [&] {
+    dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
+    dup2(pipe.writer.get(), STDOUT_FILENO);
+    dup2(pipe.writer.get(), STDERR_FILENO);
+  });
+  reader_ = std::move(pipe.reader);
+}
+
+Capture::~Capture() {
+  if (code_) return;
+  kill(pid_, SIGKILL);
+  waitpid(pid_, nullptr, 0);
+}
+
+std::optional<int> Capture::advance() {
+  constexpr std::size_t kMostBytes = std::size_t{1} << 20;
+  int status = 0;
+  if (!code_ && waitpid(pid_, &status, WNOHANG) == pid_) code_ = exit_code(status);
+  const std::string more = reader_.read_some();  // All that a pipe holds.
+  if (output_.size() < kMostBytes) output_ += more;
+  return code_;
+}
+
+int exit_code(int status) {
+  return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
 }
 
 }  // namespace halay::launcher

@@ -1,100 +1,136 @@
 #include "launcher/launch.h"
 
-#include <fcntl.h>
-#include <sys/prctl.h>
-#include <sys/wait.h>
+#include <halay/error.h>
+#include <halay/settings.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
-#include <cerrno>
-#include <csignal>
-#include <cstdlib>
+#include <algorithm>
 #include <filesystem>
-#include <system_error>
-#include <utility>
+#include <iostream>
 
+#include "launcher/console.h"
+#include "launcher/monitor.h"
+#include "launcher/mpirun.h"
+#include "launcher/network.h"
+#include "launcher/ssh.h"
 #include "runtime/common/job.h"
 
 namespace halay::launcher {
 namespace {
 
-// The one that belongs to the MPI of the build, since another would start N worlds of one.
-std::string find_mpirun() {
-  if (access(HALAY_MPIRUN, X_OK) == 0) return HALAY_MPIRUN;
-  return find_program("mpirun");
-}
+using namespace std::chrono_literals;
 
-Command mpirun_command(int ranks, const Command& command, bool bind) {
-  const std::string count = std::to_string(ranks);
-  Command words{find_mpirun(), "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np",
-                count};
-  // Inside an allocation mpirun would spread the ranks over its hosts.
-  words.insert(words.end(), {"--host", "localhost:" + count});
-  words.insert(words.end(), {std::filesystem::read_symlink("/proc/self/exe"), "--encoded"});
-  if (!bind) words.emplace_back("--no-bind");
-  for (const std::string& word : command) words.push_back(encode(word));
-  return words;
-}
+// Less than the ranks' own 40 s, since they know only their neighbours.
+constexpr Duration kLostHost = 30s;
+constexpr Duration kTick = 100ms;
 
-bool is_in_foreground() {
-  const int terminal = open("/dev/tty", O_RDONLY | O_NOCTTY | O_CLOEXEC);
-  if (terminal < 0) return false;
-  const bool foreground = tcgetpgrp(terminal) == getpgrp();
-  close(terminal);
-  return foreground;
-}
-
-// mpirun must get only one signal to end: a second makes it abandon its clean-up.
-int supervise(pid_t mpirun, const sigset_t& signals, bool shares_terminal) {
-  int ending = 0, status = 0;
-  while (waitpid(mpirun, &status, WNOHANG) == 0) {
-    siginfo_t info{};
-    const int signal = sigwaitinfo(&signals, &info);
-    if (signal < 0 || signal == SIGCHLD) continue;
-    const bool ends = signal != SIGUSR1 && signal != SIGUSR2;
-    if (ends && std::exchange(ending, signal) != 0) continue;
-    const bool has_it = shares_terminal && signal == SIGINT && info.si_code == SI_KERNEL;
-    if (!has_it) kill(mpirun, signal);
+// A bad setting gets one message here, rather than one from each rank.
+Monitor::Limits read_limits(const Options& options, const Plan& plan) {
+  Settings settings;
+  try {
+    settings = Settings::from_environment();
+  } catch (const Error& error) {
+    throw Failure(kUsage, error.reason());
   }
-  if (ending != 0) {
-    // Dying of it, rather than exiting, tells a calling shell to stop its script too.
-    static_cast<void>(std::signal(ending, SIG_DFL));
-    pthread_sigmask(SIG_UNBLOCK, &signals, nullptr);
-    static_cast<void>(raise(ending));
+  if (settings.stall_check_disable) return {.start = options.start_timeout};
+  const auto for_init = [&](std::chrono::duration<double> time) {
+    return time > 0s ? std::max(std::chrono::ceil<Duration>(time), options.start_timeout) : 0s;
+  };
+  return {options.start_timeout, plan.way == Plan::Way::Local ? 0s : kLostHost,
+          for_init(settings.stall_check_time), for_init(settings.stall_shutdown_time)};
+}
+
+void brief_supervisors(const Options& options, const Plan& plan) {
+  Briefing briefing{HALAY_VERSION, std::filesystem::current_path(), {}, {}};
+  if (plan.way == Plan::Way::Ssh) {
+    briefing.network = probe_hosts(plan.hosts, plan.ssh, options.interfaces, options.start_timeout);
+  } else if (plan.hosts.size() > 1) {
+    briefing.network = options.interfaces;
   }
-  return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
+  if (options.verbose && !briefing.network.empty())
+    tell_user("the hosts talk on " + join(briefing.network, ", "));
+  for (const char* name : {"PATH", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH"}) {
+    const char* value = std::getenv(name);
+    briefing.restored.push_back(name + (value != nullptr ? std::string("=") + value : ""));
+  }
+  setenv(Briefing::kVariable, briefing.write().c_str(), 1);
+  setenv(kTerminalVariable, isatty(STDOUT_FILENO) != 0 ? "1" : "0", 1);
+  // These are part of the plan's ssh, and mpirun would add them to the agent's words again.
+  for (const char* name : {"OMPI_MCA_plm_rsh_args", "PRTE_MCA_plm_ssh_args",
+                           "OMPI_MCA_plm_rsh_agent", "PRTE_MCA_plm_ssh_agent"}) {
+    if (plan.way == Plan::Way::Ssh) unsetenv(name);
+  }
+}
+
+bool streams_are_one_file() {
+  struct stat out{}, err{};
+  return fstat(STDOUT_FILENO, &out) == 0 && fstat(STDERR_FILENO, &err) == 0 &&
+         out.st_dev == err.st_dev && out.st_ino == err.st_ino;
+}
+
+void follow_job(const Plan& plan, Monitor monitor) {
+  RankFiles files(plan.display.folder, static_cast<int>(plan.host_of_rank.size()));
+  Console console(plan.display, streams_are_one_file(), [](Stream stream, std::string_view bytes) {
+    write_all(stream == Stream::Out ? STDOUT_FILENO : STDERR_FILENO, bytes);
+  });
+  const auto show_messages = [&] {
+    if (const std::string lines = monitor.take_messages(); !lines.empty()) console.interject(lines);
+  };
+  Mpirun mpirun(plan.mpirun);
+  FrameReader reader;
+  Duration now{0}, last_tick{0}, last_healthy{0};
+  for (Clock::time_point before = Clock::now();;) {
+    const bool has_ended = mpirun.poll().has_value();
+    const std::string bytes = mpirun.read(has_ended ? 0s : kTick);
+    // Time in which this process was stopped, or waited for its reader, says nothing of the hosts.
+    const Clock::time_point after = Clock::now();
+    now += std::min<Duration>(after - std::exchange(before, after), 5 * kTick);
+    for (const Piece& piece : reader.take(bytes)) {
+      monitor.take(piece, now);
+      show_messages();
+      if (piece.rank == Piece::kMpirun || piece.stream == Stream::Reports) continue;
+      console.take(piece, now);
+      if (const auto warning = files.take(piece)) console.interject("halayrun: " + *warning + '\n');
+    }
+    if (has_ended && bytes.empty()) break;
+    if (now - last_tick < kTick) continue;
+    last_tick = now;
+    console.tick(now);
+    monitor.tick(now);
+    show_messages();
+    if (!monitor.has_failed()) last_healthy = now;
+    if (monitor.has_given_up() || now - last_healthy > 5s) mpirun.end();
+  }
+  const std::optional<Failure> failure = monitor.finish(*mpirun.poll());
+  console.finish();
+  show_messages();
+  if (Mpirun::is_interrupted()) Mpirun::die();
+  if (!failure) return;
+  console.interject("");
+  throw Failure(*failure);
 }
 
 }  // namespace
 
-int launch_job(int ranks, const Command& command, bool bind) {
-  if (const auto job = detect_job(); job && job->size > 1) {
-    throw Failure(2, "this is already one of the ranks that mpirun or srun started; leave out -np");
+void launch_job(const Options& options) {
+  if (const auto job = detect_job(); job && job->size > 1)
+    throw Failure(kUsage,
+                  "this is already one of the ranks that mpirun or srun started; leave out -np");
+  const Plan plan = make_plan(options, find_site());
+  for (const Variables* variables : {&plan.settings, &plan.variables}) {
+    for (const auto& [name, value] : *variables) setenv(name.c_str(), value.c_str(), 1);
   }
-  find_program(command.front());  // One message rather than one from each rank.
-  Command words = mpirun_command(ranks, command, bind);
-  // mpirun gives every rank a terminal, so a program with a progress line cannot tell by itself.
-  setenv("HALAYRUN_TERMINAL", isatty(STDOUT_FILENO) != 0 ? "1" : "0", 1);
-
-  sigset_t signals, before;
-  sigemptyset(&signals);
-  for (const int signal : {SIGCHLD, SIGINT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2}) {
-    // Under nohup, SIGHUP stays ignored.
-    if (signal == SIGHUP && std::signal(signal, SIG_IGN) == SIG_IGN) continue;
-    static_cast<void>(std::signal(signal, SIG_DFL));
-    sigaddset(&signals, signal);
+  const Monitor::Limits limits = read_limits(options, plan);
+  if (options.dry_run) {
+    std::cout << describe(plan);
+    return;
   }
-  pthread_sigmask(SIG_BLOCK, &signals, &before);
-  // In the foreground, mpirun needs the terminal, for the standard input and Ctrl-Z. Otherwise it
-  // gets a group of its own, so that a signal to this one does not reach it twice.
-  const bool shares_terminal = is_in_foreground();
-  const pid_t mpirun = fork();
-  if (mpirun < 0) throw std::system_error(errno, std::generic_category(), "cannot start mpirun");
-  if (mpirun > 0) return supervise(mpirun, signals, shares_terminal);
-
-  if (!shares_terminal) setpgid(0, 0);
-  prctl(PR_SET_PDEATHSIG, SIGTERM);  // The job ends even if this process gets SIGKILL.
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  execute(std::move(words));
+  if (std::ranges::any_of(plan.hosts, is_this_host, &Host::name))
+    find_program(options.command.front());
+  brief_supervisors(options, plan);
+  if (options.verbose) tell_user(describe_command(plan));
+  follow_job(plan, Monitor(plan, limits, options.verbose));
 }
 
 }  // namespace halay::launcher

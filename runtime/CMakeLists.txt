@@ -1,14 +1,14 @@
 # What halayrun and halay-report share with the runtime.
-add_library(halay_job STATIC common/cores.cpp common/job.cpp common/text.cpp common/types.cpp)
+add_library(halay_job STATIC common/cores.cpp common/job.cpp common/settings.cpp
+            common/text.cpp common/types.cpp)
 target_include_directories(halay_job PUBLIC ${PROJECT_SOURCE_DIR} include)
 
 # The runtime without its GPU back ends, as objects. A function, so that the tests can build copies
-# under sanitizers.
-function(halay_add_runtime_objects target timeline)
+# under sanitizers and for another MPI.
+function(halay_add_runtime_objects target timeline mpi)
   set(here ${CMAKE_CURRENT_FUNCTION_LIST_DIR})
   set(sources
       adasum/adasum.cpp adasum/cpu_processor.cpp
-      common/settings.cpp
       cuda/choice.cpp
       engine/engine.cpp engine/engine_sets.cpp engine/engine_submit.cpp
       engine/fabric.cpp engine/instance.cpp engine/membership.cpp
@@ -28,7 +28,7 @@ function(halay_add_runtime_objects target timeline)
   target_include_directories(${target} PUBLIC ${PROJECT_SOURCE_DIR} ${here}/include)
   target_compile_definitions(${target} PRIVATE HALAY_VERSION="${PROJECT_VERSION}")
   target_compile_options(${target} PRIVATE -ffp-contract=off -fno-semantic-interposition)
-  target_link_libraries(${target} PUBLIC ${timeline} halay_job MPI::MPI_CXX Threads::Threads rt)
+  target_link_libraries(${target} PUBLIC ${timeline} halay_job ${mpi} Threads::Threads rt)
 
   set(instruction_sets baseline)
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
@@ -67,7 +67,7 @@ function(halay_add_gpu_library target core)
   endif()
 endfunction()
 
-halay_add_runtime_objects(halay_core halay_timeline)
+halay_add_runtime_objects(halay_core halay_timeline MPI::MPI_CXX)
 halay_add_gpu_library(halay_gpu halay_core)
 set_target_properties(halay_gpu PROPERTIES UNITY_BUILD OFF)  # Tests replace single objects of it.
 

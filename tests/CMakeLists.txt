@@ -76,11 +76,13 @@ endfunction()
 # Without MPI's ranks.
 add_executable(unit_tests
                unit/environment_test.cpp unit/fusion_test.cpp unit/gpu_test.cpp
-               unit/launcher_test.cpp
+               unit/hosts_test.cpp unit/launch_output_test.cpp unit/launch_plan_test.cpp
+               unit/placement_test.cpp
                unit/negotiator_test.cpp unit/operation_table_test.cpp unit/reducer_test.cpp
                unit/timeline_test.cpp unit/tube_test.cpp unit/watchdog_test.cpp)
 target_link_libraries(unit_tests PRIVATE halay_core halay_no_gpu halay_launcher test_values
                       GTest::gtest_main nlohmann_json::nlohmann_json)
+target_compile_definitions(unit_tests PRIVATE HALAY_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 if(TARGET halay_example_support)
   find_package(ZLIB REQUIRED)
   target_sources(unit_tests PRIVATE unit/example_data_test.cpp)
@@ -127,6 +129,7 @@ target_link_libraries(job_tests PRIVATE halay_launcher halay_job test_jobs)
 add_library(faulty_system MODULE jobs/faulty_system.cpp)
 target_compile_definitions(job_tests PRIVATE HALAY_FAULTY_SYSTEM="$<TARGET_FILE:faulty_system>")
 add_subdirectory(report)
+add_subdirectory(hosts)
 gtest_discover_tests(job_tests TEST_PREFIX jobs. DISCOVERY_MODE PRE_TEST TEST_FILTER -Findings.*
                      PROPERTIES LABELS jobs TIMEOUT 300 PROCESSORS 2)
 # Alone, since a run that shares its cores with other tests is not a healthy one.
@@ -141,7 +144,7 @@ endif()
 option(HALAY_SANITIZER_TESTS "Also test under ThreadSanitizer and AddressSanitizer" ON)
 function(halay_add_sanitizer_tests name flags options)
   halay_add_timeline(${name}_timeline)
-  halay_add_runtime_objects(${name}_core ${name}_timeline)
+  halay_add_runtime_objects(${name}_core ${name}_timeline MPI::MPI_CXX)
   add_executable(${name}_conformance ${conformance_sources} support/ranks.cpp)
   add_executable(${name}_scenario ${scenario_sources})
   get_target_property(kernels ${name}_core HALAY_KERNELS)

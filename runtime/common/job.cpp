@@ -1,9 +1,13 @@
 #include "runtime/common/job.h"
 
+#include <sys/socket.h>
+#include <sys/un.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <charconv>
+#include <climits>
 #include <cstdlib>
 #include <cstring>
 #include <fstream>
@@ -12,20 +16,11 @@
 namespace halay {
 namespace {
 
-// Slurm lists the tasks of each node, with repeats folded: "4(x2),3".
 std::optional<int> slurm_local_size() {
-  const char* list = std::getenv("SLURM_STEP_TASKS_PER_NODE");
-  const std::optional<int> node = number_in("SLURM_NODEID");
-  if (list == nullptr || !node) return std::nullopt;
-  for (long nodes = 0; *list != '\0';) {
-    char* rest = nullptr;
-    const long tasks = std::strtol(list, &rest, 10);
-    if (rest == list) break;
-    nodes += std::strncmp(rest, "(x", 2) == 0 ? std::strtol(rest + 2, &rest, 10) : 1;
-    if (*node < nodes) return static_cast<int>(tasks);
-    list = rest + std::strspn(rest, "),");
-  }
-  return std::nullopt;
+  const std::vector<int> tasks = slurm_counts("SLURM_STEP_TASKS_PER_NODE");
+  const int node = number_in("SLURM_NODEID").value_or(-1);
+  if (node < 0 || node >= std::ssize(tasks)) return std::nullopt;
+  return tasks[node];
 }
 
 }  // namespace
@@ -44,6 +39,26 @@ bool any_is_set(std::initializer_list<const char*> variables) {
     const char* value = std::getenv(name);
     return value != nullptr && *value != '\0';
   });
+}
+
+std::vector<int> slurm_counts(const char* variable) {
+  std::vector<int> counts;
+  for (const char* list = std::getenv(variable); list != nullptr && *list != '\0';) {
+    char* rest = nullptr;
+    const long count = std::strtol(list, &rest, 10);
+    const std::size_t nodes =
+        std::strncmp(rest, "(x", 2) == 0 ? std::strtoul(rest + 2, &rest, 10) : 1;
+    if (rest == list || count < 0 || count > INT_MAX || nodes > kMostNodes - counts.size())
+      return {};
+    counts.insert(counts.end(), nodes, static_cast<int>(count));
+    list = rest + std::strspn(rest, "),");
+  }
+  return counts;
+}
+
+std::string machine_name() {
+  std::array<char, 256> name{};
+  return gethostname(name.data(), name.size() - 1) == 0 ? name.data() : "unknown";
 }
 
 std::string process_file(pid_t pid, const char* name) {
@@ -97,6 +112,17 @@ void keep_local_job_off_network(const Job& job) {
   setenv("OMPI_MCA_btl", "^tcp,openib,uct,ofi,usnic,ugni,portals4,smcuda", 0);
   setenv("OMPI_MCA_osc", "^ucx", 0);
   setenv("OMPI_MCA_coll", "^ucc,hcoll", 0);
+}
+
+void tell_launcher(std::string_view stage) noexcept {
+  const char* name = std::getenv(kLauncherSocket);
+  sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
+  if (name == nullptr || std::strlen(name) >= sizeof(address.sun_path)) return;
+  const char* end = std::copy_n(name, std::strlen(name), address.sun_path + 1);
+  const int own = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+  sendto(own, stage.data(), stage.size(), MSG_DONTWAIT, reinterpret_cast<sockaddr*>(&address),
+         end - reinterpret_cast<char*>(&address));
+  close(own);
 }
 
 }  // namespace halay

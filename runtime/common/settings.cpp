@@ -160,6 +160,13 @@ void check_settings(const Settings& settings) {
   }
 }
 
+void check_setting(std::string_view name, const std::string& value, const std::string& source) {
+  Settings scratch;
+  for (const Field& field : all_fields()) {
+    if (field.name == name) assign(scratch, field, source, value);
+  }
+}
+
 std::vector<std::pair<std::string, std::string>> shared_settings(const Settings& settings) {
   std::vector<std::pair<std::string, std::string>> values;
   for (const Field& field : shared_fields()) {

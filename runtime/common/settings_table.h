@@ -13,6 +13,9 @@ inline constexpr std::size_t kLeastTimelineBytes = 4096, kMostTimelineBytes = st
 /// Throws InvalidSetting if a field that the application set is out of range.
 void check_settings(const Settings& settings);
 
+/// Throws InvalidSetting, naming `source`, if the variable HALAY_<name> cannot have this value.
+void check_setting(std::string_view name, const std::string& value, const std::string& source);
+
 /// The variables on which ranks must agree, with their values as text.
 std::vector<std::pair<std::string, std::string>> shared_settings(const Settings& settings);
 

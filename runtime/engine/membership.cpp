@@ -1,13 +1,13 @@
 #include "runtime/engine/membership.h"
 
 #include <sched.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <cmath>
 #include <map>
 
+#include "runtime/common/job.h"
 #include "runtime/common/settings_table.h"
 #include "runtime/common/text.h"
 #include "runtime/fusion/chunks.h"
@@ -15,11 +15,6 @@
 
 namespace halay {
 namespace {
-
-std::string machine_name() {
-  std::array<char, 256> name{};
-  return gethostname(name.data(), name.size() - 1) == 0 ? name.data() : "unknown";
-}
 
 std::vector<int> ranks_with(const std::vector<std::string>& values, const std::string& value) {
   std::vector<int> ranks;

@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <thread>
 
+#include "runtime/common/job.h"
 #include "runtime/common/log.h"
 #include "runtime/common/text.h"
 #include "runtime/engine/engine.h"
@@ -75,6 +76,7 @@ void at_exit(int status, void* /*argument*/) {
 std::shared_ptr<Engine> start_engine(const Members& members,
                                      const std::optional<Settings>& settings) {
   require_original_process();
+  const StartNotice notice;
   mpi::Communicator world = mpi::join_world(members, shut_down_all);
   // After MPI_Init, so that it runs before the exit handlers of MPI's own libraries.
   static const bool hooked = on_exit(at_exit, nullptr) == 0 &&

@@ -54,6 +54,7 @@ void call_at_finalize(void (*function)()) {
   callback = function;
   const auto on_delete = [](MPI_Comm, int, void*, void*) {
     callback();
+    tell_launcher("finalize");
     return MPI_SUCCESS;
   };
   int key = MPI_KEYVAL_INVALID;

@@ -45,12 +45,9 @@ void inject_fault(std::mt19937& random, bool stops) {
   Job job(scenario(ranks, {"churn", backend}), settings, 30s);
   job.await("all ranks are up");
   std::vector<pid_t> pids;
-  for (int rank = 0; rank < ranks; ++rank) {
-    const std::string label = concat("rank ", rank, " has pid ");
-    job.await(label);
-    const std::string output = read_file(job.folder() / "output");
-    pids.push_back(std::stoi(output.substr(output.find(label) + label.size())));
-  }
+  pids.reserve(ranks);
+  for (int rank = 0; rank < ranks; ++rank)
+    pids.push_back(job.await_number(concat("rank ", rank, " has pid ")));
   std::this_thread::sleep_for(moment);
   std::set<std::string> files = shared_files_of(pids);
   const std::size_t earlier = read_file(job.folder() / "output").size();

@@ -62,6 +62,17 @@ void Job::await(const std::string& text) {
   }
 }
 
+int Job::await_number(const std::string& label) {
+  await(label);
+  const std::string text = read_file(folder_ / "output");
+  return std::stoi(text.substr(text.find(label) + label.size()));
+}
+
+std::string Job::last_line() {
+  const std::string all = '\n' + output();
+  return all.substr(all.rfind('\n', all.size() - 2) + 1);
+}
+
 int Job::count(const std::string& text) {
   return static_cast<int>(numbers_after(text).size());
 }
@@ -76,7 +87,7 @@ std::vector<double> Job::numbers_after(const std::string& label) {
 }
 
 Words on_ranks(int ranks, const Words& command) {
-  Words words{HALAY_BIN "/halayrun", "-np", std::to_string(ranks)};
+  Words words{HALAY_BIN "/halayrun", "-np", std::to_string(ranks), "--no-tag-output"};
   words.insert(words.end(), command.begin(), command.end());
   return words;
 }
@@ -99,6 +110,15 @@ Words stall_limits(const std::string& timeout) {
 bool is_running(pid_t pid) {
   const std::string stat = read_file("/proc/" + std::to_string(pid) + "/stat");
   return !stat.empty() && stat.find(") Z") == std::string::npos;
+}
+
+bool soon(const std::function<bool()>& condition, std::chrono::seconds limit) {
+  const auto deadline = std::chrono::steady_clock::now() + limit;
+  while (!condition()) {
+    if (std::chrono::steady_clock::now() > deadline) return false;
+    std::this_thread::sleep_for(10ms);
+  }
+  return true;
 }
 
 testing::AssertionResult succeeds(Job& job, std::initializer_list<std::string_view> parts) {

@@ -3,6 +3,7 @@
 #include <sys/types.h>
 
 #include <chrono>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -32,6 +33,12 @@ class Job {
   /// Waits until the output holds `text`.
   void await(const std::string& text);
 
+  /// Waits until the output holds `label`, and gives the number after it.
+  int await_number(const std::string& label);
+
+  /// Waits for its end.
+  std::string last_line();
+
   /// How often the whole output holds `text`.
   int count(const std::string& text);
 
@@ -50,7 +57,7 @@ class Job {
   int status_ = -1;
 };
 
-/// `halayrun -np RANKS COMMAND...`
+/// `halayrun -np RANKS --no-tag-output COMMAND...`
 Words on_ranks(int ranks, const Words& command);
 
 /// The same for one of scenarios.cpp, in the build that HALAY_TEST_SCENARIO names.
@@ -61,6 +68,10 @@ std::string scenario_program();
 Words stall_limits(const std::string& timeout);
 
 bool is_running(pid_t pid);
+
+/// Whether `condition` comes true within `limit`.
+bool soon(const std::function<bool()>& condition,
+          std::chrono::seconds limit = std::chrono::seconds(10));
 
 /// Succeeds if the job exits with 0 and its output holds each of `parts`.
 testing::AssertionResult succeeds(Job& job, std::initializer_list<std::string_view> parts = {});

@@ -1,7 +1,10 @@
 #include <algorithm>
 #include <set>
 
+#include "launcher/channel.h"
 #include "launcher/placement.h"
+#include "runtime/common/job.h"
+#include "runtime/common/text.h"
 #include "tests/jobs/job.h"
 
 namespace halay::test {
@@ -51,6 +54,110 @@ TEST(Launcher, ExplainsMistakes) {
   EXPECT_TRUE(refused(mpirun({"-np", "2", kHalayrun, "-np", "2", "true"}), 2, "leave out -np"));
 }
 
+TEST(Launcher, RefusesAnotherMpi) {
+  const Scratch folder;
+  const std::string hydra = folder.write("mpirun", "#!/bin/sh\necho 'HYDRA build details:'\n");
+  std::filesystem::permissions(hydra, std::filesystem::perms::owner_all);
+  Job job(on_ranks(2, {"true"}), {"HALAY_MPIRUN=" + hydra});
+  EXPECT_EQ(job.status(), 2);
+  EXPECT_TRUE(mentions(job.output(), {"Open MPI 4.1 or 5", "is MPICH's", "-n N halayrun PROGRAM"}));
+}
+
+TEST(Launcher, RunsACommandLineOfHorovodruns) {
+  const Scratch folder;
+  const std::string config = folder.write("config.yaml", "params:\n  cache_capacity: 7\n");
+  Job job({kHalayrun, "-np", "2", "-H", "localhost:4", "--mpi", "--config-file", config,
+           "--cycle-time-ms", "3.5", "--fusion-threshold-mb", "2", "--binding-args=-bind-to none",
+           "--mpi-args=-x 'GREETING=a b' -mca mpi_yield_when_idle 1 --tag-output", "sh", "-c",
+           "echo $HALAY_CACHE_CAPACITY $HALAY_FUSION_THRESHOLD $GREETING "
+           "$OMPI_MCA_mpi_yield_when_idle"});
+  EXPECT_TRUE(succeeds(job, {"[0] 7 2097152 a b 1\n", "[1] 7 2097152 a b 1\n",
+                             "halayrun: --cycle-time-ms has no effect: "}));
+  EXPECT_EQ(job.count("\n"), 3) << job.output();
+}
+
+TEST(Launcher, PrintsACommandInADryRunThatWorksByItself) {
+  Job dry(on_ranks(3, {"--dry-run", "--cache-capacity", "5", "sh", "-c",
+                       "echo \"it's $HALAY_CACHE_CAPACITY\""}));
+  EXPECT_TRUE(succeeds(dry, {"rank 2: localhost\n"}));
+  EXPECT_EQ(Job({"sh", "-c", dry.last_line()}).count("it's 5\n"), 3);
+}
+
+TEST(Launcher, TagsEachLineAndKeepsACopyForEachRank) {
+  Job job({kHalayrun, "-np", "3", "--output-filename", "logs/run 1", "sh", "-c",
+           "seq -f \"line %g of $OMPI_COMM_WORLD_RANK\" 20000; printf 'no end' >&2"});
+  ASSERT_EQ(job.status(), 0);
+  std::array<std::string, 3> shown;
+  for (const std::string& line : launcher::split(job.output(), "\n")) {
+    if (line.substr(4) != "no end") shown.at(line[1] - '0') += line.substr(4) + '\n';
+  }
+  for (int rank = 0; rank < 3; ++rank) {
+    std::string expected;
+    for (int line = 1; line <= 20'000; ++line)
+      expected += concat("line ", line, " of ", rank, '\n');
+    const std::string folder = job.folder() / concat("logs/run 1/rank.", rank);
+    EXPECT_TRUE(shown.at(rank) == expected);
+    EXPECT_TRUE(read_file(folder + "/stdout") == expected);
+    EXPECT_EQ(read_file(folder + "/stderr"), "no end");
+    EXPECT_EQ(job.count(concat('[', rank, "] no end\n")), 1);
+  }
+}
+
+TEST(Launcher, PassesAnyBytesInAndOutWithoutTags) {
+  const Scratch folder;
+  std::string bytes;
+  for (int i = 0; i < 300'000; ++i) bytes += static_cast<char>(i * 7 + i / 256);
+  Words command{"sh", "-c", "\"$@\" <\"$0\"", folder.write("input", bytes)};
+  launcher::append(command, on_ranks(1, {"cat"}));
+  EXPECT_TRUE(Job(command).output() == bytes);
+}
+
+TEST(Launcher, ShowsAProgressLineBeforeItEnds) {
+  Job job({kHalayrun, "-np", "2", "sh", "-c",
+           "[ $OMPI_COMM_WORLD_RANK = 1 ] && exit; printf '\\rstep 1\\rstep 2';"
+           "until [ -e seen ]; do sleep 0.05; done; echo ' done'"});
+  job.await("step 2");
+  job.folder().write("seen", "");
+  EXPECT_EQ(job.output(), "[0] step 1\r[0] step 2 done\n");
+}
+
+TEST(Launcher, EndsTheJobWhenItsReaderLeaves) {
+  Job job({"sh", "-c", "\"$0\" -np 2 sh -c 'echo pid $$ >>pids; exec yes' | head -n 1; cat pids",
+           kHalayrun},
+          {}, std::chrono::seconds(20));
+  EXPECT_TRUE(succeeds(job, {"] y\n", "pid "}));
+  for (const double pid : job.numbers_after("pid "))
+    EXPECT_TRUE(soon([&] { return !is_running(static_cast<pid_t>(pid)); }));
+}
+
+TEST(Launcher, NamesARankThatNeverCallsInit) {
+  Job job(on_ranks(3, {"--start-timeout", "4", "sh", "-c",
+                       "[ $OMPI_COMM_WORLD_RANK = 2 ] && sleep 100; exec \"$0\" hello",
+                       scenario_program()}),
+          stall_limits("6"));
+  EXPECT_EQ(job.status(), 1);
+  EXPECT_EQ(job.count("halayrun: init() has waited"), 2) << job.output();
+  EXPECT_TRUE(
+      mentions(job.last_line(), {"on ranks 0-1 (", "not been called on rank 2 (", "Giving up"}));
+}
+
+TEST(Launcher, NamesARankThatLeavesWithoutInit) {
+  Job job(
+      on_ranks(3, {"sh", "-c", "[ $OMPI_COMM_WORLD_RANK = 2 ] && exec sleep 2; exec \"$0\" hello",
+                   scenario_program()}));
+  EXPECT_NE(job.status(), 0);
+  EXPECT_TRUE(mentions(job.last_line(), {"rank 2 (", "exited without calling init()"}))
+      << job.output();
+}
+
+TEST(Launcher, HasItsRanksRefuseAnotherVersion) {
+  Job job({kHalayrun, "--rank", "true"}, {"HALAYRUN_BRIEFING=0.0.9,anything"});
+  EXPECT_EQ(job.status(), 1);
+  const std::vector<launcher::Piece> pieces = launcher::FrameReader().take(job.output());
+  ASSERT_EQ(pieces.size(), 1);
+  EXPECT_TRUE(mentions(launcher::unescape(pieces[0].bytes), {"problem,1,", "this host has 0.0.9"}));
+}
+
 TEST(Launcher, KeepsTheRanksOffTheNetwork) {
   Job job(scenario(3, {"crash", "sleep"}));
   job.await("all ranks are up");
@@ -70,7 +177,7 @@ TEST(Launcher, KeepsTheRanksOffTheNetwork) {
         inodes.insert(target.substr(8, target.size() - 9));
     }
   }
-  EXPECT_EQ(family.size(), 5);
+  EXPECT_EQ(family.size(), 8);  // With mpirun, and a supervisor for each rank.
 
   int checked = 0;
   std::istringstream table(read_file("/proc/net/tcp") + read_file("/proc/net/tcp6"));
@@ -145,6 +252,24 @@ TEST_F(Placement, LetsTheUsersSettingsWin) {
   EXPECT_EQ(
       std::ranges::count_if(bound, [](const std::string& line) { return line.starts_with("1 "); }),
       1);
+}
+
+TEST_F(Placement, IsShownOnRequest) {
+  const Lines lines = places(on_ranks(2, {"--verbose"}));
+  EXPECT_EQ(
+      lines.count(concat("halayrun: rank 1 (", machine_name(), "): CPUs ", second, "; 1 thread")),
+      1);
+}
+
+TEST_F(Placement, KeepsToTheLimitOfACgroup) {
+  if (Job({"unshare", "--mount", "true"}).status() != 0) GTEST_SKIP() << "needs root";
+  // Only in a view of its own, and for either version of cgroups.
+  const std::string script =
+      "for top in $(awk '$3 ~ /^cgroup/ {print $2}' /proc/mounts); do mount -t tmpfs none $top &&"
+      " echo 150000 100000 >$top/cpu.max; done; exec \"$@\"";
+  Words limited{"unshare", "--mount", "sh", "-c", script, "sh"};
+  launcher::append(limited, on_ranks(1, {}));
+  EXPECT_EQ(places(limited), Lines{"1 " + both});
 }
 
 TEST(Launcher, ListsWhatIsBuilt) {

@@ -1,7 +1,6 @@
 // How jobs start, stall and end.
 
 #include <csignal>
-#include <thread>
 
 #include "tests/jobs/job.h"
 
@@ -117,13 +116,9 @@ TEST(Stall, NamesAStoppedRank) {
 void expect_nothing_left(Job& job) {
   const std::vector<double> pids = job.numbers_after("pid ");
   EXPECT_EQ(pids.size(), 3) << job.output();
-  const auto deadline = std::chrono::steady_clock::now() + 10s;
   for (const double number : pids) {
     const auto pid = static_cast<pid_t>(number);
-    while (is_running(pid) && std::chrono::steady_clock::now() < deadline) {
-      std::this_thread::sleep_for(10ms);
-    }
-    EXPECT_FALSE(is_running(pid));
+    EXPECT_TRUE(soon([&] { return !is_running(pid); }));
     for (const auto& file : std::filesystem::directory_iterator("/dev/shm")) {
       EXPECT_FALSE(
           file.path().filename().string().starts_with("halay-" + std::to_string(pid) + '-'));
@@ -136,7 +131,9 @@ TEST(End, ComesSoonAfterARankFails) {
        {std::pair{"exit", 3}, {"throw", 128 + SIGABRT}, {"kill", 128 + SIGKILL}}) {
     Job job(scenario(3, {"crash", how}), {}, 15s);
     EXPECT_EQ(job.status(), status) << job.output();
-    EXPECT_TRUE(mentions(job.output(), {"rank 1 "}));
+    EXPECT_TRUE(mentions(job.last_line(),
+                         {"halayrun: rank 1 (", "failed first",
+                          status == 3 ? "code 3" : "signal " + std::to_string(status - 128)}));
     expect_nothing_left(job);
   }
 }

@@ -105,6 +105,8 @@ void crash(const Arguments& arguments) {
   if (rank() == 1) {
     if (arguments.at(0) == "exit") std::exit(3);
     if (arguments.at(0) == "throw") throw std::logic_error("a bug in the application");
+    if (arguments.at(0) == "abort") MPI_Abort(MPI_COMM_WORLD, 5);
+    if (arguments.at(0) == "vanish") _exit(0);
     if (arguments.at(0) == "kill") static_cast<void>(raise(SIGKILL));
   }
   if (rank() == 0) say("all ranks are up");

@@ -1,0 +1,59 @@
+#pragma once
+
+// How halayrun and the supervisor of each rank talk. Both ways lead through mpirun, so a job needs
+// no connection or secret besides MPI's own.
+
+#include "launcher/command.h"
+
+namespace halay::launcher {
+
+/// Tells the ranks whether the user's output is a terminal, since their own always is.
+inline constexpr const char* kTerminalVariable = "HALAYRUN_TERMINAL";
+
+/// From halayrun to all supervisors, in one variable.
+struct Briefing {
+  static constexpr const char* kVariable = "HALAYRUN_BRIEFING";
+
+  std::string version;  ///< Comes first in every version. If it is another, the rest is not read.
+  std::string folder;
+  Words network;   ///< For use_network.
+  Words restored;  ///< "NAME=value" or "NAME", for each variable that mpirun changes.
+
+  std::string write() const;
+  static Briefing read(std::string_view text);
+};
+
+enum class Stream : char { Out = 'o', Err = 'e', Reports = 'r' };
+
+/// A report is a line of packed words, of which the first says what it is:
+///   started HOST PLACEMENT    the program runs
+///   problem CODE TEXT         it cannot be started; the same in every version
+///   note TEXT                 for the user
+///   init, ready, finalize     it has entered init(), left it, and entered MPI_Finalize
+///   stopped, continued        by a signal
+///   alive                     every few seconds
+///   ended STATUS ORDERED      as waitpid gives it, and "1" if mpirun had told the rank to end
+std::string make_report(int rank, const Words& report);
+
+/// `bytes` as frames, for the supervisor's standard error. mpirun mixes the ranks' output in pieces
+/// of any power of two from 4 KiB, so frames of one small such size always arrive whole.
+std::string make_frames(int rank, Stream stream, std::string_view bytes);
+
+struct Piece {
+  static constexpr int kMpirun = -1;  ///< What mpirun, its daemons or ssh have printed.
+
+  int rank;
+  Stream stream;
+  std::string bytes;
+};
+
+/// Takes mpirun's output apart.
+class FrameReader {
+ public:
+  std::vector<Piece> take(std::string_view bytes);
+
+ private:
+  std::string rest_;
+};
+
+}  // namespace halay::launcher

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <set>
+
+#include "launcher/channel.h"
+#include "launcher/plan.h"
+
+namespace halay::launcher {
+
+/// Follows a job by its supervisors' reports and mpirun's own messages, and says what went wrong.
+/// It is a pure state machine, whose time starts at 0.
+class Monitor {
+ public:
+  struct Limits {
+    Duration start{0};
+    Duration lost_host{0};  ///< 0 turns each of these off.
+    Duration init_report{0};
+    Duration init_timeout{0};
+  };
+
+  Monitor(const Plan& plan, Limits limits, bool verbose);
+
+  /// Every piece, since a rank's output shows that its host is there.
+  void take(const Piece& piece, Duration now);
+
+  void tick(Duration now);
+
+  /// Lines for the user that have come up since the last call.
+  std::string take_messages() { return std::exchange(messages_, {}); }
+
+  /// A rank has failed, so mpirun is ending the job.
+  bool has_failed() const { return failure_.has_value(); }
+
+  /// mpirun does not know that the job must end.
+  bool has_given_up() const { return given_up_.has_value(); }
+
+  /// Once mpirun has exited with `code`: why the job has failed, unless it has not.
+  std::optional<Failure> finish(int code);
+
+ private:
+  enum class Stage { Unheard, Started, InInit, Ready, Finalized };
+
+  struct Rank {
+    std::string host;
+    std::string machine{};  // What the host calls itself.
+    std::string unread{};
+    Stage stage = Stage::Unheard;
+    bool is_stopped = false;
+    bool has_ended = false;
+    bool left_cleanly = false;
+    Duration last_heard{0};
+  };
+
+  void take_report(int rank, Words report);
+  void take_ending(int rank, int status, bool ordered);
+  void take_mpirun_line(const std::string& line);
+  void end_block();
+  void watch_start();
+  void watch_hosts();
+  void watch_init();
+  void say(const std::string& message) { messages_ += "halayrun: " + message + '\n'; }
+  std::string name(int rank) const;
+  std::string describe(const std::function<bool(const Rank&)>& is_meant) const;
+
+  std::vector<Rank> ranks_;
+  bool moves_ranks_;
+  Limits limits_;
+  bool verbose_;
+  Duration now_{0}, last_start_{0}, last_init_report_{0}, last_text_{0};
+  std::optional<Duration> first_init_;
+  std::optional<Failure> failure_, given_up_;
+  std::optional<int> deserter_;  // It has exited with 0 between init() and MPI_Finalize.
+  std::string lost_host_;
+  std::string unread_text_, block_;  // mpirun's messages are blocks between two lines of dashes.
+  std::string messages_;
+};
+
+}  // namespace halay::launcher

@@ -1,0 +1,33 @@
+#pragma once
+
+#include "launcher/command.h"
+
+namespace halay::launcher {
+
+/// The running mpirun, which gets this process's signals. There can be only one.
+class Mpirun {
+ public:
+  explicit Mpirun(const Command& command);
+
+  /// What it prints within `limit`, on either stream.
+  std::string read(Duration limit);
+
+  /// Its exit code, once it has ended.
+  std::optional<int> poll();
+
+  /// Tells it to end the job, and kills it if it has not within seconds: it would wait for a lost
+  /// host without a limit.
+  void end();
+
+  /// Whether a signal has told this process to end.
+  static bool is_interrupted();
+
+  /// Dies of that signal, which tells a calling shell to stop its script too.
+  [[noreturn]] static void die();
+
+ private:
+  Descriptor output_;
+  std::optional<int> code_;
+};
+
+}  // namespace halay::launcher

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "runtime/common/clock.h"
+
+namespace halay::launcher {
+
+using Words = std::vector<std::string>;
+
+/// The parts between any of `separators`, without empty ones.
+Words split(std::string_view text, std::string_view separators);
+
+std::string join(const Words& words, std::string_view separator);
+
+void append(Words& words, const Words& more);
+
+/// For ASCII.
+std::string lower_case(std::string text);
+
+/// The value of a text that is only digits, if it fits.
+std::optional<int> whole_number(std::string_view text);
+
+/// "1 rank" or "2 ranks".
+std::string counted(long count, std::string_view noun);
+
+/// "30 s" or "0.5 s".
+std::string in_seconds(Duration time);
+
+/// Nothing in it has a meaning for a shell.
+bool is_plain(std::string_view word);
+
+/// A line that a POSIX shell takes apart into `words`.
+std::string for_shell(const Words& words);
+
+/// Turns any word into one that shells and mpirun pass on untouched: mpirun would take ":" or
+/// "--mca" among a program's arguments for its own. A simple word stays as it is.
+std::string encode(const std::string& word);
+std::string decode(const std::string& word);
+
+/// Any words as one line of plain text, and back.
+std::string pack(const Words& words);
+Words unpack(std::string_view line);
+
+/// A byte as "%XX", and a text with each of those undone.
+std::string escape(char byte);
+std::string unescape(std::string_view text);
+
+}  // namespace halay::launcher

@@ -1,0 +1,27 @@
+# Jobs on hosts that are network namespaces, with the build's Open MPI and with Debian's 4.1.
+add_executable(host_tests slurm_test.cpp ssh_test.cpp testbed.cpp)
+target_link_libraries(host_tests PRIVATE halay_launcher test_jobs)
+if(HALAY_TORCH)
+  target_compile_definitions(host_tests PRIVATE HALAY_TORCH_TESTS="$<TARGET_FILE:torch_tests>")
+endif()
+# As one process each, since they mostly wait.
+gtest_discover_tests(host_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES
+                     PROPERTIES LABELS hosts TIMEOUT 300)
+
+set(debian /usr/lib/${CMAKE_SYSTEM_PROCESSOR}-linux-gnu)
+if(NOT EXISTS ${debian}/openmpi/include/mpi.h OR NOT EXISTS /usr/bin/orterun)
+  target_compile_definitions(host_tests PRIVATE HALAY_OLD_MPIRUN="" HALAY_OLD_SCENARIO="")
+  return()
+endif()
+add_library(old_mpi INTERFACE)
+target_compile_options(old_mpi INTERFACE -O0 -isystem ${debian}/openmpi/include -DOMPI_SKIP_MPICXX)
+# The system's libraries come before the toolchain's, so it brings its own C++ library.
+target_link_libraries(old_mpi INTERFACE ${debian}/libmpi.so.40 -static-libstdc++ -static-libgcc)
+target_link_options(old_mpi INTERFACE LINKER:-rpath,${debian} LINKER:--allow-shlib-undefined)
+halay_add_runtime_objects(old_core halay_timeline old_mpi)
+list(TRANSFORM scenario_sources PREPEND ../)
+add_executable(old_scenario ${scenario_sources} ${PROJECT_SOURCE_DIR}/runtime/cuda/no_cuda.cpp
+               ${PROJECT_SOURCE_DIR}/runtime/nccl/no_nccl.cpp)
+target_link_libraries(old_scenario PRIVATE old_core)
+target_compile_definitions(host_tests PRIVATE HALAY_OLD_MPIRUN="/usr/bin/mpirun.openmpi"
+                           HALAY_OLD_SCENARIO="$<TARGET_FILE:old_scenario>")

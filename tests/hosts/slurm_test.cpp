@@ -1,0 +1,87 @@
+// Jobs on a Slurm cluster of the three test hosts.
+
+#include <unistd.h>
+
+#include "tests/hosts/testbed.h"
+
+namespace halay::test {
+namespace {
+
+class Slurm : public Testbed {
+ protected:
+  void SetUp() override {
+    Testbed::SetUp();
+    if (IsSkipped() || HasFailure()) return;
+    require(access("/usr/sbin/slurmctld", X_OK) == 0 && access("/usr/sbin/slurmd", X_OK) == 0,
+            "Debian's slurmctld, slurmd and slurm-client");
+    if (IsSkipped() || HasFailure()) return;
+    const std::string config = folder.write(
+        "slurm.conf",
+        "ClusterName=test\nSlurmctldHost=testhost1\nAuthType=auth/none\nCredType=cred/none\n"
+        "SlurmUser=root\nProctrackType=proctrack/linuxproc\nTaskPlugin=task/none\n"
+        "MailProg=/bin/true\nSelectType=select/cons_tres\nSelectTypeParameters=CR_CPU\n"
+        "SlurmdParameters=config_overrides\nSlurmctldPidFile=/run/slurmctld.pid\n"
+        "SlurmdPidFile=/run/slurmd.%n.pid\nStateSaveLocation=/run/slurm-state\n"
+        "SlurmdSpoolDir=/run/slurm-%n\nTmpFS=/run/slurm-%n\n"
+        "NodeName=testhost1 CPUs=2\nNodeName=testhost[2-3] CPUs=1\n"
+        "PartitionName=all Nodes=ALL Default=YES\n");
+    folder.write("cgroup.conf", "CgroupPlugin=cgroup/v1\n");  // Which it then leaves alone.
+    environment_ = {"env", "SLURM_CONF=" + config, "HALAY_MPIRUN=" + GetParam().mpirun,
+                    "TMPDIR=" + folder.path(), "OMPI_MCA_mpi_yield_when_idle=1"};
+    serve(1, {"env", environment_[1], "/usr/sbin/slurmctld", "-D"}).await("Running as primary");
+    for (int host = 1; host <= 3; ++host)
+      serve(host, {"env", environment_[1], "/usr/sbin/slurmd", "-D"});
+    std::string nodes;
+    const auto is_ready = [&] {
+      return (nodes = Job(in_cluster({"sinfo", "-ho", "%D %t"})).output()) == "3 idle\n";
+    };
+    ASSERT_TRUE(soon(is_ready, std::chrono::seconds(30))) << nodes;
+    folder.write("key.pub", "");  // No ssh.
+  }
+
+  Words in_cluster(const Words& command) const {
+    Words words = environment_;
+    launcher::append(words, command);
+    return on_host(1, words);
+  }
+
+ private:
+  Words environment_;
+};
+
+TEST_P(Slurm, RunsJobsInAnAllocationAndAsAStep) {
+  const std::string halayrun = HALAY_BIN "/halayrun", script = "hostname; exec \"$0\" hello";
+  Job all(in_cluster(
+      {"salloc", "-N3", "-n4", halayrun, "-np", "4", "sh", "-c", script, GetParam().scenario}));
+  EXPECT_TRUE(succeeds(all, {"[1] testhost1", "[2] testhost2", "[3] testhost3",
+                             "[3] rank 3 of 4 on shm+mpi with MPI sum 10"}));
+
+  Job some(in_cluster({"salloc", "-N3", "-n4", halayrun, "-H", "testhost3:2,testhost2:1", "sh",
+                       "-c", script, GetParam().scenario}));
+  EXPECT_TRUE(succeeds(some, {"[0] testhost3", "[1] testhost3", "[2] testhost2", "sum 6"}));
+
+  Job here(in_cluster(
+      {"salloc", "-N3", "-n4", halayrun, "-H", "localhost:3", GetParam().scenario, "hello"}));
+  EXPECT_TRUE(succeeds(here, {"[2] rank 2 of 3 on shm with MPI sum 6"}));
+
+  Job step(in_cluster({"srun", "--mpi=pmix", "-N3", "-n4", halayrun, "--timeline", "t.json",
+                       GetParam().scenario, "hello"}));
+  EXPECT_TRUE(succeeds(step, {"rank 3 of 4 on shm+mpi with MPI sum 10"}));
+  EXPECT_TRUE(mentions(read_file(step.folder() / "t.json"), {"rank 3"}));
+
+  // Without PMIx, Open MPI either gives up or makes each task a world of one.
+  Job apart(
+      in_cluster({"srun", "--mpi=none", "-N3", "-n4", halayrun, GetParam().scenario, "hello"}));
+  EXPECT_NE(apart.status(), 0);
+  EXPECT_EQ(apart.count(" of 1 "), 0);
+  EXPECT_TRUE(mentions(
+      apart.output(),
+      {GetParam().mpirun == HALAY_MPIRUN ? "started 4 ranks (SLURM_STEP_NUM_TASKS), but MPI sees 1"
+                                         : "PMI"}));
+}
+
+INSTANTIATE_TEST_SUITE_P(Hosts, Slurm, testing::ValuesIn(all_mpis()),
+                         testing::PrintToStringParamName());
+
+}  // namespace
+}  // namespace halay::test

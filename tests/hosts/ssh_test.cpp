@@ -1,0 +1,292 @@
+// Jobs on hosts that are reached through ssh.
+
+#include <csignal>
+
+#include "runtime/common/job.h"
+#include "runtime/common/text.h"
+#include "tests/hosts/testbed.h"
+#include "tests/jobs/trace.h"
+
+namespace halay::test {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr const char* kHosts = "testhost1:2,testhost2:1,testhost3:1";
+
+class Ssh : public Testbed {
+ protected:
+  Words on_all(const Words& arguments) const {
+    Words words{"-H", kHosts, GetParam().scenario};
+    launcher::append(words, arguments);
+    return halayrun(words);
+  }
+
+  testing::AssertionResult fails_with(const Words& arguments, int status,
+                                      std::initializer_list<std::string_view> parts) const {
+    Job job(halayrun(arguments), {}, 30s);
+    if (job.status() == status) return mentions(job.output(), parts);
+    return testing::AssertionFailure() << "it ended with " << job.status() << ":\n" << job.output();
+  }
+};
+
+TEST_P(Ssh, PutsEachRankWhereTheDryRunSays) {
+  const std::string hostfile = folder.write(
+      "list", "testhost3 slots=1\r\ntesthost1:3\r\ntesthost2\r\ntesthost2\r\ntesthost2\r\n");
+  Words arguments{"-np",
+                  "6",
+                  "--hostfile",
+                  hostfile,
+                  "--no-tag-output",
+                  "sh",
+                  "-c",
+                  "echo rank $OMPI_COMM_WORLD_RANK: $(hostname)"};
+  Job job(halayrun(arguments));
+  Words lines = launcher::split(job.output(), "\n");
+  std::ranges::sort(lines);
+  arguments.insert(arguments.begin(), "--dry-run");
+  EXPECT_EQ(lines.size(), 6) << job.output();
+  EXPECT_TRUE(mentions(Job(halayrun(arguments)).output(),
+                       {launcher::join(lines, "\n"), "rank 0: testhost3", "rank 5: testhost2"}));
+}
+
+TEST_P(Ssh, ContactsNothingInADryRun) {
+  const auto packets = [&] { return shell_on(1, "grep -E '^(Ip|Tcp|Udp):' /proc/net/snmp"); };
+  const std::string before = packets();
+  Job dry(halayrun({"--dry-run", "-H", "testhost2:1,unknown:1", "true"}));
+  EXPECT_TRUE(succeeds(dry, {"rank 1: unknown"}));
+  EXPECT_EQ(packets(), before);
+  EXPECT_EQ(Job(halayrun({"-H", "testhost2:1", "true"})).status(), 0);
+  EXPECT_NE(packets(), before);
+}
+
+TEST_P(Ssh, BringsArgumentsAndVariablesIntactAndKeepsSecretsOffCommandLines) {
+  const std::string mark = folder / "injected", path = "/usr/bin:/a b:/bin";
+  const std::string odd = "a  b;c=d \"q\" '$(touch " + mark + ")' `touch " + mark + "` \\ *\nx\xff";
+  const std::string script =
+      "printf '<%s>' \"$@\" \"$ODD\" \"${EMPTY-unset}\" \"$OMPI_MCA_odd\" \"$GIVEN\" \"$PATH\" "
+      "\"$PWD\""
+      " >\"$0/seen$OMPI_COMM_WORLD_RANK\"; echo up $OMPI_COMM_WORLD_RANK ${#TOKEN};"
+      "until [ -e \"$0/go\" ]; do sleep 0.05; done";
+  const std::string secret = concat("secret-of-", getpid());
+  folder.write("a $b/.keep", "");
+  Words command{"env", "-C", folder / "a $b"};
+  launcher::append(command,
+                   halayrun({"--verbose", "-H", kHosts, "--mpi-args", "-x 'GIVEN=c d'", "sh", "-c",
+                             script, folder.path(), odd, "", ":", "--mca", "-x", "%41", "+"}));
+  command.back() = "PATH='" + path + "' " + command.back();
+  Job job(command, {"ODD=" + odd, "EMPTY=", "OMPI_MCA_odd=" + odd, "TOKEN=" + secret});
+  for (int rank = 0; rank < 4; ++rank) job.await(concat("up ", rank, ' ', secret.size()));
+  for (int host = 1; host <= 3; ++host) {
+    for (const pid_t pid : processes_on(host))
+      EXPECT_EQ(process_file(pid, "cmdline").find(secret), std::string::npos);
+  }
+  folder.write("go", "");
+  EXPECT_TRUE(succeeds(job, {"-x TOKEN"}));
+  EXPECT_EQ(job.count(secret), 0);
+  for (int rank = 0; rank < 4; ++rank) {
+    EXPECT_EQ(read_file(folder / concat("seen", rank)),
+              concat('<', odd, "><><:><--mca><-x><%41><+><", odd, "><><", odd, "><c d><", path,
+                     "><", folder / "a $b", '>'));
+  }
+  EXPECT_FALSE(std::filesystem::exists(mark));
+}
+
+TEST_P(Ssh, TakesAPortAKeyAndAnIpv6Address) {
+  shell("cd " + folder.path() + "; mv key 'my: key'; cp -p 'my: key' host-key");
+  shell_on(2, "ip address add fd00::2/64 dev eth0 nodad");
+  shell_on(1, "ip address add fd00::1/64 dev eth0 nodad");
+  serve(2, {"/usr/sbin/sshd", "-De", "-p", "2222", "-h", folder / "host-key"}).await("listening");
+  Job job(halayrun({"-H", "localhost:1,[fd00::2]:2", "-p", "2222", "-i", folder / "my: key",
+                    GetParam().scenario, "hello"}));
+  EXPECT_TRUE(succeeds(job, {"[2] rank 2 of 3 on shm+mpi with MPI sum 6"}));
+}
+
+TEST_P(Ssh, FindsTheNetworkAmongOthers) {
+  for (int host = 1; host <= 3; ++host)
+    shell_on(host, "ip link add docker0 up type bridge; ip address add 172.17.0.1/16 dev docker0");
+  shell_on(3, "ip link set eth0 down; ip link set eth0 name ens3; ip link set ens3 up");
+  Job job(halayrun({"-H", kHosts, "sh", "-c", "echo $NCCL_SOCKET_IFNAME; exec \"$0\" hello",
+                    GetParam().scenario}));
+  EXPECT_TRUE(
+      succeeds(job, {"[2] =eth0\n", "[3] =ens3\n", "[3] rank 3 of 4 on shm+mpi with MPI sum 10"}));
+  EXPECT_EQ(job.count("\n"), 8) << job.output();
+  EXPECT_TRUE(
+      fails_with({"-H", kHosts, "--network-interfaces", "eth0", "true"}, 1,
+                 {"no common network interface: testhost3 has no eth0", "ens3 10.77.0.3/24"}));
+}
+
+TEST_P(Ssh, WorksThroughARouter) {
+  shell_on(2,
+           "echo 1 >/proc/sys/net/ipv4/ip_forward; echo 0 | tee "
+           "/proc/sys/net/ipv4/conf/*/send_redirects;"
+           "ip address add 10.78.0.2/24 dev eth0");
+  shell_on(3,
+           "ip address flush dev eth0; ip address add 10.78.0.3/24 dev eth0; ip route add "
+           "10.77.0.0/24 via 10.78.0.2");
+  shell_on(1, "ip route add 10.78.0.0/24 via 10.77.0.2");
+  Job job(halayrun({"-H", "localhost:1,10.78.0.3:2", GetParam().scenario, "hello"}));
+  EXPECT_TRUE(succeeds(job, {"[2] rank 2 of 3 on shm+mpi with MPI sum 6"}));
+}
+
+TEST_P(Ssh, MergesTheTimelineInOrder) {
+  // Rank 0 is not where the job is launched.
+  Job job(halayrun({"-H", "testhost2:1,testhost1:2,testhost3:1", "--timeline", "t.json",
+                    GetParam().scenario, "traced", "20"}));
+  ASSERT_TRUE(succeeds(job));
+  Trace trace(job.folder() / "t.json");
+  EXPECT_EQ(trace.processes.size(), 4);
+  for (int step = 0; step < 20; ++step) {
+    double last_begin = 0, first_end = 1e18;
+    for (int rank = 0; rank < 4; ++rank) {
+      last_begin = std::max(last_begin, trace.spans[rank]["w1"].at(step).begin);
+      first_end = std::min(first_end, trace.spans[rank]["w1"].at(step).end);
+    }
+    EXPECT_LT(last_begin, first_end)
+        << "an op ends before a rank has submitted it, in step " << step;
+  }
+}
+
+TEST_P(Ssh, NamesTheRankThatFailedFirst) {
+  for (const auto& [how, status, words] :
+       {std::tuple{"exit", 3, "failed first: it exited with code 3"},
+        {"kill", 128 + SIGKILL, "failed first: it was ended by signal 9"},
+        {"abort", 5, "failed first: it "},
+        {"vanish", 1, "failed first: it exited with code 0, but without"}}) {
+    Job job(
+        halayrun({"-H", "testhost1:1,testhost3:1,testhost2:1", GetParam().scenario, "crash", how}),
+        {}, 30s);
+    EXPECT_EQ(job.status(), status) << job.output();
+    EXPECT_TRUE(mentions(job.last_line(), {concat("halayrun: rank 1 (testhost3) ", words)}))
+        << job.output();
+    EXPECT_TRUE(nothing_is_left());
+  }
+}
+
+TEST_P(Ssh, EndsEveryRankOnASignal) {
+  for (const int signal : {SIGINT, SIGKILL}) {
+    Job job(halayrun({"-H", kHosts, "sh", "-c",
+                      "trap '' INT TERM; echo up $OMPI_COMM_WORLD_RANK; sleep 100 & wait"}),
+            {}, 30s);
+    for (int rank = 0; rank < 4; ++rank) job.await(concat("up ", rank));
+    kill(job.pid(), signal);
+    EXPECT_EQ(job.status(), 128 + signal);
+    EXPECT_TRUE(nothing_is_left());
+  }
+}
+
+TEST_P(Ssh, EndsEveryRankOnCtrlCAtATerminal) {
+  const std::string typist =
+      "until grep -q 'are up' output; do sleep 0.05; done; printf '\\003'; sleep 1";
+  Job job({"sh", "-c", "(" + typist + ") | script -qefc \"$0\" /dev/null",
+           "exec " + launcher::for_shell(on_all({"crash", "sleep"}))},
+          {"SHELL=/bin/sh"}, 30s);
+  EXPECT_EQ(job.status(), 128 + SIGINT) << job.output();
+  EXPECT_TRUE(nothing_is_left());
+}
+
+TEST_P(Ssh, NamesAHostThatIsKilledInMidStep) {
+  Job job(on_all({"churn", "real"}));
+  job.await("all ranks are up");
+  const auto start = std::chrono::steady_clock::now();
+  const std::vector<pid_t> victims = processes_on(2);
+  for (const int signal : {SIGSTOP, SIGKILL}) {
+    for (const pid_t pid : victims) kill(pid, signal);
+  }
+  EXPECT_EQ(job.status(), 1);
+  EXPECT_LT(std::chrono::steady_clock::now() - start, 15s);
+  EXPECT_TRUE(mentions(job.last_line(), {"a host is down", "rank 2 (testhost2)"})) << job.output();
+  EXPECT_TRUE(nothing_is_left());
+}
+
+TEST_P(Ssh, NamesAHostThatIsCutOffInMidStep) {
+  Job job(on_all({"churn", "real"}), {}, 90s);
+  job.await("all ranks are up");
+  const pid_t cut_off = job.await_number("rank 3 has pid ");
+  const auto start = std::chrono::steady_clock::now();
+  shell("ip -n testswitch link set port3 nomaster");
+  EXPECT_EQ(job.status(), 1);
+  EXPECT_LT(std::chrono::steady_clock::now() - start, 60s);
+  EXPECT_TRUE(mentions(job.last_line(), {"cut off", "from rank 3 (testhost3)."})) << job.output();
+  EXPECT_TRUE(soon(
+      [&] { return processes_on(1).empty() && processes_on(2).empty() && !is_running(cut_off); },
+      30s));
+}
+
+TEST_P(Ssh, NamesEachHostThatCannotBeReached) {
+  shell("ip -n testswitch link set port3 nomaster");
+  shell_on(1, "ip neighbour add 10.77.0.3 lladdr 02:00:00:00:00:03 dev eth0");
+  EXPECT_TRUE(fails_with({"-H", "testhost2,testhost3,nowhere", "--start-timeout", "3", "true"}, 1,
+                         {"cannot reach testhost3: no answer within 3 s", "cannot reach nowhere",
+                          "Could not resolve"}));
+  EXPECT_TRUE(fails_with({"-H", "testhost2", "-p", "23", "true"}, 1,
+                         {"cannot reach testhost2", "refused"}));
+  folder.write("key.pub", "");
+  EXPECT_TRUE(
+      fails_with({"-H", "testhost2", "true"}, 1, {"without a password", "Permission denied"}));
+  EXPECT_TRUE(nothing_is_left());
+}
+
+TEST_P(Ssh, NamesAHostThatCannotConnectBack) {
+  shell_on(3,
+           "ip rule add pref 1 ipproto tcp sport 22 lookup main; ip rule add pref 2 ipproto tcp "
+           "prohibit");
+  EXPECT_TRUE(
+      fails_with({"-H", kHosts, "true"}, 1,
+                 {"no common network interface: testhost3 (eth0 10.77.0.3/24) cannot connect",
+                  "this host (eth0 10.77.0.1/24): Permission denied"}));
+}
+
+TEST_P(Ssh, NamesAHostThatLacksTheProgramOrThisHalay) {
+  const std::string program = folder.write("bin/train", "#!/bin/sh\necho halayrun 0.0.9\n");
+  std::filesystem::permissions(program, std::filesystem::perms::owner_all);
+  shell_on(3, "mount -t tmpfs none " + folder / "bin");
+  EXPECT_TRUE(fails_with({"-H", kHosts, program}, 127,
+                         {"rank 3 (testhost3) cannot start: " + program + ": no such program"}));
+  shell_on(2, concat("mount --bind ", program, ' ', HALAY_BIN "/halayrun"));
+  shell_on(3, "mount -t tmpfs none " HALAY_BIN);
+  EXPECT_TRUE(fails_with({"-H", kHosts, "true"}, 1,
+                         {"testhost2 has Halay 0.0.9, and this host has 0.",
+                          "testhost3 cannot run " HALAY_BIN "/halayrun"}));
+}
+
+TEST_P(Ssh, GivesUpOnAStartThatHangs) {
+  const std::string agent = folder.write("agent",
+                                         "#!/bin/sh\ncase $1:$* in testhost3:*--probe*) ;; "
+                                         "testhost3:*) exec sleep 100 ;; esac\nexec ssh \"$@\"\n");
+  std::filesystem::permissions(agent, std::filesystem::perms::owner_all);
+  EXPECT_TRUE(fails_with(
+      {"-H", kHosts, "--start-timeout", "5", "--mpi-args", "-mca plm_rsh_agent " + agent, "true"},
+      1, {"the start takes too long: after 5 s", "rank 3 (testhost3)"}));
+  EXPECT_TRUE(nothing_is_left());
+}
+
+TEST_P(Ssh, IsNotNeededForTheLineThatHorovodsUsersKnow) {
+  const bool is_old = GetParam().mpirun != HALAY_MPIRUN;
+  Job job(
+      on_host(1, {GetParam().mpirun, "-allow-run-as-root", "-np", "1", "-H", "localhost:1", "-x",
+                  "HOROVOD_TIMELINE=" + folder / "timeline.json", "-x", "OMP_NUM_THREADS=1",
+                  is_old ? "-bind-to" : "--bind-to", "none", GetParam().scenario, "traced", "2"}));
+  ASSERT_TRUE(succeeds(job));
+  EXPECT_EQ(Trace(folder / "timeline.json").spans[0]["w1"].size(), 2);
+}
+
+#ifdef HALAY_TORCH_TESTS
+using SshTraining = Ssh;
+
+TEST_P(SshTraining, EqualsOneProcessOnUnequalHosts) {
+  Job job(halayrun({"-H", kHosts, HALAY_TORCH_TESTS,
+                    "--gtest_filter=*Training.EqualsOne*:*Training.Accumulates*"}),
+          {}, 200s);
+  EXPECT_TRUE(succeeds(job, {"[       OK ] ", "EqualsOneProcessOnTheJointBatch"}));
+}
+
+INSTANTIATE_TEST_SUITE_P(Hosts, SshTraining, testing::Values(all_mpis()[0]),
+                         testing::PrintToStringParamName());
+#endif
+
+INSTANTIATE_TEST_SUITE_P(Hosts, Ssh, testing::ValuesIn(all_mpis()),
+                         testing::PrintToStringParamName());
+
+}  // namespace
+}  // namespace halay::test

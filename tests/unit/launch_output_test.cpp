@@ -1,0 +1,156 @@
+// From mpirun's output to what the user reads.
+
+#include <csignal>
+#include <random>
+#include <regex>
+
+#include "launcher/console.h"
+#include "launcher/monitor.h"
+#include "tests/support/errors.h"
+
+namespace halay::launcher {
+namespace {
+
+using namespace std::chrono_literals;
+using test::mentions;
+
+TEST(Frames, CarryAnyBytesAmongOtherTextHoweverTheyAreRead) {
+  std::mt19937 random(1);
+  std::map<int, std::string> sent, received;
+  std::string wire;
+  for (int turn = 0; turn < 2000; ++turn) {
+    const int rank = std::array{Piece::kMpirun, 0, 4095}.at(random() % 3);
+    std::string bytes(random() % 300, '\0');
+    for (char& byte : bytes)
+      byte = static_cast<char>(random() % 2 == 0 ? random() : 0x1e + random() % 8);
+    sent[rank] += bytes;
+    const std::string frames = make_frames(rank, Stream::Out, bytes);
+    EXPECT_EQ(frames.size() % 128, 0);
+    wire += rank == Piece::kMpirun ? bytes : frames;
+  }
+  wire += '\n';
+  sent[Piece::kMpirun] += '\n';
+  FrameReader reader;
+  for (std::size_t at = 0, size = 0; at < wire.size(); at += size) {
+    size = 1 + random() % 500;
+    for (const Piece& piece : reader.take(wire.substr(at, size)))
+      received[piece.rank] += piece.bytes;
+  }
+  EXPECT_TRUE(received == sent);
+}
+
+struct Screen {
+  explicit Screen(const Display& display = {}, bool one_file = true)
+      : console(display, one_file, [this](Stream, std::string_view bytes) { text += bytes; }) {}
+
+  /// What that adds to the screen.
+  std::string put(int rank, const std::string& bytes, Duration later = 0s,
+                  Stream stream = Stream::Out) {
+    console.take({rank, stream, bytes}, now);
+    console.tick(now += later);
+    return std::exchange(text, {});
+  }
+
+  std::string text;
+  Duration now{0};
+  Console console;
+};
+
+TEST(Console, KeepsLinesWholeAndShowsAPromptInTime) {
+  Screen screen;
+  EXPECT_EQ(screen.put(1, "be"), "");
+  EXPECT_EQ(screen.put(2, "a\r\n\nb\n"), "[2] a\n[2] \n[2] b\n");
+  EXPECT_EQ(screen.put(1, "gun\n"), "[1] begun\n");
+  EXPECT_EQ(screen.put(0, "Loading...", 300ms), "[0] Loading...");
+  EXPECT_EQ(screen.put(0, "warning\n", 0s, Stream::Err), "\n[0] warning\n");
+  EXPECT_EQ(screen.put(0, " done\n"), "[0]  done\n");
+  screen.put(1, "cut");
+  screen.console.finish();
+  EXPECT_EQ(screen.text, "[1] cut\n");
+}
+
+TEST(Console, KeepsRankZerosProgressLineReadable) {
+  Screen screen;
+  EXPECT_EQ(screen.put(0, "\r10%"), "[0] 10%");
+  EXPECT_EQ(screen.put(1, "\r11%\r12%"), "");
+  EXPECT_EQ(screen.put(0, "\r20%"), "\r[0] 20%");
+  EXPECT_EQ(screen.put(2, "hello\n"), "\n[2] hello\n");
+  EXPECT_EQ(screen.put(0, "\r30%\r"), "[0] 30%");
+  EXPECT_EQ(screen.put(1, "\r13%", 5s), "\n[1] 13%");
+  EXPECT_EQ(screen.put(0, "\n"), "");
+  EXPECT_EQ(screen.put(1, "\r100%\n"), "\r[1] 100%\n");
+
+  Screen apart({}, /*one_file=*/false);
+  apart.put(0, "\r10%", 0s, Stream::Err);
+  EXPECT_EQ(apart.put(1, "result\n"), "[1] result\n");
+}
+
+TEST(Console, AddsTheTimeOrNothing) {
+  EXPECT_TRUE(std::regex_match(Screen({.timestamps = true, .folder = ""}).put(3, "a\n"),
+                               std::regex(R"(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d \[3\] a\n)")));
+  EXPECT_EQ(Screen({.tags = false, .folder = ""}).put(1, "a\rb\r\nc", 1s), "a\rb\r\nc");
+}
+
+class Monitored : public testing::Test {
+ protected:
+  static Plan three_ranks() {
+    Plan plan;
+    plan.host_of_rank = {"a", "b", "b"};
+    return plan;
+  }
+
+  void report(std::initializer_list<int> ranks, const Words& words, Duration now = 0s) {
+    for (const int rank : ranks) monitor.take({rank, Stream::Reports, pack(words) + '\n'}, now);
+  }
+
+  Monitor monitor{three_ranks(), {10s, 30s, 60s, 100s}, false};
+};
+
+TEST_F(Monitored, JobNamesTheFirstRankThatFailedByItself) {
+  report({0, 1, 2}, {"started", "machine"});
+  report({0}, {"ended", std::to_string(SIGTERM), "1"});
+  EXPECT_FALSE(monitor.has_failed());
+  report({2}, {"ended", std::to_string(SIGSEGV), "0"});
+  report({1}, {"ended", std::to_string(3 << 8), "0"});
+  const Failure failure = *monitor.finish(3);
+  EXPECT_EQ(failure.code, 128 + SIGSEGV);
+  EXPECT_STREQ(failure.what(),
+               "rank 2 (b) failed first: it was ended by signal 11 (Segmentation fault).");
+}
+
+TEST_F(Monitored, StartMayTakeItsTimeWhileItMakesProgress) {
+  report({0}, {"started"}, 9s);
+  monitor.tick(18s);
+  EXPECT_FALSE(monitor.has_given_up());
+  monitor.tick(19s);
+  EXPECT_TRUE(
+      mentions(monitor.finish(0)->what(), {"after 10 s, mpirun has not started ranks 1-2 (b)."}));
+}
+
+TEST_F(Monitored, HostIsLostOnlyIfAllItsRunningRanksAreSilent) {
+  report({0, 1, 2}, {"started"});
+  report({0}, {"ended", "0", "0"}, 1s);
+  monitor.take({2, Stream::Out, "x"}, 20s);
+  monitor.tick(49s);
+  EXPECT_FALSE(monitor.has_given_up());
+  monitor.tick(50s);
+  EXPECT_TRUE(mentions(monitor.finish(0)->what(), {"for 30 s from ranks 1-2 (b)."}));
+}
+
+TEST_F(Monitored, InitSaysWhomItWaitsFor) {
+  const auto warning_at = [&](Duration now) {
+    report({0, 1}, {"alive"}, now);
+    monitor.tick(now);
+    return monitor.take_messages();
+  };
+  report({0, 1, 2}, {"started"});
+  report({0, 1, 2}, {"init"}, 5s);
+  EXPECT_EQ(warning_at(64s), "");
+  EXPECT_TRUE(mentions(warning_at(65s), {"60 s on rank 0 (a), ranks 1-2 (b)", "firewalls"}));
+  report({1}, {"stopped"}, 70s);
+  EXPECT_EQ(warning_at(105s), "");
+  EXPECT_TRUE(mentions(monitor.finish(0)->what(), {"A signal has stopped rank 1 (b). Giving up."}));
+}
+
+}  // namespace
+}  // namespace halay::launcher
