@@ -20,15 +20,14 @@ class ConfigReader {
     try {
       const YAML::Node root = YAML::Load(read_text(path_, "config file"));
       for (const auto& [name, node] : entries(root, "the file")) {
-        const auto is_inside = [&](const Knob& knob) {
-          return knob.key.starts_with(name.Scalar() + '.');
-        };
+        const std::string section = name.Scalar() + '.';
+        const auto is_inside = [&](const Knob& knob) { return knob.key.starts_with(section); };
         if (std::ranges::none_of(knobs(), is_inside)) {
           take(name.Scalar(), name, node);
           continue;
         }
         for (const auto& [inner, value] : entries(node, name.Scalar()))
-          take(name.Scalar() + '.' + inner.Scalar(), inner, value);
+          take(section + inner.Scalar(), inner, value);
       }
     } catch (const YAML::DeepRecursion& error) {
       throw Failure(kUsage, place(error.mark) + "it is nested too deeply");

@@ -17,8 +17,8 @@ constexpr std::size_t kLongestHeld = std::size_t{1} << 20;
 
 }  // namespace
 
-Console::Console(const Display& display, bool one_file, Writer writer)
-    : display_(display), one_file_(one_file), writer_(std::move(writer)) {}
+Console::Console(Display display, bool one_file, Writer writer)
+    : display_(std::move(display)), one_file_(one_file), writer_(std::move(writer)) {}
 
 void Console::take(const Piece& piece, Duration now) {
   Line& line =

@@ -14,7 +14,7 @@ class Console {
   using Writer = std::function<void(Stream, std::string_view)>;
 
   /// With `one_file`, both streams go to the same place, as on a terminal.
-  Console(const Display& display, bool one_file, Writer writer);
+  Console(Display display, bool one_file, Writer writer);
 
   void take(const Piece& piece, Duration now);
 

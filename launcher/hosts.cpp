@@ -61,7 +61,7 @@ Host parse_line(const Words& words) {
                                    "; a line holds one host"));
     }
     if (i + 2 >= words.size() || words[i + 1] != "=")
-      throw Failure(kUsage, keyword + " needs a number, as in " + keyword + "=2");
+      throw Failure(kUsage, concat(keyword, " needs a number, as in ", keyword, "=2"));
     std::optional<int>& count = is_slots ? slots : most;
     if (count) throw Failure(kUsage, concat(is_slots ? "slots" : "max_slots", " is given twice"));
     count = slot_count(keyword, words[i + 2]);

@@ -1,11 +1,11 @@
 #pragma once
 
+#include <sys/socket.h>
+
 #include <array>
 #include <compare>
 
 #include "launcher/words.h"
-
-struct sockaddr;
 
 namespace halay::launcher {
 

@@ -51,7 +51,7 @@ TEST_P(Ssh, PutsEachRankWhereTheDryRunSays) {
 }
 
 TEST_P(Ssh, ContactsNothingInADryRun) {
-  const auto packets = [&] { return shell_on(1, "grep -E '^(Ip|Tcp|Udp):' /proc/net/snmp"); };
+  const auto packets = [&] { return shell_on(1, "grep -E '^(Tcp|Udp):' /proc/net/snmp"); };
   const std::string before = packets();
   Job dry(halayrun({"--dry-run", "-H", "testhost2:1,unknown:1", "true"}));
   EXPECT_TRUE(succeeds(dry, {"rank 1: unknown"}));

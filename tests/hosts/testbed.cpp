@@ -80,7 +80,7 @@ Words Testbed::halayrun(const Words& arguments) const {
               "TMPDIR=" + folder.path(),
               "OMP_NUM_THREADS=1",
               "OMPI_MCA_mpi_yield_when_idle=1",
-              HALAY_BIN "/halayrun"};
+              concat(HALAY_BIN, "/halayrun")};
   launcher::append(words, arguments);
   return on_host(1, words);
 }

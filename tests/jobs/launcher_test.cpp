@@ -66,11 +66,12 @@ TEST(Launcher, RefusesAnotherMpi) {
 TEST(Launcher, RunsACommandLineOfHorovodruns) {
   const Scratch folder;
   const std::string config = folder.write("config.yaml", "params:\n  cache_capacity: 7\n");
+  const char* script =
+      "echo $HALAY_CACHE_CAPACITY $HALAY_FUSION_THRESHOLD $GREETING $OMPI_MCA_mpi_yield_when_idle";
   Job job({kHalayrun, "-np", "2", "-H", "localhost:4", "--mpi", "--config-file", config,
            "--cycle-time-ms", "3.5", "--fusion-threshold-mb", "2", "--binding-args=-bind-to none",
            "--mpi-args=-x 'GREETING=a b' -mca mpi_yield_when_idle 1 --tag-output", "sh", "-c",
-           "echo $HALAY_CACHE_CAPACITY $HALAY_FUSION_THRESHOLD $GREETING "
-           "$OMPI_MCA_mpi_yield_when_idle"});
+           script});
   EXPECT_TRUE(succeeds(job, {"[0] 7 2097152 a b 1\n", "[1] 7 2097152 a b 1\n",
                              "halayrun: --cycle-time-ms has no effect: "}));
   EXPECT_EQ(job.count("\n"), 3) << job.output();
@@ -107,15 +108,16 @@ TEST(Launcher, PassesAnyBytesInAndOutWithoutTags) {
   const Scratch folder;
   std::string bytes;
   for (int i = 0; i < 300'000; ++i) bytes += static_cast<char>(i * 7 + i / 256);
-  Words command{"sh", "-c", "\"$@\" <\"$0\"", folder.write("input", bytes)};
+  Words command{"sh", "-c", R"("$@" <"$0")", folder.write("input", bytes)};
   launcher::append(command, on_ranks(1, {"cat"}));
   EXPECT_TRUE(Job(command).output() == bytes);
 }
 
 TEST(Launcher, ShowsAProgressLineBeforeItEnds) {
-  Job job({kHalayrun, "-np", "2", "sh", "-c",
-           "[ $OMPI_COMM_WORLD_RANK = 1 ] && exit; printf '\\rstep 1\\rstep 2';"
-           "until [ -e seen ]; do sleep 0.05; done; echo ' done'"});
+  const char* script =
+      "[ $OMPI_COMM_WORLD_RANK = 1 ] && exit; printf '\\rstep 1\\rstep 2';"
+      "until [ -e seen ]; do sleep 0.05; done; echo ' done'";
+  Job job({kHalayrun, "-np", "2", "sh", "-c", script});
   job.await("step 2");
   job.folder().write("seen", "");
   EXPECT_EQ(job.output(), "[0] step 1\r[0] step 2 done\n");

@@ -5,23 +5,17 @@
 #include "runtime/common/job.h"
 #include "runtime/common/settings_table.h"
 #include "tests/support/errors.h"
+#include "tests/support/variables.h"
 
 namespace halay::test {
 namespace {
 
 class Environment : public testing::Test {
  protected:
-  void set(const char* variable, const char* value) {
-    setenv(variable, value, 1);
-    set_.emplace_back(variable);
-  }
-
-  void TearDown() override {
-    for (const std::string& variable : set_) unsetenv(variable.c_str());
-  }
+  void set(const char* variable, const char* value) { variables_.set(variable, value); }
 
  private:
-  std::vector<std::string> set_;
+  ScopedVariables variables_;
 };
 
 TEST_F(Environment, HorovodsNamesCountUnlessHalaysAreSet) {

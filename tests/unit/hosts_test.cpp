@@ -74,7 +74,8 @@ TEST(Hostfile, NamesABadLineAndWhatIsWrong) {
            {std::string(254, 'a'), "no host name"},
            {"[a]:2", "no IPv6 address"},
            {"a:1:2", "no IPv6 address"}}) {
-    EXPECT_TRUE(refuses([&] { hosts_in("good\r\n\r\n" + line + "\r\n"); }, {"hosts:3: ", reason}));
+    const std::string text = concat("good\r\n\r\n", line, "\r\n");
+    EXPECT_TRUE(refuses([&] { hosts_in(text); }, {"hosts:3: ", reason}));
   }
   EXPECT_TRUE(refuses([] { hosts_in("# none\n"); }, {"names no host"}));
 }
