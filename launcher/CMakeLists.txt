@@ -1,11 +1,11 @@
 # It links no MPI: it only runs mpirun, and must start fast as each rank's wrapper.
 add_library(halay_launcher STATIC
             channel.cpp command.cpp config_file.cpp console.cpp hosts.cpp launch.cpp machine.cpp
-            monitor.cpp mpi_args.cpp mpirun.cpp network.cpp options.cpp placement.cpp plan.cpp
-            probe.cpp slurm.cpp ssh.cpp supervisor.cpp text_file.cpp tuning.cpp words.cpp wrap.cpp)
+            monitor.cpp mpi_args.cpp mpirun.cpp network.cpp options.cpp outlet.cpp
+            placement.cpp plan.cpp probe.cpp slurm.cpp ssh.cpp supervisor.cpp text_file.cpp tuning.cpp words.cpp wrap.cpp)
 target_include_directories(halay_launcher PUBLIC ${PROJECT_SOURCE_DIR})
 # Before 0.8, yaml-cpp's target had no namespace.
-target_link_libraries(halay_launcher PUBLIC halay_job PRIVATE CLI11::CLI11 Iconv::Iconv
+target_link_libraries(halay_launcher PUBLIC halay_job PRIVATE CLI11::CLI11 Iconv::Iconv Threads::Threads
                       $<IF:$<TARGET_EXISTS:yaml-cpp::yaml-cpp>,yaml-cpp::yaml-cpp,yaml-cpp>)
 cmake_path(GET MPIEXEC_EXECUTABLE PARENT_PATH mpi_bin)
 find_program(HALAY_MPIRUN NAMES mpirun mpiexec HINTS ${mpi_bin} NO_DEFAULT_PATH)

@@ -16,7 +16,10 @@ struct Briefing {
 
   std::string version;  ///< Comes first in every version. If it is another, the rest is not read.
   std::string folder;
-  Words network;   ///< For use_network.
+  Words network;  ///< For use_network.
+  /// At its exit, Open MPI 5's mpirun drops what it has not yet printed of other hosts' output. So
+  /// a supervisor stays until SIGCONT says that all has arrived.
+  bool lingers = false;
   Words restored;  ///< "NAME=value" or "NAME", for each variable that mpirun changes.
 
   std::string write() const;
@@ -33,6 +36,7 @@ enum class Stream : char { Out = 'o', Err = 'e', Reports = 'r' };
 ///   stopped, continued        by a signal
 ///   alive                     every few seconds
 ///   ended STATUS ORDERED      as waitpid gives it, and "1" if mpirun had told the rank to end
+///   done                      this is the last frame
 std::string make_report(int rank, const Words& report);
 
 /// `bytes` as frames, for the supervisor's standard error. mpirun mixes the ranks' output in pieces

@@ -116,7 +116,10 @@ void execute(Command command) {
   for (std::string& word : command) words.push_back(word.data());
   words.push_back(nullptr);
   execvp(path.c_str(), words.data());
-  throw Failure(126, "cannot run " + path + ": " + system_reason());
+  throw Failure(
+      126, "cannot run " + path + ": " +
+               (errno == ENOENT ? "its interpreter is missing; check its #! line, also for a CRLF"
+                                : system_reason()));
 }
 
 pid_t spawn(const Command& command, int orphan_signal, const std::function<void()>& prepare) {

@@ -13,6 +13,7 @@
 #include "launcher/monitor.h"
 #include "launcher/mpirun.h"
 #include "launcher/network.h"
+#include "launcher/outlet.h"
 #include "launcher/ssh.h"
 #include "runtime/common/job.h"
 
@@ -24,6 +25,7 @@ using namespace std::chrono_literals;
 // Less than the ranks' own 40 s, since they know only their neighbours.
 constexpr Duration kLostHost = 30s;
 constexpr Duration kTick = 100ms;
+constexpr std::size_t kFlood = std::size_t{32} << 10;
 
 // A bad setting gets one message here, rather than one from each rank.
 Monitor::Limits read_limits(const Options& options, const Plan& plan) {
@@ -42,7 +44,7 @@ Monitor::Limits read_limits(const Options& options, const Plan& plan) {
 }
 
 void brief_supervisors(const Options& options, const Plan& plan) {
-  Briefing briefing{HALAY_VERSION, std::filesystem::current_path(), {}, {}};
+  Briefing briefing{HALAY_VERSION, plan.folder, {}, plan.way != Plan::Way::Local, {}};
   if (plan.way == Plan::Way::Ssh) {
     briefing.network = probe_hosts(plan.hosts, plan.ssh, options.interfaces, options.start_timeout);
   } else if (plan.hosts.size() > 1) {
@@ -71,21 +73,23 @@ bool streams_are_one_file() {
 
 void follow_job(const Plan& plan, Monitor monitor) {
   RankFiles files(plan.display.folder, static_cast<int>(plan.host_of_rank.size()));
-  Console console(plan.display, streams_are_one_file(), [](Stream stream, std::string_view bytes) {
-    write_all(stream == Stream::Out ? STDOUT_FILENO : STDERR_FILENO, bytes);
-  });
+  Mpirun mpirun(plan.mpirun);
+  Outlet outlet;
+  Console console(plan.display, streams_are_one_file(),
+                  [&](Stream stream, std::string_view bytes) { outlet.write(stream, bytes); });
   const auto show_messages = [&] {
     if (const std::string lines = monitor.take_messages(); !lines.empty()) console.interject(lines);
   };
-  Mpirun mpirun(plan.mpirun);
   FrameReader reader;
   Duration now{0}, last_tick{0}, last_healthy{0};
   for (Clock::time_point before = Clock::now();;) {
     const bool has_ended = mpirun.poll().has_value();
     const std::string bytes = mpirun.read(has_ended ? 0s : kTick);
-    // Time in which this process was stopped, or waited for its reader, says nothing of the hosts.
+    // Silence says nothing while this process is stopped, or reports queue behind a flood of
+    // output.
     const Clock::time_point after = Clock::now();
-    now += std::min<Duration>(after - std::exchange(before, after), 5 * kTick);
+    const Duration passed = std::min<Duration>(after - std::exchange(before, after), 5 * kTick);
+    if (bytes.size() < kFlood) now += passed;
     for (const Piece& piece : reader.take(bytes)) {
       monitor.take(piece, now);
       show_messages();
@@ -94,6 +98,7 @@ void follow_job(const Plan& plan, Monitor monitor) {
       if (const auto warning = files.take(piece)) console.interject("halayrun: " + *warning + '\n');
     }
     if (has_ended && bytes.empty()) break;
+    if (plan.way != Plan::Way::Local && monitor.has_all_output()) mpirun.release_supervisors();
     if (now - last_tick < kTick) continue;
     last_tick = now;
     console.tick(now);
@@ -102,13 +107,17 @@ void follow_job(const Plan& plan, Monitor monitor) {
     if (!monitor.has_failed()) last_healthy = now;
     if (monitor.has_given_up() || now - last_healthy > 5s) mpirun.end();
   }
-  const std::optional<Failure> failure = monitor.finish(*mpirun.poll());
+  // Whatever mpirun's code, ranks that were interrupted have not come to their end.
+  const std::optional<Failure> failure =
+      monitor.finish(Mpirun::is_interrupted() ? EXIT_FAILURE : *mpirun.poll());
   console.finish();
   show_messages();
+  if (failure) console.interject("");
+  const std::string problem = outlet.close();
   if (Mpirun::is_interrupted()) Mpirun::die();
-  if (!failure) return;
-  console.interject("");
-  throw Failure(*failure);
+  if (!problem.empty()) tell_user("some of the output could not be written: " + problem);
+  if (failure) throw Failure(*failure);
+  if (!problem.empty()) throw Failure(EXIT_FAILURE, "the job itself has succeeded.");
 }
 
 }  // namespace
@@ -126,7 +135,8 @@ void launch_job(const Options& options) {
     std::cout << describe(plan);
     return;
   }
-  if (std::ranges::any_of(plan.hosts, is_this_host, &Host::name))
+  if (std::ranges::any_of(plan.hosts, is_this_host, &Host::name) &&
+      plan.folder == std::filesystem::current_path())
     find_program(options.command.front());
   brief_supervisors(options, plan);
   if (options.verbose) tell_user(describe_command(plan));

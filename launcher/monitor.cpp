@@ -87,6 +87,10 @@ void Monitor::take_report(int rank, Words report) {
     state.stage = kind == "ready" ? Stage::Ready : Stage::Finalized;
   } else if (kind == "stopped" || kind == "continued") {
     state.is_stopped = kind == "stopped";
+  } else if (kind == "done") {
+    state.is_done = true;
+    has_all_output_ |=
+        !state.left_cleanly || deserter_ == rank || std::ranges::all_of(ranks_, &Rank::is_done);
   } else if (kind == "ended") {
     take_ending(rank, whole_number(report[1]).value_or(0), report[2] == "1");
   }
@@ -120,9 +124,16 @@ void Monitor::end_block() {
   const auto aborted = whole_number(word_after(block, "MPI_ABORT was invoked on rank "));
   if (aborted && *aborted < std::ssize(ranks_) && !failure_)
     failure_.emplace(0, name(*aborted) + " failed first: it called MPI_Abort.");
-  // These are about the supervisor's exit, and the last lines will say it better.
-  const bool is_echo =
-      has("exited with non-zero status") || has("Primary job  terminated normally");
+  // The supervisor has been killed with its rank.
+  const auto killed = whole_number(word_after(block, "noticed that process rank "));
+  const auto signal = whole_number(
+      word_after(block.substr(std::min(block.find("exited on"), block.size())), "signal "));
+  if (killed && signal && *killed < std::ssize(ranks_))
+    take_ending(*killed, *signal, /*ordered=*/false);
+  // These are about the supervisor's exit, which the last line says better, or are harmless.
+  const bool is_echo = has("exited with non-zero status") ||
+                       has("Primary job  terminated normally") || has("Forwarding signal 18") ||
+                       has("Warning: setpgid(");
   if (verbose_ || !is_echo) messages_ += block;
 }
 
@@ -201,7 +212,16 @@ std::optional<Failure> Monitor::finish(int code) {
                                      "down, as after _exit() or an error that it has caught.");
   }
   if (failure_ && failure_->code == 0) failure_->code = std::max(code, 1);
+  if (const std::string cut = describe([](const Rank& rank) { return !rank.is_done; });
+      code == 0 && !failure_ && !cut.empty()) {
+    say("mpirun has dropped the end of the output of " + cut + '.');
+  }
   if (failure_ || code == 0) return failure_;
+  const std::string silent = describe([](const Rank& rank) { return !rank.has_ended; });
+  if (code > 128 && !silent.empty()) {
+    return Failure(code, concat("a rank and its supervisor were ended by signal ", code - 128,
+                                ". No end was reported by ", silent, '.'));
+  }
   const std::string absent =
       describe([](const Rank& rank) { return rank.left_cleanly && rank.stage == Stage::Started; });
   return Failure(code, first_init_ && !absent.empty()

@@ -31,6 +31,9 @@ class Monitor {
   /// A rank has failed, so mpirun is ending the job.
   bool has_failed() const { return failure_.has_value(); }
 
+  /// The last frame has come from every rank, or from one that has failed.
+  bool has_all_output() const { return has_all_output_; }
+
   /// mpirun does not know that the job must end.
   bool has_given_up() const { return given_up_.has_value(); }
 
@@ -48,6 +51,7 @@ class Monitor {
     bool is_stopped = false;
     bool has_ended = false;
     bool left_cleanly = false;
+    bool is_done = false;
     Duration last_heard{0};
   };
 
@@ -70,6 +74,7 @@ class Monitor {
   std::optional<Duration> first_init_;
   std::optional<Failure> failure_, given_up_;
   std::optional<int> deserter_;  // It has exited with 0 between init() and MPI_Finalize.
+  bool has_all_output_ = false;
   std::string lost_host_;
   std::string unread_text_, block_;  // mpirun's messages are blocks between two lines of dashes.
   std::string messages_;

@@ -40,6 +40,12 @@ Words split_like_shell(const std::string& text, const std::string& source) {
   return words;
 }
 
+void MpiArgs::add_export(const std::string& entry) {
+  const std::string name = entry.substr(0, entry.find('='));
+  exports.insert(name);
+  if (name != entry) variables[name] = entry.substr(name.size() + 1);
+}
+
 void MpiArgs::add(const std::string& text, const std::string& source) {
   const Words all = split_like_shell(text, source);
   for (auto word = all.begin(); word != all.end(); ++word) {
@@ -58,15 +64,17 @@ void MpiArgs::add(const std::string& text, const std::string& source) {
     refuse_if_ours(name, source);
     moves_ranks |= is_one_of(name, {"N", "rf"});
     if (name == "x") {
-      const std::string entry = next(), exported = entry.substr(0, entry.find('='));
-      exports.insert(exported);
-      if (exported != entry) variables[exported] = entry.substr(exported.size() + 1);
+      add_export(next());
+    } else if (name == "wdir" || name == "wd") {
+      folder = next();
     } else if (is_one_of(name, {"mca", "gmca", "omca", "prtemca", "pmixmca"})) {
       const std::string parameter = next(), value = next();
       if (is_one_of(parameter, {"plm_rsh_agent", "plm_ssh_agent", "orte_rsh_agent"})) {
         ssh_agent = value;
       } else if (is_one_of(parameter, {"plm_rsh_args", "plm_ssh_args"})) {
         ssh_args = value;
+      } else if (parameter == "mca_base_env_list") {
+        for (const std::string& entry : split(value, ";")) add_export(entry);
       } else {
         given.insert(parameter);
         append(words, {"--" + name, parameter, value});

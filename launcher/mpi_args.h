@@ -12,12 +12,15 @@ struct MpiArgs {
   std::set<std::string> given;    ///< Their options and MCA parameters, without dashes.
   Variables variables;            ///< From -x NAME=VALUE, to keep those off the command line.
   std::set<std::string> exports;  ///< From every -x.
-  std::string ssh_agent, ssh_args;
+  std::string ssh_agent, ssh_args, folder;
   bool timestamps = false;
   bool moves_ranks = false;  ///< They may put ranks on other hosts than halayrun would.
 
   /// Takes the text of the flag `source`. Throws Failure.
   void add(const std::string& text, const std::string& source);
+
+  /// "NAME" or "NAME=value".
+  void add_export(const std::string& entry);
 };
 
 /// The words that a shell would make of `text`, except that no command is run. Throws Failure.

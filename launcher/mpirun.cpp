@@ -99,6 +99,10 @@ std::optional<int> Mpirun::poll() {
   return code_;
 }
 
+void Mpirun::release_supervisors() {
+  if (!std::exchange(has_released_, true)) signal_mpirun(SIGCONT);
+}
+
 void Mpirun::end() {
   if (!code_) end_mpirun(SIGTERM);
 }

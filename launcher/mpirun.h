@@ -15,6 +15,9 @@ class Mpirun {
   /// Its exit code, once it has ended.
   std::optional<int> poll();
 
+  /// See Briefing::lingers. Only the first call counts.
+  void release_supervisors();
+
   /// Tells it to end the job, and kills it if it has not within seconds: it would wait for a lost
   /// host without a limit.
   void end();
@@ -28,6 +31,7 @@ class Mpirun {
  private:
   Descriptor output_;
   std::optional<int> code_;
+  bool has_released_ = false;
 };
 
 }  // namespace halay::launcher

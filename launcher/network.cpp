@@ -36,8 +36,9 @@ std::string describe(const std::vector<Interface>& interfaces) {
 }
 
 Failure lacking(const std::string& host, const Words& wanted, const std::vector<Interface>& own) {
-  return {EXIT_FAILURE, concat("no common network interface: ", host, " has no ",
-                               join(wanted, " or "), " that is up. It has ", describe(own), '.')};
+  return {EXIT_FAILURE,
+          concat("no common network interface: ", host, " has no ", join(wanted, " or "),
+                 " that is up and leads to other hosts. It has ", describe(own), '.')};
 }
 
 void require_way_back(const HostNetwork& host, const std::vector<Interface>& launcher) {

@@ -3,7 +3,7 @@
 #include <CLI/CLI.hpp>
 
 #include <algorithm>
-#include <cctype>
+#include <array>
 
 #include "launcher/text_file.h"
 #include "launcher/tuning.h"
@@ -15,6 +15,27 @@ namespace {
 
 // The groups whose options make no sense without a job to launch.
 constexpr const char *kHostsGroup = "Hosts", *kOutputGroup = "Output";
+
+// CLI11 has no long names with one dash.
+constexpr auto kAliases = std::to_array<std::pair<const char*, const char*>>(
+    {{"-np", "--num-proc"},
+     {"-n", "--num-proc"},
+     {"-cb", "--check-build"},
+     {"-hostfile", "--hostfile"},
+     {"-prefix-timestamp", "--prefix-output-with-timestamp"}});
+
+struct Help final : CLI::Formatter {
+  std::string make_usage(const CLI::App* /*app*/, std::string /*name*/) const override {
+    return "Usage: halayrun [OPTIONS] PROGRAM [ARGS...]\n";
+  }
+
+  std::string make_option_desc(const CLI::Option* option) const override {
+    for (const auto& [alias, full] : kAliases) {
+      if (option->check_name(full)) return concat("Or ", alias, ". ", option->get_description());
+    }
+    return option->get_description();
+  }
+};
 
 void add_knobs(CLI::App& app, std::vector<Choice>& choices) {
   for (const Knob& knob : knobs()) {
@@ -36,12 +57,22 @@ void add_knobs(CLI::App& app, std::vector<Choice>& choices) {
   }
 }
 
+// CLI11 would read "010" as octal.
+CLI::Validator number_up_to(int most) {
+  return {[most](std::string& text) -> std::string {
+            const int number = whole_number(text).value_or(0);
+            if (number < 1 || number > most)
+              return concat(quote(text), " is not in range 1 to ", most);
+            text = std::to_string(number);
+            return {};
+          },
+          ""};
+}
+
 // horovodrun takes any start of a long name that fits no other option.
 std::pair<std::string, const CLI::Option*> find_option(const CLI::App& app,
                                                        const std::string& name) {
-  // CLI11 would take these for -h and -p.
-  for (const auto& [alias, full] : {std::pair{"-hostfile", "--hostfile"},
-                                    {"-prefix-timestamp", "--prefix-output-with-timestamp"}}) {
+  for (const auto& [alias, full] : kAliases) {
     if (name == alias) return {full, app.get_option(full)};
   }
   std::map<const CLI::Option*, std::string> fits;
@@ -76,7 +107,7 @@ Words take_options(const CLI::App& app, Words& words) {
     } else if (end != std::string::npos) {
       options.push_back(word->substr(value));
     } else {
-      if (++word == words.end()) throw Failure(kUsage, name + " needs a value");
+      if (++word == words.end()) throw Failure(kUsage, *std::prev(word) + " needs a value");
       options.push_back(*word);
     }
   }
@@ -103,11 +134,10 @@ std::optional<Duration> start_timeout(const std::optional<std::string>& given) {
 std::optional<Options> parse_options(const Words& arguments) {
   CLI::App app("Starts a Halay job, or without -np wraps one rank that mpirun or srun started.",
                "halayrun");
-  app.usage("Usage: halayrun [OPTIONS] PROGRAM [ARGS...]");
+  app.formatter(std::make_shared<Help>());
   app.footer(
       "horovodrun's other flags are accepted with a note if they have no meaning here, and refused "
       "if they ask for Gloo, jsrun or elastic training.");
-  app.allow_non_standard_option_names();
   app.option_defaults()->take_last();
   app.set_version_flag("-v,--version", "halayrun " HALAY_VERSION);
 
@@ -116,14 +146,14 @@ std::optional<Options> parse_options(const Words& arguments) {
   std::optional<int> port;
   bool no_bind = false, no_tags = false, tcp = false;
   std::vector<Choice> flags;
-  app.add_option("-np,--num-proc", options.ranks, "Start this many ranks; may exceed the cores")
-      ->check(CLI::Range(1, kMostRanks).description(""))
+  app.add_option("--num-proc", options.ranks, "Start this many ranks; may exceed the cores")
+      ->transform(number_up_to(kMostRanks))
       ->type_name("N");
   app.add_option("--config-file", config, "Take settings from horovodrun's YAML file")
       ->type_name("FILE");
   app.add_flag("--no-bind", no_bind, "Share the cores by thread counts only, not by affinity");
   app.add_flag("--verbose", options.verbose, "Show the mpirun command, and each rank's cores");
-  app.add_flag("-cb,--check-build", options.check_build, "List what is built, and the GPUs found");
+  app.add_flag("--check-build", options.check_build, "List what is built, and the GPUs found");
 
   app.option_defaults()->group(kHostsGroup);
   CLI::Option* hosts = app.add_option("-H,--hosts", list, "Hosts and their slots: node1:4,node2:4");
@@ -132,7 +162,7 @@ std::optional<Options> parse_options(const Words& arguments) {
       ->type_name("FILE");
   app.add_flag("--dry-run", options.dry_run, "Only show each rank's host and the mpirun command");
   app.add_option("-p,--ssh-port", port, "The port of ssh on all hosts")
-      ->check(CLI::Range(1, 65535).description(""))
+      ->transform(number_up_to(65535))
       ->type_name("N");
   app.add_option("-i,--ssh-identity-file", identity, "The private key for ssh")->type_name("FILE");
   app.add_option("--network-interfaces,--network-interface", options.interfaces,
@@ -151,7 +181,7 @@ std::optional<Options> parse_options(const Words& arguments) {
                  "Also write DIR/rank.N/stdout and stderr")
       ->type_name("DIR");
   app.add_flag("--prefix-output-with-timestamp", options.display.timestamps,
-               "Start each line with the time; also -prefix-timestamp");
+               "Start each line with the time");
   app.add_flag("--no-tag-output", no_tags, "Pass the output on as it is, without ranks' numbers");
   add_knobs(app, flags);
 

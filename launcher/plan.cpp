@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <filesystem>
 #include <numeric>
 #include <thread>
 
@@ -110,10 +111,23 @@ bool is_forwarded(const std::string& name) {
   return !name.ends_with("CUDA_VISIBLE_DEVICES");
 }
 
-// mpirun writes the MCA variables into the command for each host's shell, in double quotes.
+// mpirun writes MCA parameters into the command for each host's shell, in double quotes.
+bool is_shell_code(const std::string& text) {
+  return text.find_first_of("$`\"\\!\n") != std::string::npos;
+}
+
 bool is_unsafe_parameter(const Variables::value_type& entry) {
-  return entry.first.find("_MCA_") == 4 &&
-         (!is_plain(entry.first) || entry.second.find_first_of("$`\"\\!\n") != std::string::npos);
+  return entry.first.find("_MCA_") == 4 && (!is_plain(entry.first) || is_shell_code(entry.second));
+}
+
+void refuse_shell_code(const Words& words) {
+  for (std::size_t i = 0; i < words.size(); ++i) {
+    const bool is_name = i > 0 && words[i - 1].ends_with("mca");
+    if (is_name ? is_plain(words[i]) : !is_shell_code(words[i])) continue;
+    throw Failure(kUsage, concat("mpirun would hand ", quote(words[i]),
+                                 " to the other hosts' shells as code; "
+                                 "set it as a variable instead, as in OMPI_MCA_name=value"));
+  }
 }
 
 Command mpirun_command(const Options& options, const Site& site, const MpiArgs& extra,
@@ -149,8 +163,10 @@ Command mpirun_command(const Options& options, const Site& site, const MpiArgs& 
     set("ras", "ras", "^slurm");
     set("plm", "plm", "^slurm");
   }
-  Variables all = environment();
+  Variables all = plan.variables;
+  all.merge(environment());
   if (plan.way == Plan::Way::Ssh) {
+    refuse_shell_code(extra.words);
     set("plm_rsh_agent", "plm_ssh_agent", agent_for_mpirun(plan.ssh));
     // From this host only, as the hosts need not be able to log in to each other.
     set("plm_rsh_no_tree_spawn", "plm_ssh_no_tree_spawn", "1");
@@ -165,7 +181,6 @@ Command mpirun_command(const Options& options, const Site& site, const MpiArgs& 
 
   if (plan.way != Plan::Way::Local) {
     all.insert(plan.settings.begin(), plan.settings.end());
-    all.insert(plan.variables.begin(), plan.variables.end());
     all.insert({{Briefing::kVariable, ""}, {kTerminalVariable, ""}});
     for (const auto& [name, value] : all) {
       if (is_forwarded(name) || extra.exports.contains(name)) append(words, {"-x", name});
@@ -198,6 +213,9 @@ Site find_site() {
       site.mpi_version = static_cast<int>(std::strtol(&text[at + mark.size()], nullptr, 10));
   }
   if (site.mpi_version >= 4) return site;
+  if (answer.advance() != 0)
+    throw Failure(EXIT_FAILURE,
+                  concat(site.mpirun, " --version fails: ", text.substr(0, text.find('\n'))));
   const bool is_hydra =
       text.find("HYDRA") != std::string::npos || text.find("Intel") != std::string::npos;
   throw Failure(kUsage, concat("halayrun launches through Open MPI 4.1 or 5, but ", site.mpirun,
@@ -216,6 +234,8 @@ Plan make_plan(const Options& options, const Site& site) {
   plan.moves_ranks =
       plan.hosts.size() > 1 &&
       (extra.moves_ranks || (site.mpi_version < 5 && extra.given.contains("map-by")));
+  plan.folder = std::filesystem::absolute(
+      extra.folder.empty() ? std::filesystem::current_path() : std::filesystem::path(extra.folder));
   plan.ssh = remote_shell(options, extra);
   plan.settings = options.settings;
   plan.variables = extra.variables;

@@ -21,6 +21,7 @@ struct Plan {
   std::vector<Host> hosts;   ///< In the order of the ranks, with as many slots as they get ranks.
   Words host_of_rank;        ///< As the user spelled it.
   bool moves_ranks = false;  ///< The user's options for mpirun may overrule those two.
+  std::string folder;        ///< For the ranks to start in.
   Command ssh;
   Command mpirun;
   Variables settings;   ///< To set for mpirun. They may be shown.

@@ -10,6 +10,7 @@
 #include <iostream>
 #include <list>
 #include <memory>
+#include <set>
 #include <thread>
 
 #include "launcher/network.h"
@@ -71,7 +72,7 @@ std::string last_words(const std::string& output) {
   return lines.empty() ? "" : "\n  " + join(lines, "\n  ");
 }
 
-HostNetwork read_answer(const Visit& visit, int code) {
+HostNetwork read_answer(const Visit& visit, const Command& ssh, int code) {
   HostNetwork found{visit.host, {}};
   std::string version;
   for (const std::string& line : split(visit.ssh.output(), "\r\n")) {
@@ -101,9 +102,24 @@ HostNetwork read_answer(const Visit& visit, int code) {
                          ". Install Halay and its MPI at the same path on every host.",
                          last_words(visit.ssh.output())));
   }
-  throw Failure(EXIT_FAILURE, concat("cannot reach ", visit.host, ". `ssh ", visit.host,
-                                     " true` must work without a password or a question.",
-                                     last_words(visit.ssh.output())));
+  throw Failure(
+      EXIT_FAILURE,
+      concat("cannot reach ", visit.host, ". `", for_shell(ssh), ' ', visit.host,
+             " true` must work without a password or a question.", last_words(visit.ssh.output())));
+}
+
+// mpirun would put ranks on the wrong host, or give two of them the same local rank.
+void refuse_twins(const std::vector<HostNetwork>& hosts) {
+  std::map<std::set<Address>, std::string> names;
+  for (const HostNetwork& host : hosts) {
+    std::set<Address> addresses;
+    for (const Interface& interface : host.interfaces) addresses.insert(interface.address);
+    const auto [twin, is_new] = names.emplace(addresses, host.host);
+    if (is_new || (addresses.empty() && !host.is_launcher)) continue;
+    throw Failure(kUsage, concat(twin->second, " and ", host.host,
+                                 " have the same addresses. "
+                                 "If they are one host, give it one name."));
+  }
 }
 
 struct Attempt {
@@ -155,10 +171,11 @@ Words probe_hosts(const std::vector<Host>& hosts, const Command& ssh, const Word
   for (const Host& host : hosts) {
     if (!resolves_to_this_host(host.name)) {
       remote.push_back(host.name);
-    } else if (found.empty()) {
+    } else {
       found.push_back({host.name, own, /*is_launcher=*/true});
     }
   }
+  refuse_twins(found);
   if (remote.empty()) return {};
   find_program(ssh.front());
 
@@ -182,7 +199,7 @@ Words probe_hosts(const std::vector<Host>& hosts, const Command& ssh, const Word
     visits.remove_if([&](Visit& visit) {
       try {
         const std::optional<int> code = visit.ssh.advance();
-        if (code) found.push_back(read_answer(visit, *code));
+        if (code) found.push_back(read_answer(visit, ssh, *code));
         if (code || Clock::now() - visit.start < limit) return code.has_value();
         throw Failure(
             EXIT_FAILURE,
@@ -194,7 +211,7 @@ Words probe_hosts(const std::vector<Host>& hosts, const Command& ssh, const Word
       }
     });
   }
-  if (failures.empty()) return choose_network(found, own, interfaces);
+  if (failures.empty()) return refuse_twins(found), choose_network(found, own, interfaces);
 
   Words messages;
   for (const auto& [host, failure] : failures) {

@@ -78,7 +78,12 @@ class Supervisor {
       code = code_of(error);
       report({"problem", std::to_string(code), error.what()});
     }
+    if (briefing.version != HALAY_VERSION) return wait_until_read(), code;
+    take_signals();
+    released_ = !briefing.lingers;
+    report({"done"});
     wait_until_read();
+    linger();
     return code;
   }
 
@@ -129,6 +134,7 @@ class Supervisor {
     const std::string frames = make_frames(rank_, Stream::Out, out_.read_some());
     const std::string more = make_frames(rank_, Stream::Err, err_.read_some());
     send_frames(frames + more);
+    relayed_ += std::ssize(frames) + std::ssize(more);
     for (std::string stage; !(stage = notices_.read_some()).empty();) {
       if (stage == "init" || stage == "ready" || stage == "finalize") report({stage});
     }
@@ -143,6 +149,7 @@ class Supervisor {
       const auto sender = static_cast<pid_t>(info.ssi_pid);
       if (sender == daemon_) {
         ordered_ |= signal == SIGTERM || signal == SIGINT;
+        released_ |= signal == SIGCONT;
       } else if (signal != SIGCHLD && child_ > 0 && getpgid(sender) != getpgrp()) {
         kill(child_, signal);
       }
@@ -175,6 +182,16 @@ class Supervisor {
     }
   }
 
+  // Not for ever, since until then mpirun does not know that the rank is gone.
+  void linger() {
+    const Clock::time_point deadline = Clock::now() + std::min<Duration>(3s + relayed_ * 1us, 60s);
+    for (Descriptor* source : {&out_, &err_, &notices_}) *source = Descriptor();
+    while (!released_ && !ordered_ && Clock::now() < deadline) {
+      wait(100ms);
+      take_signals();
+    }
+  }
+
   int watch() {
     const int status = wait_for_end();
     child_ = -1;
@@ -197,6 +214,8 @@ class Supervisor {
   int rank_ = number_in("OMPI_COMM_WORLD_RANK").value_or(0);
   pid_t daemon_ = getppid(), child_ = -1;
   bool ordered_ = false;  // To end, by mpirun.
+  bool released_ = false;
+  std::int64_t relayed_ = 0;  // Bytes.
   Descriptor signals_, notices_, out_, err_;
 };
 

@@ -163,6 +163,33 @@ TEST_P(Ssh, NamesTheRankThatFailedFirst) {
   }
 }
 
+TEST_P(Ssh, DeliversAllOutputToALateReader) {
+  const auto read_late = [&](const std::string& script, const std::string& reader) {
+    const std::string command =
+        launcher::for_shell(halayrun({"-H", "testhost1,testhost2,testhost3", "sh", "-c", script}));
+    return Job({"sh", "-c", concat(command, " 2>&1 | (sleep 3; ", reader, ')')}).output();
+  };
+  EXPECT_EQ(read_late("seq 100000", "wc -l"), "300000\n");
+  EXPECT_EQ(
+      read_late("[ $OMPI_COMM_WORLD_RANK = 1 ] || exec sleep 50; seq 100000; exit 3", "tail -n 2"),
+      "[1] 100000\nhalayrun: rank 1 (testhost2) failed first: it exited with code 3.\n");
+}
+
+TEST_P(Ssh, NamesARankWhoseWholeGroupIsKilled) {
+  // Between hosts, Open MPI 5 says nothing about it.
+  const char* script = "[ $OMPI_COMM_WORLD_RANK = 1 ] && kill -9 0; sleep 50";
+  EXPECT_TRUE(fails_with(
+      {"-H", GetParam().mpirun == HALAY_MPIRUN ? "testhost1:3" : kHosts, "sh", "-c", script},
+      128 + SIGKILL, {"rank 1 (testhost1) failed first: it was ended by signal 9"}));
+}
+
+TEST_P(Ssh, RefusesTwoNamesForOneHost) {
+  shell("echo 10.77.0.1 alias1 >>/etc/hosts");
+  EXPECT_TRUE(fails_with({"-H", "localhost,alias1,testhost2", "true"}, 2,
+                         {"localhost and alias1 have the same addresses"}));
+  EXPECT_TRUE(fails_with({"-H", "testhost2,10.77.0.2", "true"}, 2, {"give it one name"}));
+}
+
 TEST_P(Ssh, EndsEveryRankOnASignal) {
   for (const int signal : {SIGINT, SIGKILL}) {
     Job job(halayrun({"-H", kHosts, "sh", "-c",

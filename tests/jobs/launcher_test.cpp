@@ -132,6 +132,12 @@ TEST(Launcher, EndsTheJobWhenItsReaderLeaves) {
     EXPECT_TRUE(soon([&] { return !is_running(static_cast<pid_t>(pid)); }));
 }
 
+TEST(Launcher, FailsIfTheOutputCannotBeWritten) {
+  Job job({"sh", "-c", R"("$0" -np 2 echo hello >/dev/full)", kHalayrun});
+  EXPECT_EQ(job.status(), 1);
+  EXPECT_TRUE(mentions(job.output(), {"could not be written: No space left"}));
+}
+
 TEST(Launcher, NamesARankThatNeverCallsInit) {
   Job job(on_ranks(3, {"--start-timeout", "4", "sh", "-c",
                        "[ $OMPI_COMM_WORLD_RANK = 2 ] && sleep 100; exec \"$0\" hello",

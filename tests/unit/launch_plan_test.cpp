@@ -60,6 +60,7 @@ TEST_F(Launch, TakesHorovodrunsFlags) {
                                        {"HALAY_LOG_LEVEL", "DEBUG"},
                                        {"NCCL_IB_DISABLE", "1"}}));
   EXPECT_EQ(given.ranks, 2);
+  EXPECT_EQ(options("-n 010 x").ranks, 10);
   EXPECT_EQ(given.ssh_options, (Words{"-p", "2222", "-i", "my key"}));
   EXPECT_EQ(given.interfaces, (Words{"a", "b", "c"}));
   EXPECT_EQ(given.start_timeout, std::chrono::seconds(7));
@@ -203,8 +204,9 @@ TEST_F(Launch, NamesVariablesAndNeverShowsTheirValues) {
   variables.set("API_TOKEN", "hunter2");
   variables.set("CUDA_VISIBLE_DEVICES", "0");
   variables.set("--mca", "x");
-  const std::string text = describe(plan("-H a,b --mpi-args='-x KEY=hunter3 -x HOSTNAME' x"));
-  EXPECT_TRUE(mentions(text, {" -x API_TOKEN ", " -x KEY ", " -x PATH "}));
+  const std::string text = describe(
+      plan("-H a,b --mpi-args='-x KEY=hunter3 -x HOSTNAME -mca mca_base_env_list OLD=hunter4' x"));
+  EXPECT_TRUE(mentions(text, {" -x API_TOKEN ", " -x KEY ", " -x OLD ", " -x PATH "}));
   for (const char* absent : {"hunter", "CUDA_VISIBLE_DEVICES", "-x --mca"})
     EXPECT_EQ(text.find(absent), std::string::npos) << absent;
 }
@@ -223,6 +225,9 @@ TEST_F(Launch, SpellsMpirunsOptionsForItsVersionAndOnlyOnce) {
   EXPECT_EQ(plan("-H a --mpi-args '--prtemca plm_ssh_agent /bin/agent' x").ssh,
             Words{"/bin/agent"});
   EXPECT_TRUE(plan("-H a,b --mpi-args '--map-by node' x").moves_ranks);
+  EXPECT_EQ(plan("-np 1 --mpi-args '-wdir /usr' x").folder, "/usr");
+  EXPECT_TRUE(is_refused(R"(-H a --mpi-args "-mca name 'a\$(id)'" x)", {"shells as code"}));
+  EXPECT_TRUE(is_refused(R"(-H a --mpi-args "-mca 'a;id' 1" x)", {"shells as code"}));
   EXPECT_TRUE(is_refused("-np 1 --mpi-args '-H b' x", {"use halayrun's own -H"}));
   EXPECT_TRUE(is_refused("-np 1 --mpi-args '-x $(id)' x", {"--mpi-args has"}));
   EXPECT_TRUE(is_refused("-np 1 --mpi-args '-mca a' x", {"-mca lacks a value"}));
