@@ -1,12 +1,14 @@
 # The toolchain that ./dev makes in .dev/env. On a machine with an NVIDIA driver, ./dev puts the
-# packages of the "gpu:" comments in the place of the line that says "cpu only".
+# packages of the "gpu:" comments in the place of the lines that say "cpu only".
 name: halay
 channels:
   - conda-forge
   - nodefaults
 dependencies:
   - libtorch=2.14.*=cpu*  # cpu only
+  - pytorch=2.14.*=cpu*  # cpu only
   # gpu: libtorch>=2.10=cuda*
+  # gpu: pytorch>=2.10=cuda*
   # gpu: cuda-nvcc
   # gpu: cuda-cudart-dev
   # gpu: cuda-nvrtc-dev
@@ -23,10 +25,13 @@ dependencies:
   - cli11=2.*
   - yaml-cpp=0.8.*
   - zlib=1.*
+  - cloudpickle=3.*
+  - numpy=2.*
+  - pytest>=8
   - gtest=1.18.*
   - clang-22=22.*  # Only for the headers that clang-tidy needs.
   - clang-format=22.*
   - clang-tools=22.*
   - shellcheck=0.11.*
   - ruff=0.16.*
-  - mypy=2.*
+  - mypy>=1.18

@@ -11,7 +11,7 @@ function(halay_add_runtime_objects target timeline mpi)
       adasum/adasum.cpp adasum/cpu_processor.cpp
       cuda/choice.cpp
       engine/engine.cpp engine/engine_sets.cpp engine/engine_submit.cpp
-      engine/fabric.cpp engine/instance.cpp engine/membership.cpp
+      engine/fabric.cpp engine/instance.cpp engine/interruption.cpp engine/membership.cpp
       engine/operation_table.cpp engine/pipeline.cpp engine/pipeline_watch.cpp
       engine/post_office.cpp engine/process.cpp
       engine/process_sets.cpp engine/requests.cpp engine/routes.cpp engine/runtime.cpp

@@ -139,6 +139,9 @@ gtest_discover_tests(job_tests TEST_PREFIX jobs. DISCOVERY_MODE PRE_TEST TEST_FI
 if(HALAY_WITH_NCCL)
   add_subdirectory(gpu)
 endif()
+if(HALAY_WITH_PYTHON)
+  add_subdirectory(python)
+endif()
 
 # The runtime again under each sanitizer, with the conformance suite and the Threads scenarios.
 option(HALAY_SANITIZER_TESTS "Also test under ThreadSanitizer and AddressSanitizer" ON)

@@ -3,6 +3,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/tensor.h>
 
+#include <atomic>
 #include <climits>
 
 #include "runtime/common/text.h"
@@ -64,12 +65,14 @@ constexpr std::array<Argument, 8> kArguments{{
      [](Call& c, const c10::IValue& v) { c.signature.process_set = clamp_to_int(v.toInt()); }},
 }};
 
+std::atomic<void (*)(const Error&)> error_translator = nullptr;
+
 class Boxed final : public c10::OperatorKernel {
  public:
   Boxed(const Op& op, Kernel kernel) : op_(op), kernel_(kernel) {}
 
   void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet /*keys*/,
-                  torch::jit::Stack* stack) const {
+                  torch::jit::Stack* stack) const try {
     const std::size_t count = handle.schema().arguments().size();
     const c10::IValue* next = torch::jit::last(*stack, count).data();
     const Tensors inputs = op_.grouped ? next->toTensorVector() : Tensors{next->toTensor()};
@@ -81,6 +84,9 @@ class Boxed final : public c10::OperatorKernel {
     c10::IValue result = kernel_(op_, call, inputs);
     if (op_.async || (op_.grouped && !op_.in_place)) return stack->push_back(std::move(result));
     std::ranges::copy(result.toListRef(), std::back_inserter(*stack));
+  } catch (const Error& error) {
+    translate(error);
+    throw;
   }
 
  private:
@@ -89,6 +95,14 @@ class Boxed final : public c10::OperatorKernel {
 };
 
 }  // namespace
+
+void set_error_translator(void (*translator)(const Error&)) {
+  error_translator = translator;
+}
+
+void translate(const Error& error) {
+  if (const auto translator = error_translator.load()) translator(error);
+}
 
 std::string Op::name() const {
   return std::string(grouped ? "grouped_" : "").append(name_of(collective)) +

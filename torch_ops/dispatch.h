@@ -34,6 +34,13 @@ using Kernel = c10::IValue (*)(const Op& op, detail::Call& call, const Tensors& 
 
 torch::CppFunction make_kernel(const Op& op, Kernel kernel);
 
+/// For a language binding: throws its own exception in the place of an op's, since nothing but the
+/// text would get through the dispatcher's callers and autograd.
+void set_error_translator(void (*translator)(const Error&));
+
+/// Calls that translator, if there is one.
+void translate(const Error& error);
+
 /// The results of a blocking op as its operator() returns them.
 Tensors outputs_of(const Op& op, const Handle& handle);
 

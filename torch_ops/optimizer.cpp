@@ -7,6 +7,7 @@
 #include <map>
 
 #include "runtime/common/text.h"
+#include "runtime/engine/interruption.h"
 #include "timeline/stages.h"
 #include "torch_ops/adasum_step.h"
 #include "torch_ops/first_error.h"
@@ -69,6 +70,19 @@ bool all_agree(std::span<const std::uint64_t> hash_votes) {
   return (hash_votes[0] & hash_votes[1]) == 0;
 }
 
+// Shows `step` in the timeline, where it ends the training step.
+at::Tensor as_update(const std::function<at::Tensor()>& closure, const auto& step) {
+  if (!timeline::records_stages()) return step(closure);
+  const InStage update(Stage::Update);
+  const std::function<at::Tensor()> watched = [&closure] {
+    const InStage outside(Stage::Other);
+    return closure();
+  };
+  at::Tensor loss = step(closure ? watched : closure);
+  timeline::end_step(timeline::StepEnd::ByOptimizer);
+  return loss;
+}
+
 }  // namespace
 
 class DistributedOptimizer::Impl {
@@ -105,6 +119,7 @@ class DistributedOptimizer::Impl {
     if (again) note_step();
     overlap_->on_synchronize();
     const Vote vote = compare_facts();
+    const Uninterruptible all_are_here;
     const std::vector<std::uint64_t>& facts = vote.facts;
     const auto edited =
         std::ranges::find_if(facts, [](auto f) { return (f & Gradient::kEdited) != 0; });
@@ -156,6 +171,11 @@ class DistributedOptimizer::Impl {
     });
   }
 
+  at::Tensor step_as_is(const std::function<at::Tensor()>& closure) {
+    const auto afterwards = c10::make_scope_exit([this] { note_step(); });
+    return optimizer_.step(closure);
+  }
+
  private:
   enum class Way { None, Unwanted, Alone, InGroup, Sparse };
 
@@ -180,6 +200,7 @@ class DistributedOptimizer::Impl {
 
   at::Tensor step_with_adasum(const std::function<at::Tensor()>& closure) {
     const Vote vote = compare_facts();
+    const Uninterruptible all_are_here;
     std::vector<at::Tensor> moving;
     for (std::size_t i = 0; i < vote.facts.size(); ++i) {
       if ((vote.facts[i] & (Gradient::kTrainable | Gradient::kPresent)) == 0) continue;
@@ -308,16 +329,17 @@ torch::optim::Optimizer& DistributedOptimizer::optimizer() const {
   return impl_->optimizer();
 }
 
+void DistributedOptimizer::ensure_synchronized() {
+  impl_->synchronize(/*again=*/false);
+}
+
 at::Tensor DistributedOptimizer::step(const std::function<at::Tensor()>& closure) {
-  if (!timeline::records_stages()) return impl_->step(closure);
-  const InStage update(Stage::Update);
-  const std::function<at::Tensor()> watched = [&closure] {
-    const InStage outside(Stage::Other);
-    return closure();
-  };
-  at::Tensor loss = impl_->step(closure ? watched : closure);
-  timeline::end_step(timeline::StepEnd::ByOptimizer);
-  return loss;
+  return as_update(closure, [this](const auto& watched) { return impl_->step(watched); });
+}
+
+at::Tensor DistributedOptimizer::step_without_synchronize(
+    const std::function<at::Tensor()>& closure) {
+  return as_update(closure, [this](const auto& watched) { return impl_->step_as_is(watched); });
 }
 
 }  // namespace halay

@@ -1,10 +1,12 @@
-#include <halay/torch/collectives.h>
+#include "torch_ops/sync_batch_norm.h"
+
 #include <halay/torch/sync_batch_norm.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <numeric>
 
 #include "runtime/common/text.h"
+#include "torch_ops/dispatch.h"
 
 namespace halay {
 namespace {
@@ -50,7 +52,7 @@ struct Normalize : torch::autograd::Function<Normalize> {
   }
 
   static variable_list backward(torch::autograd::AutogradContext* context,
-                                const variable_list& gradients) {
+                                const variable_list& gradients) try {
     if (at::GradMode::is_enabled()) {
       throw Error(ErrorCode::InvalidUsage, "SyncBatchNorm has no second derivative");
     }
@@ -79,10 +81,37 @@ struct Normalize : torch::autograd::Function<Normalize> {
                .to(input.scalar_type());
     }
     return {dx, d_weight, d_bias, {}, {}, {}};
+  } catch (const Error& error) {
+    dispatch::translate(error);
+    throw;
   }
 };
 
 }  // namespace
+
+at::Tensor detail::sync_batch_norm(const at::Tensor& input, const BatchNormState& layer,
+                                   const AllgatherOptions& op) {
+  Statistics joint;
+  {
+    const at::NoGradGuard no_grad;
+    joint = gather_statistics(input, op);
+    if (layer.running_mean.defined()) {
+      layer.num_batches_tracked.add_(1);
+      at::Tensor rate = (joint.count > 0).to(at::kDouble);
+      rate = layer.momentum ? rate * *layer.momentum : rate / layer.num_batches_tracked;
+      const at::Tensor unbiased = joint.variance * joint.count / (joint.count - 1).clamp_min(1);
+      layer.running_mean.copy_(layer.running_mean + (joint.mean - layer.running_mean) * rate);
+      layer.running_var.copy_(layer.running_var + (unbiased - layer.running_var) * rate);
+    }
+  }
+  const auto or_else = [&](const at::Tensor& given, double value) {
+    return given.defined()
+               ? given.to(sum_type(input))
+               : at::full({input.size(1)}, value, input.options().dtype(sum_type(input)));
+  };
+  return Normalize::apply(input, or_else(layer.weight, 1), or_else(layer.bias, 0), joint, layer.eps,
+                          op);
+}
 
 SyncBatchNormImpl::SyncBatchNormImpl(const torch::nn::BatchNormOptions& options,
                                      SyncBatchNormOptions sync)
@@ -104,26 +133,10 @@ at::Tensor SyncBatchNormImpl::forward(const at::Tensor& input) {
     return BatchNormImplBase::forward(input);
   }
   _check_input_dim(input);
-  const AllgatherOptions op{sync_.name, set};
-  Statistics joint;
-  {
-    const at::NoGradGuard no_grad;
-    joint = gather_statistics(input, op);
-    if (tracks) {
-      num_batches_tracked += 1;
-      at::Tensor rate = (joint.count > 0).to(at::kDouble);
-      rate = options.momentum() ? rate * *options.momentum() : rate / num_batches_tracked;
-      const at::Tensor unbiased = joint.variance * joint.count / (joint.count - 1).clamp_min(1);
-      running_mean.copy_(running_mean + (joint.mean - running_mean) * rate);
-      running_var.copy_(running_var + (unbiased - running_var) * rate);
-    }
-  }
-  const at::TensorOptions type = input.options().dtype(sum_type(input));
-  const bool affine = options.affine();
-  return Normalize::apply(input,
-                          affine ? weight.to(sum_type(input)) : at::ones({input.size(1)}, type),
-                          affine ? bias.to(sum_type(input)) : at::zeros({input.size(1)}, type),
-                          joint, options.eps(), op);
+  return detail::sync_batch_norm(input,
+                                 {weight, bias, running_mean, running_var, num_batches_tracked,
+                                  options.momentum(), options.eps()},
+                                 {sync_.name, set});
 }
 
 void SyncBatchNormImpl::pretty_print(std::ostream& stream) const {

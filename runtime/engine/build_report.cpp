@@ -1,4 +1,4 @@
-// What `halayrun --check-build` prints.
+// What is built, as `halayrun --check-build` prints it.
 
 #include <halay/runtime.h>
 #include <mpi.h>
@@ -51,6 +51,11 @@ std::string describe_build() {
 }
 
 }  // namespace
+
+int nccl_version() {
+  return cuda::nccl_version();
+}
+
 }  // namespace halay
 
 // halayrun looks this up by name, since linking MPI and NCCL would slow the start of every rank.

@@ -8,6 +8,7 @@
 #include "runtime/common/text.h"
 #include "runtime/common/thread.h"
 #include "runtime/engine/call_in_progress.h"
+#include "runtime/engine/interruption.h"
 #include "runtime/engine/process.h"
 #include "runtime/mpi/lifetime.h"
 
@@ -24,6 +25,7 @@ constexpr Duration kSpin = 10us;
 constexpr Duration kSpinBetweenChunks = 50us;
 constexpr Duration kYield = 300us;
 constexpr Duration kLongestSleep = 100ms;
+constexpr Duration kBetweenChecks = 50ms;
 
 Duration sleep_limit(bool polling, Duration waited) {
   return polling ? polling_interval(waited) : kLongestSleep;
@@ -103,13 +105,14 @@ Engine::Step Engine::step(std::unique_lock<std::mutex> driving, bool take_submis
 }
 
 template <typename Done>
-void Engine::drive_until(Done done) {
+bool Engine::drive(Done& done, std::optional<Clock::time_point>& idle_since, bool interruptible) {
   const CallInProgress call;
   ++callers_;
   bell_.stop_listening(Doorbell::kBackground);
   Step last;
-  std::optional<Clock::time_point> idle_since;
-  while (!done(last)) {
+  std::optional<Clock::time_point> first_sleep;
+  bool pauses = false;
+  while (!pauses && !done(last)) {
     last = step(true);
     if (last.moved) {
       idle_since.reset();
@@ -129,9 +132,21 @@ void Engine::drive_until(Done done) {
       if (last.moved) idle_since.reset();
       if (last.moved || done(last)) continue;
       bell_.sleep(Doorbell::kCallers, ticket, sleep_limit(last.polling, idle));
+      if (!interruptible || interruption_check() == nullptr) continue;
+      if (!first_sleep) first_sleep = now;
+      pauses = Clock::now() - *first_sleep >= kBetweenChecks;
     }
   }
   if (--callers_ == 0 && (unfinished_ > 0 || last.polling || relays_)) hand_over();
+  return !pauses;
+}
+
+template <typename Done>
+void Engine::drive_until(Done done, bool interruptible) {
+  std::optional<Clock::time_point> idle_since;
+  while (!drive(done, idle_since, interruptible)) {
+    if (const InterruptionCheck check = interruption_check()) check();
+  }
 }
 
 void Engine::wait(Operation& operation) {
@@ -141,7 +156,7 @@ void Engine::wait(Operation& operation) {
     require_original_process();
     const bool traced = recorder_->is_on();
     const Clock::time_point begin = traced ? Clock::now() : Clock::time_point{};
-    drive_until([&](const Step&) { return operation.is_complete(); });
+    drive_until([&](const Step&) { return operation.is_complete(); }, /*interruptible=*/true);
     if (traced) record_wait(*recorder_, operation, begin);
   }
   if (operation.error && stops_the_runtime(operation.error->code())) failure_seen_ = true;
@@ -258,11 +273,13 @@ void Engine::shutdown() {
 
   bool finished = false;
   std::optional<Clock::time_point> deadline;
-  drive_until([&](const Step& last) {
-    finished = last.finished;
-    if (last.in_doubt && !deadline) deadline = Clock::now() + kPatienceAfterFailure;
-    return finished || (last.in_doubt && Clock::now() > *deadline);
-  });
+  drive_until(
+      [&](const Step& last) {
+        finished = last.finished;
+        if (last.in_doubt && !deadline) deadline = Clock::now() + kPatienceAfterFailure;
+        return finished || (last.in_doubt && Clock::now() > *deadline);
+      },
+      /*interruptible=*/true);
   if (!finished) {
     const std::scoped_lock lock(queue_mutex_);
     log(membership_.settings.log_level, LogLevel::Error,

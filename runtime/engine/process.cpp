@@ -9,6 +9,7 @@
 #include "runtime/common/log.h"
 #include "runtime/common/text.h"
 #include "runtime/engine/engine.h"
+#include "runtime/engine/interruption.h"
 #include "runtime/engine/signals.h"
 #include "runtime/mpi/lifetime.h"
 
@@ -37,6 +38,7 @@ std::vector<std::shared_ptr<Engine>> live_engines() {
 }
 
 void shut_down_all() {
+  const Uninterruptible in_a_handler;
   for (const auto& engine : live_engines()) engine->shutdown();
 }
 

@@ -2,6 +2,7 @@
 
 #include "runtime/common/log.h"
 #include "runtime/engine/engine.h"
+#include "runtime/engine/interruption.h"
 #include "runtime/engine/process.h"
 #include "runtime/engine/requests.h"
 
@@ -58,6 +59,7 @@ Runtime::Runtime(const Members& members, const std::optional<Settings>& settings
 }
 
 Runtime::~Runtime() {
+  const Uninterruptible to_the_end;
   shutdown();
 }
 

@@ -100,10 +100,11 @@ compare = runpy.run_path(sys.argv[1])
 names = [*compare["SPEEDUP"], *compare["STEP_COST"]]
 peers = {"slow": dict.fromkeys(names, 900.0), "fast": dict.fromkeys(names, 30.0)}
 halay = dict.fromkeys(names, 1.0) | {"64KiB": 5.0, "train-wide": 1.11}
-print("status", compare["report"](peers, halay, 2), "and", compare["report"](peers, halay, 4))
+ours = {"halay": halay, "halay.torch": dict.fromkeys(names, 14.0) | {"1MiB": 16.0}}
+print("status", compare["report"](peers, ours, 2), "and", compare["report"](peers, ours, 4))
 )";
-  Job job({"python3", "-B", "-c", script, kCompare});
-  EXPECT_TRUE(succeeds(job, {"6.0x, target 7x", "missed: 64KiB, train-wide\n", "from Python",
+  Job job({"python3", "-B", "-c", script, kCompare}, {std::string("PYTHONPATH=") + kPeers});
+  EXPECT_TRUE(succeeds(job, {"6.0x, target 7x", "missed: 64KiB, 1MiB from Python, train-wide\n",
                              "every target met", "status 1 and 0"}));
 }
 

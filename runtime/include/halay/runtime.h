@@ -247,4 +247,7 @@ bool remove_process_set(const ProcessSet& set);
 bool cuda_built();
 bool nccl_built();
 
+/// As ncclGetVersion gives it, or 0 without that back end.
+int nccl_version();
+
 }  // namespace halay

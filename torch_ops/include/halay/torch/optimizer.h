@@ -67,9 +67,15 @@ class DistributedOptimizer {
   /// has edited a gradient since backward; the optimizer stays usable.
   void synchronize();
 
-  /// synchronize(), unless that has been done, and then the optimizer's step. With a closure,
+  /// The same, unless that has been done since the last backward pass. All ranks must call it.
+  void ensure_synchronized();
+
+  /// ensure_synchronized(), and then the optimizer's step. With a closure,
   /// the gradients and the loss are averaged after each call of it. All ranks must call it.
   at::Tensor step(const std::function<at::Tensor()>& closure = nullptr);
+
+  /// The optimizer's step with the gradients as they are. Involves no other rank.
+  at::Tensor step_without_synchronize(const std::function<at::Tensor()>& closure = nullptr);
 
   /// Changes that option. Involves no other rank.
   void set_backward_passes_per_step(std::optional<int> passes);

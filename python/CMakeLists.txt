@@ -1,0 +1,32 @@
+# The package is put together in python/ of the build folder, from links and built files.
+set(package ${CMAKE_CURRENT_BINARY_DIR}/halay)
+file(MAKE_DIRECTORY ${package}/torch)
+file(GLOB_RECURSE modules RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/halay CONFIGURE_DEPENDS
+     halay/*.py halay/*.pyi halay/py.typed)
+foreach(module IN LISTS modules)
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/halay/${module} ${package}/${module} SYMBOLIC)
+endforeach()
+configure_file(halay/_build.py.in ${package}/_build.py @ONLY)
+
+Python_add_library(halay_python MODULE WITH_SOABI
+                   binding/errors.cpp binding/module.cpp binding/ops.cpp binding/optimizer.cpp)
+set_target_properties(halay_python PROPERTIES OUTPUT_NAME _C DEFINE_SYMBOL "" UNITY_BUILD ON
+                      LIBRARY_OUTPUT_DIRECTORY ${package}/torch)
+target_include_directories(halay_python PRIVATE ${PROJECT_SOURCE_DIR})
+target_link_libraries(halay_python PRIVATE halay::torch ${HALAY_PYTHON_TORCH}/lib/libtorch_python.so)
+target_precompile_headers(halay_python REUSE_FROM halay_torch)
+target_compile_options(halay_python PRIVATE -fno-semantic-interposition -pthread)
+add_dependencies(halay_programs halay_python)
+
+if(NOT SKBUILD)
+  return()
+endif()
+# A wheel has the libraries inside the package, and the programs among its scripts.
+set_target_properties(halay_python PROPERTIES INSTALL_RPATH "$ORIGIN/../lib")
+set_property(TARGET halay_runtime halay_torch PROPERTY VERSION)  # A wheel cannot hold links.
+set_property(TARGET halay_runtime APPEND PROPERTY INSTALL_RPATH "$ORIGIN/../../nvidia/nccl/lib")
+set_property(TARGET halayrun APPEND PROPERTY INSTALL_RPATH "$ORIGIN/${HALAY_PYTHON_SITE}/halay/lib")
+install(TARGETS halay_python DESTINATION halay/torch COMPONENT wheel)
+install(FILES ${package}/_build.py DESTINATION halay COMPONENT wheel)
+install(TARGETS halay_runtime halay_torch LIBRARY DESTINATION halay/lib COMPONENT wheel NAMELINK_SKIP)
+install(TARGETS halayrun halay-report DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT wheel)

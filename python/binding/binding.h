@@ -1,0 +1,16 @@
+#pragma once
+
+// halay.torch._C: what Python needs besides the custom ops. All that waits releases the GIL.
+
+#include <torch/csrc/utils/pybind.h>
+
+namespace halay::python {
+
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+void bind_errors(py::module_& module);
+void bind_job(py::module_& module);
+void bind_ops(py::module_& module);
+void bind_optimizer(py::module_& module);
+
+}  // namespace halay::python

@@ -1,0 +1,75 @@
+// Halay's errors and Python's signals, as Python's exceptions.
+
+#include <torch/csrc/Exceptions.h>
+
+#include "python/binding/binding.h"
+#include "runtime/engine/interruption.h"
+#include "torch_ops/dispatch.h"
+
+namespace halay::python {
+namespace {
+
+// Never released, like the module.
+PyObject *internal_error = nullptr, *usage_error = nullptr;
+unsigned long main_thread = 0;
+
+void set_python_error(const Error& error) {
+  const ErrorCode code = error.code();
+  const bool is_value = code == ErrorCode::InvalidArgument || code == ErrorCode::InvalidSetting;
+  PyObject* type = is_value                          ? PyExc_ValueError
+                   : code == ErrorCode::InvalidUsage ? usage_error
+                                                     : internal_error;
+  const std::string_view text = error.what();
+  PyErr_SetObject(type, py::reinterpret_steal<py::object>(
+                            PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"))
+                            .ptr());
+}
+
+// In the one form that the dispatcher and autograd pass on as it is. Needs the GIL.
+[[noreturn]] void throw_python_error() {
+  python_error error;
+  error.persist();
+  throw std::move(error);  // NOLINT(misc-throw-by-value-catch-by-reference)
+}
+
+void run_signal_handlers() {
+  if (PyThread_get_thread_ident() != main_thread) return;
+  const py::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) throw_python_error();
+}
+
+}  // namespace
+
+void bind_errors(py::module_& module) {
+  internal_error = PyErr_NewExceptionWithDoc(
+      "halay.torch.HorovodInternalError",
+      "An op has failed for a reason that involves other ranks.", PyExc_RuntimeError, nullptr);
+  // Horovod has one for some of these cases, and the other for the rest.
+  usage_error = PyErr_NewExceptionWithDoc(
+      "halay.torch.UsageError", "A call came at the wrong time. Nothing has changed.",
+      py::make_tuple(py::handle(internal_error), py::handle(PyExc_ValueError)).ptr(), nullptr);
+  module.attr("HorovodInternalError") = py::handle(internal_error);
+  module.attr("UsageError") = py::handle(usage_error);
+
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      std::rethrow_exception(std::move(thrown));
+    } catch (const Error& error) {
+      set_python_error(error);
+    } catch (python_error& error) {
+      error.restore();
+    } catch (const c10::Error&) {
+      torch::translate_exception_to_python(std::current_exception());
+    }
+  });
+  dispatch::set_error_translator([](const Error& error) {
+    const py::gil_scoped_acquire gil;
+    set_python_error(error);
+    throw_python_error();
+  });
+  main_thread =
+      py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>();
+  set_interruption_check(run_signal_handlers);
+}
+
+}  // namespace halay::python

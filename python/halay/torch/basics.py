@@ -1,0 +1,118 @@
+"""The start and the end of a job, and questions about it."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from halay.torch import _C
+from halay.torch._job import Place, job, place
+from halay.torch.process_sets import ProcessSet, add_process_set, forget_sets, register_global_set
+
+
+def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = None) -> None:
+    """Starts Halay, unless it is running. All ranks must call it. It shuts down at exit.
+
+    `comm` is a list of MPI's ranks, or a communicator of mpi4py, for a job of only those.
+    """
+    if job.place is not None:
+        return
+    if isinstance(process_sets, str):
+        if process_sets.lower() != "dynamic":
+            raise ValueError(f'process_sets must be a list or "dynamic", not {process_sets!r}')
+        process_sets = None
+    is_communicator = hasattr(comm, "py2f")
+    if not is_communicator and comm is not None and not isinstance(comm, Sequence):
+        raise ValueError("comm must be a list of ranks, or a communicator of mpi4py")
+    started = _C.init([], comm.py2f()) if is_communicator else _C.init(list(comm or []), None)
+    job.place, job.communicator = Place(*started), comm if is_communicator else None
+    register_global_set()
+    try:
+        for process_set in process_sets or ():
+            if process_set.process_set_id != 0:
+                add_process_set(process_set)
+    except (ValueError, _C.HorovodInternalError) as error:
+        shutdown()
+        raise ValueError(f"init() cannot make the process sets: {error}") from error
+
+
+def shutdown() -> None:
+    """Lets submitted ops finish, and waits until all ranks have called it. init() may follow."""
+    job.place = job.communicator = None
+    forget_sets()
+    _C.shutdown()
+
+
+def is_initialized() -> bool:
+    return _C.is_initialized()
+
+
+def rank() -> int:
+    return place().rank
+
+
+def size() -> int:
+    return place().size
+
+
+def local_rank() -> int:
+    """Among the ranks of this host."""
+    return place().local_rank
+
+
+def local_size() -> int:
+    return place().local_size
+
+
+def cross_rank() -> int:
+    """Among the ranks with this local rank."""
+    return place().cross_rank
+
+
+def cross_size() -> int:
+    return place().cross_size
+
+
+def is_homogeneous() -> bool:
+    """Whether all hosts have equally many ranks."""
+    return _C.is_homogeneous()
+
+
+def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
+    """Records all ranks in a file on rank 0's host. All must call it. There are no cycles."""
+    _C.start_timeline(os.fsencode(file_path))
+
+
+def stop_timeline() -> None:
+    """Returns when the file is complete. All ranks must call it."""
+    _C.stop_timeline()
+
+
+def mpi_threads_supported() -> bool:
+    """True, since init() fails otherwise."""
+    place()
+    return True
+
+
+def mpi_built() -> bool:
+    return True
+
+
+def mpi_enabled() -> bool:
+    return True
+
+
+def cuda_built() -> bool:
+    return _C.cuda_built()
+
+
+def nccl_built() -> int:
+    """NCCL's version code, or 0."""
+    return _C.nccl_version()
+
+
+def _never() -> bool:
+    """Halay has no Gloo, DDL, oneCCL or ROCm."""
+    return False
+
+
+gloo_built = gloo_enabled = ddl_built = ccl_built = rocm_built = _never

@@ -1,0 +1,100 @@
+"""Groups of ranks that run collectives among themselves."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+from halay.torch import _C
+from halay.torch._job import job, place
+
+
+class ProcessSet:
+    """Made from ranks, or from a communicator of mpi4py. init() or add_process_set() registers it.
+
+    Until then its id is None, and so is the answer to each question.
+    """
+
+    def __init__(self, ranks_or_comm: Any) -> None:
+        self.process_set_id: int | None = None
+        self.mpi_comm: Any = ranks_or_comm if hasattr(ranks_or_comm, "py2f") else None
+        self.ranks: list[int] | None = None
+        if self.mpi_comm is None:
+            try:
+                self.ranks = sorted(map(operator.index, ranks_or_comm))
+            except TypeError as error:
+                raise ValueError("a ProcessSet takes a list of ranks, or a communicator") from error
+
+    def size(self) -> int | None:
+        return None if self.process_set_id is None else len(self.ranks or ())
+
+    def included(self) -> bool | None:
+        return None if self.process_set_id is None else place().rank in (self.ranks or ())
+
+    def rank(self) -> int | None:
+        """This rank's position in the set. Raises ValueError if it is no member."""
+        if self.process_set_id is None:
+            return None
+        if not self.ranks or not self.included():
+            raise ValueError(f"rank {place().rank} is not in {self}")
+        return self.ranks.index(place().rank)
+
+    def __repr__(self) -> str:
+        fields = f"process_set_id={self.process_set_id}, ranks={self.ranks}"
+        return f"ProcessSet({fields}, mpi_comm={self.mpi_comm})"
+
+
+global_process_set = ProcessSet([])
+global_process_set.process_set_id = 0
+_registered = {0: global_process_set}
+
+
+def _ranks_of(communicator: Any) -> list[int]:
+    """As in Horovod, every rank passes its own part of a split, and rank 0's part is the set."""
+    if job.communicator is None:
+        raise ValueError("a ProcessSet of a communicator needs init(comm=COMMUNICATOR)")
+    own: list[int] = []
+    if communicator:
+        own = communicator.group.Translate_ranks(range(communicator.size), job.communicator.group)
+    return sorted(next((part for part in job.communicator.allgather(own) if part), []))
+
+
+def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
+    """All ranks must call it, also those outside the set, and in the same order."""
+    if not isinstance(process_set, ProcessSet):
+        process_set = ProcessSet(process_set)
+    if process_set.process_set_id is not None:
+        raise ValueError(f"{process_set} is registered already")
+    if process_set.mpi_comm is not None:
+        process_set.ranks = _ranks_of(process_set.mpi_comm)
+    process_set.process_set_id = _C.add_process_set(process_set.ranks or [])
+    _registered[process_set.process_set_id] = process_set
+    return process_set
+
+
+def remove_process_set(process_set: ProcessSet) -> bool:
+    """All ranks must call it. False for the global set, and for one that is not registered."""
+    if not process_set.process_set_id or not _C.remove_process_set(process_set.process_set_id):
+        return False
+    del _registered[process_set.process_set_id]
+    process_set.process_set_id = None
+    return True
+
+
+def id_of(process_set: ProcessSet) -> int:
+    if process_set.process_set_id is None:
+        raise ValueError(f"{process_set} is not registered; call add_process_set() on all ranks")
+    return process_set.process_set_id
+
+
+def size_of(set_id: int) -> int:
+    return len(_registered[set_id].ranks or ())
+
+
+def register_global_set() -> None:
+    global_process_set.ranks = list(range(place().size))
+    global_process_set.mpi_comm = job.communicator
+
+
+def forget_sets() -> None:
+    for set_id in list(_registered)[1:]:
+        _registered.pop(set_id).process_set_id = None

@@ -1,0 +1,29 @@
+#include "runtime/engine/interruption.h"
+
+#include <atomic>
+
+namespace halay {
+namespace {
+
+std::atomic<InterruptionCheck> installed_check = nullptr;
+thread_local int uninterruptible_scopes = 0;
+
+}  // namespace
+
+void set_interruption_check(void (*check)()) {
+  installed_check = check;
+}
+
+InterruptionCheck interruption_check() {
+  return uninterruptible_scopes == 0 ? installed_check.load() : nullptr;
+}
+
+Uninterruptible::Uninterruptible() {
+  ++uninterruptible_scopes;
+}
+
+Uninterruptible::~Uninterruptible() {
+  --uninterruptible_scopes;
+}
+
+}  // namespace halay

@@ -1,0 +1,25 @@
+#pragma once
+
+// For a language binding, whose signals cannot act while a thread waits in the runtime.
+
+namespace halay {
+
+/// From now on, a thread that has waited a while for an op or a shutdown calls `check` several
+/// times a second, outside the engine. If that throws, so does the wait, and the op stays in
+/// flight. Null turns it off.
+void set_interruption_check(void (*check)());
+
+/// What the calling thread is to call, or null.
+using InterruptionCheck = void (*)();
+InterruptionCheck interruption_check();
+
+/// While it lives, its thread's waits run to their end, as they must where no op owns its buffers.
+class Uninterruptible {
+ public:
+  Uninterruptible();
+  Uninterruptible(const Uninterruptible&) = delete;
+  Uninterruptible& operator=(const Uninterruptible&) = delete;
+  ~Uninterruptible();
+};
+
+}  // namespace halay

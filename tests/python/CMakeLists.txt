@@ -1,0 +1,16 @@
+set(pytest ${Python_EXECUTABLE} -m pytest -q --color=no --tb=short -p no:cacheprovider)
+set(environment PYTHONDONTWRITEBYTECODE=1 PYTHONPATH=${PROJECT_BINARY_DIR}/python
+    TORCHINDUCTOR_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/inductor HALAY_STALL_SHUTDOWN_TIME_SECONDS=200)
+
+function(halay_add_python_test name processors)
+  add_test(NAME python.${name} COMMAND ${ARGN} WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
+  set_tests_properties(python.${name} PROPERTIES TIMEOUT 500 LABELS python PROCESSORS ${processors}
+                       SKIP_REGULAR_EXPRESSION "\n[0-9]+ skipped in " ENVIRONMENT "${environment}"
+                       ENVIRONMENT_MODIFICATION PATH=path_list_prepend:${PROJECT_BINARY_DIR}/bin)
+endfunction()
+
+halay_add_python_test(alone 1 ${pytest} ranks/test_ops.py ranks/test_optimizer.py)
+halay_add_python_test(ranks.3 3 halayrun -np 3 ${pytest} --capture=sys ranks -k "not opcheck")
+halay_add_python_test(compile.2 2 halayrun -np 2 ${pytest} --capture=sys ranks/test_compile.py)
+halay_add_python_test(jobs 3 ${pytest} jobs/test_jobs.py)
+halay_add_python_test(beside_horovod 3 ${pytest} jobs/test_beside_horovod.py)

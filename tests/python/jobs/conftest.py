@@ -1,0 +1,25 @@
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Runs a script on some ranks, with both of its outputs as one text."""
+
+    def run(ranks, script, *arguments):
+        path = tmp_path / "script.py"
+        path.write_text(textwrap.dedent(script))
+        command = ["halayrun", "-np", str(ranks), sys.executable, str(path), *map(str, arguments)]
+        return subprocess.run(
+            command,
+            cwd=tmp_path,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=200,
+        )
+
+    return run

@@ -1,0 +1,74 @@
+"""The blocking ops under torch.library.opcheck and torch.compile."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import halay.torch as hvd
+
+RANK, SIZE = hvd.rank(), hvd.size()
+SPLITS = [(RANK + i) % 3 for i in range(SIZE)]
+# Inductor takes long, so it runs only on 2 ranks.
+backends = pytest.mark.parametrize("backend", ["aot_eager", "inductor"][: 2 if SIZE == 2 else 1])
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "options"),
+    [
+        ("allreduce", 4, {"op": 1, "prescale": 2.0}),
+        ("allreduce_", 4, {}),
+        ("grouped_allreduce", 4, {"name": "group"}),
+        ("grouped_allreduce_", 4, {}),
+        ("broadcast", 4, {"root": SIZE - 1}),
+        ("broadcast_", 4, {"root": 0}),
+        ("allgather", RANK + 2, {}),
+        ("grouped_allgather", RANK + 2, {}),
+        ("alltoall", 2 * SIZE, {}),
+        ("reducescatter", 2 * SIZE + 1, {}),
+        ("grouped_reducescatter", 2 * SIZE + 1, {"op": 1}),
+    ],
+)
+def test_opcheck(name, rows, options):
+    tensors = [torch.randn(rows, width, requires_grad=name[-1] != "_") for width in (3, 2)]
+    inputs = tensors if name.startswith("grouped") else tensors[0]
+    results = torch.library.opcheck(getattr(torch.ops.halay, name).default, (inputs,), options)
+    assert list(results.values()) == ["SUCCESS"] * 4
+
+
+def all_ops(x):
+    scattered = hvd.reducescatter(x.repeat(SIZE, 1), op=hvd.Sum) * hvd.size()
+    first, second = hvd.grouped_allreduce([x, x.cos()], compression=hvd.Compression.fp16)
+    gathered = hvd.allgather(x[: RANK + 1].sin(), name="rows")
+    exchanged, counts = hvd.alltoall(x[:1].repeat(sum(SPLITS), 1), SPLITS)
+    largest = hvd.allreduce(x, op=hvd.Max)
+    count = hvd.allreduce_(counts.sum(), op=hvd.Sum)
+    loss = (hvd.allreduce(x.exp()) * hvd.broadcast(x, SIZE - 1) + scattered + first * second).sum()
+    return loss + gathered.square().sum() + exchanged.square().sum(), largest, count
+
+
+@backends
+def test_one_graph_gives_the_same_results_and_gradients(backend):
+    compiled = torch.compile(all_ops, backend=backend, fullgraph=True)
+    for _ in range(2):
+        x = torch.randn(SIZE + 1, 3, requires_grad=True)
+        expected, result = all_ops(x), compiled(x)
+        assert_close(result, expected, atol=1e-2, rtol=1e-3)
+        gradients = [torch.autograd.grad(outputs[0], x) for outputs in (result, expected)]
+        assert_close(*gradients, atol=1e-2, rtol=1e-3)
+
+
+@backends
+def test_an_op_stays_in_a_graph_that_does_not_use_it(backend):
+    @torch.compile(backend=backend, fullgraph=True)
+    def step(x):
+        results = [hvd.allreduce(x, op=hvd.Sum) for _ in range(2)]
+        results += [hvd.allgather(x).sum() for _ in range(2)]
+        return sum(results) if hvd.rank() == 0 else x + 1
+
+    assert step(torch.ones(1)).item() == (4 * SIZE if RANK == 0 else 2)
+    assert hvd.allreduce(torch.ones(2), op=hvd.Sum).tolist() == [SIZE, SIZE]
