@@ -26,6 +26,7 @@ dependencies:
   - yaml-cpp=0.8.*
   - zlib=1.*
   - cloudpickle=3.*
+  - mpi4py=4.*
   - numpy=2.*
   - pytest>=8
   - gtest=1.18.*

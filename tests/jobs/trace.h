@@ -60,7 +60,7 @@ struct Trace {
   std::map<int, std::string> devices;
   std::map<int, std::map<std::string, std::vector<nlohmann::json>>> device_slices;
   std::map<int, std::map<std::string, int>> stages;
-  std::map<int, std::vector<nlohmann::json>> waits, counters;  // Their args.
+  std::map<int, std::vector<nlohmann::json>> counters;  // Their args.
   std::map<int, int> dropped;
   std::map<int, std::string> endings;
 
@@ -78,7 +78,6 @@ struct Trace {
     if (category == "gpu") device_slices[rank][name].push_back(event);
     if (category == "engine") slices[rank].insert(name);
     if (category == "training") ++stages[rank][name];
-    if (category == "blocked") waits[rank].push_back(event.at("args"));
   }
 
   std::map<std::pair<int, bool>, double> busy_until_;

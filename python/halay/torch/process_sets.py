@@ -11,7 +11,7 @@ from halay.torch._job import job, place
 class ProcessSet:
     """Made from ranks, or from a communicator of mpi4py. init() or add_process_set() registers it.
 
-    Until then its id is None, and so is the answer to each question.
+    Until then its id, size and rank are None.
     """
 
     def __init__(self, ranks_or_comm: Any) -> None:
@@ -28,7 +28,7 @@ class ProcessSet:
         return None if self.process_set_id is None else len(self.ranks or ())
 
     def included(self) -> bool | None:
-        return None if self.process_set_id is None else place().rank in (self.ranks or ())
+        return None if self.ranks is None else place().rank in self.ranks
 
     def rank(self) -> int | None:
         """This rank's position in the set. Raises ValueError if it is no member."""
@@ -48,14 +48,17 @@ global_process_set.process_set_id = 0
 _registered = {0: global_process_set}
 
 
-def _ranks_of(communicator: Any) -> list[int]:
-    """As in Horovod, every rank passes its own part of a split, and rank 0's part is the set."""
+def _add_parts(communicator: Any) -> tuple[int, list[int]]:
+    """Each part of a split becomes a set. Gives this rank's own, or if it has none the first."""
     if job.communicator is None:
         raise ValueError("a ProcessSet of a communicator needs init(comm=COMMUNICATOR)")
-    own: list[int] = []
+    own: tuple[int, ...] = ()
     if communicator:
-        own = communicator.group.Translate_ranks(range(communicator.size), job.communicator.group)
-    return sorted(next((part for part in job.communicator.allgather(own) if part), []))
+        group = job.communicator.group
+        own = tuple(sorted(communicator.group.Translate_ranks(range(communicator.size), group)))
+    parts = sorted(set(job.communicator.allgather(own)) - {()}) or [()]
+    ids = {part: _C.add_process_set(part) for part in parts}
+    return ids[own or parts[0]], list(own or parts[0])
 
 
 def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
@@ -64,9 +67,10 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
         process_set = ProcessSet(process_set)
     if process_set.process_set_id is not None:
         raise ValueError(f"{process_set} is registered already")
-    if process_set.mpi_comm is not None:
-        process_set.ranks = _ranks_of(process_set.mpi_comm)
-    process_set.process_set_id = _C.add_process_set(process_set.ranks or [])
+    if process_set.mpi_comm is None:
+        process_set.process_set_id = _C.add_process_set(process_set.ranks or [])
+    else:
+        process_set.process_set_id, process_set.ranks = _add_parts(process_set.mpi_comm)
     _registered[process_set.process_set_id] = process_set
     return process_set
 

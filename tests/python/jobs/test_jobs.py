@@ -1,10 +1,13 @@
 """How a job of Python ranks starts, is interrupted and ends."""
 
+import importlib.util
 import json
 import re
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 ROOT = Path(__file__).resolve().parents[3]
 
@@ -132,3 +135,30 @@ def test_a_job_restarts_among_some_ranks_and_leaves_ops_behind(run, tmp_path):
     command = ["halay-report", "--json", tmp_path / "timeline.json"]
     report = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
     assert (report["ranks"], report["steps"]) == (3, 20)
+
+
+def test_communicators_make_a_job_and_a_set(run):
+    if not importlib.util.find_spec("mpi4py"):
+        pytest.skip("needs mpi4py")
+    job = run(
+        4,
+        """
+        import torch
+        from mpi4py import MPI
+        import halay.torch as hvd
+        rank = MPI.COMM_WORLD.rank
+        three = MPI.COMM_WORLD.Split(0 if rank else MPI.UNDEFINED, -rank)
+        if three:
+            part = hvd.ProcessSet(three.Split(rank % 2))
+            hvd.init(three, [part])
+            total = hvd.allreduce(torch.tensor(rank), op=hvd.Sum).item()
+            gathered = hvd.allgather(torch.tensor([rank]), process_set=part)
+            print(hvd.rank(), total, part.ranks, gathered.tolist())
+        """,
+    )
+    assert job.returncode == 0, job.stdout
+    assert sorted(job.stdout.splitlines()) == [
+        "[1] 2 6 [0, 2] [3, 1]",
+        "[2] 1 6 [1] [2]",
+        "[3] 0 6 [0, 2] [3, 1]",
+    ]

@@ -143,10 +143,9 @@ class Ranks(torch.utils.data.Dataset):
         return hvd.rank()
 
 
-@pytest.mark.filterwarnings("ignore:This DataLoader will create")
 def test_workers_may_be_forked_with_gradients_on_their_way():
     twins = Twins()
-    loader = torch.utils.data.DataLoader(Ranks(), 2, num_workers=2, multiprocessing_context="fork")
+    loader = torch.utils.data.DataLoader(Ranks(), 2, num_workers=1, multiprocessing_context="fork")
     for _ in range(2):
         for optimizer, loss in zip((twins.optimizer, twins.plain), twins.losses(), strict=True):
             optimizer.zero_grad()
