@@ -8,7 +8,9 @@ target_include_directories(halay_launcher PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(halay_launcher PUBLIC halay_job PRIVATE CLI11::CLI11 Iconv::Iconv Threads::Threads
                       $<IF:$<TARGET_EXISTS:yaml-cpp::yaml-cpp>,yaml-cpp::yaml-cpp,yaml-cpp>)
 cmake_path(GET MPIEXEC_EXECUTABLE PARENT_PATH mpi_bin)
-find_program(HALAY_MPIRUN NAMES mpirun mpiexec HINTS ${mpi_bin} NO_DEFAULT_PATH)
+# Debian has several in one folder, such as mpirun.mpich beside mpiexec.mpich.
+cmake_path(GET MPIEXEC_EXECUTABLE EXTENSION flavour)
+find_program(HALAY_MPIRUN NAMES mpirun${flavour} mpiexec${flavour} HINTS ${mpi_bin} NO_DEFAULT_PATH)
 target_compile_definitions(halay_launcher PRIVATE HALAY_MPIRUN="${HALAY_MPIRUN}"
                            HALAY_VERSION="${PROJECT_VERSION}")
 target_compile_options(halay_launcher PRIVATE -O1)  # Compiles in half the time.

@@ -10,7 +10,7 @@ configure_file(halay/_build.py.in ${package}/_build.py @ONLY)
 
 Python_add_library(halay_python MODULE WITH_SOABI
                    binding/errors.cpp binding/module.cpp binding/ops.cpp binding/optimizer.cpp)
-set_target_properties(halay_python PROPERTIES OUTPUT_NAME _C DEFINE_SYMBOL "" UNITY_BUILD ON
+set_target_properties(halay_python PROPERTIES OUTPUT_NAME _C DEFINE_SYMBOL ""
                       LIBRARY_OUTPUT_DIRECTORY ${package}/torch)
 target_include_directories(halay_python PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(halay_python PRIVATE halay::torch ${HALAY_PYTHON_TORCH}/lib/libtorch_python.so)

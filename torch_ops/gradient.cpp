@@ -150,6 +150,13 @@ void Gradient::note_step() {
   if (reduced_ != Reduced::UntilStep) return;
   reduced_ = Reduced::UnlessWritten;
   version_after_step_ = version_of(parameter_.grad());
+  // A write through `data` has no version. It matters only where share_out() would divide.
+  if (copies() != 1 && is_dense() && !parameter_.grad().is_inference())
+    after_step_ = Snapshot(parameter_.grad());
+}
+
+double Gradient::copies() const {
+  return static_cast<double>(voters_) / (call_.signature.op == Sum ? 1 : recipe_->ranks);
 }
 
 bool Gradient::is_adopted() const {
@@ -168,16 +175,17 @@ void Gradient::drop_if_joined() {
 void Gradient::share_out(bool in_backward) {
   const Reduced reduced = std::exchange(reduced_, Reduced::No);
   const at::Tensor& gradient = parameter_.grad();
-  const int divisor = call_.signature.op == Sum ? 1 : recipe_->ranks;
-  if (reduced == Reduced::No || voters_ == divisor || !gradient.defined()) return;
+  Snapshot after_step = std::exchange(after_step_, {});
+  if (reduced == Reduced::No || copies() == 1 || !gradient.defined()) return;
   const bool written =
-      !is_adopted() || (!in_backward && version_of(gradient) != version_after_step_);
+      !is_adopted() || (!in_backward && (version_of(gradient) != version_after_step_ ||
+                                         (after_step && !after_step.matches(gradient))));
   if (reduced == Reduced::UnlessWritten && written) return;
+  after_step = {};  // Or else the write would copy.
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
-  const double copies = static_cast<double>(voters_) / divisor;
   // A tensor that the user assigned may be in use elsewhere.
-  is_adopted() ? void(gradient.div_(copies))
-               : void(parameter_.mutable_grad() = gradient.clone().div_(copies));
+  is_adopted() ? void(gradient.div_(copies()))
+               : void(parameter_.mutable_grad() = gradient.clone().div_(copies()));
 }
 
 void Gradient::before_accumulation() {
@@ -197,8 +205,8 @@ void Gradient::after_accumulation() {
   const at::Tensor& gradient = parameter_.grad();
   if (!gradient.defined()) return;
   if (!is_dense() && !gradient.is_sparse()) describe(gradient, call_);  // Which refuses it.
-  snapshot_ = Snapshot(gradient);
   const bool last_pass = ++passes_ >= expected_passes_;
+  if (last_pass || !fixed_passes_ || !recipe_->edits_between_passes) snapshot_ = Snapshot(gradient);
   if (!last_pass) return;
   call_.more_follows = missing_in_group_ && --*std::exchange(missing_in_group_, {}) > 0;
   if (work_ || !is_dense() || !is_initialized() || recipe_->reduction.process_set.id() < 0) return;
@@ -208,6 +216,7 @@ void Gradient::after_accumulation() {
 void Gradient::forget() {
   const std::scoped_lock lock(mutex_);
   snapshot_ = {};
+  after_step_ = {};
   stale_ = work_.has_value();
   edited_ = false;
   reduced_ = Reduced::No;

@@ -99,6 +99,7 @@ class Gradient {
   }
   bool is_compressed() const { return wire_type() != like().scalar_type(); }
   bool is_adopted() const;
+  double copies() const;  // How often a result would count if it were reduced again.
   void drop_if_joined();
   void share_out(bool in_backward);
   at::Tensor filled(at::Tensor buffer) const;
@@ -131,6 +132,7 @@ class Gradient {
   std::optional<HandleOf<at::Tensor>> sparse_work_;
   Reduced reduced_ = Reduced::No;
   std::uint32_t version_after_step_ = 0;
+  Snapshot after_step_;
   int voters_;
   bool stale_ = false;
   bool edited_ = false;

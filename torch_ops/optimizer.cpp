@@ -155,7 +155,9 @@ class DistributedOptimizer::Impl {
   at::Tensor step(const std::function<at::Tensor()>& closure) {
     if (alone_) return optimizer_.step(closure);
     if (recipe_->reduction.op == Adasum) return step_with_adasum(closure);
-    if (!closure) synchronize(/*again=*/false);
+    // An optimizer need not call its closure first, so what backward has left is averaged anyway.
+    averaged_ |= static_cast<bool>(closure);
+    synchronize(/*again=*/false);
     const auto afterwards = c10::make_scope_exit([this] { note_step(); });
     if (!closure) return optimizer_.step();
     note_step();

@@ -21,7 +21,8 @@ Recipe::Recipe(const OptimizerOptions& options)
                 .process_set = options.process_set},
       set(options.process_set.id()),
       ranks(options.process_set.size()),
-      sparse_as_dense(options.sparse_as_dense) {
+      sparse_as_dense(options.sparse_as_dense),
+      edits_between_passes(options.edits_between_passes) {
   set_passes(options.backward_passes_per_step);
   const double factor = options.gradient_predivide_factor;
   require_option(options.op <= Adasum, "op must be Average, Sum or Adasum");

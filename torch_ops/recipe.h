@@ -26,6 +26,7 @@ struct Recipe {
   int set;  ///< The id of its process set, which that forgets when it is removed.
   int ranks;
   bool sparse_as_dense;
+  bool edits_between_passes;
   std::optional<int> passes;
 };
 

@@ -1,6 +1,9 @@
-// Halay's errors and Python's signals, as Python's exceptions.
+// Halay's errors and Python's signals, as Python's exceptions, and the interpreter's end.
 
 #include <torch/csrc/Exceptions.h>
+#include <unistd.h>
+
+#include <thread>
 
 #include "python/binding/binding.h"
 #include "runtime/engine/interruption.h"
@@ -38,6 +41,17 @@ void run_signal_handlers() {
   if (PyErr_CheckSignals() != 0) throw_python_error();
 }
 
+// A daemon thread that takes the GIL from a dying interpreter is ended in a way that aborts C++.
+void park_other_threads() {
+  set_interruption_check(nullptr);
+  set_after_wait([] {
+    while (PyThread_get_thread_ident() != main_thread) pause();
+  });
+  if (py::module_::import("threading").attr("active_count")().cast<int>() == 1) return;
+  const py::gil_scoped_release for_those_on_their_way_out;
+  std::this_thread::sleep_for(std::chrono::milliseconds(50));
+}
+
 }  // namespace
 
 void bind_errors(py::module_& module) {
@@ -70,6 +84,7 @@ void bind_errors(py::module_& module) {
   main_thread =
       py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>();
   set_interruption_check(run_signal_handlers);
+  py::module_::import("atexit").attr("register")(py::cpp_function(park_other_threads));
 }
 
 }  // namespace halay::python

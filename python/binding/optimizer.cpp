@@ -90,7 +90,8 @@ Averager* make_averager(Tensors parameters,
                        .num_groups = num_groups,
                        .groups = std::move(groups),
                        .sparse_as_dense = sparse_as_dense,
-                       .process_set = dispatch::to_process_set(set)});
+                       .process_set = dispatch::to_process_set(set),
+                       .edits_between_passes = true});
 }
 
 }  // namespace

@@ -159,6 +159,7 @@ void Engine::wait(Operation& operation) {
     drive_until([&](const Step&) { return operation.is_complete(); }, /*interruptible=*/true);
     if (traced) record_wait(*recorder_, operation, begin);
   }
+  after_wait();
   if (operation.error && stops_the_runtime(operation.error->code())) failure_seen_ = true;
   if (!operation.spoiled) return;
   const std::scoped_lock lock(queue_mutex_);

@@ -13,6 +13,10 @@ void set_interruption_check(void (*check)());
 using InterruptionCheck = void (*)();
 InterruptionCheck interruption_check();
 
+/// From now on, each thread calls `hook` at the end of a wait for an op, outside the engine.
+void set_after_wait(void (*hook)());
+void after_wait();
+
 /// While it lives, its thread's waits run to their end, as they must where no op owns its buffers.
 class Uninterruptible {
  public:

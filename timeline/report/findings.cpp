@@ -97,7 +97,8 @@ Found find_bound_by_communication(const Report& report) {
   return Finding{
       "communication_bound",
       "The job is bound by communication, so more ranks will not shorten backward",
-      concat(evidence, ". Each rank exchanges ", as_bytes(step[Sum::BatchBytes]), " in all."),
+      concat(evidence, ". Each rank exchanges ", as_bytes(step[Sum::BatchBytes]),
+             summary.basis == Basis::Whole ? " in all." : " in a step."),
       "Compute more for each reduction, with a larger batch or by accumulation over several "
       "backward passes. Between hosts, set the optimizer's compression to FP16 or BF16."};
 }

@@ -1,15 +1,20 @@
 """Averaging through a user's own Compressor, which is Python and so cannot run in the C++ hooks."""
 
+import functools
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from halay.torch.compression import Compressor
-from halay.torch.mpi_ops import Max, allreduce, allreduce_async_, synchronize
+from halay.torch.mpi_ops import Average, Max, allreduce, allreduce_async_, synchronize
 from halay.torch.process_sets import ProcessSet
 
 Closure = Callable[[], Tensor | None]
+
+
+def _forget(results: dict[int, Tensor], parameter: Tensor) -> None:
+    results.pop(id(parameter), None)
 
 
 class CompressingAverager:
@@ -20,7 +25,8 @@ class CompressingAverager:
     ) -> None:
         self._compression, self._op, self._set = compression, op, process_set
         self._scales = 1 / predivide, predivide
-        self._averaged: set[int] = set()  # The ids of those that no backward has reached since.
+        # By a parameter's id, the result that it got, until backward or a step reaches it.
+        self._results: dict[int, Tensor] = {}
         self._hooks: dict[int, torch.utils.hooks.RemovableHandle] = {}
 
     def __del__(self) -> None:
@@ -30,8 +36,10 @@ class CompressingAverager:
     def synchronize(self, parameters: list[Tensor], again: bool, /) -> None:
         if not self._set.included() or self._set.size() == 1:
             return
-        done = self._averaged
-        facts = [[p.grad is not None, id(p) not in done] for p in parameters]
+        results = self._results
+        if again and self._op == Average:  # Unlike a sum, it may be taken twice.
+            results.clear()
+        facts = [[p.grad is not None, results.get(id(p)) is not p.grad] for p in parameters]
         votes = allreduce(torch.tensor(facts, dtype=torch.int32), op=Max, process_set=self._set)
         due = [p for p, vote in zip(parameters, votes.tolist(), strict=True) if all(vote)]
         sent = []
@@ -44,11 +52,10 @@ class CompressingAverager:
         for p, (handle, context) in zip(due, sent, strict=True):
             average = self._compression.decompress(synchronize(handle), context)
             p.grad = average.to_sparse() if p.grad is not None and p.grad.is_sparse else average
-            done.add(id(p))
+            results[id(p)] = p.grad
             if id(p) not in self._hooks and p.requires_grad:
-                self._hooks[id(p)] = p.register_post_accumulate_grad_hook(
-                    lambda p: done.discard(id(p))
-                )
+                forget = functools.partial(_forget, results)
+                self._hooks[id(p)] = p.register_post_accumulate_grad_hook(forget)
 
     def step(
         self,
@@ -65,13 +72,13 @@ class CompressingAverager:
                 return loss
             return allreduce(loss.detach(), op=self._op, process_set=self._set)
 
-        if not skips and closure is None:
-            averaged()
+        if not skips:
+            self.synchronize(parameters, False)
         update(closure if skips or closure is None else averaged)
         self.forget()
 
     def forget(self) -> None:
-        self._averaged.clear()
+        self._results.clear()
 
     def set_passes(self, passes: int | None, /) -> None:
         """Nothing leaves during backward, so any number is right."""

@@ -1,6 +1,6 @@
 """Giving all ranks the same objects, parameters and optimizer state. All must make each call."""
 
-import io
+import dataclasses
 import pickle
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -8,6 +8,13 @@ from typing import Any
 import cloudpickle
 import torch
 from torch import Tensor
+from torch.utils._pytree import (
+    keystr,
+    tree_leaves,
+    tree_leaves_with_path,
+    tree_map,
+    tree_map_with_path,
+)
 
 from halay.torch import _C
 from halay.torch.basics import rank
@@ -57,6 +64,37 @@ def broadcast_parameters(
         raise errors[0]
 
 
+@dataclasses.dataclass
+class _Room:
+    """Stands for a tensor in a pickle, so that its values can travel in place."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    on_cpu: bool
+
+
+def _travels_alone(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided
+
+
+def _outline(value: Any) -> Any:
+    return _Room(value.shape, value.dtype, value.is_cpu) if _travels_alone(value) else value
+
+
+def _filled(outline: Any, own: Any, gpu: torch.device) -> Any:
+    """With a tensor for each _Room: the one that `own` has in that place, if it fits."""
+    known = {keystr(path): leaf for path, leaf in tree_leaves_with_path(own)}
+
+    def fill(path: Any, room: Any) -> Any:
+        if not isinstance(room, _Room):
+            return room
+        if _travels_alone(old := known.get(keystr(path))) and _outline(old) == room:
+            return old
+        return torch.empty(room.shape, dtype=room.dtype, device="cpu" if room.on_cpu else gpu)
+
+    return tree_map_with_path(fill, outline)
+
+
 def broadcast_optimizer_state(
     optimizer: torch.optim.Optimizer, root_rank: int, model: torch.nn.Module | None = None
 ) -> None:
@@ -71,29 +109,26 @@ def broadcast_optimizer_state(
             )
     parameters = [parameter for group in groups for parameter in group["params"]]
     positions = {id(parameter): i for i, parameter in enumerate(parameters)}
-    stream = io.BytesIO()
-    if rank() == root_rank:
-        options = [{key: value for key, value in g.items() if key != "params"} for g in groups]
-        # Some optimizers keep state under other keys than parameters.
-        state = [
-            (positions.get(id(key)), None if id(key) in positions else key, value)
-            for key, value in optimizer.state.items()
-        ]
-        torch.save((options, state), stream, pickle_module=cloudpickle)
-    data = _C.broadcast_bytes(stream.getvalue(), root_rank, "", 0)
-    if rank() == root_rank:
+    # Some optimizers keep state under other keys than parameters.
+    places: dict[tuple[int | None, Any], Any] = {
+        (positions[id(key)], None) if id(key) in positions else (None, key): value
+        for key, value in optimizer.state.items()
+    }
+    options = [{key: value for key, value in group.items() if key != "params"} for group in groups]
+    is_root = rank() == root_rank
+    outline = broadcast_object(
+        tree_map(_outline, (options, places)) if is_root else None, root_rank
+    )
+    if not is_root:
+        # What the root has on a GPU belongs on this rank's. load_state_dict() would change dtypes.
+        gpu = next((p.device for p in parameters if p.device.type != "cpu"), torch.device("cpu"))
+        options, places = _filled(outline, (options, places), gpu)
+    leaves = tree_leaves((options, places))
+    broadcast_parameters([leaf for leaf in leaves if _travels_alone(leaf)], root_rank)
+    if is_root:
         return
-
-    # What the root has on its GPU belongs on this rank's. load_state_dict() would change dtypes.
-    gpu = next((p.device for p in parameters if p.device.type != "cpu"), torch.device("cpu"))
-
-    def moved(storage: Any, place: str) -> Any:
-        return storage if place == "cpu" else storage.to(device=gpu)
-
-    options, state = torch.load(io.BytesIO(data), map_location=moved, weights_only=False)
     for group, values in zip(groups, options, strict=True):
         group.update(values)
     optimizer.state.clear()
-    optimizer.state.update(
-        {key if at is None else parameters[at]: value for at, key, value in state}
-    )
+    for (position, key), value in places.items():
+        optimizer.state[key if position is None else parameters[position]] = value

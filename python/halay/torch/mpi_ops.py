@@ -34,7 +34,8 @@ def _reduction(average: bool | None, op: int | None) -> int:
         return Average if op is None else op
     if op is not None:
         raise ValueError("give op or average, not both")
-    warnings.warn("average is deprecated; give op=Average or op=Sum", DeprecationWarning, 3)
+    if not torch.compiler.is_compiling():
+        warnings.warn("average is deprecated; give op=Average or op=Sum", DeprecationWarning, 3)
     return Average if average else Sum
 
 
@@ -113,7 +114,7 @@ def barrier(process_set: ProcessSet = global_process_set) -> None:
 
 def join(device: int = -1) -> int:
     """Stands in for this rank in the others' ops until all have called it. Gives the last rank."""
-    return _C.join(device)
+    return _C.join(device if device >= 0 and torch.cuda.is_available() else -1)
 
 
 def allreduce(

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import numbers
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,7 +17,7 @@ from halay.torch import _C
 from halay.torch._compressing import CompressingAverager
 from halay.torch.basics import size
 from halay.torch.compression import Compression, Compressor
-from halay.torch.mpi_ops import Adasum, Average
+from halay.torch.mpi_ops import Adasum, Average, Max, allreduce_
 from halay.torch.process_sets import ProcessSet, global_process_set, id_of
 
 
@@ -26,34 +27,32 @@ class _DistributedOptimizer(Optimizer):
     So the two never differ in their state, and a scheduler may be made for either.
     """
 
-    # Schedulers put a step() of their own on the object.
-    _OWN = frozenset(
-        ["step", "_inner", "_averager", "_synchronized", "_skips", "op", "backward_passes_per_step"]
-    )
+    _inner: Optimizer
+    _averager: _C.Averager | CompressingAverager
+    _synchronized: bool
+    _skips: bool
+    op: int
+    process_set: ProcessSet
 
     def __init__(
-        self, inner: Optimizer, averager: _C.Averager | CompressingAverager, op: int, passes: int
+        self, inner: Optimizer, averager: _C.Averager | CompressingAverager, **options: Any
     ) -> None:
-        self._inner, self._averager, self.op = inner, averager, op
-        self._synchronized = self._skips = False
-        self.set_backward_passes_per_step(passes)
+        self.__dict__.update(options, _inner=inner, _averager=averager)
+        self.__dict__.update(_synchronized=False, _skips=False)
+        self.set_backward_passes_per_step(options["backward_passes_per_step"])
 
-    def __getattr__(self, name: str) -> Any:
-        if name in self._OWN:
-            raise AttributeError(name)
-        return getattr(self._inner, name)
+    def __getattribute__(self, name: str) -> Any:
+        shared = _home_of(self, name)
+        return shared[name] if name in shared else object.__getattribute__(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self._OWN:
+        if _home_of(self, name) is self.__dict__:
             self.__dict__[name] = value
         else:
             setattr(self._inner, name, value)
 
     def __delattr__(self, name: str) -> None:
-        if name in self._OWN:
-            del self.__dict__[name]
-        else:
-            delattr(self._inner, name)
+        del _home_of(self, name)[name]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A copy or a pickle is of the wrapped optimizer."""
@@ -76,7 +75,7 @@ class _DistributedOptimizer(Optimizer):
 
     def set_backward_passes_per_step(self, passes: int) -> None:
         """Gradients leave during that pass. Any number of passes is right, and none divides."""
-        self._averager.set_passes(None if passes == 1 else passes)
+        self._averager.set_passes(None if passes == 1 else int(passes))
         self.backward_passes_per_step = passes
 
     def synchronize(self) -> None:
@@ -104,22 +103,40 @@ class _DistributedOptimizer(Optimizer):
                 stacklevel=2,
             )
         self._synchronized = False
+        rest = (closure, *args) if args or closure is not None else ()
+        closure = closure if callable(closure) else None  # It may be the loss, as in step(loss).
         step: Callable[..., Any] = self._inner.step
         results: list[Any] = []
+        losses: list[Any] = []
 
-        def update(averaged: Callable[[], Tensor | None] | None) -> None:
-            given = closure if self._skips else averaged
-            results.append(step(*([given] if given or args else []), *args, **kwargs))
+        def own_loss() -> Tensor | None:
+            losses[:] = [loss := closure() if closure else None]
+            if isinstance(loss, numbers.Real):
+                return torch.tensor(float(loss), dtype=torch.float64)
+            return loss if isinstance(loss, Tensor) else None
 
-        def as_tensor() -> Tensor | None:
-            loss = closure() if closure else None
-            return (
-                torch.tensor(loss, dtype=torch.float64) if isinstance(loss, int | float) else loss
-            )
+        def update(average: Callable[[], Tensor | None] | None) -> None:
+            def joint_loss() -> Any:
+                loss = average() if average else None
+                if loss is None:
+                    return losses[0]
+                return loss if isinstance(losses[0], Tensor) else loss.item()
+
+            if closure:
+                results.append(step(joint_loss, *args, **kwargs))
+            else:
+                results.append(step(*rest, **kwargs))
 
         parameters = _parameters_of(self._inner)
-        self._averager.step(parameters, update, as_tensor if closure else None, self._skips)
+        self._averager.step(parameters, update, own_loss if closure else None, self._skips)
         return results[0]
+
+
+def _home_of(wrapper: _DistributedOptimizer, name: str) -> dict[str, Any]:
+    """The wrapper keeps its own methods also when they are replaced, as schedulers do with step."""
+    own: dict[str, Any] = object.__getattribute__(wrapper, "__dict__")
+    is_own = name in own or name == "__dict__" or name in vars(_DistributedOptimizer)
+    return own if is_own else vars(own["_inner"])
 
 
 def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -142,9 +159,14 @@ def _average_before_unscaling() -> None:
 
     @functools.wraps(unscale)
     def average_first(scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(optimizer, _DistributedOptimizer) and not optimizer._skips:
-            optimizer._averager.synchronize(_parameters_of(optimizer), False)
-        return unscale(scaler, optimizer, *args, **kwargs)
+        if not isinstance(optimizer, _DistributedOptimizer) or optimizer._skips:
+            return unscale(scaler, optimizer, *args, **kwargs)
+        optimizer._averager.synchronize(_parameters_of(optimizer), False)
+        overflows = unscale(scaler, optimizer, *args, **kwargs)
+        if optimizer.op == Adasum and optimizer.process_set.included():  # Each has its own.
+            for overflow in overflows.values():
+                allreduce_(overflow, op=Max, process_set=optimizer.process_set)
+        return overflows
 
     torch.amp.GradScaler._unscale_grads_ = average_first  # type: ignore[assignment]
 
@@ -240,6 +262,14 @@ def DistributedOptimizer(
         averager = CompressingAverager(compression, op, gradient_predivide_factor, process_set)
     _average_before_unscaling()
     inner_class: type = type(optimizer)
-    wrapper = _class_for(inner_class)(optimizer, averager, op, backward_passes_per_step)
+    wrapper = _class_for(inner_class)(
+        optimizer,
+        averager,
+        op=op,
+        backward_passes_per_step=backward_passes_per_step,
+        gradient_predivide_factor=gradient_predivide_factor,
+        sparse_as_dense=sparse_as_dense,
+        process_set=process_set,
+    )
     _living.add(wrapper)
     return wrapper

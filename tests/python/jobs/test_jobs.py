@@ -102,6 +102,28 @@ def test_an_exception_on_one_rank_ends_the_job(run):
     assert re.search(r"rank 1 \(\S+\) failed first", job.stdout.splitlines()[-1])
 
 
+def test_daemon_threads_may_be_inside_ops_at_exit(run):
+    job = run(
+        2,
+        """
+        import threading, time, torch
+        import halay.torch as hvd
+
+        def beat(name, op):
+            while True:
+                op(torch.ones(1), name=name)
+
+        hvd.init()
+        own = str(hvd.rank())
+        for arguments in ("a", hvd.allreduce), ("b", hvd.allreduce_), (own, hvd.allreduce):
+            threading.Thread(target=beat, args=arguments, daemon=True).start()
+        time.sleep(0.5)
+        hvd.barrier()
+        """,
+    )
+    assert job.returncode == 0, job.stdout
+
+
 def test_a_job_restarts_among_some_ranks_and_leaves_ops_behind(run, tmp_path):
     job = run(
         3,

@@ -171,6 +171,52 @@ def test_a_closure_is_averaged():
     twins.check(1e-8)
 
 
+class Odd(torch.optim.SGD):
+    steps = 0
+
+    def step(self, anything=None):
+        super().step()
+        self.steps += 1
+        return anything() if callable(anything) else anything
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [(7, 7), (lambda: {"loss": RANK}, {"loss": RANK}), (lambda: float(RANK), (SIZE - 1) / 2)],
+)
+def test_an_optimizer_may_use_its_argument_in_any_way(given, expected):
+    x = torch.zeros(1, requires_grad=True)
+    optimizer = hvd.DistributedOptimizer(Odd([x], 1))
+    zero_grad = optimizer.zero_grad
+    optimizer.zero_grad = lambda: zero_grad(set_to_none=False)
+    optimizer.zero_grad()
+    (x * RANK).sum().backward()
+    result = optimizer.step(given)
+    assert (result, type(result)) == (expected, type(expected))
+    assert (x.item(), optimizer.steps) == (-(SIZE - 1) / 2, 1)
+
+
+def test_a_rank_may_edit_its_own_gradients_between_passes():
+    x = torch.zeros(1, requires_grad=True)
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([x], 1), backward_passes_per_step=3)
+    for number in range(3):
+        (x * (RANK + 1)).sum().backward()
+        if number == 0:
+            x.grad.zero_()
+    optimizer.step()
+    assert x.item() == -(SIZE + 1)
+
+
+def test_adasum_skips_a_step_on_all_ranks():
+    x = torch.zeros(1, requires_grad=True)
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([x], 1), op=hvd.Adasum)
+    scaler = torch.amp.GradScaler("cpu", init_scale=4)
+    scaler.scale(x.sum() * (float("inf") if RANK == 0 else 1)).backward()
+    scaler.step(optimizer)
+    scaler.update()
+    assert (x.item(), scaler.get_scale()) == (0, 2)
+
+
 class Doubling(hvd.compression.Compressor):
     @staticmethod
     def compress(tensor):
@@ -194,6 +240,25 @@ def test_nothing_is_reduced_twice_and_an_unused_parameter_stays(compression):
     assert used.tolist() == [0.5 - max(SIZE - 1, 1)] * 2
     assert unused.tolist() == [1, 1]
     assert unused.grad is None
+
+
+@pytest.mark.parametrize("compression", [hvd.Compression.none, Doubling])
+@pytest.mark.parametrize("way", ["assign", "copy", "data"])
+def test_gradients_may_be_written_by_hand(compression, way):
+    x = torch.zeros(1, requires_grad=True)
+    x.grad = torch.zeros(1)
+    optimizer = hvd.DistributedOptimizer(
+        torch.optim.SGD([x], 1), op=hvd.Sum, compression=compression
+    )
+    for _ in range(3):
+        if way == "assign":
+            x.grad = torch.ones(1)
+        elif way == "copy":
+            x.grad.data.copy_(torch.ones(1))
+        else:
+            x.grad.data = torch.ones(1)
+        optimizer.step()
+    assert x.item() == -3 * SIZE
 
 
 def test_a_skipping_step_involves_no_other_rank():
@@ -263,6 +328,9 @@ def test_the_state_is_broadcast_without_a_step():
     hvd.broadcast_parameters(twins.model.state_dict(), root)
     hvd.broadcast_optimizer_state(twins.optimizer, root)
     twins.train()
+    moments = twins.inner.state[twins.model[0].bias]["exp_avg"].fill_(RANK)
+    hvd.broadcast_optimizer_state(twins.optimizer, root)
+    assert moments.eq(root).all()
 
 
 @several

@@ -37,6 +37,9 @@ struct OptimizerOptions {
   /// and on GPUs. On the CPUs of one host 48 MiB do, for all optimizers together, and none while
   /// backward keeps every core busy.
   std::optional<std::size_t> overlap_bytes{};
+  /// Until the pass of `backward_passes_per_step`, a rank may edit its own gradients, as in
+  /// Horovod.
+  bool edits_between_passes = false;
 };
 
 /// Makes an optimizer step with the average of all ranks' gradients. Gradients start on their
