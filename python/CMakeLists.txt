@@ -1,9 +1,10 @@
 # The package is put together in python/ of the build folder, from links and built files.
 set(package ${CMAKE_CURRENT_BINARY_DIR}/halay)
 file(MAKE_DIRECTORY ${package}/torch)
-file(GLOB_RECURSE modules RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/halay CONFIGURE_DEPENDS
-     halay/*.py halay/*.pyi halay/py.typed)
-foreach(module IN LISTS modules)
+set(modules __init__.py _C.pyi _compressing.py _job.py _tracing.py _version_check.py basics.py
+    compression.py functions.py mpi_ops.py optimizer.py process_sets.py sync_batch_norm.py)
+list(TRANSFORM modules PREPEND torch/)
+foreach(module IN LISTS modules ITEMS __init__.py py.typed)
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/halay/${module} ${package}/${module} SYMBOLIC)
 endforeach()
 configure_file(halay/_build.py.in ${package}/_build.py @ONLY)

@@ -13,4 +13,5 @@ halay_add_python_test(alone 1 ${pytest} ranks/test_ops.py ranks/test_optimizer.p
 halay_add_python_test(ranks.3 3 halayrun -np 3 ${pytest} --capture=sys ranks -k "not opcheck")
 halay_add_python_test(compile.2 2 halayrun -np 2 ${pytest} --capture=sys ranks/test_compile.py)
 halay_add_python_test(jobs 3 ${pytest} jobs/test_jobs.py)
-halay_add_python_test(beside_horovod 3 ${pytest} jobs/test_beside_horovod.py)
+halay_add_python_test(beside_horovod 1 ${pytest} jobs/test_beside_horovod.py)
+set_tests_properties(python.beside_horovod PROPERTIES RUN_SERIAL ON)  # Horovod's MPI spins.
