@@ -1,6 +1,7 @@
 add_library(halay_torch SHARED
-            adasum_step.cpp autograd.cpp call.cpp collectives.cpp device.cpp dispatch.cpp gradient.cpp
-            gradient_groups.cpp launch.cpp library.cpp objects.cpp optimizer.cpp optimizer_state.cpp
+            adasum_step.cpp adjoint.cpp autograd.cpp call.cpp collectives.cpp device.cpp
+            dispatch.cpp gradient.cpp gradient_groups.cpp
+            launch.cpp library.cpp objects.cpp optimizer.cpp optimizer_state.cpp
             overlap.cpp parameter_list.cpp parameters.cpp recipe.cpp replica_check.cpp sampler.cpp
             snapshot.cpp sparse.cpp stage_probe.cpp stream.cpp sync_batch_norm.cpp)
 add_library(halay::torch ALIAS halay_torch)

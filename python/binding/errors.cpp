@@ -22,10 +22,7 @@ void set_python_error(const Error& error) {
   PyObject* type = is_value                          ? PyExc_ValueError
                    : code == ErrorCode::InvalidUsage ? usage_error
                                                      : internal_error;
-  const std::string_view text = error.what();
-  PyErr_SetObject(type, py::reinterpret_steal<py::object>(
-                            PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"))
-                            .ptr());
+  PyErr_Format(type, "%s", error.what());  // Which, unlike PyErr_SetString, takes any bytes.
 }
 
 // In the one form that the dispatcher and autograd pass on as it is. Needs the GIL.

@@ -1,0 +1,18 @@
+#pragma once
+
+#include "torch_ops/dispatch.h"
+
+namespace halay::detail {
+
+/// What a collective's backward needs of its forward.
+struct Memo {
+  dispatch::Op op;
+  Call call;
+  bool traced;                           ///< By torch.compile.
+  std::vector<c10::SymInt> rows{};       ///< Of each input that can have a gradient.
+  std::optional<at::Tensor> received{};  ///< An alltoall's second result.
+
+  dispatch::Tensors adjoint_of(const dispatch::Tensors& gradients) const;
+};
+
+}  // namespace halay::detail
