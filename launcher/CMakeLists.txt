@@ -2,7 +2,8 @@
 add_library(halay_launcher STATIC
             channel.cpp command.cpp config_file.cpp console.cpp hosts.cpp launch.cpp machine.cpp
             monitor.cpp mpi_args.cpp mpirun.cpp network.cpp options.cpp outlet.cpp
-            placement.cpp plan.cpp probe.cpp slurm.cpp ssh.cpp supervisor.cpp text_file.cpp tuning.cpp words.cpp wrap.cpp)
+            placement.cpp plan.cpp probe.cpp remarks.cpp slurm.cpp ssh.cpp supervisor.cpp
+            text_file.cpp tuning.cpp words.cpp wrap.cpp)
 target_include_directories(halay_launcher PUBLIC ${PROJECT_SOURCE_DIR})
 # Before 0.8, yaml-cpp's target had no namespace.
 target_link_libraries(halay_launcher PUBLIC halay_job PRIVATE CLI11::CLI11 Iconv::Iconv Threads::Threads

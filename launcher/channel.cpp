@@ -26,7 +26,7 @@ std::optional<Piece> read_frame(std::string_view line) {
 }  // namespace
 
 std::string Briefing::write() const {
-  Words words{version, folder, join(network, " "), lingers ? "1" : "0"};
+  Words words{version, folder, join(network, " "), has_other_hosts ? "1" : "0"};
   append(words, restored);
   return pack(words);
 }

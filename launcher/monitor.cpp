@@ -6,28 +6,13 @@
 #include <csignal>
 #include <cstring>
 
+#include "launcher/ssh.h"
 #include "runtime/common/text.h"
 
 namespace halay::launcher {
 namespace {
 
 using namespace std::chrono_literals;
-
-// Calls `take` for each whole line of `text`, which keeps the rest.
-template <typename Take>
-void for_whole_lines(std::string& text, Take take) {
-  std::size_t begin = 0;
-  for (std::size_t end = 0; (end = text.find('\n', begin)) != std::string::npos; begin = end + 1)
-    take(text.substr(begin, end - begin));
-  text.erase(0, begin);
-}
-
-std::string word_after(const std::string& text, std::string_view mark, std::size_t from = 0) {
-  const std::size_t at = text.find(mark, from);
-  if (at == std::string::npos) return {};
-  const std::size_t begin = at + mark.size();
-  return text.substr(begin, text.find_first_of(" \n", begin) - begin);
-}
 
 std::string describe_ending(int status) {
   if (WIFEXITED(status)) return concat("exited with code ", WEXITSTATUS(status));
@@ -51,15 +36,13 @@ void Monitor::take(const Piece& piece, Duration now) {
   now_ = now;
   if (piece.rank == Piece::kMpirun) {
     last_text_ = now;
-    unread_text_ += piece.bytes;
-    for_whole_lines(unread_text_, [&](const std::string& line) { take_mpirun_line(line); });
+    take_remarks(remarks_.take(piece.bytes));
   } else if (piece.rank < std::ssize(ranks_)) {
     Rank& rank = ranks_[piece.rank];
     rank.last_heard = now;
     if (piece.stream != Stream::Reports) return;
     rank.unread += piece.bytes;
-    for_whole_lines(rank.unread,
-                    [&](const std::string& line) { take_report(piece.rank, unpack(line)); });
+    for (const std::string& line : take_lines(rank.unread)) take_report(piece.rank, unpack(line));
   }
 }
 
@@ -85,12 +68,16 @@ void Monitor::take_report(int rank, Words report) {
     if (!first_init_) first_init_ = last_init_report_ = now_;
   } else if (kind == "ready" || kind == "finalize") {
     state.stage = kind == "ready" ? Stage::Ready : Stage::Finalized;
+  } else if (kind == "broken" || kind == "aborting") {
+    state.is_broken = true;
+    if (kind == "aborting" && !abort_) abort_ = {rank, now_};
   } else if (kind == "stopped" || kind == "continued") {
     state.is_stopped = kind == "stopped";
   } else if (kind == "done") {
     state.is_done = true;
-    has_all_output_ |=
-        !state.left_cleanly || deserter_ == rank || std::ranges::all_of(ranks_, &Rank::is_done);
+    // While a broken rank's supervisor lingers, the news of the cause can come.
+    has_all_output_ |= (!state.left_cleanly && !state.is_broken) || deserter_ == rank ||
+                       std::ranges::all_of(ranks_, &Rank::is_done);
   } else if (kind == "ended") {
     take_ending(rank, whole_number(report[1]).value_or(0), report[2] == "1");
   }
@@ -104,43 +91,43 @@ void Monitor::take_ending(int rank, int status, bool ordered) {
     if (!deserter_ && ranks_[rank].stage == Stage::Ready) deserter_ = rank;
     return;
   }
-  failure_.emplace(exit_code(status),
-                   concat(name(rank), ranks_.size() > 1 ? " failed first: it " : " ",
-                          describe_ending(status), '.'));
+  std::optional<Failure>& first = ranks_[rank].is_broken ? effect_ : failure_;
+  if (first) return;
+  first.emplace(exit_code(status),
+                concat(name(rank), ranks_.size() > 1 ? " failed first: it " : " ",
+                       describe_ending(status), '.'));
 }
 
-void Monitor::take_mpirun_line(const std::string& line) {
-  const bool is_rule = line.size() >= 20 && line.find_first_not_of('-') == std::string::npos;
-  const bool was_open = !block_.empty();
-  block_ += line + '\n';
-  if (is_rule == was_open) end_block();
+void Monitor::take_remarks(const std::vector<Remark>& remarks) {
+  const auto is_of_a_rank = [&](const std::optional<Remark::End>& end) {
+    return end && end->rank < std::ssize(ranks_);
+  };
+  for (const Remark& remark : remarks) {
+    if (verbose_ || !remark.is_echo) messages_ += remark.text;
+    if (lost_host_.empty()) lost_host_ = remark.lost_host;
+    lacks_daemon_ |= remark.lacks_daemon;
+    // Later ones come from the end of the rank that has aborted.
+    if (remark.is_hang_up && (!abort_ || now_ - abort_->since < Duration(kAbortDelay) / 2)) {
+      has_hang_up_ = true;
+      if (peer_host_.empty()) peer_host_ = remark.peer_host;
+    }
+    if (is_of_a_rank(remark.aborted) && !failure_) {
+      failure_.emplace(remark.aborted->number % 256,
+                       name(remark.aborted->rank) + " failed first: it called MPI_Abort.");
+    }
+    if (is_of_a_rank(remark.killed))
+      take_ending(remark.killed->rank, remark.killed->number, /*ordered=*/false);
+  }
 }
 
-void Monitor::end_block() {
-  const std::string block = std::exchange(block_, {});
-  const auto has = [&](std::string_view text) { return block.find(text) != std::string::npos; };
-  if (has("Remote daemon:") && lost_host_.empty())
-    lost_host_ = word_after(block, " on node ", block.find("Remote daemon:"));
-  const auto aborted = whole_number(word_after(block, "MPI_ABORT was invoked on rank "));
-  if (aborted && *aborted < std::ssize(ranks_) && !failure_)
-    failure_.emplace(0, name(*aborted) + " failed first: it called MPI_Abort.");
-  // The supervisor has been killed with its rank.
-  const auto killed = whole_number(word_after(block, "noticed that process rank "));
-  const auto signal = whole_number(
-      word_after(block.substr(std::min(block.find("exited on"), block.size())), "signal "));
-  if (killed && signal && *killed < std::ssize(ranks_))
-    take_ending(*killed, *signal, /*ordered=*/false);
-  // These are about the supervisor's exit, which the last line says better, or are harmless.
-  const bool is_echo = has("exited with non-zero status") ||
-                       has("Primary job  terminated normally") || has("Forwarding signal 18") ||
-                       has("Warning: setpgid(");
-  if (verbose_ || !is_echo) messages_ += block;
+bool Monitor::has_failed() const {
+  return failure_ || effect_ || (abort_ && now_ - abort_->since >= kAbortDelay);
 }
 
 void Monitor::tick(Duration now) {
   now_ = now;
-  if (now - last_text_ > 1s) end_block();
-  if (failure_ || given_up_) return;
+  if (now - last_text_ > 1s) take_remarks(remarks_.flush(/*is_over=*/false));
+  if (has_failed() || given_up_) return;
   watch_start();
   watch_hosts();
   watch_init();
@@ -193,40 +180,68 @@ void Monitor::watch_init() {
 }
 
 std::optional<Failure> Monitor::finish(int code) {
-  if (!unread_text_.empty()) take_mpirun_line(std::exchange(unread_text_, {}));
-  end_block();
+  take_remarks(remarks_.flush(/*is_over=*/true));
   if (given_up_) return given_up_;
-  if (!lost_host_.empty()) {
-    // What a rank has suffered at the same time is an effect.
-    const std::string ranks = describe([&](const Rank& rank) {
-      return rank.host == lost_host_ || rank.machine == lost_host_ ||
-             rank.machine.starts_with(lost_host_ + '.');
-    });
-    return Failure(EXIT_FAILURE,
-                   concat("a host is down, or its processes were killed: mpirun has lost ",
-                          ranks.empty() ? lost_host_ : ranks, '.'));
-  }
+  // What ranks have suffered is then an effect.
+  if (!lost_host_.empty() || lacks_daemon_) return explain_lost_host();
   if (deserter_ && code != 0) {
     return Failure(EXIT_FAILURE, name(*deserter_) +
                                      " failed first: it exited with code 0, but without shutting "
                                      "down, as after _exit() or an error that it has caught.");
   }
   if (failure_ && failure_->code == 0) failure_->code = std::max(code, 1);
-  if (const std::string cut = describe([](const Rank& rank) { return !rank.is_done; });
-      code == 0 && !failure_ && !cut.empty()) {
-    say("mpirun has dropped the end of the output of " + cut + '.');
+  if (failure_) return failure_;
+  if (has_failed()) return abort_ ? explain_abort(abort_->rank, code) : effect_;
+  if (code == 0) {
+    const std::string cut = describe([](const Rank& rank) { return !rank.is_done; });
+    if (!cut.empty()) say("mpirun has dropped the end of the output of " + cut + '.');
+    return std::nullopt;
   }
-  if (failure_ || code == 0) return failure_;
-  const std::string silent = describe([](const Rank& rank) { return !rank.has_ended; });
-  if (code > 128 && !silent.empty()) {
+  const std::string silent = describe(&Rank::is_silent);
+  if (code > 128 && code - 128 < NSIG && !silent.empty()) {
     return Failure(code, concat("a rank and its supervisor were ended by signal ", code - 128,
                                 ". No end was reported by ", silent, '.'));
   }
+  if (abort_) return explain_abort(abort_->rank, code);
   const std::string absent =
       describe([](const Rank& rank) { return rank.left_cleanly && rank.stage == Stage::Started; });
   return Failure(code, first_init_ && !absent.empty()
                            ? absent + " exited without calling init(), which other ranks did."
                            : concat("mpirun has ended the job with code ", code, '.'));
+}
+
+Failure Monitor::explain_lost_host() const {
+  const bool has_begun =
+      std::ranges::any_of(ranks_, [](const Rank& rank) { return rank.stage != Stage::Unheard; });
+  if (has_begun && !lost_host_.empty()) {
+    return {EXIT_FAILURE, "a host is down, or its processes were killed: mpirun has lost " +
+                              name_host(lost_host_) + '.'};
+  }
+  return {EXIT_FAILURE,
+          concat("mpirun cannot start its daemon ",
+                 lost_host_.empty() ? "on one of the hosts" : "for " + name_host(lost_host_),
+                 ". Each host needs the same Open MPI at the same path.")};
+}
+
+Failure Monitor::explain_abort(int rank, int code) const {
+  const std::string first = name(rank);
+  if (!has_hang_up_)
+    return {std::max(code, 1), first + " failed first: it has aborted inside MPI."};
+  const std::string silent = describe(&Rank::is_silent);
+  return {EXIT_FAILURE,
+          concat("a rank has died, or the network has failed: ", first, " has lost its connection",
+                 peer_host_.empty() ? "" : " to " + peer_host_, '.',
+                 silent.empty() ? "" : " No end was reported by " + silent + '.')};
+}
+
+// From mpirun's name for it, which is the one that it was given or the host's own.
+std::string Monitor::name_host(const std::string& host) const {
+  const std::string wanted = lower_case(host);
+  const std::string ranks = describe([&](const Rank& rank) {
+    return lower_case(name_for_mpirun(rank.host)) == wanted ||
+           (lower_case(rank.machine) + '.').starts_with(wanted + '.');
+  });
+  return ranks.empty() ? host : ranks;
 }
 
 std::string Monitor::name(int rank) const {

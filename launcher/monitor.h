@@ -1,9 +1,8 @@
 #pragma once
 
-#include <set>
-
 #include "launcher/channel.h"
 #include "launcher/plan.h"
+#include "launcher/remarks.h"
 
 namespace halay::launcher {
 
@@ -29,7 +28,7 @@ class Monitor {
   std::string take_messages() { return std::exchange(messages_, {}); }
 
   /// A rank has failed, so mpirun is ending the job.
-  bool has_failed() const { return failure_.has_value(); }
+  bool has_failed() const;
 
   /// The last frame has come from every rank, or from one that has failed.
   bool has_all_output() const { return has_all_output_; }
@@ -49,19 +48,29 @@ class Monitor {
     std::string unread{};
     Stage stage = Stage::Unheard;
     bool is_stopped = false;
+    bool is_broken = false;  // MPI or NCCL has failed in it, perhaps by another's end.
     bool has_ended = false;
     bool left_cleanly = false;
     bool is_done = false;
     Duration last_heard{0};
+
+    bool is_silent() const { return !has_ended && !is_broken; }
+  };
+
+  struct Abort {
+    int rank;
+    Duration since;
   };
 
   void take_report(int rank, Words report);
   void take_ending(int rank, int status, bool ordered);
-  void take_mpirun_line(const std::string& line);
-  void end_block();
+  void take_remarks(const std::vector<Remark>& remarks);
   void watch_start();
   void watch_hosts();
   void watch_init();
+  Failure explain_lost_host() const;
+  Failure explain_abort(int rank, int code) const;
+  std::string name_host(const std::string& host) const;
   void say(const std::string& message) { messages_ += "halayrun: " + message + '\n'; }
   std::string name(int rank) const;
   std::string describe(const std::function<bool(const Rank&)>& is_meant) const;
@@ -73,10 +82,14 @@ class Monitor {
   Duration now_{0}, last_start_{0}, last_init_report_{0}, last_text_{0};
   std::optional<Duration> first_init_;
   std::optional<Failure> failure_, given_up_;
+  std::optional<Failure> effect_;  // The first failure of a broken rank: any other comes before it.
+  std::optional<Abort> abort_;
   std::optional<int> deserter_;  // It has exited with 0 between init() and MPI_Finalize.
   bool has_all_output_ = false;
-  std::string lost_host_;
-  std::string unread_text_, block_;  // mpirun's messages are blocks between two lines of dashes.
+  bool lacks_daemon_ = false;
+  bool has_hang_up_ = false;  // A broken rank has lost its connection to another.
+  std::string lost_host_, peer_host_;
+  RemarkReader remarks_;
   std::string messages_;
 };
 

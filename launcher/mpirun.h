@@ -15,7 +15,7 @@ class Mpirun {
   /// Its exit code, once it has ended.
   std::optional<int> poll();
 
-  /// See Briefing::lingers. Only the first call counts.
+  /// See Briefing::has_other_hosts. Only the first call counts.
   void release_supervisors();
 
   /// Tells it to end the job, and kills it if it has not within seconds: it would wait for a lost

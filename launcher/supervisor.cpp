@@ -80,7 +80,7 @@ class Supervisor {
     }
     if (briefing.version != HALAY_VERSION) return wait_until_read(), code;
     take_signals();
-    released_ = !briefing.lingers;
+    released_ = !briefing.has_other_hosts;
     report({"done"});
     wait_until_read();
     linger();
@@ -90,7 +90,7 @@ class Supervisor {
  private:
   void report(const Words& words) const { send_frames(make_report(rank_, words)); }
 
-  void follow(const Briefing& briefing) const {
+  void follow(const Briefing& briefing) {
     if (briefing.version != HALAY_VERSION) {
       throw Failure(EXIT_FAILURE,
                     concat("that host has Halay ", HALAY_VERSION, ", and this host has ",
@@ -106,6 +106,22 @@ class Supervisor {
                              system_reason(), "), so the ranks there start in the home folder.")});
     }
     use_network(briefing.network);
+    delays_aborts_ = briefing.has_other_hosts &&
+                     !any_is_set({"OMPI_MCA_opal_abort_delay", "OMPI_MCA_mpi_abort_delay"});
+    if (delays_aborts_)
+      setenv("OMPI_MCA_opal_abort_delay", std::to_string(kAbortDelay.count()).c_str(), 1);
+  }
+
+  // Takes out the line with which MPI begins that delay: "[host:pid] Delaying for...".
+  bool take_abort_notice(std::string& text) const {
+    if (!delays_aborts_ || text.empty()) return false;
+    const std::string notice =
+        concat("] Delaying for ", kAbortDelay.count(), " seconds before aborting\n");
+    const std::size_t at = text.find(notice);
+    if (at == std::string::npos) return false;
+    const std::size_t begin = std::min(text.rfind('[', at), at);
+    text.erase(begin, at + notice.size() - begin);
+    return true;
   }
 
   void start(const Briefing& briefing, const Command& command, bool bind) {
@@ -132,11 +148,14 @@ class Supervisor {
   // Returns whether there was anything.
   bool relay() {
     const std::string frames = make_frames(rank_, Stream::Out, out_.read_some());
-    const std::string more = make_frames(rank_, Stream::Err, err_.read_some());
+    std::string errors = err_.read_some();
+    if (take_abort_notice(errors)) report({"aborting"});
+    const std::string more = make_frames(rank_, Stream::Err, errors);
     send_frames(frames + more);
     relayed_ += std::ssize(frames) + std::ssize(more);
     for (std::string stage; !(stage = notices_.read_some()).empty();) {
-      if (stage == "init" || stage == "ready" || stage == "finalize") report({stage});
+      if (stage == "init" || stage == "ready" || stage == "finalize" || stage == "broken")
+        report({stage});
     }
     return !frames.empty() || !more.empty();
   }
@@ -215,6 +234,7 @@ class Supervisor {
   pid_t daemon_ = getppid(), child_ = -1;
   bool ordered_ = false;  // To end, by mpirun.
   bool released_ = false;
+  bool delays_aborts_ = false;
   std::int64_t relayed_ = 0;  // Bytes.
   Descriptor signals_, notices_, out_, err_;
 };

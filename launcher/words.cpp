@@ -29,6 +29,15 @@ Words split(std::string_view text, std::string_view separators) {
   return parts;
 }
 
+Words take_lines(std::string& text) {
+  Words lines;
+  std::size_t begin = 0;
+  for (std::size_t end = 0; (end = text.find('\n', begin)) != std::string::npos; begin = end + 1)
+    lines.push_back(text.substr(begin, end - begin));
+  text.erase(0, begin);
+  return lines;
+}
+
 std::string join(const Words& words, std::string_view separator) {
   std::string text;
   for (const std::string& word : words) {

@@ -14,6 +14,9 @@ using Words = std::vector<std::string>;
 /// The parts between any of `separators`, without empty ones.
 Words split(std::string_view text, std::string_view separators);
 
+/// Takes the whole lines out of `text`, which keeps the rest.
+Words take_lines(std::string& text);
+
 std::string join(const Words& words, std::string_view separator);
 
 void append(Words& words, const Words& more);

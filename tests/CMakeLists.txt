@@ -76,7 +76,8 @@ endfunction()
 # Without MPI's ranks.
 add_executable(unit_tests
                unit/environment_test.cpp unit/fusion_test.cpp unit/gpu_test.cpp
-               unit/hosts_test.cpp unit/launch_output_test.cpp unit/launch_plan_test.cpp
+               unit/hosts_test.cpp unit/launch_monitor_test.cpp
+               unit/launch_output_test.cpp unit/launch_plan_test.cpp
                unit/placement_test.cpp
                unit/negotiator_test.cpp unit/operation_table_test.cpp unit/reducer_test.cpp
                unit/timeline_test.cpp unit/tube_test.cpp unit/watchdog_test.cpp)

@@ -47,7 +47,8 @@ void keep_local_job_off_network(const Job& job);
 /// Names the abstract socket on which halayrun listens to its rank.
 inline constexpr const char* kLauncherSocket = "HALAYRUN_SOCKET";
 
-/// Tells halayrun, if it has launched this rank, of a stage that the runtime cannot watch itself.
+/// Tells halayrun, if it has launched this rank, of a stage that the runtime cannot watch itself,
+/// or that it is "broken": its failure may then be only the effect of another rank's.
 void tell_launcher(std::string_view stage) noexcept;
 
 /// Lives while this rank is in init().

@@ -8,12 +8,14 @@
 #include <utility>
 
 #include "runtime/common/backoff.h"
+#include "runtime/common/job.h"
 #include "runtime/common/text.h"
 
 namespace halay::mpi {
 
 void check(int code, const char* call) {
   if (code == MPI_SUCCESS) return;
+  tell_launcher("broken");
   std::array<char, MPI_MAX_ERROR_STRING + 1> text{};
   int length = 0;
   if (MPI_Error_string(code, text.data(), &length) != MPI_SUCCESS) text = {'?'};

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "runtime/common/backoff.h"
+#include "runtime/common/job.h"
 #include "runtime/common/text.h"
 #include "runtime/common/thread.h"
 
@@ -54,6 +55,7 @@ Connection::~Connection() {
 
 void Connection::check(ncclResult_t code, const char* call) const {
   if (code == ncclSuccess || code == ncclInProgress) return;
+  if (code == ncclRemoteError) tell_launcher("broken");
   const std::string_view detail = ncclGetLastError(comm_);
   throw Error(ErrorCode::Aborted,
               concat(call, " failed: ", ncclGetErrorString(code), detail.empty() ? "" : ": ",

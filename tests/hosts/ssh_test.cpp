@@ -1,6 +1,7 @@
 // Jobs on hosts that are reached through ssh.
 
 #include <csignal>
+#include <thread>
 
 #include "runtime/common/job.h"
 #include "runtime/common/text.h"
@@ -14,12 +15,37 @@ using namespace std::chrono_literals;
 
 constexpr const char* kHosts = "testhost1:2,testhost2:1,testhost3:1";
 
+// For the effects of one death to spread before anything else is heard.
+constexpr auto kHeadStart = 400ms;
+
 class Ssh : public Testbed {
  protected:
   Words on_all(const Words& arguments) const {
     Words words{"-H", kHosts, GetParam().scenario};
     launcher::append(words, arguments);
     return halayrun(words);
+  }
+
+  // Options of mpirun for a remote shell that runs `command` rather than testhost3's daemon.
+  std::string instead_of_third_daemon(std::string_view command) const {
+    const std::string agent = folder.write(
+        "agent", concat("#!/bin/sh\ncase $1:$* in testhost3:*--probe*) ;; testhost3:*) ", command,
+                        " ;; esac\nexec ssh \"$@\"\n"));
+    std::filesystem::permissions(agent, std::filesystem::perms::owner_all);
+    return "-mca plm_rsh_agent " + agent;
+  }
+
+  static bool is_old() { return GetParam().mpirun != HALAY_MPIRUN; }
+
+  // Those on a host whose program's name starts with `name`.
+  std::vector<pid_t> find_on(int host, std::string_view name) const {
+    std::vector<pid_t> pids = processes_on(host);
+    std::erase_if(pids, [&](pid_t pid) { return !process_file(pid, "comm").starts_with(name); });
+    return pids;
+  }
+
+  static void signal_all(const std::vector<pid_t>& pids, int signal) {
+    for (const pid_t pid : pids) kill(pid, signal);
   }
 
   testing::AssertionResult fails_with(const Words& arguments, int status,
@@ -178,9 +204,9 @@ TEST_P(Ssh, DeliversAllOutputToALateReader) {
 TEST_P(Ssh, NamesARankWhoseWholeGroupIsKilled) {
   // Between hosts, Open MPI 5 says nothing about it.
   const char* script = "[ $OMPI_COMM_WORLD_RANK = 1 ] && kill -9 0; sleep 50";
-  EXPECT_TRUE(fails_with(
-      {"-H", GetParam().mpirun == HALAY_MPIRUN ? "testhost1:3" : kHosts, "sh", "-c", script},
-      128 + SIGKILL, {"rank 1 (testhost1) failed first: it was ended by signal 9"}));
+  EXPECT_TRUE(fails_with({"-H", is_old() ? kHosts : "testhost1:3", "sh", "-c", script},
+                         128 + SIGKILL,
+                         {"rank 1 (testhost1) failed first: it was ended by signal 9"}));
 }
 
 TEST_P(Ssh, RefusesTwoNamesForOneHost) {
@@ -212,18 +238,43 @@ TEST_P(Ssh, EndsEveryRankOnCtrlCAtATerminal) {
   EXPECT_TRUE(nothing_is_left());
 }
 
-TEST_P(Ssh, NamesAHostThatIsKilledInMidStep) {
+TEST_P(Ssh, NamesARankThatDiesInMidStepThoughOthersNoticeFirst) {
   Job job(on_all({"churn", "real"}));
   job.await("all ranks are up");
-  const auto start = std::chrono::steady_clock::now();
-  const std::vector<pid_t> victims = processes_on(2);
-  for (const int signal : {SIGSTOP, SIGKILL}) {
-    for (const pid_t pid : victims) kill(pid, signal);
-  }
-  EXPECT_EQ(job.status(), 1);
-  EXPECT_LT(std::chrono::steady_clock::now() - start, 15s);
-  EXPECT_TRUE(mentions(job.last_line(), {"a host is down", "rank 2 (testhost2)"})) << job.output();
+  const std::vector<pid_t> supervisor = find_on(2, "halayrun");
+  ASSERT_EQ(supervisor.size(), 1);
+  signal_all(supervisor, SIGSTOP);
+  kill(job.await_number("rank 2 has pid "), SIGKILL);
+  std::this_thread::sleep_for(kHeadStart);
+  signal_all(supervisor, SIGCONT);
+  EXPECT_EQ(job.status(), 128 + SIGKILL);
+  EXPECT_TRUE(
+      mentions(job.last_line(), {"rank 2 (testhost2) failed first: it was ended by signal 9"}))
+      << job.output();
+  EXPECT_EQ(job.count("Delaying"), 0);
   EXPECT_TRUE(nothing_is_left());
+}
+
+TEST_P(Ssh, NamesAHostThatIsKilledInMidStep) {
+  // What mpirun and the other ranks say depends on what dies first. In 4.1, ssh has ended long ago.
+  for (const std::string& first :
+       is_old() ? Words{"orted", "old_scenario"} : Words{"sshd", "prted", "scenario"}) {
+    SCOPED_TRACE(first);
+    Job job(on_all({"churn", "real"}));
+    job.await("all ranks are up");
+    const auto start = std::chrono::steady_clock::now();
+    const std::vector<pid_t> victims = processes_on(2), earliest = find_on(2, first);
+    ASSERT_FALSE(earliest.empty());
+    signal_all(victims, SIGSTOP);
+    signal_all(earliest, SIGKILL);
+    std::this_thread::sleep_for(kHeadStart);
+    signal_all(processes_on(2), SIGKILL);
+    EXPECT_EQ(job.status(), 1);
+    EXPECT_LT(std::chrono::steady_clock::now() - start, 15s);
+    EXPECT_TRUE(mentions(job.last_line(), {"a host is down", "lost rank 2 (testhost2)."}))
+        << job.output();
+    EXPECT_TRUE(nothing_is_left());
+  }
 }
 
 TEST_P(Ssh, NamesAHostThatIsCutOffInMidStep) {
@@ -277,23 +328,25 @@ TEST_P(Ssh, NamesAHostThatLacksTheProgramOrThisHalay) {
                           "testhost3 cannot run " HALAY_BIN "/halayrun"}));
 }
 
-TEST_P(Ssh, GivesUpOnAStartThatHangs) {
-  const std::string agent = folder.write("agent",
-                                         "#!/bin/sh\ncase $1:$* in testhost3:*--probe*) ;; "
-                                         "testhost3:*) exec sleep 100 ;; esac\nexec ssh \"$@\"\n");
-  std::filesystem::permissions(agent, std::filesystem::perms::owner_all);
+TEST_P(Ssh, NamesAHostThatLacksMpisDaemon) {
+  const std::string agent = instead_of_third_daemon("exit 127");
   EXPECT_TRUE(fails_with(
-      {"-H", kHosts, "--start-timeout", "5", "--mpi-args", "-mca plm_rsh_agent " + agent, "true"},
-      1, {"the start takes too long: after 5 s", "rank 3 (testhost3)"}));
+      {"-H", kHosts, "--mpi-args", agent, "true"}, 1,
+      {"cannot start its daemon ", is_old() ? "on one of the hosts" : "for rank 3 (testhost3)"}));
+}
+
+TEST_P(Ssh, GivesUpOnAStartThatHangs) {
+  const std::string agent = instead_of_third_daemon("exec sleep 100");
+  EXPECT_TRUE(fails_with({"-H", kHosts, "--start-timeout", "5", "--mpi-args", agent, "true"}, 1,
+                         {"the start takes too long: after 5 s", "rank 3 (testhost3)"}));
   EXPECT_TRUE(nothing_is_left());
 }
 
 TEST_P(Ssh, IsNotNeededForTheLineThatHorovodsUsersKnow) {
-  const bool is_old = GetParam().mpirun != HALAY_MPIRUN;
-  Job job(
-      on_host(1, {GetParam().mpirun, "-allow-run-as-root", "-np", "1", "-H", "localhost:1", "-x",
-                  "HOROVOD_TIMELINE=" + folder / "timeline.json", "-x", "OMP_NUM_THREADS=1",
-                  is_old ? "-bind-to" : "--bind-to", "none", GetParam().scenario, "traced", "2"}));
+  Job job(on_host(
+      1, {GetParam().mpirun, "-allow-run-as-root", "-np", "1", "-H", "localhost:1", "-x",
+          "HOROVOD_TIMELINE=" + folder / "timeline.json", "-x", "OMP_NUM_THREADS=1",
+          is_old() ? "-bind-to" : "--bind-to", "none", GetParam().scenario, "traced", "2"}));
   ASSERT_TRUE(succeeds(job));
   EXPECT_EQ(Trace(folder / "timeline.json").spans[0]["w1"].size(), 2);
 }

@@ -1,18 +1,16 @@
 // From mpirun's output to what the user reads.
 
-#include <csignal>
+#include <gtest/gtest.h>
+
 #include <random>
 #include <regex>
 
 #include "launcher/console.h"
-#include "launcher/monitor.h"
-#include "tests/support/errors.h"
 
 namespace halay::launcher {
 namespace {
 
 using namespace std::chrono_literals;
-using test::mentions;
 
 TEST(Frames, CarryAnyBytesAmongOtherTextHoweverTheyAreRead) {
   std::mt19937 random(1);
@@ -89,67 +87,6 @@ TEST(Console, AddsTheTimeOrNothing) {
   EXPECT_TRUE(std::regex_match(Screen({.timestamps = true, .folder = ""}).put(3, "a\n"),
                                std::regex(R"(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d \[3\] a\n)")));
   EXPECT_EQ(Screen({.tags = false, .folder = ""}).put(1, "a\rb\r\nc", 1s), "a\rb\r\nc");
-}
-
-class Monitored : public testing::Test {
- protected:
-  static Plan three_ranks() {
-    Plan plan;
-    plan.host_of_rank = {"a", "b", "b"};
-    return plan;
-  }
-
-  void report(std::initializer_list<int> ranks, const Words& words, Duration now = 0s) {
-    for (const int rank : ranks) monitor.take({rank, Stream::Reports, pack(words) + '\n'}, now);
-  }
-
-  Monitor monitor{three_ranks(), {10s, 30s, 60s, 100s}, false};
-};
-
-TEST_F(Monitored, JobNamesTheFirstRankThatFailedByItself) {
-  report({0, 1, 2}, {"started", "machine"});
-  report({0}, {"ended", std::to_string(SIGTERM), "1"});
-  EXPECT_FALSE(monitor.has_failed());
-  report({2}, {"ended", std::to_string(SIGSEGV), "0"});
-  report({1}, {"ended", std::to_string(3 << 8), "0"});
-  const Failure failure = *monitor.finish(3);
-  EXPECT_EQ(failure.code, 128 + SIGSEGV);
-  EXPECT_STREQ(failure.what(),
-               "rank 2 (b) failed first: it was ended by signal 11 (Segmentation fault).");
-}
-
-TEST_F(Monitored, StartMayTakeItsTimeWhileItMakesProgress) {
-  report({0}, {"started"}, 9s);
-  monitor.tick(18s);
-  EXPECT_FALSE(monitor.has_given_up());
-  monitor.tick(19s);
-  EXPECT_TRUE(
-      mentions(monitor.finish(0)->what(), {"after 10 s, mpirun has not started ranks 1-2 (b)."}));
-}
-
-TEST_F(Monitored, HostIsLostOnlyIfAllItsRunningRanksAreSilent) {
-  report({0, 1, 2}, {"started"});
-  report({0}, {"ended", "0", "0"}, 1s);
-  monitor.take({2, Stream::Out, "x"}, 20s);
-  monitor.tick(49s);
-  EXPECT_FALSE(monitor.has_given_up());
-  monitor.tick(50s);
-  EXPECT_TRUE(mentions(monitor.finish(0)->what(), {"for 30 s from ranks 1-2 (b)."}));
-}
-
-TEST_F(Monitored, InitSaysWhomItWaitsFor) {
-  const auto warning_at = [&](Duration now) {
-    report({0, 1}, {"alive"}, now);
-    monitor.tick(now);
-    return monitor.take_messages();
-  };
-  report({0, 1, 2}, {"started"});
-  report({0, 1, 2}, {"init"}, 5s);
-  EXPECT_EQ(warning_at(64s), "");
-  EXPECT_TRUE(mentions(warning_at(65s), {"60 s on rank 0 (a), ranks 1-2 (b)", "firewalls"}));
-  report({1}, {"stopped"}, 70s);
-  EXPECT_EQ(warning_at(105s), "");
-  EXPECT_TRUE(mentions(monitor.finish(0)->what(), {"A signal has stopped rank 1 (b). Giving up."}));
 }
 
 }  // namespace

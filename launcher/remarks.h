@@ -1,0 +1,36 @@
+#pragma once
+
+#include "launcher/words.h"
+
+namespace halay::launcher {
+
+/// A message of mpirun, its daemons or ssh, with the facts that it holds.
+struct Remark {
+  /// A rank, and its code or signal.
+  struct End {
+    int rank, number;
+  };
+
+  std::string text;
+  bool is_echo = false;  ///< It is harmless, or halayrun's last line says it better.
+  std::string lost_host{};
+  bool lacks_daemon = false;     ///< One could not be started, and its host is not said.
+  bool is_hang_up = false;       ///< A rank has lost its connection to another,
+  std::string peer_host{};       ///< which was on this host, if that is said.
+  std::optional<End> aborted{};  ///< By MPI_Abort.
+  std::optional<End> killed{};   ///< With its supervisor.
+};
+
+/// Cuts their text into remarks: blocks between two lines of dashes, and single lines.
+class RemarkReader {
+ public:
+  std::vector<Remark> take(std::string_view bytes);
+
+  /// Ends a block that is still open, and if the text `is_over` also its last line.
+  std::vector<Remark> flush(bool is_over);
+
+ private:
+  std::string unread_, block_;
+};
+
+}  // namespace halay::launcher
