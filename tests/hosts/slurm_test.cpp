@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <csignal>
+
 #include "tests/hosts/testbed.h"
 
 namespace halay::test {
@@ -78,6 +80,23 @@ TEST_P(Slurm, RunsJobsInAnAllocationAndAsAStep) {
       apart.output(),
       {GetParam().mpirun == HALAY_MPIRUN ? "started 4 ranks (SLURM_STEP_NUM_TASKS), but MPI sees 1"
                                          : "PMI"}));
+}
+
+TEST_P(Slurm, NamesWhatIsKilledInMidStep) {
+  for (const bool whole_host : {false, true}) {
+    Job job(in_cluster({"salloc", "-N3", "-n4", HALAY_BIN "/halayrun", "-np", "4",
+                        GetParam().scenario, "churn", "real"}),
+            {}, std::chrono::seconds(90));
+    job.await("all ranks are up");
+    const std::vector<pid_t> victims =
+        whole_host ? processes_on(2) : std::vector<pid_t>{job.await_number("rank 2 has pid ")};
+    for (const int signal : {SIGSTOP, SIGKILL}) {
+      for (const pid_t pid : victims) kill(pid, signal);
+    }
+    EXPECT_EQ(job.status(), whole_host ? 1 : 128 + SIGKILL);
+    EXPECT_TRUE(mentions(job.output(), {whole_host ? "lost rank 2 (testhost2)"
+                                                   : "rank 2 (testhost2) failed first"}));
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(Hosts, Slurm, testing::ValuesIn(all_mpis()),
