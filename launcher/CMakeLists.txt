@@ -1,7 +1,7 @@
 # It links no MPI: it only runs mpirun, and must start fast as each rank's wrapper.
 add_library(halay_launcher STATIC
-            channel.cpp command.cpp config_file.cpp console.cpp hosts.cpp launch.cpp machine.cpp
-            monitor.cpp mpi_args.cpp mpirun.cpp network.cpp options.cpp outlet.cpp
+            abort_delay.cpp channel.cpp command.cpp config_file.cpp console.cpp hosts.cpp launch.cpp
+            machine.cpp monitor.cpp mpi_args.cpp mpirun.cpp network.cpp options.cpp outlet.cpp
             placement.cpp plan.cpp probe.cpp remarks.cpp slurm.cpp ssh.cpp supervisor.cpp
             text_file.cpp tuning.cpp words.cpp wrap.cpp)
 target_include_directories(halay_launcher PUBLIC ${PROJECT_SOURCE_DIR})

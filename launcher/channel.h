@@ -10,10 +10,6 @@ namespace halay::launcher {
 /// Tells the ranks whether the user's output is a terminal, since their own always is.
 inline constexpr const char* kTerminalVariable = "HALAYRUN_TERMINAL";
 
-/// A rank of Open MPI 5 that loses its connection to another aborts the job, and mpirun then drops
-/// the news of what has died. So between hosts, MPI is told to wait this long before any abort.
-inline constexpr std::chrono::seconds kAbortDelay{3};
-
 /// From halayrun to all supervisors, in one variable.
 struct Briefing {
   static constexpr const char* kVariable = "HALAYRUN_BRIEFING";
@@ -24,7 +20,8 @@ struct Briefing {
   /// At its exit, Open MPI 5's mpirun drops what it has not yet printed of other hosts' output. So
   /// with such hosts, a supervisor stays until SIGCONT says that all has arrived.
   bool has_other_hosts = false;
-  Words restored;  ///< "NAME=value" or "NAME", for each variable that mpirun changes.
+  bool delays_aborts = false;  ///< See abort_delay.h.
+  Words restored;              ///< "NAME=value" or "NAME", for each variable that mpirun changes.
 
   std::string write() const;
   static Briefing read(std::string_view text);
@@ -39,6 +36,7 @@ enum class Stream : char { Out = 'o', Err = 'e', Reports = 'r' };
 ///   init, ready, finalize     it has entered init(), left it, and entered MPI_Finalize
 ///   broken                    MPI or NCCL has failed, as when a peer has died
 ///   aborting                  MPI will end the job after kAbortDelay
+///   crashed SIGNAL            it will die after kAbortDelay, or a process that it has forked will
 ///   stopped, continued        by a signal
 ///   alive                     every few seconds
 ///   ended STATUS ORDERED      as waitpid gives it, and "1" if mpirun had told the rank to end

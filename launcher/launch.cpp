@@ -9,6 +9,7 @@
 #include <filesystem>
 #include <iostream>
 
+#include "launcher/abort_delay.h"
 #include "launcher/console.h"
 #include "launcher/monitor.h"
 #include "launcher/mpirun.h"
@@ -43,8 +44,14 @@ Monitor::Limits read_limits(const Options& options, const Plan& plan) {
           for_init(settings.stall_check_time), for_init(settings.stall_shutdown_time)};
 }
 
-void brief_supervisors(const Options& options, const Plan& plan) {
-  Briefing briefing{HALAY_VERSION, plan.folder, {}, plan.way != Plan::Way::Local, {}};
+void brief_supervisors(const Options& options, const Site& site, const Plan& plan) {
+  const bool has_other_hosts = plan.way != Plan::Way::Local;
+  Briefing briefing{HALAY_VERSION,
+                    plan.folder,
+                    {},
+                    has_other_hosts,
+                    has_other_hosts && site.mpi_version >= 5,
+                    {}};
   if (plan.way == Plan::Way::Ssh) {
     briefing.network = probe_hosts(plan.hosts, plan.ssh, options.interfaces, options.start_timeout);
   } else if (plan.hosts.size() > 1) {
@@ -80,6 +87,8 @@ void follow_job(const Plan& plan, Monitor monitor) {
   const auto show_messages = [&] {
     if (const std::string lines = monitor.take_messages(); !lines.empty()) console.interject(lines);
   };
+  // For mpirun to end a failed job. Between hosts, it hears of the failure only after a delay.
+  const Duration patience = plan.way == Plan::Way::Local ? 5s : 5s + kAbortDelay;
   FrameReader reader;
   Duration now{0}, last_tick{0}, last_healthy{0};
   for (Clock::time_point before = Clock::now();;) {
@@ -105,7 +114,7 @@ void follow_job(const Plan& plan, Monitor monitor) {
     monitor.tick(now);
     show_messages();
     if (!monitor.has_failed()) last_healthy = now;
-    if (monitor.has_given_up() || now - last_healthy > 5s) mpirun.end();
+    if (monitor.has_given_up() || now - last_healthy > patience) mpirun.end();
   }
   // Whatever mpirun's code, ranks that were interrupted have not come to their end.
   const std::optional<Failure> failure =
@@ -126,7 +135,8 @@ void launch_job(const Options& options) {
   if (const auto job = detect_job(); job && job->size > 1)
     throw Failure(kUsage,
                   "this is already one of the ranks that mpirun or srun started; leave out -np");
-  const Plan plan = make_plan(options, find_site());
+  const Site site = find_site();
+  const Plan plan = make_plan(options, site);
   for (const Variables* variables : {&plan.settings, &plan.variables}) {
     for (const auto& [name, value] : *variables) setenv(name.c_str(), value.c_str(), 1);
   }
@@ -138,7 +148,7 @@ void launch_job(const Options& options) {
   if (std::ranges::any_of(plan.hosts, is_this_host, &Host::name) &&
       plan.folder == std::filesystem::current_path())
     find_program(options.command.front());
-  brief_supervisors(options, plan);
+  brief_supervisors(options, site, plan);
   if (options.verbose) tell_user(describe_command(plan));
   follow_job(plan, Monitor(plan, limits, options.verbose));
 }

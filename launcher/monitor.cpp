@@ -6,6 +6,7 @@
 #include <csignal>
 #include <cstring>
 
+#include "launcher/abort_delay.h"
 #include "launcher/ssh.h"
 #include "runtime/common/text.h"
 
@@ -13,6 +14,9 @@ namespace halay::launcher {
 namespace {
 
 using namespace std::chrono_literals;
+
+// How long the news of a lost connection may take. Later news is of the aborted rank's own end.
+constexpr Duration kHangUpLag = Duration(kAbortDelay) / 2;
 
 std::string describe_ending(int status) {
   if (WIFEXITED(status)) return concat("exited with code ", WEXITSTATUS(status));
@@ -70,7 +74,10 @@ void Monitor::take_report(int rank, Words report) {
     state.stage = kind == "ready" ? Stage::Ready : Stage::Finalized;
   } else if (kind == "broken" || kind == "aborting") {
     state.is_broken = true;
-    if (kind == "aborting" && !abort_) abort_ = {rank, now_};
+    if (kind == "aborting" && !abort_ && !effect_) abort_ = {rank, now_};
+  } else if (kind == "crashed") {
+    if (!state.is_broken && !is_crashing())
+      crash_ = {rank, now_, whole_number(report[1]).value_or(SIGABRT)};
   } else if (kind == "stopped" || kind == "continued") {
     state.is_stopped = kind == "stopped";
   } else if (kind == "done") {
@@ -84,18 +91,42 @@ void Monitor::take_report(int rank, Words report) {
 }
 
 void Monitor::take_ending(int rank, int status, bool ordered) {
-  ranks_[rank].has_ended = true;
+  Rank& state = ranks_[rank];
+  state.has_ended = true;
   if (ordered || failure_ || given_up_) return;
+  // Open MPI does not guard its writes to a peer's socket.
+  state.is_broken |= exit_code(status) == 128 + SIGPIPE;
   if (status == 0) {
-    ranks_[rank].left_cleanly = true;
-    if (!deserter_ && ranks_[rank].stage == Stage::Ready) deserter_ = rank;
-    return;
+    state.left_cleanly = true;
+    if (state.stage != Stage::Ready) return;
+    blame_crash_before(rank);
+    if (!failure_ && !deserter_) deserter_ = rank;
+  } else if (!state.is_broken) {
+    blame(rank, explain_ending(rank, status));
+  } else if (!effect_) {
+    effect_ = explain_ending(rank, status);
   }
-  std::optional<Failure>& first = ranks_[rank].is_broken ? effect_ : failure_;
-  if (first) return;
-  first.emplace(exit_code(status),
-                concat(name(rank), ranks_.size() > 1 ? " failed first: it " : " ",
-                       describe_ending(status), '.'));
+}
+
+// A crash counts only for a while, since it may be that of a forked process, which the rank
+// survives.
+bool Monitor::is_crashing() const {
+  return crash_ && now_ - crash_->since < 2 * kAbortDelay;
+}
+
+void Monitor::blame_crash_before(int rank) {
+  if (!failure_ && crash_ && crash_->rank != rank && is_crashing())
+    failure_ = explain_ending(crash_->rank, crash_->signal);
+}
+
+void Monitor::blame(int rank, Failure failure) {
+  blame_crash_before(rank);
+  if (!failure_) failure_ = std::move(failure);
+}
+
+Failure Monitor::explain_ending(int rank, int status) const {
+  return {exit_code(status), concat(name(rank), ranks_.size() > 1 ? " failed first: it " : " ",
+                                    describe_ending(status), '.')};
 }
 
 void Monitor::take_remarks(const std::vector<Remark>& remarks) {
@@ -106,14 +137,13 @@ void Monitor::take_remarks(const std::vector<Remark>& remarks) {
     if (verbose_ || !remark.is_echo) messages_ += remark.text;
     if (lost_host_.empty()) lost_host_ = remark.lost_host;
     lacks_daemon_ |= remark.lacks_daemon;
-    // Later ones come from the end of the rank that has aborted.
-    if (remark.is_hang_up && (!abort_ || now_ - abort_->since < Duration(kAbortDelay) / 2)) {
+    if (remark.is_hang_up && (!abort_ || now_ - abort_->since < kHangUpLag)) {
       has_hang_up_ = true;
-      if (peer_host_.empty()) peer_host_ = remark.peer_host;
+      if (link_.empty()) link_ = remark.link;
     }
-    if (is_of_a_rank(remark.aborted) && !failure_) {
-      failure_.emplace(remark.aborted->number % 256,
-                       name(remark.aborted->rank) + " failed first: it called MPI_Abort.");
+    if (is_of_a_rank(remark.aborted)) {
+      const auto [rank, code] = *remark.aborted;
+      blame(rank, {code % 256, name(rank) + " failed first: it called MPI_Abort."});
     }
     if (is_of_a_rank(remark.killed))
       take_ending(remark.killed->rank, remark.killed->number, /*ordered=*/false);
@@ -127,6 +157,8 @@ bool Monitor::has_failed() const {
 void Monitor::tick(Duration now) {
   now_ = now;
   if (now - last_text_ > 1s) take_remarks(remarks_.flush(/*is_over=*/false));
+  if (abort_ && !has_hang_up_ && now - abort_->since >= kHangUpLag)
+    blame(abort_->rank, explain_abort(abort_->rank, 0));
   if (has_failed() || given_up_) return;
   watch_start();
   watch_hosts();
@@ -191,7 +223,8 @@ std::optional<Failure> Monitor::finish(int code) {
   }
   if (failure_ && failure_->code == 0) failure_->code = std::max(code, 1);
   if (failure_) return failure_;
-  if (has_failed()) return abort_ ? explain_abort(abort_->rank, code) : effect_;
+  if (code != 0 && crash_ && is_crashing()) return explain_ending(crash_->rank, crash_->signal);
+  if (has_failed()) return abort_ ? explain_abort(abort_->rank, std::max(code, 1)) : effect_;
   if (code == 0) {
     const std::string cut = describe([](const Rank& rank) { return !rank.is_done; });
     if (!cut.empty()) say("mpirun has dropped the end of the output of " + cut + '.');
@@ -225,13 +258,12 @@ Failure Monitor::explain_lost_host() const {
 
 Failure Monitor::explain_abort(int rank, int code) const {
   const std::string first = name(rank);
-  if (!has_hang_up_)
-    return {std::max(code, 1), first + " failed first: it has aborted inside MPI."};
+  if (!has_hang_up_) return {code, first + " failed first: it has aborted inside MPI."};
   const std::string silent = describe(&Rank::is_silent);
   return {EXIT_FAILURE,
-          concat("a rank has died, or the network has failed: ", first, " has lost its connection",
-                 peer_host_.empty() ? "" : " to " + peer_host_, '.',
-                 silent.empty() ? "" : " No end was reported by " + silent + '.')};
+          concat("a rank has died, or the network has failed: ", "a connection ",
+                 link_.empty() ? "" : "between " + link_ + ' ', "has broken, and ", first,
+                 " has aborted.", silent.empty() ? "" : " No end was reported by " + silent + '.')};
 }
 
 // From mpirun's name for it, which is the one that it was given or the host's own.

@@ -48,7 +48,7 @@ class Monitor {
     std::string unread{};
     Stage stage = Stage::Unheard;
     bool is_stopped = false;
-    bool is_broken = false;  // MPI or NCCL has failed in it, perhaps by another's end.
+    bool is_broken = false;  // A connection has failed in it, perhaps by another's end.
     bool has_ended = false;
     bool left_cleanly = false;
     bool is_done = false;
@@ -57,13 +57,19 @@ class Monitor {
     bool is_silent() const { return !has_ended && !is_broken; }
   };
 
+  // A rank that waits out kAbortDelay.
   struct Abort {
     int rank;
     Duration since;
+    int signal = 0;  // Of a crash.
   };
 
   void take_report(int rank, Words report);
   void take_ending(int rank, int status, bool ordered);
+  void blame_crash_before(int rank);
+  void blame(int rank, Failure failure);
+  Failure explain_ending(int rank, int status) const;
+  bool is_crashing() const;
   void take_remarks(const std::vector<Remark>& remarks);
   void watch_start();
   void watch_hosts();
@@ -83,12 +89,12 @@ class Monitor {
   std::optional<Duration> first_init_;
   std::optional<Failure> failure_, given_up_;
   std::optional<Failure> effect_;  // The first failure of a broken rank: any other comes before it.
-  std::optional<Abort> abort_;
+  std::optional<Abort> abort_, crash_;
   std::optional<int> deserter_;  // It has exited with 0 between init() and MPI_Finalize.
   bool has_all_output_ = false;
   bool lacks_daemon_ = false;
   bool has_hang_up_ = false;  // A broken rank has lost its connection to another.
-  std::string lost_host_, peer_host_;
+  std::string lost_host_, link_;
   RemarkReader remarks_;
   std::string messages_;
 };

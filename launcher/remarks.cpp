@@ -7,7 +7,8 @@ namespace halay::launcher {
 namespace {
 
 // The word after the last of `marks`, which stand in this order.
-std::string word_after(const std::string& text, std::initializer_list<std::string_view> marks) {
+std::string word_after(const std::string& text, std::initializer_list<std::string_view> marks,
+                       const char* ends = " \n") {
   std::size_t at = 0;
   for (const std::string_view mark : marks) {
     at = text.find(mark, at);
@@ -15,7 +16,7 @@ std::string word_after(const std::string& text, std::initializer_list<std::strin
     at += mark.size();
   }
   at = std::min(text.find_first_not_of(": ", at), text.size());
-  std::string word = text.substr(at, text.find_first_of(" \n", at) - at);
+  std::string word = text.substr(at, text.find_first_of(ends, at) - at);
   if (word.ends_with('.')) word.pop_back();
   return word;
 }
@@ -32,10 +33,14 @@ Remark understand(const std::string& text) {
   remark.lost_host = has("Daemon exit status") ? word_after(text, {"Remote host"})
                                                : word_after(text, {"Remote daemon", " on node"});
   remark.lacks_daemon = has("unable to reliably start");
-  if (has("unexpectedly disconnected")) remark.peer_host = word_after(text, {"Peer host"});
+  if (has("unexpectedly disconnected"))
+    remark.link = word_after(text, {"Local host"}) + " and " + word_after(text, {"Peer host"});
   remark.is_hang_up = has("unexpectedly disconnected") || has("error occurred in Socket closed");
-  if (const auto rank = number_after({"MPI_ABORT was invoked on rank"}))
-    remark.aborted = {*rank, number_after({"MPI_ABORT", "rrorcode"}).value_or(0)};
+  // The first line has the rank within the communicator. Only 5 adds "Proc: [[job],RANK]".
+  auto aborted = whole_number(word_after(text, {"MPI_ABORT was invoked", "Proc:", "],"}, "]"));
+  if (has("in communicator MPI_COMM_WORLD"))
+    aborted = number_after({"MPI_ABORT was invoked on rank"});
+  if (aborted) remark.aborted = {*aborted, number_after({"MPI_ABORT", "rrorcode"}).value_or(0)};
   const auto killed = number_after({"noticed that process rank"});
   if (const auto signal = number_after({"exited on", "signal"}); killed && signal)
     remark.killed = {*killed, *signal};

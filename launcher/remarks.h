@@ -16,7 +16,7 @@ struct Remark {
   std::string lost_host{};
   bool lacks_daemon = false;     ///< One could not be started, and its host is not said.
   bool is_hang_up = false;       ///< A rank has lost its connection to another,
-  std::string peer_host{};       ///< which was on this host, if that is said.
+  std::string link{};            ///< between these two hosts, if that is said: "a and b".
   std::optional<End> aborted{};  ///< By MPI_Abort.
   std::optional<End> killed{};   ///< With its supervisor.
 };

@@ -16,6 +16,7 @@
 #include <csignal>
 #include <thread>
 
+#include "launcher/abort_delay.h"
 #include "launcher/channel.h"
 #include "launcher/network.h"
 #include "launcher/wrap.h"
@@ -106,22 +107,7 @@ class Supervisor {
                              system_reason(), "), so the ranks there start in the home folder.")});
     }
     use_network(briefing.network);
-    delays_aborts_ = briefing.has_other_hosts &&
-                     !any_is_set({"OMPI_MCA_opal_abort_delay", "OMPI_MCA_mpi_abort_delay"});
-    if (delays_aborts_)
-      setenv("OMPI_MCA_opal_abort_delay", std::to_string(kAbortDelay.count()).c_str(), 1);
-  }
-
-  // Takes out the line with which MPI begins that delay: "[host:pid] Delaying for...".
-  bool take_abort_notice(std::string& text) const {
-    if (!delays_aborts_ || text.empty()) return false;
-    const std::string notice =
-        concat("] Delaying for ", kAbortDelay.count(), " seconds before aborting\n");
-    const std::size_t at = text.find(notice);
-    if (at == std::string::npos) return false;
-    const std::size_t begin = std::min(text.rfind('[', at), at);
-    text.erase(begin, at + notice.size() - begin);
-    return true;
+    if (briefing.delays_aborts) abort_delay_.impose();
   }
 
   void start(const Briefing& briefing, const Command& command, bool bind) {
@@ -149,7 +135,7 @@ class Supervisor {
   bool relay() {
     const std::string frames = make_frames(rank_, Stream::Out, out_.read_some());
     std::string errors = err_.read_some();
-    if (take_abort_notice(errors)) report({"aborting"});
+    if (const auto notice = abort_delay_.take_notice(errors)) report(*notice);
     const std::string more = make_frames(rank_, Stream::Err, errors);
     send_frames(frames + more);
     relayed_ += std::ssize(frames) + std::ssize(more);
@@ -234,7 +220,7 @@ class Supervisor {
   pid_t daemon_ = getppid(), child_ = -1;
   bool ordered_ = false;  // To end, by mpirun.
   bool released_ = false;
-  bool delays_aborts_ = false;
+  AbortDelay abort_delay_;
   std::int64_t relayed_ = 0;  // Bytes.
   Descriptor signals_, notices_, out_, err_;
 };

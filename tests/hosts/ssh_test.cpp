@@ -177,6 +177,7 @@ TEST_P(Ssh, NamesTheRankThatFailedFirst) {
   for (const auto& [how, status, words] :
        {std::tuple{"exit", 3, "failed first: it exited with code 3"},
         {"kill", 128 + SIGKILL, "failed first: it was ended by signal 9"},
+        {"throw", 128 + SIGABRT, "failed first: it was ended by signal 6"},
         {"abort", 5, "failed first: it "},
         {"vanish", 1, "failed first: it exited with code 0, but without"}}) {
     Job job(
@@ -253,6 +254,19 @@ TEST_P(Ssh, NamesARankThatDiesInMidStepThoughOthersNoticeFirst) {
       << job.output();
   EXPECT_EQ(job.count("Delaying"), 0);
   EXPECT_TRUE(nothing_is_left());
+}
+
+TEST_P(Ssh, NamesARankThatCrashesThoughAnotherFailsBeforeItIsGone) {
+  Job job(on_all({"churn", "real"}));
+  job.await("all ranks are up");
+  kill(job.await_number("rank 2 has pid "), SIGSEGV);
+  job.await("End of error message");
+  std::this_thread::sleep_for(kHeadStart);
+  if (!is_old()) kill(job.await_number("rank 0 has pid "), SIGKILL);  // Only 5 is told to delay.
+  EXPECT_EQ(job.status(), 128 + SIGSEGV);
+  EXPECT_TRUE(
+      mentions(job.last_line(), {"rank 2 (testhost2) failed first: it was ended by signal 11"}))
+      << job.output();
 }
 
 TEST_P(Ssh, NamesAHostThatIsKilledInMidStep) {

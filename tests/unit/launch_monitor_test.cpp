@@ -2,6 +2,7 @@
 
 #include <csignal>
 
+#include "launcher/abort_delay.h"
 #include "launcher/monitor.h"
 #include "runtime/common/text.h"
 #include "tests/support/errors.h"
@@ -78,8 +79,8 @@ TEST_F(Monitored, RankThatLostItsConnectionIsNotBlamed) {
   monitor.tick(kAbortDelay);
   EXPECT_TRUE(monitor.has_failed());
   const std::string expected =
-      "1 a rank has died, or the network has failed: rank 0 (a) has lost its connection to b. "
-      "No end was reported by rank 2 (b).";
+      "1 a rank has died, or the network has failed: a connection between a and b has broken, "
+      "and rank 0 (a) has aborted. No end was reported by rank 2 (b).";
   EXPECT_EQ(verdict(128 + SIGKILL), expected);  // Now halayrun may have killed mpirun.
   report({1}, {"ended", std::to_string(14 << 8), "0"});
   EXPECT_EQ(verdict(14), expected);
@@ -88,6 +89,8 @@ TEST_F(Monitored, RankThatLostItsConnectionIsNotBlamed) {
 TEST_F(Monitored, RankWithAnMpiErrorOfItsOwnIsBlamed) {
   report({0, 1, 2}, {"started"});
   report({2}, {"aborting"});
+  monitor.tick(2s);
+  report({1}, {"ended", std::to_string(9 << 8), "0"}, 2s);
   report({0}, {"aborting"}, kAbortDelay);
   remark("[a:0] *** An error occurred in Socket closed\n", kAbortDelay);
   EXPECT_EQ(verdict(6), "6 rank 2 (b) failed first: it has aborted inside MPI.");
@@ -96,9 +99,47 @@ TEST_F(Monitored, RankWithAnMpiErrorOfItsOwnIsBlamed) {
 TEST_F(Monitored, MpiAbortKeepsItsCodeInBothWordings) {
   for (const char* code : {"Errorcode: 5\n", "with errorcode 5.\n"}) {
     monitor = Monitor(three_ranks(), {}, false);
-    remark(block(concat("MPI_ABORT was invoked on rank 1 in communicator X\n", code)));
+    remark(block(concat("MPI_ABORT was invoked on rank 1 in communicator MPI_COMM_WORLD\n", code)));
     EXPECT_EQ(verdict(143), "5 rank 1 (b) failed first: it called MPI_Abort.");
   }
+}
+
+TEST_F(Monitored, MpiAbortOfASplitCommunicatorNamesOnlyARankOfTheWorld) {
+  const std::string first =
+      "MPI_ABORT was invoked on rank 0 in communicator MPI COMM 3 SPLIT FROM 0\n";
+  remark(block(first + "with errorcode 7."));
+  EXPECT_EQ(verdict(7), "7 mpirun has ended the job with code 7.");
+  remark(block(first + "  Proc: [[40312,1],2]\n  Errorcode: 7"));
+  EXPECT_EQ(verdict(7), "7 rank 2 (b) failed first: it called MPI_Abort.");
+}
+
+TEST_F(Monitored, CrashCountsFromItsNoticeButNotForEver) {
+  const auto verdict_if_another_exits = [&](int code, Duration when) {
+    monitor = Monitor(three_ranks(), {}, false);
+    report({0, 1, 2}, {"ready"});
+    report({2}, {"crashed", std::to_string(SIGSEGV)});
+    monitor.tick(when);
+    EXPECT_FALSE(monitor.has_failed());
+    report({0}, {"ended", std::to_string(code << 8), "0"}, when);
+    report({2}, {"ended", std::to_string(SIGTERM), "1"}, when);
+    return verdict(9);
+  };
+  const std::string crash =
+      "139 rank 2 (b) failed first: it was ended by signal 11 (Segmentation fault).";
+  EXPECT_EQ(verdict_if_another_exits(9, 2s), crash);
+  EXPECT_EQ(verdict_if_another_exits(0, 2s), crash);
+  EXPECT_EQ(verdict_if_another_exits(9, 20s), "9 rank 0 (a) failed first: it exited with code 9.");
+}
+
+TEST_F(Monitored, BrokenPipeIsNamedOnlyIfNothingElseHasFailed) {
+  report({0, 1, 2}, {"started"});
+  report({0}, {"ended", std::to_string(SIGPIPE), "0"});
+  report({0}, {"done"});
+  EXPECT_FALSE(monitor.has_all_output());
+  report({1}, {"aborting"});
+  EXPECT_EQ(verdict(14), "141 rank 0 (a) failed first: it was ended by signal 13 (Broken pipe).");
+  report({2}, {"ended", std::to_string(3 << 8), "0"});
+  EXPECT_EQ(verdict(14), "3 rank 2 (b) failed first: it exited with code 3.");
 }
 
 TEST_F(Monitored, LostHostIsNamedHoweverMpirunLearnsOfIt) {
