@@ -77,20 +77,37 @@ def _travels_alone(value: Any) -> bool:
     return isinstance(value, Tensor) and value.layout == torch.strided
 
 
-def _outline(value: Any) -> Any:
-    return _Room(value.shape, value.dtype, value.is_cpu) if _travels_alone(value) else value
+def _room_for(tensor: Tensor) -> _Room:
+    return _Room(tensor.shape, tensor.dtype, tensor.is_cpu)
+
+
+def _tensors_in(tree: Any) -> dict[int, Tensor]:
+    """Each one once, by its id. Groups often share one learning rate."""
+    return {id(leaf): leaf for leaf in tree_leaves(tree) if _travels_alone(leaf)}
+
+
+def _outline(tree: Any) -> Any:
+    rooms = {key: _room_for(tensor) for key, tensor in _tensors_in(tree).items()}
+    return tree_map(lambda leaf: rooms.get(id(leaf), leaf), tree)
 
 
 def _filled(outline: Any, own: Any, gpu: torch.device) -> Any:
-    """With a tensor for each _Room: the one that `own` has in that place, if it fits."""
+    """With one tensor for each _Room: the one that `own` has in that place, if it fits."""
     known = {keystr(path): leaf for path, leaf in tree_leaves_with_path(own)}
+    unused = _tensors_in(own)
+    tensors: dict[int, Tensor] = {}
 
     def fill(path: Any, room: Any) -> Any:
         if not isinstance(room, _Room):
             return room
-        if _travels_alone(old := known.get(keystr(path))) and _outline(old) == room:
-            return old
-        return torch.empty(room.shape, dtype=room.dtype, device="cpu" if room.on_cpu else gpu)
+        if id(room) not in tensors:
+            old = unused.pop(id(known.get(keystr(path))), None)
+            if old is None or _room_for(old) != room:
+                old = torch.empty(
+                    room.shape, dtype=room.dtype, device="cpu" if room.on_cpu else gpu
+                )
+            tensors[id(room)] = old
+        return tensors[id(room)]
 
     return tree_map_with_path(fill, outline)
 
@@ -116,15 +133,12 @@ def broadcast_optimizer_state(
     }
     options = [{key: value for key, value in group.items() if key != "params"} for group in groups]
     is_root = rank() == root_rank
-    outline = broadcast_object(
-        tree_map(_outline, (options, places)) if is_root else None, root_rank
-    )
+    outline = broadcast_object(_outline((options, places)) if is_root else None, root_rank)
     if not is_root:
         # What the root has on a GPU belongs on this rank's. load_state_dict() would change dtypes.
         gpu = next((p.device for p in parameters if p.device.type != "cpu"), torch.device("cpu"))
         options, places = _filled(outline, (options, places), gpu)
-    leaves = tree_leaves((options, places))
-    broadcast_parameters([leaf for leaf in leaves if _travels_alone(leaf)], root_rank)
+    broadcast_parameters(_tensors_in((options, places)).values(), root_rank)
     if is_root:
         return
     for group, values in zip(groups, options, strict=True):

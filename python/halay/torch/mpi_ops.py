@@ -13,9 +13,13 @@ import torch
 from torch import Tensor
 
 from halay.torch import _C
-from halay.torch.basics import is_homogeneous as is_homogeneous
+
+# Horovod has these here too, and other libraries import them from here.
+from halay.torch.basics import *  # noqa: F403
 from halay.torch.compression import Compression, Compressor
 from halay.torch.process_sets import ProcessSet, global_process_set, id_of
+from halay.torch.process_sets import add_process_set as add_process_set
+from halay.torch.process_sets import remove_process_set as remove_process_set
 
 Average, Sum, Adasum, Min, Max, Product = range(6)
 

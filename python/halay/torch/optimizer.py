@@ -58,6 +58,9 @@ class _DistributedOptimizer(Optimizer):
         """A copy or a pickle is of the wrapped optimizer."""
         return object.__new__, (type(self._inner),), self._inner.__getstate__()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._inner.__setstate__(state)
+
     def state_dict(self) -> dict[str, Any]:
         return self._inner.state_dict()
 
@@ -86,7 +89,7 @@ class _DistributedOptimizer(Optimizer):
     @contextlib.contextmanager
     def skip_synchronize(self) -> Iterator[None]:
         """Inside it, step() takes the gradients as they are, and involves no other rank."""
-        if self.op == Adasum:
+        if self.op == Adasum and size() > 1:
             raise AssertionError("Adasum combines the steps themselves, so none can skip that")
         self._skips = True
         try:
@@ -113,14 +116,18 @@ class _DistributedOptimizer(Optimizer):
             losses[:] = [loss := closure() if closure else None]
             if isinstance(loss, numbers.Real):
                 return torch.tensor(float(loss), dtype=torch.float64)
-            return loss if isinstance(loss, Tensor) else None
+            if not isinstance(loss, Tensor):
+                return None
+            return loss.detach().sum() / max(loss.numel(), 1)  # The ranks' shapes may differ.
 
         def update(average: Callable[[], Tensor | None] | None) -> None:
             def joint_loss() -> Any:
                 loss = average() if average else None
-                if loss is None:
-                    return losses[0]
-                return loss if isinstance(losses[0], Tensor) else loss.item()
+                own = losses[0]
+                is_alone = self._skips or size() == 1
+                if loss is None or is_alone or (isinstance(own, Tensor) and own.numel() != 1):
+                    return own
+                return loss.reshape(own.shape) if isinstance(own, Tensor) else loss.item()
 
             if closure:
                 results.append(step(joint_loss, *args, **kwargs))

@@ -1,5 +1,7 @@
 """Training against one process that has all ranks' batches."""
 
+import collections
+import contextlib
 import copy
 import gc
 import io
@@ -331,6 +333,50 @@ def test_the_state_is_broadcast_without_a_step():
     moments = twins.inner.state[twins.model[0].bias]["exp_avg"].fill_(RANK)
     hvd.broadcast_optimizer_state(twins.optimizer, root)
     assert moments.eq(root).all()
+
+
+@pytest.mark.parametrize("root_shares", [False, True])
+def test_groups_share_a_learning_rate_only_if_the_roots_do(root_shares):
+    groups = [{"params": [torch.nn.Parameter(torch.zeros(1))]} for _ in range(2)]
+    optimizer = torch.optim.Adam(groups, lr=torch.tensor(0.5 + RANK))
+    if root_shares != (RANK == 0):
+        groups[0]["lr"] = torch.tensor(0.25)
+    hvd.broadcast_optimizer_state(optimizer, 0)
+    first, second = (group["lr"] for group in optimizer.param_groups)
+    assert (first.item(), second.item()) == (0.5 if root_shares else 0.25, 0.5)
+    assert (first is second) == root_shares
+
+
+def test_the_state_may_be_reset():
+    twins = Twins()
+    twins.train()
+    for optimizer in (twins.optimizer, twins.plain):
+        optimizer.__setstate__({"state": collections.defaultdict(dict)})
+    steps = []
+    twins.optimizer.register_step_post_hook(lambda *_: steps.append(1))
+    twins.train(2)
+    assert_close(list(twins.model.parameters()), list(twins.reference.parameters()))
+    assert len(steps) == 2
+
+
+def test_a_closure_keeps_losses_of_several_elements():
+    weight = torch.nn.Parameter(torch.ones(1))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1))
+
+    def closure():
+        losses = weight * torch.full((2 + RANK,), float(RANK))
+        losses.mean().backward()
+        return losses
+
+    assert optimizer.step(closure).tolist() == [RANK] * (2 + RANK)
+    assert weight.item() == pytest.approx(1 - (SIZE - 1) / 2)
+
+
+def test_adasum_may_skip_only_alone():
+    optimizer = Twins(op=hvd.Adasum).optimizer
+    refusal = pytest.raises(AssertionError) if SIZE > 1 else contextlib.nullcontext()
+    with refusal, optimizer.skip_synchronize():
+        assert optimizer.step() is None
 
 
 @several

@@ -86,6 +86,7 @@ note(
     lambda: [bool(f()) for f in (hvd.mpi_built, hvd.mpi_enabled, hvd.ddl_built, hvd.rocm_built)],
 )
 note("homogeneous", hvd.mpi_ops.is_homogeneous)
+note("in mpi_ops", lambda: [hvd.mpi_ops.rank(), hvd.mpi_ops.size(), hvd.mpi_ops.mpi_built()])
 
 for dtype in torch.int32, torch.int64, torch.float16, torch.float32, torch.float64:
     for op in hvd.Sum, hvd.Min, hvd.Max, hvd.Product:
