@@ -20,6 +20,20 @@ function(halay_default_architectures result)
   set(${result} ${chosen} ${newest} PARENT_SCOPE)
 endfunction()
 
+# nvcc refuses a host compiler that is newer than itself, which CMake would bury in pages of logs.
+function(halay_check_host_compiler)
+  if(NOT CMAKE_CUDA_COMPILER OR NOT CMAKE_CUDA_HOST_COMPILER OR CMAKE_CUDA_FLAGS OR DEFINED ENV{CUDAFLAGS})
+    return()
+  endif()
+  execute_process(COMMAND ${CMAKE_CUDA_COMPILER} -ccbin ${CMAKE_CUDA_HOST_COMPILER} -E -x cu /dev/null
+                  OUTPUT_QUIET ERROR_VARIABLE errors)
+  if(errors MATCHES "unsupported [A-Za-z]+ version[^!]*![^!]*!?")
+    message(FATAL_ERROR "${CMAKE_CUDA_COMPILER} refuses ${CMAKE_CUDA_HOST_COMPILER}: ${CMAKE_MATCH_0}\n"
+            "Choose an older compiler with CXX, or only for the kernels with CUDAHOSTCXX. For CPUs "
+            "alone, give CMake -DHALAY_CUDA=OFF, or pip --config-settings=cmake.define.HALAY_CUDA=OFF.")
+  endif()
+endfunction()
+
 set(HALAY_WITH_CUDA OFF)
 set(HALAY_WITH_NCCL OFF)
 if(HALAY_CUDA)
@@ -49,6 +63,7 @@ if(HALAY_WITH_NCCL)
   if(CMAKE_CUDA_ARCHITECTURES)
     set(HALAY_CUDA_ARCHITECTURES ${CMAKE_CUDA_ARCHITECTURES} CACHE STRING "")
   endif()
+  halay_check_host_compiler()
   enable_language(CUDA)
   halay_default_architectures(architectures)
   set(HALAY_CUDA_ARCHITECTURES "${architectures}" CACHE STRING "The GPUs that kernels are built for")
