@@ -53,6 +53,10 @@ endforeach()
 
 set(HALAY_KERNELS_FOR "")
 if(HALAY_WITH_NCCL)
+  if(CMAKE_VERSION VERSION_LESS 3.25.2)
+    message(FATAL_ERROR "The NCCL back end needs CMake 3.25.2, for C++20 in CUDA, and this is "
+                        "${CMAKE_VERSION}. `pip install cmake` brings a newer one.")
+  endif()
   if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
     set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE} CACHE FILEPATH "CUDA compiler")
   endif()
