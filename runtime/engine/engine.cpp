@@ -1,5 +1,6 @@
 #include "runtime/engine/engine.h"
 
+#include <algorithm>
 #include <list>
 #include <numeric>
 
@@ -26,6 +27,7 @@ constexpr Duration kSpinBetweenChunks = 50us;
 constexpr Duration kYield = 300us;
 constexpr Duration kLongestSleep = 100ms;
 constexpr Duration kBetweenChecks = 50ms;
+constexpr Clock::time_point kNotIdle = Clock::time_point::max();
 
 Duration sleep_limit(bool polling, Duration waited) {
   return polling ? polling_interval(waited) : kLongestSleep;
@@ -105,7 +107,7 @@ Engine::Step Engine::step(std::unique_lock<std::mutex> driving, bool take_submis
 }
 
 template <typename Done>
-bool Engine::drive(Done& done, std::optional<Clock::time_point>& idle_since, bool interruptible) {
+bool Engine::drive(Done& done, Clock::time_point& idle_since, bool interruptible) {
   const CallInProgress call;
   ++callers_;
   bell_.stop_listening(Doorbell::kBackground);
@@ -115,12 +117,12 @@ bool Engine::drive(Done& done, std::optional<Clock::time_point>& idle_since, boo
   while (!pauses && !done(last)) {
     last = step(true);
     if (last.moved) {
-      idle_since.reset();
+      idle_since = kNotIdle;
       continue;
     }
     const Clock::time_point now = Clock::now();
-    if (!idle_since) idle_since = now;
-    const Duration idle = now - *idle_since;
+    idle_since = std::min(idle_since, now);
+    const Duration idle = now - idle_since;
     if (idle < kSpin && membership_.cores >= 1) {
       relax();
     } else if (idle < kYield) {
@@ -129,7 +131,7 @@ bool Engine::drive(Done& done, std::optional<Clock::time_point>& idle_since, boo
       const std::uint32_t ticket = bell_.ticket(Doorbell::kCallers);
       bell_.listen(Doorbell::kCallers);
       last = step(true);
-      if (last.moved) idle_since.reset();
+      if (last.moved) idle_since = kNotIdle;
       if (last.moved || done(last)) continue;
       bell_.sleep(Doorbell::kCallers, ticket, sleep_limit(last.polling, idle));
       if (!interruptible || interruption_check() == nullptr) continue;
@@ -143,7 +145,7 @@ bool Engine::drive(Done& done, std::optional<Clock::time_point>& idle_since, boo
 
 template <typename Done>
 void Engine::drive_until(Done done, bool interruptible) {
-  std::optional<Clock::time_point> idle_since;
+  Clock::time_point idle_since = kNotIdle;
   while (!drive(done, idle_since, interruptible)) {
     if (const InterruptionCheck check = interruption_check()) check();
   }

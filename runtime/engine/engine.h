@@ -108,7 +108,7 @@ class Engine {
   void drive_until(Done done, bool interruptible = false);
   // False if it has only paused, for the check of interruption.h.
   template <typename Done>
-  bool drive(Done& done, std::optional<Clock::time_point>& idle_since, bool interruptible);
+  bool drive(Done& done, Clock::time_point& idle_since, bool interruptible);
   void hand_over();
   void step_while_moving();
   void run_in_background();
