@@ -1,5 +1,13 @@
-# Finds NCCL beside the CUDA toolkit, in NCCL_ROOT or in NCCL_HOME, as the target NCCL::nccl.
-set(hints ENV NCCL_HOME ${CUDAToolkit_TARGET_DIR} ${CUDAToolkit_LIBRARY_ROOT})
+# Finds NCCL as the target NCCL::nccl: in NCCL_ROOT or NCCL_HOME, beside a torch from pip, which
+# does not link with an older one, or beside the CUDA toolkit.
+set(hints ENV NCCL_HOME)
+foreach(torch IN LISTS CMAKE_PREFIX_PATH Torch_DIR)
+  string(REGEX REPLACE "/torch(/share/cmake(/Torch)?)?/?$" "/nvidia/nccl" beside "${torch}")
+  if(NOT beside STREQUAL torch)
+    list(APPEND hints ${beside})
+  endif()
+endforeach()
+list(APPEND hints ${CUDAToolkit_TARGET_DIR} ${CUDAToolkit_LIBRARY_ROOT})
 find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${hints} PATH_SUFFIXES include)
 # The wheels on PyPI have only the versioned name.
 find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2 NAMES_PER_DIR HINTS ${hints}
