@@ -83,9 +83,10 @@ TEST_P(Slurm, RunsJobsInAnAllocationAndAsAStep) {
 }
 
 TEST_P(Slurm, NamesWhatIsKilledInMidStep) {
+  const std::string halayrun = HALAY_BIN "/halayrun";
   for (const bool whole_host : {false, true}) {
-    Job job(in_cluster({"salloc", "-N3", "-n4", HALAY_BIN "/halayrun", "-np", "4",
-                        GetParam().scenario, "churn", "real"}),
+    Job job(in_cluster({"salloc", "-N3", "-n4", halayrun, "-np", "4", GetParam().scenario, "churn",
+                        "real"}),
             {}, std::chrono::seconds(90));
     job.await("all ranks are up");
     const std::vector<pid_t> victims =
