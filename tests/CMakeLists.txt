@@ -191,6 +191,9 @@ if(HALAY_SANITIZER_TESTS)
                             "TSAN_OPTIONS=halt_on_error=1:suppressions='${support}/tsan.supp'")
   halay_add_sanitizer_tests(asan "-fsanitize=address,undefined;-fno-sanitize-recover=all"
                             "LSAN_OPTIONS=print_suppressions=0:suppressions='${support}/lsan.supp'")
+  # Under AddressSanitizer, GCC 15 takes minutes to optimize this one file.
+  set_source_files_properties(${PROJECT_SOURCE_DIR}/runtime/negotiation/negotiator.cpp PROPERTIES
+                              COMPILE_OPTIONS $<$<STREQUAL:$<TARGET_PROPERTY:NAME>,asan_core>:-O0>)
 endif()
 
 if(HALAY_TORCH)
