@@ -56,7 +56,7 @@ std::string detail::compare_replicas(const std::vector<Replica>& replicas,
   return concat("the replicas differ in ", different.size(), " of ", replicas.size(),
                 " parameters, first in ", quote(replicas[different.front()].name), ": ",
                 describe(different.front() + 1, "checksum", std::hex), '.', kNewLine,
-                "Call halay::broadcast_parameters() before training and after join(), and step the "
+                "Call broadcast_parameters() before training and after join(), and step the "
                 "DistributedOptimizer, not the optimizer that it borrows.");
 }
 
