@@ -1,7 +1,11 @@
 // Whole jobs on emulated GPUs, seen from outside.
 
+#include <sys/socket.h>
+#include <sys/un.h>
+
 #include <csignal>
 
+#include "runtime/common/job.h"
 #include "tests/jobs/trace.h"
 #include "tests/report/report.h"
 
@@ -161,6 +165,34 @@ TEST(Failures, OfTheNetworkSpoilResultsThatWereHandedOut) {
     EXPECT_EQ(job.count("stream goes on"), 3);
     EXPECT_EQ(job.count("again caught"), 3);
   }
+}
+
+// Runs a scenario with this process in the launcher's place, and returns what the ranks tell it.
+Words notices_of(const Words& arguments) {
+  const int own = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+  sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
+  auto* general = reinterpret_cast<sockaddr*>(&address);
+  socklen_t size = sizeof(address);
+  EXPECT_EQ(bind(own, general, sizeof(sa_family_t)), 0);  // The kernel chooses a name.
+  EXPECT_EQ(getsockname(own, general, &size), 0);
+  Words command{"env", std::string(kLauncherSocket) + '=' + (address.sun_path + 1),
+                HALAY_GPU_SCENARIO};
+  command.insert(command.end(), arguments.begin(), arguments.end());
+  Job job(on_ranks(2, command));
+  EXPECT_TRUE(fails_cleanly(job, {"caught"}));
+  Words notices;
+  std::array<char, 64> text{};
+  for (ssize_t length = 0; (length = recv(own, text.data(), text.size(), MSG_DONTWAIT)) > 0;)
+    notices.emplace_back(text.data(), length);
+  close(own);
+  return notices;
+}
+
+TEST(Failures, OfAPeerAreNotBlamedOnTheRankThatNcclTells) {
+  EXPECT_GE(std::ranges::count(notices_of({"lose-peer", "garbled"}), "broken"), 1);
+  const Words own_fault = notices_of({"fault", "ncclAllReduce", "0"});
+  EXPECT_EQ(std::ranges::count(own_fault, "ready"), 2);
+  EXPECT_EQ(std::ranges::count(own_fault, "broken"), 0);
 }
 
 TEST(Failures, ThatNcclNeverReportsEndAtTheDeadline) {
