@@ -264,7 +264,7 @@ class DistributedOptimizer::Impl {
     std::ranges::set_difference(set().ranks(), absent, std::back_inserter(present));
     if (difference.empty() || rank() != present.front()) return;
     runtime().warn(concat("at the optimizer's first step, ", difference, kNewLine,
-                          "If that is intended, ignore this; in C++, check_replicas turns it off."));
+                          "If that is intended, ignore this, or in C++ turn check_replicas off."));
   }
 
   template <typename Choose>
