@@ -16,7 +16,7 @@ function(halay_add_runtime_objects target timeline mpi)
       engine/post_office.cpp engine/process.cpp
       engine/process_sets.cpp engine/requests.cpp engine/routes.cpp engine/runtime.cpp
       engine/signals.cpp engine/stand_ins.cpp
-      fusion/chunks.cpp fusion/fusion.cpp
+      fusion/chunk_sizes.cpp fusion/chunks.cpp fusion/fusion.cpp
       mpi/communicator.cpp mpi/lifetime.cpp mpi/mailbox.cpp mpi/mpi_backend.cpp
       negotiation/name_cache.cpp negotiation/negotiator.cpp negotiation/roster.cpp
       negotiation/stall_report.cpp negotiation/tree.cpp negotiation/validation.cpp negotiation/watchdog.cpp

@@ -26,7 +26,7 @@ Fabric::Fabric(std::shared_ptr<const Team> team, const mpi::Communicator& member
   const auto make_flat = [&]() -> std::unique_ptr<Backend> {
     if (members.size() == 1) return std::make_unique<LocalBackend>(reducer);
     return with_adasum(std::make_unique<MpiBackend>(members.duplicate(), ranks_by_host(tree_),
-                                                    reducer, settings.chunk_bytes));
+                                                    reducer, around.membership.chunks.copy));
   };
   flat_ = make_flat();
   // Also without a GPU, since all members must make their communicators in the same order.
@@ -48,10 +48,10 @@ std::unique_ptr<Backend> Fabric::with_adasum(std::unique_ptr<Backend> backend) c
 void Fabric::share_memory(const mpi::Communicator& members, const Surroundings& around,
                           Reducer reducer) {
   const Settings& settings = around.membership.settings;
-  const std::size_t chunk_bytes = settings.chunk_bytes;
+  const ChunkSizes chunks = around.membership.chunks;
   const mpi::Communicator host = members.split(tree_.host_of(members.rank()));
   auto staging =
-      std::make_unique<Segment>(host, ShmBackend::region_bytes(chunk_bytes, host.size()));
+      std::make_unique<Segment>(host, ShmBackend::region_bytes(chunks.largest, host.size()));
   if (!all_have_shared_memory(members, staging->problem(), settings.log_level)) return;
 
   std::vector<Doorbell*> local;
@@ -67,11 +67,11 @@ void Fabric::share_memory(const mpi::Communicator& members, const Surroundings& 
     mpi::Communicator leaders = members.split(host.rank() == 0 ? 0 : -1);
     if (host.rank() == 0) {
       uplink->leaders = std::make_unique<MpiBackend>(std::move(leaders), std::vector<int>(),
-                                                     reducer, chunk_bytes);
+                                                     reducer, chunks.copy);
     }
   }
   shm_ = with_adasum(std::make_unique<ShmBackend>(std::move(staging), std::move(local), host.rank(),
-                                                  std::move(uplink), reducer, chunk_bytes));
+                                                  std::move(uplink), reducer, chunks));
 }
 
 Backend& Fabric::route(const Batch& batch, DeviceKind device) const {

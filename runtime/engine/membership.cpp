@@ -10,7 +10,6 @@
 #include "runtime/common/job.h"
 #include "runtime/common/settings_table.h"
 #include "runtime/common/text.h"
-#include "runtime/fusion/chunks.h"
 #include "runtime/negotiation/wire.h"
 
 namespace halay {
@@ -96,16 +95,8 @@ double count_cores(const mpi::Communicator& machine) {
   return std::round(cores * 1024) / 1024;  // Three thirds are one.
 }
 
-// A slice of 32 KiB for each rank is fastest in shared memory, where the slots and the tensor then
-// share a core's cache. Ranks that take turns on a core do better with fewer, longer turns, and
-// messages between hosts should not be short either.
-std::size_t choose_chunk_bytes(const Settings& settings, const Tree& tree, bool crowded) {
-  constexpr std::size_t kSlice = std::size_t{32} << 10, kUsual = std::size_t{256} << 10;
-  if (settings.chunk_bytes != 0) return std::max(settings.chunk_bytes, kCutBytes);
-  if (settings.cpu_operations == CpuOperations::Shm && tree.host_count() == 1) {
-    return crowded ? kUsual : std::min(kSlice * tree.size(), kUsual);
-  }
-  return std::clamp(kSlice * tree.host_count(), kUsual, 4 * kUsual);
+bool holds_on_any_rank(const mpi::Communicator& world, bool holds) {
+  return std::ranges::count(world.allgather(holds ? "1" : ""), "1") > 0;
 }
 
 Place find_place(const Tree& tree, int rank) {
@@ -142,10 +133,15 @@ Membership agree_on_membership(const mpi::Communicator& world,
   const int machine = std::stoi(world.machine().allgather(std::to_string(world.rank())).front());
   Tree tree = find_hosts(world, machine, host_name, settings.host_id);
   const double cores = count_cores(world.machine());
-  const bool crowded = std::ranges::count(world.allgather(cores < 1 ? "1" : ""), "1") > 0;
-  settings.chunk_bytes = choose_chunk_bytes(settings, tree, crowded);
+  const JobShape job{.ranks = tree.size(),
+                     .hosts = tree.host_count(),
+                     .crowded = holds_on_any_rank(world, cores < 1),
+                     .skylake_xeon = !holds_on_any_rank(world, !is_on_skylake_xeon())};
+  const ChunkSizes chunks = choose_chunk_sizes(settings, job);
+  settings.chunk_bytes = chunks.largest;
   const Place place = find_place(tree, world.rank());
-  return {std::move(settings), std::move(tree), place, std::move(host_name), machine, cores};
+  return {
+      std::move(settings), std::move(tree), place, std::move(host_name), machine, cores, chunks};
 }
 
 }  // namespace halay

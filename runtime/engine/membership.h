@@ -4,6 +4,7 @@
 
 #include <optional>
 
+#include "runtime/fusion/chunk_sizes.h"
 #include "runtime/mpi/communicator.h"
 #include "runtime/negotiation/tree.h"
 
@@ -17,6 +18,7 @@ struct Membership {
   std::string host_name;
   int machine;   ///< The lowest rank on this one, which pretended hosts share.
   double cores;  ///< See Runtime::cores().
+  ChunkSizes chunks;
 };
 
 /// Every rank must call it. Takes the settings from the environment unless they are given. If any

@@ -41,15 +41,15 @@ std::size_t ShmBackend::region_bytes(std::size_t chunk_bytes, int ranks) {
 }
 
 ShmBackend::ShmBackend(std::unique_ptr<Segment> segment, std::vector<Doorbell*> doorbells, int rank,
-                       std::optional<Uplink> uplink, Reducer reducer, std::size_t chunk_bytes)
+                       std::optional<Uplink> uplink, Reducer reducer, ChunkSizes chunks)
     : segment_(std::move(segment)),
       doorbells_(std::move(doorbells)),
       rank_(rank),
       size_(static_cast<int>(doorbells_.size())),
       uplink_(std::move(uplink)),
       reducer_(reducer, rank, size_),
-      chunk_bytes_(chunk_bytes),
-      slot_bytes_(slot_bytes(chunk_bytes, size_)) {}
+      chunks_(chunks),
+      slot_bytes_(slot_bytes(chunks.largest, size_)) {}
 
 bool ShmBackend::progress() {
   int rounds = 0;
@@ -76,6 +76,11 @@ bool ShmBackend::advance() {
   if (reduces) reduce();
   if (drains) drain(nullptr), end_drain();
   return stages || reduces || drains;
+}
+
+std::size_t ShmBackend::chunk_bytes_for(const Batch& batch) const {
+  if (batch.scatters()) return chunks_.copy / size_;
+  return batch.reduction ? chunks_.largest : chunks_.copy;
 }
 
 ShmBackend::Way ShmBackend::way_for(const Chunk& chunk) const {
@@ -108,7 +113,7 @@ bool ShmBackend::can_drain() const {
 
 void ShmBackend::stage(CopyQueue* later) {
   InFlight& work = in_flight_[staged_ % kSlots];
-  work.chunk = queue_.pop(queue_.front().scatters() ? chunk_bytes_ / size_ : chunk_bytes_);
+  work.chunk = queue_.pop(chunk_bytes_for(queue_.front()));
   work.way = way_for(work.chunk);
   Batch& batch = *work.chunk.batch;
   const Range range = work.chunk.range;

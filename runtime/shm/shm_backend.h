@@ -4,6 +4,7 @@
 #include <atomic>
 
 #include "runtime/backend.h"
+#include "runtime/fusion/chunk_sizes.h"
 #include "runtime/fusion/chunks.h"
 #include "runtime/shm/doorbell.h"
 #include "runtime/shm/segment.h"
@@ -35,7 +36,7 @@ class ShmBackend final : public Backend {
 
   /// `doorbells` are those of the host's ranks, and `rank` is this rank's place among them.
   ShmBackend(std::unique_ptr<Segment> segment, std::vector<Doorbell*> doorbells, int rank,
-             std::optional<Uplink> uplink, Reducer reducer, std::size_t chunk_bytes);
+             std::optional<Uplink> uplink, Reducer reducer, ChunkSizes chunks);
 
   std::string_view name() const override { return "SHM"; }
   void start(Batch& batch) override { queue_.push(batch); }
@@ -75,6 +76,7 @@ class ShmBackend final : public Backend {
   void drain(CopyQueue* later);
   void end_stage();
   void end_drain();
+  std::size_t chunk_bytes_for(const Batch& batch) const;
   Way way_for(const Chunk& chunk) const;
 
   Counts& counts(int rank) const;
@@ -94,7 +96,7 @@ class ShmBackend final : public Backend {
   int size_;
   std::optional<Uplink> uplink_;
   RangeReducer reducer_;
-  std::size_t chunk_bytes_;
+  ChunkSizes chunks_;
   std::size_t slot_bytes_;
 
   ChunkQueue queue_;

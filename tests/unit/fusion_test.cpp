@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include "runtime/fusion/chunk_sizes.h"
 #include "runtime/fusion/chunks.h"
 
 namespace halay {
@@ -62,6 +63,31 @@ TEST(Chunks, SlicesCoverARangeOnceAndSplitNoElement) {
       EXPECT_EQ(next, range.end);
     }
   }
+}
+
+ChunkSizes in_kib(std::size_t largest, std::size_t copy) {
+  return {largest << 10, copy << 10};
+}
+
+TEST(ChunkSizes, FollowTheJobsShape) {
+  EXPECT_EQ(choose_chunk_sizes({}, {.ranks = 3}), in_kib(96, 96));
+  EXPECT_EQ(choose_chunk_sizes({}, {.ranks = 64}), in_kib(256, 256));
+  EXPECT_EQ(choose_chunk_sizes({}, {.ranks = 3, .crowded = true}), in_kib(256, 256));
+  EXPECT_EQ(choose_chunk_sizes({}, {.ranks = 3, .hosts = 3}), in_kib(256, 256));
+  EXPECT_EQ(choose_chunk_sizes({}, {.ranks = 99, .hosts = 99}), in_kib(1024, 1024));
+}
+
+TEST(ChunkSizes, AreLongerOnlyForTheSumsOfAFewRanksOnOneSkylakeXeon) {
+  const auto on_skylake = [](const Settings& settings, JobShape job) {
+    job.skylake_xeon = true;
+    return choose_chunk_sizes(settings, job);
+  };
+  EXPECT_EQ(on_skylake({}, {.ranks = 2}), in_kib(512, 64));
+  EXPECT_EQ(on_skylake({}, {.ranks = 5}), in_kib(160, 160));
+  EXPECT_EQ(on_skylake({}, {.ranks = 2, .hosts = 2}), in_kib(256, 256));
+  EXPECT_EQ(on_skylake({}, {.ranks = 2, .crowded = true}), in_kib(256, 256));
+  EXPECT_EQ(on_skylake({.cpu_operations = CpuOperations::Mpi}, {.ranks = 2}), in_kib(256, 256));
+  EXPECT_EQ(on_skylake({.chunk_bytes = 1024}, {.ranks = 2}), in_kib(1, 1));
 }
 
 }  // namespace
