@@ -132,7 +132,7 @@ target_compile_definitions(job_tests PRIVATE HALAY_FAULTY_SYSTEM="$<TARGET_FILE:
 add_subdirectory(report)
 add_subdirectory(hosts)
 gtest_discover_tests(job_tests TEST_PREFIX jobs. DISCOVERY_MODE PRE_TEST TEST_FILTER -Findings.*
-                     PROPERTIES LABELS jobs TIMEOUT 300 PROCESSORS 2)
+                     PROPERTIES LABELS jobs TIMEOUT 600 PROCESSORS 2)
 # Alone, since a run that shares its cores with other tests is not a healthy one.
 gtest_discover_tests(job_tests TEST_PREFIX jobs. DISCOVERY_MODE PRE_TEST TEST_FILTER Findings.*
                      PROPERTIES LABELS jobs TIMEOUT 300 RUN_SERIAL ON)

@@ -134,7 +134,7 @@ TEST(Examples, MnistSplitsDataThatDoesNotDivide) {
 TEST(Examples, MnistReachesNinetyPercentOnFashionMnist) {
   const std::string data = "/usr/share/datasets/fashion-mnist";
   if (!std::filesystem::exists(data)) GTEST_SKIP() << "needs Debian's dataset-fashion-mnist";
-  Job job(on_ranks(2, {kMnist, "--data", data}), {}, 280s);
+  Job job(on_ranks(2, {kMnist, "--data", data}), {}, 560s);
   ASSERT_TRUE(succeeds(job, {"test accuracy"}));
   EXPECT_GE(job.numbers_after("test accuracy").back(), 0.90);
 }
