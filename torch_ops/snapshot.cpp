@@ -4,6 +4,7 @@
 #include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/COW.h>
+#include <c10/util/Logging.h>
 
 #include <mutex>
 #include <unordered_map>
@@ -83,6 +84,29 @@ Snapshot::Snapshot(const at::Tensor& tensor) : origin_(tensor.unsafeGetTensorImp
   bytes_ = c10::impl::cow::lazy_clone_storage(storage);
   if (!tensor.is_cpu()) storage.set_allocator(CopyingInOrder::on(tensor.device()));
   version_ = tensor._version();
+  sharer_ = tensor.storage().getWeakStorageImpl();
+}
+
+Snapshot& Snapshot::operator=(Snapshot&& other) noexcept {
+  stop_sharing_if_lent();
+  bytes_ = std::move(other.bytes_);
+  sharer_ = std::move(other.sharer_);
+  origin_ = other.origin_;
+  version_ = other.version_;
+  return *this;
+}
+
+// Two threads must not give up the last two shares at once: LibTorch counts down before it locks,
+// so one can free the lock that the other is about to take. An op that still has the bytes drops
+// them on the runtime's thread, so the tensor gets memory of its own first.
+void Snapshot::stop_sharing_if_lent() noexcept {
+  if (!sharer_ || !bytes_ || bytes_.use_count() == 1) return;
+  try {
+    const auto storage = sharer_->lock();
+    if (storage && storage->data() == bytes_.data()) storage->mutable_data();
+  } catch (const std::exception& error) {
+    LOG(WARNING) << "halay: cannot copy a gradient that is on its way: " << error.what();
+  }
 }
 
 bool Snapshot::matches(const at::Tensor& tensor) const {

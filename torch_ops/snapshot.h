@@ -13,6 +13,9 @@ class Snapshot {
  public:
   Snapshot() = default;
   explicit Snapshot(const at::Tensor& tensor);
+  Snapshot(Snapshot&&) = default;
+  Snapshot& operator=(Snapshot&& other) noexcept;
+  ~Snapshot() { stop_sharing_if_lent(); }
 
   explicit operator bool() const { return origin_ != nullptr; }
 
@@ -24,7 +27,10 @@ class Snapshot {
   bool matches(const at::Tensor& tensor) const;
 
  private:
+  void stop_sharing_if_lent() noexcept;
+
   c10::Storage bytes_;
+  std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> sharer_;
   const c10::TensorImpl* origin_ = nullptr;  // Never dereferenced.
   std::optional<std::int64_t> version_;      // Only if the memory is shared.
 };

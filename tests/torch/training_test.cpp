@@ -86,6 +86,21 @@ TEST_P(Training, DiscardsGradientsThatAreOnTheirWay) {
   expect_twins();
 }
 
+// The runtime's thread would race with this one to give up the shared memory.
+TEST_P(Training, StopsSharingMemoryWithADiscardedGradientsOp) {
+  if (size() == 1 || options_for(GetParam()).overlap_bytes != SIZE_MAX) GTEST_SKIP();
+  if (rank() == 0) {
+    net->loss(0, 0).backward();
+    const Tensor held = net->a->weight.grad(), values = held.clone();
+    const void* lent = held.const_data_ptr();
+    optimizer.zero_grad();
+    EXPECT_NE(held.const_data_ptr(), lent);
+    EXPECT_TRUE(held.equal(values));
+  }
+  barrier();
+  train(plain_work);
+}
+
 TEST_P(Training, ClipsTheAverageAfterSynchronize) {
   for (int step = 0; step < 3; ++step) {
     zero_both();
