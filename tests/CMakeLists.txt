@@ -131,10 +131,12 @@ add_library(faulty_system MODULE jobs/faulty_system.cpp)
 target_compile_definitions(job_tests PRIVATE HALAY_FAULTY_SYSTEM="$<TARGET_FILE:faulty_system>")
 add_subdirectory(report)
 add_subdirectory(hosts)
-gtest_discover_tests(job_tests TEST_PREFIX jobs. DISCOVERY_MODE PRE_TEST TEST_FILTER -Findings.*
+# Alone, since a run that shares its cores with other tests is not a healthy one. The benchmark's
+# thousands of MPI round trips would each wait for a turn on a core.
+set(alone Findings.*:Bench.FindsTheRuntimesMemory*)
+gtest_discover_tests(job_tests TEST_PREFIX jobs. DISCOVERY_MODE PRE_TEST TEST_FILTER -${alone}
                      PROPERTIES LABELS jobs TIMEOUT 600 PROCESSORS 2)
-# Alone, since a run that shares its cores with other tests is not a healthy one.
-gtest_discover_tests(job_tests TEST_PREFIX jobs. DISCOVERY_MODE PRE_TEST TEST_FILTER Findings.*
+gtest_discover_tests(job_tests TEST_PREFIX jobs. DISCOVERY_MODE PRE_TEST TEST_FILTER ${alone}
                      PROPERTIES LABELS jobs TIMEOUT 300 RUN_SERIAL ON)
 
 if(HALAY_WITH_NCCL)
