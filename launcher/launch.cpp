@@ -117,8 +117,9 @@ void follow_job(const Plan& plan, Monitor monitor) {
     if (monitor.has_given_up() || now - last_healthy > patience) mpirun.end();
   }
   // Whatever mpirun's code, ranks that were interrupted have not come to their end.
-  const std::optional<Failure> failure =
-      monitor.finish(Mpirun::is_interrupted() ? EXIT_FAILURE : *mpirun.poll());
+  const std::optional<Failure> failure = Mpirun::is_interrupted()
+                                             ? monitor.finish(EXIT_FAILURE)
+                                             : monitor.finish(*mpirun.poll(), mpirun.was_killed());
   console.finish();
   show_messages();
   if (failure) console.interject("");

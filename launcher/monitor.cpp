@@ -211,7 +211,7 @@ void Monitor::watch_init() {
   given_up_.emplace(EXIT_FAILURE, message + " Giving up.");
 }
 
-std::optional<Failure> Monitor::finish(int code) {
+std::optional<Failure> Monitor::finish(int code, bool was_killed) {
   take_remarks(remarks_.flush(/*is_over=*/true));
   if (given_up_) return given_up_;
   // What ranks have suffered is then an effect.
@@ -230,11 +230,9 @@ std::optional<Failure> Monitor::finish(int code) {
     if (!cut.empty()) say("mpirun has dropped the end of the output of " + cut + '.');
     return std::nullopt;
   }
-  const std::string silent = describe(&Rank::is_silent);
-  if (code > 128 && code - 128 < NSIG && !silent.empty()) {
-    return Failure(code, concat("a rank and its supervisor were ended by signal ", code - 128,
-                                ". No end was reported by ", silent, '.'));
-  }
+  if (was_killed) return Failure(code, "mpirun itself " + describe_ending(code - 128) + '.');
+  if (code > 128 && code - 128 < NSIG && std::ranges::any_of(ranks_, &Rank::is_silent))
+    return explain_killed_supervisor(code - 128);
   if (abort_) return explain_abort(abort_->rank, code);
   const std::string absent =
       describe([](const Rank& rank) { return rank.left_cleanly && rank.stage == Stage::Started; });
@@ -254,6 +252,17 @@ Failure Monitor::explain_lost_host() const {
           concat("mpirun cannot start its daemon ",
                  lost_host_.empty() ? "on one of the hosts" : "for " + name_host(lost_host_),
                  ". Each host needs the same Open MPI at the same path.")};
+}
+
+// mpirun has the signal in its exit code, but has named no rank. 4.1 forgets the rank if it dies
+// before the last host has reported the start of its own.
+Failure Monitor::explain_killed_supervisor(int signal) const {
+  if (std::ranges::count(ranks_, false, &Rank::has_ended) == 1) {
+    const auto only = std::ranges::find(ranks_, false, &Rank::has_ended);
+    return explain_ending(static_cast<int>(only - ranks_.begin()), signal);
+  }
+  return {128 + signal, concat("a rank and its supervisor were ended by signal ", signal,
+                               ". No end was reported by ", describe(&Rank::is_silent), '.')};
 }
 
 Failure Monitor::explain_abort(int rank, int code) const {

@@ -36,8 +36,9 @@ class Monitor {
   /// mpirun does not know that the job must end.
   bool has_given_up() const { return given_up_.has_value(); }
 
-  /// Once mpirun has exited with `code`: why the job has failed, unless it has not.
-  std::optional<Failure> finish(int code);
+  /// Once mpirun has exited with `code`: why the job has failed, unless it has not. A code of
+  /// 128 + N stands for a rank's signal, unless mpirun itself `was_killed`.
+  std::optional<Failure> finish(int code, bool was_killed = false);
 
  private:
   enum class Stage { Unheard, Started, InInit, Ready, Finalized };
@@ -75,6 +76,7 @@ class Monitor {
   void watch_hosts();
   void watch_init();
   Failure explain_lost_host() const;
+  Failure explain_killed_supervisor(int signal) const;
   Failure explain_abort(int rank, int code) const;
   std::string name_host(const std::string& host) const;
   void say(const std::string& message) { messages_ += "halayrun: " + message + '\n'; }

@@ -95,6 +95,7 @@ std::optional<int> Mpirun::poll() {
   if (int status = 0; !code_ && waitpid(running, &status, WNOHANG) > 0) {
     running = 0;
     code_ = exit_code(status);
+    was_killed_ = WIFSIGNALED(status);
   }
   return code_;
 }

@@ -15,6 +15,9 @@ class Mpirun {
   /// Its exit code, once it has ended.
   std::optional<int> poll();
 
+  /// Whether a signal has ended it.
+  bool was_killed() const { return was_killed_; }
+
   /// See Briefing::has_other_hosts. Only the first call counts.
   void release_supervisors();
 
@@ -31,6 +34,7 @@ class Mpirun {
  private:
   Descriptor output_;
   std::optional<int> code_;
+  bool was_killed_ = false;
   bool has_released_ = false;
 };
 

@@ -203,11 +203,14 @@ TEST_P(Ssh, DeliversAllOutputToALateReader) {
 }
 
 TEST_P(Ssh, NamesARankWhoseWholeGroupIsKilled) {
-  // Between hosts, Open MPI 5 says nothing about it.
+  // Between hosts, Open MPI 5 says nothing about it. Nor does 4.1 while a host still starts ranks,
+  // as one with many does.
   const char* script = "[ $OMPI_COMM_WORLD_RANK = 1 ] && kill -9 0; sleep 50";
-  EXPECT_TRUE(fails_with({"-H", is_old() ? kHosts : "testhost1:3", "sh", "-c", script},
-                         128 + SIGKILL,
-                         {"rank 1 (testhost1) failed first: it was ended by signal 9"}));
+  for (const std::string& hosts :
+       is_old() ? Words{kHosts, "testhost1:2,testhost2:12"} : Words{"testhost1:3"}) {
+    EXPECT_TRUE(fails_with({"-H", hosts, "sh", "-c", script}, 128 + SIGKILL,
+                           {"rank 1 (testhost1) failed first: it was ended by signal 9"}));
+  }
 }
 
 TEST_P(Ssh, RefusesTwoNamesForOneHost) {

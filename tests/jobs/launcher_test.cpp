@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <csignal>
 #include <set>
 
 #include "launcher/channel.h"
@@ -156,6 +157,17 @@ TEST(Launcher, NamesARankThatLeavesWithoutInit) {
   EXPECT_NE(job.status(), 0);
   EXPECT_TRUE(mentions(job.last_line(), {"rank 2 (", "exited without calling init()"}))
       << job.output();
+}
+
+TEST(Launcher, BlamesNoRankIfMpirunIsKilled) {
+  Job job(on_ranks(1, {"sh", "-c", "echo pid $$; exec sleep 50"}));
+  const pid_t rank = job.await_number("pid ");
+  const pid_t mpirun =
+      std::stoi(read_file(concat("/proc/", job.pid(), "/task/", job.pid(), "/children")));
+  kill(mpirun, SIGKILL);
+  EXPECT_EQ(job.status(), 128 + SIGKILL);
+  EXPECT_TRUE(mentions(job.last_line(), {"mpirun itself was ended by signal 9"})) << job.output();
+  EXPECT_TRUE(soon([&] { return !is_running(rank); }));
 }
 
 TEST(Launcher, HasItsRanksRefuseAnotherVersion) {

@@ -165,6 +165,19 @@ TEST_F(Monitored, DaemonThatCannotStartIsExplainedEvenWithoutItsHost) {
   EXPECT_TRUE(mentions(verdict(127), {"1 mpirun cannot start its daemon on one of the hosts."}));
 }
 
+TEST_F(Monitored, KilledSupervisorIsNamedOnceAllOthersHaveReportedTheirEnd) {
+  report({0, 2}, {"started"});
+  report({0}, {"ended", std::to_string(SIGTERM), "1"});
+  EXPECT_EQ(verdict(128 + SIGBUS),
+            "135 a rank and its supervisor were ended by signal 7. No end was reported by ranks "
+            "1-2 (b).");
+  report({2}, {"ended", std::to_string(SIGTERM), "1"});
+  EXPECT_EQ(verdict(128 + SIGBUS),
+            "135 rank 1 (b) failed first: it was ended by signal 7 (Bus error).");
+  EXPECT_STREQ(monitor.finish(128 + SIGBUS, /*was_killed=*/true)->what(),
+               "mpirun itself was ended by signal 7 (Bus error).");
+}
+
 TEST_F(Monitored, CodeBeyondTheSignalsIsNoSignal) {
   report({0, 1, 2}, {"started"});
   EXPECT_EQ(verdict(255), "255 mpirun has ended the job with code 255.");
