@@ -95,10 +95,6 @@ double count_cores(const mpi::Communicator& machine) {
   return std::round(cores * 1024) / 1024;  // Three thirds are one.
 }
 
-bool holds_on_any_rank(const mpi::Communicator& world, bool holds) {
-  return std::ranges::count(world.allgather(holds ? "1" : ""), "1") > 0;
-}
-
 Place find_place(const Tree& tree, int rank) {
   const std::vector<int>& local = tree.ranks_of(tree.host_of(rank));
   const auto local_rank = static_cast<std::size_t>(std::ranges::find(local, rank) - local.begin());
@@ -135,8 +131,8 @@ Membership agree_on_membership(const mpi::Communicator& world,
   const double cores = count_cores(world.machine());
   const JobShape job{.ranks = tree.size(),
                      .hosts = tree.host_count(),
-                     .crowded = holds_on_any_rank(world, cores < 1),
-                     .skylake_xeon = !holds_on_any_rank(world, !is_on_skylake_xeon())};
+                     .crowded = world.any(cores < 1),
+                     .skylake_xeon = !world.any(!is_on_skylake_xeon())};
   const ChunkSizes chunks = choose_chunk_sizes(settings, job);
   settings.chunk_bytes = chunks.largest;
   const Place place = find_place(tree, world.rank());

@@ -102,6 +102,16 @@ void Communicator::barrier() const {
   wait(request);
 }
 
+bool Communicator::any(bool own) const {
+  if (size_ == 1) return own;
+  int vote = own ? 1 : 0;
+  MPI_Request request = MPI_REQUEST_NULL;
+  check(MPI_Iallreduce(MPI_IN_PLACE, &vote, 1, MPI_INT, MPI_LOR, comm_, &request),
+        "MPI_Iallreduce");
+  wait(request);
+  return vote != 0;
+}
+
 std::vector<std::string> Communicator::allgather(const std::string& bytes) const {
   if (size_ == 1) return {bytes};
   const int count = static_cast<int>(bytes.size());

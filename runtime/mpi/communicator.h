@@ -42,6 +42,9 @@ class Communicator {
 
   void barrier() const;
 
+  /// Whether any member gave true.
+  bool any(bool own) const;
+
   /// Every member's bytes, by rank.
   std::vector<std::string> allgather(const std::string& bytes) const;
 

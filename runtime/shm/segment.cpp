@@ -34,7 +34,7 @@ int open_unnamed(const mpi::Communicator& host) {
   const std::string identity = identity_of(path);
   const bool is_same_file = host.allgather(identity).front() == identity && !identity.empty();
   if (host.rank() != 0 && is_same_file) descriptor = open(path.c_str(), O_RDWR | O_CLOEXEC);
-  if (std::ranges::count(host.allgather(descriptor < 0 ? "" : "open"), "") == 0) return descriptor;
+  if (!host.any(descriptor < 0)) return descriptor;
   if (descriptor >= 0) close(descriptor);
   return -1;
 }
