@@ -83,16 +83,14 @@ Snapshot::Snapshot(const at::Tensor& tensor) : origin_(tensor.unsafeGetTensorImp
   c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
   bytes_ = c10::impl::cow::lazy_clone_storage(storage);
   if (!tensor.is_cpu()) storage.set_allocator(CopyingInOrder::on(tensor.device()));
-  version_ = tensor._version();
-  sharer_ = tensor.storage().getWeakStorageImpl();
+  share_ = Share{tensor.storage().getWeakStorageImpl(), tensor._version()};
 }
 
 Snapshot& Snapshot::operator=(Snapshot&& other) noexcept {
   stop_sharing_if_lent();
   bytes_ = std::move(other.bytes_);
-  sharer_ = std::move(other.sharer_);
+  share_ = std::move(other.share_);
   origin_ = other.origin_;
-  version_ = other.version_;
   return *this;
 }
 
@@ -100,9 +98,9 @@ Snapshot& Snapshot::operator=(Snapshot&& other) noexcept {
 // so one can free the lock that the other is about to take. An op that still has the bytes drops
 // them on the runtime's thread, so the tensor gets memory of its own first.
 void Snapshot::stop_sharing_if_lent() noexcept {
-  if (!sharer_ || !bytes_ || bytes_.use_count() == 1) return;
+  if (!share_ || !bytes_ || bytes_.use_count() == 1) return;
   try {
-    const auto storage = sharer_->lock();
+    const auto storage = share_->storage.lock();
     if (storage && storage->data() == bytes_.data()) storage->mutable_data();
   } catch (const std::exception& error) {
     LOG(WARNING) << "halay: cannot copy a gradient that is on its way: " << error.what();
@@ -111,12 +109,12 @@ void Snapshot::stop_sharing_if_lent() noexcept {
 
 bool Snapshot::matches(const at::Tensor& tensor) const {
   if (tensor.unsafeGetTensorImpl() != origin_) return false;
-  if (version_ && tensor._version() != *version_) return false;
-  if (version_ && tensor.storage().data() == bytes_.data()) return true;
+  if (share_ && tensor._version() != share_->version) return false;
+  if (share_ && tensor.storage().data() == bytes_.data()) return true;
   // Merely asking for a writable pointer moves a tensor too, so the values decide.
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
   const at::Tensor values =
-      version_ ? tensor : plain_copy(tensor.is_sparse() ? tensor._values() : tensor);
+      share_ ? tensor : plain_copy(tensor.is_sparse() ? tensor._values() : tensor);
   return tensor.device() == bytes_.device() && bytes_in(values.storage()).equal(bytes_in(bytes_));
 }
 

@@ -27,12 +27,16 @@ class Snapshot {
   bool matches(const at::Tensor& tensor) const;
 
  private:
+  struct Share {
+    c10::weak_intrusive_ptr<c10::StorageImpl> storage;  // The tensor's.
+    std::int64_t version;
+  };
+
   void stop_sharing_if_lent() noexcept;
 
   c10::Storage bytes_;
-  std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> sharer_;
+  std::optional<Share> share_;
   const c10::TensorImpl* origin_ = nullptr;  // Never dereferenced.
-  std::optional<std::int64_t> version_;      // Only if the memory is shared.
 };
 
 /// Whether `tensor` is all of its storage, and that storage came from an allocator.
