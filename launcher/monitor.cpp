@@ -18,6 +18,9 @@ using namespace std::chrono_literals;
 // How long the news of a lost connection may take. Later news is of the aborted rank's own end.
 constexpr Duration kHangUpLag = Duration(kAbortDelay) / 2;
 
+// How far one rank's reports may trail another's.
+constexpr Duration kReportLag = 5s;
+
 std::string describe_ending(int status) {
   if (WIFEXITED(status)) return concat("exited with code ", WEXITSTATUS(status));
   const int signal = WTERMSIG(status);
@@ -145,6 +148,12 @@ void Monitor::take_remarks(const std::vector<Remark>& remarks) {
       const auto [rank, code] = *remark.aborted;
       blame(rank, {code % 256, name(rank) + " failed first: it called MPI_Abort."});
     }
+    if (is_of_a_rank(remark.unstarted)) {
+      const auto [rank, code] = *remark.unstarted;
+      blame(rank, {code, concat(name(rank), " cannot start: mpirun cannot run halayrun there. ",
+                                code == EXIT_FAILURE ? "Its reason is above."
+                                                     : "Each host needs Halay at the same path.")});
+    }
     if (is_of_a_rank(remark.killed))
       take_ending(remark.killed->rank, remark.killed->number, /*ordered=*/false);
   }
@@ -196,6 +205,14 @@ void Monitor::watch_init() {
     return rank.stage == Stage::InInit && !rank.has_ended;
   };
   if (!first_init_ || std::ranges::none_of(ranks_, is_inside)) return;
+  // mpirun does not mind a rank that leaves before any has reached MPI_Init.
+  if (std::ranges::any_of(ranks_, [&](const Rank& rank) {
+        return rank.has_skipped_init() &&
+               now_ - std::max(*first_init_, rank.last_heard) >= kReportLag;
+      })) {
+    given_up_ = explain_skipped_init(EXIT_FAILURE);
+    return;
+  }
   const bool is_over = reached(now_ - *first_init_, limits_.init_timeout);
   if (!is_over && !reached(now_ - last_init_report_, limits_.init_report)) return;
   last_init_report_ = now_;
@@ -234,11 +251,14 @@ std::optional<Failure> Monitor::finish(int code, bool was_killed) {
   if (code > 128 && code - 128 < NSIG && std::ranges::any_of(ranks_, &Rank::is_silent))
     return explain_killed_supervisor(code - 128);
   if (abort_) return explain_abort(abort_->rank, code);
-  const std::string absent =
-      describe([](const Rank& rank) { return rank.left_cleanly && rank.stage == Stage::Started; });
-  return Failure(code, first_init_ && !absent.empty()
-                           ? absent + " exited without calling init(), which other ranks did."
-                           : concat("mpirun has ended the job with code ", code, '.'));
+  if (first_init_ && std::ranges::any_of(ranks_, &Rank::has_skipped_init))
+    return explain_skipped_init(code);
+  return Failure(code, concat("mpirun has ended the job with code ", code, '.'));
+}
+
+Failure Monitor::explain_skipped_init(int code) const {
+  return {code, describe(&Rank::has_skipped_init) +
+                    " exited without calling init(), which other ranks did."};
 }
 
 Failure Monitor::explain_lost_host() const {
@@ -255,9 +275,11 @@ Failure Monitor::explain_lost_host() const {
 }
 
 // mpirun has the signal in its exit code, but has named no rank. 4.1 forgets the rank if it dies
-// before the last host has reported the start of its own.
+// before the last host has reported the start of its own. A supervisor lingers after its rank's
+// clean end, and may be the one that was killed.
 Failure Monitor::explain_killed_supervisor(int signal) const {
-  if (std::ranges::count(ranks_, false, &Rank::has_ended) == 1) {
+  if (std::ranges::count(ranks_, false, &Rank::has_ended) == 1 &&
+      std::ranges::none_of(ranks_, &Rank::left_cleanly)) {
     const auto only = std::ranges::find(ranks_, false, &Rank::has_ended);
     return explain_ending(static_cast<int>(only - ranks_.begin()), signal);
   }

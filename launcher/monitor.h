@@ -56,6 +56,7 @@ class Monitor {
     Duration last_heard{0};
 
     bool is_silent() const { return !has_ended && !is_broken; }
+    bool has_skipped_init() const { return left_cleanly && stage == Stage::Started; }
   };
 
   // A rank that waits out kAbortDelay.
@@ -75,6 +76,7 @@ class Monitor {
   void watch_start();
   void watch_hosts();
   void watch_init();
+  Failure explain_skipped_init(int code) const;
   Failure explain_lost_host() const;
   Failure explain_killed_supervisor(int signal) const;
   Failure explain_abort(int rank, int code) const;

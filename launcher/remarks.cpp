@@ -15,7 +15,7 @@ std::string word_after(const std::string& text, std::initializer_list<std::strin
     if (at == std::string::npos) return {};
     at += mark.size();
   }
-  at = std::min(text.find_first_not_of(": ", at), text.size());
+  at = std::min(text.find_first_not_of(": \n", at), text.size());
   std::string word = text.substr(at, text.find_first_of(ends, at) - at);
   if (word.ends_with('.')) word.pop_back();
   return word;
@@ -44,6 +44,11 @@ Remark understand(const std::string& text) {
   const auto killed = number_after({"noticed that process rank"});
   if (const auto signal = number_after({"exited on", "signal"}); killed && signal)
     remark.killed = {*killed, *signal};
+  // mpirun's own exit code for these can look like a rank's signal.
+  if (const auto rank = number_after({"attempting to start process rank"}))
+    remark.unstarted = {*rank, has("could not access") ? 126 : 1};
+  if (const auto rank = whole_number(word_after(text, {"first reported for process", "rank"}, ";")))
+    remark.unstarted = {*rank, 127};
   return remark;
 }
 

@@ -14,11 +14,12 @@ struct Remark {
   std::string text;
   bool is_echo = false;  ///< It is harmless, or halayrun's last line says it better.
   std::string lost_host{};
-  bool lacks_daemon = false;     ///< One could not be started, and its host is not said.
-  bool is_hang_up = false;       ///< A rank has lost its connection to another,
-  std::string link{};            ///< between these two hosts, if that is said: "a and b".
-  std::optional<End> aborted{};  ///< By MPI_Abort.
-  std::optional<End> killed{};   ///< With its supervisor.
+  bool lacks_daemon = false;       ///< One could not be started, and its host is not said.
+  bool is_hang_up = false;         ///< A rank has lost its connection to another,
+  std::string link{};              ///< between these two hosts, if that is said: "a and b".
+  std::optional<End> aborted{};    ///< By MPI_Abort.
+  std::optional<End> killed{};     ///< With its supervisor.
+  std::optional<End> unstarted{};  ///< Its supervisor could not be run. The code is a shell's.
 };
 
 /// Cuts their text into remarks: blocks between two lines of dashes, and single lines.

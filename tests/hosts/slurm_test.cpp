@@ -4,6 +4,7 @@
 
 #include <csignal>
 
+#include "runtime/common/text.h"
 #include "tests/hosts/testbed.h"
 
 namespace halay::test {
@@ -32,7 +33,7 @@ class Slurm : public Testbed {
                     "TMPDIR=" + folder.path(), "OMPI_MCA_mpi_yield_when_idle=1"};
     serve(1, {"env", environment_[1], "/usr/sbin/slurmctld", "-D"}).await("Running as primary");
     for (int host = 1; host <= 3; ++host)
-      serve(host, {"env", environment_[1], "/usr/sbin/slurmd", "-D"});
+      slurmds.push_back(serve(host, {"env", environment_[1], "/usr/sbin/slurmd", "-D"}).pid());
     std::string nodes;
     const auto is_ready = [&] {
       return (nodes = Job(in_cluster({"sinfo", "-ho", "%D %t"})).output()) == "3 idle\n";
@@ -46,6 +47,8 @@ class Slurm : public Testbed {
     launcher::append(words, command);
     return on_host(1, words);
   }
+
+  std::vector<pid_t> slurmds;
 
  private:
   Words environment_;
@@ -98,6 +101,14 @@ TEST_P(Slurm, NamesWhatIsKilledInMidStep) {
     EXPECT_TRUE(mentions(job.output(), {whole_host ? "lost rank 2 (testhost2)"
                                                    : "rank 2 (testhost2) failed first"}));
   }
+}
+
+TEST_P(Slurm, NamesAHostThatLacksHalay) {
+  const std::string halayrun = HALAY_BIN "/halayrun";
+  shell(concat("nsenter -m -t ", slurmds.back(), " mount -t tmpfs none " HALAY_BIN));
+  Job job(in_cluster({"salloc", "-N3", "-n4", halayrun, "-np", "4", "true"}));
+  EXPECT_EQ(job.status(), 126);
+  EXPECT_TRUE(mentions(job.output(), {"rank 3 (testhost3) cannot start: mpirun cannot run"}));
 }
 
 INSTANTIATE_TEST_SUITE_P(Hosts, Slurm, testing::ValuesIn(all_mpis()),

@@ -203,14 +203,21 @@ TEST_P(Ssh, DeliversAllOutputToALateReader) {
 }
 
 TEST_P(Ssh, NamesARankWhoseWholeGroupIsKilled) {
-  // Between hosts, Open MPI 5 says nothing about it. Nor does 4.1 while a host still starts ranks,
-  // as one with many does.
-  const char* script = "[ $OMPI_COMM_WORLD_RANK = 1 ] && kill -9 0; sleep 50";
-  for (const std::string& hosts :
-       is_old() ? Words{kHosts, "testhost1:2,testhost2:12"} : Words{"testhost1:3"}) {
-    EXPECT_TRUE(fails_with({"-H", hosts, "sh", "-c", script}, 128 + SIGKILL,
-                           {"rank 1 (testhost1) failed first: it was ended by signal 9"}));
-  }
+  // Between hosts, Open MPI 5 says nothing about it.
+  const char* script = "\"$0\" hello; [ $OMPI_COMM_WORLD_RANK = 1 ] && kill -9 0; sleep 50";
+  EXPECT_TRUE(
+      fails_with({"-H", is_old() ? kHosts : "testhost1:3", "sh", "-c", script, GetParam().scenario},
+                 128 + SIGKILL, {"rank 1 (testhost1) failed first: it was ended by signal 9"}));
+}
+
+TEST_P(Ssh, BlamesNoOtherRankForOneThatIsKilledDuringTheStart) {
+  if (!is_old()) GTEST_SKIP() << "Open MPI 5 does not report it between hosts";
+  // 4.1 forgets the rank while a host still starts its own, as one with many does. Others that it
+  // kills before they have reported their end cannot be told from this one.
+  Job job(halayrun({"-H", "testhost1:1,testhost2:12", "sh", "-c",
+                    "[ $OMPI_COMM_WORLD_RANK = 0 ] && kill -9 0; sleep 50"}));
+  EXPECT_EQ(job.status(), 128 + SIGKILL);
+  EXPECT_TRUE(mentions(job.last_line(), {"rank 0 (testhost1)", "ended by signal 9"}));
 }
 
 TEST_P(Ssh, RefusesTwoNamesForOneHost) {

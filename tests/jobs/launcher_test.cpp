@@ -151,16 +151,20 @@ TEST(Launcher, NamesARankThatNeverCallsInit) {
 }
 
 TEST(Launcher, NamesARankThatLeavesWithoutInit) {
-  Job job(
-      on_ranks(3, {"sh", "-c", "[ $OMPI_COMM_WORLD_RANK = 2 ] && exec sleep 2; exec \"$0\" hello",
-                   scenario_program()}));
-  EXPECT_NE(job.status(), 0);
-  EXPECT_TRUE(mentions(job.last_line(), {"rank 2 (", "exited without calling init()"}))
-      << job.output();
+  // mpirun notices it only if the others are in MPI_Init by then.
+  for (const char* delay : {"&& exec sleep 2", "&& exit; sleep 2"}) {
+    const std::string script =
+        concat("[ $OMPI_COMM_WORLD_RANK = 2 ] ", delay, "; exec \"$0\" hello");
+    Job job(on_ranks(3, {"sh", "-c", script, scenario_program()}));
+    EXPECT_NE(job.status(), 0);
+    EXPECT_TRUE(mentions(job.last_line(), {"rank 2 (", "exited without calling init()"}))
+        << job.output();
+  }
 }
 
 TEST(Launcher, BlamesNoRankIfMpirunIsKilled) {
-  Job job(on_ranks(1, {"sh", "-c", "echo pid $$; exec sleep 50"}));
+  const Scratch leftovers;
+  Job job(on_ranks(1, {"sh", "-c", "echo pid $$; exec sleep 50"}), {"TMPDIR=" + leftovers.path()});
   const pid_t rank = job.await_number("pid ");
   const pid_t mpirun =
       std::stoi(read_file(concat("/proc/", job.pid(), "/task/", job.pid(), "/children")));

@@ -178,6 +178,42 @@ TEST_F(Monitored, KilledSupervisorIsNamedOnceAllOthersHaveReportedTheirEnd) {
                "mpirun itself was ended by signal 7 (Bus error).");
 }
 
+TEST_F(Monitored, SlowRankIsNotBlamedForTheSupervisorOfOneThatHasLeft) {
+  report({0, 1, 2}, {"started"});
+  report({0}, {"ended", "0", "0"});
+  report({2}, {"ended", std::to_string(SIGTERM), "1"});
+  EXPECT_EQ(
+      verdict(128 + SIGKILL),
+      "137 a rank and its supervisor were ended by signal 9. No end was reported by rank 1 (b).");
+}
+
+TEST_F(Monitored, SupervisorThatCannotBeRunIsNoSignal) {
+  const std::string start = " rank 1 (b) cannot start: mpirun cannot run halayrun there. ",
+                    install = "Each host needs Halay at the same path.";
+  for (const auto& [text, expected] : std::map<std::string, std::string>{
+           {"first reported for process\nrank 1; it may", "127" + start + install},
+           {"first reported for process rank\n1; it may", "127" + start + install},
+           {"could not access\nwhile attempting to start process rank 1.", "126" + start + install},
+           {"system limit\nwhen attempting to start process rank 1.",
+            "1" + start + "Its reason is above."}}) {
+    monitor = Monitor(three_ranks(), {}, false);
+    report({0, 2}, {"ended", std::to_string(SIGTERM), "1"});
+    remark(block(text));
+    EXPECT_EQ(verdict(128 + SIGABRT), expected);
+  }
+}
+
+TEST_F(Monitored, InitDoesNotWaitForARankThatHasLeft) {
+  report({0, 1, 2}, {"started"});
+  report({2}, {"ended", "0", "0"});
+  monitor.tick(20s);
+  report({0}, {"init"}, 20s);
+  monitor.tick(24s);
+  EXPECT_FALSE(monitor.has_given_up());
+  monitor.tick(25s);
+  EXPECT_EQ(verdict(0), "1 rank 2 (b) exited without calling init(), which other ranks did.");
+}
+
 TEST_F(Monitored, CodeBeyondTheSignalsIsNoSignal) {
   report({0, 1, 2}, {"started"});
   EXPECT_EQ(verdict(255), "255 mpirun has ended the job with code 255.");
