@@ -1,33 +1,43 @@
 #include "launcher/remarks.h"
 
 #include <algorithm>
+#include <sstream>
 #include <utility>
 
 namespace halay::launcher {
 namespace {
 
+// Open MPI's versions break the same sentence at different places.
+std::string on_one_line(const std::string& text) {
+  std::istringstream words(text);
+  std::string line;
+  for (std::string word; words >> word;) line += word + ' ';
+  return line;
+}
+
 // The word after the last of `marks`, which stand in this order.
 std::string word_after(const std::string& text, std::initializer_list<std::string_view> marks,
-                       const char* ends = " \n") {
+                       const char* ends = " ") {
   std::size_t at = 0;
   for (const std::string_view mark : marks) {
     at = text.find(mark, at);
     if (at == std::string::npos) return {};
     at += mark.size();
   }
-  at = std::min(text.find_first_not_of(": \n", at), text.size());
+  at = std::min(text.find_first_not_of(": ", at), text.size());
   std::string word = text.substr(at, text.find_first_of(ends, at) - at);
   if (word.ends_with('.')) word.pop_back();
   return word;
 }
 
-Remark understand(const std::string& text) {
+Remark understand(const std::string& block) {
+  const std::string text = on_one_line(block);
   const auto has = [&](std::string_view part) { return text.find(part) != std::string::npos; };
   const auto number_after = [&](std::initializer_list<std::string_view> marks) {
     return whole_number(word_after(text, marks));
   };
-  Remark remark{text};
-  remark.is_echo = has("exited with non-zero status") || has("Primary job  terminated normally") ||
+  Remark remark{block};
+  remark.is_echo = has("exited with non-zero status") || has("Primary job terminated normally") ||
                    has("Forwarding signal 18") || has("Warning: setpgid(");
   // Which of these comes depends on whether the daemon's connection or its ssh ends first.
   remark.lost_host = has("Daemon exit status") ? word_after(text, {"Remote host"})

@@ -194,6 +194,8 @@ TEST_F(Monitored, SupervisorThatCannotBeRunIsNoSignal) {
            {"first reported for process\nrank 1; it may", "127" + start + install},
            {"first reported for process rank\n1; it may", "127" + start + install},
            {"could not access\nwhile attempting to start process rank 1.", "126" + start + install},
+           {"could not\naccess an executable:\n\nwhile attempting to start process rank 1.",
+            "126" + start + install},
            {"system limit\nwhen attempting to start process rank 1.",
             "1" + start + "Its reason is above."}}) {
     monitor = Monitor(three_ranks(), {}, false);
