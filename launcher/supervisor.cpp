@@ -121,6 +121,8 @@ class Supervisor {
     if (!seat.warning.empty()) report({"note", seat.warning});
     notices_ = listen_to_runtime();
     Pipe out = make_terminal(), err = make_pipe();
+    // First, since the program may kill this process too.
+    report({"started", machine_name(), seat.description});
     child_ = spawn(command, SIGKILL, [&] {
       dup2(out.writer.get(), STDOUT_FILENO);
       dup2(err.writer.get(), STDERR_FILENO);
@@ -128,7 +130,6 @@ class Supervisor {
     });
     out_ = std::move(out.reader);
     err_ = std::move(err.reader);
-    report({"started", machine_name(), seat.description});
   }
 
   // Returns whether there was anything.

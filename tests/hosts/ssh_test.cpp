@@ -211,13 +211,15 @@ TEST_P(Ssh, NamesARankWhoseWholeGroupIsKilled) {
 }
 
 TEST_P(Ssh, BlamesNoOtherRankForOneThatIsKilledDuringTheStart) {
-  if (!is_old()) GTEST_SKIP() << "Open MPI 5 does not report it between hosts";
   // 4.1 forgets the rank while a host still starts its own, as one with many does. Others that it
   // kills before they have reported their end cannot be told from this one.
   Job job(halayrun({"-H", "testhost1:1,testhost2:12", "sh", "-c",
                     "[ $OMPI_COMM_WORLD_RANK = 0 ] && kill -9 0; sleep 50"}));
-  EXPECT_EQ(job.status(), 128 + SIGKILL);
-  EXPECT_TRUE(mentions(job.last_line(), {"rank 0 (testhost1)", "ended by signal 9"}));
+  // Between hosts 5 does not report it at all, so the rank is known only by its silence.
+  EXPECT_EQ(job.status(), is_old() ? 128 + SIGKILL : 1);
+  EXPECT_TRUE(
+      mentions(job.last_line(),
+               {"rank 0 (testhost1)", is_old() ? "ended by signal 9" : "nothing has been heard"}));
 }
 
 TEST_P(Ssh, RefusesTwoNamesForOneHost) {
