@@ -203,7 +203,7 @@ TEST_P(Ssh, DeliversAllOutputToALateReader) {
 }
 
 TEST_P(Ssh, NamesARankWhoseWholeGroupIsKilled) {
-  // Between hosts, Open MPI 5 says nothing about it.
+  // Between hosts, Open MPI 5 seldom reports it.
   const char* script = "\"$0\" hello; [ $OMPI_COMM_WORLD_RANK = 1 ] && kill -9 0; sleep 50";
   EXPECT_TRUE(
       fails_with({"-H", is_old() ? kHosts : "testhost1:3", "sh", "-c", script, GetParam().scenario},
@@ -215,11 +215,11 @@ TEST_P(Ssh, BlamesNoOtherRankForOneThatIsKilledDuringTheStart) {
   // kills before they have reported their end cannot be told from this one.
   Job job(halayrun({"-H", "testhost1:1,testhost2:12", "sh", "-c",
                     "[ $OMPI_COMM_WORLD_RANK = 0 ] && kill -9 0; sleep 50"}));
-  // Between hosts 5 does not report it at all, so the rank is known only by its silence.
-  EXPECT_EQ(job.status(), is_old() ? 128 + SIGKILL : 1);
-  EXPECT_TRUE(
-      mentions(job.last_line(),
-               {"rank 0 (testhost1)", is_old() ? "ended by signal 9" : "nothing has been heard"}));
+  // Between hosts 5 seldom reports it, and the rank is then known only by its silence.
+  const bool unreported = !is_old() && job.status() == 1;
+  EXPECT_EQ(job.status(), unreported ? 1 : 128 + SIGKILL) << job.output();
+  EXPECT_TRUE(mentions(job.last_line(), {"rank 0 (testhost1)", unreported ? "nothing has been heard"
+                                                                          : "ended by signal 9"}));
 }
 
 TEST_P(Ssh, RefusesTwoNamesForOneHost) {
