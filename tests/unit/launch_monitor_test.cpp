@@ -189,13 +189,13 @@ TEST_F(Monitored, SlowRankIsNotBlamedForTheSupervisorOfOneThatHasLeft) {
 
 TEST_F(Monitored, SupervisorThatCannotBeRunIsNoSignal) {
   const std::string start = " rank 1 (b) cannot start: mpirun cannot run halayrun there. ",
-                    install = "Each host needs Halay at the same path.";
+                    install = start + "Each host needs Halay at the same path.";
   for (const auto& [text, expected] : std::map<std::string, std::string>{
-           {"first reported for process\nrank 1; it may", "127" + start + install},
-           {"first reported for process rank\n1; it may", "127" + start + install},
-           {"could not access\nwhile attempting to start process rank 1.", "126" + start + install},
+           {"first reported for process\nrank 1; it may", "127" + install},
+           {"first reported for process rank\n1; it may", "127" + install},
+           {"could not access\nwhile attempting to start process rank 1.", "126" + install},
            {"could not\naccess an executable:\n\nwhile attempting to start process rank 1.",
-            "126" + start + install},
+            "126" + install},
            {"system limit\nwhen attempting to start process rank 1.",
             "1" + start + "Its reason is above."}}) {
     monitor = Monitor(three_ranks(), {}, false);
