@@ -30,7 +30,7 @@ struct Briefing {
 enum class Stream : char { Out = 'o', Err = 'e', Reports = 'r' };
 
 /// A report is a line of packed words, of which the first says what it is:
-///   started HOST PLACEMENT    the program runs
+///   started HOST PLACEMENT    the program is about to run
 ///   problem CODE TEXT         it cannot be started; the same in every version
 ///   note TEXT                 for the user
 ///   init, ready, finalize     it has entered init(), left it, and entered MPI_Finalize
