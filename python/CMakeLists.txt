@@ -1,8 +1,9 @@
 # The package is put together in python/ of the build folder, from links and built files.
 set(package ${CMAKE_CURRENT_BINARY_DIR}/halay)
 file(MAKE_DIRECTORY ${package}/torch)
-set(modules __init__.py _C.pyi _compressing.py _job.py _tracing.py _version_check.py basics.py
-    compression.py functions.py mpi_ops.py optimizer.py process_sets.py sync_batch_norm.py)
+set(modules __init__.py _C.pyi _grad_scaler.py _job.py _local.py _optimizer_state.py _tracing.py
+    _transfer.py _version_check.py basics.py compiler.py compression.py functions.py mpi_ops.py
+    optimizer.py process_sets.py sync_batch_norm.py timeline.py)
 list(TRANSFORM modules PREPEND torch/)
 foreach(module IN LISTS modules ITEMS __init__.py py.typed)
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/halay/${module} ${package}/${module} SYMBOLIC)
@@ -10,7 +11,8 @@ endforeach()
 configure_file(halay/_build.py.in ${package}/_build.py @ONLY)
 
 Python_add_library(halay_python MODULE WITH_SOABI
-                   binding/errors.cpp binding/module.cpp binding/ops.cpp binding/optimizer.cpp)
+                   binding/errors.cpp binding/handles.cpp binding/module.cpp binding/ops.cpp
+                   binding/optimizer.cpp)
 set_target_properties(halay_python PROPERTIES OUTPUT_NAME _C DEFINE_SYMBOL ""
                       LIBRARY_OUTPUT_DIRECTORY ${package}/torch)
 target_include_directories(halay_python PRIVATE ${PROJECT_SOURCE_DIR})

@@ -1,15 +1,22 @@
 add_library(halay_torch SHARED
-            adasum_step.cpp adjoint.cpp autograd.cpp call.cpp collectives.cpp device.cpp
-            dispatch.cpp gradient.cpp gradient_groups.cpp
-            launch.cpp library.cpp objects.cpp optimizer.cpp optimizer_state.cpp
-            overlap.cpp parameter_list.cpp parameters.cpp recipe.cpp replica_check.cpp sampler.cpp
-            snapshot.cpp sparse.cpp stage_probe.cpp stream.cpp sync_batch_norm.cpp)
+            adjoint.cpp autograd.cpp call.cpp collectives.cpp device.cpp dispatch.cpp launch.cpp
+            library.cpp objects.cpp optimizer_state.cpp parameters.cpp pin.cpp replica_check.cpp
+            sampler.cpp sparse.cpp stage_probe.cpp stream.cpp sync_batch_norm.cpp
+            optimizer/adasum_exchange.cpp optimizer/agreement.cpp optimizer/allreduce_exchange.cpp
+            optimizer/averager.cpp optimizer/backward_hooks.cpp optimizer/bucket.cpp
+            optimizer/bypass_probe.cpp optimizer/catch_up.cpp optimizer/codec_exchange.cpp
+            optimizer/context.cpp optimizer/distributed_optimizer.cpp optimizer/drift.cpp
+            optimizer/facts.cpp optimizer/gradient_values.cpp optimizer/gradient_watcher.cpp
+            optimizer/late_reduction.cpp optimizer/layout.cpp optimizer/overlap.cpp
+            optimizer/parameter_list.cpp optimizer/replica_monitor.cpp optimizer/weight_sample.cpp
+            optimizer/write_mark.cpp optimizer/write_trap.cpp)
 add_library(halay::torch ALIAS halay_torch)
 set_target_properties(halay_torch PROPERTIES EXPORT_NAME torch
                       VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 target_sources(halay_torch PUBLIC FILE_SET HEADERS BASE_DIRS include FILES
                include/halay/torch.h include/halay/torch/collectives.h
-               include/halay/torch/objects.h include/halay/torch/optimizer.h
+               include/halay/torch/distributed.h include/halay/torch/objects.h
+               include/halay/torch/optimizer.h
                include/halay/torch/replicas.h include/halay/torch/sampler.h
                include/halay/torch/sync_batch_norm.h)
 target_include_directories(halay_torch PRIVATE ${PROJECT_SOURCE_DIR})

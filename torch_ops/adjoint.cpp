@@ -27,6 +27,7 @@ class Adjoint {
         received_(std::move(received)) {}
 
   Tensors operator()(const Tensors& gradients) const {
+    if (!is_linear(forward_)) return only_of_zeros(gradients);
     switch (forward_.signature.collective) {
       case Collective::Allreduce: return run(as(Collective::Allreduce), gradients);
       case Collective::Broadcast: return of_broadcast(gradients.front());
@@ -54,6 +55,18 @@ class Adjoint {
     Call call = as(Collective::Allreduce, ending);
     call.signature.op = Sum;
     return run(call, tensors);
+  }
+
+  // A compiled graph runs the backward of all its outputs, with zeros for those that no loss uses.
+  Tensors only_of_zeros(const Tensors& gradients) const {
+    Tensors results;
+    for (std::size_t i = 0; i < gradients.size(); ++i) {
+      if (gradients[i].any().item<bool>()) detail::refuse_gradient(forward_.label());
+      at::DimVector sizes(gradients[i].sizes());
+      if (!sizes.empty()) sizes.front() = rows_[i];
+      results.push_back(at::zeros(sizes, gradients[i].options()));
+    }
+    return results;
   }
 
   Tensors of_broadcast(const at::Tensor& gradient) const {
@@ -118,7 +131,8 @@ class Adjoint {
 Tensors run_adjoint(at::TensorList gradients, c10::SymIntArrayRef rows,
                     const std::optional<at::Tensor>& received, std::int64_t collective,
                     bool grouped, std::int64_t root, const std::string& name, std::int64_t op,
-                    double prescale, double postscale, std::int64_t compression, std::int64_t set) {
+                    double prescale, double postscale, std::int64_t compression,
+                    std::int64_t set) try {
   Call call(static_cast<Collective>(collective),
             AllreduceOptions{name, dispatch::to_reduce_op(op), prescale, postscale,
                              static_cast<Compression>(compression), dispatch::to_process_set(set)});
@@ -130,6 +144,9 @@ Tensors run_adjoint(at::TensorList gradients, c10::SymIntArrayRef rows,
       result = detail::plain_copy(result);
   }
   return results;
+} catch (const Error& error) {
+  dispatch::translate(error);
+  throw;
 }
 
 void shape_adjoint(const c10::OperatorHandle& /*op*/, torch::jit::Stack* stack) {
@@ -147,6 +164,13 @@ void shape_adjoint(const c10::OperatorHandle& /*op*/, torch::jit::Stack* stack) 
 }
 
 }  // namespace
+
+void detail::refuse_gradient(const std::string& label) {
+  throw Error(ErrorCode::InvalidUsage,
+              label +
+                  " has no gradient. Only blocking, out-of-place ops on dense tensors have one, "
+                  "and among reductions only Sum and Average.");
+}
 
 Tensors detail::Memo::adjoint_of(const Tensors& gradients) const {
   if (!traced) return Adjoint(op, call, rows, received)(gradients);
@@ -172,7 +196,8 @@ TORCH_LIBRARY_FRAGMENT(halay, m) {
   m.def(
       "_adjoint(Tensor[] gradients, SymInt[] rows, Tensor? received, int collective, bool grouped, "
       "int root, str name, int op, float prescale, float postscale, int compression, "
-      "int process_set) -> Tensor[]");
+      "int process_set) -> Tensor[]",
+      {at::Tag::cudagraph_unsafe});
   m.impl("_adjoint", torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, run_adjoint));
   m.impl("_adjoint", torch::dispatch(c10::DispatchKey::Meta,
                                      torch::CppFunction::makeFromBoxedFunction<shape_adjoint>()));

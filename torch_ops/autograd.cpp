@@ -44,12 +44,7 @@ struct CollectiveNode : torch::autograd::Function<CollectiveNode> {
 };
 
 Step refusal(const std::string& label) {
-  return [label](const Tensors&) -> Tensors {
-    throw Error(ErrorCode::InvalidUsage,
-                label +
-                    " has no gradient. Only blocking, out-of-place ops on dense tensors have one, "
-                    "and among reductions only Sum and Average.");
-  };
+  return [label](const Tensors&) -> Tensors { detail::refuse_gradient(label); };
 }
 
 // One of torch.compile's stand-ins, which have no values and perhaps no known sizes.
@@ -89,12 +84,13 @@ Tensors record_gradient(const Op& op, Call& call, const Tensors& inputs) {
     for (std::size_t k = 0; k < floats.size(); ++k) results[floats[k]] = chosen[k];
     return results;
   };
-  const bool linear = call.signature.op == Sum || call.signature.op == Average;
-  return CollectiveNode::apply(at::TensorList(inputs), forward,
-                               linear ? backward : refusal(call.label()));
+  return CollectiveNode::apply(
+      at::TensorList(inputs), forward,
+      detail::is_linear(call) || traced ? backward : refusal(call.label()));
 }
 
 c10::IValue autograd_kernel(const Op& op, Call& call, const Tensors& inputs) {
+  for (const at::Tensor& input : inputs) refuse_forward_mode(input, call);
   if (!op.in_place && needs_gradient(inputs)) return record_gradient(op, call, inputs);
   Tensors outputs;
   {

@@ -26,6 +26,21 @@ struct Call : Request {
 /// Nothing for a type that cannot be sent.
 std::optional<DataType> data_type_of(at::ScalarType type);
 
+/// The type in which values of `type` travel.
+at::ScalarType compressed_type(at::ScalarType type, Compression compression);
+
+/// Whether it is dense, and its values lie in a storage of its own. Those of a wrapper subclass,
+/// such as a quantized weight, and of torch.func's tensors do not.
+bool has_memory(const at::Tensor& tensor);
+
+/// Throws InvalidArgument if the tensor has a derivative that the op would drop.
+void refuse_forward_mode(const at::Tensor& tensor, const Call& call);
+
+/// Throws InvalidArgument if an op cannot write its result into the tensor.
+void check_writable(const at::Tensor& tensor, const Call& call);
+
+void set_device(at::Device device, Call& call);
+
 /// Fills in the tensor's shape, dtype and device. Throws InvalidArgument if it cannot be sent.
 void describe(const at::Tensor& tensor, Call& call);
 

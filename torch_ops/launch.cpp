@@ -1,10 +1,8 @@
 #include "torch_ops/launch.h"
 
-#include <ATen/MemoryOverlap.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/empty.h>
-#include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
@@ -12,6 +10,7 @@
 #include <numeric>
 #include <unordered_set>
 
+#include "runtime/common/text.h"
 #include "runtime/common/traits.h"
 #include "torch_ops/recycler.h"
 
@@ -27,8 +26,9 @@ struct Handle::State {
     std::vector<std::int64_t> shape{};    // which are like the input's.
     at::Tensor staged{};                  // Holds the result, if that cannot be written directly.
     at::Tensor differentiated{};  // The input, if it needs a gradient that this op cannot give.
+    std::shared_ptr<Buffers> watched{};  // If a move of the input would spoil the result.
 
-    bool is_final() const { return !gathered && !staged.defined(); }
+    bool is_final() const { return !gathered && !staged.defined() && !watched; }
   };
 
   // For groups, and for the few other ops whose outcome is not final.
@@ -37,12 +37,13 @@ struct Handle::State {
     std::string label;
     std::mutex mutex;
     bool finished = false;
+    bool input_moved = false;
     std::optional<c10::Stream> copied_on;  // Where something staged went to a result on a GPU.
   };
 
   at::Device device;
   at::Tensor result{};         // Only without an epilogue.
-  c10::Storage storage{};      // Only where the runtime holds this in the place of Buffers.
+  detail::Pin pin{};           // Only where the runtime holds this in the place of Buffers.
   std::optional<Work> work{};  // Set before there is a Handle.
   std::unique_ptr<Epilogue> epilogue{};
 
@@ -53,19 +54,15 @@ struct Handle::State {
 void Handle::State::finish(Epilogue& rest) {
   const std::scoped_lock lock(rest.mutex);
   if (std::exchange(rest.finished, true)) {
-    if (!rest.copied_on) return;
-    const c10::impl::VirtualGuardImpl gpu(device.type());
-    // An event's destructor selects the device before, and gives it a context.
-    gpu.setDevice(device);
-    c10::Event copied(device.type());
-    copied.record(*rest.copied_on);
-    copied.block(gpu.getStream(device));
+    if (rest.copied_on) detail::wait_for_stream(*rest.copied_on);
     return;
   }
   for (std::size_t i = 0; i < rest.outcomes.size(); ++i) finish(rest.outcomes[i], i);
 }
 
 void Handle::State::finish(Outcome& outcome, std::size_t index) {
+  if (outcome.watched && !std::exchange(outcome.watched, {})->input.end())
+    epilogue->input_moved = true;
   if (outcome.gathered) {
     const std::size_t ranks = work->tally().size() / epilogue->outcomes.size();
     const auto rows = work->tally().subspan(index * ranks, ranks);
@@ -78,9 +75,7 @@ void Handle::State::finish(Outcome& outcome, std::size_t index) {
     const at::Tensor staged = std::exchange(outcome.staged, {});
     outcome.result.copy_(staged);
     detail::use_on_current_stream(staged.storage());
-    if (!device.is_cpu()) {
-      epilogue->copied_on = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
-    }
+    if (!device.is_cpu()) epilogue->copied_on = detail::current_torch_stream(device);
   }
   if (outcome.differentiated.defined()) {
     const at::AutoGradMode as_at_launch(true);
@@ -98,8 +93,14 @@ at::Tensor synchronize(const Handle& handle) {
   if (!handle.state()) throw Error(ErrorCode::InvalidArgument, "synchronize: the handle is empty");
   Handle::State& state = *handle.state();
   state.work->wait(detail::current_stream(state.device));
+  if (state.epilogue) state.finish(*state.epilogue);
+  if (!state.pin.end() || (state.epilogue && state.epilogue->input_moved)) {
+    throw Error(ErrorCode::InvalidUsage,
+                concat("the tensor of ", quote(state.work->name()),
+                       " got other memory while the op was in flight, as by resize_() or "
+                       "share_memory_(), so it has no result. Call synchronize() first."));
+  }
   if (!state.epilogue) return state.result;
-  state.finish(*state.epilogue);
   return state.epilogue->outcomes.empty() ? at::Tensor() : state.epilogue->outcomes.front().result;
 }
 
@@ -114,7 +115,7 @@ using Outcome = Handle::State::Outcome;
 std::function<void*(std::size_t)> allocator_for(at::Device device,
                                                 const std::shared_ptr<Buffers>& buffers) {
   std::optional<c10::Stream> stream;
-  if (!device.is_cpu()) stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+  if (!device.is_cpu()) stream = current_torch_stream(device);
   return [device, stream, buffers](std::size_t bytes) {
     if (stream) c10::impl::VirtualGuardImpl(device.type()).setDevice(device);
     const c10::OptionalStreamGuard guard(stream);
@@ -137,15 +138,11 @@ at::DimVector result_sizes(const at::Tensor& input, const Call& call) {
 // Points `to`, which is the call or one of its group, at memory that `held` keeps.
 Outcome attach(const at::Tensor& input, bool in_place, const Call& call, auto& to,
                const std::shared_ptr<Buffers>& held) {
-  if (in_place && at::has_internal_overlap(input) == at::MemOverlap::Yes) {
-    refuse(call,
-           "several elements of the tensor share one place in memory, as after expand(), so "
-           "it cannot be written in place. Use the form without \"_\", or clone() it.");
-  }
+  if (in_place) check_writable(input, call);
   const at::ScalarType wire = call.wire_type(input.scalar_type());
   const bool converted = wire != input.scalar_type(), copied = converted || !is_plain(input);
   const at::Tensor source = copied ? plain_copy(input, wire) : input;
-  held->input = source.storage();
+  held->input.hold(source.storage());
 
   Outcome outcome;
   if (traits_of(call.signature.collective).uneven) {
@@ -161,7 +158,8 @@ Outcome attach(const at::Tensor& input, bool in_place, const Call& call, auto& t
     outcome.result = in_place ? input : converted ? at::empty(sizes, input.options()) : target;
     if (!outcome.result.is_same(target)) outcome.staged = target;
   }
-  to.input = source.const_data_ptr();  // Last, since a write can move a lazily cloned tensor.
+  if (!held->input.keeps_memory() || (in_place && !copied)) outcome.watched = held;
+  to.input = source.const_data_ptr();
   return outcome;
 }
 
@@ -178,7 +176,7 @@ void attach_one(const at::Tensor& input, bool in_place, Call& call,
   // a GPU, where the runtime would keep a dropped handle's name in use until the device is done.
   if (in_place && input.is_cpu() && is_plain(input) && call.compression == Compression::None) {
     state->result = input;
-    state->storage = input.storage();
+    state->pin.hold(input.storage());
     call.input = call.output = input.mutable_data_ptr();
     call.owner = state;
     return;

@@ -3,6 +3,8 @@
 // From tensors to the runtime's requests, and back.
 
 #include "torch_ops/call.h"
+#include "torch_ops/pin.h"
+#include "torch_ops/stream.h"
 
 namespace halay::detail {
 
@@ -11,9 +13,9 @@ namespace halay::detail {
 bool is_plain(const at::Tensor& tensor);
 at::Tensor plain_copy(const at::Tensor& tensor, std::optional<at::ScalarType> type = {});
 
-/// What the runtime holds while it works. Storages, since a tensor can be pointed elsewhere.
+/// What the runtime holds while it works. Not tensors, which can be pointed elsewhere.
 struct Buffers {
-  c10::Storage input;
+  Pin input{};
   c10::Storage output{};
 };
 
@@ -26,7 +28,7 @@ Handle launch_async(Call call, at::TensorList inputs, bool in_place);
 /// synchronize(), for all of an op's tensors.
 std::vector<at::Tensor> results_of(const Handle& handle);
 
-/// The Work of an op that has been synchronized.
+/// Of a handle that is not empty.
 const Work& work_of(const Handle& handle);
 
 /// Has `result` depend on `input` through a node that throws on backward. For an in-place op they
@@ -37,12 +39,5 @@ at::Tensor forbid_backward(const at::Tensor& input, const at::Tensor& result,
 /// Whether autograd is recording what happens to `tensor`.
 bool needs_gradient(const at::Tensor& tensor);
 bool needs_gradient(at::TensorList tensors);
-
-/// The calling thread's current cudaStream_t on `device`, or null for the CPU.
-void* current_stream(at::Device device);
-
-/// Keeps the stream that allocated `storage` from reusing it before the current one is done with
-/// it.
-void use_on_current_stream(const c10::Storage& storage);
 
 }  // namespace halay::detail

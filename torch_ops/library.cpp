@@ -86,7 +86,7 @@ void skip_dispatch_key(torch::Library& m) {
 TORCH_LIBRARY(halay, m) {
   using Id = std::int64_t;
   for (const Op& op : dispatch::all_ops()) {
-    m.def(op.schema().c_str());
+    m.def(op.schema().c_str(), {at::Tag::cudagraph_unsafe});
     // An async op sees its inputs' autograd state, and so forbids backward by itself.
     const auto key = op.async ? c10::DispatchKey::CompositeImplicitAutograd
                               : c10::DispatchKey::CompositeExplicitAutograd;

@@ -1,6 +1,7 @@
 #include <halay/torch/replicas.h>
 #include <torch/nn/module.h>
 
+#include "torch_ops/call.h"
 #include "torch_ops/first_error.h"
 
 namespace halay {
@@ -8,6 +9,13 @@ namespace halay {
 void broadcast_parameters(const NamedTensors& tensors, int root, const BroadcastOptions& options) {
   const std::string prefix = (options.name.empty() ? "parameter" : options.name) + '.';
   const at::NoGradGuard no_grad;
+  // A refusal comes before anything is sent, so the call can be repeated.
+  for (const auto& item : tensors) {
+    if (!item.value().defined()) continue;
+    detail::Call call(Collective::Broadcast, prefix + item.key());
+    describe(item.value(), call);
+    check_writable(item.value(), call);
+  }
   detail::FirstError error;
   std::vector<Handle> handles;
   for (const auto& item : tensors) {

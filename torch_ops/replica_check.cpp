@@ -1,30 +1,29 @@
 #include "torch_ops/replica_check.h"
 
 #include <ATen/ops/tensor.h>
+#include <halay/torch/replicas.h>
 #include <torch/nn/module.h>
 
 #include "runtime/common/text.h"
 #include "torch_ops/launch.h"
 
 namespace halay {
-namespace {
 
-std::int64_t checksum_of(const at::Tensor& tensor) {
+std::uint64_t detail::checksum_of(const at::Tensor& tensor) {
   if (!tensor.defined()) return 0;
   const at::NoGradGuard no_grad;
   at::Tensor values = tensor.to_dense().cpu();
-  if (!detail::is_plain(values)) values = detail::plain_copy(values);
+  if (!is_plain(values) || !has_memory(values)) values = plain_copy(values);
   const std::string_view bytes(static_cast<const char*>(values.const_data_ptr()), values.nbytes());
-  return static_cast<std::int64_t>(std::hash<std::string_view>()(bytes) ^
-                                   hash_of(concat(values.scalar_type(), values.sizes())));
+  return std::hash<std::string_view>()(bytes) ^
+         hash_of(concat(values.scalar_type(), values.sizes()));
 }
 
-}  // namespace
-
-std::string detail::compare_replicas(const std::vector<Replica>& replicas,
-                                     const ReplicaOptions& options) {
-  std::vector<std::int64_t> own{std::ssize(replicas)};
-  for (const Replica& replica : replicas) own.push_back(checksum_of(replica.tensor));
+void check_replicas(const NamedTensors& tensors, const ReplicaOptions& options) {
+  std::vector<std::int64_t> own{std::ssize(tensors)};
+  for (const auto& item : tensors) {
+    own.push_back(static_cast<std::int64_t>(detail::checksum_of(item.value())));
+  }
   const Handle handle = allgather_async(
       at::tensor(own, at::kLong),
       {options.name.empty() ? "check_replicas" : options.name, options.process_set});
@@ -33,7 +32,7 @@ std::string detail::compare_replicas(const std::vector<Replica>& replicas,
   std::vector<std::pair<int, const std::int64_t*>> lists;  // Without the ranks that have joined.
   const std::vector<int> ranks = options.process_set.ranks();
   for (std::size_t i = 0; i < ranks.size(); ++i) {
-    const std::uint64_t length = work_of(handle).tally()[i];
+    const std::uint64_t length = detail::work_of(handle).tally()[i];
     if (length > 0) lists.emplace_back(ranks[i], std::exchange(next, next + length));
   }
   const auto differs = [&](std::size_t word) {
@@ -46,25 +45,21 @@ std::string detail::compare_replicas(const std::vector<Replica>& replicas,
     return describe_disagreement(label, opinions);
   };
 
-  if (differs(0))
-    return "the ranks have different models: " + describe(0, "parameter count", std::dec);
+  if (differs(0)) {
+    throw Error(ErrorCode::Mismatch,
+                "the ranks have different models: " + describe(0, "parameter count", std::dec));
+  }
   std::vector<std::size_t> different;
-  for (std::size_t i = 0; i < replicas.size(); ++i) {
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
     if (differs(i + 1)) different.push_back(i);
   }
-  if (different.empty()) return {};
-  return concat("the replicas differ in ", different.size(), " of ", replicas.size(),
-                " parameters, first in ", quote(replicas[different.front()].name), ": ",
-                describe(different.front() + 1, "checksum", std::hex), '.', kNewLine,
-                "Call broadcast_parameters() before training and after join(), and step the "
-                "DistributedOptimizer, not the optimizer that it borrows.");
-}
-
-void check_replicas(const NamedTensors& tensors, const ReplicaOptions& options) {
-  std::vector<detail::Replica> replicas;
-  for (const auto& item : tensors) replicas.push_back({item.key(), item.value()});
-  const std::string difference = detail::compare_replicas(replicas, options);
-  if (!difference.empty()) throw Error(ErrorCode::Mismatch, difference);
+  if (different.empty()) return;
+  throw Error(ErrorCode::Mismatch,
+              concat("the replicas differ in ", different.size(), " of ", tensors.size(),
+                     " parameters, first in ", quote(tensors[different.front()].key()), ": ",
+                     describe(different.front() + 1, "checksum", std::hex), '.', kNewLine,
+                     "Call broadcast_parameters() before training, and step only the distributed "
+                     "optimizer."));
 }
 
 void check_replicas(const torch::nn::Module& module, const ReplicaOptions& options) {

@@ -1,15 +1,10 @@
 #pragma once
 
-#include <halay/torch/replicas.h>
+#include <ATen/core/Tensor.h>
 
 namespace halay::detail {
 
-struct Replica {
-  std::string name;
-  at::Tensor tensor;
-};
-
-/// What check_replicas() would throw, or nothing.
-std::string compare_replicas(const std::vector<Replica>& replicas, const ReplicaOptions& options);
+/// Of the dtype, the shape and the values, whatever their layout. 0 if it is undefined.
+std::uint64_t checksum_of(const at::Tensor& tensor);
 
 }  // namespace halay::detail

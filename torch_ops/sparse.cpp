@@ -22,6 +22,7 @@ HandleOf<at::Tensor> sparse_allreduce_async(const at::Tensor& tensor,
     refuse(call,
            concat("Average is not defined for sparse tensors of type ", tensor.scalar_type()));
   }
+  refuse_forward_mode(tensor, call);
   const int divisor = options.op == Average ? options.process_set.size() : 1;
   const at::Tensor differentiated = detail::needs_gradient(tensor) ? tensor : at::Tensor();
 

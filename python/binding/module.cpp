@@ -23,6 +23,11 @@ void bind_job(py::module_& module) {
   module.def("nccl_version", &nccl_version);
   module.def("start_timeline", [](const std::string& path) { start_timeline(path); }, WithoutGil());
   module.def("stop_timeline", &stop_timeline, WithoutGil());
+  module.def("mark_step", &mark_step);
+  py::class_<Span>(module, "Span", py::module_local())
+      .def(py::init<std::string_view>())
+      .def("end", &Span::end);
+  module.def("device", &halay::device, WithoutGil());
   module.def(
       "add_process_set",
       [](std::vector<int> ranks) { return add_process_set(std::move(ranks)).id(); }, WithoutGil());
@@ -38,6 +43,7 @@ void bind_job(py::module_& module) {
 // NOLINTNEXTLINE(bugprone-reserved-identifier,misc-use-anonymous-namespace,misc-use-internal-linkage)
 PYBIND11_MODULE(_C, module) {
   halay::python::bind_errors(module);
+  halay::python::bind_handles(module);
   halay::python::bind_job(module);
   halay::python::bind_ops(module);
   halay::python::bind_optimizer(module);

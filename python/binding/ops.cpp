@@ -2,11 +2,11 @@
 // a small op itself. As in Horovod, autograd does not see them.
 
 #include <halay/torch/objects.h>
+#include <halay/torch/replicas.h>
 #include <torch/csrc/autograd/python_variable.h>
+#include <torch/ordered_dict.h>
 
-#include <unordered_map>
-
-#include "python/binding/binding.h"
+#include "python/binding/handles.h"
 #include "torch_ops/dispatch.h"
 #include "torch_ops/sync_batch_norm.h"
 
@@ -15,28 +15,6 @@ namespace {
 
 using dispatch::Tensors;
 using dispatch::to_process_set;
-
-struct Pending {
-  enum class Result : std::uint8_t { Inputs, One, Tuple, WithSplits, Sparse };
-
-  Handle op;
-  py::object inputs;  // Held here, so that the runtime's thread never frees them and needs the GIL.
-  Result result;
-  py::object splits_device{};
-  std::function<at::Tensor(const Handle&)> collect{};
-};
-
-// Guarded by the GIL. Never destroyed, since ops may outlive the interpreter.
-std::unordered_map<std::int64_t, Pending>& pending() {
-  static auto* const all = new std::unordered_map<std::int64_t, Pending>;
-  return *all;
-}
-
-std::int64_t add_handle(Pending op) {
-  static std::int64_t last = 0;
-  pending().emplace(++last, std::move(op));
-  return last;
-}
 
 const at::Tensor& tensor_in(py::handle object) {
   if (THPVariable_Check(object.ptr())) return THPVariable_Unpack(object.ptr());
@@ -57,65 +35,27 @@ Handle launch_unseen(detail::Call call, at::TensorList inputs, bool in_place) {
 }
 
 // `inputs` is a tensor or a tuple of them.
-std::int64_t start(detail::Call call, py::object inputs, bool in_place, int set) {
+Pending start(detail::Call call, py::object inputs, bool in_place, int set) {
   using enum Pending::Result;
   call.signature.process_set = set;
   if (!PyTuple_Check(inputs.ptr())) {
     Handle op = launch_unseen(std::move(call), tensor_in(inputs), in_place);
-    return add_handle({std::move(op), std::move(inputs), in_place ? Inputs : One});
+    return {std::move(op), std::move(inputs), in_place ? Inputs : One};
   }
   Tensors tensors;
   for (const py::handle input : inputs) tensors.push_back(tensor_in(input));
   Handle op = launch_unseen(std::move(call), tensors, in_place);
-  return add_handle({std::move(op), std::move(inputs), in_place ? Inputs : Tuple});
+  return {std::move(op), std::move(inputs), in_place ? Inputs : Tuple};
 }
 
 template <Collective kCollective>
-std::int64_t start_reduction(py::object inputs, bool in_place, std::string_view name, int op,
-                             double prescale, double postscale, int set) {
+py::object start_reduction(py::object inputs, bool in_place, std::string_view name, int op,
+                           double prescale, double postscale, int set) {
   detail::Call call(kCollective, name);
   call.signature.op = dispatch::to_reduce_op(op);
   call.signature.prescale = prescale;
   call.signature.postscale = postscale;
-  return start(std::move(call), std::move(inputs), in_place, set);
-}
-
-py::object result_of(const Pending& op) {
-  switch (op.result) {
-    case Pending::Result::Inputs: return op.inputs;
-    case Pending::Result::One: return py::cast(synchronize(op.op));
-    case Pending::Result::Tuple: return py::tuple(py::cast(detail::results_of(op.op)));
-    case Pending::Result::Sparse: return py::cast(op.collect(op.op));
-    case Pending::Result::WithSplits: break;
-  }
-  const Tensors outputs = dispatch::outputs_of({Collective::Alltoall}, op.op);
-  return py::make_tuple(outputs[0], outputs[1].to(op.splits_device.cast<at::Device>(), at::kInt));
-}
-
-py::object finish(std::int64_t number) {
-  auto node = pending().extract(number);
-  if (node.empty()) return py::none();
-  try {
-    const py::gil_scoped_release release;
-    synchronize(node.mapped().op);
-  } catch (const Error&) {
-    throw;
-  } catch (...) {
-    pending().insert(std::move(node));  // Interrupted, so it can be waited for again.
-    throw;
-  }
-  return result_of(node.mapped());
-}
-
-bool is_ready(std::int64_t number) {
-  const auto found = pending().find(number);
-  if (found == pending().end()) {
-    throw py::value_error("halay: handle " + std::to_string(number) +
-                          " is unknown, or has been synchronized");
-  }
-  const Handle op = found->second.op;
-  const py::gil_scoped_release release;
-  return poll(op);
+  return add_handle(start(std::move(call), std::move(inputs), in_place, set));
 }
 
 void bind_objects(py::module_& module) {
@@ -127,11 +67,11 @@ void bind_objects(py::module_& module) {
     }
     return py::bytes(result);
   });
-  module.def("allgather_bytes", [](const std::string& bytes, std::string name) {
+  module.def("allgather_bytes", [](const std::string& bytes, std::string name, int set) {
     std::vector<std::string> results;
     {
       const py::gil_scoped_release release;
-      results = allgather_object(bytes, {std::move(name)});
+      results = allgather_object(bytes, {std::move(name), to_process_set(set)});
     }
     return std::vector<py::bytes>(results.begin(), results.end());
   });
@@ -142,22 +82,26 @@ void bind_objects(py::module_& module) {
 void bind_ops(py::module_& module) {
   module.def("allreduce", start_reduction<Collective::Allreduce>);
   module.def("reducescatter", start_reduction<Collective::Reducescatter>);
-  module.def("broadcast", [](py::object input, bool in_place, std::string name, std::int64_t root,
-                             int set) {
-    return start({Collective::Broadcast, root, {std::move(name)}}, std::move(input), in_place, set);
+  module.def("broadcast",
+             [](py::object input, bool in_place, std::string name, std::int64_t root, int set) {
+               return add_handle(start({Collective::Broadcast, root, {std::move(name)}},
+                                       std::move(input), in_place, set));
+             });
+  module.def("check_broadcast", [](py::handle input, std::string_view name) {
+    detail::Call call(Collective::Broadcast, name);
+    describe(tensor_in(input), call);
+    check_writable(tensor_in(input), call);
   });
   module.def("allgather", [](py::object inputs, std::string_view name, int set) {
-    return start({Collective::Allgather, name}, std::move(inputs), false, set);
+    return add_handle(start({Collective::Allgather, name}, std::move(inputs), false, set));
   });
   module.def("alltoall", [](py::object input, std::string name, std::vector<std::int64_t> splits,
                             py::object device, int set) {
-    const std::int64_t number =
-        start(detail::Call(AlltoallOptions{std::move(name), std::move(splits)}), std::move(input),
-              false, set);
-    Pending& op = pending().at(number);
+    Pending op = start(detail::Call(AlltoallOptions{std::move(name), std::move(splits)}),
+                       std::move(input), false, set);
     op.result = Pending::Result::WithSplits;
     op.splits_device = std::move(device);
-    return number;
+    return add_handle(std::move(op));
   });
   module.def("sparse_allreduce", [](py::object input, std::string name, int op, int set) {
     const at::NoGradGuard no_grad;
@@ -165,9 +109,16 @@ void bind_ops(py::module_& module) {
         tensor_in(input), {std::move(name), dispatch::to_reduce_op(op), to_process_set(set)});
     return add_handle({sparse.op, std::move(input), Pending::Result::Sparse, {}, sparse.collect});
   });
-  module.def("poll", is_ready);
-  module.def("synchronize", finish);
   bind_objects(module);
+  module.def(
+      "check_replicas",
+      [](const std::vector<std::pair<std::string, at::Tensor>>& tensors, std::string name,
+         int set) {
+        NamedTensors named;
+        for (const auto& [key, tensor] : tensors) named.insert(key, tensor);
+        check_replicas(named, {std::move(name), to_process_set(set)});
+      },
+      WithoutGil());
 
   using Optional = const std::optional<at::Tensor>&;
   module.def(

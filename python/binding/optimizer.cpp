@@ -1,10 +1,9 @@
-#include <halay/torch/optimizer.h>
 #include <pybind11/functional.h>
-#include <torch/optim/sgd.h>
-#include <torch/ordered_dict.h>
+#include <torch/csrc/autograd/python_variable.h>
 
 #include "python/binding/binding.h"
 #include "torch_ops/dispatch.h"
+#include "torch_ops/optimizer/averager.h"
 
 namespace halay::python {
 namespace {
@@ -13,92 +12,110 @@ using dispatch::Tensors;
 using Closure = std::function<std::optional<at::Tensor>()>;
 using Update = std::function<void(Closure)>;
 
-// A Python optimizer, as DistributedOptimizer needs it.
-struct Borrowed final : torch::optim::Optimizer {
-  explicit Borrowed(Tensors parameters)
-      : Optimizer(std::vector<torch::optim::OptimizerParamGroup>(),
-                  std::make_unique<torch::optim::SGDOptions>(0)) {
-    param_groups_.emplace_back(std::move(parameters));
-  }
-
-  at::Tensor step(LossClosure closure) override {
-    const Closure optional = [closure]() -> std::optional<at::Tensor> {
-      at::Tensor loss = closure();
-      return loss.defined() ? std::optional(std::move(loss)) : std::nullopt;
-    };
-    (*update)(closure ? optional : nullptr);
-    return {};
-  }
-
-  Tensors& listed() { return param_groups_.front().params(); }
-
-  const Update* update =
-      nullptr;  // Only during a step, or the garbage collector could free neither.
-};
-
-// A hook may hold one of its locks while it waits for the GIL, so nothing here runs with the GIL.
-class Averager {
+// Asks a halay.torch._local.LocalOptimizer, which owns this object. The reference to it is weak, or
+// the garbage collector could free neither. Each member takes the GIL.
+class PythonOptimizer final : public detail::LocalOptimizer {
  public:
-  Averager(Tensors parameters, const NamedTensors& named, const OptimizerOptions& options)
-      : borrowed_(std::move(parameters)), optimizer_(borrowed_, named, options) {}
+  explicit PythonOptimizer(py::handle local) : local_(local) {}
 
-  void synchronize(Tensors parameters, bool again) {
-    borrowed_.listed() = std::move(parameters);
-    again ? optimizer_.synchronize() : optimizer_.ensure_synchronized();
+  void list_parameters(std::vector<const at::Tensor*>& parameters) const override {
+    const py::gil_scoped_acquire gil;
+    const py::object local = local_();
+    if (local.is_none()) return;
+    for (const py::handle parameter : py::list(local.attr("list_parameters")())) {
+      if (!THPVariable_Check(parameter.ptr())) throw py::type_error("a parameter is no tensor");
+      parameters.push_back(&THPVariable_Unpack(parameter.ptr()));
+    }
   }
 
-  void step(Tensors parameters, const Update& update, const Closure& closure, bool skips) {
-    borrowed_.listed() = std::move(parameters);
-    borrowed_.update = &update;
-    std::function<at::Tensor()> loss;
-    if (closure) loss = [&closure] { return closure().value_or(at::Tensor()); };
-    skips ? optimizer_.step_without_synchronize(loss) : optimizer_.step(loss);
+  std::string name_of(const at::Tensor& parameter) const override {
+    const py::gil_scoped_acquire gil;
+    return local_().attr("name_of")(parameter).cast<std::string>();
   }
 
-  // Python's optimizer does the clearing, in its own way.
-  void forget() {
-    Tensors parameters = std::exchange(borrowed_.listed(), {});
-    optimizer_.zero_grad();
-    borrowed_.listed() = std::move(parameters);
+  std::string learning_rates() const override {
+    const py::gil_scoped_acquire gil;
+    return local_().attr("learning_rates")().cast<std::string>();
   }
 
-  void set_passes(std::optional<int> passes) { optimizer_.set_backward_passes_per_step(passes); }
+  void broadcast_state(int root, const BroadcastOptions& /*options*/) override {
+    const py::gil_scoped_acquire gil;
+    try {
+      local_().attr("broadcast_state")(root);
+    } catch (const py::error_already_set& error) {
+      if (!error.matches(PyExc_ValueError)) throw;
+      throw Error(ErrorCode::InvalidArgument, py::str(error.value()));
+    }
+  }
+
+  std::pair<at::Tensor, detail::Decoder> encode(const at::Tensor& gradient) const {
+    const py::gil_scoped_acquire gil;
+    return local_().attr("encode")(gradient).cast<std::pair<at::Tensor, detail::Decoder>>();
+  }
 
  private:
-  Borrowed borrowed_;
-  DistributedOptimizer optimizer_;
+  py::weakref local_;
 };
 
-struct DeleteWithoutGil {
-  void operator()(Averager* averager) const {
+// A hook may hold one of its locks while it waits for the GIL, so it never runs with the GIL.
+class Averager {
+ public:
+  Averager(py::handle local, const OptimizerOptions& options, bool encodes) : local_(local) {
     const py::gil_scoped_release release;
-    delete averager;
+    detail::Codec codec;
+    if (encodes) codec = [this](const at::Tensor& gradient) { return local_.encode(gradient); };
+    averager_.emplace(local_, options, std::move(codec));
   }
+  Averager(const Averager&) = delete;
+  Averager& operator=(const Averager&) = delete;
+  ~Averager() {  // NOLINT(bugprone-exception-escape)
+    const py::gil_scoped_release release;
+    averager_.reset();
+  }
+
+  void synchronize(bool again) { averager_->synchronize(again); }
+  void forget() { averager_->forget(); }
+  void set_passes(std::optional<int> passes) { averager_->set_passes(passes); }
+
+  void step(const Update& update, const Closure& closure, bool skips) {
+    detail::Averager::Closure own_loss;
+    if (closure) own_loss = [&closure] { return closure().value_or(at::Tensor()); };
+    const auto run = [&update](const detail::Averager::Closure& joint_loss) {
+      const Closure optional = [joint_loss]() -> std::optional<at::Tensor> {
+        at::Tensor loss = joint_loss();
+        return loss.defined() ? std::optional(std::move(loss)) : std::nullopt;
+      };
+      update(joint_loss ? optional : nullptr);
+      return at::Tensor();
+    };
+    skips ? averager_->step_without_synchronize(run, own_loss) : averager_->step(run, own_loss);
+  }
+
+ private:
+  PythonOptimizer local_;
+  std::optional<detail::Averager> averager_;
 };
 
-Averager* make_averager(Tensors parameters,
-                        const std::vector<std::pair<std::string, at::Tensor>>& names, int op,
-                        bool half, double predivide, int num_groups, std::vector<Tensors> groups,
-                        bool sparse_as_dense, int set) {
-  const py::gil_scoped_release release;
-  NamedTensors named;
-  for (const auto& [name, parameter] : names) named.insert(name, parameter);
-  return new Averager(std::move(parameters), named,
-                      {.op = dispatch::to_reduce_op(op),
-                       .compression = half ? Compression::Fp16 : Compression::None,
-                       .gradient_predivide_factor = predivide,
-                       .num_groups = num_groups,
-                       .groups = std::move(groups),
-                       .sparse_as_dense = sparse_as_dense,
-                       .process_set = dispatch::to_process_set(set),
-                       .edits_between_passes = true});
+std::unique_ptr<Averager> make_averager(py::handle local, int op, bool half, bool encodes,
+                                        double predivide, int num_groups,
+                                        std::vector<Tensors> groups, bool sparse_as_dense, int set,
+                                        bool check_replicas) {
+  const OptimizerOptions options{.op = dispatch::to_reduce_op(op),
+                                 .compression = half ? Compression::Fp16 : Compression::None,
+                                 .gradient_predivide_factor = predivide,
+                                 .num_groups = num_groups,
+                                 .groups = std::move(groups),
+                                 .sparse_as_dense = sparse_as_dense,
+                                 .process_set = dispatch::to_process_set(set),
+                                 .check_replicas = check_replicas,
+                                 .edits_between_passes = true};
+  return std::make_unique<Averager>(local, options, encodes);
 }
 
 }  // namespace
 
 void bind_optimizer(py::module_& module) {
-  py::class_<Averager, std::unique_ptr<Averager, DeleteWithoutGil>>(module, "Averager",
-                                                                    py::module_local())
+  py::class_<Averager>(module, "Averager", py::module_local())
       .def(py::init(&make_averager))
       .def("synchronize", &Averager::synchronize, WithoutGil())
       .def("step", &Averager::step, WithoutGil())

@@ -6,6 +6,7 @@
 
 #include "runtime/common/text.h"
 #include "runtime/cuda/choice.h"
+#include "runtime/cuda/framework.h"
 #include "runtime/cuda/gpu_backend.h"
 
 namespace halay {
@@ -30,14 +31,11 @@ class CudaGpu final : public Gpu {
   std::shared_ptr<Fence> mark(int device_index, void* stream) override {
     device().bind(device_index);
     device().select();
-    auto* const own = static_cast<cudaStream_t>(stream);
-    cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
-    check(cudaStreamIsCapturing(own, &capture), "cudaStreamIsCapturing");
-    if (capture != cudaStreamCaptureStatusNone) {
+    if (is_capturing(stream)) {
       throw Error(ErrorCode::InvalidArgument,
                   "its stream is being captured, and a collective cannot be part of a CUDA graph");
     }
-    return device().record(own);
+    return device().record(static_cast<cudaStream_t>(stream));
   }
 
   std::shared_ptr<Fence> mark_again(void* stream) override {
@@ -76,6 +74,14 @@ class CudaGpu final : public Gpu {
 };
 
 }  // namespace
+
+bool is_capturing(void* stream) {
+  cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+  check(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &capture),
+        "cudaStreamIsCapturing");
+  return capture != cudaStreamCaptureStatusNone;
+}
+
 }  // namespace cuda
 
 bool cuda_built() {

@@ -2,6 +2,7 @@
 
 #include <halay/runtime.h>
 
+#include "runtime/cuda/framework.h"
 #include "runtime/cuda/gpu.h"
 
 namespace halay {
@@ -9,6 +10,12 @@ namespace halay {
 bool cuda_built() {
   return false;
 }
+
+bool cuda::is_capturing(void* /*stream*/) {
+  return false;
+}
+
+void cuda::set_lender(Lender /*allocate*/) {}
 
 std::unique_ptr<Gpu> make_gpu(const Settings& /*settings*/) {
   return nullptr;

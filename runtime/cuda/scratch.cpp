@@ -1,6 +1,17 @@
 #include "runtime/cuda/scratch.h"
 
+#include "runtime/cuda/framework.h"
+
 namespace halay::cuda {
+namespace {
+
+std::atomic<Lender> lender = nullptr;
+
+}  // namespace
+
+void set_lender(Lender allocate) {
+  lender = allocate;
+}
 
 Scratch::~Scratch() {
   if (stream_ != nullptr && device_->try_select() == cudaSuccess) cudaStreamDestroy(stream_);
@@ -13,17 +24,25 @@ cudaStream_t Scratch::stream() {
   return stream_;
 }
 
+std::shared_ptr<std::byte> Scratch::obtain(std::size_t bytes) {
+  if (const Lender lend = lender) {
+    LentMemory lent = lend(device_->index(), bytes);
+    device_->record(static_cast<cudaStream_t>(lent.stream))->order(stream());
+    return std::move(lent.memory);
+  }
+  void* address = nullptr;
+  check(cudaMallocAsync(&address, bytes, stream()), "cudaMallocAsync");
+  return {static_cast<std::byte*>(address), [self = shared_from_this()](std::byte* used) {
+            self->device_->try_select();
+            const IgnoreCaptures ignore_captures;
+            cudaFreeAsync(used, self->stream_);
+          }};
+}
+
 std::shared_ptr<std::byte> Scratch::allocate(std::size_t bytes,
                                              std::span<const std::byte> element) {
   bytes = std::max(bytes, element.size());
-  void* address = nullptr;
-  check(cudaMallocAsync(&address, bytes, stream()), "cudaMallocAsync");
-  std::shared_ptr<std::byte> memory(static_cast<std::byte*>(address),
-                                    [self = shared_from_this()](std::byte* used) {
-                                      self->device_->try_select();
-                                      const IgnoreCaptures ignore_captures;
-                                      cudaFreeAsync(used, self->stream_);
-                                    });
+  std::shared_ptr<std::byte> memory = obtain(bytes);
   const auto set = [&](std::size_t at, std::size_t count) {
     check(cudaMemsetAsync(memory.get() + at, static_cast<int>(element[at]), count, stream_),
           "cudaMemsetAsync");

@@ -6,8 +6,9 @@
 
 namespace halay::cuda {
 
-/// Device memory that the runtime needs for single ops, and the stream on which it is made, filled
-/// and freed. Nothing here waits for the device, which must be selected for every call.
+/// Device memory that the runtime needs for single ops, and the stream on which it is filled. It
+/// comes from the Lender, or else from CUDA's pool. Nothing here waits for the device, which must
+/// be selected for every call.
 class Scratch : public std::enable_shared_from_this<Scratch> {
  public:
   explicit Scratch(std::shared_ptr<Device> device) : device_(std::move(device)) {}
@@ -24,6 +25,8 @@ class Scratch : public std::enable_shared_from_this<Scratch> {
   std::shared_ptr<std::byte> allocate(std::size_t bytes, std::span<const std::byte> element);
 
  private:
+  std::shared_ptr<std::byte> obtain(std::size_t bytes);
+
   std::shared_ptr<Device> device_;
   cudaStream_t stream_ = nullptr;
 };

@@ -16,6 +16,13 @@ std::vector<int> ranks_by_host(const Tree& tree) {
   return ranks;
 }
 
+// What a host passes on has the tensor's type. Its mean always fits, but its sum need not.
+bool may_overflow_on_a_host(const Reduction& reduction) {
+  if (reduction.dtype != DataType::Float16 || reduction.op == Min || reduction.op == Max)
+    return false;
+  return reduction.divisor == 1 || reduction.prescale != 1;
+}
+
 }  // namespace
 
 Fabric::Fabric(std::shared_ptr<const Team> team, const mpi::Communicator& members,
@@ -77,7 +84,8 @@ void Fabric::share_memory(const mpi::Communicator& members, const Surroundings& 
 Backend& Fabric::route(const Batch& batch, DeviceKind device) const {
   if (device == DeviceKind::Cuda) return *device_;
   const bool in_two_levels = batch.reduction && !batch.reduction->is_elementwise() &&
-                             !batch.scatters() && !batch.is_adasum();
+                             !may_overflow_on_a_host(*batch.reduction) && !batch.scatters() &&
+                             !batch.is_adasum();
   return shm_ && (is_one_host() || in_two_levels) ? *shm_ : *flat_;
 }
 

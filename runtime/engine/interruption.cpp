@@ -6,6 +6,7 @@ namespace halay {
 namespace {
 
 std::atomic<InterruptionCheck> installed_check = nullptr, installed_after_wait = nullptr;
+std::atomic<void (*)(Runtime&)> installed_after_join = nullptr;
 thread_local int uninterruptible_scopes = 0;
 
 }  // namespace
@@ -24,6 +25,14 @@ void set_after_wait(void (*hook)()) {
 
 void after_wait() {
   if (const auto hook = installed_after_wait.load(std::memory_order_relaxed)) hook();
+}
+
+void set_after_join(void (*hook)(Runtime&)) {
+  installed_after_join = hook;
+}
+
+void after_join(Runtime& runtime) {
+  if (const auto hook = installed_after_join.load()) hook(runtime);
 }
 
 Uninterruptible::Uninterruptible() {

@@ -1,8 +1,11 @@
 #pragma once
 
-// For a language binding, whose signals cannot act while a thread waits in the runtime.
+// Hooks for the layers above the runtime: a language binding, whose signals cannot act while a
+// thread waits here, and the optimizers.
 
 namespace halay {
+
+class Runtime;
 
 /// From now on, a thread that has waited a while for an op or a shutdown calls `check` several
 /// times a second, outside the engine. If that throws, so does the wait, and the op stays in
@@ -16,6 +19,10 @@ InterruptionCheck interruption_check();
 /// From now on, each thread calls `hook` at the end of a wait for an op, outside the engine.
 void set_after_wait(void (*hook)());
 void after_wait();
+
+/// From now on, each rank calls `hook` before join() returns. It may run ops.
+void set_after_join(void (*hook)(Runtime&));
+void after_join(Runtime& runtime);
 
 /// While it lives, its thread's waits run to their end, as they must where no op owns its buffers.
 class Uninterruptible {

@@ -2,7 +2,10 @@
 
 #include <pthread.h>
 
+#include <cstdio>
 #include <cstdlib>
+#include <exception>
+#include <iostream>
 #include <thread>
 
 #include "runtime/common/job.h"
@@ -73,11 +76,39 @@ void at_exit(int status, void* /*argument*/) {
   for (const auto& engine : engines) engine->abandon();
 }
 
+// An abort would bury the message under MPI's backtrace. Nothing is unwound here, so the thread may
+// hold any lock.
+[[noreturn]] void on_terminate() {
+  try {
+    if (std::current_exception()) throw;
+  } catch (const Error& error) {
+    if (!forked) exit_soon(EXIT_FAILURE);
+    std::cout.flush();
+    std::fflush(nullptr);
+    std::cerr << concat(error.what(), '\n');
+    if (!forked && !Engine::interrupted_a_call()) {
+      for (const auto& engine : live_engines()) engine->abandon();
+    }
+    std::_Exit(EXIT_FAILURE);
+  } catch (...) {
+    __gnu_cxx::__verbose_terminate_handler();
+  }
+  __gnu_cxx::__verbose_terminate_handler();
+  std::abort();
+}
+
+// A handler of the application's own stays.
+void report_uncaught_errors() {
+  if (std::get_terminate() == __gnu_cxx::__verbose_terminate_handler)
+    std::set_terminate(on_terminate);
+}
+
 }  // namespace
 
 std::shared_ptr<Engine> start_engine(const Members& members,
                                      const std::optional<Settings>& settings) {
   require_original_process();
+  report_uncaught_errors();
   const StartNotice notice;
   mpi::Communicator world = mpi::join_world(members, shut_down_all);
   // After MPI_Init, so that it runs before the exit handlers of MPI's own libraries.

@@ -143,7 +143,7 @@ void check_splits(const Request& request, int size) {
 
 [[gnu::flatten]] void check_buffers(const Request& request, const Team& team) {
   const Signature& s = request.signature;
-  if (!request.parts.empty()) return check_parts(request);
+  if (!request.parts.empty() && request.input == nullptr) return check_parts(request);
   if (!traits_of(s.collective).has_tensors()) return;
   if (request.group.size() != s.group.size()) {
     refuse(request, "its group has another number of buffers than of tensors");
@@ -223,7 +223,7 @@ void fill_agreed(Operation& operation, std::size_t index, Agreed& agreed) {
   agreed.input = item.input;
   agreed.output = item.output;
   agreed.bytes = item.bytes;
-  agreed.parts = operation.parts;
+  if (item.input == nullptr) agreed.parts = operation.parts;
   if (!traits_of(s.collective).uneven) return;
   agreed.rows = s.collective == Collective::Alltoall ? operation.votes : rows_of(operation, index);
 }

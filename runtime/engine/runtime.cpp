@@ -28,6 +28,10 @@ bool Work::poll() {
   return true;
 }
 
+bool Work::is_complete() const {
+  return operation_->is_complete();
+}
+
 void Work::wait(void* stream) {
   engine_->wait(*operation_);
   operation_->end(Operation::kUnseen);
@@ -83,9 +87,11 @@ std::string Runtime::automatic_name(int process_set) {
 
 int Runtime::join(const JoinOptions& options) {
   require_original_process();
-  const std::scoped_lock changing(engine_->changes());
+  std::unique_lock changing(engine_->changes());
   if (options.device >= 0) engine_->bind_gpu(options.device);
   const Work work = run({.name = "halay.join", .signature = {.collective = Collective::Join}});
+  changing.unlock();
+  after_join(*this);
   return static_cast<int>(work.tally().front());
 }
 

@@ -11,6 +11,7 @@ struct Kind {
   DeviceKind device;
   bool scatters;
   std::optional<Reduction> reduction;
+  const Signature* unfused;  // Of the one op that the batch is for, or null.
 
   bool operator==(const Kind&) const = default;
 };
@@ -26,7 +27,7 @@ Kind kind_of(const Agreed& op) {
   const Signature& s = *op.signature;
   Kind kind{op.team, s.device,
             s.collective == Collective::Alltoall || s.collective == Collective::Reducescatter,
-            std::nullopt};
+            std::nullopt, s.unfused ? &s : nullptr};
   if (traits_of(s.collective).reduces) {
     kind.reduction = Reduction::of(s, op.tensor.dtype, op.team->size());
   }
@@ -40,7 +41,7 @@ bool are_fused_alike(const Agreed& a, const Agreed& b) {
     return std::tie(s.collective, op.tensor.dtype, s.op, s.prescale, s.postscale, s.device,
                     op.team);
   };
-  return key(a) == key(b);
+  return key(a) == key(b) && !a.signature->unfused && !b.signature->unfused;
 }
 
 Lane& lane_of(Batch& batch, int source) {

@@ -32,6 +32,21 @@ void check_list(std::vector<int> ranks, int own, int size) {
                      ", each once, and among them the caller's, ", own));
 }
 
+// torchrun and its like announce a job through these variables, and MPI knows nothing of it.
+void refuse_other_launchers(const Members& members, std::optional<int> mpi_size) {
+  const int announced = number_in("WORLD_SIZE").value_or(1);
+  if (announced <= 1 || !number_in("RANK") || !mpi_size || members != Members{}) return;
+  const bool is_torchrun = any_is_set({"TORCHELASTIC_RUN_ID"});
+  if (*mpi_size > 1 && (!is_torchrun || *mpi_size == announced)) return;
+  throw Error(
+      ErrorCode::InvalidSetting,
+      concat("WORLD_SIZE and RANK announce a job of ", announced, " ranks, as ",
+             is_torchrun ? "torchrun" : "a launcher of torch.distributed",
+             " starts one, but MPI sees ", *mpi_size, ", so the ranks would not train together.",
+             kNewLine, "Start the job with \"halayrun -np ", announced,
+             " python SCRIPT\", or with mpirun or srun. To run alone, unset WORLD_SIZE."));
+}
+
 // MPI may hang if the orders differ, so the members first meet in rising order and compare.
 Communicator in_agreed_order(MPI_Comm parent, const std::vector<int>& ranks) {
   std::vector<int> sorted = ranks;
@@ -79,6 +94,7 @@ Communicator join_world(const Members& members, void (*before_finalize)()) {
       throw Error(ErrorCode::InvalidArgument,
                   "init_among: MPI has not started, so it has no communicator");
     }
+    refuse_other_launchers(members, job ? job->size : 1);
     if (!job) return check_list(members.ranks, 0, 1), Communicator();
     keep_local_job_off_network(*job);
     check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level), "MPI_Init_thread");
@@ -100,6 +116,7 @@ Communicator join_world(const Members& members, void (*before_finalize)()) {
                        "), but MPI sees 1, so each would train alone. Use the mpirun of the MPI "
                        "that Halay was built with, or srun --mpi=pmix."));
   }
+  refuse_other_launchers(members, world_size);
   MPI_Comm parent = members.communicator ? MPI_Comm_f2c(*members.communicator) : MPI_COMM_WORLD;
   if (parent == MPI_COMM_NULL || parent == MPI_Comm{}) {
     throw Error(ErrorCode::InvalidArgument, "init_among: the communicator is null or unknown");

@@ -103,12 +103,13 @@ constexpr std::array<Aspect, 2> kTensorAspects{{
      [](const Signature& s, std::size_t i) { return format_shape(tensor_of(s, i).shape); }},
 }};
 
-constexpr std::array<Aspect, 5> kOptions{{
+constexpr std::array<Aspect, 6> kOptions{{
     {"op", show_field<&Signature::op>},
     {"prescale", show_field<&Signature::prescale>},
     {"postscale", show_field<&Signature::postscale>},
     {"root", show_field<&Signature::root>},
     {"device", show_field<&Signature::device>},
+    {"unfused", [](const Signature& s, std::size_t) { return concat(std::boolalpha, s.unfused); }},
 }};
 
 std::string describe_aspects(std::span<const Aspect> aspects, const std::vector<Variant>& variants,

@@ -14,6 +14,7 @@ from halay.torch.basics import (
     cross_size,
     cuda_built,
     ddl_built,
+    device,
     gloo_built,
     gloo_enabled,
     init,
@@ -32,12 +33,14 @@ from halay.torch.basics import (
     start_timeline,
     stop_timeline,
 )
+from halay.torch.compiler import compile_backend
 from halay.torch.compression import Compression
 from halay.torch.functions import (
     allgather_object,
     broadcast_object,
     broadcast_optimizer_state,
     broadcast_parameters,
+    check_replicas,
 )
 from halay.torch.mpi_ops import (
     Adasum,
@@ -82,6 +85,7 @@ from halay.torch.process_sets import (
     remove_process_set,
 )
 from halay.torch.sync_batch_norm import SyncBatchNorm
+from halay.torch.timeline import Span, mark_step
 
 
 def __getattr__(name: str) -> NoReturn:
@@ -99,6 +103,7 @@ __all__ = [
     "Min",
     "ProcessSet",
     "Product",
+    "Span",
     "Sum",
     "SyncBatchNorm",
     "UsageError",
@@ -121,10 +126,13 @@ __all__ = [
     "broadcast_optimizer_state",
     "broadcast_parameters",
     "ccl_built",
+    "check_replicas",
+    "compile_backend",
     "cross_rank",
     "cross_size",
     "cuda_built",
     "ddl_built",
+    "device",
     "global_process_set",
     "gloo_built",
     "gloo_enabled",
@@ -142,6 +150,7 @@ __all__ = [
     "join",
     "local_rank",
     "local_size",
+    "mark_step",
     "mpi_built",
     "mpi_enabled",
     "mpi_threads_supported",

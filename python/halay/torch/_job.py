@@ -1,5 +1,6 @@
 """Where this rank stands, as plain values, which torch.compile can read."""
 
+import weakref
 from typing import Any, NamedTuple
 
 from halay.torch import _C
@@ -17,6 +18,8 @@ class Place(NamedTuple):
 class Job:
     place: Place | None = None
     communicator: Any = None  # The one of mpi4py that init() was given.
+    # Those that live, as _local.LocalOptimizer, in the order in which they were made.
+    optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 job = Job()

@@ -4,6 +4,8 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from halay.torch import _C
 from halay.torch._job import Place, job, place
 from halay.torch.process_sets import ProcessSet, add_process_set, forget_sets, register_global_set
@@ -75,6 +77,14 @@ def cross_size() -> int:
 def is_homogeneous() -> bool:
     """Whether all hosts have equally many ranks."""
     return _C.is_homogeneous()
+
+
+def device() -> torch.device:
+    """This rank's GPU, which it also makes the thread's current one, or else the CPU."""
+    chosen = _C.device()
+    if chosen.type == "cuda":
+        torch.cuda.set_device(chosen)
+    return chosen
 
 
 def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from halay.torch import _C
+from halay.torch._job import job
 
 # Horovod has these here too, and other libraries import them from here.
 from halay.torch.basics import *  # noqa: F403
@@ -68,11 +69,6 @@ def _scaled(tensor: Tensor, process_set: ProcessSet, power: int) -> Tensor:
     return cast(Tensor, _ScaleGradient.apply(tensor, factor))
 
 
-def _reduced(tensor: Tensor, op: int) -> Tensor:
-    """The compiler would trace a backward that the op lacks, whether or not anyone needs it."""
-    return tensor.detach() if op > Sum and torch.compiler.is_compiling() else tensor
-
-
 def _overwrite(tensor: Tensor, result: Tensor) -> Tensor:
     """For a compiled graph, in which an op that writes its input could not be kept in order."""
     tensor.detach().copy_(result)
@@ -117,8 +113,14 @@ def barrier(process_set: ProcessSet = global_process_set) -> None:
 
 
 def join(device: int = -1) -> int:
-    """Stands in for this rank in the others' ops until all have called it. Gives the last rank."""
-    return _C.join(device if device >= 0 and torch.cuda.is_available() else -1)
+    """Stands in for this rank in the others' ops until all have called it. Gives the last rank.
+
+    Ranks that joined early then get the weights and state of each DistributedOptimizer.
+    """
+    optimizers = list(job.optimizers.values())  # None may be collected while it catches up.
+    last = _C.join(device if device >= 0 and torch.cuda.is_available() else -1)
+    del optimizers
+    return last
 
 
 def allreduce(
@@ -133,7 +135,7 @@ def allreduce(
 ) -> Tensor:
     """Combines the tensors of all ranks, by default to their average."""
     op = _reduction(average, op)
-    sent, context = compression.compress(_reduced(tensor, op))
+    sent, context = compression.compress(tensor)
     result = _ops.allreduce.default(
         sent, name or "", op, prescale_factor, postscale_factor, 0, id_of(process_set)
     )
@@ -207,7 +209,7 @@ def grouped_allreduce(
 ) -> list[Tensor]:
     """Several tensors on one device as one op, which fails as a whole."""
     op, name = _reduction(average, op), _named("grouped_allreduce", name)
-    sent = [compression.compress(_reduced(tensor, op)) for tensor in tensors]
+    sent = [compression.compress(tensor) for tensor in tensors]
     results = _ops.grouped_allreduce.default(
         [pair[0] for pair in sent],
         name,
@@ -386,7 +388,7 @@ def reducescatter(
 ) -> Tensor:
     """This rank's rows of what allreduce would give. Lower ranks get any rows left over."""
     name = _named("reducescatter", name)
-    sent, context = compression.compress(_scaled(_reduced(tensor, op), process_set, 1))
+    sent, context = compression.compress(_scaled(tensor, process_set, 1))
     result = _ops.reducescatter.default(
         sent, name, _scattering(op), prescale_factor, postscale_factor, 0, id_of(process_set)
     )
@@ -417,7 +419,7 @@ def grouped_reducescatter(
     postscale_factor: float = 1.0,
 ) -> list[Tensor]:
     name, op = _named("grouped_reducescatter", name), _scattering(op)
-    sent = [compression.compress(_scaled(_reduced(t, op), process_set, 1)) for t in tensors]
+    sent = [compression.compress(_scaled(t, process_set, 1)) for t in tensors]
     results = _ops.grouped_reducescatter.default(
         [pair[0] for pair in sent],
         name,

@@ -5,7 +5,6 @@ import functools
 import gc
 import numbers
 import warnings
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -14,31 +13,38 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from halay.torch import _C
-from halay.torch._compressing import CompressingAverager
+from halay.torch._grad_scaler import average_before_unscaling
+from halay.torch._job import job
+from halay.torch._local import LocalOptimizer, parameters_of
 from halay.torch.basics import size
 from halay.torch.compression import Compression, Compressor
-from halay.torch.mpi_ops import Adasum, Average, Max, allreduce_
+from halay.torch.mpi_ops import Adasum, Average
 from halay.torch.process_sets import ProcessSet, global_process_set, id_of
+
+
+def _of_inner(name: str) -> Any:
+    return property(
+        lambda self: getattr(self._halay.inner, name),
+        lambda self, value: setattr(self._halay.inner, name, value),
+    )
 
 
 class _DistributedOptimizer(Optimizer):
     """Comes before the wrapped optimizer's class, and has that very object's attributes.
 
-    So the two never differ in their state, and a scheduler may be made for either.
+    So the two never differ in their state, and a scheduler may be made for either. Lightning
+    derives a class from this one and copies the attributes, so all that changes is in `_halay`.
     """
 
-    _inner: Optimizer
-    _averager: _C.Averager | CompressingAverager
-    _synchronized: bool
-    _skips: bool
-    op: int
-    process_set: ProcessSet
+    _halay: LocalOptimizer
 
-    def __init__(
-        self, inner: Optimizer, averager: _C.Averager | CompressingAverager, **options: Any
-    ) -> None:
-        self.__dict__.update(options, _inner=inner, _averager=averager)
-        self.__dict__.update(_synchronized=False, _skips=False)
+    # A runtime Protocol looks for these without __getattribute__.
+    param_groups = _of_inner("param_groups")
+    defaults = _of_inner("defaults")
+    state = _of_inner("state")
+
+    def __init__(self, local: LocalOptimizer, **options: Any) -> None:
+        self.__dict__.update(options, _halay=local)
         self.set_backward_passes_per_step(options["backward_passes_per_step"])
 
     def __getattribute__(self, name: str) -> Any:
@@ -47,68 +53,71 @@ class _DistributedOptimizer(Optimizer):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if _home_of(self, name) is self.__dict__:
-            self.__dict__[name] = value
+            object.__setattr__(self, name, value)
         else:
-            setattr(self._inner, name, value)
+            setattr(self._halay.inner, name, value)
 
     def __delattr__(self, name: str) -> None:
         del _home_of(self, name)[name]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A copy or a pickle is of the wrapped optimizer."""
-        return object.__new__, (type(self._inner),), self._inner.__getstate__()
+        return object.__new__, (type(self._halay.inner),), self._halay.inner.__getstate__()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._inner.__setstate__(state)
+        self._halay.inner.__setstate__(state)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._inner.state_dict()
+        return self._halay.inner.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._inner.load_state_dict(state_dict)
+        self._halay.inner.load_state_dict(state_dict)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        self._inner.add_param_group(param_group)
+        self._halay.inner.add_param_group(param_group)
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         """Clears the gradients, also those that are on their way."""
-        self._averager.forget()
-        self._synchronized = False
-        self._inner.zero_grad(*args, **kwargs)
+        local = self._halay
+        local.averager.forget()
+        local.synchronized = local.unscaled = False
+        local.inner.zero_grad(*args, **kwargs)
 
     def set_backward_passes_per_step(self, passes: int) -> None:
         """Gradients leave during that pass. Any number of passes is right, and none divides."""
-        self._averager.set_passes(None if passes == 1 else int(passes))
+        self._halay.averager.set_passes(None if passes == 1 else int(passes))
         self.backward_passes_per_step = passes
 
     def synchronize(self) -> None:
         """Replaces each gradient by the average. Call it on all ranks before you edit any."""
-        self._averager.synchronize(_parameters_of(self._inner), True)
-        self._synchronized = self.op != Adasum
+        local = self._halay
+        local.averager.synchronize(True)
+        local.synchronized, local.unscaled = local.op != Adasum, False
 
     @contextlib.contextmanager
     def skip_synchronize(self) -> Iterator[None]:
         """Inside it, step() takes the gradients as they are, and involves no other rank."""
-        if self.op == Adasum and size() > 1:
+        if self._halay.op == Adasum and size() > 1:
             raise AssertionError("Adasum combines the steps themselves, so none can skip that")
-        self._skips = True
+        self._halay.skips = True
         try:
             yield
         finally:
-            self._skips = False
+            self._halay.skips = False
 
     def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
         """Averages the gradients and steps. A closure's loss and gradients are averaged too."""
-        if self._synchronized and not self._skips:
+        local = self._halay
+        if local.synchronized and not local.skips:
             warnings.warn(
                 "optimizer.step() was called without skip_synchronize() after synchronize(). The "
                 "gradients are not reduced twice, but the ranks wait for each other once more.",
                 stacklevel=2,
             )
-        self._synchronized = False
+        local.synchronized = local.unscaled = False
         rest = (closure, *args) if args or closure is not None else ()
         closure = closure if callable(closure) else None  # It may be the loss, as in step(loss).
-        step: Callable[..., Any] = self._inner.step
+        step: Callable[..., Any] = local.inner.step
         results: list[Any] = []
         losses: list[Any] = []
 
@@ -124,7 +133,7 @@ class _DistributedOptimizer(Optimizer):
             def joint_loss() -> Any:
                 loss = average() if average else None
                 own = losses[0]
-                is_alone = self._skips or size() == 1
+                is_alone = local.skips or size() == 1
                 if loss is None or is_alone or (isinstance(own, Tensor) and own.numel() != 1):
                     return own
                 return loss.reshape(own.shape) if isinstance(own, Tensor) else loss.item()
@@ -134,48 +143,24 @@ class _DistributedOptimizer(Optimizer):
             else:
                 results.append(step(*rest, **kwargs))
 
-        parameters = _parameters_of(self._inner)
-        self._averager.step(parameters, update, own_loss if closure else None, self._skips)
+        local.averager.step(update, own_loss if closure else None, local.skips)
         return results[0]
 
 
 def _home_of(wrapper: _DistributedOptimizer, name: str) -> dict[str, Any]:
     """The wrapper keeps its own methods also when they are replaced, as schedulers do with step."""
     own: dict[str, Any] = object.__getattribute__(wrapper, "__dict__")
-    is_own = name in own or name == "__dict__" or name in vars(_DistributedOptimizer)
-    return own if is_own else vars(own["_inner"])
+    is_own = name in own or name == "__dict__" or name in _OWN_NAMES or "_halay" not in own
+    return own if is_own else vars(own["_halay"].inner)
 
 
-def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+_OWN_NAMES = frozenset(vars(_DistributedOptimizer))
 
 
 @functools.cache
 def _class_for(inner: type) -> type[_DistributedOptimizer]:
     bases = (_DistributedOptimizer,) if inner is Optimizer else (_DistributedOptimizer, inner)
     return type(inner.__name__, bases, {})
-
-
-@functools.cache
-def _average_before_unscaling() -> None:
-    """A GradScaler edits the gradients before step(), and all ranks must see the same overflow.
-
-    It offers no hook for that, so its one function that reads gradients is wrapped.
-    """
-    unscale = torch.amp.GradScaler._unscale_grads_
-
-    @functools.wraps(unscale)
-    def average_first(scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(optimizer, _DistributedOptimizer) or optimizer._skips:
-            return unscale(scaler, optimizer, *args, **kwargs)
-        optimizer._averager.synchronize(_parameters_of(optimizer), False)
-        overflows = unscale(scaler, optimizer, *args, **kwargs)
-        if optimizer.op == Adasum and optimizer.process_set.included():  # Each has its own.
-            for overflow in overflows.values():
-                allreduce_(overflow, op=Max, process_set=optimizer.process_set)
-        return overflows
-
-    torch.amp.GradScaler._unscale_grads_ = average_first  # type: ignore[assignment]
 
 
 def _checked_names(named_parameters: Iterable[Any], parameters: list[Tensor]) -> list[Any]:
@@ -214,9 +199,6 @@ def _checked_groups(groups: Any, num_groups: int) -> tuple[int, list[list[Tensor
     raise ValueError("groups must be a number above 0, or a list of lists of parameters")
 
 
-_living: weakref.WeakSet[_DistributedOptimizer] = weakref.WeakSet()
-
-
 def DistributedOptimizer(
     optimizer: Optimizer,
     named_parameters: Iterable[tuple[str, Tensor]] | None = None,
@@ -228,16 +210,21 @@ def DistributedOptimizer(
     groups: int | Sequence[Iterable[Tensor]] | None = None,
     sparse_as_dense: bool = False,
     process_set: ProcessSet = global_process_set,
+    *,
+    check_replicas: bool = True,
 ) -> Any:
     """An optimizer of the same class and state, which steps with all ranks' average gradient.
 
     All ranks must make theirs in the same order. It broadcasts no weights. The result is untyped
     since its class is made here; it has synchronize() and skip_synchronize().
+
+    With `check_replicas`, steps raise if the ranks' weights have parted by more than rounding
+    explains, and join() brings the ranks that joined early up to date.
     """
     size()
     if isinstance(optimizer, _DistributedOptimizer):
-        optimizer = optimizer._inner
-    parameters = _parameters_of(optimizer)
+        optimizer = optimizer._halay.inner
+    parameters = parameters_of(optimizer)
     named = [] if named_parameters is None else _checked_names(named_parameters, parameters)
     count, lists = _checked_groups(groups, num_groups)
     if backward_passes_per_step < 1:
@@ -246,37 +233,35 @@ def DistributedOptimizer(
         raise ValueError("only an Average has a gradient_predivide_factor")
     # An optimizer that shares parameters with a living one shares its names for them too, so a dead
     # one must be gone on all ranks, whenever their collectors would have run.
-    if _living:
+    if job.optimizers:
         gc.collect()
 
-    averager: _C.Averager | CompressingAverager
     kind = compression if isinstance(compression, type) else type(compression)
-    if kind in (Compression.none, Compression.fp16):
-        averager = _C.Averager(
-            parameters,
-            named,
+    encodes = kind not in (Compression.none, Compression.fp16)
+    if encodes and op == Adasum:
+        raise ValueError("Adasum takes only Compression.none and Compression.fp16")
+    local = LocalOptimizer(optimizer, named, compression, op, process_set)
+    local.start(
+        _C.Averager(
+            local,
             op,
             kind is Compression.fp16,
+            encodes,
             gradient_predivide_factor,
             count,
             lists,
             sparse_as_dense,
             id_of(process_set),
+            check_replicas,
         )
-    elif op == Adasum:
-        raise ValueError("Adasum takes only Compression.none and Compression.fp16")
-    else:
-        averager = CompressingAverager(compression, op, gradient_predivide_factor, process_set)
-    _average_before_unscaling()
+    )
+    average_before_unscaling()
     inner_class: type = type(optimizer)
-    wrapper = _class_for(inner_class)(
-        optimizer,
-        averager,
+    return _class_for(inner_class)(
+        local,
         op=op,
         backward_passes_per_step=backward_passes_per_step,
         gradient_predivide_factor=gradient_predivide_factor,
         sparse_as_dense=sparse_as_dense,
         process_set=process_set,
     )
-    _living.add(wrapper)
-    return wrapper

@@ -55,7 +55,8 @@ struct Request {
   void* stream = nullptr;
   /// Held until the buffers are no longer in use, also if the Work is dropped.
   std::shared_ptr<void> owner{};
-  /// If there are any, they replace `input` and `output`, and have the signature's elements in all.
+  /// Without an `input`, they are the op's buffers, and have the signature's elements in all. With
+  /// one, they only tell the timeline what it holds.
   std::vector<Part> parts{};
   /// One for each of the signature's `group`.
   std::vector<GroupBuffers> group{};
@@ -76,6 +77,9 @@ class Work {
 
   /// True if wait() would not block. Never blocks, and does not throw the op's error.
   bool poll();
+
+  /// What poll() would say, without driving the op on or freeing its name.
+  bool is_complete() const;
 
   /// Blocks until the result is there, or throws the op's error. For CUDA buffers it makes
   /// `stream` wait for the result, and under NCCL does not wait for the device. If the device

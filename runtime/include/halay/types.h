@@ -78,6 +78,8 @@ struct Signature {
   int process_set = 0;  ///< The id of the ranks that take part. 0 is the whole job.
   /// A grouped op's tensors after the first. They are agreed on together, and fail together.
   std::vector<TensorType> group{};
+  /// It shares a batch with no other op, so its calls of the back end never depend on timing.
+  bool unfused = false;
 
   bool operator==(const Signature&) const = default;
 };

@@ -41,7 +41,11 @@ def note(label, call):
 def describe(name):
     defaults = {hvd.global_process_set: "all", hvd.Compression.none: "none"}
     arguments = inspect.signature(getattr(hvd, name)).parameters.values()
-    return [[a.name, str(defaults.get(a.default, a.default))] for a in arguments]
+    return [
+        [a.name, str(defaults.get(a.default, a.default))]
+        for a in arguments
+        if a.kind != a.KEYWORD_ONLY
+    ]
 
 
 def own(*shape, dtype=torch.float32):

@@ -7,7 +7,11 @@
 // work in place.
 
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/empty.h>
 #include <halay/runtime.h>
+
+#include <bit>
+#include <cstring>
 
 namespace halay {
 
@@ -105,6 +109,42 @@ at::Tensor broadcast(const at::Tensor& tensor, int root, const BroadcastOptions&
 at::Tensor broadcast_(const at::Tensor& tensor, int root, const BroadcastOptions& options = {});
 Handle broadcast_async(const at::Tensor& tensor, int root, const BroadcastOptions& options = {});
 Handle broadcast_async_(const at::Tensor& tensor, int root, const BroadcastOptions& options = {});
+
+namespace detail {
+template <typename T>
+concept Number = std::is_arithmetic_v<T> && sizeof(T) <= sizeof(double);
+
+template <Number T>
+at::Tensor tensor_of_number(T number) {
+  constexpr std::array kSigned{at::kChar, at::kShort, at::kInt, at::kLong};
+  constexpr std::array kUnsigned{at::kByte, at::kUInt16, at::kUInt32, at::kUInt64};
+  at::ScalarType type = (std::is_signed_v<T> ? kSigned : kUnsigned)[std::countr_zero(sizeof(T))];
+  if (std::is_floating_point_v<T>) type = sizeof(T) == sizeof(float) ? at::kFloat : at::kDouble;
+  if (std::is_same_v<T, bool>) type = at::kBool;
+  at::Tensor tensor = at::empty({}, at::dtype(type));
+  std::memcpy(tensor.mutable_data_ptr(), &number, sizeof(T));
+  return tensor;
+}
+
+template <Number T>
+T number_held_by(const at::Tensor& tensor) {
+  T number;
+  std::memcpy(&number, tensor.const_data_ptr(), sizeof(T));
+  return number;
+}
+}  // namespace detail
+
+/// The same two for a plain number, which travels as a scalar tensor of its type. So the Average of
+/// integers is rounded like that of a tensor of them.
+template <detail::Number T>
+[[nodiscard]] T allreduce(T number, const AllreduceOptions& options = {}) {
+  return detail::number_held_by<T>(allreduce_(detail::tensor_of_number(number), options));
+}
+
+template <detail::Number T>
+[[nodiscard]] T broadcast(T number, int root, const BroadcastOptions& options = {}) {
+  return detail::number_held_by<T>(broadcast_(detail::tensor_of_number(number), root, options));
+}
 
 /// Joins the tensors of all ranks, in rank order, along the first dimension, which may differ.
 at::Tensor allgather(const at::Tensor& tensor, const AllgatherOptions& options = {});

@@ -7,8 +7,9 @@
 
 namespace halay {
 
-/// All ranks need the same, except for `backward_passes_per_step`, the groups and `overlap_bytes`,
-/// which only decide when gradients leave.
+/// All ranks need the same, except for `check_replicas`, which any rank can turn off, and for
+/// `backward_passes_per_step`, the groups and `overlap_bytes`, which only decide when gradients
+/// leave.
 struct OptimizerOptions {
   /// Tells this optimizer's ops from those of others. Without it, ranks must construct their
   /// optimizers in the same order.
@@ -30,12 +31,13 @@ struct OptimizerOptions {
   bool sparse_as_dense = false;
   /// A rank outside the set steps by itself.
   ProcessSet process_set{};
-  /// The first step warns if the ranks' parameters differ.
+  /// Steps throw Mismatch if the ranks' weights have parted by more than rounding explains, and
+  /// join() brings the ranks that joined early up to date.
   bool check_replicas = true;
-  /// The most bytes of gradients that leave during backward, each of which needs a second buffer.
-  /// The others are averaged in place, in synchronize(). By default all leave early between hosts
-  /// and on GPUs. On the CPUs of one host 48 MiB do, for all optimizers together, and none while
-  /// backward keeps every core busy.
+  /// The most bytes of gradients that leave during backward, for which they are copied into
+  /// buckets. The others are averaged in place, in synchronize(). By default all leave early
+  /// between hosts and on GPUs. On the CPUs of one host 48 MiB do, for all optimizers together, and
+  /// none while backward keeps every core busy.
   std::optional<std::size_t> overlap_bytes{};
   /// Until the pass of `backward_passes_per_step`, a rank may edit its own gradients, as in
   /// Horovod.
@@ -44,18 +46,21 @@ struct OptimizerOptions {
 
 /// Makes an optimizer step with the average of all ranks' gradients. Gradients start on their
 /// way during backward, wherever that hides their cost. The optimizer is borrowed and must outlive
-/// this object; schedulers and checkpoints go on using it directly.
+/// this object; schedulers and checkpoints go on using it directly. halay::Distributed is both in
+/// one object.
 ///
 /// Until synchronize() or step(), `grad()` holds this rank's own gradient, and may be read. Further
 /// backward passes accumulate. Any other edit, such as clipping, belongs after synchronize().
 class DistributedOptimizer {
  public:
+  using Closure = std::function<at::Tensor()>;
+
   /// The names show in errors and in the timeline. A parameter without one goes by its position.
   /// Throws InvalidArgument for options that make no sense.
   template <typename = void>  // So that GCC 12 takes `{.overlap_bytes = 0}` for the other one.
   DistributedOptimizer(torch::optim::Optimizer& optimizer, const NamedTensors& named_parameters,
                        const OptimizerOptions& options = {})
-      : DistributedOptimizer(&optimizer, named_parameters, options) {}
+      : DistributedOptimizer(&optimizer, named_parameters, options, nullptr) {}
   explicit DistributedOptimizer(torch::optim::Optimizer& optimizer,
                                 const OptimizerOptions& options = {});
   DistributedOptimizer(DistributedOptimizer&&) noexcept;
@@ -75,10 +80,10 @@ class DistributedOptimizer {
 
   /// ensure_synchronized(), and then the optimizer's step. With a closure,
   /// the gradients and the loss are averaged after each call of it. All ranks must call it.
-  at::Tensor step(const std::function<at::Tensor()>& closure = nullptr);
+  at::Tensor step(const Closure& closure = nullptr);
 
   /// The optimizer's step with the gradients as they are. Involves no other rank.
-  at::Tensor step_without_synchronize(const std::function<at::Tensor()>& closure = nullptr);
+  at::Tensor step_without_synchronize(const Closure& closure = nullptr);
 
   /// Changes that option. Involves no other rank.
   void set_backward_passes_per_step(std::optional<int> passes);
@@ -87,10 +92,17 @@ class DistributedOptimizer {
   torch::optim::Optimizer& optimizer() const;
 
  private:
-  DistributedOptimizer(torch::optim::Optimizer* optimizer, const NamedTensors& named_parameters,
-                       const OptimizerOptions& options);
+  template <typename Base>
+  friend class Distributed;
 
-  class Impl;
+  // Takes the place of the optimizer's step(), if it is not empty.
+  using Update = std::function<at::Tensor(const Closure&)>;
+
+  DistributedOptimizer(torch::optim::Optimizer* optimizer, const NamedTensors& named_parameters,
+                       const OptimizerOptions& options, Update update);
+  void forget_gradients();
+
+  struct Impl;
   std::unique_ptr<Impl> impl_;
 };
 

@@ -5,6 +5,8 @@
 
 #include <halay/torch/collectives.h>
 
+#include <concepts>
+
 namespace torch {
 template <typename Key, typename Value>
 class OrderedDict;
@@ -20,12 +22,23 @@ namespace halay {
 
 using NamedTensors = torch::OrderedDict<std::string, at::Tensor>;
 
+/// A module holder, such as torch::nn::Linear, or a pointer to a module.
+template <typename T>
+concept ModulePointer = requires(const T& pointer) {
+  { *pointer } -> std::convertible_to<const torch::nn::Module&>;
+};
+
 /// Gives every rank the root's parameters and buffers, in place. Throws Mismatch if the models
-/// differ in a shape or dtype.
+/// differ in a shape or dtype, and InvalidArgument, before anything is sent, for a tensor that
+/// cannot be.
 void broadcast_parameters(const torch::nn::Module& module, int root = 0,
                           const BroadcastOptions& options = {});
 void broadcast_parameters(const NamedTensors& tensors, int root = 0,
                           const BroadcastOptions& options = {});
+void broadcast_parameters(const ModulePointer auto& module, int root = 0,
+                          const BroadcastOptions& options = {}) {
+  broadcast_parameters(*module, root, options);
+}
 
 /// Gives every rank the root's optimizer state and options, and takes no step. It works for any
 /// optimizer that has save() and load(), as all of LibTorch's do. Throws Mismatch if the optimizers
@@ -42,5 +55,8 @@ struct ReplicaOptions {
 /// have the same bits. Buffers, which may rightly differ, are left out. It waits for a GPU.
 void check_replicas(const torch::nn::Module& module, const ReplicaOptions& options = {});
 void check_replicas(const NamedTensors& tensors, const ReplicaOptions& options = {});
+void check_replicas(const ModulePointer auto& module, const ReplicaOptions& options = {}) {
+  check_replicas(*module, options);
+}
 
 }  // namespace halay

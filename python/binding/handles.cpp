@@ -1,0 +1,108 @@
+#include "python/binding/handles.h"
+
+#include <deque>
+#include <unordered_map>
+
+#include "torch_ops/dispatch.h"
+
+namespace halay::python {
+namespace {
+
+// These are never destroyed, since ops may outlive the interpreter.
+PyObject* handle_type = nullptr;
+
+std::unordered_map<std::int64_t, Pending>& pending() {
+  static auto* const all = new std::unordered_map<std::int64_t, Pending>;
+  return *all;
+}
+
+// Ops whose handles were dropped, and which may still be in flight.
+std::deque<Pending>& orphans() {
+  static auto* const all = new std::deque<Pending>;
+  return *all;
+}
+
+// One that is still in flight goes to the back, so it holds up no other.
+void free_finished_orphans() {
+  while (!orphans().empty()) {
+    Pending op = std::move(orphans().front());
+    orphans().pop_front();
+    if (detail::work_of(op.op).is_complete()) continue;
+    orphans().push_back(std::move(op));
+    return;
+  }
+}
+
+void drop_handle(PyObject* handle) {
+  const py::error_scope keeps_any_error;
+  const auto found = pending().find(PyLong_AsLongLong(handle));
+  if (found == pending().end() || found->second.handle != handle) return;
+  auto node = pending().extract(found);
+  if (!detail::work_of(node.mapped().op).is_complete())
+    orphans().push_back(std::move(node.mapped()));
+}
+
+py::object result_of(const Pending& op) {
+  switch (op.result) {
+    case Pending::Result::Inputs: return op.inputs;
+    case Pending::Result::One: return py::cast(synchronize(op.op));
+    case Pending::Result::Tuple: return py::tuple(py::cast(detail::results_of(op.op)));
+    case Pending::Result::Sparse: return py::cast(op.collect(op.op));
+    case Pending::Result::WithSplits: break;
+  }
+  const dispatch::Tensors outputs = dispatch::outputs_of({Collective::Alltoall}, op.op);
+  return py::make_tuple(outputs[0], outputs[1].to(op.splits_device.cast<at::Device>(), at::kInt));
+}
+
+py::object finish(std::int64_t number) {
+  auto node = pending().extract(number);
+  if (node.empty()) return py::none();
+  try {
+    const py::gil_scoped_release release;
+    synchronize(node.mapped().op);
+  } catch (const Error&) {
+    throw;
+  } catch (...) {
+    pending().insert(std::move(node));  // Interrupted, so it can be waited for again.
+    throw;
+  }
+  free_finished_orphans();
+  return result_of(node.mapped());
+}
+
+bool is_ready(std::int64_t number) {
+  const auto found = pending().find(number);
+  if (found == pending().end()) {
+    throw py::value_error("halay: handle " + std::to_string(number) +
+                          " is unknown, or has been synchronized");
+  }
+  const Handle op = found->second.op;
+  const py::gil_scoped_release release;
+  return poll(op);
+}
+
+}  // namespace
+
+py::object add_handle(Pending op) {
+  static std::int64_t last = 0;
+  free_finished_orphans();
+  const std::int64_t number = ++last;
+  auto handle =
+      py::reinterpret_steal<py::object>(PyObject_CallOneArg(handle_type, py::int_(number).ptr()));
+  if (!handle) throw py::error_already_set();
+  op.handle = handle.ptr();
+  pending().emplace(number, std::move(op));
+  return handle;
+}
+
+void bind_handles(py::module_& module) {
+  std::array<PyType_Slot, 2> slots{{{Py_tp_finalize, reinterpret_cast<void*>(drop_handle)}, {}}};
+  PyType_Spec spec{"halay.torch._C.Handle", 0, 0, Py_TPFLAGS_DEFAULT, slots.data()};
+  handle_type = PyType_FromSpecWithBases(&spec, reinterpret_cast<PyObject*>(&PyLong_Type));
+  if (handle_type == nullptr) throw py::error_already_set();
+  module.attr("Handle") = py::handle(handle_type);
+  module.def("poll", is_ready);
+  module.def("synchronize", finish);
+}
+
+}  // namespace halay::python

@@ -1,0 +1,27 @@
+#pragma once
+
+// The ops that Python has started and not yet synchronized. Everything here needs the GIL.
+
+#include <halay/torch/collectives.h>
+
+#include "python/binding/binding.h"
+
+namespace halay::python {
+
+// Hidden, as pybind11's own types are.
+struct [[gnu::visibility("hidden")]] Pending {
+  enum class Result : std::uint8_t { Inputs, One, Tuple, WithSplits, Sparse };
+
+  Handle op;
+  py::object
+      inputs;  ///< Held here, so that the runtime's thread never frees them and needs the GIL.
+  Result result;
+  py::object splits_device{};
+  std::function<at::Tensor(const Handle&)> collect{};
+  const PyObject* handle = nullptr;  ///< Never dereferenced.
+};
+
+/// An int, as in Horovod, but of a subclass whose end frees the op's tensors.
+py::object add_handle(Pending op);
+
+}  // namespace halay::python

@@ -1,0 +1,62 @@
+"""The Python side of a distributed optimizer: what the C++ averager asks, and what wrappers share."""
+
+import itertools
+from collections.abc import Callable, Iterable
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from halay.torch import _C
+from halay.torch._job import job
+from halay.torch._optimizer_state import copy_state
+from halay.torch.compression import Compressor
+from halay.torch.process_sets import ProcessSet
+
+_numbers = itertools.count()
+
+
+class LocalOptimizer:
+    averager: _C.Averager
+
+    def __init__(
+        self,
+        inner: Optimizer,
+        named: Iterable[tuple[str, Tensor]],
+        compression: type[Compressor],
+        op: int,
+        process_set: ProcessSet,
+    ) -> None:
+        self.inner, self.op, self.process_set = inner, op, process_set
+        self.skips = False  # Inside skip_synchronize().
+        # Since the last step() or zero_grad(): by the user, and for a GradScaler.
+        self.synchronized = self.unscaled = False
+        self._compression = compression
+        self._named = {id(pair[1]): pair for pair in reversed(list(named))}
+        self._listed: list[Tensor] = []
+
+    def start(self, averager: _C.Averager) -> None:
+        self.averager = averager
+        job.optimizers[next(_numbers)] = self
+
+    def list_parameters(self) -> list[Tensor]:
+        """The averager borrows them until the next call."""
+        self._listed = parameters_of(self.inner)
+        return self._listed
+
+    def name_of(self, parameter: Tensor) -> str:
+        return str(self._named.get(id(parameter), [""])[0])
+
+    def learning_rates(self) -> str:
+        rates = (group.get("lr") for group in self.inner.param_groups)
+        return "/".join(f"{float(rate):g}" for rate in rates if rate is not None)
+
+    def broadcast_state(self, root: int) -> None:
+        copy_state(self.inner, root, self.process_set)
+
+    def encode(self, gradient: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        encoded, context = self._compression.compress(gradient)
+        return encoded, lambda result: self._compression.decompress(result, context)
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]

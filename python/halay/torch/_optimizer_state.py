@@ -1,0 +1,178 @@
+"""Copies an optimizer's state from one rank to the others, without a step."""
+
+import dataclasses
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils._pytree import (
+    keystr,
+    tree_leaves,
+    tree_leaves_with_path,
+    tree_map,
+    tree_map_with_path,
+)
+
+from halay.torch import _C
+from halay.torch._transfer import broadcast_among, named_tensors, unpickle
+from halay.torch.basics import rank
+from halay.torch.process_sets import ProcessSet, id_of
+
+
+@dataclasses.dataclass
+class _Room:
+    """Stands for a tensor in a pickle, so that its values can travel in place."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    on_cpu: bool
+
+
+def _travels_alone(value: Any) -> bool:
+    if not isinstance(value, Tensor) or value.layout != torch.strided:
+        return False
+    return type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def _room_for(tensor: Tensor) -> _Room:
+    return _Room(tensor.shape, tensor.dtype, tensor.is_cpu)
+
+
+def _tensors_in(tree: Any) -> dict[int, Tensor]:
+    """Each one once, by its id. Groups often share one learning rate."""
+    return {id(leaf): leaf for leaf in tree_leaves(tree) if _travels_alone(leaf)}
+
+
+def _outline(tree: Any) -> Any:
+    named_tensors(leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor))  # It may refuse.
+    rooms = {key: _room_for(tensor) for key, tensor in _tensors_in(tree).items()}
+    return tree_map(lambda leaf: rooms.get(id(leaf), leaf), tree)
+
+
+def _filled(outline: Any, own: Any, gpu: torch.device) -> Any:
+    """With one tensor for each _Room: the one that `own` has in that place, if it fits."""
+    known = {keystr(path): leaf for path, leaf in tree_leaves_with_path(own)}
+    unused = _tensors_in(own)
+    tensors: dict[int, Tensor] = {}
+
+    def fill(path: Any, room: Any) -> Any:
+        if not isinstance(room, _Room):
+            return room
+        if id(room) not in tensors:
+            old = unused.pop(id(known.get(keystr(path))), None)
+            if old is None or _room_for(old) != room:
+                old = torch.empty(
+                    room.shape, dtype=room.dtype, device="cpu" if room.on_cpu else gpu
+                )
+            tensors[id(room)] = old
+        return tensors[id(room)]
+
+    return tree_map_with_path(fill, outline)
+
+
+@dataclasses.dataclass
+class _Broadcast:
+    root: int
+    process_set: ProcessSet
+    gpu: torch.device  # What the root has on a GPU belongs on this one.
+
+    def tree(self, of_root: Callable[[], Any], own: Any = None) -> Any:
+        """The root's. If it cannot make or pickle that, all ranks raise ValueError."""
+        tree, data = None, b""
+        if rank() == self.root:
+            try:
+                tree = of_root()
+                data = cloudpickle.dumps((None, _outline(tree)))
+            except Exception as error:
+                data = pickle.dumps((f"{type(error).__name__}: {error}", None))
+        failure, outline = unpickle(
+            _C.broadcast_bytes(data, self.root, "", id_of(self.process_set))
+        )
+        if failure:
+            raise ValueError(
+                f"broadcast_optimizer_state: the root's optimizer cannot be saved: {failure}"
+            )
+        if rank() != self.root:
+            tree = _filled(outline, own, self.gpu)
+        tensors = list(_tensors_in(tree).values())
+        if rank() == self.root:  # Which may hold a view that cannot be written, as of expand().
+            tensors = [tensor.contiguous() for tensor in tensors]
+        broadcast_among(self.process_set, tensors, self.root)
+        return tree
+
+
+def _has_own_checkpoint(optimizer: Optimizer) -> bool:
+    """Then its state_dict() may show more than its `state` and its groups."""
+    return (
+        type(optimizer).state_dict is not Optimizer.state_dict
+        or "state_dict" in vars(optimizer)
+        or bool(getattr(optimizer, "_optimizer_state_dict_post_hooks", None))
+    )
+
+
+def _with_nested(optimizer: Optimizer, found: list[Optimizer]) -> list[Optimizer]:
+    """SAM and Lookahead, for instance, keep the optimizer that has the moments as an attribute."""
+    if local := vars(optimizer).get("_halay"):
+        optimizer = local.inner
+    if all(optimizer is not known for known in found):
+        found.append(optimizer)
+        for value in vars(optimizer).values():
+            if isinstance(value, Optimizer):
+                _with_nested(value, found)
+    return found
+
+
+def _require_same(optimizers: list[Optimizer], process_set: ProcessSet) -> None:
+    layout = [
+        (_has_own_checkpoint(each), [[p.shape for p in g["params"]] for g in each.param_groups])
+        for each in optimizers
+    ]
+    layouts = _C.allgather_bytes(repr(layout).encode(), "", id_of(process_set))
+    present = [pair for pair in zip(process_set.ranks or (), layouts, strict=True) if pair[1]]
+    for other, text in present:
+        if text != present[0][1]:
+            raise _C.HorovodInternalError(
+                f"halay: broadcast_optimizer_state: the optimizers of ranks {present[0][0]} and "
+                f"{other} differ in their kind, their groups or the shapes of their parameters"
+            )
+
+
+def _copy_attributes(optimizer: Optimizer, broadcast: _Broadcast) -> None:
+    """In place where the tensors fit. load_state_dict() would change their dtypes."""
+    groups, state = optimizer.param_groups, getattr(optimizer, "state", {})
+    parameters = [parameter for group in groups for parameter in group["params"]]
+    positions = {id(parameter): i for i, parameter in enumerate(parameters)}
+    # Some optimizers keep state under other keys than parameters.
+    places: dict[tuple[int | None, Any], Any] = {
+        (positions[id(key)], None) if id(key) in positions else (None, key): value
+        for key, value in state.items()
+    }
+    own = [{key: value for key, value in g.items() if key != "params"} for g in groups], places
+    options, places = broadcast.tree(lambda: own, own)
+    if rank() == broadcast.root:
+        return
+    for group, values in zip(groups, options, strict=True):
+        group.update(values)
+    state.clear()
+    for (position, key), value in places.items():
+        state[key if position is None else parameters[position]] = value
+
+
+def copy_state(optimizer: Optimizer, root: int, process_set: ProcessSet) -> None:
+    """All members call it."""
+    optimizers = _with_nested(optimizer, [])
+    _require_same(optimizers, process_set)
+    devices = (p.device for group in optimizer.param_groups for p in group["params"])
+    gpu = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+    broadcast = _Broadcast(root, process_set, gpu)
+    for each in optimizers:
+        if _has_own_checkpoint(each):
+            checkpoint = broadcast.tree(each.state_dict)
+            if rank() != root:
+                each.load_state_dict(checkpoint)
+    for each in optimizers:
+        _copy_attributes(each, broadcast)

@@ -1,0 +1,98 @@
+#include "torch_ops/optimizer/bypass_probe.h"
+
+#include <ATen/core/grad_mode.h>
+#include <ATen/ops/zeros.h>
+
+#include <bit>
+
+#include "runtime/common/text.h"
+#include "torch_ops/launch.h"
+#include "torch_ops/optimizer/drift.h"
+#include "torch_ops/optimizer/weight_sample.h"
+
+namespace halay::detail {
+namespace {
+
+constexpr int kFirstProbe = 16;
+
+bool is_time_to_probe(int pass) {
+  const auto number = static_cast<unsigned>(pass);
+  return std::has_single_bit(number) && std::countr_zero(number) % 2 == 0;
+}
+
+}  // namespace
+
+void BypassProbe::follow_joins() {
+  const std::uint64_t joins = context_.runtime.joins();
+  if (std::exchange(joins_, joins) != joins) votes_ = 0;
+}
+
+void BypassProbe::on_vote() {
+  const std::scoped_lock lock(mutex_);
+  follow_joins();
+  ++votes_;
+  sent_at_ = 0;
+  watcher_ = nullptr;
+  handle_ = {};
+}
+
+// A loop that always accumulates so many passes is probed only once, since that waits for a GPU.
+void BypassProbe::on_pass(const GradientWatcher::Pass& pass) {
+  if (pass.number < kFirstProbe || pass.number <= pass.number_before) return;
+  if (!context_.runtime.running() || context_.set().id() < 0) return;
+  const std::scoped_lock lock(mutex_);
+  const at::NoGradGuard no_grad;
+  if (watcher_ == &pass.watcher && poll(handle_)) {
+    watcher_ = nullptr;
+    judge(pass, std::exchange(handle_, {}));
+  }
+  if (pass.number > sent_at_ && is_time_to_probe(pass.number) && is_comparable(pass.parameter)) {
+    send(pass);
+  }
+}
+
+// A row has a number that stands for the parameter, and then its values.
+void BypassProbe::send(const GradientWatcher::Pass& pass) {
+  follow_joins();
+  sent_at_ = pass.number;
+  const at::Tensor row = at::zeros({1, 1 + WeightSample::kMostValues}, at::kDouble);
+  const at::Tensor values = some_values(pass.parameter, pass.number);
+  row[0][0].fill_(static_cast<double>(hash_of(pass.name) >> 12));
+  row[0].narrow(0, 1, values.numel()).copy_(values);
+  Call call(AllgatherOptions{
+      context_.op_name(concat("optimizer.replicas.", joins_, '.', votes_, '.', pass.number)),
+      context_.set()});
+  call.speculative = true;
+  handle_ = launch_async(std::move(call), row, /*in_place=*/false);
+  watcher_ = &pass.watcher;
+}
+
+void BypassProbe::judge(const GradientWatcher::Pass& pass, const Handle& handle) const {
+  at::Tensor rows;
+  try {
+    rows = synchronize(handle);
+  } catch (const Error& error) {
+    if (error.code() == ErrorCode::RankLeft) return;
+    throw;
+  }
+  std::vector<int> ranks;
+  std::ranges::set_difference(context_.set().ranks(), work_of(handle).absent(),
+                              std::back_inserter(ranks));
+  const at::Tensor names = rows.select(1, 0), values = rows.slice(1, 1);
+  const double allowed =
+      rounding_gap(pass.parameter.scalar_type(), std::max(magnitude_of(values), 0.01));
+  Drift drift{pass.name, {}, ranks.front(), 0};
+  for (std::int64_t i = 1; i < rows.size(0); ++i) {
+    const double gap = gap_between(values[i], values[0]);
+    if (gap <= allowed || !names[i].equal(names[0])) continue;
+    drift.ranks.push_back(ranks[i]);
+    drift.gap = std::max(drift.gap, gap);
+  }
+  if (drift.ranks.empty()) return;
+  report_drift(drift, concat("No gradient has been averaged in ", pass.number,
+                             " backward passes. Step the distributed optimizer and not the inner "
+                             "one, or call synchronize() before each update, as before SAM's "
+                             "first_step() and second_step()."));
+}
+
+}  // namespace halay::detail

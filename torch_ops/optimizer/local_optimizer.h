@@ -1,0 +1,25 @@
+#pragma once
+
+#include <halay/torch/collectives.h>
+
+namespace halay::detail {
+
+/// The optimizer of one rank, in C++ or in Python.
+class LocalOptimizer {
+ public:
+  virtual ~LocalOptimizer() = default;
+
+  /// Appends the parameters of all groups. The pointers stay valid until the groups change.
+  virtual void list_parameters(std::vector<const at::Tensor*>& parameters) const = 0;
+
+  /// Empty if it has none.
+  virtual std::string name_of(const at::Tensor& parameter) const = 0;
+
+  /// Those of its groups, for a message.
+  virtual std::string learning_rates() const = 0;
+
+  /// All members call it. If it throws an Error, it does so on all.
+  virtual void broadcast_state(int root, const BroadcastOptions& options) = 0;
+};
+
+}  // namespace halay::detail
