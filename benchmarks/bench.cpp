@@ -1,9 +1,6 @@
 // halay-bench's command line.
 
-#include <malloc.h>
-
 #include <CLI/CLI.hpp>
-#include <climits>
 #include <cmath>
 
 #include "benchmarks/cases.h"
@@ -32,14 +29,6 @@ CLI::Option* add_choice(CLI::App& app, const std::string& option, const std::vec
       ->check(CLI::IsMember(names));
 }
 
-// Whether glibc hands freed gradients back to the system depends on what else lies on the heap, and
-// the page faults that follow can add a third to either of two steps that are compared. The peers
-// get the same values.
-void keep_freed_memory() {
-  mallopt(M_TRIM_THRESHOLD, INT_MAX);
-  mallopt(M_MMAP_THRESHOLD, 32 << 20);
-}
-
 }  // namespace
 
 int main(int argc, char** argv) try {
@@ -51,7 +40,7 @@ int main(int argc, char** argv) try {
                             .seconds = 0.3,
                             .json = false};
   std::vector<bench::Workload> workloads = bench::all_workloads();
-  bool suite = false, costs = false, tuning = false, default_malloc = false;
+  bool suite = false, costs = false, tuning = false;
 
   CLI::App app("Times Halay's collectives on CPUs. Start it with halayrun -np N, or with mpirun.");
   const auto name_of = [](auto value) { return halay::name_of(value); };
@@ -78,7 +67,6 @@ int main(int argc, char** argv) try {
   CLI::Option* chosen =
       add_choice(app, "--workloads", workloads, std::mem_fn(&bench::Workload::name), workloads)
           ->description("For those three. Default: all");
-  app.add_flag("--default-malloc", default_malloc, "Let glibc return freed memory to the system");
   app.add_flag("--json", sweep.json, "Print the sweep or the suite as JSON")
       ->excludes(reports[1], reports[2]);
   reports[0]->excludes(reports[1], reports[2]);
@@ -91,7 +79,6 @@ int main(int argc, char** argv) try {
   });
 
   return run_program(argc, argv, app, [&] {
-    if (!default_malloc) keep_freed_memory();
     if (suite) return bench::suite(workloads, sweep.json);
     if (costs) return bench::costs(workloads);
     if (tuning) return bench::tuning(workloads);

@@ -1,5 +1,5 @@
 // halay-gpu-bench: pack and unpack beside a device-to-device copy, and Halay's allreduce beside
-// bare calls of NCCL. Every result is checked.
+// blocking calls of NCCL. Every result is checked.
 
 #include <halay/runtime.h>
 #include <mpi.h>
@@ -28,8 +28,9 @@ void check(cudaError_t code) {
 }
 
 void check(ncclResult_t code) {
-  if (code != ncclSuccess && code != ncclInProgress)
-    throw std::runtime_error(ncclGetErrorString(code));
+  if (code == ncclInProgress)
+    throw std::runtime_error("the baseline must block; unset NCCL_COMM_BLOCKING");
+  if (code != ncclSuccess) throw std::runtime_error(ncclGetErrorString(code));
 }
 
 // Float32 tensors in one allocation, aligned as LibTorch's allocator aligns them.
@@ -143,7 +144,7 @@ bool compare_copies(const std::string& name, double target, cudaStream_t stream,
   return met;
 }
 
-// A communicator like the runtime's, since a blocking one cannot be aborted.
+// A blocking communicator that is called directly, as PyTorch's is.
 class BareNccl {
  public:
   explicit BareNccl(cudaStream_t stream) : stream_(stream) {
@@ -151,8 +152,8 @@ class BareNccl {
     if (halay::rank() == 0) check(ncclGetUniqueId(&id));
     MPI_Bcast(&id, sizeof(id), MPI_BYTE, 0, MPI_COMM_WORLD);
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.blocking = 0;
-    settle(ncclCommInitRankConfig(&comm_, halay::size(), id, halay::rank(), &config));
+    config.blocking = 1;
+    check(ncclCommInitRankConfig(&comm_, halay::size(), id, halay::rank(), &config));
   }
   BareNccl(const BareNccl&) = delete;
   BareNccl& operator=(const BareNccl&) = delete;
@@ -161,19 +162,13 @@ class BareNccl {
   void sum(const halay::Lane& lane, bool grouped) {
     if (grouped) check(ncclGroupStart());
     for (const halay::Piece& piece : lane.pieces) {
-      const ncclResult_t code = ncclAllReduce(piece.input, piece.output, piece.bytes / 4,
-                                              ncclFloat32, ncclSum, comm_, stream_);
-      grouped ? check(code) : settle(code);
+      check(ncclAllReduce(piece.input, piece.output, piece.bytes / 4, ncclFloat32, ncclSum, comm_,
+                          stream_));
     }
-    if (grouped) settle(ncclGroupEnd());
+    if (grouped) check(ncclGroupEnd());
   }
 
  private:
-  void settle(ncclResult_t state) {
-    while (state == ncclInProgress) check(ncclCommGetAsyncError(comm_, &state));
-    check(state);
-  }
-
   cudaStream_t stream_;
   ncclComm_t comm_ = nullptr;
 };

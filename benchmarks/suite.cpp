@@ -16,7 +16,7 @@ void suite(const std::vector<Workload>& workloads, bool json) {
     figures[workload.name] = std::round(figure * precision) / precision;
     if (json) continue;
     print("%-12s %12.*f %s\n", workload.name.c_str(), trains ? 3 : 1, figure,
-          trains ? "x the same step alone" : "us");
+          trains ? "x the same step with only a barrier" : "us");
   }
   if (json) print("%s\n", figures.dump().c_str());
 }

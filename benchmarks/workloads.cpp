@@ -15,10 +15,6 @@ void require_all(const at::Tensor& tensor, double value) {
   throw std::runtime_error(c10::str("rank ", halay::rank(), " got a wrong sum"));
 }
 
-void align() {
-  halay::allreduce_(torch::zeros({1}), {.name = "align", .op = halay::Sum});
-}
-
 // Holds what a step works on. The optimizers go first.
 struct Trainer {
   Trainer(std::vector<at::Tensor> all, bool distributed,
@@ -58,7 +54,12 @@ class Training {
   void step() {
     trainer_.zero_grad();
     torch::mse_loss(net_->forward(inputs_), targets_).backward();
-    trainer_.optimizer ? trainer_.optimizer->step() : trainer_.sgd.step();
+    if (trainer_.optimizer) {
+      trainer_.optimizer->step();
+    } else {
+      halay::barrier();  // So the wait for the slower rank counts on both sides.
+      trainer_.sgd.step();
+    }
   }
 
   // Each rank has data of its own, so any step that was not averaged shows.
@@ -82,15 +83,21 @@ double measure(const Workload& workload, std::optional<std::size_t> overlap_byte
     return median_microseconds(make_sums(workload.name, *list).with_halay, workload.repeats);
   }
   const auto& model = std::get<Model>(workload.what);
-  Training together(model, true, {.overlap_bytes = overlap_bytes}), alone(model, false);
-  std::vector<double> ratios;
-  for (int step = 0; step < workload.repeats + 3; ++step) {
-    align();
-    const double time = microseconds([&] { together.step(); });
-    ratios.push_back(time / microseconds([&] { alone.step(); }));
+  Training unaveraged(model, false), averaged(model, true, {.overlap_bytes = overlap_bytes});
+  // The first step of a turn brings the model back into the caches.
+  const auto turn_of = [steps = std::max(workload.repeats / 6, 1)](Training& training) {
+    training.step();
+    return microseconds([&] {
+      for (int step = 0; step < steps; ++step) training.step();
+    });
+  };
+  std::vector<double> ratios(std::min(workload.repeats, 21));
+  for (double& ratio : ratios) {
+    const double baseline = turn_of(unaveraged);
+    ratio = turn_of(averaged) / baseline;
   }
-  together.require_same_weights();
-  return median({ratios.begin() + 3, ratios.end()});
+  averaged.require_same_weights();
+  return median(ratios);
 }
 
 Sums make_sums(const std::string& name, const TensorList& list) {

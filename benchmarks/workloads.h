@@ -32,7 +32,7 @@ struct Workload {
 std::vector<Workload> all_workloads();
 
 /// A workload's figure on this rank: for a list, the microseconds of a sum; for a model, the time
-/// of a step over that of the same step alone. All ranks must call it.
+/// of a step over that of the same step with only a barrier. All ranks must call it.
 double measure(const Workload& workload, std::optional<std::size_t> overlap_bytes = {});
 
 /// Sums of one list: all tensors submitted and then all waited for, or one MPI_Allreduce each.

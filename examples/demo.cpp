@@ -95,9 +95,8 @@ void train(const Options& options) {
   const torch::Device device = halay::device();
   Transformer model;
   model->to(device);
-  halay::broadcast_parameters(*model, /*root=*/0);
-  torch::optim::AdamW adam(model->parameters(), options.learning_rate);
-  halay::DistributedOptimizer optimizer(adam, model->named_parameters());
+  halay::broadcast_parameters(model, /*root=*/0);
+  halay::Distributed<torch::optim::AdamW> optimizer(model, options.learning_rate);
 
   root_output() << "Learning from " << text.size() << " bytes of text. Ranks: " << halay::size()
                 << ", device: " << device
@@ -107,7 +106,8 @@ void train(const Options& options) {
   double first_loss = 0, recent_loss = 0;
   for (std::int64_t step = 1; step <= options.steps; ++step) {
     const double done = static_cast<double>(step - 1) / static_cast<double>(options.steps);
-    adam.param_groups()[0].options().set_lr(options.learning_rate * std::min(1.0, 2 * (1 - done)));
+    optimizer.param_groups()[0].options().set_lr(options.learning_rate *
+                                                 std::min(1.0, 2 * (1 - done)));
     const auto rows = torch::randint(windows.size(0), {options.batch}, torch::kLong);
     const auto batch = windows.index({rows}).to(device, torch::kLong);
 

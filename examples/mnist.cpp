@@ -85,9 +85,8 @@ void train(const Options& options) {
   nn::Sequential model = make_model(training.images.size(2), training.images.size(3),
                                     training.labels.max().item<std::int64_t>() + 1);
   model->to(device);
-  halay::broadcast_parameters(*model, /*root=*/0);
-  torch::optim::Adam adam(model->parameters(), options.learning_rate);
-  halay::DistributedOptimizer optimizer(adam, model->named_parameters());
+  halay::broadcast_parameters(model, /*root=*/0);
+  halay::Distributed<torch::optim::Adam> optimizer(model, options.learning_rate);
 
   const std::int64_t steps = (training.count() + options.batch - 1) / options.batch;
   for (std::int64_t epoch = 0; epoch < options.epochs; ++epoch) {
@@ -101,8 +100,8 @@ void train(const Options& options) {
     for (const auto& rows : order.split(options.batch)) {
       const double done =
           static_cast<double>(epoch * steps + step++) / static_cast<double>(options.epochs * steps);
-      adam.param_groups()[0].options().set_lr(options.learning_rate *
-                                              std::min(1.0, 2 * (1 - done)));
+      optimizer.param_groups()[0].options().set_lr(options.learning_rate *
+                                                   std::min(1.0, 2 * (1 - done)));
 
       optimizer.zero_grad();
       auto loss = torch::zeros({}, device);

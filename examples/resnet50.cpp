@@ -118,7 +118,7 @@ void train(const Options& options) {
                 << " images/s" << '\n'
                 << std::flush;
 
-  halay::broadcast_parameters(*model, /*root=*/0);
+  halay::broadcast_parameters(model, /*root=*/0);
   halay::DistributedOptimizer optimizer(sgd, model->named_parameters());
   const double together = steps_per_second(options.steps, [&] { return step_with(optimizer); });
   root_output() << "all " << halay::size() << " ranks: " << together * batch * halay::size()

@@ -71,13 +71,12 @@ void train(const Options& options) {
                        nn::Linear(32, 1));
   const torch::Device device = halay::device();
   model->to(device);
-  torch::optim::AdamW adam(model->parameters());
+  halay::Distributed<torch::optim::AdamW> optimizer(model);
 
-  std::int64_t step = halay::rank() == 0 ? load(options.checkpoint, *model, adam) : 0;
-  step = halay::broadcast_object(step).toInt();
-  halay::broadcast_parameters(*model);
-  halay::broadcast_optimizer_state(adam);
-  halay::DistributedOptimizer optimizer(adam, model->named_parameters());
+  std::int64_t step = halay::rank() == 0 ? load(options.checkpoint, *model, optimizer) : 0;
+  step = halay::broadcast(step, /*root=*/0);
+  halay::broadcast_parameters(model);
+  halay::broadcast_optimizer_state(optimizer);
   root_output() << "starting after step " << step << '\n' << std::flush;
 
   // The order of the data, the learning rate and the dropout all follow from the step.
@@ -92,18 +91,18 @@ void train(const Options& options) {
     for (const auto& batch : *loader) {
       if (step == options.steps) break;
       torch::manual_seed(step * halay::size() + halay::rank());
-      adam.param_groups()[0].options().set_lr(0.02 / std::sqrt(step + 1));
+      optimizer.param_groups()[0].options().set_lr(0.02 / std::sqrt(step + 1));
       const torch::Tensor x = batch.data.to(device);
       optimizer.zero_grad();
       torch::mse_loss(model->forward(x), x.sum(1, true).sin()).backward();
       optimizer.step();
       if (++step % options.every != 0 || halay::rank() != 0) continue;
-      save(options.checkpoint, *model, adam, step);
+      save(options.checkpoint, *model, optimizer, step);
       root_output() << "saved step " << step << '\n' << std::flush;
     }
   }
 
-  halay::check_replicas(*model);
+  halay::check_replicas(model);
   model->eval();
   const torch::Tensor x = rows.to(device);
   root_output()

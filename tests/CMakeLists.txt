@@ -28,11 +28,15 @@ set(cuda_library test_support $<$<BOOL:${HALAY_WITH_CUDA}>:CUDA::cudart_static>)
 if(HALAY_TORCH)
   halay_add_torch_program(torch_tests
                           torch/collectives_test.cpp torch/custom_ops_test.cpp
-                          torch/gradients_test.cpp torch/options_test.cpp torch/overlap_test.cpp
+                          torch/distributed_test.cpp torch/drift_test.cpp torch/gradients_test.cpp
+                          torch/loops_test.cpp torch/options_test.cpp torch/overlap_test.cpp
                           torch/replicas_test.cpp torch/sampler_test.cpp
                           torch/sync_batch_norm_test.cpp torch/tensors_test.cpp
                           torch/training_test.cpp)
-  target_link_libraries(torch_tests PRIVATE test_ranks ${cuda_library})
+  # A target of its own, since the build under AddressSanitizer takes its object too.
+  add_library(torch_memory_tests OBJECT torch/memory_test.cpp)
+  target_link_libraries(torch_memory_tests PRIVATE halay::torch GTest::gtest)
+  target_link_libraries(torch_tests PRIVATE torch_memory_tests test_ranks ${cuda_library})
   if(HALAY_WITH_CUDA)
     target_sources(torch_tests PRIVATE torch/streams_test.cpp)
   endif()
@@ -193,6 +197,16 @@ if(HALAY_SANITIZER_TESTS)
                             "TSAN_OPTIONS=halt_on_error=1:suppressions='${support}/tsan.supp'")
   halay_add_sanitizer_tests(asan "-fsanitize=address,undefined;-fno-sanitize-recover=all"
                             "LSAN_OPTIONS=print_suppressions=0:suppressions='${support}/lsan.supp'")
+  if(HALAY_TORCH)
+    # The program's own copy of the runtime comes before the library's, so each read of a tensor by
+    # the runtime is checked.
+    add_executable(asan_torch support/ranks.cpp $<TARGET_OBJECTS:torch_memory_tests>)
+    target_link_options(asan_torch PRIVATE -fsanitize=address,undefined)
+    target_link_libraries(asan_torch PRIVATE asan_core halay_no_gpu halay::torch GTest::gtest
+                          ${cuda_library})
+    halay_add_rank_tests(asan.torch asan_torch BACKENDS shm RANKS 3 LABELS asan sanitizer
+                         ENVIRONMENT PMIX_MCA_gds=hash ASAN_OPTIONS=detect_leaks=0)
+  endif()
   # Under AddressSanitizer, GCC 15 takes minutes to optimize this one file.
   set_source_files_properties(${PROJECT_SOURCE_DIR}/runtime/negotiation/negotiator.cpp PROPERTIES
                               COMPILE_OPTIONS $<$<STREQUAL:$<TARGET_PROPERTY:NAME>,asan_core>:-O0>)

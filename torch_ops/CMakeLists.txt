@@ -1,5 +1,6 @@
 add_library(halay_torch SHARED
-            adjoint.cpp autograd.cpp call.cpp collectives.cpp device.cpp dispatch.cpp launch.cpp
+            adjoint.cpp autograd.cpp call.cpp collectives.cpp device.cpp dispatch.cpp
+            fused_batch_norm.cpp launch.cpp
             library.cpp objects.cpp optimizer_state.cpp parameters.cpp pin.cpp replica_check.cpp
             sampler.cpp sparse.cpp stage_probe.cpp stream.cpp sync_batch_norm.cpp
             optimizer/adasum_exchange.cpp optimizer/agreement.cpp optimizer/allreduce_exchange.cpp

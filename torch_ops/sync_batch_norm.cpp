@@ -11,16 +11,13 @@
 namespace halay {
 namespace {
 
+using detail::sum_type;
 using torch::autograd::variable_list;
 
-// Of the joint batch, in float64. They stay on the device, so the host need not wait for it.
+// Of the joint batch, in float64.
 struct Statistics {
   at::Tensor count, mean, variance;
 };
-
-at::ScalarType sum_type(const at::Tensor& input) {
-  return input.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
-}
 
 // Means and variances are merged, since sums of squares would cancel where a mean is large.
 Statistics gather_statistics(const at::Tensor& input, const AllgatherOptions& options) {
@@ -45,17 +42,14 @@ struct Normalize : torch::autograd::Function<Normalize> {
     const at::Tensor mean = joint.mean.to(type);
     context->save_for_backward({input, weight, mean, (joint.variance + eps).rsqrt().to(type),
                                 joint.count.clamp_min(1).to(type)});
-    context->saved_data["name"] = options.name + ".backward";
-    context->saved_data["set"] = options.process_set.id();
+    detail::remember_op(*context, options);
     return at::batch_norm(input, weight, bias, mean, joint.variance.to(type), /*training=*/false, 0,
                           eps, /*cudnn_enabled=*/false);
   }
 
   static variable_list backward(torch::autograd::AutogradContext* context,
                                 const variable_list& gradients) try {
-    if (at::GradMode::is_enabled()) {
-      throw Error(ErrorCode::InvalidUsage, "SyncBatchNorm has no second derivative");
-    }
+    const AllreduceOptions op = detail::backward_op(*context);
     const variable_list saved = context->get_saved_variables();
     const at::Tensor &input = saved[0], &weight = saved[1], &mean = saved[2];
     const at::Tensor &inverse_std = saved[3], &count = saved[4];
@@ -68,12 +62,7 @@ struct Normalize : torch::autograd::Function<Normalize> {
     const at::Tensor d_bias = dy.sum(others), d_weight = (dy * centered).sum(others) * inverse_std;
     at::Tensor dx;
     if (context->needs_input_grad(0)) {
-      const at::Tensor means = allreduce_(at::stack({d_bias, d_weight}),
-                                          {.name = context->saved_data["name"].toStringRef(),
-                                           .op = Sum,
-                                           .process_set = runtime().process_set(static_cast<int>(
-                                               context->saved_data["set"].toInt()))}) /
-                               count;
+      const at::Tensor means = allreduce_(at::stack({d_bias, d_weight}), op) / count;
       const at::Tensor scale = weight * inverse_std;
       dx = centered.mul_((-means[1] * inverse_std * scale).view(shape))
                .sub_((means[0] * scale).view(shape))
@@ -89,28 +78,55 @@ struct Normalize : torch::autograd::Function<Normalize> {
 
 }  // namespace
 
+void detail::remember_op(torch::autograd::AutogradContext& context, const AllgatherOptions& op) {
+  context.saved_data["name"] = op.name + ".backward";
+  context.saved_data["set"] = op.process_set.id();
+}
+
+AllreduceOptions detail::backward_op(torch::autograd::AutogradContext& context) {
+  if (at::GradMode::is_enabled()) {
+    throw Error(ErrorCode::InvalidUsage, "SyncBatchNorm has no second derivative");
+  }
+  return {.name = context.saved_data["name"].toStringRef(),
+          .op = Sum,
+          .process_set = dispatch::to_process_set(context.saved_data["set"].toInt())};
+}
+
+void detail::update_running_statistics(const BatchNormState& layer, const at::Tensor& count,
+                                       const at::Tensor& mean,
+                                       const at::Tensor& unbiased_variance) {
+  layer.num_batches_tracked.add_(1);
+  at::Tensor rate = (count > 0).to(mean.dtype());
+  rate = layer.momentum ? rate * *layer.momentum : rate / layer.num_batches_tracked;
+  layer.running_mean.copy_(layer.running_mean + (mean - layer.running_mean) * rate);
+  layer.running_var.copy_(layer.running_var + (unbiased_variance - layer.running_var) * rate);
+}
+
 at::Tensor detail::sync_batch_norm(const at::Tensor& input, const BatchNormState& layer,
                                    const AllgatherOptions& op) {
-  Statistics joint;
-  {
-    const at::NoGradGuard no_grad;
-    joint = gather_statistics(input, op);
-    if (layer.running_mean.defined()) {
-      layer.num_batches_tracked.add_(1);
-      at::Tensor rate = (joint.count > 0).to(at::kDouble);
-      rate = layer.momentum ? rate * *layer.momentum : rate / layer.num_batches_tracked;
-      const at::Tensor unbiased = joint.variance * joint.count / (joint.count - 1).clamp_min(1);
-      layer.running_mean.copy_(layer.running_mean + (joint.mean - layer.running_mean) * rate);
-      layer.running_var.copy_(layer.running_var + (unbiased - layer.running_var) * rate);
-    }
+  // Before the running statistics change.
+  Call call(op);
+  for (const at::Tensor& tensor : {input, layer.weight, layer.bias}) {
+    if (tensor.defined() && !tensor.key_set().has(c10::DispatchKey::Python)) describe(tensor, call);
   }
   const auto or_else = [&](const at::Tensor& given, double value) {
     return given.defined()
                ? given.to(sum_type(input))
                : at::full({input.size(1)}, value, input.options().dtype(sum_type(input)));
   };
-  return Normalize::apply(input, or_else(layer.weight, 1), or_else(layer.bias, 0), joint, layer.eps,
-                          op);
+  const at::Tensor weight = or_else(layer.weight, 1), bias = or_else(layer.bias, 0);
+  if (input.is_cuda()) return fused_batch_norm(input, weight, bias, layer, op);
+
+  Statistics joint;
+  {
+    const at::NoGradGuard no_grad;
+    joint = gather_statistics(input, op);
+    if (layer.running_mean.defined()) {
+      update_running_statistics(layer, joint.count, joint.mean,
+                                joint.variance * joint.count / (joint.count - 1).clamp_min(1));
+    }
+  }
+  return Normalize::apply(input, weight, bias, joint, layer.eps, op);
 }
 
 SyncBatchNormImpl::SyncBatchNormImpl(const torch::nn::BatchNormOptions& options,

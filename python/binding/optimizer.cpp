@@ -22,10 +22,17 @@ class PythonOptimizer final : public detail::LocalOptimizer {
     const py::gil_scoped_acquire gil;
     const py::object local = local_();
     if (local.is_none()) return;
-    for (const py::handle parameter : py::list(local.attr("list_parameters")())) {
-      if (!THPVariable_Check(parameter.ptr())) throw py::type_error("a parameter is no tensor");
-      parameters.push_back(&THPVariable_Unpack(parameter.ptr()));
+    // Reading each parameter's Python object would take a hundredth of a deep model's step.
+    if (!lists_the_same(local.attr("inner").attr("param_groups"))) {
+      objects_.clear();
+      tensors_.clear();
+      for (const py::handle parameter : local.attr("list_parameters")()) {
+        if (!THPVariable_Check(parameter.ptr())) throw py::type_error("a parameter is no tensor");
+        objects_.push_back(parameter.ptr());
+        tensors_.push_back(&THPVariable_Unpack(parameter.ptr()));
+      }
     }
+    parameters.insert(parameters.end(), tensors_.begin(), tensors_.end());
   }
 
   std::string name_of(const at::Tensor& parameter) const override {
@@ -54,7 +61,22 @@ class PythonOptimizer final : public detail::LocalOptimizer {
   }
 
  private:
+  bool lists_the_same(const py::object& groups) const {
+    std::span<PyObject* const> known = objects_;
+    for (const py::handle group : groups) {
+      const py::list list = group["params"];
+      const std::span listed(PySequence_Fast_ITEMS(list.ptr()), list.size());
+      if (listed.size() > known.size() || !std::ranges::equal(listed, known.first(listed.size())))
+        return false;
+      known = known.subspan(listed.size());
+    }
+    return known.empty();
+  }
+
   py::weakref local_;
+  // From the last call of its list_parameters(), whose result it keeps alive. Guarded by the GIL.
+  mutable std::vector<PyObject*> objects_;
+  mutable std::vector<const at::Tensor*> tensors_;
 };
 
 // A hook may hold one of its locks while it waits for the GIL, so it never runs with the GIL.

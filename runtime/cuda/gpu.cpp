@@ -19,7 +19,8 @@ std::string format_cuda_version(int version) {
 
 class CudaGpu final : public Gpu {
  public:
-  explicit CudaGpu(const Settings& settings) : shared_{settings} {}
+  CudaGpu(const Settings& settings, std::function<void()> wake)
+      : shared_{settings, std::move(wake)} {}
 
   std::unique_ptr<Backend> open(const Team& team, const Tree& tree, mpi::Communicator members,
                                 std::unique_ptr<Backend> on_host) override {
@@ -88,8 +89,8 @@ bool cuda_built() {
   return true;
 }
 
-std::unique_ptr<Gpu> make_gpu(const Settings& settings) {
-  return std::make_unique<cuda::CudaGpu>(settings);
+std::unique_ptr<Gpu> make_gpu(const Settings& settings, const std::function<void()>& wake) {
+  return std::make_unique<cuda::CudaGpu>(settings, wake);
 }
 
 CudaInventory take_cuda_inventory() {

@@ -4,6 +4,7 @@
 
 #include <halay/settings.h>
 
+#include <functional>
 #include <span>
 
 #include "runtime/backend.h"
@@ -55,8 +56,9 @@ class Gpu {
   virtual std::string_view way() const = 0;
 };
 
-/// Null in a build without CUDA. `settings` must outlive it.
-std::unique_ptr<Gpu> make_gpu(const Settings& settings);
+/// Null in a build without CUDA. `settings` must outlive it. Any thread may call `wake`, when
+/// a back end can make progress.
+std::unique_ptr<Gpu> make_gpu(const Settings& settings, const std::function<void()>& wake);
 
 /// What this process finds, without making a context on any GPU.
 struct CudaInventory {

@@ -113,7 +113,7 @@ class GpuBackend final : public Backend {
       shared_.last_set = set_;
     }
     if (!chosen_) {
-      chosen_ = make_nccl_backend(members_, shared_.device, shared_.scratch);
+      chosen_ = make_nccl_backend(members_, shared_.device, shared_.scratch, shared_.wake);
     }
     chosen_->start(batch);
     launching_.push_back(&batch);

@@ -10,6 +10,7 @@ namespace halay::cuda {
 /// What the back ends of a rank's process sets have in common.
 struct Shared {
   const Settings& settings;
+  std::function<void()> wake;
   std::shared_ptr<Device> device = std::make_shared<Device>();
   std::shared_ptr<Scratch> scratch = std::make_shared<Scratch>(device);
   std::atomic<const char*> way = "";

@@ -17,7 +17,7 @@ bool cuda::is_capturing(void* /*stream*/) {
 
 void cuda::set_lender(Lender /*allocate*/) {}
 
-std::unique_ptr<Gpu> make_gpu(const Settings& /*settings*/) {
+std::unique_ptr<Gpu> make_gpu(const Settings& /*settings*/, const std::function<void()>& /*wake*/) {
   return nullptr;
 }
 

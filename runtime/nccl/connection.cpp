@@ -2,14 +2,12 @@
 
 #include <halay/error.h>
 
-#include <future>
 #include <thread>
 #include <utility>
 
 #include "runtime/common/backoff.h"
 #include "runtime/common/job.h"
 #include "runtime/common/text.h"
-#include "runtime/common/thread.h"
 
 namespace halay::cuda {
 namespace {
@@ -41,30 +39,79 @@ ncclRedOp_t op_of(ReduceOp op) {
 
 }  // namespace
 
-Connection::~Connection() {
-  if (comm_ == nullptr) return;
-  const Clock::time_point start = Clock::now();
-  ncclResult_t state = ncclCommFinalize(comm_);
-  if (state == ncclSuccess) state = ncclInProgress;  // Only the communicator's state counts.
-  while (state == ncclInProgress && Clock::now() - start < std::chrono::seconds(10)) {
-    std::this_thread::sleep_for(polling_interval(Clock::now() - start));
-    if (ncclCommGetAsyncError(comm_, &state) != ncclSuccess) state = ncclInternalError;
+// What the launch thread uses. It may outlive the Connection.
+struct Connection::Comm {
+  void check(ncclResult_t code, const char* call) const {
+    if (code == ncclSuccess || code == ncclInProgress) return;
+    if (code == ncclRemoteError) tell_launcher("broken");
+    const std::string_view detail = ncclGetLastError(handle);
+    throw Error(ErrorCode::Aborted,
+                concat(call, " failed: ", ncclGetErrorString(code), detail.empty() ? "" : ": ",
+                       detail, kNewLine, "NCCL_DEBUG=INFO makes NCCL tell more."));
   }
-  state == ncclSuccess ? ncclCommDestroy(comm_) : ncclCommAbort(comm_);
+
+  bool is_in_progress() const {
+    ncclResult_t state = ncclSuccess;
+    check(ncclCommGetAsyncError(handle, &state), "ncclCommGetAsyncError");
+    check(state, "NCCL");
+    return state == ncclInProgress;
+  }
+
+  // Waits for a call that a nonblocking communicator has left to its own thread.
+  void finish(ncclResult_t code, const char* call) const {
+    check(code, call);
+    if (code != ncclInProgress) return;
+    const Clock::time_point start = Clock::now();
+    while (!is_given_up && is_in_progress()) {
+      std::this_thread::sleep_for(polling_interval(Clock::now() - start));
+    }
+  }
+
+  template <typename Calls>
+  void in_group(Calls calls) const {
+    check(ncclGroupStart(), "ncclGroupStart");
+    try {
+      calls();
+    } catch (const Error&) {
+      ncclGroupEnd();
+      throw;
+    }
+    finish(ncclGroupEnd(), "ncclGroupEnd");
+  }
+
+  void abort() {
+    if (handle != nullptr && !is_ended.exchange(true)) ncclCommAbort(handle);
+  }
+
+  cudaStream_t stream = nullptr;
+  ncclComm_t handle = nullptr;
+  std::atomic<bool> is_set_up = false;  // Publishes `handle`.
+  std::atomic<bool> is_given_up = false;
+  std::atomic<bool> is_ended = false;
+};
+
+Connection::Connection(const mpi::Communicator& members, std::shared_ptr<Device> device,
+                       cudaStream_t stream, std::function<void()> wake)
+    : members_(members), device_(std::move(device)), stream_(stream) {
+  if (size() > 1) thread_.emplace(device_, std::move(wake));
 }
 
-void Connection::check(ncclResult_t code, const char* call) const {
-  if (code == ncclSuccess || code == ncclInProgress) return;
-  if (code == ncclRemoteError) tell_launcher("broken");
-  const std::string_view detail = ncclGetLastError(comm_);
-  throw Error(ErrorCode::Aborted,
-              concat(call, " failed: ", ncclGetErrorString(code), detail.empty() ? "" : ": ",
-                     detail, kNewLine, "NCCL_DEBUG=INFO makes NCCL tell more."));
+Connection::~Connection() {
+  if (!comm_) return;
+  launch([](Comm& comm) {
+    comm.finish(ncclCommFinalize(comm.handle), "ncclCommFinalize");
+    if (!comm.is_given_up && !comm.is_ended.exchange(true)) ncclCommDestroy(comm.handle);
+  });
+  if (!thread_->wait(std::chrono::seconds(10)) || !comm_->is_ended) abort();
+}
+
+void Connection::launch(std::function<void(Comm&)> call) {
+  thread_->post([comm = comm_, call = std::move(call)] { call(*comm); });
 }
 
 bool Connection::exchange_id() {
   if (!std::exchange(id_requested_, true)) {
-    if (rank() == 0) check(ncclGetUniqueId(&id_), "ncclGetUniqueId");
+    if (rank() == 0) Comm().check(ncclGetUniqueId(&id_), "ncclGetUniqueId");
     mpi::check(MPI_Ibcast(&id_, sizeof(id_), MPI_BYTE, 0, members_.get(), &id_request_),
                "MPI_Ibcast");
   }
@@ -73,49 +120,50 @@ bool Connection::exchange_id() {
 
 bool Connection::settled() {
   if (size() == 1) return true;
-  if (comm_ == nullptr) {
+  if (!comm_) {
     if (!exchange_id()) return false;
-    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.blocking = 0;
-    check(ncclCommInitRankConfig(&comm_, size(), id_, rank(), &config), "ncclCommInitRankConfig");
+    comm_ = std::make_shared<Comm>();
+    comm_->stream = stream_;
+    launch([id = id_, rank = rank(), size = size()](Comm& comm) {
+      ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+      config.blocking = 1;
+      comm.finish(ncclCommInitRankConfig(&comm.handle, size, id, rank, &config),
+                  "ncclCommInitRankConfig");
+      comm.is_set_up = true;
+    });
   }
-  ncclResult_t state = ncclSuccess;
-  check(ncclCommGetAsyncError(comm_, &state), "ncclCommGetAsyncError");
-  check(state, "NCCL");
-  return state == ncclSuccess;
+  if (!thread_->is_idle()) return false;
+  return !comm_->is_in_progress();
 }
 
 void Connection::all_reduce(const std::byte* send, std::byte* receive, std::size_t bytes,
                             const Reduction& reduction) {
   if (size() == 1) return copy(send, receive, bytes);
-  check(ncclAllReduce(send, receive, bytes / size_of(reduction.dtype), type_of(reduction.dtype),
-                      op_of(reduction.op), comm_, stream_),
+  launch([=](const Comm& comm) {
+    comm.finish(
+        ncclAllReduce(send, receive, bytes / size_of(reduction.dtype), type_of(reduction.dtype),
+                      op_of(reduction.op), comm.handle, comm.stream),
         "ncclAllReduce");
+  });
 }
 
 void Connection::all_gather(const std::byte* send, std::byte* receive, std::size_t bytes_each) {
   if (size() == 1) return copy(send, receive, bytes_each);
-  check(ncclAllGather(send, receive, bytes_each, ncclUint8, comm_, stream_), "ncclAllGather");
+  launch([=](const Comm& comm) {
+    comm.finish(ncclAllGather(send, receive, bytes_each, ncclUint8, comm.handle, comm.stream),
+                "ncclAllGather");
+  });
 }
 
 void Connection::reduce_scatter(const std::byte* send, std::byte* receive, std::size_t bytes_each,
                                 const Reduction& reduction) {
   if (size() == 1) return copy(send, receive, bytes_each);
-  check(ncclReduceScatter(send, receive, bytes_each / size_of(reduction.dtype),
-                          type_of(reduction.dtype), op_of(reduction.op), comm_, stream_),
+  launch([=](const Comm& comm) {
+    comm.finish(
+        ncclReduceScatter(send, receive, bytes_each / size_of(reduction.dtype),
+                          type_of(reduction.dtype), op_of(reduction.op), comm.handle, comm.stream),
         "ncclReduceScatter");
-}
-
-template <typename Calls>
-void Connection::in_group(Calls calls) {
-  check(ncclGroupStart(), "ncclGroupStart");
-  try {
-    calls();
-  } catch (const Error&) {
-    ncclGroupEnd();
-    throw;
-  }
-  check(ncclGroupEnd(), "ncclGroupEnd");
+  });
 }
 
 void Connection::exchange_rows(const std::byte* send, std::byte* receive, std::size_t bytes_each) {
@@ -129,16 +177,21 @@ void Connection::exchange_rows(const std::byte* send, std::byte* receive, std::s
 void Connection::exchange(std::span<const Lane> outgoing, std::span<const Lane> incoming) {
   for (const Piece& piece : outgoing[rank()].pieces) copy(piece.input, piece.output, piece.bytes);
   if (size() == 1) return;
-  in_group([&] {
-    for (int peer = 0; peer < size(); ++peer) {
-      if (peer == rank()) continue;
-      for (const Piece& piece : outgoing[peer].pieces) {
-        check(ncclSend(piece.input, piece.bytes, ncclUint8, peer, comm_, stream_), "ncclSend");
+  launch([to = std::vector(outgoing.begin(), outgoing.end()),
+          from = std::vector(incoming.begin(), incoming.end()), own = rank()](const Comm& comm) {
+    comm.in_group([&] {
+      for (int peer = 0; peer < std::ssize(to); ++peer) {
+        if (peer == own) continue;
+        for (const Piece& piece : to[peer].pieces) {
+          comm.check(ncclSend(piece.input, piece.bytes, ncclUint8, peer, comm.handle, comm.stream),
+                     "ncclSend");
+        }
+        for (const Piece& piece : from[peer].pieces) {
+          comm.check(ncclRecv(piece.output, piece.bytes, ncclUint8, peer, comm.handle, comm.stream),
+                     "ncclRecv");
+        }
       }
-      for (const Piece& piece : incoming[peer].pieces) {
-        check(ncclRecv(piece.output, piece.bytes, ncclUint8, peer, comm_, stream_), "ncclRecv");
-      }
-    }
+    });
   });
 }
 
@@ -147,14 +200,17 @@ void Connection::broadcast(std::span<const Lane> lanes) {
     for (const Piece& piece : lanes.front().pieces) copy(piece.input, piece.output, piece.bytes);
     return;
   }
-  in_group([&] {
-    for (const Lane& lane : lanes) {
-      for (const Piece& piece : lane.pieces) {
-        check(ncclBroadcast(piece.input != nullptr ? piece.input : piece.output, piece.output,
-                            piece.bytes, ncclUint8, lane.source, comm_, stream_),
-              "ncclBroadcast");
+  launch([all = std::vector(lanes.begin(), lanes.end())](const Comm& comm) {
+    comm.in_group([&] {
+      for (const Lane& lane : all) {
+        for (const Piece& piece : lane.pieces) {
+          const std::byte* send = piece.input != nullptr ? piece.input : piece.output;
+          comm.check(ncclBroadcast(send, piece.output, piece.bytes, ncclUint8, lane.source,
+                                   comm.handle, comm.stream),
+                     "ncclBroadcast");
+        }
       }
-    }
+    });
   });
 }
 
@@ -164,21 +220,20 @@ void Connection::copy(const std::byte* from, std::byte* to, std::size_t bytes) {
               "cudaMemcpyAsync");
 }
 
-// ncclCommAbort waits for kernels that have yet to start, so it gets a thread that can be left
-// behind.
+// NCCL promises a safe abort only while no other call is inside it. A call that does not return
+// waits for a lost peer, and earlier kernels may be waiting too, so then there is no other way.
 bool Connection::abort() {
-  if (comm_ == nullptr) return true;
-  std::packaged_task<void()> task([comm = std::exchange(comm_, nullptr), device = device_] {
-    enter_background_thread("halay-abort");
-    device->try_select();
-    const IgnoreCaptures ignore_captures;
-    ncclCommAbort(comm);
-  });
-  const std::future<void> done = task.get_future();
-  std::thread thread(std::move(task));
-  const bool in_time = done.wait_for(kPatience) == std::future_status::ready;
-  in_time ? thread.join() : thread.detach();
-  return in_time;
+  if (!comm_) return true;
+  const std::shared_ptr<Comm> comm = std::exchange(comm_, nullptr);
+  comm->is_given_up = true;
+  const bool is_stuck = !thread_->wait(kPatience / 4);
+  if (is_stuck && comm->is_set_up) {
+    LaunchThread second(device_, nullptr);
+    second.post([comm] { comm->abort(); });
+    return second.wait(kPatience) && thread_->wait(kPatience / 4);
+  }
+  thread_->post([comm] { comm->abort(); });
+  return is_stuck || thread_->wait(kPatience);  // A set-up that is stuck has no kernels.
 }
 
 }  // namespace halay::cuda

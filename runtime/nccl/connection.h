@@ -7,18 +7,22 @@
 #include "runtime/cuda/device.h"
 #include "runtime/fusion/batch.h"
 #include "runtime/mpi/communicator.h"
+#include "runtime/nccl/launch_thread.h"
 
 namespace halay::cuda {
 
-/// A nonblocking NCCL communicator on one stream, which is set up a step at a time. The rank's
-/// device must be current for every call, and each throws Aborted if NCCL fails.
+/// An NCCL communicator on one stream. The rank's device must be current for every call. None
+/// blocks, and settled() throws Aborted if NCCL has failed.
+///
+/// The communicator itself is a blocking one, whose calls run on a LaunchThread, since a
+/// nonblocking one makes a thread for each call. NCCL_COMM_BLOCKING=0 overrides that inside NCCL.
 ///
 /// A world of one only copies, so it is spared NCCL's start and memory.
 class Connection {
  public:
-  /// `members` must outlive it.
-  Connection(const mpi::Communicator& members, std::shared_ptr<Device> device, cudaStream_t stream)
-      : members_(members), device_(std::move(device)), stream_(stream) {}
+  /// `members` must outlive it. `wake` runs on another thread when settled() has news.
+  Connection(const mpi::Communicator& members, std::shared_ptr<Device> device, cudaStream_t stream,
+             std::function<void()> wake);
   Connection(const Connection&) = delete;
   Connection& operator=(const Connection&) = delete;
 
@@ -54,9 +58,9 @@ class Connection {
   int size() const { return members_.size(); }
 
  private:
-  void check(ncclResult_t code, const char* call) const;
-  template <typename Calls>
-  void in_group(Calls calls);
+  struct Comm;
+
+  void launch(std::function<void(Comm&)> call);
   bool exchange_id();
   void copy(const std::byte* from, std::byte* to, std::size_t bytes);
 
@@ -66,7 +70,8 @@ class Connection {
   bool id_requested_ = false;
   MPI_Request id_request_ = MPI_REQUEST_NULL;
   ncclUniqueId id_{};
-  ncclComm_t comm_ = nullptr;
+  std::shared_ptr<Comm> comm_;  // From when its set-up has started.
+  std::optional<LaunchThread> thread_;
 };
 
 }  // namespace halay::cuda

@@ -107,8 +107,16 @@ template <typename T>
 inline constexpr bool kIsFloat =
     std::is_floating_point_v<T> || std::is_same_v<T, __half> || std::is_same_v<T, __nv_bfloat16>;
 
-/// Reduces element `index` of `ranks` rows of `count` elements each, into the first row. Floats
-/// come here only for Min and Max, where NCCL would drop a NaN.
+template <typename A>
+HALAY_HOST_DEVICE A combined(ReduceOp op, A total, A next) {
+  if (op == ReduceOp::Sum) return total + next;
+  if (op == ReduceOp::Product) return total * next;
+  const bool better = op == ReduceOp::Min ? next < total : next > total;
+  return better || next != next ? next : total;  // NOLINT(misc-redundant-expression)
+}
+
+/// Reduces element `index` of `ranks` rows of `count` elements each, into the first row. 16-bit
+/// floats are rounded only at the end. Min and Max keep a NaN.
 template <typename T>
 HALAY_HOST_DEVICE void reduce_rows(const Reduction& reduction, T* rows, int ranks,
                                    std::size_t count, std::size_t index) {
@@ -118,10 +126,10 @@ HALAY_HOST_DEVICE void reduce_rows(const Reduction& reduction, T* rows, int rank
     A total = 0;
     for (int rank = 0; rank < ranks; ++rank) {
       const A next = static_cast<A>(input(rank)) * static_cast<A>(reduction.prescale);
-      const bool better = reduction.op == ReduceOp::Min ? next < total : next > total;
-      if (rank == 0 || better || next != next) total = next;  // NOLINT(misc-redundant-expression)
+      total = rank == 0 ? next : combined(reduction.op, total, next);
     }
-    rows[index] = static_cast<T>(total * static_cast<A>(reduction.postscale));
+    total = total * static_cast<A>(reduction.postscale) / static_cast<A>(reduction.divisor);
+    rows[index] = static_cast<T>(total);
   } else {
     rows[index] = exact::reduce<T>(reduction, ranks, input);
   }

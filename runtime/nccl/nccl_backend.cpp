@@ -29,11 +29,12 @@ DeviceMemory allocate(std::size_t bytes) {
 class NcclBackend final : public Backend {
  public:
   // All that could wait for the device is done here, before the first NCCL kernel runs.
-  NcclBackend(const mpi::Communicator& members, const std::shared_ptr<Device>& device)
+  NcclBackend(const mpi::Communicator& members, const std::shared_ptr<Device>& device,
+              std::function<void()> wake)
       : stream_(device),
         buffer_(allocate(kBufferBytes)),
         plan_({buffer_.get(), kBufferBytes}, members.size()),
-        connection_(members, device, stream_.get()) {
+        connection_(members, device, stream_.get(), std::move(wake)) {
     // The padding between tensors is reduced too.
     check(cudaMemsetAsync(buffer_.get(), 0, kBufferBytes, stream_.get()), "cudaMemsetAsync");
     check(load_kernels(), "loading the kernels");
@@ -80,7 +81,7 @@ class NcclBackend final : public Backend {
     plan_.advance();
     const Load& load = plan_.load();
     copy(batch, load.packs, plan_.pack_factor(), Phase::kPack);
-    if (batch.scatters() && plan_.gathers()) {
+    if (plan_.slices() || (batch.scatters() && plan_.gathers())) {
       connection_.exchange_rows(load.send, load.receive, load.bytes);
       called_ = "NCCL_ALLTOALL";
     } else if (batch.scatters()) {
@@ -100,17 +101,24 @@ class NcclBackend final : public Backend {
     stream_.note(batch, std::exchange(called_, {}));
     if (batch.reduction) {
       const Load& load = plan_.load();
-      if (plan_.gathers()) {
+      if (plan_.gathers() && !std::exchange(is_returning_slices_, false)) {
         check(launch_reduce_rows(*batch.reduction, load.receive, connection_.size(), load.bytes,
                                  stream_.get()),
               "the reduction kernel");
         stream_.note(batch, "REDUCE_GATHERED");
+        if (plan_.slices()) return return_slices(load);
       }
       copy(batch, load.unpacks, plan_.unpack_factor(), Phase::kUnpack);
       if (!plan_.is_last()) return reduce_next_load(batch);
     }
     stream_.end(batch);
     queue_.pop_front();
+  }
+
+  void return_slices(const Load& load) {
+    connection_.all_gather(load.receive, load.joined, load.bytes);
+    called_ = "NCCL_ALLGATHER";
+    is_returning_slices_ = true;
   }
 
   void copy(Batch& batch, std::span<const Copy> copies, double factor, std::string_view phase) {
@@ -125,6 +133,7 @@ class NcclBackend final : public Backend {
   Connection connection_;
   std::deque<Batch*> queue_;
   std::string_view called_;  // The phase of the call that NCCL is putting on the stream, if any.
+  bool is_returning_slices_ = false;
 };
 
 class GpuProcessor final : public adasum::Processor {
@@ -155,8 +164,9 @@ class GpuProcessor final : public adasum::Processor {
 
 std::unique_ptr<Backend> make_nccl_backend(const mpi::Communicator& members,
                                            const std::shared_ptr<Device>& device,
-                                           const std::shared_ptr<Scratch>& scratch) {
-  return adasum::add_to(std::make_unique<NcclBackend>(members, device),
+                                           const std::shared_ptr<Scratch>& scratch,
+                                           const std::function<void()>& wake) {
+  return adasum::add_to(std::make_unique<NcclBackend>(members, device, wake),
                         std::make_unique<GpuProcessor>(scratch), members.rank(), members.size());
 }
 

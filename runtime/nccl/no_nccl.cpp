@@ -12,7 +12,8 @@ bool nccl_built() {
 
 std::unique_ptr<Backend> cuda::make_nccl_backend(const mpi::Communicator& /*members*/,
                                                  const std::shared_ptr<Device>& /*device*/,
-                                                 const std::shared_ptr<Scratch>& /*scratch*/) {
+                                                 const std::shared_ptr<Scratch>& /*scratch*/,
+                                                 const std::function<void()>& /*wake*/) {
   throw Error(ErrorCode::Aborted, "Halay was built without NCCL");
 }
 

@@ -1,35 +1,37 @@
 #include "runtime/nccl/plan.h"
 
-#include <bit>
-
 namespace halay::cuda {
+namespace {
+
+// Below this, a second call of NCCL costs more than the bytes that it saves.
+constexpr std::size_t kLeastBytesToSlice = std::size_t{16} << 10;
+
+}  // namespace
 
 void Plan::start(const Reduction& reduction, const Lane& lane) {
   lane_ = &lane;
   scatter_ = nullptr;
   piece_ = taken_ = 0;
   const bool drops_nan = reduction.is_real_float() && (reduction.op == Min || reduction.op == Max);
-  gathers_ = drops_nan || reduction.is_elementwise() || reduction.dtype == DataType::Int16 ||
-             reduction.dtype == DataType::UInt16;
-
-  // NCCL adds float16 in float16, so an Average divides first, lest the sum overflow. It divides by
-  // a power of two, which rounds nothing but the smallest values.
-  const double early = reduction.dtype == DataType::Float16
-                           ? std::bit_ceil(static_cast<unsigned>(reduction.divisor))
-                           : 1;
-  pack_factor_ = gathers_ ? 1 : reduction.prescale / early;
-  unpack_factor_ = gathers_ ? 1 : reduction.postscale * early / reduction.divisor;
+  // NCCL adds float16 in float16, where a sum overflows, and values that are divided first vanish.
+  gathers_ = drops_nan || reduction.is_elementwise() || reduction.dtype == DataType::Float16 ||
+             reduction.dtype == DataType::Int16 || reduction.dtype == DataType::UInt16;
+  slices_ = gathers_ && ranks_ > 2 && lane.bytes >= kLeastBytesToSlice;
+  pack_factor_ = gathers_ ? 1 : reduction.prescale;
+  unpack_factor_ = gathers_ ? 1 : reduction.postscale / reduction.divisor;
 }
 
 void Plan::start_scatter(const Batch& batch, int rank) {
   start(*batch.reduction, batch.lanes[rank]);
   scatter_ = &batch;
+  slices_ = false;
 }
 
 void Plan::advance() {
   load_.packs.clear();
   load_.unpacks.clear();
   if (scatter_ != nullptr) return take_rows();
+  if (slices_) return take_slices();
   if (!gathers_ && lane_->pieces.size() == 1) return take_whole(lane_->pieces.front());
 
   // Gathered rows fill the buffer from its start, and this rank's own is packed behind them.
@@ -38,18 +40,34 @@ void Plan::advance() {
   std::byte* packed = buffer_.data() + (gathers_ ? capacity * ranks_ : 0);
   load_.send = packed;
   load_.receive = buffer_.data();
-  load_.bytes = 0;
-  while (!is_last() && load_.bytes < capacity) {
+  load_.bytes = pack(packed, load_.receive, capacity);
+}
+
+// Returns the bytes that it has taken, with their padding.
+std::size_t Plan::pack(std::byte* packed, const std::byte* results, std::size_t capacity) {
+  std::size_t used = 0;
+  while (!is_last() && used < capacity) {
     const Piece& piece = lane_->pieces[piece_];
-    const std::size_t bytes = std::min(piece.bytes - taken_, capacity - load_.bytes);
-    load_.packs.push_back({piece.input + taken_, packed + load_.bytes, bytes});
-    load_.unpacks.push_back({load_.receive + load_.bytes, piece.output + taken_, bytes});
-    load_.bytes += (bytes + kUnitBytes - 1) / kUnitBytes * kUnitBytes;
+    const std::size_t bytes = std::min(piece.bytes - taken_, capacity - used);
+    load_.packs.push_back({piece.input + taken_, packed + used, bytes});
+    load_.unpacks.push_back({results + used, piece.output + taken_, bytes});
+    used += (bytes + kUnitBytes - 1) / kUnitBytes * kUnitBytes;
     taken_ += bytes;
     if (taken_ < piece.bytes) continue;
     ++piece_;
     taken_ = 0;
   }
+  return used;
+}
+
+// The first half of the buffer has the slices that are sent, and later the results. The second has
+// those that arrive.
+void Plan::take_slices() {
+  const std::size_t step = kUnitBytes * ranks_;
+  const std::size_t capacity = buffer_.size() / 2 / step * step;
+  load_.send = load_.joined = buffer_.data();
+  load_.receive = buffer_.data() + capacity;
+  load_.bytes = (pack(load_.joined, load_.joined, capacity) + step - 1) / step * kUnitBytes;
 }
 
 // NCCL reduces the rows in place. Gathered ones arrive behind those that are sent.

@@ -16,7 +16,8 @@ struct Load {
   std::vector<Copy> unpacks;
   const std::byte* send = nullptr;
   std::byte* receive = nullptr;
-  std::size_t bytes = 0;  ///< Of one rank's row, with the padding that keeps tensors aligned.
+  std::size_t bytes = 0;        ///< Of one rank's row, with the padding that keeps tensors aligned.
+  std::byte* joined = nullptr;  ///< Where the reduced slices of all ranks go, if there are slices.
 };
 
 /// How lanes are reduced on a GPU, a load at a time. The cuts depend only on the sizes, so they are
@@ -42,12 +43,18 @@ class Plan {
   /// gathered from all ranks, and a kernel reduces those rows into the first.
   bool gathers() const { return gathers_; }
 
+  /// True if each rank gathers and reduces only its slice of a load, and a second call joins the
+  /// results. That moves no more bytes than NCCL's own allreduce.
+  bool slices() const { return slices_; }
+
   double pack_factor() const { return pack_factor_; }
   double unpack_factor() const { return unpack_factor_; }
 
  private:
   void take_whole(const Piece& piece);
   void take_rows();
+  void take_slices();
+  std::size_t pack(std::byte* packed, const std::byte* results, std::size_t capacity);
 
   std::span<std::byte> buffer_;
   int ranks_;
@@ -55,6 +62,7 @@ class Plan {
   const Lane* lane_ = nullptr;  // In a scatter, this rank's.
   const Batch* scatter_ = nullptr;
   bool gathers_ = false;
+  bool slices_ = false;
   double pack_factor_ = 1;
   double unpack_factor_ = 1;
 

@@ -151,8 +151,6 @@ TEST_P(Conformance, TakesEmptyAndScalarTensors) {
 
 TEST_P(Conformance, AveragesFloat16WithoutOverflowOrUnderflow) {
   for (const double value : {30000.0, 65504.0, 0x1p-24}) {
-    if (backend_under_test() == "nccl" && value != 30000)
-      continue;  // NCCL rounds each sum to 16 bits.
     for (const std::int64_t count : {1, 7, 8, 9, 65, 9000}) {
       const std::vector<Number> input = repeated(value, count);
       EXPECT_TRUE(
@@ -160,6 +158,21 @@ TEST_P(Conformance, AveragesFloat16WithoutOverflowOrUnderflow) {
           input)
           << count << " times " << value;
     }
+  }
+}
+
+TEST_P(Conformance, SumsFloat16ThatOverflowsOnlyOnTheWay) {
+  if (size() < 3) GTEST_SKIP() << "two ranks have no partial sum";
+  // Each pair of neighbours, which may share a host, overflows in one of the elements.
+  for (const std::int64_t count : {std::int64_t{size()}, std::int64_t{9001}}) {
+    std::vector<Number> input(count);
+    for (std::int64_t i = 0; i < count; ++i) {
+      const std::int64_t turn = (rank() + i) % size();
+      input[i] = turn < 3 ? std::array{40000, 40000, -48000}.at(turn) : 0;
+    }
+    EXPECT_TRUE(start("", allreduce_of(Float16, {count}, Sum), encode(Float16, input)).numbers() ==
+                repeated(32000, count))
+        << count;
   }
 }
 

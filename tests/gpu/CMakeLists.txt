@@ -17,10 +17,11 @@ endfunction()
 
 halay_add_emulated(emulated_conformance $<TARGET_OBJECTS:conformance_tests> $<TARGET_OBJECTS:test_ranks>)
 halay_add_emulated_tests(conformance emulated_conformance BACKENDS nccl pinned RANKS 1 2 3)
-# As tests/gpu/check runs it on one card.
+# On one card, as tests/gpu/check runs it, and with a nonblocking communicator.
 halay_add_emulated_tests(one_card emulated_conformance BACKENDS nccl RANKS 2
                          ENVIRONMENT HALAY_EMULATED_GPUS=1 HALAY_EMULATED_SEED=2
-                                     HALAY_EMULATED_IN_PROGRESS=100 GTEST_FILTER=Gpu/*)
+                                     NCCL_COMM_BLOCKING=0 HALAY_EMULATED_IN_PROGRESS=100
+                                     GTEST_FILTER=Gpu/*)
 
 halay_add_emulated(emulated_huge $<TARGET_OBJECTS:huge_tests> $<TARGET_OBJECTS:test_ranks>)
 halay_add_emulated_tests(huge emulated_huge BACKENDS nccl pinned RANKS 3)
@@ -32,9 +33,12 @@ set_tests_properties(emulated.kernels PROPERTIES LABELS gpu-emulated TIMEOUT 120
 # LibTorch's CUDA build has the device already. The program's own copy of the runtime comes before
 # the library's, also for the calls from halay::torch.
 if(HALAY_TORCH AND NOT TARGET torch_cuda AND Torch_VERSION VERSION_GREATER_EQUAL 2.11)
-  halay_add_torch_program(emulated_torch emulator/torch_device.cpp emulator/torch_kernels.cpp)
+  halay_add_torch_program(emulated_torch emulator/torch_batch_norm.cpp emulator/torch_device.cpp
+                          emulator/torch_kernels.cpp steady_state_test.cpp
+                          ${PROJECT_SOURCE_DIR}/benchmarks/workload_list.cpp)
   target_compile_options(emulated_torch PRIVATE -O3)  # That of the precompiled header.
-  target_sources(emulated_torch PRIVATE $<TARGET_OBJECTS:torch_tests> $<TARGET_OBJECTS:test_ranks>)
+  target_sources(emulated_torch PRIVATE $<TARGET_OBJECTS:torch_tests>
+                 $<TARGET_OBJECTS:torch_memory_tests> $<TARGET_OBJECTS:test_ranks>)
   target_link_libraries(emulated_torch PRIVATE halay_core halay_gpu emulator test_support GTest::gtest)
   halay_add_emulated_tests(torch emulated_torch BACKENDS nccl RANKS 2 3)
   halay_add_emulated_tests(torch emulated_torch BACKENDS pinned RANKS 3)
@@ -59,7 +63,7 @@ gtest_discover_tests(gpu_job_tests TEST_PREFIX emulated.jobs. DISCOVERY_MODE PRE
                      PROPERTIES LABELS gpu-emulated TIMEOUT 300 PROCESSORS 2)
 
 # Plants a bug in a copy of one of the product's files. The conformance suite must then fail, with
-# output that matches `symptom`.
+# output that matches `symptom`. Further arguments are variables for it.
 function(halay_add_mutant name file original mutation symptom)
   set(source ${PROJECT_SOURCE_DIR}/runtime/${file})
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${source})
@@ -75,7 +79,7 @@ function(halay_add_mutant name file original mutation symptom)
   add_test(NAME emulated.can_fail.${name} COMMAND halayrun -np 3 $<TARGET_FILE:mutant_${name}>
            --gtest_filter=Gpu/*)
   set_tests_properties(emulated.can_fail.${name} PROPERTIES LABELS gpu-emulated TIMEOUT 240
-                       ENVIRONMENT HALAY_TEST_BACKEND=nccl PASS_REGULAR_EXPRESSION "${symptom}")
+                       ENVIRONMENT "HALAY_TEST_BACKEND=nccl;${ARGN}" PASS_REGULAR_EXPRESSION "${symptom}")
 endfunction()
 
 set(wrong_or_freed "FAILED: |emulated GPU: [^\n]* (is freed|uses it)")
@@ -89,8 +93,11 @@ halay_add_mutant(tensors_freed_early cuda/stream.cpp
 halay_add_mutant(no_set_device cuda/device.cpp
                  "return cudaSetDevice(index_)" "return cudaSuccess" "makes a second context")
 halay_add_mutant(no_wait_for_nccl nccl/connection.cpp
-                 "return state == ncclSuccess" "return true" "emulated GPU: [^\n]* in progress")
+                 "return state == ncclInProgress" "return false" "emulated GPU: [^\n]* in progress"
+                 NCCL_COMM_BLOCKING=0)
+halay_add_mutant(no_wait_for_the_launch nccl/connection.cpp
+                 "is_idle()) return false" "is_idle()) return true" "FAILED: |emulated GPU: ")
 halay_add_mutant(sets_in_no_order cuda/gpu_backend.cpp
                  "if (shared_.last) batch.ready.push_back(shared_.last)" "" "are not ordered on the device")
 halay_add_mutant(calls_that_differ nccl/connection.cpp
-                 "lane.source, comm_" "rank(), comm_" "ncclBroadcast[^\n]* meets rank")
+                 "lane.source, comm.handle" "piece.input != nullptr, comm.handle" "ncclBroadcast[^\n]* meets rank")

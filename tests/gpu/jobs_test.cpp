@@ -91,8 +91,8 @@ TEST(Libraries, NcclsThatDifferAreNamed) {
       succeeds(job, {"NCCL is 2.27.3 on rank 1, but", "on ranks 0, 2", "sum 6 through host"}));
 }
 
-TEST(Libraries, NcclMayBlockAfterAll) {
-  Job job(on_gpus(3, {"sum"}), {"NCCL_COMM_BLOCKING=1"});
+TEST(Libraries, NcclMayBeNonblocking) {
+  Job job(on_gpus(3, {"sum"}), {"NCCL_COMM_BLOCKING=0"});
   EXPECT_TRUE(succeeds(job, {"sum 6 through nccl"}));
 }
 
@@ -202,6 +202,15 @@ TEST(Failures, ThatNcclNeverReportsEndAtTheDeadline) {
 
   Job stopped(on_gpus(3, {"lose-peer", "stopped"}), {kDeadline});
   EXPECT_TRUE(fails_cleanly(stopped, {"for rank 1", "does not respond", "again caught"}));
+}
+
+TEST(Failures, ThatKeepACallOfNcclFromReturningEndAtTheDeadline) {
+  for (const char* mode : {"NCCL_COMM_BLOCKING=1", "NCCL_COMM_BLOCKING=0"}) {
+    Job job(on_gpus(3, {"unreachable"}), {kDeadline, mode});
+    EXPECT_TRUE(fails_cleanly(job, {"allreduce \"w\" has waited 2"}));
+    EXPECT_EQ(job.count(" caught "), 3) << job.output();
+    EXPECT_EQ(job.count("stream goes on, 1 aborted"), 3) << job.output();
+  }
 }
 
 TEST(Failures, ThatTheProgramNeverSeesFailTheJob) {

@@ -90,7 +90,7 @@ TEST_F(Kernels, PackAndUnpackAnyNumberOfTensorsOfAnySizeAndAlignment) {
 }
 
 TEST_F(Kernels, ScaleALoneTensorWhereItLiesAndInFloat32) {
-  for (const DataType dtype : {Float16, BFloat16}) {
+  for (const DataType dtype : {BFloat16, Float32}) {
     // 1/3 in 16 bits would be off by enough to change some of these.
     std::vector<Number> numbers, expected;
     for (int i = 0; i < 20'001; ++i) {
@@ -113,7 +113,7 @@ TEST_F(Kernels, ReduceGatheredRowsLikeTheReference) {
     for (const ReduceOp op : kOps) {
       const Signature signature{.dtype = dtype, .op = op};
       const Reduction reduction = Reduction::of(signature, kRanks);
-      if (!is_defined(dtype, op) || (reduction.is_real_float() && op != Min && op != Max)) continue;
+      if (!is_defined(dtype, op) || op == Adasum) continue;
       std::vector<std::vector<Number>> inputs;
       std::vector<Number> all;
       for (int rank = 0; rank < kRanks; ++rank) {

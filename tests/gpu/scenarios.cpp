@@ -166,6 +166,20 @@ void lose_peer(const Arguments& arguments) {
   if (how == "stopped") std::_Exit(3);
 }
 
+void unreachable(const Arguments& /*arguments*/) {
+  start();
+  const Tensor tensor;
+  runtime().run(tensor.request("warm"));
+  tensor.last();
+  if (rank() == 1) emulator::set_network(Network::Unreachable);
+  attempt(who(), [&] {
+    runtime().run(tensor.request("w"));
+    while (true) barrier();
+  });
+  tensor.last();
+  say(who(), "'s stream goes on, ", emulator::count_calls("ncclCommAbort"), " aborted");
+}
+
 // The application's own stream never gets to the op.
 void stuck_device(const Arguments& /*arguments*/) {
   start();
@@ -195,7 +209,7 @@ void steady(const Arguments& /*arguments*/) {
     return count({"cudaMalloc", "cudaMallocAsync", "cudaMallocHost", "cudaFree", "cudaFreeAsync",
                   "cudaFreeHost", "cudaEventCreateWithFlags", "cudaEventDestroy",
                   "cudaStreamCreateWithPriority", "cudaStreamSynchronize", "cudaFuncGetAttributes",
-                  "a copy to pageable memory", "ncclCommInitRankConfig"});
+                  "a copy to pageable memory", "ncclCommInitRankConfig", "a thread of NCCL"});
   };
   const auto whole_step = [&] {
     step(tensors);
@@ -242,6 +256,7 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): a failu
                 {"fault", fault},
                 {"refused-once", refused_once},
                 {"lose-peer", lose_peer},
+                {"unreachable", unreachable},
                 {"stuck-device", stuck_device},
                 {"steady", steady},
                 {"traced", traced},

@@ -101,7 +101,7 @@ names = [*compare["SPEEDUP"], *compare["STEP_COST"]]
 peers = {"slow": dict.fromkeys(names, 900.0), "fast": dict.fromkeys(names, 30.0)}
 halay = dict.fromkeys(names, 1.0) | {"64KiB": 5.0, "train-wide": 1.11}
 ours = {"halay": halay, "halay.torch": dict.fromkeys(names, 14.0) | {"1MiB": 16.0}}
-peers["fast"] |= {"train-wide step": 2.5, "train-wide alone": 2.0}
+peers["fast"] |= {"train-wide step": 2.5, "train-wide barrier": 2.0}
 print("status", compare["report"](peers, ours, 2), "and", compare["report"](peers, ours, 4))
 )";
   Job job({"python3", "-B", "-c", script, kCompare}, {std::string("PYTHONPATH=") + kPeers});
@@ -109,7 +109,7 @@ print("status", compare["report"](peers, ours, 2), "and", compare["report"](peer
                              "every target met", "status 1 and 0"}));
   // Times stand in their own column, only where they were measured.
   EXPECT_TRUE(mentions(job.output(), {"\n  step, ms" + std::string(23, ' ') + "2.5\n",
-                                      "\n  alone, ms" + std::string(22, ' ') + "2.0\n"}));
+                                      "\n barrier, ms" + std::string(22, ' ') + "2.0\n"}));
   EXPECT_EQ(job.count(", ms"), 4);
 }
 

@@ -20,6 +20,23 @@ TEST(Start, RefusesToBeOneOfSeveralWorldsOfOne) {
   EXPECT_TRUE(mentions(job.output(), {"started 4 ranks (SLURM_STEP_NUM_TASKS), but MPI sees 1"}));
 }
 
+TEST(Start, RefusesAJobThatOnlyTorchsVariablesAnnounce) {
+  Job job({scenario_program(), "hello"}, {"WORLD_SIZE=4", "RANK=2"});
+  EXPECT_EQ(job.status(), 1);
+  EXPECT_TRUE(mentions(job.output(), {"announce a job of 4 ranks", "halayrun -np 4"}));
+  for (const char* variable : {"WORLD_SIZE=4", "RANK=0"}) {
+    Job alone({scenario_program(), "hello"}, {variable});
+    EXPECT_TRUE(succeeds(alone, {"rank 0 of 1"}));
+  }
+}
+
+TEST(End, ByAnUncaughtErrorShowsItsMessageAndNoBacktrace) {
+  Job job(scenario(3, {"crash", "uncaught"}));
+  EXPECT_EQ(job.status(), 1);
+  EXPECT_TRUE(mentions(job.output(), {"not flushed yet", "the name has 5000 bytes"}));
+  EXPECT_EQ(job.count("Signal") + job.count("terminate called"), 0) << job.output();
+}
+
 TEST(Start, TellsEveryRankOfABadOrConflictingSetting) {
   Job conflict(scenario(3, {"rank-setting", "HOROVOD_FUSION_THRESHOLD", "5"}));
   EXPECT_TRUE(succeeds(conflict));

@@ -104,6 +104,10 @@ void crash(const Arguments& arguments) {
   halay::barrier();
   if (rank() == 1) {
     if (arguments.at(0) == "exit") std::exit(3);
+    if (arguments.at(0) == "uncaught") {
+      std::cout << "not flushed yet";
+      halay::barrier({std::string(5000, 'x')});
+    }
     if (arguments.at(0) == "throw") throw std::logic_error("a bug in the application");
     if (arguments.at(0) == "abort") MPI_Abort(MPI_COMM_WORLD, 5);
     if (arguments.at(0) == "vanish") _exit(0);

@@ -11,6 +11,9 @@ endfunction()
 
 halay_add_python_test(alone 1 ${pytest} ranks/test_ops.py ranks/test_optimizer.py)
 halay_add_python_test(ranks.3 3 halayrun -np 3 ${pytest} --capture=sys ranks -k "not opcheck")
+# On two pretended hosts, where every bucket leaves during backward.
+halay_add_python_test(hosts.3 3 halayrun -np 3 sh -c "HALAY_HOST_ID=$((OMPI_COMM_WORLD_RANK / 2)) exec \"$@\""
+                      sh ${pytest} --capture=sys ranks -k "not test_compile and not test_ops")
 halay_add_python_test(compile.2 2 halayrun -np 2 ${pytest} --capture=sys ranks/test_compile.py)
 halay_add_python_test(jobs 3 ${pytest} jobs/test_jobs.py)
 halay_add_python_test(beside_horovod 1 ${pytest} jobs/test_beside_horovod.py)

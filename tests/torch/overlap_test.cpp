@@ -1,9 +1,10 @@
 // Which gradients leave during backward, and what memory that takes.
 
-#include "torch_ops/overlap.h"
+#include "torch_ops/optimizer/overlap.h"
 
 #include <thread>
 
+#include "runtime/common/text.h"
 #include "tests/torch/fixture.h"
 
 namespace halay::test {
@@ -12,10 +13,15 @@ namespace {
 using namespace std::chrono_literals;
 using torch::Tensor;
 
-// Backward reaches the parameters from the last to the first.
+// Backward reaches the parameters from the last to the first. Each has a bucket of its own.
 struct Chain {
-  Chain(int length, std::int64_t count, const OptimizerOptions& options)
-      : parameters(make_parameters(length, count)), sgd(parameters, 1), optimizer(sgd, options) {}
+  Chain(int length, std::int64_t count, OptimizerOptions options)
+      : name(options.name = "chain" + std::to_string(++made)),
+        parameters(make_parameters(length, count)),
+        optimizer(parameters, 1, (options.num_groups = length, options)) {
+    backward();
+    optimizer.synchronize();  // Which lays the buckets out.
+  }
 
   static std::vector<Tensor> make_parameters(int length, std::int64_t count) {
     std::vector<Tensor> all(length);
@@ -30,24 +36,36 @@ struct Chain {
     x.sum().backward();
   }
 
-  // An early average arrives in other memory, and a late one where the gradient lies.
+  // The name of a bucket that has left is in use. All ranks must get the same answer.
+  bool has_left(std::size_t position) const try {
+    barrier({concat("grad.", position, '#', name)});
+    return false;
+  } catch (const Error& error) {
+    EXPECT_TRUE(mentions(error.what(), {"in flight"}));
+    return true;
+  }
+
   std::vector<bool> step_and_tell_which_left_early() {
     backward();
-    std::vector<const void*> before;
-    before.reserve(parameters.size());
-    for (const Tensor& each : parameters) before.push_back(each.grad().const_data_ptr());
-    optimizer.synchronize();
     std::vector<bool> early;
+    std::vector<const void*> before;
     for (const Tensor& each : parameters) {
-      early.push_back(each.grad().const_data_ptr() != before[early.size()]);
-      EXPECT_TRUE(each.grad().eq((size() + 1) / 2.0).all().item<bool>());
+      early.push_back(has_left(early.size()));
+      before.push_back(each.grad().const_data_ptr());
+    }
+    optimizer.synchronize();
+    for (std::size_t i = 0; i < parameters.size(); ++i) {
+      EXPECT_EQ(parameters[i].grad().const_data_ptr(), before[i]);
+      EXPECT_TRUE(
+          close(parameters[i].grad(), torch::full_like(parameters[i], (size() + 1) / 2.0), 1e-6));
     }
     return early;
   }
 
+  static inline int made = 0;
+  std::string name;
   std::vector<Tensor> parameters;
-  torch::optim::SGD sgd;
-  DistributedOptimizer optimizer;
+  Distributed<torch::optim::SGD> optimizer;
 };
 
 class Overlapping : public testing::Test {
@@ -59,19 +77,17 @@ class Overlapping : public testing::Test {
 
 TEST_F(Overlapping, SendsGradientsDuringABackwardThatLeavesItsCoreIdle) {
   if (runtime().cores() < 0.4) GTEST_SKIP() << "so small a share of a core is never idle";
-  Chain chain(2, 1, {.name = "idle"});
-  int looked = 0;
+  Chain chain(2, 1, {});
+  std::vector<bool> left;
   chain.parameters.front().register_hook([&](const Tensor&) {
-    EXPECT_TRUE(fails(ErrorCode::InvalidUsage, {"in flight"},
-                      [] { allreduce_async(torch::ones({1}), {.name = "grad.1#idle"}); }));
+    left.push_back(chain.has_left(1));
     std::this_thread::sleep_for(200ms);
-    ++looked;
   });
   for (int step = 0; step < 3; ++step) {
     chain.backward();
     chain.optimizer.synchronize();
   }
-  EXPECT_EQ(looked, 3);
+  EXPECT_TRUE(left.at(1) && left.at(2));
 }
 
 TEST_F(Overlapping, TakesSecondBuffersOnlyUpToTheLimit) {
@@ -86,17 +102,12 @@ TEST_F(Overlapping, WaitsForThePassThatTheUserExpects) {
   for (int step = 0; step < 2; ++step) EXPECT_FALSE(chain.step_and_tell_which_left_early()[0]);
   chain.optimizer.set_backward_passes_per_step(1);
   EXPECT_TRUE(chain.step_and_tell_which_left_early()[0]);
-  chain.optimizer = DistributedOptimizer(chain.sgd, {.backward_passes_per_step = 3});
-  EXPECT_FALSE(chain.step_and_tell_which_left_early()[0]);
 }
 
-TEST_F(Overlapping, IsLimitedByDefaultOnlyOnTheCpusOfOneHost) {
-  const bool limited = test_device().is_cpu() && local_size() == size();
+TEST_F(Overlapping, IsNotLimitedByDefaultOnGpusOrBetweenHosts) {
+  if (test_device().is_cpu() && local_size() == size()) GTEST_SKIP() << "see the tests of Overlap";
   Chain chain(3, 5 << 20, {});  // 20 MiB each.
-  EXPECT_EQ(chain.step_and_tell_which_left_early(), (std::vector{!limited, true, true}));
-  Chain second(1, 13 << 20, {}), third(1, 1 << 20, {});
-  EXPECT_EQ(second.step_and_tell_which_left_early(), std::vector{!limited});
-  EXPECT_EQ(third.step_and_tell_which_left_early(), std::vector{true});
+  EXPECT_EQ(chain.step_and_tell_which_left_early(), (std::vector{true, true, true}));
 }
 
 TEST_F(Overlapping, LateGradientsOfUsualLayersNeedNoCopy) {
@@ -106,7 +117,11 @@ TEST_F(Overlapping, LateGradientsOfUsualLayersNeedNoCopy) {
   const std::vector parameters{conv->weight, conv->bias, linear->weight, linear->bias};
   torch::optim::SGD sgd(parameters, 1);
   DistributedOptimizer optimizer(sgd, {.check_replicas = false, .overlap_bytes = 0});
-  linear(conv(values_of(rank(), {4, 2, 3, 3}).cpu()).flatten(1)).sum().backward();
+  for (int step = 0; step < 2; ++step) {
+    optimizer.step();
+    optimizer.zero_grad();
+    linear(conv(values_of(rank(), {4, 2, 3, 3}).cpu()).flatten(1)).sum().backward();
+  }
 
   struct Counter final : c10::MemoryReportingInfoBase {
     void reportMemoryUsage(void*, std::int64_t size, std::size_t, std::size_t,
@@ -128,11 +143,9 @@ TEST(Overlap, StopsWhileBackwardTakesTheCoresAndStartsAgain) {
   static detail::Overlap::Times times;
   const auto now = [] { return times; };
   const auto is_on_after = [](detail::Overlap& overlap, double busy_cores) {
-    std::size_t reserved = 0;
-    overlap.admits(0, /*on_cpu=*/true, reserved);
+    overlap.note_gradient();
     times = {times.passed + 1, times.computed + busy_cores};
-    overlap.on_synchronize();
-    return overlap.is_on();
+    return overlap.has_idle_cores();
   };
   detail::Overlap two_cores(std::nullopt, 2, now), chosen(1000, 2, now),
       distant(std::nullopt, std::nullopt, now);
@@ -140,11 +153,20 @@ TEST(Overlap, StopsWhileBackwardTakesTheCoresAndStartsAgain) {
   EXPECT_TRUE(is_on_after(distant, 2));
 
   EXPECT_FALSE(is_on_after(two_cores, 2));
-  std::size_t none = 0;
-  EXPECT_FALSE(two_cores.admits(1, /*on_cpu=*/true, none));
-  EXPECT_TRUE(two_cores.admits(SIZE_MAX, /*on_cpu=*/false, none));
   EXPECT_FALSE(is_on_after(two_cores, 1.7));
   EXPECT_TRUE(is_on_after(two_cores, 1));
+}
+
+TEST(Overlap, OfAllOptimizersOnOneHostSharesABudget) {
+  const detail::Overlap second(std::nullopt, 2), distant(std::nullopt, std::nullopt);
+  {
+    detail::Overlap first(std::nullopt, 2);
+    first.reserve(40 << 20);
+    EXPECT_EQ(first.budget(), 48 << 20);
+    EXPECT_EQ(second.budget(), 8 << 20);
+    EXPECT_EQ(distant.budget(), SIZE_MAX);
+  }
+  EXPECT_EQ(second.budget(), 48 << 20);
 }
 
 }  // namespace

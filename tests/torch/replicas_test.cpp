@@ -97,7 +97,7 @@ TEST(Replicas, ThatDifferInOneBitAreNamedWithTheirRanks) {
   Net net(0);
   net->offset += rank();
   if (rank() == 0) net->conv->weight.set_data(net->conv->weight.contiguous());
-  check_replicas(*net);
+  check_replicas(net);
   if (size() == 1) return;
   if (rank() == size() - 1) {
     for (const Tensor& p : {net->a->bias, net->b->weight}) p.detach().copy_(p.nextafter(p + 1));
@@ -110,25 +110,6 @@ TEST(Replicas, ThatDifferInOneBitAreNamedWithTheirRanks) {
   }));
   if (rank() != size() - 1) check_replicas(*net);
   join();
-}
-
-TEST(Replicas, ThatWereNeverBroadcastGetOneWarningAtTheFirstStep) {
-  const auto warnings = [](int seed, bool check) {
-    Net net(seed);
-    optim::SGD sgd(net->parameters(), 0.1);
-    DistributedOptimizer optimizer(sgd, net->named_parameters(), {.check_replicas = check});
-    testing::internal::CaptureStderr();
-    for (int step = 0; step < 2; ++step) optimizer.step();
-    return testing::internal::GetCapturedStderr();
-  };
-  EXPECT_EQ(warnings(0, true), "");
-  EXPECT_EQ(warnings(rank(), false), "");
-  const std::string text = warnings(rank(), true);
-  EXPECT_EQ(text.find("first step"), text.rfind("first step"));
-  EXPECT_TRUE(rank() > 0 || size() == 1
-                  ? text.empty()
-                  : !!mentions(text, {"first in \"conv.weight\"", "broadcast_parameters"}))
-      << text;
 }
 
 }  // namespace

@@ -87,18 +87,15 @@ TEST_P(Training, DiscardsGradientsThatAreOnTheirWay) {
 }
 
 // The runtime's thread would race with this one to give up the shared memory.
-TEST_P(Training, StopsSharingMemoryWithADiscardedGradientsOp) {
-  if (size() == 1 || options_for(GetParam()).overlap_bytes != SIZE_MAX) GTEST_SKIP();
+TEST_P(Training, LeavesADiscardedGradientAsItIs) {
+  train(plain_work, 1);
   if (rank() == 0) {
-    net->loss(0, 0).backward();
-    const Tensor held = net->a->weight.grad(), values = held.clone();
-    const void* lent = held.const_data_ptr();
     optimizer.zero_grad();
-    EXPECT_NE(held.const_data_ptr(), lent);
-    EXPECT_TRUE(held.equal(values));
+    net->loss(0, 0).backward();
   }
-  barrier();
+  const Tensor held = net->a->weight.grad(), values = held.clone();
   train(plain_work);
+  EXPECT_TRUE(held.equal(values));
 }
 
 TEST_P(Training, ClipsTheAverageAfterSynchronize) {

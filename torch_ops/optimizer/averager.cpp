@@ -160,6 +160,7 @@ std::optional<Error> Averager::refusal(std::span<const Parameter> parameters) co
 
 void Averager::exchange() {
   const std::span<Parameter> parameters = updated_parameters();
+  parameters_.prefetch_gradients();
   observe(parameters);
   const std::uint64_t structure = parameters_.structure();
   Vote vote;
@@ -199,10 +200,10 @@ void Averager::exchange() {
   monitor_.judge(parameters);
 }
 
-void Averager::note_step() {
+void Averager::note_step(bool was_used) {
   averaged_ = false;
   for (const Parameter& parameter : updated_parameters()) {
-    parameter.watcher->note_step(parameter.value());
+    parameter.watcher->note_step(parameter.value(), was_used);
   }
 }
 
@@ -210,7 +211,7 @@ at::Tensor Averager::run_update(const std::function<at::Tensor()>& update) {
   at::Tensor loss;
   FirstError error;
   error.attempt([&] { loss = update(); });
-  error.attempt([&] { note_step(); });
+  error.attempt([&] { note_step(/*was_used=*/true); });
   error.rethrow();
   monitor_.after_step(parameters_.all());
   return loss;

@@ -38,7 +38,7 @@ class Averager final : GradientWatcher::Listener {
   void run(Vote& vote, std::size_t parameters) const;
   void exchange();
   std::optional<Error> refusal(std::span<const Parameter> parameters) const;
-  void note_step();
+  void note_step(bool was_used = false);
   at::Tensor run_update(const std::function<at::Tensor()>& update);
   double copies() const;
 

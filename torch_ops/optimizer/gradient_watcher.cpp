@@ -4,6 +4,7 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "torch_ops/launch.h"
+#include "torch_ops/optimizer/prefetch.h"
 
 namespace halay::detail {
 namespace {
@@ -112,6 +113,7 @@ void GradientWatcher::begin_pass(const at::Tensor& parameter) {
 }
 
 void GradientWatcher::before_accumulation(const at::Tensor& parameter) {
+  prefetch(this);
   const std::scoped_lock lock(mutex_);
   // Nothing of Halay's may become part of a CUDA graph, whose replays no hook sees.
   if (is_capturing(parameter.device())) {
@@ -199,11 +201,12 @@ void GradientWatcher::end_exchange(const at::Tensor& parameter, bool has_result)
   if (!gradient.is_inference()) gradient.unsafeGetTensorImpl()->bump_version();
 }
 
-void GradientWatcher::note_step(const at::Tensor& parameter) {
+void GradientWatcher::note_step(const at::Tensor& parameter, bool was_used) {
   const std::scoped_lock lock(mutex_);
   if (result_ != Result::UntilStep) return;
   result_ = Result::UnlessWritten;
   if (copies_ == 1 || !parameter.grad().defined()) return;
+  if (was_used) result_location_ = Location(parameter.grad());
   after_step_.set(parameter.grad());
   // What no hook saw may come again unseen, from a CUDA graph or through a pointer.
   if (!result_was_seen_) after_step_.save();

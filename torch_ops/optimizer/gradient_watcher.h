@@ -76,7 +76,8 @@ class GradientWatcher final : public BackwardHooks {
   void end_exchange(const at::Tensor& parameter, bool has_result);
 
   /// From now on, what the user writes is this rank's own gradient, and no edit of the result.
-  void note_step(const at::Tensor& parameter);
+  /// A gradient that an update has used is the result, even if the user has put it elsewhere.
+  void note_step(const at::Tensor& parameter, bool was_used);
 
  private:
   /// Whether the gradient is a result that all ranks hold alike.
@@ -102,7 +103,7 @@ class GradientWatcher final : public BackwardHooks {
   std::atomic<double> copies_ = 1;
 
   std::mutex mutex_;  // Guards the rest.
-  std::vector<Subscription> subscriptions_;
+  c10::SmallVector<Subscription, 1> subscriptions_;
   Edits edits_ = Edits::Refused;
   std::optional<int> fixed_passes_;
 

@@ -4,6 +4,7 @@
 
 #include "runtime/common/text.h"
 #include "torch_ops/optimizer/agreement.h"
+#include "torch_ops/optimizer/prefetch.h"
 
 namespace halay::detail {
 
@@ -14,7 +15,19 @@ ParameterList::~ParameterList() {
 void ParameterList::update(const GradientWatcher::Terms& terms) {
   listed_.clear();
   optimizer_.list_parameters(listed_);
+  for (const at::Tensor* tensor : listed_) prefetch(tensor);
+  for (const Parameter& parameter : parameters_) prefetch(parameter.watcher.get());
   if (!is_unchanged()) rebuild(terms);
+}
+
+void ParameterList::prefetch_gradients() const {
+  for (const Parameter& each : parameters_) prefetch(each.value().unsafeGetTensorImpl());
+  for (const Parameter& each : parameters_)
+    prefetch(each.value().unsafeGetTensorImpl()->autograd_meta());
+  for (const Parameter& each : parameters_) prefetch(each.gradient().unsafeGetTensorImpl());
+  for (const Parameter& each : parameters_) {
+    prefetch(each.gradient().unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
+  }
 }
 
 bool ParameterList::is_unchanged() {
@@ -56,7 +69,9 @@ std::uint64_t ParameterList::structure() const {
   std::uint64_t hash = rebuilds_;
   for (const Parameter& parameter : parameters_) {
     const at::Tensor& value = parameter.value();
-    hash = mix(mix(mix(hash, shape_hash(value)), strides_hash(value)), value.scalar_type());
+    hash = mix(mix(mix(hash, shape_hash(value)), value.key_set().raw_repr()), value.scalar_type());
+    if (value.layout() != at::kStrided || value.is_nested()) continue;
+    for (const std::int64_t stride : value.strides()) hash = mix(hash, stride);
   }
   return hash;
 }

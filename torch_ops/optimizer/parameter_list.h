@@ -32,6 +32,8 @@ class ParameterList {
   /// Call it before each use, since parameters may have been added, removed or swapped.
   void update(const GradientWatcher::Terms& terms);
 
+  void prefetch_gradients() const;
+
   std::span<Parameter> all() { return parameters_; }
 
   /// Of the names and their order.

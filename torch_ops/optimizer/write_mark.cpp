@@ -9,6 +9,7 @@
 
 #include "torch_ops/launch.h"
 #include "torch_ops/optimizer/write_trap.h"
+#include "torch_ops/recycler.h"
 
 namespace halay::detail {
 namespace {
@@ -93,7 +94,10 @@ struct WriteMark::Table {
   }
 
   std::mutex mutex;  // Nothing that needs Python's GIL runs under it.
-  std::unordered_map<const c10::StorageImpl*, Storage> storages;
+  using Key = const c10::StorageImpl*;
+  std::unordered_map<Key, Storage, std::hash<Key>, std::equal_to<>,
+                     Recycler<std::pair<const Key, Storage>>>
+      storages;
 };
 
 WriteMark::Table& WriteMark::table() {

@@ -1,4 +1,4 @@
-"""The Python side of a distributed optimizer: what the C++ averager asks, and what wrappers share."""
+"""The Python side of a distributed optimizer: what the averager asks, and wrappers share."""
 
 import itertools
 from collections.abc import Callable, Iterable

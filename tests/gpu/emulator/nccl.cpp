@@ -18,6 +18,15 @@ constexpr ncclResult_t kNcclInjected = ncclSystemError;
 
 std::atomic<Network> network = Network::Working;
 
+std::atomic<std::uint64_t> launches_hash = 0;
+
+void trace_launch(std::span<const Collective> calls) {
+  for (const Collective& call : calls) {
+    launches_hash =
+        launches_hash * 1000003 + call.terms.count * 8 + static_cast<int>(call.terms.kind);
+  }
+}
+
 // Of any communicator. Two at once could wait for each other across ranks.
 std::atomic<int> kernels_running = 0;
 
@@ -68,7 +77,10 @@ struct ncclComm {  // NOLINT(readability-identifier-naming): NCCL's name.
     const bool at_once = !std::bernoulli_distribution(rate)(random);
     pending = std::move(ready);
     polls_left = at_once || blocking ? 0 : 1 + random() % 3;
-    while (poll() == ncclInProgress && blocking) std::this_thread::yield();
+    while (poll() == ncclInProgress && blocking) {
+      if (link->aborted) return ncclInternalError;
+      std::this_thread::sleep_for(std::chrono::microseconds(200));
+    }
     return pending ? ncclInProgress : link->error.load();
   }
 
@@ -84,8 +96,12 @@ struct ncclComm {  // NOLINT(readability-identifier-naming): NCCL's name.
   ncclResult_t launch(std::vector<Collective> calls) {
     for (std::size_t i = 0; i < calls.size(); ++i)
       calls[i].terms.left_in_group = calls.size() - 1 - i;
+    attempt("a launch of NCCL");
+    if (!blocking) attempt("a thread of NCCL");
     stream->reserved = true;
     return finish_later([this, calls = std::move(calls)] {
+      if (network == Network::Unreachable) return false;
+      trace_launch(calls);
       stream->reserved = false;
       last = stream->queue("NCCL", [link = link, calls] { link->run(calls); });
       return true;
@@ -177,6 +193,10 @@ void halay::emulator::set_network(Network network) {
   ::network = network;
 }
 
+std::uint64_t halay::emulator::take_hash_of_launches() {
+  return launches_hash.exchange(0);
+}
+
 // NOLINTBEGIN(readability-identifier-naming): the parameters have NCCL's names.
 
 const char* ncclGetErrorString(ncclResult_t result) {
@@ -206,13 +226,12 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks, ncclUniqueId c
                                     ncclConfig_t* config) {
   const ncclConfig_t fresh = NCCL_CONFIG_INITIALIZER;
   require(config->magic == fresh.magic, "a config does not start from NCCL_CONFIG_INITIALIZER");
-  require(config->blocking == 0, "a blocking communicator cannot be aborted safely");
   require(group == nullptr, "a communicator is made inside a group");
   if (!attempt_on_device(__func__)) return kNcclInjected;
   const char* host = std::getenv("NCCL_HOSTID");
   const std::string gpu = halay::concat(visible_gpus()[current_device()], ' ', host ? host : "");
   *comm = new ncclComm{.link = std::make_shared<Link>(commId, rank, nranks, gpu),
-                       .blocking = number_in("NCCL_COMM_BLOCKING", 0) == 1};
+                       .blocking = number_in("NCCL_COMM_BLOCKING", config->blocking) != 0};
   return (*comm)->finish_later([link = (*comm)->link] {
     if (!link->ring.is_complete()) return false;
     if (link->ring.has_duplicate_gpus()) link->error = ncclInvalidUsage;
@@ -244,6 +263,11 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  // As PyTorch relies on, it ends a blocking call of another thread.
+  if (comm->blocking) {
+    comm->link->aborted = true;
+    const std::scoped_lock has_returned(comm->in_use);
+  }
   use(comm, __func__);
   require(group == nullptr, "ncclCommAbort runs inside a group that was never closed");
   attempt_on_device(__func__);

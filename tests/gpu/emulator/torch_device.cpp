@@ -42,13 +42,23 @@ class Allocator final : public c10::Allocator {
     void* memory = nullptr;
     if (bytes == 0) return {nullptr, current()};
     check(cudaMallocAsync(&memory, bytes, handle_of(current_stream)));
+    attempt("LibTorch's allocator");
     used_on(memory, current_stream);
+    const std::scoped_lock lock(mutex_);
+    sizes_[memory] = static_cast<std::int64_t>(bytes);
+    usage_.now += sizes_[memory];
+    usage_.peak = std::max(usage_.peak, usage_.now);
     return {memory, memory, release, current()};
   }
 
   // On the default stream, whichever is current, as in LibTorch.
   void copy_data(void* to, const void* from, std::size_t bytes) const override {
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, nullptr));
+  }
+
+  TorchMemory take_usage() {
+    const std::scoped_lock lock(mutex_);
+    return {usage_.now, std::exchange(usage_.peak, usage_.now)};
   }
 
   void used_on(void* memory, c10::StreamId stream) {
@@ -58,6 +68,7 @@ class Allocator final : public c10::Allocator {
 
   static void release(void* memory) {
     const std::scoped_lock lock(instance().mutex_);
+    instance().usage_.now -= instance().sizes_.extract(memory).mapped();
     const std::vector<c10::StreamId> streams = instance().streams_.extract(memory).mapped();
     for (const c10::StreamId other : std::span(streams).subspan(1)) {
       Stream::of(handle_of(streams[0]))
@@ -69,6 +80,20 @@ class Allocator final : public c10::Allocator {
  private:
   std::mutex mutex_;
   std::map<void*, std::vector<c10::StreamId>> streams_;  // The first is the block's own.
+  std::map<void*, std::int64_t> sizes_;
+  TorchMemory usage_{};
+};
+
+// Like LibTorch's, it keeps a block that is freed, since a copy may still be writing to it.
+struct PinnedAllocator final : c10::Allocator {
+  c10::DataPtr allocate(std::size_t bytes) override {
+    void* memory = nullptr;
+    check(cudaMallocHost(&memory, bytes));
+    return {memory, c10::kCPU};
+  }
+  void copy_data(void* to, const void* from, std::size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
 };
 
 // Lazily, since a CPU build's autograd engine selects every device when it starts its threads.
@@ -119,6 +144,9 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     Stream::of(handle_of(stream.id()))
         .queue("a wait", [point = *static_cast<Stream::Point*>(event)] { point.wait(); });
   }
+  bool queryEvent(void* event) const override {
+    return event == nullptr || static_cast<Stream::Point*>(event)->has_passed();
+  }
   void destroyEvent(void* event, const c10::DeviceIndex /*index*/) const noexcept override {
     delete static_cast<Stream::Point*>(event);
   }
@@ -140,6 +168,10 @@ struct CUDAHooks final : at::CUDAHooksInterface {
   const at::Generator& getDefaultGenerator(c10::DeviceIndex /*index*/) const override {
     return at::detail::getDefaultCPUGenerator();
   }
+  at::Allocator* getPinnedMemoryAllocator() const override {
+    static auto* const allocator = new PinnedAllocator;
+    return allocator;
+  }
   bool hasPrimaryContext(c10::DeviceIndex index) const override {
     return index == current().index();
   }
@@ -147,6 +179,11 @@ struct CUDAHooks final : at::CUDAHooksInterface {
 };
 
 }  // namespace
+
+TorchMemory take_torch_memory() {
+  return Allocator::instance().take_usage();
+}
+
 }  // namespace halay::emulator
 
 // NOLINTBEGIN(bugprone-throwing-static-initialization, misc-use-anonymous-namespace)

@@ -1,15 +1,18 @@
-// LibTorch's ops on the emulated device. Allocations, views and copies within the device wait for
-// nothing. Any other op waits for the current stream alone, runs on the CPU, and queues its results
-// on that stream, so it sees and leaves what a kernel there would.
+// LibTorch's ops on the emulated device. Allocations, views, zero_(), products with a number, and
+// copies within the device or to pinned memory wait for nothing. Any other op waits for the current
+// stream alone, runs on the CPU, and queues its results on that stream, so it sees and leaves what
+// a kernel there would.
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/SparseTensorImpl.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
+#include <ATen/ops/mul.h>
 #include <c10/core/DeviceGuard.h>
 #include <torch/library.h>
 
+#include "tests/gpu/emulator/machine.h"
 #include "tests/gpu/emulator/memory.h"
 #include "tests/gpu/emulator/stream.h"
 #include "tests/support/gpu.h"
@@ -75,6 +78,12 @@ class Mirror {
       return c10::Device(c10::kCPU);
     }
     return map(value, [&](const Tensor& tensor) { return to_host(tensor, written); });
+  }
+
+  // A number may stay on the CPU.
+  bool mixes_devices() const {
+    return !storages_.empty() &&
+           std::ranges::any_of(on_cpu_, [](const Tensor& t) { return t.dim() > 0; });
   }
 
   void write_back() {
@@ -182,6 +191,10 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     *argument = mirror.to_host(*argument, is_written(declared));
     ++argument;
   }
+  const bool may_mix = schema.name() == "aten::copy_" || schema.name() == "aten::index" ||
+                       schema.name() == "aten::_index_put_impl_";
+  TORCH_CHECK(may_mix || !mirror.mixes_devices(), schema.name(),
+              ": Expected all tensors to be on the same device, but found cuda and cpu");
   op.redispatchBoxed(c10::DispatchKeySet(Key), stack);
   mirror.write_back();
   for (auto result = stack->end() - std::ssize(schema.returns()); result != stack->end();
@@ -190,28 +203,54 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   }
 }
 
+// Like a kernel, it keeps only addresses, and no memory alive.
+std::function<Tensor()> when_it_runs(const Tensor& tensor, bool written) {
+  if (!tensor.is_cuda()) return [tensor] { return tensor; };
+  const void* address = written ? tensor.storage().mutable_data() : tensor.storage().data();
+  return [address, bytes = tensor.storage().nbytes(),
+          layout = moved_to(make_storage(0, c10::kCPU), tensor)] {
+    const std::shared_ptr<std::byte> memory = reach(address, bytes, "a kernel of LibTorch");
+    return moved_to(
+        at::from_blob(
+            memory.get(), {static_cast<std::int64_t>(bytes)}, [memory](void*) {}, at::kByte)
+            .storage(),
+        layout);
+  };
+}
+
+void queue_kernel(const Tensor& to, const Tensor& from,
+                  const std::function<void(Tensor, Tensor)>& kernel) {
+  if (to.numel() == 0) return;
+  attempt("a copy of LibTorch");
+  const auto target = when_it_runs(to, true), source = when_it_runs(from, false);
+  const at::Device device = to.is_cuda() ? to.device() : from.device();
+  Stream::of(static_cast<cudaStream_t>(detail::current_stream(device)))
+      .queue("a kernel of LibTorch", [=] { kernel(target(), source()); });
+}
+
 void copy(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const Tensor to = stack->end()[-3].toTensor(), from = stack->end()[-2].toTensor();
-  if (!to.is_cuda() || !from.is_cuda()) return run_on_host(op, stack);
+  const bool goes_on =
+      to.is_cuda() || (stack->back().toBool() && is_pinned(to.const_data_ptr(), to.nbytes()));
+  if (!from.is_cuda() || !goes_on) return run_on_host(op, stack);
   stack->resize(stack->size() - 2);
-  if (to.numel() == 0) return;
-  // Like a kernel, it keeps only addresses, and no memory alive.
-  const auto late = [](const Tensor& tensor, const void* address) {
-    return [address, bytes = tensor.storage().nbytes(),
-            layout = moved_to(make_storage(0, c10::kCPU), tensor)] {
-      const std::shared_ptr<std::byte> memory = reach(address, bytes, "copy_");
-      return moved_to(
-          at::from_blob(
-              memory.get(), {static_cast<std::int64_t>(bytes)}, [memory](void*) {}, at::kByte)
-              .storage(),
-          layout);
-    };
-  };
-  const auto target = late(to, to.storage().mutable_data()),
-             source = late(from, from.storage().data());
-  Stream::of(static_cast<cudaStream_t>(detail::current_stream(to.device()))).queue("copy_", [=] {
-    target().copy_(source());
+  queue_kernel(to, from, [](const Tensor& target, const Tensor& source) { target.copy_(source); });
+}
+
+void multiply(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const Tensor from = stack->end()[-3].toTensor(), factor = stack->end()[-2].toTensor();
+  const Tensor to = stack->back().toTensor();
+  if (!factor.is_cpu() || factor.dim() != 0 || !from.is_cuda() || to.sizes() != from.sizes())
+    return run_on_host(op, stack);
+  stack->erase(stack->end() - 3, stack->end() - 1);
+  queue_kernel(to, from, [factor](Tensor target, const Tensor& source) {
+    at::mul_out(target, source, factor);
   });
+}
+
+Tensor& zero(Tensor& tensor) {
+  queue_kernel(tensor, tensor, [](const Tensor& target, const Tensor&) { target.zero_(); });
+  return tensor;
 }
 
 Tensor empty_strided(at::IntArrayRef sizes, at::IntArrayRef strides,
@@ -263,6 +302,8 @@ TORCH_LIBRARY_IMPL(aten, CUDA, m) {
   m.impl("empty_strided", empty_strided);
   m.impl("set_.source_Storage_storage_offset", set_storage);
   m.impl("copy_", torch::CppFunction::makeFromBoxedFunction<copy>());
+  m.impl("mul.out", torch::CppFunction::makeFromBoxedFunction<multiply>());
+  m.impl("zero_", zero);
 }
 
 }  // namespace halay::emulator

@@ -184,3 +184,98 @@ def test_communicators_make_a_job_and_a_set(run):
         "[2] 1 6 [1] [2]",
         "[3] 0 6 [0, 2] [3, 1]",
     ]
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "variables", "torchrun under halayrun"])
+def test_a_job_that_mpi_does_not_know_is_refused(launcher, tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text("import halay.torch as hvd; hvd.init(); print('size', hvd.size())")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = {
+        "torchrun": torchrun,
+        "variables": ["env", "WORLD_SIZE=2", "RANK=1", sys.executable],
+        "torchrun under halayrun": ["halayrun", "-np", "1", *torchrun],
+    }[launcher]
+    job = subprocess.run([*command, script], capture_output=True, text=True, timeout=200)
+    assert job.returncode != 0
+    assert "halayrun -np 2 python" in job.stderr
+    assert "size" not in job.stdout
+
+
+def test_an_optimizer_of_an_earlier_job_is_refused_and_a_new_one_is_right(run):
+    job = run(
+        3,
+        """
+        import os, torch
+        import halay.torch as hvd
+        me = int(os.environ["OMPI_COMM_WORLD_RANK"])
+        os.environ.update(WORLD_SIZE="3", RANK=str(me))  # As some scripts set them.
+        weight = torch.nn.Parameter(torch.zeros(1))
+        make = lambda: hvd.DistributedOptimizer(torch.optim.SGD([weight], 0), op=hvd.Sum)
+        hvd.init([0, 1] if me < 2 else [2])
+        old = make()
+        weight.sum().backward()
+        old.step()
+        hvd.shutdown()
+        hvd.init()
+        new = make()
+        weight.grad = None
+        for _ in range(2):
+            (weight * (me + 1)).sum().backward()
+            new.step()
+        try:
+            old.step()
+        except hvd.UsageError as error:
+            print("sum", weight.grad.item(), error)
+        """,
+    )
+    assert job.returncode == 0, job.stdout
+    assert job.stdout.count("sum 12.0 halay: this distributed optimizer belongs to a job") == 3
+
+
+def test_the_compile_backend_lets_gradients_leave_during_backward(run, tmp_path):
+    job = run(
+        2,
+        """
+        import os, torch
+        os.environ["HALAY_HOST_ID"] = os.environ["OMPI_COMM_WORLD_RANK"]
+        import halay.torch as hvd
+        hvd.init()
+        hvd.start_timeline("timeline.json")
+        for name, backend in ("whole", "aot_eager"), ("cut", hvd.compile_backend("aot_eager", 1)):
+            torch.manual_seed(0)
+            torch.compiler.reset()
+            layers = [torch.nn.Linear(256, 256, bias=False, device=hvd.device()) for _ in range(3)]
+            model = torch.nn.Sequential(*layers)
+            sgd = torch.optim.SGD(model.parameters(), 0.01)
+            optimizer = hvd.DistributedOptimizer(sgd, model.named_parameters(prefix=name))
+            compiled = torch.compile(model, backend=backend)
+            for step in range(2):
+                optimizer.zero_grad()
+                x = torch.randn(4, 256, device=hvd.device(), requires_grad=True)
+                loss = compiled(x * 1).sum()
+                node = loss.grad_fn.next_functions[0][0]
+                while True:  # To the piece that has the first layer.
+                    inner = [n for n, _ in node.next_functions if n and "Compiled" in n.name()]
+                    if not inner:
+                        break
+                    node = inner[0]
+                span = hvd.Span(f"{name} first layer {step}")
+                node.register_prehook(lambda _: span.__enter__() and None)
+                node.register_hook(lambda *_: span.__exit__())
+                loss.backward()
+                optimizer.step()
+        hvd.mark_step()
+        hvd.stop_timeline()
+        """,
+    )
+    assert job.returncode == 0, job.stdout
+    events = json.loads((tmp_path / "timeline.json").read_text())
+
+    def start_of(name):
+        named = [e for e in events if e.get("name", "").startswith(name) and e.get("ph") in "Xb"]
+        return max(e["ts"] for e in named if e["pid"] == named[0]["pid"])
+
+    assert start_of("grad.cut.2.weight") < start_of("cut first layer 1")
+    assert start_of("grad.whole.2.weight") > start_of("whole first layer 1")

@@ -1,5 +1,6 @@
 """These tests run on all ranks at once: halayrun -np 3 python -m pytest -x tests/python/ranks"""
 
+import gc
 import os
 import sys
 
@@ -9,6 +10,13 @@ import torch
 import halay.torch as hvd
 
 hvd.init()
+
+
+def pytest_collection_finish():
+    # Each new optimizer runs the collector, which need not walk all of torch every time.
+    import torch._dynamo  # noqa: F401
+
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

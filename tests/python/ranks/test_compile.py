@@ -2,11 +2,12 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.testing import assert_close
+from twins import RANK, SIZE, Twins
 
 import halay.torch as hvd
 
-RANK, SIZE = hvd.rank(), hvd.size()
 SPLITS = [(RANK + i) % 3 for i in range(SIZE)]
 # Inductor takes long, so it runs only on 2 ranks.
 backends = pytest.mark.parametrize("backend", ["aot_eager", "inductor"][: 2 if SIZE == 2 else 1])
@@ -72,3 +73,49 @@ def test_an_op_stays_in_a_graph_that_does_not_use_it(backend):
 
     assert step(torch.ones(1)).item() == (4 * SIZE if RANK == 0 else 2)
     assert hvd.allreduce(torch.ones(2), op=hvd.Sum).tolist() == [SIZE, SIZE]
+
+
+@backends
+@pytest.mark.parametrize("op", [hvd.Max, hvd.Product])
+def test_a_missing_gradient_is_refused_only_if_a_loss_needs_it(backend, op):
+    @torch.compile(backend=backend, fullgraph=True)
+    def both(x):
+        return x.square().sum(), hvd.reducescatter(x * 2, op=op).sum()
+
+    x = torch.ones(SIZE, requires_grad=True)
+    both(x)[0].backward()
+    assert x.grad.tolist() == [2] * SIZE
+    with pytest.raises(hvd.UsageError, match="has no gradient"):
+        both(x)[1].backward()
+
+
+def test_no_op_may_enter_a_cuda_graph():
+    for name in "allreduce", "grouped_allgather", "alltoall", "_adjoint":
+        assert torch.Tag.cudagraph_unsafe in getattr(torch.ops.halay, name).default.tags
+
+
+def test_compiled_autograd_trains():
+    twins = Twins()
+    for _ in range(3):
+        for optimizer, loss in zip((twins.optimizer, twins.plain), twins.losses(), strict=True):
+            optimizer.zero_grad()
+            with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+                loss.backward()
+            optimizer.step()
+    twins.check()
+
+
+@backends
+def test_a_model_that_is_compiled_in_pieces_trains(backend):
+    twins = Twins()
+    twins.train(forward=torch.compile(twins.model, backend=hvd.compile_backend(backend, 16)))
+
+
+@pytest.mark.parametrize("op", [hvd.allreduce, hvd.allreduce_async, hvd.allgather, "norm"])
+def test_forward_mode_is_refused(op):
+    op = hvd.SyncBatchNorm(2) if op == "norm" else op
+    x = torch.randn(3, 2)
+    with pytest.raises((ValueError, RuntimeError), match=r"halay|functorch"):
+        torch.func.jvp(op, (x,), (x,))
+    with forward_ad.dual_level(), pytest.raises(ValueError, match="forward-mode"):
+        op(forward_ad.make_dual(x, x))

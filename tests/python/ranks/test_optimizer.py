@@ -11,52 +11,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+from twins import RANK, SIZE, Twins, several
 
 import halay.torch as hvd
 
-RANK, SIZE = hvd.rank(), hvd.size()
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
-several = pytest.mark.skipif(SIZE == 1, reason="needs other ranks")
-
-
-class Twins:
-    """`model` learns from this rank's batches, and `reference` from those of all."""
-
-    def __init__(self, make=lambda p: torch.optim.AdamW(p, 0.01), wrap=True, **options):
-        torch.manual_seed(0)
-        layers = [torch.nn.Linear(4, 4), torch.nn.Tanh(), torch.nn.Linear(4, 2)]
-        self.model = torch.nn.Sequential(*layers).double()
-        self.reference = copy.deepcopy(self.model)
-        self.inner, self.plain = make(self.model.parameters()), make(self.reference.parameters())
-        self.data = torch.Generator().manual_seed(1)
-        if wrap:
-            self.wrap(**options)
-
-    def wrap(self, **options):
-        self.optimizer = hvd.DistributedOptimizer(
-            self.inner, self.model.named_parameters(), **options
-        )
-
-    def batch(self):
-        joint = torch.randn(SIZE, 5, 4, generator=self.data, dtype=torch.float64)
-        return joint[RANK], joint
-
-    def losses(self, forward=None):
-        own, joint = self.batch()
-        return (forward or self.model)(own).square().mean(), self.reference(joint).square().mean()
-
-    def train(self, steps=3, forward=None):
-        for _ in range(steps):
-            for optimizer, loss in zip(
-                (self.optimizer, self.plain), self.losses(forward), strict=True
-            ):
-                optimizer.zero_grad()
-                loss.backward()
-                optimizer.step()
-        self.check()
-
-    def check(self, tolerance=1e-10):
-        assert_close(self.model.state_dict(), self.reference.state_dict(), atol=tolerance, rtol=0)
 
 
 def test_it_keeps_the_class_and_the_state_of_a_used_optimizer():

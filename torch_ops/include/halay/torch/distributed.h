@@ -16,7 +16,7 @@ NamedTensors names_in(const Parameters& parameters) {
   } else if constexpr (std::same_as<Parameters, NamedTensors>) {
     return parameters;
   } else {
-    return {};
+    return NamedTensors();
   }
 }
 
@@ -71,7 +71,7 @@ class Distributed : public Base {
   Distributed(Base&& optimizer, const Names& names, const OptimizerOptions& options = {})
       : Base(std::move(optimizer)), distributed_(distribute(detail::names_in(names), options)) {}
   explicit Distributed(Base&& optimizer, const OptimizerOptions& options = {})
-      : Base(std::move(optimizer)), distributed_(distribute({}, options)) {}
+      : Base(std::move(optimizer)), distributed_(distribute(NamedTensors(), options)) {}
 
   Distributed(const Distributed&) = delete;
   Distributed& operator=(const Distributed&) = delete;
