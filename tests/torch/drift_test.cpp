@@ -72,7 +72,7 @@ TEST_F(Drifting, ThroughTheInnerOptimizerIsFoundInBackward) {
   optim::SGD sgd(net->parameters(), 0.01);
   const DistributedOptimizer unused(sgd, net->named_parameters());
   train(net, sgd, 16);
-  barrier();
+  EXPECT_EQ(allreduce(1, {.op = Sum}), size());  // The sample of pass 16 arrives before this.
   EXPECT_TRUE(fails(ErrorCode::Mismatch, {"the replicas differ", "not the inner one"},
                     [&] { train(net, sgd, 1); }));
 }

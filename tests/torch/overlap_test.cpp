@@ -117,7 +117,7 @@ TEST_F(Overlapping, LateGradientsOfUsualLayersNeedNoCopy) {
   const std::vector parameters{conv->weight, conv->bias, linear->weight, linear->bias};
   torch::optim::SGD sgd(parameters, 1);
   DistributedOptimizer optimizer(sgd, {.check_replicas = false, .overlap_bytes = 0});
-  for (int step = 0; step < 2; ++step) {
+  for (int step = 0; step < 4; ++step) {
     optimizer.step();
     optimizer.zero_grad();
     linear(conv(values_of(rank(), {4, 2, 3, 3}).cpu()).flatten(1)).sum().backward();

@@ -20,7 +20,7 @@ import halay.torch as hvd
 
 
 class Net(nn.Module):
-    """Has sparse, channels_last, tied and scalar parameters, and two that share a gradient."""
+    """Has sparse, channels_last, tied and scalar parameters, and two whose gradients are views."""
 
     def __init__(self, sparse):
         super().__init__()
@@ -41,7 +41,7 @@ class Net(nn.Module):
                 lambda x, f=f: (checkpoint(f, x, use_reentrant=True) if recompute else f(x)).tanh()
                 for f in self.layers
             ),
-            lambda x: x + (self.left.view(4) + self.right.view(4)),
+            lambda x: x + (self.left.view(4) + 2 * self.right.view(4)),
             lambda x: x * self.gain,
         ]
         for part in parts:

@@ -183,4 +183,4 @@ def test_a_loop_that_never_averages_is_stopped():
             twins.inner.zero_grad()
             twins.losses()[0].backward()
             twins.inner.step()
-            hvd.barrier()
+            hvd.allreduce(torch.ones(1))  # So no rank is far ahead when the answer comes.
