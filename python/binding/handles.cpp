@@ -1,6 +1,7 @@
 #include "python/binding/handles.h"
 
 #include <deque>
+#include <set>
 #include <unordered_map>
 
 #include "torch_ops/dispatch.h"
@@ -16,30 +17,38 @@ std::unordered_map<std::int64_t, Pending>& pending() {
   return *all;
 }
 
+// The numbers of the latest handles that were dropped. NumPy, for one, copies a number unseen.
+constexpr std::size_t kMostRemembered = 1 << 14;
+std::set<std::int64_t>& dropped() {
+  static auto* const all = new std::set<std::int64_t>;
+  return *all;
+}
+
 // Ops whose handles were dropped, and which may still be in flight.
 std::deque<Pending>& orphans() {
   static auto* const all = new std::deque<Pending>;
   return *all;
 }
 
-// One that is still in flight goes to the back, so it holds up no other.
-void free_finished_orphans() {
-  while (!orphans().empty()) {
-    Pending op = std::move(orphans().front());
-    orphans().pop_front();
-    if (detail::work_of(op.op).is_complete()) continue;
-    orphans().push_back(std::move(op));
-    return;
-  }
-}
+std::int64_t last_number = 0;
 
 void drop_handle(PyObject* handle) {
   const py::error_scope keeps_any_error;
   const auto found = pending().find(PyLong_AsLongLong(handle));
   if (found == pending().end() || found->second.handle != handle) return;
   auto node = pending().extract(found);
+  dropped().insert(node.key());
+  if (dropped().size() > kMostRemembered) dropped().erase(dropped().begin());
   if (!detail::work_of(node.mapped().op).is_complete())
     orphans().push_back(std::move(node.mapped()));
+}
+
+// The copy may outlive the handle, so the op then stays until it is synchronized.
+PyObject* copy_as_int(PyObject* handle) {
+  const std::int64_t number = PyLong_AsLongLong(handle);
+  if (const auto found = pending().find(number); found != pending().end())
+    found->second.handle = nullptr;
+  return PyLong_FromLongLong(number);
 }
 
 py::object result_of(const Pending& op) {
@@ -56,7 +65,12 @@ py::object result_of(const Pending& op) {
 
 py::object finish(std::int64_t number) {
   auto node = pending().extract(number);
-  if (node.empty()) return py::none();
+  if (node.empty()) {
+    if (!dropped().contains(number)) return py::none();
+    throw py::value_error(
+        "halay: handle " + std::to_string(number) +
+        " was dropped, which freed its op. Keep the object that the call returned.");
+  }
   try {
     const py::gil_scoped_release release;
     synchronize(node.mapped().op);
@@ -83,10 +97,19 @@ bool is_ready(std::int64_t number) {
 
 }  // namespace
 
+// Those that are still in flight go to the back, and a long list is searched a part at a time.
+void free_finished_orphans() {
+  constexpr std::size_t kMostLooks = 64;
+  for (auto looks = std::min(orphans().size(), kMostLooks); looks > 0 && !orphans().empty();
+       --looks) {
+    Pending op = std::move(orphans().front());
+    orphans().pop_front();
+    if (!detail::work_of(op.op).is_complete()) orphans().push_back(std::move(op));
+  }
+}
+
 py::object add_handle(Pending op) {
-  static std::int64_t last = 0;
-  free_finished_orphans();
-  const std::int64_t number = ++last;
+  const std::int64_t number = ++last_number;
   auto handle =
       py::reinterpret_steal<py::object>(PyObject_CallOneArg(handle_type, py::int_(number).ptr()));
   if (!handle) throw py::error_already_set();
@@ -96,7 +119,9 @@ py::object add_handle(Pending op) {
 }
 
 void bind_handles(py::module_& module) {
-  std::array<PyType_Slot, 2> slots{{{Py_tp_finalize, reinterpret_cast<void*>(drop_handle)}, {}}};
+  std::array<PyType_Slot, 3> slots{{{Py_tp_finalize, reinterpret_cast<void*>(drop_handle)},
+                                    {Py_nb_int, reinterpret_cast<void*>(copy_as_int)},
+                                    {}}};
   PyType_Spec spec{"halay.torch._C.Handle", 0, 0, Py_TPFLAGS_DEFAULT, slots.data()};
   handle_type = PyType_FromSpecWithBases(&spec, reinterpret_cast<PyObject*>(&PyLong_Type));
   if (handle_type == nullptr) throw py::error_already_set();

@@ -24,4 +24,8 @@ struct [[gnu::visibility("hidden")]] Pending {
 /// An int, as in Horovod, but of a subclass whose end frees the op's tensors.
 py::object add_handle(Pending op);
 
+/// Frees the tensors and names of finished ops whose handles were dropped while they were in
+/// flight.
+void free_finished_orphans();
+
 }  // namespace halay::python

@@ -37,6 +37,7 @@ Handle launch_unseen(detail::Call call, at::TensorList inputs, bool in_place) {
 // `inputs` is a tensor or a tuple of them.
 Pending start(detail::Call call, py::object inputs, bool in_place, int set) {
   using enum Pending::Result;
+  free_finished_orphans();
   call.signature.process_set = set;
   if (!PyTuple_Check(inputs.ptr())) {
     Handle op = launch_unseen(std::move(call), tensor_in(inputs), in_place);

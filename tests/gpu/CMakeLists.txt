@@ -100,4 +100,4 @@ halay_add_mutant(no_wait_for_the_launch nccl/connection.cpp
 halay_add_mutant(sets_in_no_order cuda/gpu_backend.cpp
                  "if (shared_.last) batch.ready.push_back(shared_.last)" "" "are not ordered on the device")
 halay_add_mutant(calls_that_differ nccl/connection.cpp
-                 "lane.source, comm.handle" "piece.input != nullptr, comm.handle" "ncclBroadcast[^\n]* meets rank")
+                 "lane.source," "piece.input != nullptr," "ncclBroadcast[^\n]* meets rank")

@@ -108,8 +108,8 @@ print("status", compare["report"](peers, ours, 2), "and", compare["report"](peer
   EXPECT_TRUE(succeeds(job, {"6.0x, target 7x", "missed: 64KiB, 1MiB from Python, train-wide\n",
                              "every target met", "status 1 and 0"}));
   // Times stand in their own column, only where they were measured.
-  EXPECT_TRUE(mentions(job.output(), {"\n  step, ms" + std::string(23, ' ') + "2.5\n",
-                                      "\n barrier, ms" + std::string(22, ' ') + "2.0\n"}));
+  EXPECT_TRUE(mentions(job.output(), {"\n step, ms" + std::string(24, ' ') + "2.5\n",
+                                      "\n barrier, ms" + std::string(21, ' ') + "2.0\n"}));
   EXPECT_EQ(job.count(", ms"), 4);
 }
 

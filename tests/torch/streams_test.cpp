@@ -136,7 +136,7 @@ TEST_F(Streams, ReadAGradientOnAnotherStreamThanTheOptimizers) {
     }
     optimizer.synchronize();
 
-    // The average was allocated on the other stream, and is freed before this one has read it.
+    // The gradient was allocated on the other stream, and is freed before this one has read it.
     auto gate = hold(side, gated);
     average.copy_(weight.grad());
     optimizer.zero_grad();

@@ -14,6 +14,7 @@
 #include "torch_ops/optimizer/exchange.h"
 #include "torch_ops/optimizer/gradient_values.h"
 #include "torch_ops/optimizer/late_reduction.h"
+#include "torch_ops/stream.h"
 
 namespace halay::detail {
 namespace {
@@ -38,19 +39,20 @@ class AllreduceExchange final : public Exchange {
   std::string_view kind() const override { return "allreduce"; }
   bool sends_early() const override { return true; }
 
-  void on_pass(const GradientWatcher::Pass& pass) override {
-    if (!pass.is_last) return;
+  bool on_pass(const GradientWatcher::Pass& pass) override {
+    if (!pass.is_last) return false;
     if (pass.parameter.is_cpu()) {
       overlap_.note_gradient();
-      if (!cpus_overlap_) return;
+      if (!cpus_overlap_) return false;
     }
     // The vote takes the watchers' locks under this one. What a hook leaves out is sent later.
     const std::unique_lock lock(mutex_, std::try_to_lock);
-    if (!lock || !can_send()) return;
+    if (!lock || !can_send()) return false;
     const auto found = places_.find(&pass.watcher);
-    if (found == places_.end()) return;
+    if (found == places_.end()) return false;
     const at::AutoDispatchBelowADInplaceOrView no_autograd;
     found->second.bucket->offer(*found->second.slot, pass.parameter.grad(), pass.revision);
+    return true;
   }
 
   void note_stale(std::span<Parameter> parameters) override {
@@ -202,7 +204,11 @@ class AllreduceExchange final : public Exchange {
     std::vector<std::uint64_t> revisions(parameters.size());
     for (std::size_t i = 0; i < parameters.size(); ++i) {
       const Parameter& parameter = parameters[i];
-      if (parameter.facts.is_due()) revisions[i] = parameter.watcher->hand_over(parameter.value());
+      if (!parameter.facts.is_due()) continue;
+      revisions[i] = parameter.watcher->hand_over(parameter.value());
+      // Backward may have allocated it on another stream than the one that writes the result.
+      const at::Tensor& gradient = parameter.gradient();
+      if (gradient.is_cuda() && has_memory(gradient)) use_on_current_stream(gradient.storage());
     }
 
     // On a GPU a bucket runs even if nobody has sent it, so that each step makes the same calls.

@@ -64,9 +64,9 @@ std::span<Parameter> Averager::updated_parameters() {
   return parameters_.all();
 }
 
-void Averager::on_pass(const GradientWatcher::Pass& pass) try {
-  exchange_->on_pass(pass);
+bool Averager::on_pass(const GradientWatcher::Pass& pass) try {
   if (context_.options.check_replicas) probe_.on_pass(pass);
+  return exchange_->on_pass(pass);
 } catch (const Error& error) {
   dispatch::translate(error);
   throw;
@@ -90,11 +90,15 @@ void Averager::require_same_job() const {
 }
 
 void Averager::synchronize(bool again) {
+  synchronize(again ? Occasion::User : Occasion::Step);
+}
+
+void Averager::synchronize(Occasion occasion) {
   require_same_job();
   if (alone_ || exchange_->combines_steps()) return;
   const InStage stage(Stage::Synchronize);
-  if (again) note_step();
-  exchange();
+  if (occasion == Occasion::User) note_step();
+  exchange(occasion);
 }
 
 // Clearing is an edit only if it spares gradients of the same pass. Otherwise it drops a batch.
@@ -158,7 +162,7 @@ std::optional<Error> Averager::refusal(std::span<const Parameter> parameters) co
   return std::nullopt;
 }
 
-void Averager::exchange() {
+void Averager::exchange(Occasion occasion) {
   const std::span<Parameter> parameters = updated_parameters();
   parameters_.prefetch_gradients();
   observe(parameters);
@@ -166,7 +170,8 @@ void Averager::exchange() {
   Vote vote;
   vote.add_hash(mix(checksum_, parameters_.checksum()));
   vote.add(structure_ != structure ? 1 : 0);
-  monitor_.add_to(vote, parameters);
+  vote.add(occasion == Occasion::ClosureWithLoss ? 0 : 1);
+  monitor_.add_to(vote, parameters, /*may_be_moved=*/occasion == Occasion::User);
   exchange_->note_stale(parameters);
   for (const Parameter& parameter : parameters) vote.add(parameter.own.facts.bits);
   exchange_->add_to(vote);
@@ -177,6 +182,7 @@ void Averager::exchange() {
   probe_.on_vote();
   if (catch_up_) catch_up_->count_vote();
   const bool restructured = vote.take() != 0;
+  all_have_losses_ = vote.take() == 0;
   monitor_.take_from(vote, restructured);
   voters_ = context_.ranks - static_cast<int>(vote.absent().size());
   for (Parameter& parameter : parameters) {
@@ -193,7 +199,8 @@ void Averager::exchange() {
   });
   averaged_ = !refused && !error && !exchange_->combines_steps();
   for (const Parameter& parameter : parameters) {
-    parameter.watcher->end_exchange(parameter.value(), averaged_ && parameter.facts.is_due());
+    parameter.watcher->end_exchange(parameter.value(), averaged_ && parameter.facts.is_due(),
+                                    absence.first);
   }
   error.rethrow();
   if (refused) throw Error(*refused);
@@ -222,21 +229,21 @@ at::Tensor Averager::step(const Update& update, const Closure& closure) {
   return as_update(closure, [&](const Closure& watched) {
     if (alone_) return update(watched);
     if (exchange_->combines_steps()) {
-      exchange();
+      exchange(Occasion::Step);
       const Uninterruptible all_are_here;
       return run_update(
           [&] { return exchange_->combine(parameters_.all(), [&] { return update(watched); }); });
     }
     // An optimizer need not call its closure first, so what backward has left is averaged anyway.
     averaged_ |= static_cast<bool>(watched);
-    synchronize(/*again=*/false);
+    synchronize(Occasion::Step);
     if (!watched) return run_update([&] { return update(nullptr); });
     note_step();
     const Closure averaging = [&] {
       at::Tensor loss = watched();
-      synchronize(/*again=*/false);
+      synchronize(loss.defined() ? Occasion::ClosureWithLoss : Occasion::ClosureWithoutLoss);
       note_step();
-      if (!loss.defined()) return loss;
+      if (!all_have_losses_) return loss;
       // A line search must take the same turns on every rank.
       return allreduce(loss.detach(), {.name = context_.op_name("optimizer.loss"),
                                        .op = context_.options.op,

@@ -30,13 +30,21 @@ class Averager final : GradientWatcher::Listener {
   at::Tensor step_without_synchronize(const Update& update, const Closure& closure);
 
  private:
-  void on_pass(const GradientWatcher::Pass& pass) override;
+  enum class Occasion : std::uint8_t {
+    Step,
+    User,  ///< Who may have moved the weights for a moment, as SAM does.
+    ClosureWithLoss,
+    ClosureWithoutLoss,
+  };
+
+  bool on_pass(const GradientWatcher::Pass& pass) override;
 
   void require_same_job() const;
   std::span<Parameter> updated_parameters();
   void observe(std::span<Parameter> parameters);
   void run(Vote& vote, std::size_t parameters) const;
-  void exchange();
+  void exchange(Occasion occasion);
+  void synchronize(Occasion occasion);
   std::optional<Error> refusal(std::span<const Parameter> parameters) const;
   void note_step(bool was_used = false);
   at::Tensor run_update(const std::function<at::Tensor()>& update);
@@ -52,7 +60,8 @@ class Averager final : GradientWatcher::Listener {
   ParameterList parameters_;  // After all that hooks use, since its end stops them.
   std::optional<CatchUp> catch_up_;
 
-  bool averaged_ = false;  // Since the last step() or zero_grad().
+  bool averaged_ = false;         // Since the last step() or zero_grad().
+  bool all_have_losses_ = false;  // At the last vote.
   int voters_;
   std::optional<std::uint64_t> structure_;           // At the last vote.
   std::pair<std::uint64_t, std::size_t> absence_{};  // The joins and the absent ranks then.

@@ -1,7 +1,7 @@
 #include "torch_ops/optimizer/bypass_probe.h"
 
 #include <ATen/core/grad_mode.h>
-#include <ATen/ops/zeros.h>
+#include <ATen/ops/empty.h>
 
 #include <bit>
 
@@ -15,6 +15,9 @@ namespace {
 
 constexpr int kFirstProbe = 16;
 
+// An op that no other rank submits keeps its memory for good.
+constexpr int kMostUnanswered = 32;
+
 bool is_time_to_probe(int pass) {
   const auto number = static_cast<unsigned>(pass);
   return std::has_single_bit(number) && std::countr_zero(number) % 2 == 0;
@@ -22,15 +25,8 @@ bool is_time_to_probe(int pass) {
 
 }  // namespace
 
-void BypassProbe::follow_joins() {
-  const std::uint64_t joins = context_.runtime.joins();
-  if (std::exchange(joins_, joins) != joins) votes_ = 0;
-}
-
 void BypassProbe::on_vote() {
   const std::scoped_lock lock(mutex_);
-  follow_joins();
-  ++votes_;
   sent_at_ = 0;
   watcher_ = nullptr;
   handle_ = {};
@@ -44,33 +40,35 @@ void BypassProbe::on_pass(const GradientWatcher::Pass& pass) {
   const at::NoGradGuard no_grad;
   if (watcher_ == &pass.watcher && poll(handle_)) {
     watcher_ = nullptr;
+    --unanswered_;
     judge(pass, std::exchange(handle_, {}));
   }
-  if (pass.number > sent_at_ && is_time_to_probe(pass.number) && is_comparable(pass.parameter)) {
+  if (pass.number > sent_at_ && unanswered_ < kMostUnanswered && is_time_to_probe(pass.number) &&
+      is_comparable(pass.parameter)) {
     send(pass);
   }
 }
 
-// A row has a number that stands for the parameter, and then its values.
+// The name pairs only the same parameter after the same exchanges, also those of other optimizers.
 void BypassProbe::send(const GradientWatcher::Pass& pass) {
-  follow_joins();
   sent_at_ = pass.number;
-  const at::Tensor row = at::zeros({1, 1 + WeightSample::kMostValues}, at::kDouble);
-  const at::Tensor values = some_values(pass.parameter, pass.number);
-  row[0][0].fill_(static_cast<double>(hash_of(pass.name) >> 12));
-  row[0].narrow(0, 1, values.numel()).copy_(values);
-  Call call(AllgatherOptions{
-      context_.op_name(concat("optimizer.replicas.", joins_, '.', votes_, '.', pass.number)),
-      context_.set()});
+  ++unanswered_;
+  const std::uint64_t joins = context_.runtime.joins();
+  const std::uint64_t exchanges = pass.epoch.joins == joins ? pass.epoch.exchanges : 0;
+  Call call(AllgatherOptions{context_.op_name(concat("optimizer.replicas.", pass.name, '.', joins,
+                                                     '.', exchanges, '.', pass.number)),
+                             context_.set()});
   call.speculative = true;
-  handle_ = launch_async(std::move(call), row, /*in_place=*/false);
+  const at::Tensor values = some_values(pass.parameter, pass.number);
+  handle_ = launch_async(std::move(call), at::empty({1, values.numel()}, at::kDouble).copy_(values),
+                         /*in_place=*/false);
   watcher_ = &pass.watcher;
 }
 
 void BypassProbe::judge(const GradientWatcher::Pass& pass, const Handle& handle) const {
-  at::Tensor rows;
+  at::Tensor values;
   try {
-    rows = synchronize(handle);
+    values = synchronize(handle);
   } catch (const Error& error) {
     if (error.code() == ErrorCode::RankLeft) return;
     throw;
@@ -78,13 +76,12 @@ void BypassProbe::judge(const GradientWatcher::Pass& pass, const Handle& handle)
   std::vector<int> ranks;
   std::ranges::set_difference(context_.set().ranks(), work_of(handle).absent(),
                               std::back_inserter(ranks));
-  const at::Tensor names = rows.select(1, 0), values = rows.slice(1, 1);
   const double allowed =
       rounding_gap(pass.parameter.scalar_type(), std::max(magnitude_of(values), 0.01));
   Drift drift{pass.name, {}, ranks.front(), 0};
-  for (std::int64_t i = 1; i < rows.size(0); ++i) {
+  for (std::int64_t i = 1; i < values.size(0); ++i) {
     const double gap = gap_between(values[i], values[0]);
-    if (gap <= allowed || !names[i].equal(names[0])) continue;
+    if (gap <= allowed) continue;
     drift.ranks.push_back(ranks[i]);
     drift.gap = std::max(drift.gap, gap);
   }

@@ -21,15 +21,13 @@ class BypassProbe {
   void on_vote();
 
  private:
-  void follow_joins();
   void send(const GradientWatcher::Pass& pass);
   void judge(const GradientWatcher::Pass& pass, const Handle& handle) const;
 
   const OptimizerContext& context_;
   std::mutex mutex_;
-  std::uint64_t joins_ = 0;
-  std::uint64_t votes_ = 0;                   // Since the last join.
-  int sent_at_ = 0;                           // The number of that pass.
+  int unanswered_ = 0;
+  int sent_at_ = 0;  // The number of the last pass that sent, since the last vote.
   const GradientWatcher* watcher_ = nullptr;  // Whose weights are on their way.
   Handle handle_;
 };

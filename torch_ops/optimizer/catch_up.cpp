@@ -1,5 +1,6 @@
 #include "torch_ops/optimizer/catch_up.h"
 
+#include <c10/core/InferenceMode.h>
 #include <halay/torch/objects.h>
 #include <halay/torch/replicas.h>
 #include <torch/ordered_dict.h>
@@ -14,6 +15,8 @@
 
 namespace halay::detail {
 namespace {
+
+using Counts = std::map<int, std::uint64_t>;  // By rank.
 
 struct Optimizers {
   std::recursive_mutex mutex;  // Python's collector may end one at any time.
@@ -55,6 +58,7 @@ void CatchUp::after_join(Runtime& joined) {
   if (!is_initialized() || &joined != &runtime() || size() == 1) return;
   const Uninterruptible all_are_here;
   const std::scoped_lock lock(living_optimizers().mutex);
+  const c10::InferenceMode state_stays_trainable(false);
   std::map<std::string, CatchUp*> own;
   std::string text;
   for (CatchUp* each : std::vector(living_optimizers().all)) {
@@ -64,19 +68,29 @@ void CatchUp::after_join(Runtime& joined) {
     text += concat(key, ' ', each->votes_.exchange(0), ' ');
   }
 
-  std::map<std::string, std::map<int, std::uint64_t>> votes;
+  std::map<std::string, Counts> votes;
   const std::vector<std::string> texts = allgather_object(text, {"halay.join.optimizers"});
   for (int rank = 0; rank < std::ssize(texts); ++rank) {
     std::istringstream words(texts[rank]);
     for (std::string key; words >> key;) words >> votes[key][rank];
   }
+  std::erase_if(own, [&](const auto& entry) {
+    return std::ssize(votes[entry.first]) != entry.second->context_.ranks;
+  });
+
+  // Optimizers may share parameters, so all of one set copy from the rank that stayed longest.
+  std::map<int, Counts> votes_in_set;
   for (const auto& [key, optimizer] : own) {
-    const std::map<int, std::uint64_t>& counts = votes[key];
-    if (std::ssize(counts) != optimizer->context_.ranks) continue;
-    const auto count_of = [](const auto& entry) { return entry.second; };
-    const auto newest = std::ranges::max_element(counts, {}, count_of);
-    if (std::ranges::min_element(counts, {}, count_of)->second == newest->second) continue;
-    optimizer->copy_from(newest->first);
+    for (const auto& [rank, count] : votes[key])
+      votes_in_set[optimizer->context_.set_id][rank] += count;
+  }
+  const auto count_of = [](const Counts::value_type& entry) { return entry.second; };
+  for (const auto& [key, optimizer] : own) {
+    const int root =
+        std::ranges::max_element(votes_in_set[optimizer->context_.set_id], {}, count_of)->first;
+    const Counts& counts = votes[key];
+    if (std::ranges::min_element(counts, {}, count_of)->second < counts.at(root))
+      optimizer->copy_from(root);
   }
 }
 

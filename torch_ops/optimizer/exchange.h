@@ -27,7 +27,7 @@ class Exchange {
   virtual bool sends_early() const { return false; }
 
   /// On this rank alone. See GradientWatcher::Listener.
-  virtual void on_pass(const GradientWatcher::Pass& /*pass*/) {}
+  virtual bool on_pass(const GradientWatcher::Pass& /*pass*/) { return false; }
 
   /// Before the vote, it may add to the parameters' own facts, and then words of its own.
   virtual void note_stale(std::span<Parameter> /*parameters*/) {}

@@ -16,6 +16,16 @@ bool is_cleared(const at::Tensor& gradient) {
   return !(gradient.is_sparse() ? gradient._values() : gradient).any().item<bool>();
 }
 
+// NumPy and DLPack write without LibTorch's knowledge. The first leaves a storage that cannot be
+// resized, and the second holds the tensor or its storage. So may harmless views.
+bool may_have_foreign_alias(const at::Tensor& gradient) {
+  if (!gradient.defined() || !gradient.is_cpu() || !has_memory(gradient)) return false;
+  const std::size_t owners =
+      gradient.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj() != nullptr ? 2 : 1;
+  const c10::Storage& storage = gradient.storage();
+  return !storage.resizable() || storage.use_count() > 1 || gradient.use_count() > owners;
+}
+
 }  // namespace
 
 std::shared_ptr<GradientWatcher> GradientWatcher::of(const at::Tensor& parameter) {
@@ -125,6 +135,7 @@ void GradientWatcher::before_accumulation(const at::Tensor& parameter) {
   }
   if (running_ == 0) {
     begin_pass(parameter);
+    has_alias_ = may_have_foreign_alias(parameter.grad());
     expected_write_ = WriteMark::expect_write(parameter.grad());
   }
   ++running_;
@@ -147,7 +158,7 @@ void GradientWatcher::after_accumulation(const at::Tensor& parameter, bool has_d
   const bool may_edit = edits_ == Edits::Allowed ||
                         (edits_ == Edits::AllowedBetweenPasses && fixed_passes_ && !is_last);
   if (!may_edit) after_pass_.set(gradient);
-  tell_listeners(parameter, is_last);
+  if (tell_listeners(parameter, is_last) && has_alias_) after_pass_.save();
 }
 
 void GradientWatcher::before_unseen_pass(const at::Tensor& parameter) {
@@ -159,11 +170,14 @@ void GradientWatcher::before_unseen_pass(const at::Tensor& parameter) {
   tell_listeners(parameter, /*is_last=*/false);
 }
 
-void GradientWatcher::tell_listeners(const at::Tensor& parameter, bool is_last) const {
+bool GradientWatcher::tell_listeners(const at::Tensor& parameter, bool is_last) const {
+  bool is_copied = false;
   for (const auto& [listener, name, reduction] : subscriptions_) {
     if (reduction != reduction_) continue;
-    listener->on_pass({*this, parameter, name, passes_, passes_before_, is_last, revision_});
+    is_copied |= listener->on_pass(
+        {*this, parameter, name, passes_, passes_before_, is_last, revision_, epoch_});
   }
+  return is_copied;
 }
 
 GradientWatcher::Observation GradientWatcher::observe(const at::Tensor& parameter) {
@@ -188,8 +202,10 @@ std::uint64_t GradientWatcher::hand_over(const at::Tensor& parameter) {
   return revision_;
 }
 
-void GradientWatcher::end_exchange(const at::Tensor& parameter, bool has_result) {
+void GradientWatcher::end_exchange(const at::Tensor& parameter, bool has_result,
+                                   std::uint64_t joins) {
   const std::scoped_lock lock(mutex_);
+  epoch_ = {joins, epoch_.joins == joins ? epoch_.exchanges + 1 : 1};
   start_afresh();
   const int passes = std::exchange(passes_, 0);
   if (passes > 0) passes_before_ = passes;

@@ -11,6 +11,12 @@ namespace halay::detail {
 /// nothing. Optimizers that share a parameter share this too. Thread-safe.
 class GradientWatcher final : public BackwardHooks {
  public:
+  /// Tells the times between two exchanges apart. It is the same on all ranks that have not joined.
+  struct Epoch {
+    std::uint64_t joins = 0;
+    std::uint64_t exchanges = 0;  ///< Since the last of those.
+  };
+
   /// A backward pass has added to the gradient, and no other is doing so.
   struct Pass {
     const GradientWatcher& watcher;
@@ -20,12 +26,14 @@ class GradientWatcher final : public BackwardHooks {
     int number_before;       ///< How many there were before the last exchange.
     bool is_last;            ///< A guess, on which no result may depend.
     std::uint64_t revision;  ///< Above 0. The values stay the same as long as this does.
+    Epoch epoch;
   };
 
   class Listener {
    public:
     /// Runs under the watcher's lock, on one of autograd's threads.
-    virtual void on_pass(const Pass& pass) = 0;
+    /// True if it has copied the values, so that a later edit would be lost.
+    virtual bool on_pass(const Pass& pass) = 0;
 
    protected:
     ~Listener() = default;
@@ -73,7 +81,7 @@ class GradientWatcher final : public BackwardHooks {
   std::uint64_t hand_over(const at::Tensor& parameter);
 
   /// After an exchange, which has either left its result in the gradient or not.
-  void end_exchange(const at::Tensor& parameter, bool has_result);
+  void end_exchange(const at::Tensor& parameter, bool has_result, std::uint64_t joins);
 
   /// From now on, what the user writes is this rank's own gradient, and no edit of the result.
   /// A gradient that an update has used is the result, even if the user has put it elsewhere.
@@ -94,7 +102,7 @@ class GradientWatcher final : public BackwardHooks {
   void before_unseen_pass(const at::Tensor& parameter) override;
 
   void begin_pass(const at::Tensor& parameter);
-  void tell_listeners(const at::Tensor& parameter, bool is_last) const;
+  bool tell_listeners(const at::Tensor& parameter, bool is_last) const;
   void look_for_edits(const at::Tensor& gradient);
   void keep_share_of_result(const at::Tensor& parameter, bool in_backward);
   void start_afresh();
@@ -116,6 +124,8 @@ class GradientWatcher final : public BackwardHooks {
   std::uint64_t arrival_ = 0;
   int task_ = 0;
   bool under_ddp_ = false;
+  bool has_alias_ = false;  // Before the last pass.
+  Epoch epoch_;
 
   WriteMark after_pass_;
   bool edited_ = false;

@@ -10,7 +10,7 @@
 namespace halay::detail {
 namespace {
 
-constexpr std::uint64_t kCheckIsOff = 1, kWantsAll = 2, kSampleIsLate = 4;
+constexpr std::uint64_t kCheckIsOff = 1, kWantsAll = 2, kSampleIsLate = 4, kMayBeMoved = 8;
 
 // Where ranks round differently every sample differs, so only some are looked at.
 constexpr int kVotesOfRest = 6;
@@ -18,19 +18,30 @@ constexpr int kVotesOfRest = 6;
 }  // namespace
 
 void ReplicaMonitor::after_step(std::span<const Parameter> parameters) {
+  if (context_.options.check_replicas && wants_all_ && has_seen_drift_ && checksums_.empty()) {
+    for (const Parameter& each : parameters) {
+      checksums_.push_back(is_comparable(each.value()) ? checksum_of(each.value()) : 0);
+    }
+  }
+  take_sample(parameters);
+}
+
+void ReplicaMonitor::take_sample(std::span<const Parameter> parameters) {
   if (!context_.options.check_replicas || sample_.is_taken() || wants_all_) return;
   sample_.take(parameters, round_);
 }
 
-void ReplicaMonitor::add_to(Vote& vote, std::span<const Parameter> parameters) {
+void ReplicaMonitor::add_to(Vote& vote, std::span<const Parameter> parameters, bool may_be_moved) {
   if (const std::uint64_t joins = context_.runtime.joins(); std::exchange(joins_, joins) != joins) {
     round_ = rest_ = 0;
+    has_seen_drift_ = false;
+    checksums_.clear();
     sample_.clear();
   }
-  after_step(parameters);
+  take_sample(parameters);
   const bool is_ready = sample_.is_ready();
   vote.add((context_.options.check_replicas ? 0 : kCheckIsOff) | (wants_all_ ? kWantsAll : 0) |
-           (is_ready ? 0 : kSampleIsLate));
+           (is_ready ? 0 : kSampleIsLate) | (may_be_moved ? kMayBeMoved : 0));
   std::uint64_t hash = 0;
   for (std::size_t i = 0; is_ready && i < sample_.parts().size(); ++i) {
     const at::Tensor& values = sample_.parts()[i].values;
@@ -46,6 +57,8 @@ void ReplicaMonitor::take_from(Vote& vote, bool restructured) {
   const bool samples_agree = vote.take_agreement();
   due_ = Check::None;
   if ((flags & kCheckIsOff) != 0) return;
+  may_be_moved_ = (flags & kMayBeMoved) != 0;
+  if (restructured) checksums_.clear();
   wants_all_ = restructured || (flags & kWantsAll) != 0;
   if (wants_all_) {
     due_ = Check::All;
@@ -72,12 +85,15 @@ void ReplicaMonitor::judge(std::span<const Parameter> parameters) {
   const std::optional<Drift> drift =
       check == Check::All ? compare_all(parameters) : compare_sample(parameters);
   wants_all_ = drift.has_value();  // So each step fails until the replicas agree.
-  if (drift) report_drift(*drift, likely_cause());
-  has_agreed_ = true;
+  const bool is_first = !std::exchange(has_seen_drift_, wants_all_);
+  has_agreed_ |= !drift;
+  if (drift && !(check == Check::All && may_be_moved_ && is_first))
+    report_drift(*drift, likely_cause());
 }
 
 std::optional<Drift> ReplicaMonitor::compare_all(std::span<const Parameter> parameters) {
   magnitudes_.assign(parameters.size(), 0);
+  const std::vector<std::uint64_t> after_step = std::exchange(checksums_, {});
   Maxima maxima;
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     const at::Tensor& value = parameters[i].value();
@@ -85,7 +101,7 @@ std::optional<Drift> ReplicaMonitor::compare_all(std::span<const Parameter> para
     const at::Tensor on_host = comparable ? value.detach().cpu() : at::Tensor();
     if (comparable) magnitudes_[i] = magnitude_of(on_host);
     maxima.add(comparable ? 0 : 1);
-    maxima.add_hash(checksum_of(on_host));
+    maxima.add_hash(after_step.empty() ? checksum_of(on_host) : after_step[i]);
   }
   maxima.run(context_.op_name("optimizer.replicas"), context_.set());
   for (std::size_t i = 0; i < parameters.size(); ++i) {
@@ -146,11 +162,13 @@ std::string ReplicaMonitor::likely_cause() const {
   }
   if (!have_agreed) {
     return "They differ at the first step. Call broadcast_parameters() before training, after "
-           "lazy modules have run once.";
+           "lazy modules have run once. Forward must not change weights, as Embedding's max_norm "
+           "does.";
   }
   if (const std::string text = describe_disagreement("the learning rate", rates); !text.empty()) {
     return concat("The likely cause: ", text,
-                  ". A scheduler must see the same values on all ranks, such as an averaged loss.");
+                  ". A scheduler must see the same values on all ranks, such as an averaged loss, "
+                  "and take the same steps, also around join().");
   }
   return "The likely cause: weights or optimizer state that only some ranks have loaded or "
          "changed, or an update whose gradients were not averaged, as when the inner optimizer is "

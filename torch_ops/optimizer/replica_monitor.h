@@ -20,7 +20,9 @@ class ReplicaMonitor {
   /// it.
   void after_step(std::span<const Parameter> parameters);
 
-  void add_to(Vote& vote, std::span<const Parameter> parameters);
+  /// If the weights `may_be_moved` on purpose, as by SAM, the first difference is looked at again
+  /// at the next vote, as it stands after the step.
+  void add_to(Vote& vote, std::span<const Parameter> parameters, bool may_be_moved);
 
   /// Takes its words from the vote. All ranks then call judge(), which throws Mismatch on all.
   void take_from(Vote& vote, bool restructured);
@@ -29,6 +31,7 @@ class ReplicaMonitor {
  private:
   enum class Check : std::uint8_t { None, Sample, All };
 
+  void take_sample(std::span<const Parameter> parameters);
   std::optional<Drift> compare_all(std::span<const Parameter> parameters);
   std::optional<Drift> compare_sample(std::span<const Parameter> parameters);
   std::optional<Drift> compare(std::span<const Parameter> parameters, std::size_t position,
@@ -38,12 +41,15 @@ class ReplicaMonitor {
   const OptimizerContext& context_;
   const LocalOptimizer& optimizer_;
   WeightSample sample_;
-  std::vector<double> magnitudes_;  // The largest that each parameter has been seen to have.
+  std::vector<double> magnitudes_;        // The largest that each parameter has been seen to have.
+  std::vector<std::uint64_t> checksums_;  // After the last step, if all are to be compared.
   bool wants_all_ = true;
   bool has_agreed_ = false;
 
   // These are the same on all ranks that vote.
   Check due_ = Check::None;
+  bool may_be_moved_ = false;
+  bool has_seen_drift_ = false;
   std::vector<int> voters_;
   std::uint64_t round_ = 0;
   int rest_ = 0;  // Votes until differing samples are compared again.

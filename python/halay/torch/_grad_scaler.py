@@ -1,6 +1,7 @@
 """A GradScaler edits the gradients before step(), and all ranks must see the same overflow."""
 
 import functools
+import weakref
 from typing import Any
 
 import torch
@@ -34,7 +35,7 @@ def average_before_unscaling() -> None:
         for local in distributed:
             # The last step was skipped if it is still set, so these gradients are new ones.
             local.averager.synchronize(local.unscaled)
-            local.unscaled = True
+            local.unscaled, local.scaler = True, weakref.ref(scaler)
         overflows = unscale(scaler, optimizer, *args, **kwargs)
         for local in distributed:
             if local.op == Adasum and local.process_set.included():  # Each has its own gradients.

@@ -1,15 +1,18 @@
 """The Python side of a distributed optimizer: what the averager asks, and wrappers share."""
 
 import itertools
+import weakref
 from collections.abc import Callable, Iterable
 
 from torch import Tensor
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from halay.torch import _C
 from halay.torch._job import job
 from halay.torch._optimizer_state import copy_state
 from halay.torch.compression import Compressor
+from halay.torch.functions import broadcast_object
 from halay.torch.process_sets import ProcessSet
 
 _numbers = itertools.count()
@@ -17,6 +20,7 @@ _numbers = itertools.count()
 
 class LocalOptimizer:
     averager: _C.Averager
+    scaler: "weakref.ref[GradScaler] | None" = None  # The last one that was used with it.
 
     def __init__(
         self,
@@ -52,6 +56,10 @@ class LocalOptimizer:
 
     def broadcast_state(self, root: int) -> None:
         copy_state(self.inner, root, self.process_set)
+        scaler = self.scaler and self.scaler()
+        scale = broadcast_object(scaler and scaler.state_dict(), root, None, self.process_set)
+        if scaler and scale:
+            scaler.load_state_dict(scale)
 
     def encode(self, gradient: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         encoded, context = self._compression.compress(gradient)

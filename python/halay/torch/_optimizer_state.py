@@ -162,6 +162,7 @@ def _copy_attributes(optimizer: Optimizer, broadcast: _Broadcast) -> None:
         state[key if position is None else parameters[position]] = value
 
 
+@torch.inference_mode(False)
 def copy_state(optimizer: Optimizer, root: int, process_set: ProcessSet) -> None:
     """All members call it."""
     optimizers = _with_nested(optimizer, [])

@@ -29,6 +29,10 @@ def compile_backend(backend: str | _Backend = "inductor", bucket_bytes: int = 25
             of_mode = list_mode_options(settings.get("mode", "default"))
             settings = {"config_patches": of_mode | settings.get("options", {})}
         configured = functools.partial(compile_piece, **settings)
+        # torch runs each piece once on fake tensors, where AOTAutograd alone fails on ordered ops.
+        namespaces = {getattr(node.target, "namespace", None) for node in graph.graph.nodes}
+        if backend != "inductor" and "halay" in namespaces:
+            return configured(graph, inputs)
         splitter = DDPOptimizer(bucket_bytes, configured, min(bucket_bytes, 1 << 20))
         return splitter.compile_fn(graph, list(inputs))
 

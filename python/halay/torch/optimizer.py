@@ -144,6 +144,7 @@ class _DistributedOptimizer(Optimizer):
                 results.append(step(*rest, **kwargs))
 
         local.averager.step(update, own_loss if closure else None, local.skips)
+        local.synchronized = local.unscaled = False  # A closure may have set them.
         return results[0]
 
 

@@ -279,3 +279,10 @@ def test_the_compile_backend_lets_gradients_leave_during_backward(run, tmp_path)
 
     assert start_of("grad.cut.2.weight") < start_of("cut first layer 1")
     assert start_of("grad.whole.2.weight") > start_of("whole first layer 1")
+
+
+def test_the_script_for_gpus_rehearses_on_cpus(run, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    job = run(2, (ROOT / "tests" / "gpu" / "training.py").read_text())
+    assert job.returncode == 0, job.stdout
+    assert job.stdout.count(" passed") == 5

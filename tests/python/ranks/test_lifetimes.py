@@ -22,7 +22,10 @@ def test_a_dropped_handle_frees_its_tensors_and_its_name(start, polled):
         while polled and not hvd.poll(handle):
             pass
         del tensor, handle
-        hvd.allreduce_(torch.ones(1))
+        # A later op can overtake it, so the ranks go on until it has finished everywhere.
+        for _ in range(1000):
+            if hvd.allreduce_(torch.tensor(storage.expired()), op=hvd.Min):
+                break
         assert storage.expired()
 
 
@@ -32,7 +35,14 @@ def test_a_handle_is_an_int_that_stays_valid_after_poll():
         pass
     assert isinstance(handle, int)
     assert copy.copy(handle) == handle
-    assert hvd.synchronize(int(handle)).item() == SIZE
+    handle = int(handle)
+    assert hvd.synchronize(handle).item() == SIZE
+
+
+def test_the_number_of_a_dropped_handle_is_refused():
+    number = hvd.allreduce_async(torch.ones(1)) + 0
+    with pytest.raises(ValueError, match="was dropped"):
+        hvd.synchronize(number)
 
 
 def test_an_input_may_lose_its_memory_while_the_op_waits():

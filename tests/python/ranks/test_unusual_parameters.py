@@ -128,3 +128,18 @@ def test_ddp_around_the_same_parameters_is_named(tmp_path, monkeypatch):
         twins.train(forward=nn.parallel.DistributedDataParallel(twins.model))
     hvd.barrier()
     torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("alias", [torch.from_dlpack, lambda t: torch.from_numpy(t.numpy())])
+def test_an_edit_through_an_earlier_alias_is_refused_where_it_would_be_lost(alias):
+    if hvd.local_size() == SIZE:
+        pytest.skip("only between hosts does every gradient leave early")
+    weight = nn.Parameter(torch.zeros(5))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1))
+    weight.sum().backward()
+    optimizer.step()
+    view = alias(weight.grad)
+    weight.sum().backward()
+    view *= 0.5
+    with pytest.raises(hvd.UsageError, match="was edited"):
+        optimizer.step()

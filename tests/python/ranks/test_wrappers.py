@@ -1,5 +1,6 @@
 """Optimizers inside and around the DistributedOptimizer, compressors, and replicas that part."""
 
+import contextlib
 import copy
 import typing
 
@@ -184,3 +185,80 @@ def test_a_loop_that_never_averages_is_stopped():
             twins.losses()[0].backward()
             twins.inner.step()
             hvd.allreduce(torch.ones(1))  # So no rank is far ahead when the answer comes.
+
+
+@pytest.mark.parametrize("width", range(1, 7))
+def test_optimizers_that_share_weights_catch_up_from_one_rank(width):
+    weight = torch.nn.Parameter(torch.zeros(width))
+    often, rarely = (
+        hvd.DistributedOptimizer(torch.optim.SGD([weight], 1), op=hvd.Sum) for _ in "ab"
+    )
+    steps = [2, 4, 5][-SIZE:]
+    for step in range(steps[RANK]):
+        often.zero_grad()
+        weight.sum().backward()
+        for optimizer in (often, rarely)[: 1 + step % 2]:
+            optimizer.step()
+    with torch.inference_mode():
+        hvd.join()
+    assert weight.eq(-sum(count + count // 2 for count in steps)).all()
+
+
+def test_a_grad_scaler_and_a_fresh_state_catch_up():
+    weight = torch.nn.Parameter(torch.zeros(1))
+    optimizer = hvd.DistributedOptimizer(torch.optim.Adam([weight], 0.1))
+    scaler = torch.amp.GradScaler("cpu", init_scale=64)
+
+    def step(factor):
+        optimizer.zero_grad()
+        scaler.scale(weight.sum() * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    for factor in [float("inf"), float("inf"), 1][: 3 if RANK == SIZE - 1 else 1]:
+        step(factor)
+    with torch.inference_mode():
+        hvd.join()
+    step(RANK + 1)
+    assert scaler.get_scale() == 16
+    hvd.check_replicas([weight])
+
+
+def test_a_closure_may_have_a_loss_on_some_ranks_only():
+    weight = torch.nn.Parameter(torch.zeros(1))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1), op=hvd.Sum)
+
+    def closure():
+        (loss := weight.sum() + 7).backward()
+        return loss
+
+    loss = optimizer.step(closure if RANK == 0 else lambda: None)
+    assert (loss.item() if RANK == 0 else loss, weight.item()) == (7 if RANK == 0 else None, -1)
+
+
+@several
+@pytest.mark.parametrize("restores", [True, False])
+def test_weights_may_differ_in_synchronize_if_they_agree_again_in_the_step(restores):
+    weight = torch.nn.Parameter(torch.zeros(5000))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1))
+    refusal = pytest.raises(hvd.HorovodInternalError, match="replicas differ")
+    with contextlib.nullcontext() if restores else refusal:
+        for _ in range(6 if restores else 2):
+            optimizer.zero_grad()
+            weight.data[4321] += RANK
+            weight.sum().backward()
+            optimizer.synchronize()
+            weight.data[4321] -= RANK if restores else 0
+            with optimizer.skip_synchronize():
+                optimizer.step()
+
+
+def test_an_idle_optimizer_suspects_nothing_in_uneven_accumulation():
+    twins = Twins(lambda p: torch.optim.SGD(p, 0.1))
+    active = hvd.DistributedOptimizer(torch.optim.SGD(twins.model.parameters(), 0.1))
+    for step in range(2 * SIZE):
+        active.zero_grad()
+        for _ in range(20 if step % SIZE == RANK else 2):
+            twins.losses()[0].backward()
+        active.step()
+    hvd.check_replicas(twins.model)

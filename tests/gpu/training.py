@@ -1,0 +1,198 @@
+"""Training on a GPU, against one process and beside DDP: halayrun -np 2 python training.py
+
+Without a GPU it rehearses on CPUs, and leaves out what needs CUDA graphs. Ranks that must share a
+card talk through sockets, as in benchmarks/one_card.h, so their times say nothing of NCCL's speed.
+"""
+
+import copy
+import os
+import statistics
+import sys
+import tempfile
+import time
+import traceback
+
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import halay.torch as hvd
+
+os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+os.environ["HALAY_GPU_OPERATIONS"] = "nccl"
+if 0 < torch.cuda.device_count() < int(os.environ["OMPI_COMM_WORLD_LOCAL_SIZE"]):
+    os.environ.update(NCCL_HOSTID=f"rank-{os.environ['OMPI_COMM_WORLD_RANK']}", NCCL_NET="Socket")
+    os.environ.update({f"NCCL_{way}_DISABLE": "1" for way in ("IB", "P2P", "SHM")})
+    os.environ.update({f"NCCL_{way}_ENABLE": "0" for way in ("MNNVL", "NVLS", "RAS")})
+    os.environ.setdefault("NCCL_MAX_CTAS", "2")
+
+hvd.init()
+RANK, SIZE, DEVICE = hvd.rank(), hvd.size(), hvd.device()
+ON_GPU = DEVICE.type == "cuda"
+STEPS = 6
+
+
+def make_model(width=64, layers=3):
+    torch.manual_seed(0)
+    blocks = [part for _ in range(layers) for part in (nn.Linear(width, width), nn.Tanh())]
+    return nn.Sequential(*blocks).to(DEVICE)
+
+
+def batches(step, width=64):
+    """One for each rank."""
+    rows = torch.randn(SIZE, 8, width, generator=torch.Generator().manual_seed(step))
+    return rows.to(DEVICE)
+
+
+def loss_of(model, rows):
+    return (model(rows).float() - rows.sin()).square().mean()
+
+
+def momentum(model, **options):
+    return torch.optim.SGD(model.parameters(), 0.5, momentum=0.9, **options)
+
+
+def require_one_process(model, skipped=None, tolerance=1e-5):
+    alone = make_model()
+    optimizer = momentum(alone)
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        loss_of(alone, batches(step)).backward()
+        if step != skipped:
+            optimizer.step()
+    hvd.check_replicas(model)
+    assert_close(model.state_dict(), alone.state_dict(), atol=tolerance, rtol=0)
+
+
+def with_a_grad_scaler(fused):
+    model = make_model()
+    optimizer = hvd.DistributedOptimizer(momentum(model, fused=fused), model.named_parameters())
+    scaler = torch.amp.GradScaler(DEVICE.type, init_scale=1024)
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        with torch.autocast(DEVICE.type, torch.float16):
+            loss = loss_of(model, batches(step)[RANK])
+        scaler.scale(loss * float("inf") if (step, RANK) == (2, 1) else loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert scaler.get_scale() == 512
+    require_one_process(model, skipped=2, tolerance=5e-4)
+
+
+def amp():
+    with_a_grad_scaler(fused=False)
+
+
+def amp_and_a_fused_optimizer():
+    with_a_grad_scaler(fused=True)
+
+
+def a_captured_backward():
+    model = make_model()
+    optimizer = hvd.DistributedOptimizer(momentum(model), model.named_parameters())
+    rows, side = batches(0)[RANK].clone(), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        loss_of(model, rows).backward()
+    torch.cuda.current_stream().wait_stream(side)
+    optimizer.zero_grad()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        loss_of(model, rows).backward()
+    for step in range(STEPS):
+        rows.copy_(batches(step)[RANK])
+        graph.replay()
+        optimizer.step()
+    require_one_process(model)
+
+
+def compiled(**settings):
+    torch.compiler.reset()
+    model = make_model()
+    optimizer = hvd.DistributedOptimizer(momentum(model), model.named_parameters())
+
+    @torch.compile(**settings)
+    def losses(rows):
+        loss = loss_of(model, rows)
+        return loss, hvd.allreduce(loss.detach(), name="loss")
+
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        loss, mean = losses(batches(step)[RANK])
+        assert_close(mean, hvd.allreduce(loss.detach()))
+        loss.backward()
+        optimizer.step()
+    require_one_process(model)
+
+
+def reduce_overhead():
+    compiled(mode="reduce-overhead")
+
+
+def the_compile_backend():
+    compiled(backend=hvd.compile_backend("inductor" if ON_GPU else "aot_eager", 1))
+
+
+def objects_with_tensors():
+    for tensor in hvd.allgather_object(torch.ones(1, device=DEVICE)):
+        assert tensor.device == DEVICE
+
+
+def finish():
+    if ON_GPU:
+        torch.cuda.synchronize()
+    hvd.barrier()
+
+
+def measure(wrap, width):
+    """The weights after training, the median milliseconds of a step, and the peak MiB."""
+    finish()
+    held = torch.cuda.memory_allocated() if ON_GPU else 0
+    model = make_model(width, layers=8)
+    forward, optimizer = wrap(model, momentum(model))
+    rows, times = batches(0, width)[RANK], []
+    for turn in range(6):
+        finish()
+        if turn == 1 and ON_GPU:  # Both lay their buckets out anew in the first steps.
+            torch.cuda.reset_peak_memory_stats()
+        begin = time.perf_counter()
+        for _ in range(3):
+            optimizer.zero_grad()
+            loss_of(forward, rows).backward()
+            optimizer.step()
+        finish()
+        times.append((time.perf_counter() - begin) / 3)
+    peak = torch.cuda.max_memory_allocated() - held if ON_GPU else 0
+    return copy.deepcopy(model).cpu().state_dict(), statistics.median(times[1:]) * 1e3, peak / 2**20
+
+
+def beside_ddp():
+    with tempfile.TemporaryDirectory() as folder:
+        store = hvd.broadcast_object(f"file://{folder}/store")
+        backend, width = ("nccl", 1024) if ON_GPU else ("gloo", 64)
+        torch.distributed.init_process_group(backend, store, rank=RANK, world_size=SIZE)
+        ours = measure(lambda model, sgd: (model, hvd.DistributedOptimizer(sgd)), width)
+        ddp = measure(lambda model, sgd: (nn.parallel.DistributedDataParallel(model), sgd), width)
+        torch.distributed.destroy_process_group()
+        hvd.barrier()
+    if RANK == 0:
+        for name, (_, milliseconds, peak) in ("Halay", ours), ("DDP", ddp):
+            print(f"  {name}: {milliseconds:.2f} ms a step, peak {peak:.0f} MiB")
+    assert_close(ours[0], ddp[0], atol=1e-5, rtol=0)
+    assert ours[2] <= 1.05 * ddp[2], "Halay takes more memory than DDP"
+
+
+CASES = [amp, amp_and_a_fused_optimizer, objects_with_tensors, beside_ddp, the_compile_backend]
+failed = False
+for case in CASES + ([a_captured_backward, reduce_overhead] if ON_GPU else []):
+    try:
+        case()
+        passed = True
+    except Exception:  # A card is rare, so the other cases still run.
+        traceback.print_exc()
+        passed = False
+    passed = all(hvd.allgather_object(passed, "passed"))
+    failed |= not passed
+    if RANK == 0:
+        print(case.__name__.replace("_", " "), "passed" if passed else "FAILED", flush=True)
+sys.exit(int(failed))
