@@ -17,7 +17,7 @@ struct HandOver : torch::autograd::Function<HandOver> {
   static Tensor forward(torch::autograd::AutogradContext* context, const Tensor& before,
                         const Tensor& /*parameter*/, const Tensor& gradient) {
     context->saved_data["gradient"] = gradient;
-    return before.view({});
+    return before.view_as(before);
   }
 
   static torch::autograd::variable_list backward(torch::autograd::AutogradContext* context,
