@@ -62,7 +62,7 @@ Operation& Engine::claim(const Request& request) {
   if (!named) made = next_name(set);
   if (!is_own_key(set, request.name)) made = key_of(set, named ? request.name : made);
   const std::string& key = made.empty() ? request.name : made;
-  Operation* operation = operations_.claim(key);
+  Operation* operation = operations_.claim(key, /*reusable=*/named);
   if (operation == nullptr) {
     throw Error(ErrorCode::InvalidUsage,
                 format_op(request.signature.collective, key) +

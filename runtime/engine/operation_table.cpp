@@ -14,8 +14,9 @@ std::unique_ptr<Operation> make_operation(const std::string& key) {
 
 }  // namespace
 
-Operation* OperationTable::claim(const std::string& key) {
+Operation* OperationTable::claim(const std::string& key, bool reusable) {
   if (size() >= limit_) sweep(/*keep_recent=*/true);
+  if (Operation* passing = reusable ? nullptr : claim_passing(key)) return passing;
   Record& record = find(key);
   if (record.operation->holds_name()) return nullptr;
   if (record.operation->holds != 0) {
@@ -29,6 +30,19 @@ Operation* OperationTable::claim(const std::string& key) {
   return record.operation.get();
 }
 
+// Null if the name is known.
+Operation* OperationTable::claim_passing(const std::string& key) {
+  while (!passing_.empty() && passing_.front()->operation->holds == 0) {
+    const Record& ended = *passing_.front();
+    passing_.pop_front();
+    if (ended.is_passing) records_.erase(records_.find(ended.operation->key));
+  }
+  const auto [place, is_new] = records_.try_emplace(key);
+  if (!is_new) return nullptr;
+  place->second = {.operation = make_operation(key), .is_passing = true};
+  return passing_.emplace_back(&place->second)->operation.get();
+}
+
 OperationTable::Record& OperationTable::find(const std::string& key) {
   Record* record = last_ != nullptr ? last_->successor : nullptr;
   if (record == nullptr || record->operation->key != key) {
@@ -37,6 +51,7 @@ OperationTable::Record& OperationTable::find(const std::string& key) {
     record = &found->second;
   }
   record->repeated = true;
+  record->is_passing = false;
   return *record;
 }
 
@@ -48,6 +63,7 @@ void OperationTable::sweep(bool keep_recent) {
     const bool recent = std::exchange(record.repeated, false) && keep_recent;
     each = recent || record.operation->holds != 0 ? std::next(each) : records_.erase(each);
   }
+  passing_.clear();
   last_ = nullptr;
   limit_ = std::max(kLeastLimit, 2 * size());
 }

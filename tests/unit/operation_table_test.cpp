@@ -41,5 +41,16 @@ TEST(OperationTable, ForgetsOneOffsAndKeepsWhatIsHeldOrRepeated) {
   EXPECT_EQ(table.claim("held")->number, 7);
 }
 
+TEST(OperationTable, FreesOpsWithAutomaticNamesAsTheyEnd) {
+  OperationTable table;
+  const Operation* named = table.claim("unnamed.1", /*reusable=*/false);
+  ASSERT_EQ(table.claim("unnamed.1"), named);
+  for (int i = 2; i < 100; ++i) {
+    ASSERT_NE(table.claim("unnamed." + std::to_string(i), /*reusable=*/false), nullptr);
+    EXPECT_EQ(table.size(), 2);
+  }
+  EXPECT_EQ(table.claim("unnamed.1"), named);
+}
+
 }  // namespace
 }  // namespace halay
