@@ -35,12 +35,12 @@ class Recycler {
     static_assert(sizeof(T) >= sizeof(Block) && alignof(T) <= alignof(std::max_align_t));
     if (count == 1 && !stock_.in_use.exchange(true, std::memory_order_acquire)) {
       if (stock_.count < kMost) {
-        stock_.first = new (std::exchange(memory, nullptr)) Block{stock_.first};
+        stock_.first = new (static_cast<void*>(std::exchange(memory, nullptr))) Block{stock_.first};
         ++stock_.count;
       }
       stock_.in_use.store(false, std::memory_order_release);
     }
-    if (memory != nullptr) ::operator delete(memory);
+    if (memory != nullptr) ::operator delete(static_cast<void*>(memory));
   }
 
  private:

@@ -18,6 +18,6 @@ struct LentMemory {
 /// From now on, the runtime's scratch memory comes from `allocate`, which runs on any thread.
 /// CUDA's own pool could not take the blocks that the library has cached.
 using Lender = LentMemory (*)(int device_index, std::size_t bytes);
-void set_lender(Lender allocate);
+void set_lender(Lender allocate) noexcept;
 
 }  // namespace halay::cuda

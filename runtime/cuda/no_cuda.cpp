@@ -15,7 +15,7 @@ bool cuda::is_capturing(void* /*stream*/) {
   return false;
 }
 
-void cuda::set_lender(Lender /*allocate*/) {}
+void cuda::set_lender(Lender /*allocate*/) noexcept {}
 
 std::unique_ptr<Gpu> make_gpu(const Settings& /*settings*/, const std::function<void()>& /*wake*/) {
   return nullptr;

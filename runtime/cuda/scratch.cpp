@@ -9,7 +9,7 @@ std::atomic<Lender> lender = nullptr;
 
 }  // namespace
 
-void set_lender(Lender allocate) {
+void set_lender(Lender allocate) noexcept {
   lender = allocate;
 }
 

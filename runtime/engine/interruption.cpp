@@ -27,7 +27,7 @@ void after_wait() {
   if (const auto hook = installed_after_wait.load(std::memory_order_relaxed)) hook();
 }
 
-void set_after_join(void (*hook)(Runtime&)) {
+void set_after_join(void (*hook)(Runtime&)) noexcept {
   installed_after_join = hook;
 }
 

@@ -21,7 +21,7 @@ void set_after_wait(void (*hook)());
 void after_wait();
 
 /// From now on, each rank calls `hook` before join() returns. It may run ops.
-void set_after_join(void (*hook)(Runtime&));
+void set_after_join(void (*hook)(Runtime&)) noexcept;
 void after_join(Runtime& runtime);
 
 /// While it lives, its thread's waits run to their end, as they must where no op owns its buffers.

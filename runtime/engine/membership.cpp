@@ -11,6 +11,7 @@
 #include "runtime/common/settings_table.h"
 #include "runtime/common/text.h"
 #include "runtime/negotiation/wire.h"
+#include "runtime/reduce/reducer.h"
 
 namespace halay {
 namespace {

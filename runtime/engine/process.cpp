@@ -84,7 +84,7 @@ void at_exit(int status, void* /*argument*/) {
   } catch (const Error& error) {
     if (!forked) exit_soon(EXIT_FAILURE);
     std::cout.flush();
-    std::fflush(nullptr);
+    static_cast<void>(std::fflush(nullptr));
     std::cerr << concat(error.what(), '\n');
     if (!forked && !Engine::interrupted_a_call()) {
       for (const auto& engine : live_engines()) engine->abandon();

@@ -21,7 +21,7 @@ inline testing::AssertionResult mentions(std::string_view text,
 /// Succeeds if `action` throws an Error with this code whose message holds each of `parts`.
 template <typename Action>
 testing::AssertionResult fails(ErrorCode code, std::initializer_list<std::string_view> parts,
-                               Action action) {
+                               const Action& action) {
   try {
     action();
   } catch (const Error& error) {

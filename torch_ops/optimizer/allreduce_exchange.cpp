@@ -81,8 +81,8 @@ class AllreduceExchange final : public Exchange {
     const std::scoped_lock lock(mutex_);
     const at::AutoDispatchBelowADInplaceOrView no_autograd;
     const std::uint64_t flags = vote.take();
-    std::vector<bool> sent;
-    for (std::size_t i = 0; i < buckets_.size(); ++i) sent.push_back(vote.take() != 0);
+    std::vector<bool> sent(buckets_.size());
+    for (auto&& each : sent) each = vote.take() != 0;
     const auto prepare_next_step = c10::make_scope_exit([&] {
       cpus_overlap_ = (flags & kBusy) == 0;
       for (Bucket& bucket : buckets_) {

@@ -61,7 +61,7 @@ struct BackwardHooks::Before final : autograd::FunctionPreHook {
       : hooks(std::move(hooks)), on_tensor(on_tensor) {}
   Before(const Before&) = delete;
   Before& operator=(const Before&) = delete;
-  ~Before() override {
+  ~Before() override {  // NOLINT(bugprone-exception-escape): only if memory has run out.
     if (on_tensor) hooks->take_refuge();
   }
 

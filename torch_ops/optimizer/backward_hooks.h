@@ -28,13 +28,6 @@ class BackwardHooks : public std::enable_shared_from_this<BackwardHooks> {
   bool belong_to(const at::Tensor& parameter);
 
  protected:
-  /// Passes of several threads may overlap, and an exception can prevent the second call.
-  virtual void before_accumulation(const at::Tensor& parameter) = 0;
-  virtual void after_accumulation(const at::Tensor& parameter, bool has_ddp_hook) = 0;
-
-  /// Compiled autograd is about to run a pass, in which it calls no hook.
-  virtual void before_unseen_pass(const at::Tensor& parameter) = 0;
-
   /// While they are not in use, the hooks do nothing and hold nothing.
   void set_in_use(bool in_use);
 
@@ -42,6 +35,13 @@ class BackwardHooks : public std::enable_shared_from_this<BackwardHooks> {
   struct Before;
   struct After;
   struct Refuge;
+
+  /// Passes of several threads may overlap, and an exception can prevent the second call.
+  virtual void before_accumulation(const at::Tensor& parameter) = 0;
+  virtual void after_accumulation(const at::Tensor& parameter, bool has_ddp_hook) = 0;
+
+  /// Compiled autograd is about to run a pass, in which it calls no hook.
+  virtual void before_unseen_pass(const at::Tensor& parameter) = 0;
 
   void take_refuge();
 

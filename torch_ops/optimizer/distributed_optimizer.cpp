@@ -8,6 +8,7 @@
 namespace halay {
 namespace detail {
 
+// NOLINTNEXTLINE(misc-use-internal-linkage): DistributedOptimizer::Impl holds one.
 class LibTorchOptimizer final : public LocalOptimizer {
  public:
   LibTorchOptimizer(torch::optim::Optimizer& optimizer, const NamedTensors& named)

@@ -147,7 +147,8 @@ void GradientWatcher::before_accumulation(const at::Tensor& parameter) {
 void GradientWatcher::after_accumulation(const at::Tensor& parameter, bool has_ddp_hook) {
   static std::atomic<std::uint64_t> arrivals = 0;
   const std::scoped_lock lock(mutex_);
-  if (running_ == 0 || --running_ > 0) return;
+  if (running_ == 0) return;
+  if (--running_ > 0) return;
   expected_write_.reset();
   under_ddp_ = has_ddp_hook;
   const at::Tensor& gradient = parameter.grad();

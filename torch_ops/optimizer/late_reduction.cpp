@@ -159,10 +159,10 @@ void LateReduction::send() {
 }
 
 void LateReduction::finish() {
-  for (auto& [work, stream] : works_) error_.attempt([&] { work.wait(stream); });
+  for (auto& each : works_) error_.attempt([&] { each.first.wait(each.second); });
   for (const Handle& handle : mismatched_) error_.attempt([&] { synchronize(handle); });
-  for (const auto& [parameter, handle] : sparse_) {
-    error_.attempt([&] { parameter->value().mutable_grad() = synchronize(handle); });
+  for (const auto& each : sparse_) {
+    error_.attempt([&] { each.first->value().mutable_grad() = synchronize(each.second); });
   }
   if (error_) return;
   for (const auto& [parameter, copy] : copies_) {

@@ -1,7 +1,7 @@
 """A back end for torch.compile that lets gradients travel during backward."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ def compile_backend(backend: str | _Backend = "inductor", bucket_bytes: int = 25
         raise ValueError("bucket_bytes must be at least 1")
     compile_piece = lookup_backend(backend)
 
-    def halay(graph: torch.fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> Any:
+    def halay(graph: torch.fx.GraphModule, inputs: list[Any], **settings: Any) -> Any:
         if backend == "inductor":
             of_mode = list_mode_options(settings.get("mode", "default"))
             settings = {"config_patches": of_mode | settings.get("options", {})}
@@ -34,6 +34,6 @@ def compile_backend(backend: str | _Backend = "inductor", bucket_bytes: int = 25
         if backend != "inductor" and "halay" in namespaces:
             return configured(graph, inputs)
         splitter = DDPOptimizer(bucket_bytes, configured, min(bucket_bytes, 1 << 20))
-        return splitter.compile_fn(graph, list(inputs))
+        return splitter.compile_fn(graph, inputs)
 
     return halay
