@@ -1,6 +1,6 @@
 """Training on a GPU, against one process and beside DDP: halayrun -np 2 python training.py
 
-Without a GPU it rehearses on CPUs, and leaves out what needs CUDA graphs. Ranks that must share a
+With --rehearse it runs on CPUs too, and leaves out what needs CUDA graphs. Ranks that must share a
 card talk through sockets, as in benchmarks/one_card.h, so their times say nothing of NCCL's speed.
 """
 
@@ -31,6 +31,8 @@ hvd.init()
 RANK, SIZE, DEVICE = hvd.rank(), hvd.size(), hvd.device()
 ON_GPU = DEVICE.type == "cuda"
 STEPS = 6
+if not ON_GPU and "--rehearse" not in sys.argv:
+    sys.exit("torch finds no GPU; --rehearse runs on CPUs")
 
 
 def make_model(width=64, layers=3):

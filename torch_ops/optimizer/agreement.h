@@ -27,7 +27,10 @@ class Vote {
   std::uint64_t take() { return work_->tally()[taken_++]; }
 
   /// A hash goes with its complement. If ranks differ in a bit, the OR has it in both.
-  void add_hash(std::uint64_t hash) { request_.votes.insert(request_.votes.end(), {hash, ~hash}); }
+  void add_hash(std::uint64_t hash) {
+    add(hash);
+    add(~hash);
+  }
   bool take_agreement() {
     const std::uint64_t any = take();
     return (any & take()) == 0;
