@@ -179,7 +179,7 @@ for op in hvd.Sum, hvd.Average:
 note("d after allreduce_", lambda: gradients(lambda x: hvd.allreduce_(x.exp()), own(3) / 8))
 
 first, second = hvd.allreduce_async(own(2), name="twin"), hvd.allgather_async(own(2), name="twin")
-note("one name for two kinds", lambda: [type(first).__name__, wait(first), wait(second)])
+note("one name for two kinds", lambda: [isinstance(first, int), wait(first), wait(second)])
 note("used handle", lambda: wait(first))
 note("poll of a used handle", lambda: hvd.poll(first))
 if rank == 0:
@@ -236,6 +236,7 @@ for label, options in {
     )
 optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), 0.1), named)
 note("class", lambda: [type(optimizer).__name__, isinstance(optimizer, torch.optim.SGD)])
+hvd.broadcast_parameters(model.state_dict(), 0)  # Halay refuses to step replicas that differ.
 model(own(1, 2)).sum().backward()
 note(
     "step after synchronize", lambda: [optimizer.synchronize(), optimizer.step(), model.weight.grad]
