@@ -64,6 +64,7 @@ endforeach()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wpedantic>")
 
 add_custom_target(halay_programs)  # Everything but the tests.
+add_subdirectory(support)
 add_subdirectory(timeline)
 add_subdirectory(runtime)
 add_subdirectory(launcher)

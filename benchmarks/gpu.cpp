@@ -13,8 +13,8 @@
 #include "benchmarks/one_card.h"
 #include "benchmarks/timing.h"
 #include "benchmarks/workloads.h"
-#include "runtime/nccl/kernels.h"
-#include "runtime/nccl/plan.h"
+#include "runtime/backends/gpu/nccl/kernels.h"
+#include "runtime/backends/gpu/nccl/plan.h"
 
 namespace bench {
 namespace {

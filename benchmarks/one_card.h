@@ -7,7 +7,7 @@
 #include <cstdlib>
 #include <string>
 
-#include "runtime/common/job.h"
+#include "runtime/core/launch_environment.h"
 
 namespace bench {
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "runtime/common/text.h"
+#include "support/text.h"
 
 namespace halay::launcher {
 namespace {

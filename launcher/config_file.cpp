@@ -7,7 +7,7 @@
 
 #include "launcher/text_file.h"
 #include "launcher/tuning.h"
-#include "runtime/common/text.h"
+#include "support/text.h"
 
 namespace halay::launcher {
 namespace {

@@ -6,7 +6,7 @@
 #include <ctime>
 #include <filesystem>
 
-#include "runtime/common/text.h"
+#include "support/text.h"
 
 namespace halay::launcher {
 namespace {

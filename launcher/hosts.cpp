@@ -4,7 +4,7 @@
 #include <cctype>
 
 #include "launcher/network.h"
-#include "runtime/common/text.h"
+#include "support/text.h"
 
 namespace halay::launcher {
 namespace {

@@ -16,7 +16,7 @@
 #include "launcher/network.h"
 #include "launcher/outlet.h"
 #include "launcher/ssh.h"
-#include "runtime/common/job.h"
+#include "runtime/core/launch_environment.h"
 
 namespace halay::launcher {
 namespace {

@@ -6,7 +6,7 @@
 #include "launcher/ssh.h"
 #include "launcher/supervisor.h"
 #include "launcher/wrap.h"
-#include "runtime/common/job.h"
+#include "runtime/core/launch_environment.h"
 
 namespace halay::launcher {
 namespace {

@@ -8,7 +8,7 @@
 
 #include "launcher/abort_delay.h"
 #include "launcher/ssh.h"
-#include "runtime/common/text.h"
+#include "support/text.h"
 
 namespace halay::launcher {
 namespace {

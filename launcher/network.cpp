@@ -12,8 +12,8 @@
 #include <set>
 
 #include "launcher/command.h"
-#include "runtime/common/job.h"
-#include "runtime/common/text.h"
+#include "runtime/core/launch_environment.h"
+#include "support/text.h"
 
 namespace halay::launcher {
 namespace {

@@ -7,8 +7,8 @@
 
 #include "launcher/text_file.h"
 #include "launcher/tuning.h"
-#include "runtime/common/job.h"
-#include "runtime/common/text.h"
+#include "runtime/core/launch_environment.h"
+#include "support/text.h"
 
 namespace halay::launcher {
 namespace {

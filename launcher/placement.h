@@ -1,7 +1,7 @@
 #pragma once
 
 #include "launcher/machine.h"
-#include "runtime/common/cores.h"
+#include "support/cores.h"
 
 namespace halay::launcher {
 

@@ -15,7 +15,7 @@
 
 #include "launcher/network.h"
 #include "launcher/ssh.h"
-#include "runtime/common/text.h"
+#include "support/text.h"
 
 namespace halay::launcher {
 namespace {

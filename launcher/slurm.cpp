@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "launcher/hosts.h"
-#include "runtime/common/job.h"
-#include "runtime/common/text.h"
+#include "runtime/core/launch_environment.h"
+#include "support/text.h"
 
 namespace halay::launcher {
 namespace {

@@ -6,7 +6,7 @@
 #include <csignal>
 
 #include "launcher/network.h"
-#include "runtime/common/text.h"
+#include "support/text.h"
 
 namespace halay::launcher {
 namespace {

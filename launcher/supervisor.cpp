@@ -20,8 +20,8 @@
 #include "launcher/channel.h"
 #include "launcher/network.h"
 #include "launcher/wrap.h"
-#include "runtime/common/job.h"
-#include "runtime/common/text.h"
+#include "runtime/core/launch_environment.h"
+#include "support/text.h"
 
 namespace halay::launcher {
 namespace {

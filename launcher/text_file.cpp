@@ -7,7 +7,7 @@
 #include <memory>
 
 #include "launcher/command.h"
-#include "runtime/common/text.h"
+#include "support/text.h"
 
 namespace halay::launcher {
 namespace {

@@ -7,8 +7,8 @@
 #include <cstdlib>
 #include <filesystem>
 
-#include "runtime/common/settings_table.h"
-#include "runtime/common/text.h"
+#include "runtime/core/settings_table.h"
+#include "support/text.h"
 
 namespace halay::launcher {
 namespace {

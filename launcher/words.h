@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "runtime/common/clock.h"
+#include "support/clock.h"
 
 namespace halay::launcher {
 

@@ -8,8 +8,8 @@
 #include <sstream>
 
 #include "launcher/placement.h"
-#include "runtime/common/job.h"
-#include "runtime/common/text.h"
+#include "runtime/core/launch_environment.h"
+#include "support/text.h"
 
 namespace halay::launcher {
 namespace {

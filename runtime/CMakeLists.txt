@@ -1,28 +1,28 @@
-# What halayrun and halay-report share with the runtime.
-add_library(halay_job STATIC common/cores.cpp common/job.cpp common/settings.cpp
-            common/text.cpp common/types.cpp)
-target_include_directories(halay_job PUBLIC ${PROJECT_SOURCE_DIR} include)
+# What halayrun shares with the runtime.
+add_library(halay_job STATIC core/launch_environment.cpp core/settings.cpp core/types.cpp)
+target_include_directories(halay_job PUBLIC include)
+target_link_libraries(halay_job PUBLIC halay_support)
 
 # The runtime without its GPU back ends, as objects. A function, so that the tests can build copies
 # under sanitizers and for another MPI.
 function(halay_add_runtime_objects target timeline mpi)
   set(here ${CMAKE_CURRENT_FUNCTION_LIST_DIR})
   set(sources
-      adasum/adasum.cpp adasum/cpu_processor.cpp
-      cuda/choice.cpp
+      backends/adasum/adasum.cpp backends/adasum/cpu_processor.cpp
+      backends/gpu/cuda/choice.cpp
       engine/engine.cpp engine/engine_sets.cpp engine/engine_submit.cpp
-      engine/fabric.cpp engine/instance.cpp engine/interruption.cpp engine/membership.cpp
+      engine/backend_set.cpp api/instance.cpp engine/hooks.cpp engine/membership.cpp
       engine/operation_table.cpp engine/pipeline.cpp engine/pipeline_watch.cpp
-      engine/post_office.cpp engine/process.cpp
-      engine/process_sets.cpp engine/requests.cpp engine/routes.cpp engine/runtime.cpp
-      engine/signals.cpp engine/stand_ins.cpp
-      fusion/chunk_sizes.cpp fusion/chunks.cpp fusion/fusion.cpp
-      mpi/communicator.cpp mpi/lifetime.cpp mpi/mailbox.cpp mpi/mpi_backend.cpp
+      ipc/host_links.cpp api/process.cpp
+      api/process_sets.cpp collectives/requests.cpp engine/batches_in_flight.cpp api/runtime.cpp
+      health/signals.cpp engine/stand_ins.cpp
+      backends/chunk_size.cpp backends/chunks.cpp collectives/fusion.cpp
+      transport/mpi/communicator.cpp transport/mpi/lifetime.cpp ipc/mailbox.cpp backends/net/net_backend.cpp
       negotiation/name_cache.cpp negotiation/negotiator.cpp negotiation/roster.cpp
-      negotiation/stall_report.cpp negotiation/tree.cpp negotiation/validation.cpp negotiation/watchdog.cpp
-      reduce/reducer.cpp
-      shm/doorbell.cpp shm/segment.cpp shm/shm_backend.cpp shm/tube.cpp
-      tracing/calls.cpp tracing/courier.cpp tracing/tracer.cpp)
+      health/stall_report.cpp core/tree.cpp negotiation/validation.cpp health/watchdog.cpp
+      backends/reduce/reducer.cpp
+      ipc/doorbell.cpp ipc/segment.cpp backends/shm/shm_backend.cpp ipc/ring_connection.cpp
+      api/timeline.cpp tracing/timeline_service.cpp tracing/tracer.cpp)
   list(TRANSFORM sources PREPEND ${here}/)
   add_library(${target} OBJECT ${sources})
   target_include_directories(${target} PUBLIC ${PROJECT_SOURCE_DIR} ${here}/include)
@@ -37,7 +37,7 @@ function(halay_add_runtime_objects target timeline mpi)
   set(avx2_flags -mavx2 -mf16c)
   set(avx512_flags -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   foreach(set IN LISTS instruction_sets)
-    add_library(${target}_${set} STATIC ${here}/reduce/kernels.cpp)
+    add_library(${target}_${set} STATIC ${here}/backends/reduce/kernels.cpp)
     target_include_directories(${target}_${set} PRIVATE ${PROJECT_SOURCE_DIR} ${here}/include)
     target_compile_definitions(${target}_${set} PRIVATE HALAY_INSTRUCTION_SET=${set})
     target_compile_options(${target}_${set} PRIVATE -ffp-contract=off ${${set}_flags})
@@ -49,16 +49,16 @@ endfunction()
 # The GPU back ends, less the kernels and the libraries that they call, so that the tests can link
 # the same objects to stand-ins.
 function(halay_add_gpu_library target core)
-  set(sources cuda/no_cuda.cpp nccl/no_nccl.cpp)
+  set(sources backends/gpu/no_cuda.cpp backends/gpu/nccl/no_nccl.cpp)
   if(HALAY_WITH_CUDA)
-    list(REMOVE_ITEM sources cuda/no_cuda.cpp)
-    list(APPEND sources cuda/device.cpp cuda/gpu.cpp cuda/gpu_backend.cpp cuda/host_backend.cpp
-         cuda/scratch.cpp cuda/stream.cpp)
+    list(REMOVE_ITEM sources backends/gpu/no_cuda.cpp)
+    list(APPEND sources backends/gpu/cuda/device.cpp backends/gpu/gpu.cpp backends/gpu/gpu_backend.cpp backends/gpu/cuda/host_backend.cpp
+         backends/gpu/cuda/scratch.cpp backends/gpu/cuda/stream.cpp)
   endif()
   if(HALAY_WITH_NCCL)
-    list(REMOVE_ITEM sources nccl/no_nccl.cpp)
-    list(APPEND sources nccl/connection.cpp nccl/launch_thread.cpp nccl/nccl_backend.cpp
-         nccl/plan.cpp)
+    list(REMOVE_ITEM sources backends/gpu/nccl/no_nccl.cpp)
+    list(APPEND sources backends/gpu/nccl/connection.cpp backends/gpu/nccl/launch_thread.cpp backends/gpu/nccl/nccl_backend.cpp
+         backends/gpu/nccl/plan.cpp)
   endif()
   list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/)
   add_library(${target} STATIC ${sources})
@@ -73,11 +73,11 @@ halay_add_gpu_library(halay_gpu halay_core)
 set_target_properties(halay_gpu PROPERTIES UNITY_BUILD OFF)  # Tests replace single objects of it.
 
 # For programs that take the runtime's objects, and use no GPU.
-add_library(halay_no_gpu STATIC EXCLUDE_FROM_ALL cuda/no_cuda.cpp nccl/no_nccl.cpp)
+add_library(halay_no_gpu STATIC EXCLUDE_FROM_ALL backends/gpu/no_cuda.cpp backends/gpu/nccl/no_nccl.cpp)
 target_include_directories(halay_no_gpu PRIVATE ${PROJECT_SOURCE_DIR} include)
 target_link_libraries(halay_no_gpu PRIVATE MPI::MPI_CXX)
 
-add_library(halay_build_report OBJECT engine/build_report.cpp)
+add_library(halay_build_report OBJECT api/build_report.cpp)
 target_link_libraries(halay_build_report PRIVATE halay_core)
 target_compile_definitions(halay_build_report PRIVATE HALAY_VERSION="${PROJECT_VERSION}"
                            HALAY_TORCH_VERSION="$<$<BOOL:${HALAY_TORCH}>:${Torch_VERSION}>"
@@ -88,6 +88,7 @@ add_library(halay::runtime ALIAS halay_runtime)
 set_target_properties(halay_runtime PROPERTIES EXPORT_NAME runtime
                       VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 target_sources(halay_runtime PUBLIC FILE_SET HEADERS BASE_DIRS include FILES
+               include/halay/cuda.h include/halay/hooks.h include/halay/traits.h
                include/halay/error.h include/halay/process_set.h include/halay/runtime.h
                include/halay/settings.h include/halay/timeline.h include/halay/types.h)
 target_compile_features(halay_runtime PUBLIC cxx_std_20)
@@ -99,7 +100,7 @@ if(HALAY_WITH_CUDA)
   target_link_libraries(halay_runtime PRIVATE CUDA::cudart_static)
 endif()
 if(HALAY_WITH_NCCL)
-  add_library(halay_kernels OBJECT nccl/kernels.cu)
+  add_library(halay_kernels OBJECT backends/gpu/nccl/kernels.cu)
   target_include_directories(halay_kernels PRIVATE ${PROJECT_SOURCE_DIR} include)
   # No fused multiply-add, so that a complex product has the CPU's bits.
   target_compile_options(halay_kernels PRIVATE --fmad=false)

@@ -5,8 +5,7 @@
 
 #include <climits>
 
-#include "runtime/common/key.h"
-#include "runtime/common/text.h"
+#include "support/text.h"
 
 namespace halay::detail {
 namespace {
@@ -74,7 +73,7 @@ at::ScalarType Call::wire_type(at::ScalarType type) const {
 }
 
 std::string Call::label() const {
-  return format_op(signature.collective, key_of(std::max(signature.process_set, 0), name));
+  return format_op(signature.collective, name, std::max(signature.process_set, 0));
 }
 
 std::optional<DataType> data_type_of(at::ScalarType type) {

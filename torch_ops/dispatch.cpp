@@ -2,12 +2,12 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/tensor.h>
+#include <halay/traits.h>
 
 #include <atomic>
 #include <climits>
 
-#include "runtime/common/text.h"
-#include "runtime/common/traits.h"
+#include "support/text.h"
 
 namespace halay::dispatch {
 namespace {

@@ -6,7 +6,7 @@
 #include <thread>
 #include <vector>
 
-#include "runtime/common/clock.h"
+#include "support/clock.h"
 
 namespace halay::detail {
 

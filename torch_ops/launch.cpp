@@ -5,13 +5,13 @@
 #include <ATen/ops/empty.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <halay/traits.h>
 
 #include <mutex>
 #include <numeric>
 #include <unordered_set>
 
-#include "runtime/common/text.h"
-#include "runtime/common/traits.h"
+#include "support/text.h"
 #include "torch_ops/recycler.h"
 
 namespace halay {

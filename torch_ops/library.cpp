@@ -2,11 +2,11 @@
 
 #include <ATen/ops/empty.h>
 #include <halay/torch/objects.h>
+#include <halay/traits.h>
 
 #include <mutex>
 #include <unordered_map>
 
-#include "runtime/common/traits.h"
 #include "torch_ops/dispatch.h"
 
 namespace halay {

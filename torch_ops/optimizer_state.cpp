@@ -9,7 +9,7 @@
 
 #include <unordered_set>
 
-#include "runtime/common/text.h"
+#include "support/text.h"
 
 namespace halay {
 namespace {

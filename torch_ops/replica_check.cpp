@@ -4,7 +4,7 @@
 #include <halay/torch/replicas.h>
 #include <torch/nn/module.h>
 
-#include "runtime/common/text.h"
+#include "support/text.h"
 #include "torch_ops/launch.h"
 
 namespace halay {

@@ -5,7 +5,7 @@
 #include <numeric>
 #include <random>
 
-#include "runtime/common/text.h"
+#include "support/text.h"
 
 namespace halay {
 

@@ -4,7 +4,7 @@
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <ATen/ops/empty.h>
 
-#include "runtime/common/text.h"
+#include "support/text.h"
 #include "torch_ops/launch.h"
 
 namespace halay {

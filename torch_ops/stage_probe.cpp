@@ -8,7 +8,7 @@
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
-#include "timeline/stages.h"
+#include "timeline/record/stages.h"
 #include "torch_ops/forward_finder.h"
 
 namespace halay {

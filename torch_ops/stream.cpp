@@ -3,10 +3,9 @@
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <halay/cuda.h>
 #include <halay/error.h>
 #include <torch/version.h>
-
-#include "runtime/cuda/framework.h"
 
 // c10::Stream tells its handle from LibTorch 2.11 on. Before that, only c10's CUDA header does.
 #define HALAY_HAS_NATIVE_HANDLE (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR > 10)

@@ -5,7 +5,7 @@
 
 #include <numeric>
 
-#include "runtime/common/text.h"
+#include "support/text.h"
 #include "torch_ops/dispatch.h"
 
 namespace halay {

@@ -1,12 +1,12 @@
 // Halay's errors and Python's signals, as Python's exceptions, and the interpreter's end.
 
+#include <halay/hooks.h>
 #include <torch/csrc/Exceptions.h>
 #include <unistd.h>
 
 #include <thread>
 
 #include "python/binding/binding.h"
-#include "runtime/engine/interruption.h"
 #include "torch_ops/dispatch.h"
 
 namespace halay::python {

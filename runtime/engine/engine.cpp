@@ -1,17 +1,18 @@
 #include "runtime/engine/engine.h"
 
+#include <halay/hooks.h>
+
 #include <algorithm>
 #include <list>
 #include <numeric>
 
-#include "runtime/common/backoff.h"
-#include "runtime/common/log.h"
-#include "runtime/common/text.h"
-#include "runtime/common/thread.h"
+#include "runtime/api/process.h"
+#include "runtime/core/log.h"
 #include "runtime/engine/call_in_progress.h"
-#include "runtime/engine/interruption.h"
-#include "runtime/engine/process.h"
-#include "runtime/mpi/lifetime.h"
+#include "runtime/transport/mpi/lifetime.h"
+#include "support/backoff.h"
+#include "support/text.h"
+#include "support/thread.h"
 
 namespace halay {
 namespace {
@@ -37,10 +38,10 @@ bool stops_the_runtime(ErrorCode code) {
   return code == ErrorCode::Timeout || code == ErrorCode::Aborted;
 }
 
-std::shared_ptr<Team> make_everyone(const Place& place) {
+std::shared_ptr<Group> make_everyone(const Place& place) {
   std::vector<int> ranks(place.size);
   std::iota(ranks.begin(), ranks.end(), 0);
-  return std::make_shared<Team>(0, std::move(ranks), place.rank);
+  return std::make_shared<Group>(0, std::move(ranks), place.rank);
 }
 
 }  // namespace
@@ -185,7 +186,7 @@ void Engine::settle_set(int id, bool free) {
   });
 }
 
-void Engine::order_timeline(const TimelineOrder& order) {
+void Engine::order_timeline(const TimelineCommand& order) {
   const std::scoped_lock driving(drive_mutex_);
   if (pipeline_) pipeline_->courier().order(order);
 }

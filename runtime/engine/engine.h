@@ -33,7 +33,7 @@ class Engine {
   std::string automatic_name(int set);
 
   /// Throws InvalidArgument if there is no such set.
-  std::shared_ptr<Team> team(int id) const;
+  std::shared_ptr<Group> team(int id) const;
 
   /// Held through a join and through a change of the sets or the timeline, which take several
   /// calls.
@@ -42,16 +42,16 @@ class Engine {
   /// The steps of such a change, in their order. All ranks take each between two collectives.
   void start_building_set(std::vector<int> ranks);
   bool is_set_built(Duration patience);
-  std::shared_ptr<Team> add_built_set();
-  void bar_set(Team& team, bool barred);
+  std::shared_ptr<Group> add_built_set();
+  void bar_set(Group& team, bool barred);
   void close_set(int id);
   void free_set(int id);
 
   /// Null unless exactly these ranks are a set.
-  std::shared_ptr<Team> find_set(const std::vector<int>& ranks) const;
+  std::shared_ptr<Group> find_set(const std::vector<int>& ranks) const;
 
-  /// See Courier. The second waits for `patience` at most.
-  void order_timeline(const TimelineOrder& order);
+  /// See TimelineService. The second waits for `patience` at most.
+  void order_timeline(const TimelineCommand& order);
   std::optional<int> timeline_verdict(Duration patience);
 
   void bind_gpu(int device_index);
@@ -86,11 +86,11 @@ class Engine {
   };
 
   struct Set {
-    std::shared_ptr<Team> team;
+    std::shared_ptr<Group> team;
     std::uint64_t unnamed = 0;  // Ops since the last join.
   };
 
-  void check(const Request& request, const Team& team) const;
+  void check(const Request& request, const Group& team) const;
   void check_open();
   [[noreturn]] static void throw_no_such_set(int id);
   std::shared_ptr<Fence> mark_ready(const Request& request);
@@ -115,12 +115,12 @@ class Engine {
   void stop(bool cleanly);
 
   const Membership membership_;
-  const std::shared_ptr<Team> everyone_;
+  const std::shared_ptr<Group> everyone_;
   const std::shared_ptr<timeline::Recorder> recorder_;
   std::mutex changes_mutex_;  // Guards these four. Taken before the others.
-  std::shared_ptr<Team> new_team_;
-  std::future<std::unique_ptr<Fabric>> building_;
-  std::unique_ptr<Fabric> new_fabric_;
+  std::shared_ptr<Group> new_team_;
+  std::future<std::unique_ptr<BackendSet>> building_;
+  std::unique_ptr<BackendSet> new_fabric_;
   int last_set_ = 0;
 
   std::mutex drive_mutex_;  // Guards the pipeline. Taken before queue_mutex_.

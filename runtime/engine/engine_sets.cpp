@@ -1,9 +1,9 @@
 // The Engine's table of process sets, and this rank's steps in a change of it.
 
-#include "runtime/common/text.h"
-#include "runtime/common/thread.h"
 #include "runtime/engine/call_in_progress.h"
 #include "runtime/engine/engine.h"
+#include "support/text.h"
+#include "support/thread.h"
 
 namespace halay {
 
@@ -12,7 +12,7 @@ void Engine::throw_no_such_set(int id) {
               id < 0 ? "the process set has been removed" : concat("there is no process set ", id));
 }
 
-std::shared_ptr<Team> Engine::team(int id) const {
+std::shared_ptr<Group> Engine::team(int id) const {
   if (id == 0) return everyone_;
   const std::scoped_lock lock(queue_mutex_);
   const auto set = sets_.find(id);
@@ -20,7 +20,7 @@ std::shared_ptr<Team> Engine::team(int id) const {
   return set->second.team;
 }
 
-std::shared_ptr<Team> Engine::find_set(const std::vector<int>& ranks) const {
+std::shared_ptr<Group> Engine::find_set(const std::vector<int>& ranks) const {
   const std::scoped_lock lock(queue_mutex_);
   const auto set = std::ranges::find_if(
       sets_, [&](const auto& each) { return each.second.team->ranks == ranks; });
@@ -30,8 +30,8 @@ std::shared_ptr<Team> Engine::find_set(const std::vector<int>& ranks) const {
 // MPI makes a set's communicators in calls that block, for ever if a rank is stopped. So they get a
 // thread that can be left behind.
 void Engine::start_building_set(std::vector<int> ranks) {
-  new_team_ = std::make_shared<Team>(++last_set_, std::move(ranks), membership_.place.rank);
-  std::packaged_task<std::unique_ptr<Fabric>()> task(
+  new_team_ = std::make_shared<Group>(++last_set_, std::move(ranks), membership_.place.rank);
+  std::packaged_task<std::unique_ptr<BackendSet>()> task(
       [pipeline = pipeline_.get(), team = new_team_] {
         enter_background_thread("halay-set");
         return pipeline->make_fabric(team);
@@ -54,9 +54,9 @@ bool Engine::is_set_built(Duration patience) {
   }
 }
 
-std::shared_ptr<Team> Engine::add_built_set() {
+std::shared_ptr<Group> Engine::add_built_set() {
   const CallInProgress call;
-  std::shared_ptr<Team> team = std::move(new_team_);
+  std::shared_ptr<Group> team = std::move(new_team_);
   const std::scoped_lock driving(drive_mutex_);
   pipeline_->add_set(*team, std::move(new_fabric_));
   relays_ = pipeline_->relays();
@@ -65,7 +65,7 @@ std::shared_ptr<Team> Engine::add_built_set() {
   return team;
 }
 
-void Engine::bar_set(Team& team, bool barred) {
+void Engine::bar_set(Group& team, bool barred) {
   const std::scoped_lock lock(queue_mutex_);
   team.removed = barred;
 }

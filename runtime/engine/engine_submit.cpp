@@ -1,11 +1,11 @@
 // The Engine's way in: checks a request, names it and queues it.
 
-#include "runtime/common/key.h"
-#include "runtime/common/text.h"
+#include "runtime/api/process.h"
+#include "runtime/collectives/requests.h"
+#include "runtime/core/key.h"
 #include "runtime/engine/call_in_progress.h"
 #include "runtime/engine/engine.h"
-#include "runtime/engine/process.h"
-#include "runtime/engine/requests.h"
+#include "support/text.h"
 
 namespace halay {
 
@@ -13,7 +13,7 @@ void Engine::check(const Request& request) const {
   check(request, *team(request.signature.process_set));
 }
 
-void Engine::check(const Request& request, const Team& team) const {
+void Engine::check(const Request& request, const Group& team) const {
   const Signature& signature = request.signature;
   check_request(request.name, signature, team);
   if (signature.collective == Collective::Alltoall) check_splits(request, team.size());
@@ -99,8 +99,8 @@ Operation& Engine::submit(const Request& request, bool will_wait) {
   require_original_process();
   const CallInProgress call;
   const int set = request.signature.process_set;
-  const std::shared_ptr<Team> subset = set == 0 ? nullptr : team(set);
-  const Team& members = subset ? *subset : *everyone_;
+  const std::shared_ptr<Group> subset = set == 0 ? nullptr : team(set);
+  const Group& members = subset ? *subset : *everyone_;
   check(request, members);
   check_buffers(request, members);
 

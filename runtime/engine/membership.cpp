@@ -7,11 +7,11 @@
 #include <cmath>
 #include <map>
 
-#include "runtime/common/job.h"
-#include "runtime/common/settings_table.h"
-#include "runtime/common/text.h"
-#include "runtime/negotiation/wire.h"
-#include "runtime/reduce/reducer.h"
+#include "runtime/backends/reduce/reducer.h"
+#include "runtime/core/launch_environment.h"
+#include "runtime/core/settings_table.h"
+#include "runtime/core/wire.h"
+#include "support/text.h"
 
 namespace halay {
 namespace {

@@ -4,9 +4,9 @@
 
 #include <optional>
 
-#include "runtime/fusion/chunk_sizes.h"
-#include "runtime/mpi/communicator.h"
-#include "runtime/negotiation/tree.h"
+#include "runtime/backends/chunk_size.h"
+#include "runtime/core/tree.h"
+#include "runtime/transport/mpi/communicator.h"
 
 namespace halay {
 

@@ -1,6 +1,6 @@
 #include "runtime/engine/operation_table.h"
 
-#include "runtime/common/key.h"
+#include "runtime/core/key.h"
 
 namespace halay {
 namespace {

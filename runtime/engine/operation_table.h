@@ -3,7 +3,7 @@
 #include <deque>
 #include <unordered_map>
 
-#include "runtime/engine/operation.h"
+#include "runtime/collectives/operation.h"
 
 namespace halay {
 

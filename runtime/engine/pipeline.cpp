@@ -1,10 +1,10 @@
 #include "runtime/engine/pipeline.h"
 
-#include "runtime/common/key.h"
-#include "runtime/common/log.h"
-#include "runtime/common/text.h"
-#include "runtime/engine/requests.h"
-#include "runtime/engine/signals.h"
+#include "runtime/collectives/requests.h"
+#include "runtime/core/key.h"
+#include "runtime/core/log.h"
+#include "runtime/health/signals.h"
+#include "support/text.h"
 
 namespace halay {
 namespace {
@@ -22,7 +22,7 @@ Watchdog::Limits limits_of(const Settings& settings) {
 }  // namespace
 
 Pipeline::Pipeline(mpi::Communicator world, const Membership& membership,
-                   std::shared_ptr<const Team> all, std::shared_ptr<timeline::Recorder> recorder)
+                   std::shared_ptr<const Group> all, std::shared_ptr<timeline::Recorder> recorder)
     : membership_(membership),
       world_(std::move(world)),
       tracer_(*recorder, world_.rank()),
@@ -50,14 +50,14 @@ Pipeline::Pipeline(mpi::Communicator world, const Membership& membership,
              ", kernels: ", Reducer(membership.settings.simd).instruction_set()));
 }
 
-std::unique_ptr<Fabric> Pipeline::make_fabric(std::shared_ptr<const Team> team) const {
-  const Fabric::Surroundings around{membership_, post_, gpu_.get()};
-  if (team->id == 0) return std::make_unique<Fabric>(std::move(team), world_, around);
+std::unique_ptr<BackendSet> Pipeline::make_fabric(std::shared_ptr<const Group> team) const {
+  const BackendSet::Surroundings around{membership_, post_, gpu_.get()};
+  if (team->id == 0) return std::make_unique<BackendSet>(std::move(team), world_, around);
   const mpi::Communicator members = world_.split(team->own < 0 ? -1 : 0);
-  return team->own < 0 ? nullptr : std::make_unique<Fabric>(std::move(team), members, around);
+  return team->own < 0 ? nullptr : std::make_unique<BackendSet>(std::move(team), members, around);
 }
 
-void Pipeline::add_set(const Team& team, std::unique_ptr<Fabric> fabric) {
+void Pipeline::add_set(const Group& team, std::unique_ptr<BackendSet> fabric) {
   negotiator_.add_set(team.id, team.ranks);
   relays_ = negotiator_.relays();
   if (fabric) fabrics_.push_back(std::move(fabric));
@@ -69,7 +69,7 @@ void Pipeline::close_set(int id) {
 }
 
 bool Pipeline::settle_set(int id, bool free) {
-  const Fabric* fabric = fabric_of(id);
+  const BackendSet* fabric = fabric_of(id);
   if (fabric == nullptr || failure_) return true;
   if (routes_.is_busy(*fabric) || (free && gpu_ && gpu_->is_launching())) return false;
   if (!free) return true;
@@ -78,7 +78,7 @@ bool Pipeline::settle_set(int id, bool free) {
   return true;
 }
 
-Fabric* Pipeline::fabric_of(int set) const {
+BackendSet* Pipeline::fabric_of(int set) const {
   const auto found = std::ranges::find(fabrics_, set, [](auto& each) { return each->team().id; });
   return found == fabrics_.end() ? nullptr : found->get();
 }
@@ -257,7 +257,7 @@ void Pipeline::deliver(int from, mpi::Channel channel, std::string_view bytes) {
 void Pipeline::abandon_routes(Results& results) {
   // A back end may have thrown after these had ended.
   for (Operation* operation : std::exchange(finished_, {})) retire(*operation, results);
-  const Routes::Wreck wreck = routes_.abandon();
+  const BatchesInFlight::Wreck wreck = routes_.abandon();
   data_abandoned_ |= wreck.had_batches;
   for (Operation* operation : wreck.stuck) stuck_.push_back(std::move(operation->owner));
   for (Operation* operation : wreck.spoiled) {

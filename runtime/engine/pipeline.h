@@ -1,12 +1,12 @@
 #pragma once
 
-#include "runtime/engine/history.h"
-#include "runtime/engine/routes.h"
+#include "runtime/collectives/fusion.h"
+#include "runtime/engine/batches_in_flight.h"
 #include "runtime/engine/stand_ins.h"
-#include "runtime/fusion/fusion.h"
-#include "runtime/mpi/mailbox.h"
-#include "runtime/negotiation/watchdog.h"
-#include "runtime/tracing/courier.h"
+#include "runtime/health/history.h"
+#include "runtime/health/watchdog.h"
+#include "runtime/ipc/mailbox.h"
+#include "runtime/tracing/timeline_service.h"
 
 namespace halay {
 
@@ -24,14 +24,14 @@ class Pipeline {
   };
 
   /// Every rank must construct it. `membership` must outlive it.
-  Pipeline(mpi::Communicator world, const Membership& membership, std::shared_ptr<const Team> all,
+  Pipeline(mpi::Communicator world, const Membership& membership, std::shared_ptr<const Group> all,
            std::shared_ptr<timeline::Recorder> recorder);
 
   /// Every rank must call it, and it blocks until they do. Null for a rank outside the set. Unlike
   /// the other members, it may run while a step does.
-  std::unique_ptr<Fabric> make_fabric(std::shared_ptr<const Team> team) const;
+  std::unique_ptr<BackendSet> make_fabric(std::shared_ptr<const Group> team) const;
 
-  void add_set(const Team& team, std::unique_ptr<Fabric> fabric);
+  void add_set(const Group& team, std::unique_ptr<BackendSet> fabric);
 
   /// Fails the set's ops that are not decided. No rank may have submitted any for a while: see
   /// Negotiator::remove_set().
@@ -76,13 +76,13 @@ class Pipeline {
   /// Instead of close(), when the other ranks cannot be waited for: saves the timeline.
   void abandon() noexcept;
 
-  Courier& courier() { return courier_; }
+  TimelineService& courier() { return courier_; }
   const Doorbells& doorbells() const { return post_.doorbells; }
   Gpu* gpu() const { return gpu_.get(); }
   std::string_view cpu_backend() const { return fabrics_.front()->cpu_backend(); }
 
  private:
-  Fabric* fabric_of(int set) const;
+  BackendSet* fabric_of(int set) const;
   void admit(Operation& operation, Duration now);
   void admit(Operations& submitted);
   bool take(Operations& submitted);
@@ -107,13 +107,13 @@ class Pipeline {
   const Membership& membership_;
   mpi::Communicator world_;
   Tracer tracer_;
-  PostOffice post_;
+  HostLinks post_;
   std::unique_ptr<Gpu> gpu_;
-  std::vector<std::unique_ptr<Fabric>> fabrics_;  // Of this rank's sets, oldest first.
-  Routes routes_;
+  std::vector<std::unique_ptr<BackendSet>> fabrics_;  // Of this rank's sets, oldest first.
+  BatchesInFlight routes_;
   StandIns stand_ins_;
   mpi::Mailbox mailbox_;
-  Courier courier_;
+  TimelineService courier_;
   Negotiator negotiator_;
   Watchdog watchdog_;
   Watchdog::Output alerts_;

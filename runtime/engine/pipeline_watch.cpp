@@ -2,10 +2,10 @@
 
 #include <cstdlib>
 
-#include "runtime/common/log.h"
+#include "runtime/core/log.h"
 #include "runtime/engine/pipeline.h"
-#include "runtime/engine/signals.h"
-#include "runtime/shm/segment.h"
+#include "runtime/health/signals.h"
+#include "runtime/ipc/segment.h"
 
 namespace halay {
 namespace {

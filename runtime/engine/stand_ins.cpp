@@ -1,11 +1,12 @@
 #include "runtime/engine/stand_ins.h"
 
+#include <halay/traits.h>
+
 #include <bit>
 #include <cstring>
 #include <limits>
 
-#include "runtime/common/traits.h"
-#include "runtime/engine/process.h"
+#include "runtime/api/process.h"
 
 namespace halay {
 namespace {
@@ -85,7 +86,7 @@ void StandIns::equip(Operation& operation) const {
     item.bytes = tensor.bytes();
     item.input = item.output = allocate(item.bytes);
     if (s.collective != Collective::Reducescatter) continue;
-    const Team& team = *operation.team;
+    const Group& team = *operation.team;
     item.output =
         allocate(scattered_rows(tensor.shape[0], team.own, team.size()) * tensor.row_bytes());
   }

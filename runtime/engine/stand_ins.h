@@ -2,8 +2,8 @@
 
 #include <list>
 
-#include "runtime/cuda/gpu.h"
-#include "runtime/engine/operation.h"
+#include "runtime/backends/gpu/gpu.h"
+#include "runtime/collectives/operation.h"
 
 namespace halay {
 

@@ -2,7 +2,8 @@
 
 #include <algorithm>
 
-#include "runtime/common/text.h"
+#include "runtime/core/key.h"
+#include "support/text.h"
 
 namespace halay {
 namespace {

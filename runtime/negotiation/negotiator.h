@@ -6,10 +6,10 @@
 #include <functional>
 #include <optional>
 
+#include "runtime/core/wire.h"
 #include "runtime/negotiation/name_cache.h"
 #include "runtime/negotiation/roster.h"
 #include "runtime/negotiation/validation.h"
-#include "runtime/negotiation/wire.h"
 
 namespace halay {
 

@@ -6,8 +6,8 @@
 #include <map>
 #include <span>
 
+#include "runtime/core/tree.h"
 #include "runtime/negotiation/departures.h"
-#include "runtime/negotiation/tree.h"
 
 namespace halay {
 

@@ -1,14 +1,14 @@
 #include "runtime/negotiation/validation.h"
 
 #include <halay/error.h>
+#include <halay/traits.h>
 
 #include <algorithm>
 #include <array>
 #include <cmath>
 
-#include "runtime/common/key.h"
-#include "runtime/common/text.h"
-#include "runtime/common/traits.h"
+#include "runtime/core/key.h"
+#include "support/text.h"
 
 namespace halay {
 namespace {
@@ -56,7 +56,7 @@ std::string tensor_problem(const Signature& signature, const TensorView& tensor)
   return traits.reduces ? reduction_problem(signature, tensor.dtype) : "";
 }
 
-std::string problem(const Signature& signature, const Team& team) {
+std::string problem(const Signature& signature, const Group& team) {
   if (signature.collective > Collective::Join) return "the collective is unknown";
   const Traits& traits = traits_of(signature.collective);
   if (team.own < 0) return concat("this rank is not among the set's ", format_ranks(team.ranks));
@@ -130,7 +130,7 @@ std::string describe_aspects(std::span<const Aspect> aspects, const std::vector<
 }  // namespace
 
 [[gnu::flatten]] void check_request(std::string_view name, const Signature& signature,
-                                    const Team& team) {
+                                    const Group& team) {
   const auto label = [&](std::string_view shown) {
     return format_op(signature.collective, key_of(team.id, shown));
   };

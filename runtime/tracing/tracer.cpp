@@ -1,8 +1,9 @@
 #include "runtime/tracing/tracer.h"
 
-#include "runtime/common/key.h"
-#include "runtime/common/text.h"
-#include "runtime/common/traits.h"
+#include <halay/traits.h>
+
+#include "runtime/core/key.h"
+#include "support/text.h"
 
 namespace halay {
 namespace {

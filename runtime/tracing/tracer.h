@@ -2,8 +2,8 @@
 
 #include <span>
 
-#include "runtime/engine/operation.h"
-#include "timeline/recorder.h"
+#include "runtime/collectives/operation.h"
+#include "timeline/record/recorder.h"
 
 namespace halay {
 

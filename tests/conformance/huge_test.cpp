@@ -6,7 +6,7 @@
 
 #include <algorithm>
 
-#include "runtime/common/job.h"
+#include "runtime/core/launch_environment.h"
 #include "tests/support/gpu.h"
 #include "tests/support/ranks.h"
 

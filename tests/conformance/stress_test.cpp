@@ -1,12 +1,13 @@
 // Random programs against the reference. All ranks draw the same program, and each plays its part.
 // HALAY_STRESS_OPS and HALAY_STRESS_SEED choose the length and the program.
 
+#include <halay/traits.h>
+
 #include <random>
 #include <thread>
 
-#include "runtime/common/job.h"
-#include "runtime/common/text.h"
-#include "runtime/common/traits.h"
+#include "runtime/core/launch_environment.h"
+#include "support/text.h"
 #include "tests/conformance/trial.h"
 
 namespace halay::test {

@@ -1,8 +1,9 @@
 #include "tests/conformance/trial.h"
 
+#include <halay/traits.h>
+
 #include <numeric>
 
-#include "runtime/common/traits.h"
 #include "tests/support/gpu.h"
 #include "tests/support/ranks.h"
 

@@ -49,7 +49,7 @@ endif()
 
 halay_add_emulated(gpu_scenario scenarios.cpp $<TARGET_OBJECTS:halay_build_report>)
 # An object that is given first keeps the linker from taking its namesake from the library.
-halay_add_emulated(gpu_scenario_without_nccl ${PROJECT_SOURCE_DIR}/runtime/nccl/no_nccl.cpp
+halay_add_emulated(gpu_scenario_without_nccl ${PROJECT_SOURCE_DIR}/runtime/backends/gpu/nccl/no_nccl.cpp
                    $<TARGET_OBJECTS:gpu_scenario> $<TARGET_OBJECTS:halay_build_report>)
 add_executable(gpu_job_tests jobs_test.cpp)
 target_compile_definitions(gpu_job_tests PRIVATE HALAY_GPU_SCENARIO="$<TARGET_FILE:gpu_scenario>"
@@ -83,21 +83,21 @@ function(halay_add_mutant name file original mutation symptom)
 endfunction()
 
 set(wrong_or_freed "FAILED: |emulated GPU: [^\n]* (is freed|uses it)")
-halay_add_mutant(no_wait_for_the_producer cuda/stream.cpp
+halay_add_mutant(no_wait_for_the_producer backends/gpu/cuda/stream.cpp
                  "ready->order(stream_)" "static_cast<void>(ready)" "${wrong_or_freed}")
-halay_add_mutant(no_wait_for_the_result cuda/stream.cpp
+halay_add_mutant(no_wait_for_the_result backends/gpu/cuda/stream.cpp
                  "batch.done = ordered_.back().done" "" "${wrong_or_freed}")
-halay_add_mutant(tensors_freed_early cuda/stream.cpp
+halay_add_mutant(tensors_freed_early backends/gpu/cuda/stream.cpp
                  " && ordered_[count].done->has_passed()" ""
                  "let go before the device was done|emulated GPU: [^\n]* (is freed|uses it)")
-halay_add_mutant(no_set_device cuda/device.cpp
+halay_add_mutant(no_set_device backends/gpu/cuda/device.cpp
                  "return cudaSetDevice(index_)" "return cudaSuccess" "makes a second context")
-halay_add_mutant(no_wait_for_nccl nccl/connection.cpp
+halay_add_mutant(no_wait_for_nccl backends/gpu/nccl/connection.cpp
                  "return state == ncclInProgress" "return false" "emulated GPU: [^\n]* in progress"
                  NCCL_COMM_BLOCKING=0)
-halay_add_mutant(no_wait_for_the_launch nccl/connection.cpp
+halay_add_mutant(no_wait_for_the_launch backends/gpu/nccl/connection.cpp
                  "is_idle()) return false" "is_idle()) return true" "FAILED: |emulated GPU: ")
-halay_add_mutant(sets_in_no_order cuda/gpu_backend.cpp
+halay_add_mutant(sets_in_no_order backends/gpu/gpu_backend.cpp
                  "if (shared_.last) batch.ready.push_back(shared_.last)" "" "are not ordered on the device")
-halay_add_mutant(calls_that_differ nccl/connection.cpp
+halay_add_mutant(calls_that_differ backends/gpu/nccl/connection.cpp
                  "lane.source," "piece.input != nullptr," "ncclBroadcast[^\n]* meets rank")

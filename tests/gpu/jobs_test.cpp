@@ -5,7 +5,7 @@
 
 #include <csignal>
 
-#include "runtime/common/job.h"
+#include "runtime/core/launch_environment.h"
 #include "tests/jobs/trace.h"
 #include "tests/report/report.h"
 

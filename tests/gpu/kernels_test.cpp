@@ -1,11 +1,11 @@
 // The kernels and their plans, without NCCL. Each tensor ends where its allocation does, so that
 // compute-sanitizer sees an access past its end.
 
-#include "runtime/nccl/kernels.h"
+#include "runtime/backends/gpu/nccl/kernels.h"
 
 #include <gtest/gtest.h>
 
-#include "runtime/nccl/plan.h"
+#include "runtime/backends/gpu/nccl/plan.h"
 #include "tests/support/gpu.h"
 #include "tests/support/values.h"
 

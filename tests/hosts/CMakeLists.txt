@@ -19,9 +19,8 @@ target_compile_options(old_mpi INTERFACE -O0 -isystem ${debian}/openmpi/include 
 target_link_libraries(old_mpi INTERFACE ${debian}/libmpi.so.40 -static-libstdc++ -static-libgcc)
 target_link_options(old_mpi INTERFACE LINKER:-rpath,${debian} LINKER:--allow-shlib-undefined)
 halay_add_runtime_objects(old_core halay_timeline old_mpi)
-list(TRANSFORM scenario_sources PREPEND ../)
-add_executable(old_scenario ${scenario_sources} ${PROJECT_SOURCE_DIR}/runtime/cuda/no_cuda.cpp
-               ${PROJECT_SOURCE_DIR}/runtime/nccl/no_nccl.cpp)
+add_executable(old_scenario ${scenario_sources} ${PROJECT_SOURCE_DIR}/runtime/backends/gpu/no_cuda.cpp
+               ${PROJECT_SOURCE_DIR}/runtime/backends/gpu/nccl/no_nccl.cpp)
 target_link_libraries(old_scenario PRIVATE old_core)
 target_compile_definitions(host_tests PRIVATE HALAY_OLD_MPIRUN="/usr/bin/mpirun.openmpi"
                            HALAY_OLD_SCENARIO="$<TARGET_FILE:old_scenario>")

@@ -4,7 +4,7 @@
 
 #include <csignal>
 
-#include "runtime/common/text.h"
+#include "support/text.h"
 #include "tests/hosts/testbed.h"
 
 namespace halay::test {

@@ -3,8 +3,8 @@
 #include <csignal>
 #include <thread>
 
-#include "runtime/common/job.h"
-#include "runtime/common/text.h"
+#include "runtime/core/launch_environment.h"
+#include "support/text.h"
 #include "tests/hosts/testbed.h"
 #include "tests/jobs/trace.h"
 

@@ -7,8 +7,8 @@
 #include <algorithm>
 #include <csignal>
 
-#include "runtime/common/job.h"
-#include "runtime/common/text.h"
+#include "runtime/core/launch_environment.h"
+#include "support/text.h"
 
 namespace halay::test {
 namespace {

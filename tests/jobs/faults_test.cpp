@@ -7,8 +7,8 @@
 #include <set>
 #include <thread>
 
-#include "runtime/common/job.h"
-#include "runtime/common/text.h"
+#include "runtime/core/launch_environment.h"
+#include "support/text.h"
 #include "tests/jobs/job.h"
 
 namespace halay::test {

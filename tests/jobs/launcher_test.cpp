@@ -4,8 +4,8 @@
 
 #include "launcher/channel.h"
 #include "launcher/placement.h"
-#include "runtime/common/job.h"
-#include "runtime/common/text.h"
+#include "runtime/core/launch_environment.h"
+#include "support/text.h"
 #include "tests/jobs/job.h"
 
 namespace halay::test {

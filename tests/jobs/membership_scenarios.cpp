@@ -7,7 +7,7 @@
 #include <csignal>
 #include <thread>
 
-#include "runtime/common/job.h"
+#include "runtime/core/launch_environment.h"
 #include "tests/jobs/sum.h"
 
 namespace {

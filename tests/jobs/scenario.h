@@ -9,7 +9,7 @@
 #include <map>
 #include <vector>
 
-#include "runtime/common/text.h"
+#include "support/text.h"
 
 namespace halay::test {
 

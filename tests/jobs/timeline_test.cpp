@@ -1,6 +1,6 @@
 #include <csignal>
 
-#include "runtime/common/text.h"
+#include "support/text.h"
 #include "tests/jobs/trace.h"
 #include "tests/report/report.h"
 

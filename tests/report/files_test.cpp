@@ -5,9 +5,9 @@
 #include <random>
 #include <regex>
 
-#include "runtime/common/text.h"
+#include "support/text.h"
 #include "tests/report/report.h"
-#include "timeline/recorder.h"
+#include "timeline/record/recorder.h"
 
 namespace halay::test {
 namespace {

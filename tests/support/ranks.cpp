@@ -6,7 +6,7 @@
 #include <cstdlib>
 #include <iostream>
 
-#include "runtime/common/job.h"
+#include "runtime/core/launch_environment.h"
 #include "tests/support/gpu.h"
 
 namespace halay::test {

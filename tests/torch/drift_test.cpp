@@ -1,6 +1,6 @@
 // Replicas that part during training, and those that only seem to.
 
-#include "runtime/common/text.h"
+#include "support/text.h"
 #include "tests/torch/training.h"
 
 namespace halay::test {

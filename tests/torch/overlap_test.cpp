@@ -4,7 +4,7 @@
 
 #include <thread>
 
-#include "runtime/common/text.h"
+#include "support/text.h"
 #include "tests/torch/fixture.h"
 
 namespace halay::test {

@@ -2,8 +2,8 @@
 
 #include <span>
 
-#include "runtime/common/text.h"
-#include "timeline/events.h"
+#include "support/text.h"
+#include "timeline/record/events.h"
 
 namespace halay::report {
 namespace {

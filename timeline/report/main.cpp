@@ -6,7 +6,7 @@
 #include <iomanip>
 #include <iostream>
 
-#include "runtime/common/text.h"
+#include "support/text.h"
 #include "timeline/report/report.h"
 
 namespace halay::report {

@@ -8,7 +8,7 @@
 #include <filesystem>
 #include <fstream>
 
-#include "runtime/common/text.h"
+#include "support/text.h"
 
 namespace halay::report {
 namespace {

@@ -1,6 +1,6 @@
 #include "timeline/report/summary.h"
 
-#include "runtime/common/text.h"
+#include "support/text.h"
 #include "timeline/report/collector.h"
 
 namespace halay::report {

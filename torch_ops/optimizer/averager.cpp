@@ -1,10 +1,11 @@
 #include "torch_ops/optimizer/averager.h"
 
+#include <halay/hooks.h>
+
 #include <climits>
 
-#include "runtime/common/text.h"
-#include "runtime/engine/interruption.h"
-#include "timeline/stages.h"
+#include "support/text.h"
+#include "timeline/record/stages.h"
 #include "torch_ops/dispatch.h"
 #include "torch_ops/first_error.h"
 

@@ -5,7 +5,7 @@
 #include <ATen/ops/zeros.h>
 #include <c10/util/ScopeExit.h>
 
-#include "runtime/common/text.h"
+#include "support/text.h"
 #include "torch_ops/launch.h"
 #include "torch_ops/optimizer/gradient_values.h"
 

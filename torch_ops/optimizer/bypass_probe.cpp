@@ -5,7 +5,7 @@
 
 #include <bit>
 
-#include "runtime/common/text.h"
+#include "support/text.h"
 #include "torch_ops/launch.h"
 #include "torch_ops/optimizer/drift.h"
 #include "torch_ops/optimizer/weight_sample.h"

@@ -1,6 +1,7 @@
 #include "torch_ops/optimizer/catch_up.h"
 
 #include <c10/core/InferenceMode.h>
+#include <halay/hooks.h>
 #include <halay/torch/objects.h>
 #include <halay/torch/replicas.h>
 #include <torch/ordered_dict.h>
@@ -8,8 +9,7 @@
 #include <map>
 #include <sstream>
 
-#include "runtime/common/text.h"
-#include "runtime/engine/interruption.h"
+#include "support/text.h"
 #include "torch_ops/optimizer/agreement.h"
 #include "torch_ops/optimizer/weight_sample.h"
 

@@ -4,7 +4,7 @@
 #include <map>
 #include <mutex>
 
-#include "runtime/common/text.h"
+#include "support/text.h"
 
 namespace halay::detail {
 namespace {

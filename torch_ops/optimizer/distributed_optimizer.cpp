@@ -2,7 +2,7 @@
 #include <torch/optim/optimizer.h>
 #include <torch/ordered_dict.h>
 
-#include "runtime/common/text.h"
+#include "support/text.h"
 #include "torch_ops/optimizer/averager.h"
 
 namespace halay {

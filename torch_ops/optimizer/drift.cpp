@@ -6,7 +6,7 @@
 #include <cmath>
 #include <iomanip>
 
-#include "runtime/common/text.h"
+#include "support/text.h"
 
 namespace halay::detail {
 namespace {

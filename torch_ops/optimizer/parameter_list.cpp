@@ -2,7 +2,7 @@
 
 #include <unordered_map>
 
-#include "runtime/common/text.h"
+#include "support/text.h"
 #include "torch_ops/optimizer/agreement.h"
 #include "torch_ops/optimizer/prefetch.h"
 

@@ -4,7 +4,7 @@
 #include <ATen/ops/tensor.h>
 #include <halay/torch/objects.h>
 
-#include "runtime/common/text.h"
+#include "support/text.h"
 #include "torch_ops/replica_check.h"
 
 namespace halay::detail {

@@ -5,7 +5,7 @@
 
 namespace halay {
 
-struct Team;
+struct Group;
 
 /// Some of the job's ranks, which run collectives among themselves. Each set has names of its own.
 /// add_process_set() makes one, and copies refer to the same set.
@@ -13,7 +13,7 @@ class ProcessSet {
  public:
   /// All ranks of the job. Its queries other than id() need init().
   ProcessSet() = default;
-  explicit ProcessSet(std::shared_ptr<const Team> team) : team_(std::move(team)) {}
+  explicit ProcessSet(std::shared_ptr<const Group> team) : team_(std::move(team)) {}
 
   /// 0 for the whole job, and -1 once the set has been removed or its runtime shut down.
   int id() const;
@@ -30,9 +30,9 @@ class ProcessSet {
 
  private:
   friend class Runtime;
-  const Team& team() const;
+  const Group& team() const;
 
-  std::shared_ptr<const Team> team_;
+  std::shared_ptr<const Group> team_;
 };
 
 inline const ProcessSet global_process_set;

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -96,5 +97,8 @@ std::string_view name_of(Collective collective);
 std::string_view name_of(ReduceOp op);
 std::string_view name_of(DataType dtype);
 std::string_view name_of(DeviceKind device);
+
+/// How messages refer to an op: `allreduce "fc1.weight"`, with its process set unless that is 0.
+std::string format_op(Collective collective, std::string_view name, int process_set);
 
 }  // namespace halay

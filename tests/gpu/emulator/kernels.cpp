@@ -1,6 +1,6 @@
 // The product's kernels, compiled for the host and run one thread after another.
 
-#include "runtime/nccl/kernels.h"
+#include "runtime/backends/gpu/nccl/kernels.h"
 
 #include <tuple>
 
@@ -69,6 +69,6 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
 
 #undef __global__
 #undef __grid_constant__
-#define __global__                  // NOLINT(bugprone-reserved-identifier)
-#define __grid_constant__           // NOLINT(bugprone-reserved-identifier)
-#include "runtime/nccl/kernels.cu"  // NOLINT(bugprone-suspicious-include)
+#define __global__                               // NOLINT(bugprone-reserved-identifier)
+#define __grid_constant__                        // NOLINT(bugprone-reserved-identifier)
+#include "runtime/backends/gpu/nccl/kernels.cu"  // NOLINT(bugprone-suspicious-include)

@@ -6,7 +6,7 @@
 #include <random>
 #include <vector>
 
-#include "runtime/common/text.h"
+#include "support/text.h"
 #include "tests/gpu/emulator/emulator.h"
 
 namespace halay::emulator {

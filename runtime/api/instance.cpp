@@ -1,0 +1,105 @@
+// The process-wide runtime.
+
+#include <halay/runtime.h>
+
+#include <atomic>
+#include <list>
+#include <mutex>
+
+#include "runtime/api/process.h"
+
+namespace halay {
+namespace {
+
+std::atomic<Runtime*> current = nullptr;
+
+}  // namespace
+
+void init_among(const Members& members, const std::optional<Settings>& settings) {
+  if (is_initialized() && members == Members{}) return;
+  require_original_process();
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  // Never destroyed, so runtime() needs no lock and its result stays valid after a shutdown.
+  static auto* const runtimes = new std::list<Runtime>;
+  static auto* const running = new Members;
+  if (!is_initialized()) {
+    current = &runtimes->emplace_back(members, settings);
+    *running = members;
+  } else if (members != Members{} && members != *running) {
+    throw Error(ErrorCode::InvalidUsage,
+                "init_among: the runtime is running among other members. Call shutdown() first.");
+  }
+}
+
+void init() {
+  init_among({});
+}
+
+void init(const Settings& settings) {
+  init_among({}, settings);
+}
+
+void shutdown() {
+  if (Runtime* instance = current) instance->shutdown();
+}
+
+bool is_initialized() {
+  const Runtime* instance = current;
+  return instance != nullptr && instance->running();
+}
+
+Runtime& runtime() {
+  Runtime* instance = current;
+  if (instance == nullptr) throw Error(ErrorCode::InvalidUsage, "call halay::init() first");
+  if (!instance->running()) throw Error(ErrorCode::InvalidUsage, "the runtime has been shut down");
+  return *instance;
+}
+
+int rank() {
+  return runtime().place().rank;
+}
+
+int size() {
+  return runtime().place().size;
+}
+
+int local_rank() {
+  return runtime().place().local_rank;
+}
+
+int local_size() {
+  return runtime().place().local_size;
+}
+
+int cross_rank() {
+  return runtime().place().cross_rank;
+}
+
+int cross_size() {
+  return runtime().place().cross_size;
+}
+
+bool is_homogeneous() {
+  return runtime().is_homogeneous();
+}
+
+void barrier(const BarrierOptions& options) {
+  runtime().run(
+      {.name = options.name,
+       .signature = {.collective = Collective::Barrier, .process_set = options.process_set.id()}});
+}
+
+int join(const JoinOptions& options) {
+  return runtime().join(options);
+}
+
+ProcessSet add_process_set(std::vector<int> ranks) {
+  return runtime().add_process_set(std::move(ranks));
+}
+
+bool remove_process_set(const ProcessSet& set) {
+  return runtime().remove_process_set(set);
+}
+
+}  // namespace halay

@@ -1,0 +1,141 @@
+// Adding and removing process sets. Each change is a few ordinary collectives of all ranks, with
+// local steps in between, so the negotiation has no messages for it.
+
+#include <halay/runtime.h>
+
+#include "runtime/api/process.h"
+#include "runtime/engine/engine.h"
+#include "support/text.h"
+
+namespace halay {
+namespace {
+
+constexpr std::string_view kChange = "halay.process_sets";
+
+// Returns once all ranks are making the same call. Every op that all its members submitted before
+// has then been decided, and no message about an earlier op is on its way.
+void agree_on(Runtime& runtime, const std::string& call) {
+  auto all = std::make_shared<std::string>();
+  auto own = std::make_shared<std::string>(call);
+  const Work work = runtime.run({.name = std::string(kChange),
+                                 .signature = {.collective = Collective::Allgather,
+                                               .dtype = DataType::UInt8,
+                                               .shape = {std::ssize(call)}},
+                                 .input = own->data(),
+                                 .allocate =
+                                     [all](std::size_t bytes) {
+                                       all->resize(bytes);
+                                       return all->data();
+                                     },
+                                 .owner = own});
+  if (!work.absent().empty()) {
+    throw Error(ErrorCode::InvalidUsage,
+                concat(call, " needs all ranks, and so cannot run during the join() of ",
+                       format_ranks({work.absent().begin(), work.absent().end()})));
+  }
+  std::vector<Opinion> opinions;
+  std::size_t at = 0;
+  for (const std::uint64_t length : work.tally()) {
+    opinions.push_back({all->substr(at, length), {static_cast<int>(opinions.size())}});
+    at += length;
+  }
+  const std::string difference = describe_disagreement("called", opinions);
+  if (!difference.empty()) throw Error(ErrorCode::Mismatch, difference);
+}
+
+// Returns whether all ranks are `ready`.
+bool wait_for_all(Runtime& runtime, bool ready = true) {
+  const Work work = runtime.run({.name = std::string(kChange),
+                                 .signature = {.collective = Collective::Barrier},
+                                 .votes = {ready ? 0U : 1U}});
+  return work.tally().front() == 0;
+}
+
+void check_members(const std::vector<int>& sorted, int size) {
+  const auto refuse = [](const auto&... reason) {
+    throw Error(ErrorCode::InvalidArgument, concat("add_process_set: ", reason...));
+  };
+  if (sorted.empty()) refuse("a set needs at least one rank");
+  for (const int rank : {sorted.front(), sorted.back()}) {
+    if (rank < 0 || rank >= size) refuse("there is no rank ", rank, " in a job of ", size);
+  }
+  const auto twice = std::ranges::adjacent_find(sorted);
+  if (twice != sorted.end()) refuse("rank ", *twice, " is listed twice");
+}
+
+}  // namespace
+
+ProcessSet Runtime::add_process_set(std::vector<int> ranks) {
+  require_original_process();
+  std::ranges::sort(ranks);
+  check_members(ranks, place().size);
+  const std::scoped_lock changing(engine_->changes());
+  agree_on(*this, concat("add_process_set(", format_ranks(ranks), ')'));
+  if (const auto known = engine_->find_set(ranks)) {
+    throw Error(ErrorCode::InvalidArgument,
+                concat("add_process_set: there is a set of ", format_ranks(ranks), " already, ",
+                       known->id == 0 ? "global_process_set" : concat("with the id ", known->id)));
+  }
+  engine_->start_building_set(std::move(ranks));
+  // Asking again and again, so that a rank that stops meanwhile is noticed as in any op.
+  while (!wait_for_all(*this, engine_->is_set_built(std::chrono::milliseconds(100)))) {
+  }
+  ProcessSet set(engine_->add_built_set());
+  wait_for_all(*this);
+  return set;
+}
+
+bool Runtime::remove_process_set(const ProcessSet& set) {
+  require_original_process();
+  const std::scoped_lock changing(engine_->changes());
+  const int id = set.id();
+  if (id <= 0) return false;
+  const std::shared_ptr<Group> team = engine_->team(id);
+  if (team != set.team_) {
+    throw Error(ErrorCode::InvalidArgument, "remove_process_set: the set is another runtime's");
+  }
+  engine_->bar_set(*team, true);
+  try {
+    agree_on(*this, concat("remove_process_set(", id, ')'));
+  } catch (const Error&) {
+    engine_->bar_set(*team, false);
+    throw;
+  }
+  engine_->close_set(id);
+  wait_for_all(*this);  // NCCL's end needs all members, and each to be done with the set.
+  engine_->free_set(id);
+  return true;
+}
+
+ProcessSet Runtime::process_set(int id) const {
+  return ProcessSet(engine_->team(id));
+}
+
+const Group& ProcessSet::team() const {
+  // The runtime behind init() is never destroyed, and keeps its global set.
+  return team_ ? *team_ : *runtime().process_set(0).team_;
+}
+
+int ProcessSet::id() const {
+  return !team_ ? 0 : team_->removed ? -1 : team_->id;
+}
+
+std::vector<int> ProcessSet::ranks() const {
+  return team().ranks;
+}
+
+int ProcessSet::size() const {
+  return team().size();
+}
+
+bool ProcessSet::included() const {
+  return team().own >= 0;
+}
+
+int ProcessSet::rank() const {
+  if (included()) return team().own;
+  throw Error(ErrorCode::InvalidUsage,
+              concat("this rank is not in the process set of ", format_ranks(team().ranks)));
+}
+
+}  // namespace halay

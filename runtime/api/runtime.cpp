@@ -1,0 +1,142 @@
+#include <halay/hooks.h>
+#include <halay/runtime.h>
+
+#include "runtime/api/process.h"
+#include "runtime/collectives/requests.h"
+#include "runtime/core/log.h"
+#include "runtime/engine/engine.h"
+
+namespace halay {
+
+Work::Work(std::shared_ptr<Engine> engine, Operation& operation)
+    : engine_(std::move(engine)), operation_(&operation) {}
+
+Work& Work::operator=(Work&& other) noexcept {
+  Work replaced(std::move(other));
+  std::swap(engine_, replaced.engine_);
+  std::swap(operation_, replaced.operation_);
+  return *this;
+}
+
+Work::~Work() {
+  if (operation_ != nullptr) operation_->end(Operation::kUnseen | Operation::kWork);
+}
+
+bool Work::poll() {
+  if (!engine_->poll(*operation_)) return false;
+  operation_->end(Operation::kUnseen);
+  return true;
+}
+
+bool Work::is_complete() const {
+  return operation_->is_complete();
+}
+
+void Work::wait(void* stream) {
+  engine_->wait(*operation_);
+  operation_->end(Operation::kUnseen);
+  if (operation_->error) throw Error(*operation_->error);
+  if (operation_->done) operation_->done->order(stream);
+}
+
+const std::string& Work::name() const {
+  return operation_->key.starts_with('\0') ? operation_->name : operation_->key;
+}
+
+std::span<const std::uint64_t> Work::tally() const {
+  if (!operation_->is_complete()) return {};
+  return tally_of(*operation_);
+}
+
+std::span<const int> Work::absent() const {
+  if (!operation_->is_complete()) return {};
+  return operation_->absent;
+}
+
+Runtime::Runtime() : Runtime({}, std::nullopt) {}
+
+Runtime::Runtime(const Settings& settings) : Runtime({}, settings) {}
+
+Runtime::Runtime(const Members& members, const std::optional<Settings>& settings)
+    : engine_(start_engine(members, settings)) {
+  start_timeline_of_settings();
+}
+
+Runtime::~Runtime() {
+  const Uninterruptible to_the_end;
+  shutdown();
+}
+
+Work Runtime::submit(const Request& request) {
+  return {engine_, engine_->submit(request, false)};
+}
+
+Work Runtime::run(const Request& request) {
+  Work work(engine_, engine_->submit(request, true));
+  work.wait(request.stream);
+  return work;
+}
+
+void Runtime::check(const Request& request) const {
+  engine_->check(request);
+}
+
+std::string Runtime::automatic_name(int process_set) {
+  return engine_->automatic_name(process_set);
+}
+
+int Runtime::join(const JoinOptions& options) {
+  require_original_process();
+  std::unique_lock changing(engine_->changes());
+  if (options.device >= 0) engine_->bind_gpu(options.device);
+  const Work work = run({.name = "halay.join", .signature = {.collective = Collective::Join}});
+  changing.unlock();
+  after_join(*this);
+  return static_cast<int>(work.tally().front());
+}
+
+std::uint64_t Runtime::joins() const {
+  return engine_->joins();
+}
+
+void Runtime::shutdown() {
+  engine_->shutdown();
+}
+
+bool Runtime::running() const {
+  return engine_->running();
+}
+
+const Place& Runtime::place() const {
+  return engine_->membership().place;
+}
+
+bool Runtime::is_homogeneous() const {
+  const Tree& tree = engine_->membership().tree;
+  for (int host = 0; host < tree.host_count(); ++host) {
+    if (std::ssize(tree.ranks_of(host)) != place().local_size) return false;
+  }
+  return true;
+}
+
+const Settings& Runtime::settings() const {
+  return engine_->membership().settings;
+}
+
+double Runtime::cores() const {
+  return engine_->membership().cores;
+}
+
+std::string_view Runtime::cpu_backend() const {
+  return engine_->cpu_backend();
+}
+
+std::string_view Runtime::gpu_backend() const {
+  return engine_->gpu_backend();
+}
+
+void Runtime::warn(const std::string& message) const {
+  log(settings().log_level, LogLevel::Warning, message);
+}
+
+}  // namespace halay

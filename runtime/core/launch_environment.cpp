@@ -1,0 +1,128 @@
+#include "runtime/core/launch_environment.h"
+
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <climits>
+#include <cstdlib>
+#include <cstring>
+#include <fstream>
+#include <sstream>
+
+namespace halay {
+namespace {
+
+std::optional<int> slurm_local_size() {
+  const std::vector<int> tasks = slurm_counts("SLURM_STEP_TASKS_PER_NODE");
+  const int node = number_in("SLURM_NODEID").value_or(-1);
+  if (node < 0 || node >= std::ssize(tasks)) return std::nullopt;
+  return tasks[node];
+}
+
+}  // namespace
+
+std::optional<int> number_in(const char* variable) {
+  const char* text = std::getenv(variable);
+  int value = 0;
+  if (text == nullptr || std::from_chars(text, text + std::strlen(text), value).ec != std::errc{}) {
+    return std::nullopt;
+  }
+  return value;
+}
+
+bool any_is_set(std::initializer_list<const char*> variables) {
+  return std::ranges::any_of(variables, [](const char* name) {
+    const char* value = std::getenv(name);
+    return value != nullptr && *value != '\0';
+  });
+}
+
+std::vector<int> slurm_counts(const char* variable) {
+  std::vector<int> counts;
+  for (const char* list = std::getenv(variable); list != nullptr && *list != '\0';) {
+    char* rest = nullptr;
+    const long count = std::strtol(list, &rest, 10);
+    const std::size_t nodes =
+        std::strncmp(rest, "(x", 2) == 0 ? std::strtoul(rest + 2, &rest, 10) : 1;
+    if (rest == list || count < 0 || count > INT_MAX || nodes > kMostNodes - counts.size())
+      return {};
+    counts.insert(counts.end(), nodes, static_cast<int>(count));
+    list = rest + std::strspn(rest, "),");
+  }
+  return counts;
+}
+
+std::string machine_name() {
+  std::array<char, 256> name{};
+  return gethostname(name.data(), name.size() - 1) == 0 ? name.data() : "unknown";
+}
+
+std::string process_file(pid_t pid, const char* name) {
+  std::ostringstream text;
+  text << std::ifstream("/proc/" + std::to_string(pid) + '/' + name).rdbuf();
+  return text.str();
+}
+
+pid_t find_launcher() {
+  const char* variable =
+      any_is_set({"OMPI_COMM_WORLD_RANK"}) ? "OMPI_COMM_WORLD_RANK" : "SLURM_LOCALID";
+  const std::string mark = std::string(1, '\0') + variable + '=';
+  pid_t pid = getppid();
+  while (pid > 1 && ('\0' + process_file(pid, "environ")).find(mark) != std::string::npos) {
+    const std::string status = process_file(pid, "status");
+    const std::size_t at = status.find("\nPPid:");
+    if (at == std::string::npos) break;
+    pid = std::stoi(status.substr(at + 6));
+  }
+  return pid;
+}
+
+std::optional<Job> detect_job() {
+  // mpirun comes first: inside an allocation it starts its daemons as a job step of their own.
+  if (const auto size = number_in("OMPI_COMM_WORLD_SIZE")) {
+    return Job{"OMPI_COMM_WORLD_SIZE", size, number_in("OMPI_COMM_WORLD_LOCAL_RANK"),
+               number_in("OMPI_COMM_WORLD_LOCAL_SIZE")};
+  }
+  if (number_in("MPI_LOCALNRANKS")) {
+    return Job{"PMI_SIZE", number_in("PMI_SIZE"), number_in("MPI_LOCALRANKID"),
+               number_in("MPI_LOCALNRANKS")};
+  }
+  if (const auto size = number_in("SLURM_STEP_NUM_TASKS")) {
+    if (*size == 1) return std::nullopt;  // Such as the shell of `srun --pty bash`.
+    return Job{"SLURM_STEP_NUM_TASKS", size, number_in("SLURM_LOCALID"), slurm_local_size()};
+  }
+  if (number_in("PMI_RANK") || number_in("PMIX_RANK") || number_in("PMI_SIZE")) {
+    return Job{"PMI_SIZE", number_in("PMI_SIZE"), std::nullopt, std::nullopt};
+  }
+  return std::nullopt;
+}
+
+void keep_local_job_off_network(const Job& job) {
+  if (!job.size || job.size != job.local_size) return;
+  if (std::getenv("OMPI_MCA_pml") == nullptr) {
+    setenv("OMPI_MCA_pml", "ob1", 0);
+    // UCX is then unused, but would spend 0.4 s on its memory hooks when a wrapped program loads.
+    setenv("UCX_MEM_EVENTS", "no", 0);
+  }
+  // By exclusion, as the shared-memory transport is "vader" in Open MPI 4 and "sm" in 5.
+  setenv("OMPI_MCA_btl", "^tcp,openib,uct,ofi,usnic,ugni,portals4,smcuda", 0);
+  setenv("OMPI_MCA_osc", "^ucx", 0);
+  setenv("OMPI_MCA_coll", "^ucc,hcoll", 0);
+}
+
+void tell_launcher(std::string_view stage) noexcept {
+  const char* name = std::getenv(kLauncherSocket);
+  sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
+  if (name == nullptr || std::strlen(name) >= sizeof(address.sun_path)) return;
+  const char* end = std::copy_n(name, std::strlen(name), address.sun_path + 1);
+  const int own = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+  sendto(own, stage.data(), stage.size(), MSG_DONTWAIT, reinterpret_cast<sockaddr*>(&address),
+         end - reinterpret_cast<char*>(&address));
+  close(own);
+}
+
+}  // namespace halay

@@ -1,0 +1,47 @@
+
+#include <halay/hooks.h>
+
+#include <atomic>
+
+namespace halay {
+namespace {
+
+std::atomic<InterruptionCheck> installed_check = nullptr, installed_after_wait = nullptr;
+std::atomic<void (*)(Runtime&)> installed_after_join = nullptr;
+thread_local int uninterruptible_scopes = 0;
+
+}  // namespace
+
+void set_interruption_check(void (*check)()) {
+  installed_check = check;
+}
+
+InterruptionCheck interruption_check() {
+  return uninterruptible_scopes == 0 ? installed_check.load() : nullptr;
+}
+
+void set_after_wait(void (*hook)()) {
+  installed_after_wait = hook;
+}
+
+void after_wait() {
+  if (const auto hook = installed_after_wait.load(std::memory_order_relaxed)) hook();
+}
+
+void set_after_join(void (*hook)(Runtime&)) noexcept {
+  installed_after_join = hook;
+}
+
+void after_join(Runtime& runtime) {
+  if (const auto hook = installed_after_join.load()) hook(runtime);
+}
+
+Uninterruptible::Uninterruptible() {
+  ++uninterruptible_scopes;
+}
+
+Uninterruptible::~Uninterruptible() {
+  --uninterruptible_scopes;
+}
+
+}  // namespace halay

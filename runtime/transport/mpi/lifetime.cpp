@@ -1,0 +1,142 @@
+#include "runtime/transport/mpi/lifetime.h"
+
+#include <halay/error.h>
+
+#include <algorithm>
+#include <atomic>
+#include <mutex>
+
+#include "runtime/core/launch_environment.h"
+#include "support/text.h"
+
+namespace halay::mpi {
+namespace {
+
+std::atomic<bool> must_finalize = false;
+
+bool ask(int (*query)(int*), const char* call) {
+  int answer = 0;
+  check(query(&answer), call);
+  return answer != 0;
+}
+
+void check_list(std::vector<int> ranks, int own, int size) {
+  if (ranks.empty()) return;
+  std::ranges::sort(ranks);
+  if (ranks.front() >= 0 && ranks.back() < size &&
+      std::ranges::adjacent_find(ranks) == ranks.end() && std::ranges::binary_search(ranks, own)) {
+    return;
+  }
+  throw Error(ErrorCode::InvalidArgument,
+              concat("init_among: the list must have ranks below ", size,
+                     ", each once, and among them the caller's, ", own));
+}
+
+// torchrun and its like announce a job through these variables, and MPI knows nothing of it.
+void refuse_other_launchers(const Members& members, std::optional<int> mpi_size) {
+  const int announced = number_in("WORLD_SIZE").value_or(1);
+  if (announced <= 1 || !number_in("RANK") || !mpi_size || members != Members{}) return;
+  const bool is_torchrun = any_is_set({"TORCHELASTIC_RUN_ID"});
+  if (*mpi_size > 1 && (!is_torchrun || *mpi_size == announced)) return;
+  throw Error(
+      ErrorCode::InvalidSetting,
+      concat("WORLD_SIZE and RANK announce a job of ", announced, " ranks, as ",
+             is_torchrun ? "torchrun" : "a launcher of torch.distributed",
+             " starts one, but MPI sees ", *mpi_size, ", so the ranks would not train together.",
+             kNewLine, "Start the job with \"halayrun -np ", announced,
+             " python SCRIPT\", or with mpirun or srun. To run alone, unset WORLD_SIZE."));
+}
+
+// MPI may hang if the orders differ, so the members first meet in rising order and compare.
+Communicator in_agreed_order(MPI_Comm parent, const std::vector<int>& ranks) {
+  std::vector<int> sorted = ranks;
+  std::ranges::sort(sorted);
+  std::string own;
+  for (const int rank : ranks) own += concat(own.empty() ? "" : ", ", rank);
+  std::vector<Opinion> opinions;
+  for (const std::string& list : Communicator::among(parent, sorted).allgather(own)) {
+    opinions.push_back({concat('{', list, '}'), {sorted[opinions.size()]}});
+  }
+  const std::string difference = describe_disagreement("listed", opinions);
+  if (!difference.empty()) throw Error(ErrorCode::Mismatch, "init_among: " + difference);
+  return Communicator::among(parent, ranks);
+}
+
+// MPI_Finalize deletes the attributes of MPI_COMM_SELF first, while MPI is still usable.
+void call_at_finalize(void (*function)()) {
+  static void (*callback)() = nullptr;
+  if (callback != nullptr) return;
+  callback = function;
+  const auto on_delete = [](MPI_Comm, int, void*, void*) {
+    callback();
+    tell_launcher("finalize");
+    return MPI_SUCCESS;
+  };
+  int key = MPI_KEYVAL_INVALID;
+  check(MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, on_delete, &key, nullptr),
+        "MPI_Comm_create_keyval");
+  check(MPI_Comm_set_attr(MPI_COMM_SELF, key, nullptr), "MPI_Comm_set_attr");
+}
+
+}  // namespace
+
+Communicator join_world(const Members& members, void (*before_finalize)()) {
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  if (ask(MPI_Finalized, "MPI_Finalized")) {
+    throw Error(ErrorCode::InvalidUsage, "init() was called after MPI_Finalize");
+  }
+
+  const std::optional<Job> job = detect_job();
+  int level = MPI_THREAD_SINGLE;
+  if (!ask(MPI_Initialized, "MPI_Initialized")) {
+    if (members.communicator) {
+      throw Error(ErrorCode::InvalidArgument,
+                  "init_among: MPI has not started, so it has no communicator");
+    }
+    refuse_other_launchers(members, job ? job->size : 1);
+    if (!job) return check_list(members.ranks, 0, 1), Communicator();
+    keep_local_job_off_network(*job);
+    check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level), "MPI_Init_thread");
+    must_finalize = true;
+  }
+  check(MPI_Query_thread(&level), "MPI_Query_thread");
+  if (level < MPI_THREAD_MULTIPLE) {
+    throw Error(ErrorCode::InvalidUsage,
+                "MPI runs without MPI_THREAD_MULTIPLE, which the background thread needs. Start it "
+                "with MPI_Init_thread at that level, or leave starting it to halay::init().");
+  }
+  call_at_finalize(before_finalize);
+
+  int world_size = 0;
+  check(MPI_Comm_size(MPI_COMM_WORLD, &world_size), "MPI_Comm_size");
+  if (job && job->size && *job->size > 1 && world_size == 1) {
+    throw Error(ErrorCode::InvalidSetting,
+                concat("the launcher started ", *job->size, " ranks (", job->size_variable,
+                       "), but MPI sees 1, so each would train alone. Use the mpirun of the MPI "
+                       "that Halay was built with, or srun --mpi=pmix."));
+  }
+  refuse_other_launchers(members, world_size);
+  MPI_Comm parent = members.communicator ? MPI_Comm_f2c(*members.communicator) : MPI_COMM_WORLD;
+  if (parent == MPI_COMM_NULL || parent == MPI_Comm{}) {
+    throw Error(ErrorCode::InvalidArgument, "init_among: the communicator is null or unknown");
+  }
+  if (members.ranks.empty()) return Communicator::duplicate(parent);
+  int rank = 0, size = 0;
+  check(MPI_Comm_rank(parent, &rank), "MPI_Comm_rank");
+  check(MPI_Comm_size(parent, &size), "MPI_Comm_size");
+  check_list(members.ranks, rank, size);
+  return in_agreed_order(parent, members.ranks);
+}
+
+void skip_finalize() {
+  must_finalize = false;
+}
+
+void finalize_if_ours() {
+  if (must_finalize.exchange(false) && !ask(MPI_Finalized, "MPI_Finalized")) {
+    check(MPI_Finalize(), "MPI_Finalize");
+  }
+}
+
+}  // namespace halay::mpi

@@ -1,0 +1,18 @@
+# One suite for every back end. "hosts" is shared memory within pretended hosts and MPI between them.
+set(conformance_sources collectives_test.cpp errors_test.cpp
+    fixture.cpp join_test.cpp ordering_test.cpp
+    parts_test.cpp results_test.cpp sets_test.cpp
+    stress_test.cpp trial.cpp)
+if(HALAY_WITH_CUDA)
+  list(APPEND conformance_sources streams_test.cpp)
+endif()
+list(TRANSFORM conformance_sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
+set(conformance_sources ${conformance_sources} PARENT_SCOPE)
+add_executable(conformance_tests ${conformance_sources})
+target_link_libraries(conformance_tests PRIVATE halay::runtime test_ranks ${cuda_library})
+halay_add_rank_tests(conformance conformance_tests BACKENDS shm mpi nccl RANKS 1 2 3 4)
+halay_add_rank_tests(conformance conformance_tests BACKENDS hosts RANKS 3 4 5)
+halay_add_rank_tests(conformance conformance_tests BACKENDS pinned RANKS 2 3)
+add_executable(huge_tests huge_test.cpp)
+target_link_libraries(huge_tests PRIVATE halay::runtime test_ranks ${cuda_library})
+halay_add_rank_tests(huge huge_tests BACKENDS shm mpi hosts nccl pinned RANKS 3)

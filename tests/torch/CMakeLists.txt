@@ -1,0 +1,23 @@
+halay_add_torch_program(torch_tests
+                        collectives_test.cpp custom_ops_test.cpp
+                        distributed_test.cpp drift_test.cpp gradients_test.cpp
+                        loops_test.cpp options_test.cpp overlap_test.cpp
+                        replicas_test.cpp sampler_test.cpp
+                        sync_batch_norm_test.cpp tensors_test.cpp
+                        training_test.cpp)
+# A target of its own, since the build under AddressSanitizer takes its object too.
+add_library(torch_memory_tests OBJECT memory_test.cpp)
+target_link_libraries(torch_memory_tests PRIVATE halay::torch GTest::gtest)
+target_link_libraries(torch_tests PRIVATE torch_memory_tests test_ranks ${cuda_library})
+if(HALAY_WITH_CUDA)
+  target_sources(torch_tests PRIVATE streams_test.cpp)
+endif()
+if(TARGET halay-bench)
+  target_sources(torch_tests PRIVATE bench_cases_test.cpp
+                 ${PROJECT_SOURCE_DIR}/benchmarks/bare_mpi.cpp
+                 ${PROJECT_SOURCE_DIR}/benchmarks/cases.cpp)
+endif()
+halay_add_rank_tests(torch torch_tests BACKENDS shm mpi nccl RANKS 1 2 3 4 LABELS conformance)
+halay_add_rank_tests(torch torch_tests BACKENDS hosts pinned RANKS 3 LABELS conformance)
+halay_add_rank_tests(torch.uncached torch_tests BACKENDS shm RANKS 3 LABELS conformance
+                     ENVIRONMENT HALAY_CACHE_CAPACITY=0 GTEST_FILTER=*Join*)

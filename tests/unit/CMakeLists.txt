@@ -1,0 +1,18 @@
+# Without MPI's ranks.
+add_executable(unit_tests
+               launcher/hosts_test.cpp launcher/monitor_test.cpp launcher/output_test.cpp
+               launcher/placement_test.cpp launcher/plan_test.cpp
+               timeline/record_test.cpp
+               runtime/environment_test.cpp runtime/fusion_test.cpp runtime/gpu_test.cpp
+               runtime/negotiator_test.cpp runtime/operation_table_test.cpp runtime/reducer_test.cpp
+               runtime/ring_connection_test.cpp runtime/watchdog_test.cpp)
+target_link_libraries(unit_tests PRIVATE halay_core halay_no_gpu halay_launcher test_values
+                      GTest::gtest_main nlohmann_json::nlohmann_json)
+target_compile_definitions(unit_tests PRIVATE HALAY_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+if(TARGET halay_example_support)
+  find_package(ZLIB REQUIRED)
+  target_sources(unit_tests PRIVATE examples/data_test.cpp)
+  target_link_libraries(unit_tests PRIVATE halay_example_data ZLIB::ZLIB)
+endif()
+gtest_discover_tests(unit_tests TEST_PREFIX unit. DISCOVERY_MODE PRE_TEST
+                     PROPERTIES LABELS unit TIMEOUT 120)

@@ -1,0 +1,179 @@
+#include <sys/resource.h>
+
+#include <nlohmann/json.hpp>
+
+#include <csignal>
+#include <random>
+
+#include "tests/support/errors.h"
+#include "tests/support/scratch.h"
+#include "timeline/record/stages.h"
+#include "timeline/record/trace_file.h"
+#include "torch_ops/forward_finder.h"
+
+namespace halay::test {
+namespace {
+
+using namespace std::chrono_literals;
+using nlohmann::json;
+using timeline::Recorder;
+using timeline::TraceFile;
+
+// Later than any recorder's start.
+constexpr timeline::Time kOrigin{1'000'000h};
+
+struct Started : Recorder {
+  explicit Started(int rank = 0, std::size_t max_bytes = 1 << 20, const std::string& host = "host")
+      : Recorder(rank) {
+    start(kOrigin, max_bytes, timeline::Args().add("host", host));
+  }
+};
+
+void no_error(const std::string& reason) {
+  ADD_FAILURE() << reason;
+}
+
+json events_of(Recorder& recorder) {
+  return json::parse('[' + recorder.take().substr(1) + ']');
+}
+
+TEST(Timeline, MergesRanksIntoOneArray) {
+  const Scratch scratch;
+  {
+    TraceFile file(scratch / "t.json", no_error);
+    EXPECT_EQ(json::parse(read_file(scratch / "t.json")), json::array());
+    for (int rank = 0; rank < 2; ++rank) {
+      Started recorder(rank);
+      recorder.work({"work", kOrigin + 1'002'003ns, kOrigin + 1'002'010ns}, 7);
+      file.append(recorder.take());
+    }
+  }
+  const json events = json::parse(read_file(scratch / "t.json"));
+  ASSERT_EQ(events.size(), 12);
+  EXPECT_EQ(events[6]["args"]["name"], "rank 1");
+  EXPECT_EQ(events[6]["args"]["halay_format"], 1);
+  EXPECT_EQ(events[11], json::parse(R"({"ph": "X", "name": "work", "cat": "engine", "pid": 2,
+      "tid": 2000002, "ts": 1002.003, "dur": 0.007, "args": {"batch": 7}})"));
+}
+
+TEST(Timeline, KeepsAnyNameAsText) {
+  const std::string hostile = "\"},{\\\n\t\x01 \xc3\xa9 </script>";
+  Started recorder(0, 1 << 20, hostile);
+  recorder.span("tensor", {hostile, kOrigin, kOrigin + 1us},
+                timeline::Args().add("error", hostile));
+  recorder.span("tensor", {"bad \xff byte", kOrigin, kOrigin + 1us}, {});
+  const json events = events_of(recorder);
+  EXPECT_EQ(events[0]["args"]["host"], hostile);
+  EXPECT_EQ(events[5]["name"], hostile);
+  EXPECT_EQ(events[5]["args"]["error"], hostile);
+  EXPECT_EQ(events[7]["name"], "bad \xef\xbf\xbd byte");
+}
+
+TEST(Timeline, StopsAtItsLimitWithWholeSpansAndCountsTheRest) {
+  Started recorder(0, 5000);
+  for (int i = 0; i < 100; ++i) recorder.span("tensor", {"w", kOrigin, kOrigin + 1us}, {});
+  recorder.stop("stop");
+  const std::string lines = recorder.take();
+  EXPECT_LE(lines.size(), 5000);
+  const json events = json::parse('[' + lines.substr(1) + ']');
+  const int dropped = events[events.size() - 2]["args"]["count"];
+  EXPECT_EQ(events.size(), 5 + 2 * (100 - dropped) + 3);
+}
+
+TEST(Timeline, JoinsChunksAndPartsWaitsThatOverlap) {
+  Started recorder;
+  recorder.take();
+  for (const auto at : {0us, 11us, 22us, 100us})
+    recorder.work({"sum", kOrigin + at, kOrigin + at + 10us}, 1);
+  const json work = events_of(recorder);
+  ASSERT_EQ(work.size(), 2);
+  EXPECT_EQ(work[0]["dur"], 32);
+  for (const auto at : {0us, 5us, 10us})
+    recorder.wait({"BLOCKED", kOrigin + at, kOrigin + at + 10us}, {});
+  const json waits = events_of(recorder);
+  EXPECT_NE(waits[0]["tid"], waits[2]["tid"]);  // A row's name comes between.
+  EXPECT_EQ(waits[0]["tid"], waits[3]["tid"]);
+}
+
+TEST(Timeline, TakesTwoOptimizersAfterOneBackwardForOneStep) {
+  const auto recorder = std::make_shared<Started>();
+  timeline::start_stages(recorder);
+  for (int step = 0; step < 3; ++step) {
+    timeline::enter_backward({});
+    timeline::leave_backward();
+    for (int i = 0; i < 2; ++i) timeline::end_step(timeline::StepEnd::ByOptimizer);
+  }
+  EXPECT_EQ(timeline::progress_now().steps, 3);
+  timeline::stop_stages(*recorder);
+  EXPECT_FALSE(timeline::records_stages());
+}
+
+TEST(Timeline, FindsTheForwardPassAfterLoggingAndBeforeAFrozenLayer) {
+  detail::ForwardFinder finder;
+  // Logging makes nodes 0 to 49, in as many microseconds, and the model's first comes at 1 ms.
+  const auto step = [&](bool frozen) {
+    finder.reset();
+    bool listens = true;
+    for (int node = 0; node < 50 && listens; ++node)
+      listens = finder.see(node, false, kOrigin + node * 1us);
+    if (listens) finder.see(50, frozen, kOrigin + 500us);
+    if (listens) finder.see(50, true, kOrigin + 1ms);
+    if (listens) finder.see(51, false, kOrigin + 2ms);
+    return finder.find(50).value() - kOrigin;
+  };
+  EXPECT_LT(step(false), 50us);  // It has yet to learn how long to listen.
+  EXPECT_EQ(step(false), 1ms);
+  EXPECT_EQ(step(true), 500us);
+}
+
+// This host's clock is an hour ahead and gains 100 ppm, and some messages queue for 50 ms.
+TEST(Timeline, FollowsADriftingClockAndNeverRunsBackwards) {
+  std::mt19937 random(3);
+  const auto here = [](std::chrono::nanoseconds there) {
+    return timeline::Time(1h + there + there / 10'000);
+  };
+  const auto delay = [&] { return 20us + random() % 40 * 1us + (random() % 4 == 0 ? 50ms : 0ms); };
+  timeline::OriginFinder finder;
+  std::optional<timeline::TraceClock> clock;
+  std::chrono::nanoseconds now = 0s, last = 0s;
+  while (now < 600s) {
+    const timeline::Time sent = here(now);
+    const std::chrono::nanoseconds answered = now += delay();
+    now += delay();
+    if (finder.add(sent, answered, here(now))) {
+      clock ? clock->move_origin(finder.origin(), here(now)) : void(clock.emplace(finder.origin()));
+    }
+    if (!clock) continue;
+    for (const auto pause : {0ms, 50ms}) {
+      const std::chrono::nanoseconds read = clock->at(here(now += pause));
+      ASSERT_GE(read, std::exchange(last, read));
+      ASSERT_LT(std::chrono::abs(read - now), 300us);
+    }
+  }
+}
+
+TEST(Timeline, StaysValidWhenTheDiskIsFull) {
+  const Scratch scratch;
+  std::vector<std::string> errors;
+  rlimit before{};
+  getrlimit(RLIMIT_FSIZE, &before);
+  const rlimit small{2000, before.rlim_max};
+  const auto handler = std::signal(SIGXFSZ, SIG_IGN);
+  setrlimit(RLIMIT_FSIZE, &small);
+  {
+    TraceFile file(scratch / "t.json",
+                   [&](const std::string& reason) { errors.push_back(reason); });
+    Started recorder;
+    for (int i = 0; i < 100; ++i) {
+      recorder.work({"work", kOrigin, kOrigin}, i);
+      file.append(recorder.take());
+    }
+  }
+  setrlimit(RLIMIT_FSIZE, &before);
+  static_cast<void>(std::signal(SIGXFSZ, handler));
+  EXPECT_EQ(errors, std::vector<std::string>{"File too large"});
+  EXPECT_TRUE(json::accept(read_file(scratch / "t.json")));
+}
+
+}  // namespace
+}  // namespace halay::test

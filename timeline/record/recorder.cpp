@@ -1,0 +1,179 @@
+#include "timeline/record/recorder.h"
+
+#include <utility>
+
+namespace halay::timeline {
+namespace {
+
+constexpr int kIdsOfARow = 1'000'000;
+constexpr std::size_t kMostWaitRows = 1000;
+constexpr std::ptrdiff_t kBytesOfLastNotes = 512;
+constexpr std::chrono::microseconds kWidestGapInWork{20};
+
+}  // namespace
+
+void Recorder::start(Time origin, std::size_t max_bytes, Args process) {
+  const std::scoped_lock lock(mutex_);
+  started_ = Time::clock::now();
+  clock_ = TraceClock(origin);
+  spans_ = dropped_ = 0;
+  wait_rows_.assign(1, started_);
+  has_device_row_ = false;
+  lines_.clear();
+  process.add("name", "rank " + std::to_string(pid_ - 1)).add("halay_format", kFormatVersion);
+  event('M', "process_name").end(process);
+  event('M', "process_sort_index").end(Args().add("sort_index", pid_ - 1));
+  name_row(kTraining, "training");
+  name_row(kWaits, "blocked");
+  name_row(kEngine, "engine");
+  room_ = static_cast<std::ptrdiff_t>(max_bytes) - std::ssize(lines_) - kBytesOfLastNotes;
+  on_ = true;
+}
+
+void Recorder::stop(std::string_view reason, Args totals) {
+  const std::scoped_lock lock(mutex_);
+  if (!on_) return;
+  flush_work();
+  if (dropped_ > 1) add_note("EVENTS_DROPPED", Args().add("count", dropped_));
+  add_note("TIMELINE_END", totals.add("reason", reason));
+  on_ = false;
+}
+
+void Recorder::move_origin(Time origin) {
+  const std::scoped_lock lock(mutex_);
+  if (on_ && dropped_ == 0) clock_.move_origin(origin, Time::clock::now());
+}
+
+Nanoseconds Recorder::timestamp(Time time) const {
+  const std::scoped_lock lock(mutex_);
+  return clock_.at(time);
+}
+
+// A trace that is full stays so, since later events would give a false picture with gaps.
+template <typename Write>
+void Recorder::record(Time begin, Write write) {
+  if (!on_ || begin < started_) return;
+  if (dropped_ > 0) return void(++dropped_);
+  const std::size_t before = lines_.size();
+  write();
+  room_ -= static_cast<std::ptrdiff_t>(lines_.size() - before);
+  if (room_ >= 0) return;
+  lines_.resize(before);
+  add_note("EVENTS_DROPPED", Args().add("count", ++dropped_));  // In case no end comes.
+}
+
+void Recorder::stage(const Interval& interval, const Args& args) {
+  const std::scoped_lock lock(mutex_);
+  record(interval.begin, [&] { add_slice(kTraining, "training", interval, args); });
+}
+
+void Recorder::wait(const Interval& interval, const Args& args) {
+  const std::scoped_lock lock(mutex_);
+  record(interval.begin, [&] {
+    std::size_t free = 0;
+    while (free < wait_rows_.size() && wait_rows_[free] > interval.begin) ++free;
+    if (free == kMostWaitRows) return;
+    const int row = free == 0 ? kWaits : kMoreWaits + static_cast<int>(free) - 1;
+    if (free == wait_rows_.size()) {
+      wait_rows_.emplace_back();
+      name_row(row, "blocked, another thread");
+    }
+    wait_rows_[free] = interval.end;
+    add_slice(row, "blocked", interval, args);
+  });
+}
+
+void Recorder::work(const Interval& interval, std::uint64_t batch) {
+  const std::scoped_lock lock(mutex_);
+  if (work_ && work_->batch == batch && work_->interval.name == interval.name &&
+      interval.begin - work_->interval.end <= kWidestGapInWork) {
+    work_->interval.end = interval.end;
+    return;
+  }
+  flush_work();
+  work_ = {interval, batch};
+}
+
+void Recorder::flush_work() {
+  const std::optional<Work> work = std::exchange(work_, std::nullopt);
+  if (!work) return;
+  record(work->interval.begin, [&] {
+    add_slice(kEngine, "engine", work->interval,
+              Args().add("batch", static_cast<std::int64_t>(work->batch)));
+  });
+}
+
+void Recorder::device_work(const Interval& interval, std::uint64_t batch, int index,
+                           std::string_view uuid) {
+  const std::scoped_lock lock(mutex_);
+  record(interval.begin, [&] {
+    if (!std::exchange(has_device_row_, true)) {
+      name_row(kDevice, "GPU " + std::to_string(index), Args().add("uuid", uuid));
+    }
+    add_slice(kDevice, "gpu", interval, Args().add("batch", static_cast<std::int64_t>(batch)));
+  });
+}
+
+bool Recorder::span(std::string_view category, const Interval& interval, Args args,
+                    std::initializer_list<Interval> phases) {
+  const std::scoped_lock lock(mutex_);
+  record(interval.begin, [&] {
+    const auto edge = [&, id = ++spans_](char phase, std::string_view name, Time time) {
+      return event(phase, name).add("cat", category).add_local_id(id).add("ts", clock_.at(time));
+    };
+    args.add("duration_us", clock_.at(interval.end) - clock_.at(interval.begin));
+    edge('b', interval.name, interval.begin).end(args);
+    for (const Interval& phase : phases) {
+      if (phase.end <= phase.begin) continue;
+      edge('b', phase.name, phase.begin).end();
+      edge('e', phase.name, phase.end).end();
+    }
+    edge('e', interval.name, interval.end).end();
+  });
+  return interval.begin >= started_;
+}
+
+void Recorder::counter(std::string_view name, const Args& series) {
+  const std::scoped_lock lock(mutex_);
+  const Time now = Time::clock::now();
+  record(now, [&] { event('C', name).add("ts", clock_.at(now)).end(series); });
+}
+
+bool Recorder::is_full() const {
+  const std::scoped_lock lock(mutex_);
+  return dropped_ > 0;
+}
+
+std::string Recorder::take() {
+  const std::scoped_lock lock(mutex_);
+  flush_work();
+  std::string lines = lines_;  // A copy, so that recording goes on in memory that is warm.
+  lines_.clear();
+  return lines;
+}
+
+Event Recorder::event(char phase, std::string_view name, int row) {
+  return {lines_, phase, name, pid_, row * kIdsOfARow + pid_};
+}
+
+void Recorder::name_row(int row, std::string_view name, Args args) {
+  // With the rank, since a row that is pinned in Perfetto stands apart from its process.
+  args.add("name", ("rank " + std::to_string(pid_ - 1) + ": ").append(name));
+  event('M', "thread_name", row).end(args);
+}
+
+void Recorder::add_slice(int row, std::string_view category, const Interval& interval,
+                         const Args& args) {
+  const Nanoseconds begin = clock_.at(interval.begin), end = clock_.at(interval.end);
+  event('X', interval.name, row)
+      .add("cat", category)
+      .add("ts", begin)
+      .add("dur", end - begin)
+      .end(args);
+}
+
+void Recorder::add_note(std::string_view name, const Args& args) {
+  event('i', name).add("s", "p").add("ts", clock_.at(Time::clock::now())).end(args);
+}
+
+}  // namespace halay::timeline

@@ -1,0 +1,94 @@
+#pragma once
+
+#include <atomic>
+#include <initializer_list>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "timeline/record/events.h"
+#include "timeline/record/trace_clock.h"
+
+namespace halay::timeline {
+
+/// A named stretch of time.
+struct Interval {
+  std::string_view name;
+  Time begin;
+  Time end;
+};
+
+/// Turns one rank's events into lines of a Chrome trace, for a TraceFile on any rank. Only finished
+/// spans are recorded, so any number of whole takes is a balanced trace. What began before start(),
+/// or comes after stop(), is ignored. Thread-safe.
+class Recorder {
+ public:
+  explicit Recorder(int rank) : pid_(rank + 1) {}
+
+  /// A hint, which saves callers their work while nothing is recorded.
+  bool is_on() const { return on_.load(std::memory_order_relaxed); }
+
+  /// Times count from `origin`. Events beyond `max_bytes` are dropped and counted.
+  void start(Time origin, std::size_t max_bytes, Args process);
+  void stop(std::string_view reason, Args totals = {});
+
+  void move_origin(Time origin);
+  Nanoseconds timestamp(Time time) const;
+
+  /// Slices of the training loop. They must nest.
+  void stage(const Interval& interval, const Args& args);
+
+  /// A wait for an op, on any thread, which has just ended.
+  void wait(const Interval& interval, const Args& args);
+
+  /// Work of the engine, one after another. Like ones that nearly touch become one slice. The name
+  /// must stay valid.
+  void work(const Interval& interval, std::uint64_t batch);
+
+  /// Work of the rank's GPU, one after another.
+  void device_work(const Interval& interval, std::uint64_t batch, int index, std::string_view uuid);
+
+  /// A span that may overlap others, with `phases` inside it, one after another. Phases that took
+  /// no time are left out. `args` get its `duration_us`. False if it began before start().
+  bool span(std::string_view category, const Interval& interval, Args args,
+            std::initializer_list<Interval> phases = {});
+
+  void counter(std::string_view name, const Args& series);
+
+  bool is_full() const;
+
+  /// The lines since the last call. Each starts with ",\n".
+  std::string take();
+
+ private:
+  enum Row : int { kTraining, kWaits, kEngine, kDevice, kMoreWaits };
+
+  struct Work {
+    Interval interval;
+    std::uint64_t batch;
+  };
+
+  template <typename Write>
+  void record(Time begin, Write write);
+  Event event(char phase, std::string_view name, int row = kTraining);
+  void name_row(int row, std::string_view name, Args args = {});
+  void add_slice(int row, std::string_view category, const Interval& interval, const Args& args);
+  void add_note(std::string_view name, const Args& args);
+  void flush_work();
+
+  const int pid_;  // Counts from 1, since Perfetto gives 0 a meaning of its own.
+  std::atomic<bool> on_ = false;
+
+  mutable std::mutex mutex_;  // Guards all below, and the changes of on_.
+  Time started_;
+  TraceClock clock_;
+  std::ptrdiff_t room_ = 0;
+  std::int64_t spans_ = 0;
+  std::int64_t dropped_ = 0;
+  std::vector<Time> wait_rows_;  // When each has become free.
+  bool has_device_row_ = false;
+  std::optional<Work> work_;  // It may yet grow.
+  std::string lines_;
+};
+
+}  // namespace halay::timeline

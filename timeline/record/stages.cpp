@@ -1,0 +1,175 @@
+#include "timeline/record/stages.h"
+
+#include <pthread.h>
+
+#include <array>
+#include <utility>
+
+namespace halay::timeline {
+namespace {
+
+constexpr std::array<std::string_view, 5> kStageNames{"OTHER", "FORWARD", "BACKWARD", "SYNCHRONIZE",
+                                                      "UPDATE"};
+
+std::atomic<bool> stages_on = false;
+std::atomic<const Probe*> stage_probe = nullptr;
+
+struct Loop {
+  std::shared_ptr<Recorder> recorder;
+  Stage stage = Stage::Other;
+  Args stage_args{};
+  Time stage_begin{}, step_begin{};
+  StepEnd last_end = StepEnd::Marked;
+  std::int64_t stages = 0, steps = 0, epochs = 0, epoch_steps = 0;
+  std::int64_t backwards = 0, backwards_before_step = 0;
+
+  Progress progress() const {
+    const Probe* probe = stage_probe;
+    return {Time::clock::now(), steps, stages + (probe != nullptr ? probe->count_nodes() : 0)};
+  }
+
+  void close_stage(Time end = Time::clock::now()) {
+    end = std::max(end, stage_begin);
+    recorder->stage({kStageNames[static_cast<int>(stage)], std::exchange(stage_begin, end), end},
+                    std::exchange(stage_args, {}));
+  }
+
+  void open_stage(Stage next) {
+    stage = next;
+    ++stages;
+    if (const Probe* probe = stage_probe) probe->on_stage(stage);
+  }
+
+  // Of two slices that begin together, Perfetto puts the one that was written first on top.
+  void open_step(Time begin) {
+    step_begin = begin;
+    stage_begin = begin + Nanoseconds(1);
+    backwards_before_step = backwards;
+    open_stage(Stage::Other);
+  }
+};
+
+struct SharedLoop {
+  std::mutex mutex;
+  Loop loop;
+};
+
+SharedLoop& shared_loop() {
+  static auto* const instance = new SharedLoop;  // Never destroyed: exit handlers use it.
+  return *instance;
+}
+
+template <typename Action>
+void with_loop(Action action) {
+  if (!records_stages()) return;
+  const std::scoped_lock lock(shared_loop().mutex);
+  if (shared_loop().loop.recorder) action(shared_loop().loop);
+}
+
+}  // namespace
+
+void start_stages(std::shared_ptr<Recorder> recorder) {
+  [[maybe_unused]] static const int hooked =
+      pthread_atfork(nullptr, nullptr, [] { stages_on = false; });
+  const std::scoped_lock lock(shared_loop().mutex);
+  stages_on = true;
+  shared_loop().loop = {.recorder = std::move(recorder)};
+  shared_loop().loop.open_step(Time::clock::now());
+}
+
+Args stop_stages(const Recorder& recorder) {
+  Args totals;
+  with_loop([&](Loop& loop) {
+    if (loop.recorder.get() != &recorder) return;
+    loop.close_stage();
+    loop.recorder = nullptr;
+    stages_on = false;
+    totals.add("steps", loop.steps).add("backwards", loop.backwards);
+    totals.add("epochs", loop.epochs).add("epoch_steps", loop.epoch_steps);
+  });
+  return totals;
+}
+
+bool records_stages() {
+  return stages_on.load(std::memory_order_relaxed);
+}
+
+void set_probe(const Probe& probe) noexcept {
+  stage_probe = &probe;
+}
+
+bool has_probe() {
+  return stage_probe != nullptr;
+}
+
+Stage enter_stage(Stage stage) {
+  Stage before = Stage::Other;
+  with_loop([&](Loop& loop) {
+    before = loop.stage;
+    if (before == stage) return;
+    loop.close_stage();
+    loop.open_stage(stage);
+  });
+  return before;
+}
+
+bool enter_backward(const BackwardStart& start) {
+  bool entered = false;
+  with_loop([&](Loop& loop) {
+    if (loop.stage == Stage::Backward) return;
+    if (start.forward && loop.stage == Stage::Other) {
+      loop.close_stage(*start.forward);
+      loop.stage = Stage::Forward;
+    }
+    loop.close_stage();
+    loop.stage_args.add("threads", start.threads);
+    if (start.gradient_bytes > 0) loop.stage_args.add("gradient_bytes", start.gradient_bytes);
+    loop.open_stage(Stage::Backward);
+    ++loop.backwards;
+    entered = true;
+  });
+  return entered;
+}
+
+void leave_backward() {
+  with_loop([&](Loop& loop) {
+    if (loop.stage != Stage::Backward) return;
+    loop.close_stage();
+    loop.open_stage(Stage::Other);
+  });
+}
+
+void end_step(StepEnd end) {
+  with_loop([&](Loop& loop) {
+    const bool repeats = loop.backwards > 0 && loop.backwards == loop.backwards_before_step;
+    if (repeats && (end == StepEnd::ByOptimizer || loop.last_end == StepEnd::ByOptimizer)) return;
+    loop.last_end = end;
+    loop.close_stage();
+    loop.recorder->stage({"STEP", loop.step_begin, loop.stage_begin},
+                         Args().add("step", ++loop.steps));
+    loop.open_step(loop.stage_begin);
+  });
+}
+
+Progress progress_now() {
+  Progress progress;
+  with_loop([&](const Loop& loop) { progress = loop.progress(); });
+  return progress;
+}
+
+void record_span(std::string_view name, const Progress& begin) {
+  with_loop([&](Loop& loop) {
+    const Progress end = loop.progress();
+    const std::int64_t steps = end.steps - begin.steps;
+    const bool outside = end.changes == begin.changes && loop.stage == Stage::Other;
+    if (!loop.recorder->span("user", {name, begin.time, end.time},
+                             Args().add("steps", steps).add("outside", outside ? 1 : 0)))
+      return;
+    if (const Probe* probe = stage_probe; probe != nullptr && outside) probe->on_span(begin.time);
+    if (name != "epoch" || steps == 0) return;
+    ++loop.epochs;
+    loop.epoch_steps += steps;
+  });
+}
+
+}  // namespace halay::timeline

@@ -1,0 +1,68 @@
+#pragma once
+
+// What the process's training loop is doing, for the timeline that started last. All functions are
+// thread-safe, and do nothing while there is none or in the child of a fork.
+
+#include <memory>
+
+#include "timeline/record/recorder.h"
+
+namespace halay::timeline {
+
+enum class Stage { Other, Forward, Backward, Synchronize, Update };
+
+void start_stages(std::shared_ptr<Recorder> recorder);
+/// Returns the loop's totals, which count on while the timeline is full.
+Args stop_stages(const Recorder& recorder);
+bool records_stages();
+
+/// Whoever can tell forward from backward. These are called under a lock, on any thread.
+struct Probe {
+  void (*on_stage)(Stage stage);
+  void (*on_span)(Time begin);    ///< One outside the model has ended on this thread.
+  std::int64_t (*count_nodes)();  ///< Of autograd, that this thread has made.
+};
+void set_probe(const Probe& probe) noexcept;
+bool has_probe();
+
+/// Returns the stage before.
+Stage enter_stage(Stage stage);
+
+/// Only now is it known which of the earlier operators were the forward pass.
+struct BackwardStart {
+  std::optional<Time> forward;
+  int threads = 0;
+  std::int64_t gradient_bytes = 0;  ///< 0 if unknown.
+};
+/// False if a backward is running already.
+bool enter_backward(const BackwardStart& start);
+void leave_backward();
+
+/// Without a backward since the last end, it is none if either is an optimizer's.
+enum class StepEnd { Marked, ByOptimizer };
+void end_step(StepEnd end);
+
+/// A stage that lasts as long as this object. Only an update goes on after it.
+class InStage {
+ public:
+  explicit InStage(Stage stage) : before_(enter_stage(stage)) {}
+  InStage(const InStage&) = delete;
+  InStage& operator=(const InStage&) = delete;
+  ~InStage() { enter_stage(before_ == Stage::Update ? before_ : Stage::Other); }
+
+ private:
+  Stage before_;
+};
+
+/// How far the loop has come.
+struct Progress {
+  Time time;
+  std::int64_t steps = 0;
+  std::int64_t changes = 0;  ///< Stages that have begun, and nodes that this thread has made.
+};
+Progress progress_now();
+
+/// A user's span from `begin` until now.
+void record_span(std::string_view name, const Progress& begin);
+
+}  // namespace halay::timeline
