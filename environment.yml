@@ -1,5 +1,6 @@
-# The toolchain that ./dev makes in .dev/env. On a machine with an NVIDIA driver, ./dev puts the
-# packages of the "gpu:" comments in the place of the lines that say "cpu only".
+# The toolchain that ./dev makes. On a machine with an NVIDIA driver, ./dev drops the lines that say
+# "cpu only", and adds the packages of the "gpu:" and "cuda:" comments. HALAY_DEV_CUDA=1 adds only
+# those of the "cuda:" comments.
 name: halay
 channels:
   - conda-forge
@@ -9,17 +10,18 @@ dependencies:
   - pytorch=2.14.*=cpu*  # cpu only
   # gpu: libtorch>=2.10=cuda*
   # gpu: pytorch>=2.10=cuda*
-  # gpu: cuda-nvcc
-  # gpu: cuda-cudart-dev
   # gpu: cuda-nvrtc-dev
   # gpu: cuda-libraries-dev
   # gpu: cuda-nvtx-dev
-  # gpu: nccl
+  # cuda: cuda-nvcc
+  # cuda: cuda-cudart-dev
+  # cuda: nccl
   - openmpi=5.0.*
   - gxx=15.*
   - cmake=4.*
   - ninja=1.*
   - make=4.*
+  - patch=2.*
   - ccache=4.*
   - nlohmann_json=3.12.*
   - cli11=2.*

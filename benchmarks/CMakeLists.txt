@@ -1,12 +1,12 @@
 add_executable(halay-scale scale.cpp)
-target_link_libraries(halay-scale PRIVATE halay_core halay_no_gpu CLI11::CLI11)
+target_link_libraries(halay-scale PRIVATE halay_core halay_mpi halay_no_gpu CLI11::CLI11)
 add_dependencies(halay_programs halay-scale)
 
 if(HALAY_WITH_NCCL)
   # It launches the kernels itself too, so it takes the runtime's objects.
   add_executable(halay-gpu-bench gpu.cpp timing.cpp workload_list.cpp)
-  target_link_libraries(halay-gpu-bench PRIVATE halay_core halay_gpu halay_kernels CLI11::CLI11
-                        NCCL::nccl CUDA::cudart_static)
+  target_link_libraries(halay-gpu-bench PRIVATE halay_core halay_mpi halay_gpu halay_kernels CLI11::CLI11
+                        MPI::MPI_CXX NCCL::nccl CUDA::cudart_static)
   install(TARGETS halay-gpu-bench)
   add_dependencies(halay_programs halay-gpu-bench)
 endif()

@@ -67,6 +67,10 @@ int main(int argc, char** argv) try {
   CLI::Option* chosen =
       add_choice(app, "--workloads", workloads, std::mem_fn(&bench::Workload::name), workloads)
           ->description("For those three. Default: all");
+  int most_repeats = std::numeric_limits<int>::max();
+  app.add_option("--repeats", most_repeats,
+                 "For those three: at most this many runs of each workload, for a rough figure")
+      ->check(CLI::Range(1, 1'000'000).description(""));
   app.add_flag("--json", sweep.json, "Print the sweep or the suite as JSON")
       ->excludes(reports[1], reports[2]);
   reports[0]->excludes(reports[1], reports[2]);
@@ -79,10 +83,18 @@ int main(int argc, char** argv) try {
   });
 
   return run_program(argc, argv, app, [&] {
-    if (suite) return bench::suite(workloads, sweep.json);
-    if (costs) return bench::costs(workloads);
-    if (tuning) return bench::tuning(workloads);
-    bench::sweep(sweep);
+    for (bench::Workload& workload : workloads) {
+      workload.repeats = std::min(workload.repeats, most_repeats);
+    }
+    if (suite) {
+      bench::suite(workloads, sweep.json);
+    } else if (costs) {
+      bench::costs(workloads, most_repeats);
+    } else if (tuning) {
+      bench::tuning(workloads);
+    } else {
+      bench::sweep(sweep);
+    }
   });
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

@@ -68,9 +68,9 @@ void report_memory() {
          on_worst_rank(resident_mib("VmHWM:") - before), "MiB");
 }
 
-void report_broadcast() {
-  const auto one_number = [](halay::Collective collective) {
-    return timed(make_case(collective, halay::DataType::Int32, 4).with_halay, 2000);
+void report_broadcast(int repeats) {
+  const auto one_number = [repeats](halay::Collective collective) {
+    return timed(make_case(collective, halay::DataType::Int32, 4).with_halay, repeats);
   };
   const auto times =
       in_turns({one_number(halay::Collective::Broadcast), one_number(halay::Collective::Allreduce)},
@@ -78,10 +78,10 @@ void report_broadcast() {
   report("broadcast of one number, over its allreduce", times[0] / times[1], "x");
 }
 
-void report_growth() {
-  const auto tensors = [](int count) {
+void report_growth(int repeats) {
+  const auto tensors = [repeats](int count) {
     const TensorList list{std::vector<std::int64_t>(count, 64)};
-    return timed(make_sums("tiny" + std::to_string(count), list).with_halay, 10);
+    return timed(make_sums("tiny" + std::to_string(count), list).with_halay, repeats);
   };
   const auto times = in_turns({tensors(10'000), tensors(1000)}, kRounds);
   report("time for each of 10,000 small tensors, over each of 1,000", times[0] / times[1] / 10,
@@ -116,7 +116,11 @@ void report_timeline(const Workload& workload, const Model& model) {
   const std::string path = std::filesystem::temp_directory_path() /
                            ("halay-bench-" + std::to_string(getpid()) + ".json");
   const auto turn = [&](bool traced) {
-    traced ? halay::start_timeline(path) : halay::stop_timeline();
+    if (traced) {
+      halay::start_timeline(path);
+    } else {
+      halay::stop_timeline();
+    }
     step();
     return on_worst_rank(microseconds([&] {
       for (int i = 0; i < kSteps; ++i) step();
@@ -134,11 +138,11 @@ void report_timeline(const Workload& workload, const Model& model) {
 
 }  // namespace
 
-void costs(const std::vector<Workload>& workloads) {
+void costs(const std::vector<Workload>& workloads, int most_repeats) {
   report_memory();  // First, since a process has only one peak.
   report_load();
-  report_broadcast();
-  report_growth();
+  report_broadcast(std::min(2000, most_repeats));
+  report_growth(std::min(10, most_repeats));
   for (const Workload& workload : workloads) {
     if (workload.name == "train-deep") report_timeline(workload, std::get<Model>(workload.what));
     const auto* list = std::get_if<TensorList>(&workload.what);

@@ -188,7 +188,10 @@ void compare_sums(const std::string& name, int gpu, BareNccl& bare, cudaStream_t
                         .stream = stream});
   }
   const auto with_halay = [&] {
-    if (requests.size() == 1) return static_cast<void>(halay::runtime().run(requests.front()));
+    if (requests.size() == 1) {
+      halay::runtime().run(requests.front());
+      return;
+    }
     std::vector<halay::Work> works;
     works.reserve(requests.size());
     for (const halay::Request& request : requests)

@@ -26,7 +26,7 @@ void sweep(const SweepOptions& options);
 void suite(const std::vector<Workload>& workloads, bool json);
 
 /// What the runtime costs beyond moving bytes: in time, processor time and memory.
-void costs(const std::vector<Workload>& workloads);
+void costs(const std::vector<Workload>& workloads, int most_repeats);
 
 /// The default settings against the best of a sweep.
 void tuning(const std::vector<Workload>& workloads);

@@ -3,32 +3,47 @@ add_library(halay_job STATIC core/launch_environment.cpp core/settings.cpp core/
 target_include_directories(halay_job PUBLIC include)
 target_link_libraries(halay_job PUBLIC halay_support)
 
-# The runtime without its GPU back ends, as objects. A function, so that the tests can build copies
-# under sanitizers and for another MPI.
-function(halay_add_runtime_objects target timeline mpi)
+# All that calls MPI. A function, so that the tests can link the runtime to another MPI.
+function(halay_add_mpi_transport target mpi)
+  set(sources calls.cpp job.cpp mpi_bootstrap.cpp mpi_transport.cpp)
+  list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/transport/mpi/)
+  add_library(${target} STATIC ${sources})
+  target_link_libraries(${target} PRIVATE halay_job ${mpi})
+endfunction()
+
+# The runtime without MPI and its GPU back ends, as objects. A function, so that the tests can build
+# copies under sanitizers.
+function(halay_add_runtime_objects target timeline)
   set(here ${CMAKE_CURRENT_FUNCTION_LIST_DIR})
   set(sources
-      backends/adasum/adasum.cpp backends/adasum/cpu_processor.cpp
-      backends/gpu/cuda/choice.cpp
-      engine/engine.cpp engine/engine_sets.cpp engine/engine_submit.cpp
-      engine/backend_set.cpp api/instance.cpp engine/hooks.cpp engine/membership.cpp
-      engine/operation_table.cpp engine/pipeline.cpp engine/pipeline_watch.cpp
-      ipc/host_links.cpp api/process.cpp
-      api/process_sets.cpp collectives/requests.cpp engine/batches_in_flight.cpp api/runtime.cpp
-      health/signals.cpp engine/stand_ins.cpp
-      backends/chunk_size.cpp backends/chunks.cpp collectives/fusion.cpp
-      transport/mpi/communicator.cpp transport/mpi/lifetime.cpp ipc/mailbox.cpp backends/net/net_backend.cpp
+      core/process.cpp core/tree.cpp
+      transport/allgather.cpp transport/bootstrap.cpp transport/channel.cpp
+      transport/threads/thread_job.cpp
+      ipc/doorbell.cpp ipc/host_links.cpp ipc/mailbox.cpp ipc/own_doorbell.cpp
+      ipc/ring_connection.cpp ipc/segment.cpp
       negotiation/name_cache.cpp negotiation/negotiator.cpp negotiation/roster.cpp
-      health/stall_report.cpp core/tree.cpp negotiation/validation.cpp health/watchdog.cpp
-      backends/reduce/reducer.cpp
-      ipc/doorbell.cpp ipc/segment.cpp backends/shm/shm_backend.cpp ipc/ring_connection.cpp
-      api/timeline.cpp tracing/timeline_service.cpp tracing/tracer.cpp)
+      negotiation/validation.cpp
+      health/health_monitor.cpp health/signals.cpp health/stall_report.cpp health/watchdog.cpp
+      collectives/allgather.cpp collectives/allreduce.cpp collectives/alltoall.cpp
+      collectives/barrier.cpp collectives/broadcast.cpp collectives/fusion.cpp
+      collectives/reducescatter.cpp collectives/requests.cpp collectives/rules.cpp
+      backends/chunk_size.cpp backends/chunks.cpp
+      backends/adasum/adasum.cpp backends/adasum/cpu_processor.cpp backends/gpu/cuda/choice.cpp
+      backends/hierarchical/hierarchical_backend.cpp backends/net/net_backend.cpp
+      backends/reduce/reducer.cpp backends/shm/shm_backend.cpp
+      tracing/timeline_service.cpp tracing/tracer.cpp
+      engine/backend_set.cpp engine/batches_in_flight.cpp engine/driver.cpp engine/engine.cpp
+      engine/executor.cpp engine/hooks.cpp engine/operation_table.cpp engine/pipeline.cpp
+      engine/process_set_table.cpp engine/stand_ins.cpp engine/submission_queue.cpp
+      engine/unfinished_ops.cpp
+      api/instance.cpp api/launched_job.cpp api/process_sets.cpp api/runtime.cpp api/startup.cpp
+      api/timeline.cpp)
   list(TRANSFORM sources PREPEND ${here}/)
   add_library(${target} OBJECT ${sources})
   target_include_directories(${target} PUBLIC ${PROJECT_SOURCE_DIR} ${here}/include)
   target_compile_definitions(${target} PRIVATE HALAY_VERSION="${PROJECT_VERSION}")
   target_compile_options(${target} PRIVATE -ffp-contract=off -fno-semantic-interposition)
-  target_link_libraries(${target} PUBLIC ${timeline} halay_job ${mpi} Threads::Threads rt)
+  target_link_libraries(${target} PUBLIC ${timeline} halay_job Threads::Threads rt)
 
   set(instruction_sets baseline)
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
@@ -68,14 +83,14 @@ function(halay_add_gpu_library target core)
   endif()
 endfunction()
 
-halay_add_runtime_objects(halay_core halay_timeline MPI::MPI_CXX)
+halay_add_mpi_transport(halay_mpi MPI::MPI_CXX)
+halay_add_runtime_objects(halay_core halay_timeline)
 halay_add_gpu_library(halay_gpu halay_core)
 set_target_properties(halay_gpu PROPERTIES UNITY_BUILD OFF)  # Tests replace single objects of it.
 
 # For programs that take the runtime's objects, and use no GPU.
 add_library(halay_no_gpu STATIC EXCLUDE_FROM_ALL backends/gpu/no_cuda.cpp backends/gpu/nccl/no_nccl.cpp)
 target_include_directories(halay_no_gpu PRIVATE ${PROJECT_SOURCE_DIR} include)
-target_link_libraries(halay_no_gpu PRIVATE MPI::MPI_CXX)
 
 add_library(halay_build_report OBJECT api/build_report.cpp)
 target_link_libraries(halay_build_report PRIVATE halay_core)
@@ -92,7 +107,7 @@ target_sources(halay_runtime PUBLIC FILE_SET HEADERS BASE_DIRS include FILES
                include/halay/error.h include/halay/process_set.h include/halay/runtime.h
                include/halay/settings.h include/halay/timeline.h include/halay/types.h)
 target_compile_features(halay_runtime PUBLIC cxx_std_20)
-target_link_libraries(halay_runtime PRIVATE halay_core halay_gpu halay_build_report)
+target_link_libraries(halay_runtime PRIVATE halay_core halay_gpu halay_mpi halay_build_report)
 target_link_options(halay_runtime PRIVATE LINKER:--no-undefined LINKER:-Bsymbolic-functions)
 
 if(HALAY_WITH_CUDA)

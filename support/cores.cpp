@@ -30,12 +30,19 @@ int first_number_in(int cpu, const char* file, int otherwise) {
 
 }  // namespace
 
-std::vector<Core> allowed_cores(pid_t pid) {
+std::vector<int> allowed_cpus(pid_t pid) {
   Mask mask;
   if (sched_getaffinity(pid, Mask::kBytes, mask.get()) != 0) return {};
-  std::map<std::pair<int, int>, Core> by_place;
+  std::vector<int> cpus;
   for (int cpu = 0; cpu < Mask::kCpus; ++cpu) {
-    if (!CPU_ISSET_S(cpu, Mask::kBytes, mask.get())) continue;
+    if (CPU_ISSET_S(cpu, Mask::kBytes, mask.get())) cpus.push_back(cpu);
+  }
+  return cpus;
+}
+
+std::vector<Core> allowed_cores(pid_t pid) {
+  std::map<std::pair<int, int>, Core> by_place;
+  for (const int cpu : allowed_cpus(pid)) {
     const int socket = first_number_in(cpu, "physical_package_id", 0);
     by_place[{socket, first_number_in(cpu, "thread_siblings_list", cpu)}].push_back(cpu);
   }

@@ -9,6 +9,9 @@ namespace halay {
 /// The hardware threads of one core.
 using Core = std::vector<int>;
 
+/// The hardware threads that process `pid` (0 for this one) may run on.
+std::vector<int> allowed_cpus(pid_t pid);
+
 /// The cores that process `pid` (0 for this one) may run on, those of a socket next to each other.
 std::vector<Core> allowed_cores(pid_t pid);
 

@@ -23,6 +23,20 @@ function(halay_add_rank_tests name program)
   endforeach()
 endfunction()
 
+# The same for ranks that are threads of one process: NAME.threads.<back end>.<ranks>.
+function(halay_add_thread_tests name program ranks)
+  cmake_parse_arguments(PARSE_ARGV 3 arg "" "" "LABELS;ENVIRONMENT")
+  foreach(backend shm mpi hosts)
+    set(test ${name}.threads.${backend}.${ranks})
+    add_test(NAME ${test} COMMAND ${program} --gtest_brief=1 --gtest_filter=Tuned/*)
+    set_tests_properties(${test} PROPERTIES TIMEOUT 400 PROCESSORS 3 LABELS "${name};${arg_LABELS}"
+        ENVIRONMENT "HALAY_TEST_BACKEND=${backend};HALAY_TEST_THREADS=${ranks};${arg_ENVIRONMENT}")
+  endforeach()
+  add_test(NAME ${name}.simulation COMMAND ${program} --gtest_brief=1 --gtest_filter=Simulation.*)
+  set_tests_properties(${name}.simulation PROPERTIES TIMEOUT 400 PROCESSORS 3
+                       LABELS "${name};${arg_LABELS}" ENVIRONMENT "${arg_ENVIRONMENT}")
+endfunction()
+
 set(cuda_library test_support $<$<BOOL:${HALAY_WITH_CUDA}>:CUDA::cudart_static>)
 
 if(HALAY_TORCH)

@@ -1,5 +1,6 @@
 """The peers' conda environments. `python environments.py NAME` makes one and prints its folder."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -19,7 +20,8 @@ MPIRUN = {
 
 def find_conda() -> str:
     # ./dev downloads one where the machine has none.
-    own = Path(__file__).resolve().parents[2] / ".dev" / "micromamba"
+    state = os.environ.get("HALAY_DEV_STATE", Path(__file__).resolve().parents[2] / ".dev")
+    own = Path(state) / "micromamba"
     for name in ("micromamba", str(own), "mamba", "conda"):
         if path := shutil.which(name):
             return path

@@ -1,15 +1,14 @@
 // What is built, as `halayrun --check-build` prints it.
 
 #include <halay/runtime.h>
-#include <mpi.h>
 
-#include <array>
 #include <iostream>
 
 #include "runtime/backends/gpu/cuda/choice.h"
 #include "runtime/backends/gpu/gpu.h"
 #include "runtime/backends/gpu/nccl/nccl_backend.h"
 #include "runtime/backends/reduce/reducer.h"
+#include "runtime/transport/mpi/job.h"
 #include "support/text.h"
 
 namespace halay {
@@ -21,22 +20,13 @@ std::string item(std::string_view name, std::string_view details) {
                 details, '\n');
 }
 
-// One of the few calls that MPI allows before MPI_Init.
-std::string mpi_library() {
-  std::array<char, MPI_MAX_LIBRARY_VERSION_STRING + 1> text{};
-  int length = 0;
-  mpi::check(MPI_Get_library_version(text.data(), &length), "MPI_Get_library_version");
-  const std::string all = text.data();
-  return all.substr(0, all.find_first_of(",\n"));
-}
-
 std::string describe_build() {
   const CudaInventory cuda = take_cuda_inventory();
   std::string text = concat(
       "Halay " HALAY_VERSION "\n\nFrameworks:\n", item("LibTorch", HALAY_TORCH_VERSION),
       "\nCPU operations:\n",
       item("Shared memory", concat('(', Reducer(Simd::Auto).instruction_set(), " kernels)")),
-      item("MPI", concat('(', mpi_library(), ')')), "\nGPU operations:\n",
+      item("MPI", concat('(', mpi::describe_library(), ')')), "\nGPU operations:\n",
       item("NCCL", nccl_built() ? cuda::format_nccl_version(cuda::nccl_version()) +
                                       " (kernels for " HALAY_CUDA_ARCHITECTURES ")"
                                 : ""),

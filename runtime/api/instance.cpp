@@ -6,7 +6,7 @@
 #include <list>
 #include <mutex>
 
-#include "runtime/api/process.h"
+#include "runtime/core/process.h"
 
 namespace halay {
 namespace {

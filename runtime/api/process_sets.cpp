@@ -3,7 +3,7 @@
 
 #include <halay/runtime.h>
 
-#include "runtime/api/process.h"
+#include "runtime/core/process.h"
 #include "runtime/engine/engine.h"
 #include "support/text.h"
 
@@ -71,16 +71,16 @@ ProcessSet Runtime::add_process_set(std::vector<int> ranks) {
   check_members(ranks, place().size);
   const std::scoped_lock changing(engine_->changes());
   agree_on(*this, concat("add_process_set(", format_ranks(ranks), ')'));
-  if (const auto known = engine_->find_set(ranks)) {
+  if (const auto known = engine_->sets().find(ranks)) {
     throw Error(ErrorCode::InvalidArgument,
                 concat("add_process_set: there is a set of ", format_ranks(ranks), " already, ",
                        known->id == 0 ? "global_process_set" : concat("with the id ", known->id)));
   }
-  engine_->start_building_set(std::move(ranks));
+  engine_->sets().start_building(std::move(ranks));
   // Asking again and again, so that a rank that stops meanwhile is noticed as in any op.
-  while (!wait_for_all(*this, engine_->is_set_built(std::chrono::milliseconds(100)))) {
+  while (!wait_for_all(*this, engine_->sets().is_built(std::chrono::milliseconds(100)))) {
   }
-  ProcessSet set(engine_->add_built_set());
+  ProcessSet set(engine_->sets().add_built());
   wait_for_all(*this);
   return set;
 }
@@ -90,52 +90,54 @@ bool Runtime::remove_process_set(const ProcessSet& set) {
   const std::scoped_lock changing(engine_->changes());
   const int id = set.id();
   if (id <= 0) return false;
-  const std::shared_ptr<Group> team = engine_->team(id);
-  if (team != set.team_) {
+  const std::shared_ptr<Group> group = engine_->sets().get(id);
+  if (group != set.group_) {
     throw Error(ErrorCode::InvalidArgument, "remove_process_set: the set is another runtime's");
   }
-  engine_->bar_set(*team, true);
+  group->removed = true;
   try {
     agree_on(*this, concat("remove_process_set(", id, ')'));
   } catch (const Error&) {
-    engine_->bar_set(*team, false);
+    group->removed = false;
     throw;
   }
-  engine_->close_set(id);
+  engine_->sets().close(id);
   wait_for_all(*this);  // NCCL's end needs all members, and each to be done with the set.
-  engine_->free_set(id);
+  engine_->sets().free(id);
+  engine_->queue().forget_set(id);
   return true;
 }
 
 ProcessSet Runtime::process_set(int id) const {
-  return ProcessSet(engine_->team(id));
+  return ProcessSet(engine_->sets().get(id));
 }
 
-const Group& ProcessSet::team() const {
+const Group& ProcessSet::group() const {
   // The runtime behind init() is never destroyed, and keeps its global set.
-  return team_ ? *team_ : *runtime().process_set(0).team_;
+  return group_ ? *group_ : *runtime().process_set(0).group_;
 }
 
 int ProcessSet::id() const {
-  return !team_ ? 0 : team_->removed ? -1 : team_->id;
+  if (!group_) return 0;
+  return group_->removed ? -1 : group_->id;
 }
 
 std::vector<int> ProcessSet::ranks() const {
-  return team().ranks;
+  return group().ranks;
 }
 
 int ProcessSet::size() const {
-  return team().size();
+  return group().size();
 }
 
 bool ProcessSet::included() const {
-  return team().own >= 0;
+  return group().own >= 0;
 }
 
 int ProcessSet::rank() const {
-  if (included()) return team().own;
+  if (included()) return group().own;
   throw Error(ErrorCode::InvalidUsage,
-              concat("this rank is not in the process set of ", format_ranks(team().ranks)));
+              concat("this rank is not in the process set of ", format_ranks(group().ranks)));
 }
 
 }  // namespace halay

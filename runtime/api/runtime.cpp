@@ -1,9 +1,11 @@
 #include <halay/hooks.h>
 #include <halay/runtime.h>
 
-#include "runtime/api/process.h"
+#include "runtime/api/launched_job.h"
+#include "runtime/api/startup.h"
 #include "runtime/collectives/requests.h"
 #include "runtime/core/log.h"
+#include "runtime/core/process.h"
 #include "runtime/engine/engine.h"
 
 namespace halay {
@@ -45,7 +47,7 @@ const std::string& Work::name() const {
 
 std::span<const std::uint64_t> Work::tally() const {
   if (!operation_->is_complete()) return {};
-  return tally_of(*operation_);
+  return rules_of(operation_->signature.collective).tally(*operation_);
 }
 
 std::span<const int> Work::absent() const {
@@ -59,6 +61,11 @@ Runtime::Runtime(const Settings& settings) : Runtime({}, settings) {}
 
 Runtime::Runtime(const Members& members, const std::optional<Settings>& settings)
     : engine_(start_engine(members, settings)) {
+  start_timeline_of_settings();
+}
+
+Runtime::Runtime(const Settings& settings, const JobConnection& job)
+    : engine_(std::make_shared<Engine>(job.transport, agree_on_membership(job, settings))) {
   start_timeline_of_settings();
 }
 
@@ -78,17 +85,19 @@ Work Runtime::run(const Request& request) {
 }
 
 void Runtime::check(const Request& request) const {
-  engine_->check(request);
+  Engine::check(request, *engine_->sets().get(request.signature.process_set));
 }
 
 std::string Runtime::automatic_name(int process_set) {
-  return engine_->automatic_name(process_set);
+  require_original_process();
+  return engine_->queue().automatic_name(process_set == 0 ? 0
+                                                          : engine_->sets().get(process_set)->id);
 }
 
 int Runtime::join(const JoinOptions& options) {
   require_original_process();
   std::unique_lock changing(engine_->changes());
-  if (options.device >= 0) engine_->bind_gpu(options.device);
+  if (options.device >= 0) engine_->queue().bind_gpu(options.device);
   const Work work = run({.name = "halay.join", .signature = {.collective = Collective::Join}});
   changing.unlock();
   after_join(*this);
@@ -96,7 +105,7 @@ int Runtime::join(const JoinOptions& options) {
 }
 
 std::uint64_t Runtime::joins() const {
-  return engine_->joins();
+  return engine_->queue().joins();
 }
 
 void Runtime::shutdown() {
@@ -104,7 +113,7 @@ void Runtime::shutdown() {
 }
 
 bool Runtime::running() const {
-  return engine_->running();
+  return engine_->queue().is_open();
 }
 
 const Place& Runtime::place() const {
@@ -132,7 +141,7 @@ std::string_view Runtime::cpu_backend() const {
 }
 
 std::string_view Runtime::gpu_backend() const {
-  return engine_->gpu_backend();
+  return engine_->queue().gpu_backend();
 }
 
 void Runtime::warn(const std::string& message) const {

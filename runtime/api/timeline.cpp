@@ -4,7 +4,7 @@
 
 #include <system_error>
 
-#include "runtime/api/process.h"
+#include "runtime/core/process.h"
 #include "runtime/core/settings_table.h"
 #include "runtime/engine/engine.h"
 #include "support/text.h"
@@ -25,6 +25,17 @@ bool is_first_present(int rank, std::span<const int> absent) {
   return rank == 0 || (std::ssize(absent) >= rank && absent[rank - 1] == rank - 1);
 }
 
+// See TimelineService::verdict(). It waits only briefly.
+std::optional<int> await_verdict(Driver& driver) {
+  std::optional<int> verdict;
+  const Clock::time_point deadline = Clock::now() + std::chrono::milliseconds(100);
+  driver.drive_until([&](const Driver::Step&) {
+    driver.between_steps([&](Pipeline& pipeline) { verdict = pipeline.timeline().verdict(); });
+    return verdict || Clock::now() > deadline;
+  });
+  return verdict;
+}
+
 // Returns why the file cannot be written, or nothing.
 std::string carry_out(Runtime& runtime, Engine& engine, const TimelineCommand& order) {
   require_original_process();
@@ -38,10 +49,12 @@ std::string carry_out(Runtime& runtime, Engine& engine, const TimelineCommand& o
     }
     orders = is_first_present(runtime.place().rank, met.absent());
   }
-  if (orders) engine.order_timeline(order);
+  if (orders) {
+    engine.driver().between_steps([&](Pipeline& pipeline) { pipeline.timeline().order(order); });
+  }
   // Asking again and again, so that a rank that stops meanwhile is noticed as in any op.
   for (std::uint64_t verdict = 0;;) {
-    if (orders) verdict = engine.timeline_verdict(std::chrono::milliseconds(100)).value_or(-1) + 1;
+    if (orders) verdict = await_verdict(engine.driver()).value_or(-1) + 1;
     verdict = vote_on_timeline(runtime, verdict).tally().front();
     if (verdict == 0) continue;
     if (verdict == 1) return {};

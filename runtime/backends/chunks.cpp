@@ -6,8 +6,11 @@ namespace halay {
 namespace {
 
 void copy(std::byte* to, const std::byte* from, std::size_t bytes, CopyQueue* later) {
-  if (later != nullptr) return later->push(to, from, bytes);
-  std::memcpy(to, from, bytes);
+  if (later != nullptr) {
+    later->push(to, from, bytes);
+  } else {
+    std::memcpy(to, from, bytes);
+  }
 }
 
 }  // namespace
@@ -51,7 +54,7 @@ void RangeReducer::run(const Reduction& reduction, const int* weights, const Lan
     reducer_(reduction, {.sources = sources_.data(),
                          .source_count = static_cast<int>(sources_.size()),
                          .weights = weights,
-                         .output = into == Into::Packed ? packed + offset : piece.output + skip,
+                         .output = piece.output + skip,
                          .copy = into == Into::Both ? packed + offset : nullptr,
                          .bytes = bytes,
                          .side_copies = side_copies_.data(),

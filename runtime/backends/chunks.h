@@ -79,10 +79,10 @@ class RangeReducer {
   /// Where rank `source` has the range's first byte, for the next run().
   void set_source(int source, const std::byte* packed) { packed_[source] = packed; }
 
-  enum class Into { Outputs, Packed, Both };
+  enum class Into { Outputs, Both };
 
-  /// Writes the result to the lane's outputs, to `packed`, or to both. On its way it makes some of
-  /// the copies in each of `aside`, which must not touch the range.
+  /// Writes the result to the lane's outputs, and with Both to `packed` too. On its way it makes
+  /// some of the copies in each of `aside`, which must not touch the range.
   void run(const Reduction& reduction, const int* weights, const Lane& lane, Range range, Into into,
            std::byte* packed, std::span<CopyQueue> aside = {});
 

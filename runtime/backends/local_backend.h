@@ -15,8 +15,8 @@ class LocalBackend final : public Backend {
   void start(Batch& batch) override {
     const Phase phase("LOCAL_COPY", batch);
     const Lane& lane = batch.lanes.front();
-    if (batch.reduction && batch.reduction->is_scaled()) {
-      reducer_.run(*batch.reduction, nullptr, lane, {0, lane.bytes}, RangeReducer::Into::Outputs,
+    if (batch.reduces() && batch.reduction.is_scaled()) {
+      reducer_.run(batch.reduction, nullptr, lane, {0, lane.bytes}, RangeReducer::Into::Outputs,
                    nullptr);
     } else {
       pass_through(lane, {0, lane.bytes});

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <memory>
-#include <optional>
 #include <vector>
 
 #include "runtime/core/reduction.h"
@@ -58,31 +57,39 @@ struct Lane {
   }
 };
 
-/// Fused ops, as a back end sees them. Ranks count within the process set. There are three kinds:
-/// - One lane that all ranks reduce.
-/// - Lanes that are each copied from their source to all ranks. A broadcast is one such lane, and
-///   an allgather has one for each rank. None is empty, and they are in the order of their sources.
-/// - A scatter, with a lane for each rank, which only that rank gets. There it is reduced with what
-///   the others send (reducescatter), or else copied to `incoming` (alltoall).
+/// Fused ops, as a back end sees them. Ranks count within the process set.
 struct Batch {
+  enum class Kind {
+    /// One lane that all ranks reduce.
+    Allreduce,
+    /// Lanes that are each copied from their source to all ranks. None is empty, and they are in
+    /// the order of their sources. Broadcasts and allgathers of any size share such a batch.
+    Broadcast,
+    /// The same for a lone allgather to which all ranks give equally much.
+    Allgather,
+    /// A lane for each rank, which only that rank gets, and copies to its `incoming`.
+    Alltoall,
+    /// A lane for each rank, which that rank reduces with what the others send it.
+    Reducescatter,
+  };
+
   enum class State {
     Running,
     Ordered,  ///< Queued on a device: `done` is set, and the buffers are still in use.
     Finished,
   };
 
+  Kind kind = Kind::Allreduce;
   std::uint64_t id = 0;
   timeline::Recorder* recorder = nullptr;  ///< Only if the timeline is to show it.
-  std::optional<Reduction> reduction;
+  Reduction reduction;                     ///< Only if it reduces().
   /// For a reduction of per-host means: how many ranks each source stands for.
   const int* weights = nullptr;
   std::vector<Lane> lanes;
   /// By source. This rank's own is empty, since its lane to itself has the outputs.
   std::vector<Lane> incoming;
-  /// Not 0 in a scatter: a length that no lane of any rank exceeds. All ranks have the same.
+  /// If it scatters(): a length that no lane of any rank exceeds. All ranks have the same.
   std::size_t scatter_bytes = 0;
-  /// It is one allgather, to which all ranks give equally much.
-  bool is_even_gather = false;
   std::vector<std::shared_ptr<Fence>> ready;  ///< On a device: when the buffers may be used.
 
   // Set by the back end.
@@ -91,8 +98,9 @@ struct Batch {
   Clock::time_point started;  ///< Only with a recorder.
   Clock::time_point ended;    ///< Likewise, and only on a device.
 
-  bool scatters() const { return scatter_bytes > 0; }
-  bool is_adasum() const { return reduction && reduction->op == Adasum; }
+  bool reduces() const { return kind == Kind::Allreduce || kind == Kind::Reducescatter; }
+  bool scatters() const { return kind == Kind::Alltoall || kind == Kind::Reducescatter; }
+  bool is_adasum() const { return kind == Kind::Allreduce && reduction.op == Adasum; }
 
   /// For a step of another batch, under whose number the timeline shows it.
   void count_as(const Batch& whole) {
@@ -100,10 +108,19 @@ struct Batch {
     recorder = whole.recorder;
   }
 
-  /// Gives an empty batch the lanes of a scatter.
-  void make_scatter(int ranks) {
-    lanes.resize(ranks);
-    if (!reduction) incoming.resize(ranks);
+  /// Gives an empty batch its kind, and the lanes that every batch of that kind has.
+  void lay_out(Kind new_kind, int ranks) {
+    kind = new_kind;
+    if (kind == Kind::Allreduce) lanes.resize(1);
+    if (scatters()) lanes.resize(ranks);
+    if (kind == Kind::Alltoall) incoming.resize(ranks);
+  }
+
+  /// In a Broadcast: the lane from that rank, which is made if there is none.
+  Lane& lane_from(int source) {
+    const auto lane = std::ranges::lower_bound(lanes, source, {}, &Lane::source);
+    if (lane != lanes.end() && lane->source == source) return *lane;
+    return *lanes.insert(lane, Lane{.source = source});
   }
 };
 

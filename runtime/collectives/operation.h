@@ -11,10 +11,10 @@
 namespace halay {
 
 /// The memory of one of an op's tensors.
-struct Item {
+struct TensorBuffers {
   const std::byte* input = nullptr;
   std::byte* output = nullptr;
-  std::size_t bytes = 0;  ///< Of the input, until the op is settled. Then see Agreed::bytes.
+  std::size_t bytes = 0;  ///< Of the input, until the op is settled. Then see AgreedTensor::bytes.
   std::function<void*(std::size_t)> allocate{};
 };
 
@@ -44,12 +44,12 @@ struct Operation : Proposal {
   std::uint64_t number = 0;  ///< In the order of submission.
   std::size_t position = 0;  ///< Among the pipeline's unfinished ops.
 
-  const Group* team = nullptr;  ///< Valid until the op is retired.
-  Item first;
+  const Group* members = nullptr;  ///< Valid until the op is retired.
+  TensorBuffers first;
   std::shared_ptr<void> owner;
   std::vector<Part> parts;
-  std::vector<Item> group;
-  Item& item(std::size_t index) { return index == 0 ? first : group[index - 1]; }
+  std::vector<TensorBuffers> others;  ///< Of a grouped op.
+  TensorBuffers& buffers(std::size_t index) { return index == 0 ? first : others[index - 1]; }
   /// Of a grouped op: how many of its tensors are in batches that have not got that far.
   std::size_t incomplete = 0, unretired = 0;
 
@@ -64,7 +64,7 @@ struct Operation : Proposal {
 };
 
 /// One tensor of an op.
-struct Share {
+struct OpTensor {
   Operation* operation;
   std::uint32_t index;
   bool grouped;  ///< Known here, since the op is often out of the cache.

@@ -102,6 +102,7 @@ std::vector<Field> shared_fields() {
       seconds("STALL_SHUTDOWN_TIME_SECONDS", &Settings::stall_shutdown_time),
       choice("STALL_CHECK_DISABLE", &Settings::stall_check_disable,
              {{"0", false}, {"1", true}, {"false", false}, {"true", true}}),
+      seconds("LOST_HOST_TIME_SECONDS", &Settings::lost_host_time),
       choice("GPU_OPERATIONS", &Settings::gpu_operations,
              {{"auto", GpuOperations::Auto},
               {"nccl", GpuOperations::Nccl},

@@ -1,97 +1,110 @@
 #include "runtime/engine/backend_set.h"
 
+#include <numeric>
+
 #include "runtime/backends/adasum/adasum.h"
+#include "runtime/backends/hierarchical/hierarchical_backend.h"
 #include "runtime/backends/local_backend.h"
 #include "runtime/backends/net/net_backend.h"
 #include "runtime/backends/shm/shm_backend.h"
 
 namespace halay {
-namespace {
 
-std::vector<int> ranks_by_host(const Tree& tree) {
-  std::vector<int> ranks;
-  for (int host = 0; host < tree.host_count(); ++host) {
-    ranks.insert(ranks.end(), tree.ranks_of(host).begin(), tree.ranks_of(host).end());
+BackendSet::BackendSet(std::shared_ptr<const Group> members, const Context& context,
+                       const std::function<void()>& while_waiting)
+    : members_(std::move(members)),
+      tree_(context.membership.tree.among(members_->ranks)),
+      reducer_(context.membership.settings.simd),
+      flat_(make_flat(context, Traffic::Cpu)) {
+  if (context.links.shares_memory() && tree_.host_count() < tree_.size()) {
+    share_memory(context, while_waiting);
   }
-  return ranks;
-}
-
-// What a host passes on has the tensor's type. Its mean always fits, but its sum need not.
-bool may_overflow_on_a_host(const Reduction& reduction) {
-  if (reduction.dtype != DataType::Float16 || reduction.op == Min || reduction.op == Max)
-    return false;
-  return reduction.divisor == 1 || reduction.prescale != 1;
-}
-
-}  // namespace
-
-BackendSet::BackendSet(std::shared_ptr<const Group> team, const mpi::Communicator& members,
-                       const Surroundings& around)
-    : team_(std::move(team)), tree_(around.membership.tree.among(team_->ranks)) {
-  const Settings& settings = around.membership.settings;
-  const Reducer reducer(settings.simd);
-  const auto make_flat = [&]() -> std::unique_ptr<Backend> {
-    if (members.size() == 1) return std::make_unique<LocalBackend>(reducer);
-    return with_adasum(std::make_unique<NetBackend>(members.duplicate(), ranks_by_host(tree_),
-                                                    reducer, around.membership.chunks.copy));
-  };
-  flat_ = make_flat();
-  // Also without a GPU, since all members must make their communicators in the same order.
-  std::unique_ptr<Backend> on_host = make_flat();
-  mpi::Communicator for_gpus = members.duplicate();
-  if (around.gpu != nullptr) {
-    device_ = around.gpu->open(*team_, tree_, std::move(for_gpus), std::move(on_host));
-  }
-  if (around.post.shares_memory && tree_.host_count() < tree_.size()) {
-    share_memory(members, around, reducer);
+  if (context.gpu != nullptr) {
+    device_ = context.gpu->open(*members_, tree_,
+                                Channel(context.transport, *members_, Traffic::GpuSetup),
+                                make_flat(context, Traffic::GpuThroughHost));
   }
 }
 
 std::unique_ptr<Backend> BackendSet::with_adasum(std::unique_ptr<Backend> backend) const {
-  return adasum::add_to(std::move(backend), adasum::make_cpu_processor(), team_->own,
-                        team_->size());
+  return adasum::add_to(std::move(backend), adasum::make_cpu_processor(), members_->own,
+                        members_->size());
 }
 
-void BackendSet::share_memory(const mpi::Communicator& members, const Surroundings& around,
-                              Reducer reducer) {
-  const Settings& settings = around.membership.settings;
-  const ChunkSizes chunks = around.membership.chunks;
-  const mpi::Communicator host = members.split(tree_.host_of(members.rank()));
-  auto staging =
-      std::make_unique<Segment>(host, ShmBackend::region_bytes(chunks.largest, host.size()));
-  if (!all_have_shared_memory(members, staging->problem(), settings.log_level)) return;
-
-  std::vector<Doorbell*> local;
-  for (const int member : tree_.ranks_of(tree_.host_of(members.rank()))) {
-    local.push_back(around.post.doorbells.by_rank[team_->ranks[member]]);
+std::unique_ptr<Backend> BackendSet::make_flat(const Context& context, Traffic traffic) const {
+  if (members_->size() == 1) return std::make_unique<LocalBackend>(reducer_);
+  std::vector<int> ring;
+  for (int host = 0; host < tree_.host_count(); ++host) {
+    ring.insert(ring.end(), tree_.ranks_of(host).begin(), tree_.ranks_of(host).end());
   }
-  std::optional<ShmBackend::Uplink> uplink;
-  if (!is_one_host()) {
-    uplink.emplace();
-    for (int h = 0; h < tree_.host_count(); ++h) {
-      uplink->host_sizes.push_back(static_cast<int>(tree_.ranks_of(h).size()));
-    }
-    mpi::Communicator leaders = members.split(host.rank() == 0 ? 0 : -1);
-    if (host.rank() == 0) {
-      uplink->leaders = std::make_unique<NetBackend>(std::move(leaders), std::vector<int>(),
-                                                     reducer, chunks.copy);
-    }
-  }
-  shm_ = with_adasum(std::make_unique<ShmBackend>(std::move(staging), std::move(local), host.rank(),
-                                                  std::move(uplink), reducer, chunks));
+  return with_adasum(std::make_unique<NetBackend>(Channel(context.transport, *members_, traffic),
+                                                  std::move(ring), reducer_,
+                                                  context.membership.settings.chunk_bytes));
 }
 
-Backend& BackendSet::route(const Batch& batch, DeviceKind device) const {
+void BackendSet::share_memory(const Context& context, const std::function<void()>& while_waiting) {
+  const Settings& settings = context.membership.settings;
+  const std::vector<int>& local = tree_.ranks_of(tree_.host_of(members_->own));
+  const int local_size = static_cast<int>(local.size());
+  const bool is_one_host = tree_.host_count() == 1;
+
+  // The segment has the slots of the shm back end, and then the buffers of the hierarchical one.
+  const std::size_t chunk = settings.chunk_bytes;
+  const std::size_t local_chunk =
+      is_one_host ? chunk : HierarchicalBackend::local_chunk_bytes(chunk, local_size);
+  const std::size_t slots = ShmBackend::region_bytes(local_chunk, local_size);
+  const std::size_t buffers =
+      is_one_host ? 0 : HierarchicalBackend::region_bytes(chunk, local_size);
+  ChannelBootstrap setup(Channel(context.transport, *members_, Traffic::Setup), while_waiting);
+  HostMemory memory{
+      share_on_every_host(setup, tree_, slots + buffers, settings.log_level), 0, {}, 0};
+  if (!memory.segment) return;
+  for (const int member : local) {
+    if (member == members_->own) memory.rank = memory.size();
+    memory.doorbells.push_back(context.links.doorbells()[members_->ranks[member]]);
+  }
+  if (is_one_host) {
+    shm_ = with_adasum(std::make_unique<ShmBackend>(std::move(memory), reducer_, chunk));
+    return;
+  }
+
+  std::vector<int> leaders, host_sizes;
+  for (int host = 0; host < tree_.host_count(); ++host) {
+    leaders.push_back(tree_.ranks_of(host).front());
+    host_sizes.push_back(static_cast<int>(tree_.ranks_of(host).size()));
+  }
+  std::unique_ptr<Backend> between_hosts;
+  if (memory.rank == 0) {
+    std::vector<int> ring(leaders.size());
+    std::iota(ring.begin(), ring.end(), 0);
+    between_hosts = std::make_unique<NetBackend>(
+        Channel(context.transport, *members_, Traffic::BetweenHosts).among(leaders),
+        std::move(ring), reducer_, chunk);
+  }
+  auto within_host = std::make_unique<ShmBackend>(memory, reducer_, local_chunk, "SHM_ALLREDUCE");
+  memory.offset = slots;
+  hierarchical_ =
+      std::make_unique<HierarchicalBackend>(std::move(within_host), std::move(between_hosts),
+                                            std::move(memory), std::move(host_sizes), chunk);
+}
+
+Backend& BackendSet::choose(const Batch& batch, DeviceKind device) const {
   if (device == DeviceKind::Cuda) return *device_;
-  const bool in_two_levels = batch.reduction && !batch.reduction->is_elementwise() &&
-                             !may_overflow_on_a_host(*batch.reduction) && !batch.scatters() &&
-                             !batch.is_adasum();
-  return shm_ && (is_one_host() || in_two_levels) ? *shm_ : *flat_;
+  if (shm_) return *shm_;
+  if (hierarchical_ && HierarchicalBackend::takes(batch)) return *hierarchical_;
+  return *flat_;
 }
 
 std::string_view BackendSet::cpu_backend() const {
-  if (shm_) return is_one_host() ? "shm" : "shm+mpi";
-  return team_->size() == 1 ? "local" : "mpi";
+  if (shm_) return "shm";
+  if (hierarchical_) return "shm+mpi";
+  return members_->size() == 1 ? "local" : "mpi";
+}
+
+void BackendSet::free_cpu_backends() {
+  shm_.reset();
+  hierarchical_.reset();
+  flat_.reset();
 }
 
 }  // namespace halay

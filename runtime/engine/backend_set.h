@@ -11,34 +11,41 @@ namespace halay {
 class BackendSet {
  public:
   /// What the sets of a rank share. All of it must outlive them.
-  struct Surroundings {
+  struct Context {
     const Membership& membership;
-    const HostLinks& post;
+    std::shared_ptr<Transport> transport;
+    const HostLinks& links;
     Gpu* gpu;  ///< Null in a build without CUDA.
   };
 
-  /// Every member must construct it. If any lacks shared memory, all use MPI, and the first warns.
-  BackendSet(std::shared_ptr<const Group> team, const mpi::Communicator& members,
-             const Surroundings& around);
+  /// Every member must construct it, and may wait for the others, which `while_waiting` can end by
+  /// throwing. If any lacks shared memory, all use the transport, and the first warns.
+  BackendSet(std::shared_ptr<const Group> members, const Context& context,
+             const std::function<void()>& while_waiting);
 
-  const Group& team() const { return *team_; }
+  const Group& members() const { return *members_; }
 
-  Backend& route(const Batch& batch, DeviceKind device) const;
+  Backend& choose(const Batch& batch, DeviceKind device) const;
 
   /// Whether the back end waits only for other cores, and not for a network or a device.
-  bool is_lockstep(const Backend& backend) const { return is_one_host() && &backend == shm_.get(); }
+  bool is_lockstep(const Backend& backend) const { return &backend == shm_.get(); }
 
   std::string_view cpu_backend() const;
 
- private:
-  bool is_one_host() const { return tree_.host_count() == 1; }
-  std::unique_ptr<Backend> with_adasum(std::unique_ptr<Backend> backend) const;
-  void share_memory(const mpi::Communicator& members, const Surroundings& around, Reducer reducer);
+  /// After a failure. No batch may be started afterwards.
+  void free_cpu_backends();
 
-  std::shared_ptr<const Group> team_;
+ private:
+  std::unique_ptr<Backend> with_adasum(std::unique_ptr<Backend> backend) const;
+  std::unique_ptr<Backend> make_flat(const Context& context, Traffic traffic) const;
+  void share_memory(const Context& context, const std::function<void()>& while_waiting);
+
+  std::shared_ptr<const Group> members_;
   Tree tree_;  // Of the members, by their positions.
-  std::unique_ptr<Backend> shm_;
-  std::unique_ptr<Backend> flat_;  // Among all members, for whatever shm_ does not take.
+  Reducer reducer_;
+  std::unique_ptr<Backend> shm_;           // Only on one host.
+  std::unique_ptr<Backend> hierarchical_;  // Only on several.
+  std::unique_ptr<Backend> flat_;          // For whatever those two do not take.
   std::unique_ptr<Backend> device_;
 };
 

@@ -12,45 +12,46 @@ class BatchesInFlight {
  public:
   explicit BatchesInFlight(Tracer& tracer) : tracer_(tracer) {}
 
-  void start(const BackendSet& fabric, Batch batch, std::vector<Share> shares);
+  void start(const BackendSet& set, Batch batch, std::vector<OpTensor> tensors);
 
   /// Lets each back end work, and appends the ops that have got that far. False if none moved.
   bool advance(Operations& completed, Operations& finished);
 
   bool needs_polling() const;
   bool is_in_lockstep() const;
-  bool is_busy(const BackendSet& fabric) const;
+  bool is_busy(const BackendSet& set) const;
 
-  /// Before an idle fabric goes.
-  void forget(const BackendSet& fabric);
+  /// Before an idle set goes.
+  void forget(const BackendSet& set);
 
-  struct Wreck {
+  struct Abandoned {
     bool had_batches = false;
+    bool is_device_stuck = false;
     Operations stuck;    ///< A device may still use their buffers.
     Operations spoiled;  ///< They were complete, but the device never finished them.
   };
 
-  /// After a failure. Only the first call knows the ops, and nothing but this may follow.
-  Wreck abandon();
+  /// After a failure. Nothing may be called afterwards.
+  Abandoned abandon();
 
  private:
-  struct Flight {
+  struct Entry {
     Batch batch;
-    std::vector<Share> shares;
+    std::vector<OpTensor> tensors;
   };
 
   // The batches of one back end, oldest first. The first `completed` are no longer Running.
-  struct Route {
-    const BackendSet* fabric;
+  struct BackendQueue {
+    const BackendSet* set;
     Backend* backend;
-    std::deque<Flight> flights{};
+    std::deque<Entry> entries{};
     std::size_t completed = 0;
   };
 
-  bool advance(Route& route, Operations& completed, Operations& finished);
+  bool advance(BackendQueue& queue, Operations& completed, Operations& finished);
 
   Tracer& tracer_;
-  std::deque<Route> routes_;
+  std::deque<BackendQueue> queues_;
   std::uint64_t batches_ = 0;
 };
 

@@ -6,7 +6,8 @@
 #include <cstring>
 #include <limits>
 
-#include "runtime/api/process.h"
+#include "runtime/collectives/rules.h"
+#include "runtime/core/process.h"
 
 namespace halay {
 namespace {
@@ -14,11 +15,15 @@ namespace {
 // The bits of a real number, or of a complex one's real part, which comes first.
 std::uint64_t identity_bits(DataType dtype, ReduceOp op) {
   if (op != Min && op != Max && op != Product) return 0;
+  const auto by_op = [op]<typename T>(T product, T min, T max) {
+    if (op == Product) return product;
+    return op == Min ? min : max;
+  };
   const double infinity = std::numeric_limits<double>::infinity();
-  const double value = op == Product ? 1 : op == Min ? infinity : -infinity;
+  const double value = by_op(1.0, infinity, -infinity);
   const std::uint64_t sign = std::uint64_t{1} << ((8 * size_of(dtype) - 1) % 64);
   switch (dtype) {
-    case DataType::Float16: return op == Product ? 0x3c00 : op == Min ? 0x7c00 : 0xfc00;
+    case DataType::Float16: return by_op(0x3c00, 0x7c00, 0xfc00);
     case DataType::BFloat16: return std::bit_cast<std::uint32_t>(static_cast<float>(value)) >> 16;
     case DataType::Float32:
     case DataType::Complex64: return std::bit_cast<std::uint32_t>(static_cast<float>(value));
@@ -27,9 +32,9 @@ std::uint64_t identity_bits(DataType dtype, ReduceOp op) {
     case DataType::Int8:
     case DataType::Int16:
     case DataType::Int32:
-    case DataType::Int64: return op == Product ? 1 : op == Min ? sign - 1 : sign;
+    case DataType::Int64: return by_op(std::uint64_t{1}, sign - 1, sign);
     case DataType::Bool: return op == Max ? 0 : 1;
-    default: return op == Product ? 1 : op == Min ? ~std::uint64_t{0} : 0;
+    default: return by_op(std::uint64_t{1}, ~std::uint64_t{0}, std::uint64_t{0});
   }
 }
 
@@ -64,7 +69,7 @@ void StandIns::equip(Operation& operation) const {
   }
   auto held = std::make_shared<std::vector<std::shared_ptr<std::byte>>>();
   operation.owner = held;
-  operation.group.resize(s.group.size());
+  operation.others.resize(s.group.size());
   for (std::size_t i = 0; i < tensor_count(s); ++i) {
     const TensorView tensor = tensor_of(s, i);
     const auto allocate = [=, this, &operation](std::size_t bytes) {
@@ -78,17 +83,16 @@ void StandIns::equip(Operation& operation) const {
       exit_before_cuda();
       return held->back().get();
     };
-    Item& item = operation.item(i);
+    TensorBuffers& memory = operation.buffers(i);
     if (traits.uneven) {
-      item.allocate = allocate;
+      memory.allocate = allocate;
       continue;
     }
-    item.bytes = tensor.bytes();
-    item.input = item.output = allocate(item.bytes);
-    if (s.collective != Collective::Reducescatter) continue;
-    const Group& team = *operation.team;
-    item.output =
-        allocate(scattered_rows(tensor.shape[0], team.own, team.size()) * tensor.row_bytes());
+    memory.bytes = tensor.bytes();
+    memory.input = memory.output = allocate(memory.bytes);
+    const std::size_t output_bytes =
+        rules_of(s.collective).output_bytes(tensor, *operation.members);
+    if (output_bytes != memory.bytes) memory.output = allocate(output_bytes);
   }
 }
 

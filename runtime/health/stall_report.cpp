@@ -32,7 +32,11 @@ Attendance take_attendance(const Census& census, const Unfinished& op) {
     } else if (std::ranges::count(state->hashes, hash) > 0) {
       ranks.present.push_back(rank);
     } else if (std::ranges::count(state->awaited_in, set_in(op.key)) > 0) {
-      (op.running ? ranks.present : ranks.missing).push_back(rank);
+      if (op.running) {
+        ranks.present.push_back(rank);
+      } else {
+        ranks.missing.push_back(rank);
+      }
     }
   }
   return ranks;

@@ -7,13 +7,17 @@ namespace {
 
 constexpr Duration kFirstLook = std::chrono::seconds(2), kRarestLook = std::chrono::seconds(8);
 
+std::vector<int> adjacent_to(const Tree& tree, int rank) {
+  std::vector<int> adjacent = tree.children(rank);
+  if (rank != 0) adjacent.push_back(tree.parent(rank));
+  return adjacent;
+}
+
 }  // namespace
 
 Watchdog::Watchdog(const Tree& tree, int rank, Limits limits, std::function<RankState()> inspect)
     : tree_(tree), rank_(rank), limits_(limits), inspect_(std::move(inspect)) {
-  std::vector<int> adjacent = tree.children(rank);
-  if (rank != 0) adjacent.push_back(tree.parent(rank));
-  for (const int other : adjacent) {
+  for (const int other : adjacent_to(tree, rank)) {
     if (tree.host_of(other) != tree.host_of(rank)) neighbours_.push_back({other});
   }
 }
@@ -42,7 +46,10 @@ void Watchdog::look_for_deadlock(Duration blocked, Output& output) {
 void Watchdog::inquire(Output& output) {
   if (inquired_) return;
   inquired_ = now_;
-  if (rank_ == 0) return take_inquiry(0, output);
+  if (rank_ == 0) {
+    take_inquiry(0, output);
+    return;
+  }
   output.messages.push_back({0, Writer().put(Tag::Inquiry).take()});
 }
 
@@ -81,7 +88,10 @@ void Watchdog::watch_own_ops(Duration oldest, bool patient, Output& output) {
   const bool report = reached(oldest, limits_.report) && since_alert >= limits_.report;
   if (!report && !reached(oldest, limits_.timeout) && !is_overdue(now_ - patient_since_)) return;
   last_alert_ = patient_since_ = now_;
-  if (rank_ == 0) return start_census(output);
+  if (rank_ == 0) {
+    start_census(output);
+    return;
+  }
   output.messages.push_back({0, Writer().put(Tag::Alert).take()});
   unanswered_since_.try_emplace(0, now_);
   awaiting_question_ = true;
@@ -104,6 +114,18 @@ void Watchdog::watch_hosts(Output& output) {
         concat("rank ", rank_, " has not heard from ", tree_.describe({neighbour.rank}), " for ",
                std::chrono::duration_cast<std::chrono::seconds>(limits_.lost_host).count(),
                " s. That host is down, stopped or cut off, so the job ends."));
+    spread_loss(*output.lost, neighbour.rank, output);
+    return;
+  }
+}
+
+void Watchdog::spread_loss(const Error& error, int from, Output& output) {
+  if (std::exchange(has_lost_a_host_, true)) return;
+  if (!std::exchange(failed_, true)) output.failure = error;
+  stop_watching_hosts();
+  const std::string bytes = Writer().put(Tag::Lost, std::string_view(error.reason())).take();
+  for (const int other : adjacent_to(tree_, rank_)) {
+    if (other != from) output.messages.push_back({other, bytes});
   }
 }
 
@@ -142,6 +164,8 @@ void Watchdog::receive(int from, std::string_view bytes, Output& output) {
       return;
     case Tag::Known: return count_acknowledgement(output);
     case Tag::AllKnow: all_know_ = true; return;
+    case Tag::Lost:
+      return spread_loss(Error(ErrorCode::Aborted, in.get<std::string>()), from, output);
     case Tag::Heartbeat:
       for (Neighbour& neighbour : neighbours_) {
         if (neighbour.rank == from) neighbour.last_heard = now_;
@@ -163,7 +187,10 @@ void Watchdog::share_failure(const Error& error, Output& output) {
 
 void Watchdog::acknowledge_failure(Output& output) {
   if (std::exchange(acknowledged_, true)) return;
-  if (rank_ == 0) return count_acknowledgement(output);
+  if (rank_ == 0) {
+    count_acknowledgement(output);
+    return;
+  }
   output.messages.push_back({0, Writer().put(Tag::Known).take()});
 }
 

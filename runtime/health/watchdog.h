@@ -16,7 +16,8 @@ namespace halay {
 /// and writes one report. These messages bypass the tree, so a stopped rank hides no other.
 /// A join or a shutdown waits for a slow rank without a limit, so there only silence counts.
 /// Rank 0 also asks when it has been blocked for seconds, to find a deadlock, and for an inquiry.
-/// Neighbours in the tree that are on different hosts also exchange heartbeats.
+/// Neighbours in the tree that are on different hosts also exchange heartbeats. News of a lost host
+/// spreads from neighbour to neighbour, since rank 0 may be on the other side of the break.
 class Watchdog {
  public:
   struct Limits {
@@ -30,7 +31,7 @@ class Watchdog {
     std::vector<std::string> warnings;
     std::optional<std::string> answer;  ///< To inquire().
     std::optional<Error> failure;       ///< Fail every op with this.
-    std::optional<Error> lost;          ///< A host is gone: end the process with this.
+    std::optional<Error> lost;          ///< This rank has found that a host is gone.
 
     bool empty() const {
       return messages.empty() && warnings.empty() && !answer && !failure && !lost;
@@ -55,6 +56,9 @@ class Watchdog {
 
   void receive(int from, std::string_view bytes, Output& output);
 
+  /// This rank or another has found that a host is gone.
+  bool has_lost_a_host() const { return has_lost_a_host_; }
+
   void stop_watching_hosts() { neighbours_.clear(); }
 
   /// Tells the other ranks that this one cannot go on.
@@ -75,6 +79,7 @@ class Watchdog {
     Known,
     AllKnow,
     Heartbeat,
+    Lost,
     Inquiry,
     Reply
   };
@@ -92,6 +97,7 @@ class Watchdog {
   void watch_own_ops(Duration oldest, bool patient, Output& output);
   Duration longest_silence() const;
   void watch_hosts(Output& output);
+  void spread_loss(const Error& error, int from, Output& output);
   void tell_all(const std::string& bytes, Output& output) const;
   void count_acknowledgement(Output& output);
   void start_census(Output& output);
@@ -130,6 +136,7 @@ class Watchdog {
 
   std::vector<Neighbour> neighbours_;
   Duration last_heartbeat_{0};
+  bool has_lost_a_host_ = false;
 };
 
 }  // namespace halay

@@ -42,8 +42,8 @@ struct Doorbell {
   alignas(64) std::atomic<std::uint32_t> listeners{0};
   std::array<std::atomic<std::uint32_t>, 2> rings{};
 
-  /// How many MPI frames the ranks of this host have sent to this one.
-  alignas(64) std::atomic<std::uint64_t> letters{0};
+  /// How many frames the ranks of this host have sent to this one through the transport.
+  alignas(64) std::atomic<std::uint64_t> frames{0};
 };
 
 }  // namespace halay

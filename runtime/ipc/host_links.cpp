@@ -3,60 +3,62 @@
 #include <map>
 
 #include "runtime/core/log.h"
-#include "runtime/ipc/segment.h"
 #include "support/text.h"
 
 namespace halay {
 namespace {
 
-// What each rank has in shared memory besides its slots.
-struct Post {
+// What each rank has in the segment.
+struct LinkRegion {
   Doorbell doorbell;
   RingConnection::Ring to_parent, from_parent;
 };
 
 }  // namespace
 
-HostLinks::HostLinks(const mpi::Communicator& world, const Membership& membership) {
+HostLinks::HostLinks(ChannelBootstrap& world, const Membership& membership,
+                     std::shared_ptr<OwnDoorbell> own)
+    : own_(std::move(own)), doorbells_(world.size()) {
   const Tree& tree = membership.tree;
-  auto own_bell = std::make_shared<Doorbell>();
-  doorbells.by_rank.resize(world.size());
-  doorbells.by_rank[world.rank()] = own_bell.get();
-  doorbells.memory = std::move(own_bell);
+  const int rank = world.rank();
+  doorbells_[rank] = &own_->private_doorbell();
   if (membership.settings.cpu_operations != CpuOperations::Shm ||
       tree.host_count() == tree.size()) {
     return;
   }
+  segment_ = share_on_every_host(world, tree, sizeof(LinkRegion), membership.settings.log_level);
+  if (!segment_) return;
 
-  // A segment of its own, since threads may ring a doorbell after the back ends are gone.
-  auto segment = std::make_shared<Segment>(world.split(tree.host_of(world.rank())), sizeof(Post));
-  shares_memory = all_have_shared_memory(world, segment->problem(), membership.settings.log_level);
-  if (!shares_memory) return;
-  std::map<int, Post*> posts;
-  for (const int rank : tree.ranks_of(tree.host_of(world.rank()))) {
-    auto* post = reinterpret_cast<Post*>(segment->region(static_cast<int>(posts.size())));
-    posts[rank] = post;
-    doorbells.by_rank[rank] = &post->doorbell;
+  std::map<int, LinkRegion*> regions;
+  for (const int peer : tree.ranks_of(tree.host_of(rank))) {
+    auto* region =
+        reinterpret_cast<LinkRegion*>(segment_->region(static_cast<int>(regions.size())));
+    regions[peer] = region;
+    doorbells_[peer] = &region->doorbell;
   }
-  for (const auto& [rank, post] : posts) {
-    Post& own = *posts.at(world.rank());
-    if (rank == tree.parent(world.rank())) {
-      tubes.emplace_back(rank, post->doorbell, own.to_parent, own.from_parent);
-    } else if (tree.parent(rank) == world.rank()) {
-      tubes.emplace_back(rank, post->doorbell, post->from_parent, post->to_parent);
+  LinkRegion& mine = *regions.at(rank);
+  for (const auto& [peer, theirs] : regions) {
+    if (peer == tree.parent(rank)) {
+      rings_.emplace_back(peer, theirs->doorbell, mine.to_parent, mine.from_parent);
+    } else if (tree.parent(peer) == rank) {
+      rings_.emplace_back(peer, theirs->doorbell, theirs->from_parent, theirs->to_parent);
     }
   }
-  doorbells.memory = std::move(segment);
+  own_->share(mine.doorbell);
 }
 
-bool all_have_shared_memory(const mpi::Communicator& members, const std::string& problem,
-                            LogLevel log_level) {
-  const std::string first = first_problem(members, problem);
-  if (first.empty() || members.rank() != 0) return first.empty();
-  log(log_level, LogLevel::Warning,
-      concat("no shared memory, so all ranks use MPI, which is slower. On ", first, '.', kNewLine,
-             "In a container, give /dev/shm more room (docker run --shm-size)."));
-  return false;
+std::unique_ptr<Segment> share_on_every_host(ChannelBootstrap& members, const Tree& tree,
+                                             std::size_t region_bytes, LogLevel log_level) {
+  ChannelBootstrap host = members.among(tree.ranks_of(tree.host_of(members.rank())));
+  auto segment = std::make_unique<Segment>(host, region_bytes);
+  const std::string problem = first_problem(members, segment->problem());
+  if (problem.empty()) return segment;
+  if (members.rank() == 0) {
+    log(log_level, LogLevel::Warning,
+        concat("no shared memory, so all ranks use MPI, which is slower. On ", problem, '.',
+               kNewLine, "In a container, give /dev/shm more room (docker run --shm-size)."));
+  }
+  return nullptr;
 }
 
 }  // namespace halay

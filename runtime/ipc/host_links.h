@@ -1,30 +1,41 @@
 #pragma once
 
-#include "runtime/engine/membership.h"
+#include "runtime/core/membership.h"
+#include "runtime/ipc/own_doorbell.h"
 #include "runtime/ipc/ring_connection.h"
+#include "runtime/ipc/segment.h"
+#include "runtime/transport/allgather.h"
 
 namespace halay {
 
-/// The doorbells that this rank can reach.
-struct Doorbells {
-  std::shared_ptr<void> memory;
-  std::vector<Doorbell*> by_rank;  ///< Null for ranks that share no memory with this one.
-};
-
 /// How the ranks of a host wake each other and pass messages, if they share memory.
-struct HostLinks {
+class HostLinks {
+ public:
   /// Every rank must construct it. If any lacks shared memory, none uses it, and rank 0 warns.
-  HostLinks(const mpi::Communicator& world, const Membership& membership);
+  HostLinks(ChannelBootstrap& world, const Membership& membership,
+            std::shared_ptr<OwnDoorbell> own);
+  HostLinks(const HostLinks&) = delete;
+  HostLinks& operator=(const HostLinks&) = delete;
+  ~HostLinks() { own_->unshare(); }
 
-  bool shares_memory = false;
-  Doorbells doorbells;
-  std::vector<RingConnection>
-      tubes;  ///< To this rank's neighbours in the tree that share its memory.
+  bool shares_memory() const { return segment_ != nullptr; }
+
+  /// By rank. Null for other ranks that share no memory with this one.
+  const std::vector<Doorbell*>& doorbells() const { return doorbells_; }
+
+  /// To this rank's neighbours in the tree that share its memory.
+  std::vector<RingConnection>& rings() { return rings_; }
+
+ private:
+  std::shared_ptr<OwnDoorbell> own_;
+  std::unique_ptr<Segment> segment_;
+  std::vector<Doorbell*> doorbells_;
+  std::vector<RingConnection> rings_;
 };
 
-/// Every member must call it, with its Segment's problem. True if none has one; else the first
-/// warns.
-bool all_have_shared_memory(const mpi::Communicator& members, const std::string& problem,
-                            LogLevel log_level);
+/// Gives each host of `tree` a segment. Every member must call it. If any rank cannot have one, all
+/// get null, and the first warns.
+std::unique_ptr<Segment> share_on_every_host(ChannelBootstrap& members, const Tree& tree,
+                                             std::size_t region_bytes, LogLevel log_level);
 
 }  // namespace halay

@@ -4,28 +4,29 @@
 #include <functional>
 #include <map>
 
-#include "runtime/ipc/ring_connection.h"
-#include "runtime/transport/mpi/communicator.h"
+#include "runtime/ipc/host_links.h"
 
-namespace halay::mpi {
+namespace halay {
 
-enum class Channel : std::uint8_t { Negotiation, Watchdog, Timeline };
+enum class Topic : std::uint8_t { Negotiation, Watchdog, Timeline };
 
-/// Messages of any size between ranks, without ever blocking. They keep their order for each pair,
-/// except that the timeline's bulk may fall behind the other channels.
+/// Control messages of any size between ranks, without ever blocking. They keep their order for
+/// each pair, except that the timeline's bulk may fall behind the other topics.
 ///
 /// Neighbours in the tree that share memory have a RingConnection. All else travels as frames that
-/// MPI sends eagerly, so a stopped sender cannot hold up the receiver. A rank of the same host also
-/// gets its doorbell rung, which lets it sleep rather than poll MPI.
+/// the transport sends eagerly, so a stopped sender cannot hold up the receiver. A rank of the same
+/// host also gets its doorbell rung, which lets it sleep rather than poll the transport.
 class Mailbox {
  public:
-  using Deliver = std::function<void(int from, Channel channel, std::string_view bytes)>;
+  using Deliver = std::function<void(int from, Topic topic, std::string_view bytes)>;
 
-  /// `doorbells` has an entry for each rank, null where it cannot be reached; never for this rank.
-  Mailbox(Communicator comm, std::vector<Doorbell*> doorbells, std::vector<RingConnection> tubes,
-          Deliver deliver);
+  /// `world` has all ranks of the job. `links` must outlive it.
+  Mailbox(Channel world, HostLinks& links, Deliver deliver);
+  Mailbox(const Mailbox&) = delete;
+  Mailbox& operator=(const Mailbox&) = delete;
+  ~Mailbox();
 
-  void send(int to, Channel channel, std::string_view bytes);
+  void send(int to, Topic topic, std::string_view bytes);
 
   /// Delivers what has arrived, and completes sends. False if nothing happened.
   bool progress();
@@ -37,44 +38,34 @@ class Mailbox {
   bool in_transit() const;
 
   /// Delivers everything that is still in transit, which must cause no further send. Every rank
-  /// must call it. Returns whether all were `clean` and came in time. If not, MPI may go on using
-  /// this object.
-  bool close(bool clean, Clock::time_point deadline);
+  /// must call it. Returns whether all were `clean` and came in time.
+  bool close(const Channel& setup, bool clean, Clock::time_point deadline);
 
  private:
-  static constexpr std::size_t kFrameBytes = 3968;  // Open MPI is eager up to 4 KiB with headers.
-
   struct Frame {
-    std::string bytes;
-    MPI_Request request = MPI_REQUEST_NULL;
+    std::shared_ptr<std::string> bytes;
+    Transfer transfer;
   };
 
-  // What close() adds up over all ranks.
-  struct Tally {
-    std::uint64_t frames = 0;
-    std::uint64_t unclean = 0;
-  };
-
-  bool announced() const { return doorbells_[comm_.rank()]->letters.load() > near_received_; }
+  bool announced() const { return doorbells_[world_.rank()]->frames.load() > near_received_; }
   bool complete_sends();
   bool receive_frame();
 
-  Communicator comm_;
+  Channel world_;
   std::vector<Doorbell*> doorbells_;
-  std::vector<RingConnection> tubes_;
+  std::vector<RingConnection>& rings_;
   Deliver deliver_;
-  RingConnection::Deliver deliver_from_tube_;
+  RingConnection::Deliver deliver_from_ring_;
   bool distant_;
 
-  std::deque<Frame> sends_;  // A deque, since MPI points into it.
-  std::vector<Tally> sent_;  // By receiver.
-  Tally expected_;
+  std::deque<Frame> sends_;
+  std::map<int, std::uint64_t> sent_;  // Frames, by receiver.
 
-  std::string inbox_;
-  MPI_Request receive_ = MPI_REQUEST_NULL;
+  std::shared_ptr<std::string> inbox_;
+  std::optional<Transfer> receive_;
   std::map<int, std::string> partial_;  // By sender.
   std::uint64_t received_ = 0;
   std::uint64_t near_received_ = 0;
 };
 
-}  // namespace halay::mpi
+}  // namespace halay

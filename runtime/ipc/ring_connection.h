@@ -10,8 +10,8 @@
 
 namespace halay {
 
-/// One end of a way for messages between two ranks of a host. They have any size, arrive in order,
-/// and neither end ever blocks. A short one costs a single cache line's journey.
+/// One end of a connection between two ranks of a host. Messages have any size and arrive in order,
+/// and neither end ever blocks. A short one moves a single cache line.
 class RingConnection {
  public:
   /// One direction. It lives in shared memory, and all zeros is its first state.

@@ -6,7 +6,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <atomic>
 #include <cerrno>
 #include <random>
 #include <system_error>
@@ -26,65 +25,74 @@ std::string identity_of(const std::string& path) {
   return stat(path.c_str(), &status) == 0 ? concat(status.st_dev, ':', status.st_ino) : "";
 }
 
+// Closes a descriptor, also if a wait for the other ranks throws.
+class Descriptor {
+ public:
+  Descriptor() = default;
+  Descriptor(const Descriptor&) = delete;
+  Descriptor& operator=(const Descriptor&) = delete;
+  ~Descriptor() { reset(-1); }
+
+  int get() const { return number_; }
+
+  void reset(int number) {
+    if (number_ >= 0) close(number_);
+    number_ = number;
+  }
+
+ private:
+  int number_ = -1;
+};
+
 // The first rank makes a file without a name, and the others open it through its /proc entry. So
-// nothing can be left behind. -1 on all if any cannot, as from another container.
-int open_unnamed(const mpi::Communicator& host) {
-  int descriptor = host.rank() == 0 ? open("/dev/shm", O_TMPFILE | O_RDWR | O_CLOEXEC, 0600) : -1;
-  const std::string path = host.allgather(concat("/proc/", getpid(), "/fd/", descriptor)).front();
+// nothing can be left behind. False on all if any cannot, as from another container.
+bool open_unnamed(Bootstrap& host, Descriptor& file) {
+  if (host.rank() == 0) file.reset(open("/dev/shm", O_TMPFILE | O_RDWR | O_CLOEXEC, 0600));
+  const std::string path = allgather(host, concat("/proc/", getpid(), "/fd/", file.get())).front();
   const std::string identity = identity_of(path);
-  const bool is_same_file = host.allgather(identity).front() == identity && !identity.empty();
-  if (host.rank() != 0 && is_same_file) descriptor = open(path.c_str(), O_RDWR | O_CLOEXEC);
-  if (!host.any(descriptor < 0)) return descriptor;
-  if (descriptor >= 0) close(descriptor);
-  return -1;
+  const bool is_same_file = allgather(host, identity).front() == identity && !identity.empty();
+  if (host.rank() != 0 && is_same_file) file.reset(open(path.c_str(), O_RDWR | O_CLOEXEC));
+  return !any_rank(host, file.get() < 0);
+}
+
+// Whoever comes first makes the file, and all of them unlink it. If ranks see different /dev/shm
+// folders, their marks show it. Returns an errno, or 0.
+int open_named(Bootstrap& host, Descriptor& file) {
+  const std::string name =
+      allgather(host, concat("/halay-", getpid(), '-', std::random_device()())).front();
+  const int number = shm_open(name.c_str(), O_RDWR | O_CREAT, 0600);
+  const int error = number < 0 ? errno : 0;
+  file.reset(number);
+  const std::unique_ptr<const char, int (*)(const char*)> unlinks(name.c_str(), shm_unlink);
+  barrier(host);
+  return error;
 }
 
 }  // namespace
 
-void unlink_openmp_marker() {
-  static std::atomic<bool> unlinked = false;
-  if (unlinked) return;
-  const std::string name = concat("/__KMP_REGISTERED_LIB_", getpid(), '_', getuid());
-  if (shm_unlink(name.c_str()) == 0) unlinked = true;
-}
-
-Segment::Segment(const mpi::Communicator& host, std::size_t region_bytes)
+Segment::Segment(Bootstrap& host, std::size_t region_bytes)
     : stride_(whole_pages(region_bytes)), bytes_(stride_ * host.size()) {
-  int descriptor = open_unnamed(host);
-  if (descriptor < 0) descriptor = open_named(host);
-  if (descriptor >= 0) {
-    attach(descriptor, host.rank());
-    close(descriptor);
+  Descriptor file;
+  const int error = open_unnamed(host, file) ? 0 : open_named(host, file);
+  if (error == 0) {
+    attach(file.get(), host.rank());
+  } else {
+    note_problem("shm_open", error);
   }
 
-  if (memory_ != nullptr) *region(host.rank()) = std::byte{1};
-  const std::vector<std::string> problems = host.allgather(problem_);
+  if (memory_) *region(host.rank()) = std::byte{1};
+  const std::vector<std::string> problems = allgather(host, problem_);
   if (std::ranges::all_of(problems, &std::string::empty) && !sees_every_mark(host.size())) {
     problem_ = "the ranks of its host have different /dev/shm folders";
   }
-  host.barrier();
-  if (memory_ != nullptr) *region(host.rank()) = std::byte{0};
-}
-
-Segment::~Segment() {
-  if (memory_ != nullptr) munmap(memory_, bytes_);
-}
-
-// Whoever comes first makes the file, and all of them unlink it. If ranks see different /dev/shm
-// folders, their marks show it.
-int Segment::open_named(const mpi::Communicator& host) {
-  const std::string name =
-      host.allgather(concat("/halay-", getpid(), '-', std::random_device()())).front();
-  const int descriptor = shm_open(name.c_str(), O_RDWR | O_CREAT, 0600);
-  if (descriptor < 0) note_problem("shm_open", errno);
-  host.barrier();
-  shm_unlink(name.c_str());
-  return descriptor;
+  barrier(host);
+  if (memory_) *region(host.rank()) = std::byte{0};
 }
 
 void Segment::attach(int descriptor, int local_rank) {
   if (ftruncate(descriptor, static_cast<off_t>(bytes_)) != 0) {
-    return note_problem("ftruncate", errno);
+    note_problem("ftruncate", errno);
+    return;
   }
   // Each rank reserves its own region, which puts the pages on its NUMA node.
   int error = EINTR;
@@ -92,10 +100,17 @@ void Segment::attach(int descriptor, int local_rank) {
     error = posix_fallocate(descriptor, static_cast<off_t>(local_rank * stride_),
                             static_cast<off_t>(stride_));
   }
-  if (error != 0) return note_problem("posix_fallocate", error);
+  if (error != 0) {
+    note_problem("posix_fallocate", error);
+    return;
+  }
   void* memory = mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
-  if (memory == MAP_FAILED) return note_problem("mmap", errno);
-  memory_ = static_cast<std::byte*>(memory);
+  if (memory == MAP_FAILED) {
+    note_problem("mmap", errno);
+    return;
+  }
+  memory_ = {static_cast<std::byte*>(memory),
+             [bytes = bytes_](std::byte* used) { munmap(used, bytes); }};
 }
 
 bool Segment::sees_every_mark(int ranks) const {

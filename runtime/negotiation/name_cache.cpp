@@ -38,7 +38,10 @@ NameCache::Slot NameCache::acquire(std::string_view name, Hint& hint) {
 }
 
 void NameCache::release(Slot slot, bool reusable) {
-  if (!reusable) return forget(slot);
+  if (!reusable) {
+    forget(slot);
+    return;
+  }
   Entry& entry = entries_[slot];
   enqueue(slot, entry.last_use == 0 ? &NameCache::used_once_ : &NameCache::used_again_);
   entry.last_use = ++uses_;
@@ -54,7 +57,11 @@ void NameCache::enqueue(Slot slot, Queue NameCache::* queue) {
   entry.queue = queue;
   entry.older = std::exchange(ends.newest, slot);
   entry.newer = kNone;
-  (entry.older == kNone ? ends.oldest : entries_[entry.older].newer) = slot;
+  if (entry.older == kNone) {
+    ends.oldest = slot;
+  } else {
+    entries_[entry.older].newer = slot;
+  }
   ++idle_;
 }
 
@@ -62,8 +69,16 @@ void NameCache::dequeue(Slot slot) {
   Entry& entry = entries_[slot];
   if (entry.queue == nullptr) return;
   Queue& ends = this->*std::exchange(entry.queue, nullptr);
-  (entry.older == kNone ? ends.oldest : entries_[entry.older].newer) = entry.newer;
-  (entry.newer == kNone ? ends.newest : entries_[entry.newer].older) = entry.older;
+  if (entry.older == kNone) {
+    ends.oldest = entry.newer;
+  } else {
+    entries_[entry.older].newer = entry.newer;
+  }
+  if (entry.newer == kNone) {
+    ends.newest = entry.older;
+  } else {
+    entries_[entry.newer].older = entry.older;
+  }
   --idle_;
 }
 

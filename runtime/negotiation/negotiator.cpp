@@ -73,7 +73,7 @@ void Negotiator::remove_set(int id) {
   roster_.remove(id);
 }
 
-[[gnu::flatten]] void Negotiator::submit(Proposal& proposal) {
+void Negotiator::submit(Proposal& proposal) {
   if (refuse_if_lacking(proposal)) return;
   const Slot slot = acquire(proposal.key, proposal.hint);
   entries_[slot].own = &proposal;
@@ -148,7 +148,7 @@ void Negotiator::receive_from_child(int branch, Reader& in) {
   }
 }
 
-[[gnu::flatten]] void Negotiator::receive_ready(int branch, Tag tag, Reader& in) {
+void Negotiator::receive_ready(int branch, Tag tag, Reader& in) {
   const auto child_slot = in.get<Slot>();
   std::vector<std::uint64_t> votes;
   std::vector<Variant> variants;
@@ -202,7 +202,7 @@ void Negotiator::receive_stand_in(Reader& in) {
   receive_decision(slot, in);
 }
 
-[[gnu::flatten]] void Negotiator::receive_decision(Slot slot, Reader& in) {
+void Negotiator::receive_decision(Slot slot, Reader& in) {
   Entry& entry = entries_.at(slot);
   in.fill(entry.votes);
   if (!entry.notes.empty()) entry.notes = {};
@@ -252,7 +252,10 @@ void Negotiator::pass_up_if_complete(Slot slot) {
   }
 
   if (parent_ < 0) {
-    if (variants.empty()) return decide(slot);
+    if (variants.empty()) {
+      decide(slot);
+      return;
+    }
     return reject(slot, describe_mismatch(names_.name(slot), std::move(variants)));
   }
   if (entry.defined != names_.generation(slot)) {
@@ -374,7 +377,10 @@ void Negotiator::report_departure(const Departure& departure) {
   roster_.for_sets_of(departure.rank,
                       [&](Roster::Set& set) { is_news |= set.reported.add(departure); });
   if (!is_news) return;
-  if (parent_ < 0) return announce_departure(departure);
+  if (parent_ < 0) {
+    announce_departure(departure);
+    return;
+  }
   up_.put(Tag::Leaving, departure.rank, departure.pending);
 }
 
@@ -419,7 +425,10 @@ void Negotiator::continue_leaving() {
   }
   if (branches_done_ <= self_) return;
   leaving_ = false;
-  if (parent_ < 0) return finish();
+  if (parent_ < 0) {
+    finish();
+    return;
+  }
   up_.put(Tag::Done);
 }
 

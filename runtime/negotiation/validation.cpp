@@ -56,14 +56,15 @@ std::string tensor_problem(const Signature& signature, const TensorView& tensor)
   return traits.reduces ? reduction_problem(signature, tensor.dtype) : "";
 }
 
-std::string problem(const Signature& signature, const Group& team) {
+std::string problem(const Signature& signature, const Group& members) {
   if (signature.collective > Collective::Join) return "the collective is unknown";
   const Traits& traits = traits_of(signature.collective);
-  if (team.own < 0) return concat("this rank is not among the set's ", format_ranks(team.ranks));
-  if (signature.collective == Collective::Join && team.id != 0) return "only all ranks can join";
-  if (traits.rooted && team.position_of(signature.root) < 0) {
+  if (members.own < 0)
+    return concat("this rank is not among the set's ", format_ranks(members.ranks));
+  if (signature.collective == Collective::Join && members.id != 0) return "only all ranks can join";
+  if (traits.rooted && members.position_of(signature.root) < 0) {
     return concat("the root is ", signature.root, ", which is not among ",
-                  format_ranks(team.ranks));
+                  format_ranks(members.ranks));
   }
   if (signature.group.empty()) return tensor_problem(signature, tensor_of(signature, 0));
   if (!traits.has_tensors() || signature.collective == Collective::Alltoall) {
@@ -129,17 +130,16 @@ std::string describe_aspects(std::span<const Aspect> aspects, const std::vector<
 
 }  // namespace
 
-[[gnu::flatten]] void check_request(std::string_view name, const Signature& signature,
-                                    const Group& team) {
+void check_request(std::string_view name, const Signature& signature, const Group& members) {
   const auto label = [&](std::string_view shown) {
-    return format_op(signature.collective, key_of(team.id, shown));
+    return format_op(signature.collective, key_of(members.id, shown));
   };
   if (name.size() > kMaxNameBytes) {
     throw Error(ErrorCode::InvalidArgument,
                 concat(label(name.substr(0, 40)), "...: the name has ", name.size(),
                        " bytes, and the limit is ", kMaxNameBytes));
   }
-  if (const std::string text = problem(signature, team); !text.empty()) {
+  if (const std::string text = problem(signature, members); !text.empty()) {
     throw Error(ErrorCode::InvalidArgument, concat(label(name), ": ", text));
   }
 }

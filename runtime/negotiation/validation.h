@@ -13,7 +13,7 @@ inline constexpr std::size_t kMaxNameBytes = 4096;
 inline constexpr std::size_t kMaxDimensions = 64;
 
 /// What one rank can tell by itself. Throws InvalidArgument for a request that makes no sense.
-void check_request(std::string_view name, const Signature& signature, const Group& team);
+void check_request(std::string_view name, const Signature& signature, const Group& members);
 
 /// Makes it the signature that ranks compare: fields that its collective ignores are reset, and the
 /// first dimension is -1 where any will do.

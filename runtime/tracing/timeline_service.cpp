@@ -64,7 +64,11 @@ TimelineService::TimelineService(const Membership& membership,
 template <typename... Values>
 void TimelineService::tell(int to, const Values&... values) {
   std::string bytes = Writer().put(values...).take();
-  to == membership_.place.rank ? own_mail_.push_back(std::move(bytes)) : send_(to, bytes);
+  if (to == membership_.place.rank) {
+    own_mail_.push_back(std::move(bytes));
+  } else {
+    send_(to, bytes);
+  }
 }
 
 void TimelineService::read_own_mail() {
@@ -122,7 +126,10 @@ void TimelineService::handle(int from, std::string_view bytes) {
 
 void TimelineService::count_done() {
   if (--awaited_ > 0) return;
-  if (starting_) return tell(orderer_, Tag::Verdict, 0);
+  if (starting_) {
+    tell(orderer_, Tag::Verdict, 0);
+    return;
+  }
   next_file_ = std::async(std::launch::async, replace_file, std::move(file_), order_.path,
                           membership_.settings.log_level);
 }
@@ -135,7 +142,11 @@ bool TimelineService::take_next_file() {
   } catch (const std::system_error& cause) {
     error = cause.code().value();
   }
-  file_ ? start_hosts() : tell(orderer_, Tag::Verdict, error);
+  if (file_) {
+    start_hosts();
+  } else {
+    tell(orderer_, Tag::Verdict, error);
+  }
   read_own_mail();
   return true;
 }
@@ -152,7 +163,10 @@ void TimelineService::start_hosts() {
 
 void TimelineService::receive_start(Reader& in) {
   in.fill(order_.max_bytes, order_.at_init);
-  if (membership_.place.rank == 0) return spread_origin(origin_);
+  if (membership_.place.rank == 0) {
+    spread_origin(origin_);
+    return;
+  }
   finder_.emplace();
   ping();
 }
@@ -183,7 +197,10 @@ void TimelineService::spread_origin(Clock::time_point origin) {
 
 void TimelineService::receive_origin(Reader& in) {
   const Clock::time_point origin = read_time(in);
-  if (!in.get<bool>()) return recorder_->move_origin(origin);
+  if (!in.get<bool>()) {
+    recorder_->move_origin(origin);
+    return;
+  }
   in.fill(order_.max_bytes, order_.at_init);
   recorder_->start(origin, order_.max_bytes / membership_.place.size,
                    describe_process(membership_, order_.at_init));

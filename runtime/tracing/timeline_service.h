@@ -3,8 +3,8 @@
 #include <deque>
 #include <future>
 
+#include "runtime/core/membership.h"
 #include "runtime/core/wire.h"
-#include "runtime/engine/membership.h"
 #include "support/clock.h"
 #include "timeline/record/recorder.h"
 #include "timeline/record/trace_file.h"

@@ -21,14 +21,14 @@ std::int64_t bytes_of(const Operation& operation) {
   return static_cast<std::int64_t>(bytes);
 }
 
-std::int64_t bytes_of(const Share& share) {
-  return static_cast<std::int64_t>(share.operation->item(share.index).bytes);
+std::int64_t bytes_of(const OpTensor& entry) {
+  return static_cast<std::int64_t>(entry.operation->buffers(entry.index).bytes);
 }
 
-std::string name_of(const Share& share) {
-  const std::string_view name = name_in(share.operation->key);
-  if (!share.grouped) return std::string(name);
-  return concat(name, '_', share.index + 1, "of", tensor_count(share.operation->signature));
+std::string name_of(const OpTensor& entry) {
+  const std::string_view name = name_in(entry.operation->key);
+  if (!entry.grouped) return std::string(name);
+  return concat(name, '_', entry.index + 1, "of", tensor_count(entry.operation->signature));
 }
 
 }  // namespace
@@ -38,10 +38,10 @@ void Tracer::admit_traced(Operation& operation) {
   bytes_.queued += operation.queued_bytes = bytes_of(operation);
 }
 
-void Tracer::start(Batch& batch, std::span<const Share> shares) {
+void Tracer::start(Batch& batch, std::span<const OpTensor> tensors) {
   if (!is_on()) return;
   batch.recorder = &recorder_;
-  for (const Share& share : shares) bytes_.moving += bytes_of(share);
+  for (const OpTensor& entry : tensors) bytes_.moving += bytes_of(entry);
   update_counter();
 }
 
@@ -78,11 +78,12 @@ void Tracer::record(const Operation& operation, const Error* error) {
                    operation.running ? operation.decided : now}});
 }
 
-void Tracer::finish(const Batch& batch, std::string_view backend, std::span<const Share> shares) {
+void Tracer::finish(const Batch& batch, std::string_view backend,
+                    std::span<const OpTensor> tensors) {
   if (batch.recorder == nullptr) return;
   const Clock::time_point end = batch.done ? batch.ended : Clock::now();
   const auto id = static_cast<std::int64_t>(batch.id);
-  const Operation& first = *shares.front().operation;
+  const Operation& first = *tensors.front().operation;
   const std::string activity = std::string(backend) +=
       traits_of(first.signature.collective).activity;
 
@@ -94,17 +95,17 @@ void Tracer::finish(const Batch& batch, std::string_view backend, std::span<cons
     names.add(name);
     sizes.add(size);
   };
-  for (const Share& share : shares) {
-    const Operation& op = *share.operation;
-    const std::string name = name_of(share);
-    bytes += bytes_of(share);
-    if (op.parts.empty()) list(name, bytes_of(share));
+  for (const OpTensor& entry : tensors) {
+    const Operation& op = *entry.operation;
+    const std::string name = name_of(entry);
+    bytes += bytes_of(entry);
+    if (op.parts.empty()) list(name, bytes_of(entry));
     for (const Part& part : op.parts) {
       list(part.name,
            static_cast<std::int64_t>(TensorView{op.signature.dtype, part.shape}.bytes()));
     }
-    timeline::Args args = describe(op, share.index);
-    args.add("bytes", bytes_of(share)).add("batch", id);
+    timeline::Args args = describe(op, entry.index);
+    args.add("bytes", bytes_of(entry)).add("batch", id);
     recorder_.span("tensor", {name, op.submitted, end}, std::move(args),
                    {{traits_of(op.signature.collective).negotiation, op.submitted, op.decided},
                     {"FUSION_QUEUE", op.decided, batch.started},
@@ -114,7 +115,7 @@ void Tracer::finish(const Batch& batch, std::string_view backend, std::span<cons
 
   timeline::Args args;
   args.add("batch", id).add("collective", name_of(first.signature.collective));
-  args.add("members", first.team->size()).add("bytes", bytes).add("count", count);
+  args.add("members", first.members->size()).add("bytes", bytes).add("count", count);
   args.add("tensors", names).add("sizes", sizes);
   recorder_.span("batch", {"FUSED_BATCH", batch.started, end}, std::move(args),
                  {{activity, batch.started, end}});

@@ -34,10 +34,10 @@ class Tracer {
   }
 
   /// Before a back end gets the batch.
-  void start(Batch& batch, std::span<const Share> shares);
+  void start(Batch& batch, std::span<const OpTensor> tensors);
 
   /// A batch whose results are there, and its ops.
-  void finish(const Batch& batch, std::string_view backend, std::span<const Share> shares);
+  void finish(const Batch& batch, std::string_view backend, std::span<const OpTensor> tensors);
 
   /// An op that ended without moving data: a barrier, an empty tensor or, if given, an error.
   void record(const Operation& operation, const Error* error);

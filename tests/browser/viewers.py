@@ -13,7 +13,7 @@ from selenium import webdriver
 from selenium.webdriver.chrome.service import Service
 from selenium.webdriver.support.wait import WebDriverWait
 
-STATE = Path(__file__).resolve().parents[2] / ".dev"
+STATE = Path(os.environ.get("HALAY_DEV_STATE", Path(__file__).resolve().parents[2] / ".dev"))
 PATIENCE = 120
 
 

@@ -20,7 +20,7 @@ void expect_all_right(Runtime& runtime, const std::vector<Signature>& signatures
   for (Attempt& attempt : attempts) EXPECT_TRUE(attempt.is_right());
 }
 
-TEST_P(Conformance, SendsRowsFromAllToAllWithAndWithoutSplits) {
+CONFORMANCE_TEST(SendsRowsFromAllToAllWithAndWithoutSplits) {
   std::vector<Signature> signatures{alltoall_of(Float32, {0, 3}), alltoall_of(Float32, {2, 0}),
                                     alltoall_of(Int16, {9001, 3}), alltoall_of(UInt8, {63})};
   for (const DataType dtype : kDataTypes) signatures.push_back(alltoall_of(dtype, {1, 3}));
@@ -28,7 +28,7 @@ TEST_P(Conformance, SendsRowsFromAllToAllWithAndWithoutSplits) {
   expect_all_right(runtime(), signatures, /*uneven=*/false);
 }
 
-TEST_P(Conformance, RefusesSplitsThatDoNotMakeUpTheRows) {
+CONFORMANCE_TEST(RefusesSplitsThatDoNotMakeUpTheRows) {
   const Buffer input(64);
   const auto refused = [&](std::vector<std::int64_t> splits, std::string_view reason) {
     return fails(ErrorCode::InvalidArgument, {"alltoall", reason}, [&] {
@@ -49,7 +49,7 @@ TEST_P(Conformance, RefusesSplitsThatDoNotMakeUpTheRows) {
   EXPECT_TRUE(size() == 1 || refused({}, "7 rows do not divide"));
 }
 
-TEST_P(Conformance, ScattersEveryReductionWithTheRemainderOnTheFirstRanks) {
+CONFORMANCE_TEST(ScattersEveryReductionWithTheRemainderOnTheFirstRanks) {
   std::vector<Signature> signatures;
   for (const DataType dtype : kDataTypes) {
     for (const ReduceOp op : kOps) {
@@ -64,7 +64,7 @@ TEST_P(Conformance, ScattersEveryReductionWithTheRemainderOnTheFirstRanks) {
   expect_all_right(runtime(), signatures);
 }
 
-TEST_P(Conformance, RunsAGroupOfMixedTensorsAsOneOp) {
+CONFORMANCE_TEST(RunsAGroupOfMixedTensorsAsOneOp) {
   std::vector<Signature> signatures{
       allreduce_of(Float32, {3}, Average), allgather_of(Float32, {2, 3}),
       reducescatter_of(Float32, {5}, Sum), allreduce_of(Float32, {0}, Max)};
@@ -75,7 +75,7 @@ TEST_P(Conformance, RunsAGroupOfMixedTensorsAsOneOp) {
   expect_all_right(runtime(), signatures);
 }
 
-TEST_P(Conformance, FailsAGroupAsAWhole) {
+CONFORMANCE_TEST(FailsAGroupAsAWhole) {
   if (size() == 1) GTEST_SKIP() << "one rank cannot disagree";
   const auto attempt = [](std::vector<TensorType> odd) {
     Signature signature = allreduce_of(Float32, {3}, Sum);
@@ -93,7 +93,7 @@ TEST_P(Conformance, FailsAGroupAsAWhole) {
       }));
 }
 
-TEST_P(Conformance, CombinesEachTensorByAdasumOnAnyNumberOfRanks) {
+CONFORMANCE_TEST(CombinesEachTensorByAdasumOnAnyNumberOfRanks) {
   std::vector<Signature> signatures;
   for (const DataType dtype : {Float16, BFloat16, Float32, Float64}) {
     for (const std::int64_t count : {0, 1, 17, 300, 9001}) {
@@ -106,7 +106,7 @@ TEST_P(Conformance, CombinesEachTensorByAdasumOnAnyNumberOfRanks) {
   expect_all_right(runtime(), signatures);
 }
 
-TEST_P(Conformance, AdasumAddsOrthogonalInputsAndKeepsEqualOnes) {
+CONFORMANCE_TEST(AdasumAddsOrthogonalInputsAndKeepsEqualOnes) {
   std::vector<Number> own(size()), all;
   own[rank()] = rank() + 1;
   for (int r = 0; r < size(); ++r) all.emplace_back(r + 1);
@@ -120,7 +120,7 @@ TEST_P(Conformance, AdasumAddsOrthogonalInputsAndKeepsEqualOnes) {
   }
 }
 
-TEST_P(Conformance, AdasumGivesTheSameBitsEverywhereHoweverItFuses) {
+CONFORMANCE_TEST(AdasumGivesTheSameBitsEverywhereHoweverItFuses) {
   const Trial trial{allreduce_of(Float64, {3001}, Adasum), ranks_below(size()), 5};
   Attempt alone(runtime(Tuning::Unfused), "", trial);
   ASSERT_TRUE(alone.is_right());

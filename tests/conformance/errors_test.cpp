@@ -35,7 +35,7 @@ std::vector<Disagreement> disagreements() {
   };
 }
 
-TEST_P(Conformance, TellsEveryRankHowTheyDisagree) {
+CONFORMANCE_TEST(TellsEveryRankHowTheyDisagree) {
   if (size() == 1) GTEST_SKIP() << "one rank cannot disagree";
   for (const auto& [most, odd, odd_text, most_text] : disagreements()) {
     for (int odd_rank = 0; odd_rank < size(); ++odd_rank) {
@@ -67,7 +67,7 @@ TEST_P(Conformance, TellsEveryRankHowTheyDisagree) {
   }
 }
 
-TEST_P(Conformance, NamesAllRanksOfAMismatch) {
+CONFORMANCE_TEST(NamesAllRanksOfAMismatch) {
   if (size() != 4) GTEST_SKIP() << "written out for four ranks";
   const std::int64_t rows = rank() == 2 ? 128 : 256;
   EXPECT_TRUE(fails(
@@ -76,7 +76,7 @@ TEST_P(Conformance, NamesAllRanksOfAMismatch) {
       [&] { start_small("fc1.weight", allreduce_of(Float32, {rows, 4}, Sum), 0).bytes(); }));
 }
 
-TEST_P(Conformance, RefusesWhatHasNoMeaningWithoutTellingOtherRanks) {
+CONFORMANCE_TEST(RefusesWhatHasNoMeaningWithoutTellingOtherRanks) {
   const auto refused = [](const Signature& signature, std::string_view reason,
                           const std::string& name = "") {
     return fails(ErrorCode::InvalidArgument, {reason}, [&] { start(name, signature, Bytes(16)); });
@@ -109,7 +109,7 @@ TEST_P(Conformance, RefusesWhatHasNoMeaningWithoutTellingOtherRanks) {
   EXPECT_TRUE(is_right(op, 6));
 }
 
-TEST_P(Conformance, RefusesOnlyTheSecondUseOfANameInFlight) {
+CONFORMANCE_TEST(RefusesOnlyTheSecondUseOfANameInFlight) {
   const Signature signature = allreduce_of(Float32, {3}, Sum);
   Op first = start_small("twice", signature, 7);
   // By now the first has most likely finished, which must not matter before its caller knows.

@@ -1,9 +1,6 @@
 #include "tests/conformance/fixture.h"
 
-#include <mpi.h>
-
 #include <algorithm>
-#include <map>
 #include <numeric>
 
 #include "tests/support/gpu.h"
@@ -59,6 +56,24 @@ std::vector<Number> expected_of(const Op& op, unsigned seed, int size) {
   return joined;
 }
 
+// For each rank of this process, a runtime for each Tuning.
+class Runtimes : public testing::Environment {
+ public:
+  // Threads have to shut down side by side. A process leaves that to its exit.
+  void TearDown() override {
+    if (ranks_in_process() > 1) on_each_rank([] { own().clear(); });
+  }
+
+  static std::vector<std::unique_ptr<Runtime>>& own() {
+    static auto* const all =
+        new std::vector<std::vector<std::unique_ptr<Runtime>>>(ranks_in_process());
+    return (*all)[rank_in_process()];
+  }
+};
+
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): as GoogleTest registers its tests.
+const testing::Environment* const kRuntimes = testing::AddGlobalTestEnvironment(new Runtimes);
+
 }  // namespace
 
 Buffer::Buffer(std::size_t size, std::size_t misalignment)
@@ -94,14 +109,11 @@ Bytes Op::bytes() {
 }
 
 Runtime& Conformance::runtime(Tuning tuning) {
-  static auto* const runtimes = [] {
-    auto* made = new std::map<Tuning, Runtime>;  // Left to the shutdown at exit.
-    for (const Tuning each : {Tuning::Default, Tuning::Tiny, Tuning::Unfused}) {
-      made->try_emplace(each, settings_for(each));
-    }
-    return made;
-  }();
-  return runtimes->at(tuning);
+  std::vector<std::unique_ptr<Runtime>>& runtimes = Runtimes::own();
+  while (runtimes.size() < kTuningNames.size()) {
+    runtimes.push_back(make_runtime(settings_for(static_cast<Tuning>(runtimes.size()))));
+  }
+  return *runtimes[static_cast<std::size_t>(tuning)];
 }
 
 bool Conformance::on_gpu() {
@@ -160,10 +172,8 @@ testing::AssertionResult Conformance::is_right(Op& op, unsigned seed) {
 }
 
 void Conformance::expect_same_everywhere(const Bytes& bytes) {
-  if (size() == 1) return;
-  Bytes first = bytes;
-  MPI_Bcast(first.data(), static_cast<int>(first.size()), MPI_BYTE, 0, MPI_COMM_WORLD);
-  EXPECT_TRUE(first == bytes) << "this rank's bits are not rank 0's";
+  const std::string own(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+  EXPECT_TRUE(broadcast_beside_halay(own, 0) == own) << "this rank's bits are not rank 0's";
 }
 
 INSTANTIATE_TEST_SUITE_P(Tuned, Conformance,

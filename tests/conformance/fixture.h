@@ -5,6 +5,7 @@
 
 #include <optional>
 
+#include "tests/conformance/job.h"
 #include "tests/support/errors.h"
 #include "tests/support/values.h"
 
@@ -62,12 +63,22 @@ class Conformance : public testing::TestWithParam<Tuning> {
   /// Waits for an op from start_small(), and compares its result with the reference.
   static testing::AssertionResult is_right(Op& op, unsigned seed);
 
-  /// Fails the test unless all ranks have the same bytes. Goes past Halay, through MPI.
+  /// Fails the test unless all ranks have the same bytes. Goes past Halay's runtime.
   static void expect_same_everywhere(const Bytes& bytes);
 
   static int rank() { return runtime().place().rank; }
   static int size() { return runtime().place().size; }
 };
+
+/// A test whose body runs on every rank, whether that is a process or a thread.
+#define CONFORMANCE_TEST(name) \
+  struct name : Conformance {  \
+    static void body();        \
+  };                           \
+  TEST_P(Conformance, name) {  \
+    on_each_rank(name::body);  \
+  }                            \
+  void name::body()
 
 inline Signature allreduce_of(DataType dtype, std::vector<std::int64_t> shape, ReduceOp op) {
   return {.dtype = dtype, .shape = std::move(shape), .op = op};

@@ -5,7 +5,7 @@ namespace {
 
 using enum DataType;
 
-TEST_P(Conformance, GivesEachReductionsIdentityForARankThatHasJoined) {
+CONFORMANCE_TEST(GivesEachReductionsIdentityForARankThatHasJoined) {
   if (size() == 1) GTEST_SKIP() << "nobody is left to work";
   for (const int idle : {size() - 1, 0}) {
     std::vector<Attempt> attempts;
@@ -33,7 +33,7 @@ TEST_P(Conformance, GivesEachReductionsIdentityForARankThatHasJoined) {
   }
 }
 
-TEST_P(Conformance, TellsAllWhoJoinedLastAndPairsUnnamedOpsAfterwards) {
+CONFORMANCE_TEST(TellsAllWhoJoinedLastAndPairsUnnamedOpsAfterwards) {
   const int longest = size() / 2;
   const auto steps_of = [&](int r) { return r == longest ? 7 : 1 + 2 * (r % 3); };
   for (int epoch = 0; epoch < 2; ++epoch) {
@@ -50,7 +50,7 @@ TEST_P(Conformance, TellsAllWhoJoinedLastAndPairsUnnamedOpsAfterwards) {
   }
 }
 
-TEST_P(Conformance, FinishesWhatARankSubmittedBeforeItJoined) {
+CONFORMANCE_TEST(FinishesWhatARankSubmittedBeforeItJoined) {
   Trial first{allreduce_of(Float32, {4}, Sum), ranks_below(size()), 1}, second = first;
   second.absent = {0};
   Attempt pending(runtime(), "w", first);
@@ -62,7 +62,7 @@ TEST_P(Conformance, FinishesWhatARankSubmittedBeforeItJoined) {
   EXPECT_TRUE(pending.work().poll() && pending.is_right());
 }
 
-TEST_P(Conformance, FinishesBarriersAndGathersThatAreQueuedWithAJoinAndAShutdown) {
+CONFORMANCE_TEST(FinishesBarriersAndGathersThatAreQueuedWithAJoinAndAShutdown) {
   if (size() == 1) GTEST_SKIP() << "nobody is left to work";
   Runtime own(runtime().settings());
   std::vector<Attempt> attempts;
@@ -87,7 +87,7 @@ TEST_P(Conformance, FinishesBarriersAndGathersThatAreQueuedWithAJoinAndAShutdown
   }
 }
 
-TEST_P(Conformance, RefusesWhatNeedsARankThatHasJoined) {
+CONFORMANCE_TEST(RefusesWhatNeedsARankThatHasJoined) {
   if (size() == 1) GTEST_SKIP() << "nobody is left to work";
   if (rank() != 1) {
     Signature scaled = allreduce_of(Float32, {3}, Min);

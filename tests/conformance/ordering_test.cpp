@@ -1,7 +1,5 @@
 // Ops pair up by name, whatever the order, the thread and the timing.
 
-#include <mpi.h>
-
 #include <algorithm>
 #include <numeric>
 #include <random>
@@ -35,7 +33,7 @@ std::vector<unsigned> shuffled(unsigned first, unsigned count, unsigned seed) {
   return order;
 }
 
-TEST_P(Conformance, PairsOpsThatRanksSubmitInDifferentOrders) {
+CONFORMANCE_TEST(PairsOpsThatRanksSubmitInDifferentOrders) {
   for (unsigned round = 0; round < 4; ++round) {
     const std::vector<unsigned> order = shuffled(0, 60, round * 100 + rank());
     std::vector<Op> ops;
@@ -49,14 +47,14 @@ TEST_P(Conformance, PairsOpsThatRanksSubmitInDifferentOrders) {
   }
 }
 
-TEST_P(Conformance, TakesOpsFromSeveralThreads) {
+CONFORMANCE_TEST(TakesOpsFromSeveralThreads) {
   constexpr unsigned kThreads = 4, kOpsEach = 24;
   runtime();
   std::vector<std::jthread> threads;
   threads.reserve(kThreads);
   for (unsigned thread = 0; thread < kThreads; ++thread) {
     // Two threads block on each op, one polls, and one waits at the end.
-    threads.emplace_back([thread] {
+    threads.push_back(start_thread_of_rank([thread] {
       std::vector<std::pair<Op, unsigned>> later;
       const unsigned order_seed = thread == 3 ? rank() : 0;
       for (const unsigned i : shuffled(thread * kOpsEach, kOpsEach, order_seed)) {
@@ -69,11 +67,11 @@ TEST_P(Conformance, TakesOpsFromSeveralThreads) {
         }
       }
       for (auto& [op, seed] : later) EXPECT_TRUE(is_right(op, seed));
-    });
+    }));
   }
 }
 
-TEST_P(Conformance, LetsOtherOpsPassOneThatARankHasYetToSubmit) {
+CONFORMANCE_TEST(LetsOtherOpsPassOneThatARankHasYetToSubmit) {
   const Signature signature = allreduce_of(Float32, {10}, Sum);
   std::optional<Op> held;
   if (rank() != size() - 1) held = start_small("held", signature, 1);
@@ -85,7 +83,7 @@ TEST_P(Conformance, LetsOtherOpsPassOneThatARankHasYetToSubmit) {
   EXPECT_TRUE(is_right(*held, 1));
 }
 
-TEST_P(Conformance, FinishesAnOpInTheBackgroundAndThenLetsGoOfIt) {
+CONFORMANCE_TEST(FinishesAnOpInTheBackgroundAndThenLetsGoOfIt) {
   if (on_gpu()) GTEST_SKIP() << "reads the buffer from the host";
   for (const std::int64_t count : {3, 400'000}) {
     std::vector<float> values(count, static_cast<float>(rank() + 1));
@@ -99,7 +97,7 @@ TEST_P(Conformance, FinishesAnOpInTheBackgroundAndThenLetsGoOfIt) {
   }
 }
 
-TEST_P(Conformance, KeepsAnOldHandleApartFromTheNextOpOfItsName) {
+CONFORMANCE_TEST(KeepsAnOldHandleApartFromTheNextOpOfItsName) {
   Op gather = start_small("again", allgather_of(Int32, {rank() + 1}), 1);
   EXPECT_TRUE(is_right(gather, 1));
   for (unsigned seed = 2; seed < 5; ++seed) {
@@ -111,7 +109,7 @@ TEST_P(Conformance, KeepsAnOldHandleApartFromTheNextOpOfItsName) {
   EXPECT_TRUE(is_right(gather, 1));
 }
 
-TEST_P(Conformance, NegotiatesMoreNamesAtOnceThanTheWayBetweenRanksHolds) {
+CONFORMANCE_TEST(NegotiatesMoreNamesAtOnceThanTheWayBetweenRanksHolds) {
   std::vector<Work> works;
   for (const unsigned i : shuffled(0, 100, rank())) {
     works.push_back(runtime().submit({.name = std::string(4000, 'n') + std::to_string(i),
@@ -125,26 +123,26 @@ TEST_P(Conformance, NegotiatesMoreNamesAtOnceThanTheWayBetweenRanksHolds) {
   }
 }
 
-TEST_P(Conformance, HoldsEveryRankAtABarrier) {
+CONFORMANCE_TEST(HoldsEveryRankAtABarrier) {
   for (int late = 0; late < size(); ++late) {
     const auto now = [] { return std::chrono::steady_clock::now().time_since_epoch().count(); };
     if (rank() == late) std::this_thread::sleep_for(10ms);
-    std::int64_t last_arrival = now();
+    std::string arrival = std::to_string(now());
+    arrival.resize(20, ' ');
     runtime().run({.signature = {.collective = Collective::Barrier}});
     const std::int64_t departure = now();
-    if (size() > 1) MPI_Bcast(&last_arrival, 1, MPI_INT64_T, late, MPI_COMM_WORLD);
-    EXPECT_GE(departure, last_arrival);
+    EXPECT_GE(departure, std::stoll(broadcast_beside_halay(arrival, late)));
   }
 }
 
-TEST_P(Conformance, CombinesTheVotesOfABarrier) {
+CONFORMANCE_TEST(CombinesTheVotesOfABarrier) {
   const Work work = runtime().run({.signature = {.collective = Collective::Barrier},
                                    .votes = {1U << rank(), 0, rank() == 0 ? ~0ULL : 0}});
   EXPECT_EQ(std::vector(work.tally().begin(), work.tally().end()),
             (std::vector<std::uint64_t>{(1U << size()) - 1, 0, ~0ULL}));
 }
 
-TEST_P(Conformance, TakesAnyTextAsAName) {
+CONFORMANCE_TEST(TakesAnyTextAsAName) {
   const std::string longest(4096, 'n');
   for (const std::string& name :
        {std::string("a\0b", 3), std::string("\"\\\n\xff\xc3\xa9"), longest}) {

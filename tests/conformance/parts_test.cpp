@@ -7,7 +7,7 @@ namespace {
 
 using enum DataType;
 
-TEST_P(Conformance, ReducesPartsHoweverEachRankCutsThem) {
+CONFORMANCE_TEST(ReducesPartsHoweverEachRankCutsThem) {
   if (on_gpu()) GTEST_SKIP() << "only CPU ops have parts";
   constexpr std::int64_t kCount = 70'001;
   const std::array<std::int64_t, 4> counts{rank() + 1, 0, 40'000 - rank(), 30'000};
@@ -31,7 +31,7 @@ TEST_P(Conformance, ReducesPartsHoweverEachRankCutsThem) {
   EXPECT_TRUE(joined == whole.bytes());
 }
 
-TEST_P(Conformance, RefusesPartsThatDoNotMakeUpTheTensor) {
+CONFORMANCE_TEST(RefusesPartsThatDoNotMakeUpTheTensor) {
   std::array<float, 4> values{};
   const std::array<std::int64_t, 1> four{4};
   const Part part{"p", four, values.data(), values.data()};

@@ -16,7 +16,7 @@ std::vector<Number> repeated(Number value, std::size_t count) {
   return std::vector<Number>(count, value);  // NOLINT(modernize-return-braced-init-list)
 }
 
-TEST_P(Conformance, RunsOnTheBackEndUnderTest) {
+CONFORMANCE_TEST(RunsOnTheBackEndUnderTest) {
   const std::string wanted = backend_under_test();
   const std::string two_level = size() == 2 ? "mpi" : "shm+mpi";
   EXPECT_EQ(runtime().cpu_backend(), size() == 1         ? "local"
@@ -34,7 +34,7 @@ TEST_P(Conformance, RunsOnTheBackEndUnderTest) {
   }
 }
 
-TEST_P(Conformance, ReducesEveryTypeWithEveryOp) {
+CONFORMANCE_TEST(ReducesEveryTypeWithEveryOp) {
   for (const std::int64_t count : {1, 2, 9, 1031}) {
     // All in flight together, so that types and ops that must not be mixed get the chance.
     std::vector<Op> ops;
@@ -49,7 +49,7 @@ TEST_P(Conformance, ReducesEveryTypeWithEveryOp) {
   }
 }
 
-TEST_P(Conformance, ScalesBeforeAndAfter) {
+CONFORMANCE_TEST(ScalesBeforeAndAfter) {
   std::vector<Op> ops;
   for (const DataType dtype : kDataTypes) {
     for (const ReduceOp op : kOps) {
@@ -65,7 +65,7 @@ TEST_P(Conformance, ScalesBeforeAndAfter) {
   for (unsigned i = 0; i < ops.size(); ++i) EXPECT_TRUE(is_right(ops[i], i));
 }
 
-TEST_P(Conformance, MovesEverySizeAroundTheChunkBoundaries) {
+CONFORMANCE_TEST(MovesEverySizeAroundTheChunkBoundaries) {
   const auto chunk = static_cast<std::int64_t>(runtime().settings().chunk_bytes / 4);
   for (const std::int64_t count :
        {std::int64_t{12}, std::int64_t{13}, std::int64_t{1024}, std::int64_t{2049}, chunk - 1,
@@ -79,7 +79,7 @@ TEST_P(Conformance, MovesEverySizeAroundTheChunkBoundaries) {
   }
 }
 
-TEST_P(Conformance, MovesLongTensorsOfOddSizesAndMixedTypesTogether) {
+CONFORMANCE_TEST(MovesLongTensorsOfOddSizesAndMixedTypesTogether) {
   // Chunks of different ops are staged, summed and drained in one loop, each cut at its own places.
   std::mt19937 random(7);
   std::vector<Op> ops;
@@ -95,7 +95,7 @@ TEST_P(Conformance, MovesLongTensorsOfOddSizesAndMixedTypesTogether) {
   for (unsigned i = 0; i < ops.size(); ++i) EXPECT_TRUE(is_right(ops[i], i));
 }
 
-TEST_P(Conformance, LeavesTheInputOfAnOutOfPlaceOpAlone) {
+CONFORMANCE_TEST(LeavesTheInputOfAnOutOfPlaceOpAlone) {
   for (const Signature& signature :
        {allreduce_of(Float32, {5000}, Average), broadcast_of(Float32, {5000}, 0),
         allgather_of(Float32, {5000})}) {
@@ -105,7 +105,7 @@ TEST_P(Conformance, LeavesTheInputOfAnOutOfPlaceOpAlone) {
   }
 }
 
-TEST_P(Conformance, BroadcastsEveryTypeFromEveryRoot) {
+CONFORMANCE_TEST(BroadcastsEveryTypeFromEveryRoot) {
   std::vector<Op> ops;
   for (const DataType dtype : kDataTypes) {
     for (int root = 0; root < size(); ++root) {
@@ -116,7 +116,7 @@ TEST_P(Conformance, BroadcastsEveryTypeFromEveryRoot) {
   for (unsigned i = 0; i < ops.size(); ++i) EXPECT_TRUE(is_right(ops[i], i));
 }
 
-TEST_P(Conformance, BroadcastsMoreChunksThanRanksFromEveryRoot) {
+CONFORMANCE_TEST(BroadcastsMoreChunksThanRanksFromEveryRoot) {
   const auto count = static_cast<std::int64_t>(runtime().settings().chunk_bytes / 16) * size() + 5;
   for (int root = 0; root < size(); ++root) {
     Op copy = start_small("", broadcast_of(Complex128, {count}, root), 1);
@@ -126,7 +126,7 @@ TEST_P(Conformance, BroadcastsMoreChunksThanRanksFromEveryRoot) {
   }
 }
 
-TEST_P(Conformance, GathersUnevenRows) {
+CONFORMANCE_TEST(GathersUnevenRows) {
   // One name throughout: the cache must not replay an earlier call's row counts.
   for (int round = 0; round < 4; ++round) {
     const auto rows_of = [round](int r) { return round == 3 ? 0 : (r + round) % 3 * 2; };
@@ -138,7 +138,7 @@ TEST_P(Conformance, GathersUnevenRows) {
   }
 }
 
-TEST_P(Conformance, TakesEmptyAndScalarTensors) {
+CONFORMANCE_TEST(TakesEmptyAndScalarTensors) {
   std::vector<Op> ops;
   for (const std::vector<std::int64_t>& shape :
        {std::vector<std::int64_t>{0}, {}, {1, 0, 2}, {2}}) {
@@ -149,7 +149,7 @@ TEST_P(Conformance, TakesEmptyAndScalarTensors) {
   for (unsigned i = 0; i < ops.size(); ++i) EXPECT_TRUE(is_right(ops[i], i));
 }
 
-TEST_P(Conformance, AveragesFloat16WithoutOverflowOrUnderflow) {
+CONFORMANCE_TEST(AveragesFloat16WithoutOverflowOrUnderflow) {
   for (const double value : {30000.0, 65504.0, 0x1p-24}) {
     for (const std::int64_t count : {1, 7, 8, 9, 65, 9000}) {
       const std::vector<Number> input = repeated(value, count);
@@ -161,7 +161,7 @@ TEST_P(Conformance, AveragesFloat16WithoutOverflowOrUnderflow) {
   }
 }
 
-TEST_P(Conformance, SumsFloat16ThatOverflowsOnlyOnTheWay) {
+CONFORMANCE_TEST(SumsFloat16ThatOverflowsOnlyOnTheWay) {
   if (size() < 3) GTEST_SKIP() << "two ranks have no partial sum";
   // Each pair of neighbours, which may share a host, overflows in one of the elements.
   for (const std::int64_t count : {std::int64_t{size()}, std::int64_t{9001}}) {
@@ -176,7 +176,7 @@ TEST_P(Conformance, SumsFloat16ThatOverflowsOnlyOnTheWay) {
   }
 }
 
-TEST_P(Conformance, AddsBFloat16InFloat32) {
+CONFORMANCE_TEST(AddsBFloat16InFloat32) {
   if (backend_under_test() == "nccl" || runtime().cpu_backend() == "shm+mpi")
     GTEST_SKIP() << "rounds more than once";
   std::vector<Number> input = repeated(1, 100);
@@ -187,7 +187,7 @@ TEST_P(Conformance, AddsBFloat16InFloat32) {
               expected);
 }
 
-TEST_P(Conformance, CarriesInfinityAndNanToEveryRank) {
+CONFORMANCE_TEST(CarriesInfinityAndNanToEveryRank) {
   for (const DataType dtype : {Float16, BFloat16, Float32, Float64}) {
     for (const ReduceOp op : kOps) {
       std::vector<Number> input = repeated(1, 2UL * size());
@@ -203,7 +203,7 @@ TEST_P(Conformance, CarriesInfinityAndNanToEveryRank) {
   }
 }
 
-TEST_P(Conformance, AveragesIntegersExactly) {
+CONFORMANCE_TEST(AveragesIntegersExactly) {
   using Limits = std::numeric_limits<std::int64_t>;
   const std::int64_t odd = (std::int64_t{1} << 53) + 1, own = rank() + 1, mean = (size() + 1) / 2;
   const std::vector<std::int64_t> input{own,           -own,          odd,
@@ -218,7 +218,7 @@ TEST_P(Conformance, AveragesIntegersExactly) {
               bytes_of(bright));
 }
 
-TEST_P(Conformance, GivesTheSameBitsOnEveryRankHoweverItFuses) {
+CONFORMANCE_TEST(GivesTheSameBitsOnEveryRankHoweverItFuses) {
   for (const DataType dtype : {Float16, BFloat16, Float32, Float64}) {
     std::mt19937 random(rank());
     std::normal_distribution<double> normal;

@@ -1,5 +1,3 @@
-#include <mpi.h>
-
 #include "tests/conformance/trial.h"
 
 namespace halay::test {
@@ -18,7 +16,7 @@ std::vector<int> all_but(int size, int left_out) {
   return ranks;
 }
 
-TEST_P(Conformance, RunsEveryCollectiveInOverlappingSetsUnderTheSameNames) {
+CONFORMANCE_TEST(RunsEveryCollectiveInOverlappingSetsUnderTheSameNames) {
   if (size() == 1) GTEST_SKIP() << "one rank has no subsets";
   const std::vector<ProcessSet> sets{runtime().add_process_set(all_but(size(), 0)),
                                      runtime().add_process_set(all_but(size(), 1)),
@@ -46,7 +44,7 @@ TEST_P(Conformance, RunsEveryCollectiveInOverlappingSetsUnderTheSameNames) {
 }
 
 // Rank 0, through which all decisions go, is outside Halay until the others are done.
-TEST_P(Conformance, LetsALateRankHoldUpOnlyItsOwnSets) {
+CONFORMANCE_TEST(LetsALateRankHoldUpOnlyItsOwnSets) {
   if (size() < 3) GTEST_SKIP() << "needs two sets that differ";
   const ProcessSet prompt = runtime().add_process_set(all_but(size(), 0));
   const ProcessSet late = runtime().add_process_set({1, 0});
@@ -57,7 +55,7 @@ TEST_P(Conformance, LetsALateRankHoldUpOnlyItsOwnSets) {
     EXPECT_TRUE(Attempt(runtime(), "w", in_set(prompt, signature, step)).is_right());
   }
   EXPECT_FALSE(held_up && held_up->work().poll());
-  MPI_Barrier(MPI_COMM_WORLD);
+  broadcast_beside_halay("", 0);
   if (rank() == 0) held_up.emplace(runtime(), "w", in_set(late, signature));
   EXPECT_TRUE(!held_up || held_up->is_right());
   // Ranks 0 and 1 have run more unnamed ops than the others by now.
@@ -68,7 +66,7 @@ TEST_P(Conformance, LetsALateRankHoldUpOnlyItsOwnSets) {
   EXPECT_TRUE(runtime().remove_process_set(late) && runtime().remove_process_set(prompt));
 }
 
-TEST_P(Conformance, RemovesABusySetAfterTheOpsThatAllItsMembersHave) {
+CONFORMANCE_TEST(RemovesABusySetAfterTheOpsThatAllItsMembersHave) {
   if (size() < 3) GTEST_SKIP() << "needs a subset of two";
   const ProcessSet set = runtime().add_process_set({1, 2});
   const Trial trial = in_set(set, allreduce_of(Float32, {100'000}, Sum));
@@ -86,7 +84,7 @@ TEST_P(Conformance, RemovesABusySetAfterTheOpsThatAllItsMembersHave) {
                     [&] { Attempt(runtime(), "", in_set(set, trial.signature)); }));
 }
 
-TEST_P(Conformance, ExplainsTheMisuseOfSets) {
+CONFORMANCE_TEST(ExplainsTheMisuseOfSets) {
   const auto refused = [](ErrorCode code, const std::vector<int>& ranks, std::string_view reason) {
     return fails(code, {reason}, [&] { runtime().add_process_set(ranks); });
   };
@@ -103,7 +101,11 @@ TEST_P(Conformance, ExplainsTheMisuseOfSets) {
   const ProcessSet set = runtime().add_process_set({2, 0});
   EXPECT_TRUE(refused(ErrorCode::InvalidArgument, {0, 2}, "already"));
   EXPECT_TRUE(fails(ErrorCode::Mismatch, {"remove_process_set("}, [&] {
-    rank() == 0 ? runtime().remove_process_set(set) : runtime().add_process_set({1}).included();
+    if (rank() == 0) {
+      runtime().remove_process_set(set);
+    } else {
+      runtime().add_process_set({1});
+    }
   }));
   const auto broadcast_from = [&](int root) {
     return Attempt(runtime(), "b", in_set(set, broadcast_of(Int8, {2}, root)));

@@ -212,6 +212,11 @@ testing::AssertionResult Attempt::is_right() {
 }
 
 testing::AssertionResult Attempt::fails_with(ErrorCode code, std::string_view text) {
+  try {
+    work_->wait();
+  } catch (const Error& error) {
+    if (error.code() == ErrorCode::Aborted) throw;
+  }
   const testing::AssertionResult result = fails(code, {text}, [this] { work_->wait(); });
   for (const Memory& memory : *memory_) {
     if (memory.input.read() != memory.given) return testing::AssertionFailure() << "it wrote";

@@ -36,7 +36,7 @@ class Attempt {
   /// Waits for it. Outputs, inputs and what the Work tells must all be as the reference says.
   testing::AssertionResult is_right();
 
-  /// Waits for it to fail, without having written anything.
+  /// Waits for it to fail, without having written anything. Throws if the runtime has failed.
   testing::AssertionResult fails_with(ErrorCode code, std::string_view text);
 
   Work& work() { return *work_; }

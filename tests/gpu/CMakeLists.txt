@@ -1,6 +1,6 @@
 # On real GPUs. Without one, these report themselves skipped.
 add_executable(kernel_tests kernels_test.cpp)
-target_link_libraries(kernel_tests PRIVATE halay_kernels halay_gpu halay_core test_support
+target_link_libraries(kernel_tests PRIVATE halay_kernels halay_gpu halay_core halay_mpi test_support
                       GTest::gtest NCCL::nccl CUDA::cudart_static)
 add_test(NAME kernels COMMAND kernel_tests)
 set_tests_properties(kernels PROPERTIES LABELS gpu SKIP_RETURN_CODE 77 TIMEOUT 240)
@@ -9,7 +9,7 @@ set_tests_properties(kernels PROPERTIES LABELS gpu SKIP_RETURN_CODE 77 TIMEOUT 2
 halay_add_emulator(emulator)
 function(halay_add_emulated name)
   add_executable(${name} ${ARGN})
-  target_link_libraries(${name} PRIVATE halay_core halay_gpu emulator test_support GTest::gtest)
+  target_link_libraries(${name} PRIVATE halay_core halay_mpi halay_gpu emulator test_support GTest::gtest)
 endfunction()
 function(halay_add_emulated_tests name program)
   halay_add_rank_tests(emulated.${name} ${program} LABELS gpu-emulated ${ARGN})
@@ -39,7 +39,7 @@ if(HALAY_TORCH AND NOT TARGET torch_cuda AND Torch_VERSION VERSION_GREATER_EQUAL
   target_compile_options(emulated_torch PRIVATE -O3)  # That of the precompiled header.
   target_sources(emulated_torch PRIVATE $<TARGET_OBJECTS:torch_tests>
                  $<TARGET_OBJECTS:torch_memory_tests> $<TARGET_OBJECTS:test_ranks>)
-  target_link_libraries(emulated_torch PRIVATE halay_core halay_gpu emulator test_support GTest::gtest)
+  target_link_libraries(emulated_torch PRIVATE halay_core halay_mpi halay_gpu emulator test_support GTest::gtest)
   halay_add_emulated_tests(torch emulated_torch BACKENDS nccl RANKS 2 3)
   halay_add_emulated_tests(torch emulated_torch BACKENDS pinned RANKS 3)
 else()
@@ -62,42 +62,30 @@ endif()
 gtest_discover_tests(gpu_job_tests TEST_PREFIX emulated.jobs. DISCOVERY_MODE PRE_TEST
                      PROPERTIES LABELS gpu-emulated TIMEOUT 300 PROCESSORS 2)
 
-# Plants a bug in a copy of one of the product's files. The conformance suite must then fail, with
-# output that matches `symptom`. Further arguments are variables for it.
-function(halay_add_mutant name file original mutation symptom)
-  set(source ${PROJECT_SOURCE_DIR}/runtime/${file})
-  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${source})
-  file(READ ${source} text)
-  string(FIND "${text}" "${original}" position)
-  if(position EQUAL -1)
-    message(FATAL_ERROR "The mutant ${name} needs this in runtime/${file}: ${original}")
-  endif()
-  string(REPLACE "${original}" "${mutation}" text "${text}")
-  file(CONFIGURE OUTPUT ${name}.cpp CONTENT "@text@" @ONLY)
-  halay_add_emulated(mutant_${name} ${CMAKE_CURRENT_BINARY_DIR}/${name}.cpp
-                     $<TARGET_OBJECTS:conformance_tests> $<TARGET_OBJECTS:test_ranks>)
-  add_test(NAME emulated.can_fail.${name} COMMAND halayrun -np 3 $<TARGET_FILE:mutant_${name}>
+# Applies planted_bugs/NAME.patch to a copy of one of the product's files. The conformance suite must
+# then fail, with output that matches `symptom`. Further arguments are variables for it.
+function(halay_add_planted_bug name file symptom)
+  set(source ${PROJECT_SOURCE_DIR}/runtime/backends/gpu/${file})
+  set(patch ${CMAKE_CURRENT_SOURCE_DIR}/planted_bugs/${name}.patch)
+  set(copy ${CMAKE_CURRENT_BINARY_DIR}/${name}.cpp)
+  add_custom_command(OUTPUT ${copy} DEPENDS ${source} ${patch}
+                     COMMAND patch --quiet --batch --output ${copy} ${source} ${patch})
+  halay_add_emulated(planted_${name} ${copy} $<TARGET_OBJECTS:conformance_tests>
+                     $<TARGET_OBJECTS:test_ranks>)
+  add_test(NAME emulated.can_fail.${name} COMMAND halayrun -np 3 $<TARGET_FILE:planted_${name}>
            --gtest_filter=Gpu/*)
   set_tests_properties(emulated.can_fail.${name} PROPERTIES LABELS gpu-emulated TIMEOUT 240
                        ENVIRONMENT "HALAY_TEST_BACKEND=nccl;${ARGN}" PASS_REGULAR_EXPRESSION "${symptom}")
 endfunction()
 
 set(wrong_or_freed "FAILED: |emulated GPU: [^\n]* (is freed|uses it)")
-halay_add_mutant(no_wait_for_the_producer backends/gpu/cuda/stream.cpp
-                 "ready->order(stream_)" "static_cast<void>(ready)" "${wrong_or_freed}")
-halay_add_mutant(no_wait_for_the_result backends/gpu/cuda/stream.cpp
-                 "batch.done = ordered_.back().done" "" "${wrong_or_freed}")
-halay_add_mutant(tensors_freed_early backends/gpu/cuda/stream.cpp
-                 " && ordered_[count].done->has_passed()" ""
-                 "let go before the device was done|emulated GPU: [^\n]* (is freed|uses it)")
-halay_add_mutant(no_set_device backends/gpu/cuda/device.cpp
-                 "return cudaSetDevice(index_)" "return cudaSuccess" "makes a second context")
-halay_add_mutant(no_wait_for_nccl backends/gpu/nccl/connection.cpp
-                 "return state == ncclInProgress" "return false" "emulated GPU: [^\n]* in progress"
-                 NCCL_COMM_BLOCKING=0)
-halay_add_mutant(no_wait_for_the_launch backends/gpu/nccl/connection.cpp
-                 "is_idle()) return false" "is_idle()) return true" "FAILED: |emulated GPU: ")
-halay_add_mutant(sets_in_no_order backends/gpu/gpu_backend.cpp
-                 "if (shared_.last) batch.ready.push_back(shared_.last)" "" "are not ordered on the device")
-halay_add_mutant(calls_that_differ backends/gpu/nccl/connection.cpp
-                 "lane.source," "piece.input != nullptr," "ncclBroadcast[^\n]* meets rank")
+halay_add_planted_bug(no_wait_for_the_producer cuda/stream.cpp "${wrong_or_freed}")
+halay_add_planted_bug(no_wait_for_the_result cuda/stream.cpp "${wrong_or_freed}")
+halay_add_planted_bug(tensors_freed_early cuda/stream.cpp
+                      "let go before the device was done|emulated GPU: [^\n]* (is freed|uses it)")
+halay_add_planted_bug(no_set_device cuda/device.cpp "makes a second context")
+halay_add_planted_bug(no_wait_for_nccl nccl/connection.cpp "emulated GPU: [^\n]* in progress"
+                      NCCL_COMM_BLOCKING=0)
+halay_add_planted_bug(no_wait_for_the_launch nccl/connection.cpp "FAILED: |emulated GPU: ")
+halay_add_planted_bug(sets_in_no_order gpu_backend.cpp "are not ordered on the device")
+halay_add_planted_bug(calls_that_differ nccl/connection.cpp "ncclBroadcast[^\n]* meets rank")

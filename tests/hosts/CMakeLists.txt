@@ -18,9 +18,8 @@ target_compile_options(old_mpi INTERFACE -O0 -isystem ${debian}/openmpi/include 
 # The system's libraries come before the toolchain's, so it brings its own C++ library.
 target_link_libraries(old_mpi INTERFACE ${debian}/libmpi.so.40 -static-libstdc++ -static-libgcc)
 target_link_options(old_mpi INTERFACE LINKER:-rpath,${debian} LINKER:--allow-shlib-undefined)
-halay_add_runtime_objects(old_core halay_timeline old_mpi)
-add_executable(old_scenario ${scenario_sources} ${PROJECT_SOURCE_DIR}/runtime/backends/gpu/no_cuda.cpp
-               ${PROJECT_SOURCE_DIR}/runtime/backends/gpu/nccl/no_nccl.cpp)
-target_link_libraries(old_scenario PRIVATE old_core)
+halay_add_mpi_transport(old_mpi_transport old_mpi)
+add_executable(old_scenario ${scenario_sources})
+target_link_libraries(old_scenario PRIVATE halay_core halay_no_gpu old_mpi_transport old_mpi)
 target_compile_definitions(host_tests PRIVATE HALAY_OLD_MPIRUN="/usr/bin/mpirun.openmpi"
                            HALAY_OLD_SCENARIO="$<TARGET_FILE:old_scenario>")

@@ -11,7 +11,7 @@ target_compile_definitions(test_jobs PUBLIC HALAY_BIN="${PROJECT_BINARY_DIR}/bin
                            HALAY_MPIRUN="${HALAY_MPIRUN}" HALAY_SCENARIO="$<TARGET_FILE:scenario>")
 target_link_libraries(test_jobs PUBLIC GTest::gtest_main nlohmann_json::nlohmann_json)
 add_executable(job_tests faults_test.cpp hangs_test.cpp launcher_test.cpp
-               lifetime_test.cpp membership_test.cpp timeline_test.cpp)
+               lifetime_test.cpp lint_test.cpp membership_test.cpp timeline_test.cpp)
 if(TARGET halay_example_support)
   target_sources(job_tests PRIVATE benchmarks_test.cpp examples_test.cpp
                  ${PROJECT_SOURCE_DIR}/benchmarks/workload_list.cpp)
@@ -20,10 +20,5 @@ target_compile_definitions(job_tests PRIVATE HALAY_WITH_NCCL=$<BOOL:${HALAY_WITH
 target_link_libraries(job_tests PRIVATE halay_launcher halay_job test_jobs)
 add_library(faulty_system MODULE faulty_system.cpp)
 target_compile_definitions(job_tests PRIVATE HALAY_FAULTY_SYSTEM="$<TARGET_FILE:faulty_system>")
-# Alone, since a run that shares its cores with other tests is not a healthy one. The benchmark's
-# thousands of MPI round trips would each wait for a turn on a core.
-set(alone Findings.*:Bench.FindsTheRuntimesMemory*)
-gtest_discover_tests(job_tests TEST_PREFIX jobs. DISCOVERY_MODE PRE_TEST TEST_FILTER -${alone}
+gtest_discover_tests(job_tests TEST_PREFIX jobs. DISCOVERY_MODE PRE_TEST
                      PROPERTIES LABELS jobs TIMEOUT 600 PROCESSORS 2)
-gtest_discover_tests(job_tests TEST_PREFIX jobs. DISCOVERY_MODE PRE_TEST TEST_FILTER ${alone}
-                     PROPERTIES LABELS jobs TIMEOUT 300 RUN_SERIAL ON)

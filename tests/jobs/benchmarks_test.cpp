@@ -46,6 +46,7 @@ TEST(Bench, RefusesBadOptionsOnce) {
                                {"--dtypes", "float"},
                                {"--workloads", "scalar"},
                                {"--seconds", "nan"},
+                               {"--repeats", "0"},
                                {"--json", "--costs"}}) {
     Words command = on_ranks(2, {kBench});
     command.insert(command.end(), options.begin(), options.end());
@@ -72,7 +73,7 @@ TEST(Bench, HasThePeersWorkloads) {
 }
 
 TEST(Bench, PrintsTheSuiteAsTheComparisonReadsIt) {
-  Job job(on_ranks(2, {kBench, "--suite", "--json"}), {}, 200s);
+  Job job(on_ranks(2, {kBench, "--suite", "--json", "--repeats", "1"}), {}, 200s);
   ASSERT_TRUE(succeeds(job));
   const json figures = json::parse(job.output());
   EXPECT_EQ(figures.size(), bench::all_workloads().size());
@@ -82,14 +83,15 @@ TEST(Bench, PrintsTheSuiteAsTheComparisonReadsIt) {
 
 TEST(Bench, FindsTheRuntimesMemoryWithinItsBudget) {
   for (const char* way : {"HALAY_CPU_OPERATIONS=shm", "HALAY_CPU_OPERATIONS=mpi"}) {
-    Job job(on_ranks(2, {kBench, "--costs", "--workloads", "tiny1000"}), {way}, 120s);
+    Job job(on_ranks(2, {kBench, "--costs", "--workloads", "tiny1000", "--repeats", "1"}), {way},
+            120s);
     ASSERT_TRUE(succeeds(job, {"late rank", "10,000", "tiny1000: speed-up"}));
     EXPECT_LT(job.numbers_after("broadcast 256 MB").at(0), 64);
   }
 }
 
 TEST(Bench, TriesOtherSettings) {
-  Job job(on_ranks(2, {kBench, "--tuning", "--workloads", "64KiB"}), {}, 120s);
+  Job job(on_ranks(2, {kBench, "--tuning", "--workloads", "64KiB", "--repeats", "1"}), {}, 120s);
   EXPECT_TRUE(succeeds(job, {"defaults / best", "\n64KiB ", "   HALAY_"}));
 }
 

@@ -35,7 +35,10 @@ extern "C" int clock_gettime(clockid_t clock, timespec* time) {
 }
 
 extern "C" ssize_t pwrite(int fd, const void* buf, size_t n, off_t offset) {
-  if (setting("FAULTY_DISK") == "full" && offset + n > 20'000) return errno = ENOSPC, -1;
+  if (setting("FAULTY_DISK") == "full" && offset + n > 20'000) {
+    errno = ENOSPC;
+    return -1;
+  }
   if (setting("FAULTY_DISK") == "stuck" && offset > 0) {
     while (access("unstuck", F_OK) != 0) usleep(10'000);
   }

@@ -72,6 +72,17 @@ TEST(Threads, StartAgainAfterAShutdown) {
   EXPECT_EQ(job.count("old 6 new 6"), 3);
 }
 
+TEST(Threads, FreeTheirSharedMemoryAtAShutdownOrAFailure) {
+  for (const std::string how : {"succeed", "fail"}) {
+    Job job(scenario(3, {"restart-often", how}), how == "fail" ? stall_limits("1") : Words{});
+    EXPECT_TRUE(succeeds(job));
+    EXPECT_EQ(job.count("running with 2 segments, sum 6"), 9) << job.output();
+    // The rings stay until the shutdown, which the ranks agree on through them.
+    EXPECT_EQ(job.count("failed with 1 segments"), how == "fail" ? 9 : 0);
+    EXPECT_EQ(job.count("shut down with 0 segments"), 9);
+  }
+}
+
 TEST(Threads, ReportDifferentNamesAndThenFailEveryOp) {
   for (const char* backend : {"HALAY_CPU_OPERATIONS=shm", "HALAY_CPU_OPERATIONS=mpi"}) {
     Words settings = stall_limits("2");

@@ -9,6 +9,7 @@
 
 #include <csignal>
 #include <ctime>
+#include <fstream>
 #include <thread>
 
 #include "tests/jobs/sum.h"
@@ -173,6 +174,29 @@ void restart(const Arguments& /*arguments*/) {
   say("old ", outlives.get(), " new ", Total("old").get());
 }
 
+int count_lines_with(const char* path, std::string_view text) {
+  std::ifstream file(path);
+  int count = 0;
+  for (std::string line; std::getline(file, line);)
+    count += line.find(text) != std::string::npos ? 1 : 0;
+  return count;
+}
+
+// Halay's segments have no names. With "fail", each run ends in a timeout.
+void restart_often(const Arguments& arguments) {
+  const auto segments = [] { return count_lines_with("/proc/self/maps", "/dev/shm/#"); };
+  for (int run = 0; run < 3; ++run) {
+    halay::init();
+    say("running with ", segments(), " segments, sum ", Total().get());
+    if (arguments.at(0) == "fail") {
+      say_sum(concat("only", rank()));
+      say("failed with ", segments(), " segments");
+    }
+    halay::shutdown();
+    say("shut down with ", segments(), " segments");
+  }
+}
+
 void fork_children(const Arguments& /*arguments*/) {
   halay::init();
   if (rank() == 1) sleep_for(300ms);
@@ -276,6 +300,7 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): some sc
       {"late-after-failure", late_after_failure},
       {"own-mpi", own_mpi},
       {"restart", restart},
+      {"restart-often", restart_often},
       {"fork", fork_children},
       {"idle", idle},
       {"no-shared-memory", no_shared_memory},

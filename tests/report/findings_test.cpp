@@ -1,9 +1,15 @@
-// Each fault is planted in a real run. The report must find it, and nothing else.
+// Each fault is planted in a run of trainer.cpp. The report must find it, and nothing else.
+//
+// A run that shares its cores with other tests is not a healthy one, so Findings reads traces that
+// were recorded on an idle machine with two cores. HALAY_RECORD_TRACES=1 records them again.
+// LiveFindings shows that today's traces still tell what those do, as far as load cannot change it.
 
 #include <sched.h>
 
 #include <deque>
+#include <fstream>
 #include <regex>
+#include <thread>
 
 #include "tests/jobs/trace.h"
 #include "tests/report/report.h"
@@ -11,29 +17,42 @@
 namespace halay::test {
 namespace {
 
+std::string first_cpu() {
+  cpu_set_t cpus{};
+  EXPECT_EQ(sched_getaffinity(0, sizeof(cpus), &cpus), 0);
+  int cpu = 0;
+  while (!CPU_ISSET(cpu, &cpus)) ++cpu;
+  return std::to_string(cpu);
+}
+
+Words pinned_to_one_cpu() {
+  return {"env", "OMP_NUM_THREADS=1", "taskset", "-c", first_cpu(), "sh", "-c", "$0; true"};
+}
+
 class Findings : public testing::Test {
  protected:
-  void SetUp() override {
-    ASSERT_EQ(sched_getaffinity(0, sizeof(cpus_), &cpus_), 0);
-    if (cpu_count() < 2) GTEST_SKIP() << "two ranks on one core are never healthy";
-  }
-
-  int cpu_count() const { return CPU_COUNT(&cpus_); }
-
-  std::string first_cpu() const {
-    int cpu = 0;
-    while (!CPU_ISSET(cpu, &cpus_)) ++cpu;
-    return std::to_string(cpu);
-  }
-
-  // Returns the trace's path.
-  std::string train(int ranks, const Words& faults, Words wrapper = {}) {
+  // These return the trace's path.
+  std::string train_now(int ranks, const Words& faults, Words wrapper = {}) {
     wrapper.insert(wrapper.begin(), {"--timeline", "t.json"});
     wrapper.emplace_back(HALAY_TRAINER);
     wrapper.insert(wrapper.end(), faults.begin(), faults.end());
     Job& job = jobs_.emplace_back(on_ranks(ranks, wrapper));
     EXPECT_TRUE(succeeds(job));
     return job.folder() / "t.json";
+  }
+
+  std::string train(int ranks, const Words& faults, const Words& wrapper = {}) {
+    std::string recording = HALAY_SOURCE_DIR "/tests/report/traces/" + std::to_string(ranks);
+    for (const std::string& fault : faults) recording += '.' + fault;
+    recording += wrapper.empty() ? ".json.gz" : ".wrapped.json.gz";
+    if (std::getenv("HALAY_RECORD_TRACES") != nullptr) {
+      Job zip(
+          {"sh", "-c", R"(gzip -9n <"$0" >"$1")", train_now(ranks, faults, wrapper), recording});
+      EXPECT_TRUE(succeeds(zip));
+    }
+    Job& unzip = jobs_.emplace_back(Words{"sh", "-c", R"(gzip -d <"$0" >t.json)", recording});
+    EXPECT_TRUE(succeeds(unzip));
+    return unzip.folder() / "t.json";
   }
 
   testing::AssertionResult finds(const Words& traces, const Ids& ids,
@@ -48,7 +67,6 @@ class Findings : public testing::Test {
   nlohmann::json report;
 
  private:
-  cpu_set_t cpus_{};
   std::deque<Job> jobs_;
 };
 
@@ -83,7 +101,7 @@ TEST_F(Findings, AreNoneWithAClosureOrWithGradientsAveragedByHand) {
 }
 
 TEST_F(Findings, NameTheRankThatIsSlower) {
-  const Ids ids = cpu_count() < 3 ? Ids{"straggler", "too_many_threads"} : Ids{"straggler"};
+  const Ids ids{"straggler", "too_many_threads"};  // Three ranks had two cores.
   EXPECT_TRUE(finds({train(3, {"straggler"})}, ids, {"Rank 1 on ", "is slower than the rest"}));
   EXPECT_EQ(report.at("straggler"), 1);
   EXPECT_TRUE(
@@ -109,10 +127,7 @@ TEST_F(Findings, SeeThatNoGradientWasReduced) {
 
 TEST_F(Findings, SeeTooManyThreadsAndIdleCores) {
   EXPECT_TRUE(finds({train(2, {"many-threads"})}, {"too_many_threads"}, {"threads of ranks 0-1"}));
-  EXPECT_TRUE(finds(
-      {train(1, {},
-             {"env", "OMP_NUM_THREADS=1", "taskset", "-c", first_cpu(), "sh", "-c", "$0; true"})},
-      {"pinned"}, {"open to rank 0"}));
+  EXPECT_TRUE(finds({train(1, {}, pinned_to_one_cpu())}, {"pinned"}, {"open to rank 0"}));
 }
 
 TEST_F(Findings, SeeASmallBlockingCollective) {
@@ -139,6 +154,64 @@ TEST_F(Findings, SeeTimeOutsideTheModel) {
     EXPECT_GE(report["step"]["other_ms"], 35);
     EXPECT_GE(report["step"]["forward_ms"], 15);
   }
+}
+
+class LiveFindings : public Findings {
+ protected:
+  // Each kind of event with each of its arguments. A wait is there only if a rank had to wait.
+  static std::set<std::string> vocabulary_of(const std::string& path) {
+    std::set<std::string> words;
+    for (const nlohmann::json& event : nlohmann::json::parse(std::ifstream(path))) {
+      const std::string name = event.value("name", "");
+      if (name == "BLOCKED") continue;
+      words.insert(name);
+      const nlohmann::json args = event.value("args", nlohmann::json::object());
+      for (const auto& [key, value] : args.items())
+        words.insert(std::string(name).append(" ").append(key));
+    }
+    return words;
+  }
+
+  // The findings that rest on counts and settings, and not on times.
+  static Ids counted_findings(const Words& traces) {
+    Ids ids = findings_of(report_on(traces));
+    std::erase_if(ids, [](auto& id) { return id != "no_gradients" && id != "unsharded"; });
+    return ids;
+  }
+};
+
+TEST_F(LiveFindings, RestOnTheEventsOfTheRecordedTraces) {
+  for (const Words& faults : {Words{},
+                              {"closure"},
+                              {"plain-optimizer", "by-hand"},
+                              {"uneven-passes", "blocking-loss"},
+                              {"slow-data", "untidy"}}) {
+    const std::string live = train_now(2, faults), recorded = train(2, faults);
+    const std::set<std::string> words = vocabulary_of(live);
+    for (const std::string& word : vocabulary_of(recorded))
+      EXPECT_TRUE(words.contains(word)) << word;
+    EXPECT_EQ(counted_findings({live}), Ids{});
+
+    // A busy machine only makes the trainer's sleeps longer.
+    const nlohmann::json now = report_on({live}), then = report_on({recorded});
+    EXPECT_EQ(Trace(live).stages, Trace(recorded).stages);
+    for (const char* stage : {"forward_ms", "backward_ms", "other_ms"}) {
+      const double slept = then["step"][stage];
+      EXPECT_GE(now["step"][stage], slept > 10 ? 0.7 * slept : 0) << stage;
+    }
+  }
+}
+
+TEST_F(LiveFindings, SeeTheFaultsThatNeedNoTimes) {
+  for (const char* fault : {"plain-optimizer", "inner-step"}) {
+    EXPECT_EQ(counted_findings({train_now(2, {fault, "untidy"})}), Ids{"no_gradients"}) << fault;
+  }
+  EXPECT_EQ(counted_findings({train_now(1, {"epochs"}), train_now(2, {"epochs", "whole-data"})}),
+            Ids{"unsharded"});
+  if (std::thread::hardware_concurrency() < 2) GTEST_SKIP() << "the rest needs two cores";
+  EXPECT_TRUE(
+      findings_of(report_on({train_now(2, {"many-threads"})})).contains("too_many_threads"));
+  EXPECT_TRUE(findings_of(report_on({train_now(1, {}, pinned_to_one_cpu())})).contains("pinned"));
 }
 
 }  // namespace

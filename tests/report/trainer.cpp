@@ -64,16 +64,27 @@ void train() {
   for (int epoch = 0; epoch < 2; ++epoch) {
     const halay::Span span(has("epochs") ? "epoch" : "round");
     for (int step = 0; step < (has("whole-data") ? 12 : 12 / halay::size()); ++step) {
-      optimizer ? optimizer->zero_grad() : sgd.zero_grad();
+      if (optimizer) {
+        optimizer->zero_grad();
+      } else {
+        sgd.zero_grad();
+      }
       if (has("closure")) {
-        optimizer->step([&] { return run_passes(model), torch::zeros({}); });
+        optimizer->step([&] {
+          run_passes(model);
+          return torch::zeros({});
+        });
         continue;
       }
       run_passes(model);
       if (has("by-hand")) {
         for (const auto& parameter : model->parameters()) halay::allreduce_(parameter.grad());
       }
-      optimizer && !has("inner-step") ? optimizer->step() : sgd.step();
+      if (optimizer && !has("inner-step")) {
+        optimizer->step();
+      } else {
+        sgd.step();
+      }
       if (has("untidy")) log_untidily(model);
     }
   }

@@ -2,12 +2,14 @@
 option(HALAY_SANITIZER_TESTS "Also test under ThreadSanitizer and AddressSanitizer" ON)
 function(halay_add_sanitizer_tests name flags options)
   halay_add_timeline(${name}_timeline)
-  halay_add_runtime_objects(${name}_core ${name}_timeline MPI::MPI_CXX)
+  halay_add_runtime_objects(${name}_core ${name}_timeline)
+  halay_add_mpi_transport(${name}_mpi MPI::MPI_CXX)
+  target_link_libraries(${name}_core PUBLIC ${name}_mpi MPI::MPI_CXX)
   add_executable(${name}_conformance ${conformance_sources} ../support/ranks.cpp)
   add_executable(${name}_scenario ${scenario_sources})
   get_target_property(kernels ${name}_core HALAY_KERNELS)
   set(gpu halay_no_gpu)
-  set(copies ${name}_timeline ${name}_core ${kernels} ${name}_conformance ${name}_scenario)
+  set(copies ${name}_timeline ${name}_core ${name}_mpi ${kernels} ${name}_conformance ${name}_scenario)
   if(HALAY_WITH_NCCL)
     halay_add_gpu_library(${name}_gpu ${name}_core)
     halay_add_emulator(${name}_emulator)
@@ -26,6 +28,7 @@ function(halay_add_sanitizer_tests name flags options)
   list(APPEND options PMIX_MCA_gds=hash)
   halay_add_rank_tests(${name} ${name}_conformance BACKENDS shm mpi hosts RANKS 3
                        LABELS sanitizer ENVIRONMENT ${options})
+  halay_add_thread_tests(${name} ${name}_conformance 3 LABELS sanitizer ENVIRONMENT ${options})
   if(HALAY_WITH_NCCL)
     halay_add_rank_tests(emulated.${name} ${name}_conformance BACKENDS nccl pinned RANKS 3
                          LABELS sanitizer gpu-emulated
@@ -55,7 +58,4 @@ if(HALAY_SANITIZER_TESTS)
     halay_add_rank_tests(asan.torch asan_torch BACKENDS shm RANKS 3 LABELS asan sanitizer
                          ENVIRONMENT PMIX_MCA_gds=hash ASAN_OPTIONS=detect_leaks=0)
   endif()
-  # Under AddressSanitizer, GCC 15 takes minutes to optimize this one file.
-  set_source_files_properties(${PROJECT_SOURCE_DIR}/runtime/negotiation/negotiator.cpp PROPERTIES
-                              COMPILE_OPTIONS $<$<STREQUAL:$<TARGET_PROPERTY:NAME>,asan_core>:-O0>)
 endif()

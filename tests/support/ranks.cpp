@@ -35,6 +35,11 @@ std::string backend_under_test() {
   return name == nullptr ? "shm" : name;
 }
 
+std::string pretended_host(int rank) {
+  if (rank == 1) return "b";
+  return rank == 4 ? "c" : "a";
+}
+
 bool uses_gpu() {
   static const bool gpu = backend_under_test() == "nccl" || backend_under_test() == "pinned";
   return gpu;
@@ -56,8 +61,7 @@ int main(int argc, char** argv) {
     select_gpu();
   }
   if (backend == "mpi") setenv("HALAY_CPU_OPERATIONS", "mpi", 1);
-  // Hosts of unequal sizes, whose ranks are not next to each other: {0, 2, 3}, {1} and {4}.
-  if (backend == "hosts") setenv("HALAY_HOST_ID", rank == 1 ? "b" : rank == 4 ? "c" : "a", 1);
+  if (backend == "hosts") setenv("HALAY_HOST_ID", pretended_host(rank).c_str(), 1);
   setenv("HALAY_STALL_CHECK_TIME_SECONDS", "30", 0);
   setenv("HALAY_STALL_SHUTDOWN_TIME_SECONDS", "90", 0);
 

@@ -10,7 +10,10 @@ namespace halay::test {
 /// and MPI between them), "nccl", or "pinned" (GPU tensors through the host's memory).
 std::string backend_under_test();
 
-/// Whether that is one of the last two.
+/// For "hosts". They differ in size, and their ranks are not next to each other.
+std::string pretended_host(int rank);
+
+/// Whether the back end is "nccl" or "pinned".
 bool uses_gpu();
 
 }  // namespace halay::test

@@ -11,15 +11,15 @@ namespace {
 
 // One Adasum batch, as a series of steps for the inner back end. Each tensor is sliced by itself,
 // so its bits do not depend on what it was fused with.
-class Job {
+class AdasumRun {
  public:
-  Job(Batch& batch, Processor& processor, int rank, int size)
+  AdasumRun(Batch& batch, Processor& processor, int rank, int size)
       : batch_(batch), processor_(processor), rank_(rank), size_(size) {}
 
   Batch& scatter() {
     Batch& step = add_step();
     step.ready = std::exchange(batch_.ready, {});
-    step.make_scatter(size_);
+    step.lay_out(Batch::Kind::Alltoall, size_);
     for (const Piece& piece : pieces())
       step.scatter_bytes += Range{0, piece.bytes}.slice_bytes(size_);
     lay_out(step);
@@ -50,9 +50,10 @@ class Job {
     }
     processor_.compute(tensors_, before, step);
     if (is_all_started()) return gather(step);
+    step.lay_out(Batch::Kind::Allreduce, size_);
     step.reduction = Reduction{.dtype = DataType::Float64};
     auto* const bytes = reinterpret_cast<std::byte*>(first);
-    step.lanes.emplace_back().append(bytes, bytes, (next_dots_ - first) * sizeof(Dots));
+    step.lanes.front().append(bytes, bytes, (next_dots_ - first) * sizeof(Dots));
     return step;
   }
 
@@ -78,7 +79,7 @@ class Job {
 
   // The rows of all tensors, then their weights, then the Dots of one level after another.
   void lay_out(Batch& first) {
-    const Reduction& r = *batch_.reduction;
+    const Reduction& r = batch_.reduction;
     const std::size_t row_bytes = first.scatter_bytes * size_;
     const std::size_t weight_count = pieces().size() * size_;
     const std::size_t dot_count = 2 * weight_count * processor_.buckets();
@@ -98,6 +99,7 @@ class Job {
   }
 
   Batch& gather(Batch& step) const {
+    step.lay_out(Batch::Kind::Broadcast, size_);
     for (int source = 0; source < size_; ++source) {
       Lane lane{.source = source};
       for (std::size_t i = 0; i < tensors_.size(); ++i) {
@@ -119,7 +121,7 @@ class Job {
   std::deque<Batch> steps_;  // A deque, since the inner back end points into it.
 };
 
-// Ranks get to a job's next step at different times. Later batches therefore wait until its last
+// Ranks get to a run's next step at different times. Later batches therefore wait until its last
 // one has started, which keeps the inner back end's order the same on all.
 class AdasumBackend final : public Backend {
  public:
@@ -130,25 +132,28 @@ class AdasumBackend final : public Backend {
   std::string_view name() const override { return inner_->name(); }
 
   void start(Batch& batch) override {
-    batch.is_adasum() || is_climbing() || !waiting_.empty() ? waiting_.push_back(&batch)
-                                                            : inner_->start(batch);
+    if (batch.is_adasum() || is_climbing() || !waiting_.empty()) {
+      waiting_.push_back(&batch);
+    } else {
+      inner_->start(batch);
+    }
   }
 
   bool progress() override {
     bool moved = inner_->progress();
-    if (jobs_.empty() && waiting_.empty()) return moved;
-    if (is_climbing() && jobs_.back().can_go_on()) {
-      inner_->start(jobs_.back().climb());
+    if (runs_.empty() && waiting_.empty()) return moved;
+    if (is_climbing() && runs_.back().can_go_on()) {
+      inner_->start(runs_.back().climb());
       moved = true;
     }
     for (; !waiting_.empty() && !is_climbing(); waiting_.pop_front()) {
       Batch& batch = *waiting_.front();
       inner_->start(batch.is_adasum()
-                        ? jobs_.emplace_back(batch, *processor_, rank_, size_).scatter()
+                        ? runs_.emplace_back(batch, *processor_, rank_, size_).scatter()
                         : batch);
       moved = true;
     }
-    jobs_.remove_if([](Job& job) { return job.is_all_started() && job.report(); });
+    runs_.remove_if([](AdasumRun& run) { return run.is_all_started() && run.report(); });
     return moved;
   }
 
@@ -156,10 +161,10 @@ class AdasumBackend final : public Backend {
   bool abandon() override { return inner_->abandon(); }
 
  private:
-  bool is_climbing() const { return !jobs_.empty() && !jobs_.back().is_all_started(); }
+  bool is_climbing() const { return !runs_.empty() && !runs_.back().is_all_started(); }
 
   std::unique_ptr<Processor> processor_;
-  std::list<Job> jobs_;
+  std::list<AdasumRun> runs_;
   std::deque<Batch*> waiting_;
   std::unique_ptr<Backend> inner_;
   int rank_, size_;

@@ -84,7 +84,10 @@ class Rows {
 
 template <typename T>
 void run(const Level& level) {
-  if (level.is_root()) return Rows<T>(level).combine();
+  if (level.is_root()) {
+    Rows<T>(level).combine();
+    return;
+  }
   for (int pair = 0; pair < level.pairs(); ++pair) Rows<T>(level).measure(pair);
 }
 

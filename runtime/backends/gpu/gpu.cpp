@@ -22,9 +22,9 @@ class CudaGpu final : public Gpu {
   CudaGpu(const Settings& settings, std::function<void()> wake)
       : shared_{settings, std::move(wake)} {}
 
-  std::unique_ptr<Backend> open(const Group& team, const Tree& tree, mpi::Communicator members,
+  std::unique_ptr<Backend> open(const Group& group, const Tree& tree, Channel members,
                                 std::unique_ptr<Backend> on_host) override {
-    return make_gpu_backend(shared_, team, tree, std::move(members), std::move(on_host));
+    return make_gpu_backend(shared_, group, tree, std::move(members), std::move(on_host));
   }
 
   void bind(int device_index) override { device().bind(device_index); }
@@ -63,15 +63,12 @@ class CudaGpu final : public Gpu {
 
   bool is_launching() const override { return shared_.launching > 0; }
 
-  std::string_view way() const override {
-    const char* way = shared_.way;
-    return way;
-  }
+  std::string_view backend_name() const override { return shared_.backend_name.load(); }
 
  private:
   Device& device() const { return *shared_.device; }
 
-  Shared shared_;
+  SharedGpuState shared_;
 };
 
 }  // namespace

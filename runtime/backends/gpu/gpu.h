@@ -10,7 +10,7 @@
 #include "runtime/backends/backend.h"
 #include "runtime/core/group.h"
 #include "runtime/core/tree.h"
-#include "runtime/transport/mpi/communicator.h"
+#include "runtime/transport/channel.h"
 
 namespace halay {
 
@@ -20,14 +20,13 @@ class Gpu {
  public:
   virtual ~Gpu() = default;
 
-  /// The back end for one set's CUDA buffers. Thread-safe. This object, `team` and `tree` must
+  /// The back end for one set's CUDA buffers. Thread-safe. This object, `group` and `tree` must
   /// outlive it.
   ///
   /// At the first batch, members compare their GPUs and choose NCCL, or else copies to the host,
   /// where `on_host` takes over. That must be a back end of its own, since it gets each batch when
   /// the device has delivered it, which is in no common order with CPU batches.
-  virtual std::unique_ptr<Backend> open(const Group& team, const Tree& tree,
-                                        mpi::Communicator members,
+  virtual std::unique_ptr<Backend> open(const Group& group, const Tree& tree, Channel members,
                                         std::unique_ptr<Backend> on_host) = 0;
 
   /// The first call chooses the device; another one is an InvalidArgument. Thread-safe.
@@ -53,7 +52,7 @@ class Gpu {
   virtual bool is_launching() const = 0;
 
   /// See Runtime::gpu_backend(). Thread-safe.
-  virtual std::string_view way() const = 0;
+  virtual std::string_view backend_name() const = 0;
 };
 
 /// Null in a build without CUDA. `settings` must outlive it. Any thread may call `wake`, when

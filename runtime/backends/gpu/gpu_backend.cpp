@@ -6,6 +6,7 @@
 #include "runtime/backends/gpu/cuda/host_backend.h"
 #include "runtime/backends/gpu/nccl/nccl_backend.h"
 #include "runtime/core/log.h"
+#include "runtime/transport/allgather.h"
 #include "support/text.h"
 
 namespace halay::cuda {
@@ -14,10 +15,10 @@ namespace {
 // Chooses between NCCL and the host, and gives NCCL each batch when its turn has come.
 class GpuBackend final : public Backend {
  public:
-  GpuBackend(Shared& shared, const Group& team, const Tree& tree, mpi::Communicator members,
+  GpuBackend(SharedGpuState& shared, const Group& group, const Tree& tree, Channel members,
              std::unique_ptr<Backend> on_host)
       : shared_(shared),
-        set_(team.id),
+        set_(group.id),
         tree_(tree),
         members_(std::move(members)),
         on_host_(std::move(on_host)) {}
@@ -30,17 +31,20 @@ class GpuBackend final : public Backend {
   std::string_view name() const override { return chosen_ ? chosen_->name() : ""; }
 
   void start(Batch& batch) override {
-    if (way_ == Way::Host) return chosen_->start(batch);
+    if (selected_ == Selected::Host) {
+      chosen_->start(batch);
+      return;
+    }
     waiting_.push_back(&batch);
-    shared_.line.push_back(set_);
+    shared_.turns.push_back(set_);
   }
 
   bool progress() override {
     shared_.device->select();
     const IgnoreCaptures ignore_captures;
-    if (way_ == Way::Open) {
-      if (!exchange_cards()) return false;
-      choose_way();
+    if (selected_ == Selected::None) {
+      if (!exchange_gpus()) return false;
+      choose_backend();
       return true;
     }
     bool moved = false;
@@ -62,47 +66,47 @@ class GpuBackend final : public Backend {
     if (!chosen_) return true;
     shared_.device->try_select();
     const IgnoreCaptures ignore_captures;
-    if (!let_go_) let_go_ = chosen_->abandon();
+    if (!let_go_) let_go_ = chosen_->abandon() && shared_.scratch->drain();
     return *let_go_;
   }
 
  private:
-  enum class Way { Open, Nccl, Host };
+  enum class Selected { None, Nccl, Host };
 
-  bool exchange_cards() {
-    if (cards_.empty()) {
-      cards_.resize(members_.size());
-      cards_[members_.rank()] = {shared_.device->uuid(), shared_.device->index(), count_gpus(),
-                                 nccl_version()};
-      if (members_.size() == 1) return true;
-      mpi::check(MPI_Iallgather(MPI_IN_PLACE, 0, MPI_BYTE, cards_.data(), sizeof(GpuInfo), MPI_BYTE,
-                                members_.get(), &exchange_),
-                 "MPI_Iallgather");
+  bool exchange_gpus() {
+    if (!gpus_) {
+      const GpuInfo own{shared_.device->uuid(), shared_.device->index(), count_gpus(),
+                        nccl_version()};
+      gpus_.emplace(members_, std::string(reinterpret_cast<const char*>(&own), sizeof(own)));
     }
-    return mpi::test({&exchange_, 1});
+    return gpus_->progress();
   }
 
-  void choose_way() {
+  void choose_backend() {
+    std::vector<GpuInfo> gpus;
+    for (const std::string& bytes : gpus_->result()) {
+      bytes.copy(reinterpret_cast<char*>(&gpus.emplace_back()), sizeof(GpuInfo));
+    }
     const Settings& settings = shared_.settings;
-    const Choice choice = choose(cards_, tree_, settings.gpu_operations);
-    const char* way = choice.nccl ? "nccl" : "host";
-    shared_.way = way;
+    const Choice choice = choose(gpus, tree_, settings.gpu_operations);
+    const char* name = choice.nccl ? "nccl" : "host";
+    shared_.backend_name = name;
     if (members_.rank() == 0) {
       const std::string where =
           set_ == 0 ? "" : concat("in process set ", set_, ", counting its members from 0: ");
       if (!choice.warning.empty())
         log(settings.log_level, LogLevel::Warning, where + choice.warning);
-      log(settings.log_level, LogLevel::Info, concat(where, "GPU back end: ", way));
+      log(settings.log_level, LogLevel::Info, concat(where, "GPU back end: ", name));
     }
-    way_ = choice.nccl ? Way::Nccl : Way::Host;
+    selected_ = choice.nccl ? Selected::Nccl : Selected::Host;
     if (choice.nccl) return;
     chosen_ = make_host_backend(*on_host_, shared_.device);
     for (Batch* batch : std::exchange(waiting_, {})) chosen_->start(*batch);
-    std::erase(shared_.line, set_);
+    std::erase(shared_.turns, set_);
   }
 
   bool take_turn() {
-    if (waiting_.empty() || shared_.line.front() != set_) return false;
+    if (waiting_.empty() || shared_.turns.front() != set_) return false;
     Batch& batch = *waiting_.front();
     if (shared_.last_set != set_) {
       // Setting NCCL up may wait for the device, so no kernel of another set may be running then.
@@ -119,19 +123,18 @@ class GpuBackend final : public Backend {
     launching_.push_back(&batch);
     ++shared_.launching;
     waiting_.pop_front();
-    shared_.line.pop_front();
+    shared_.turns.pop_front();
     return true;
   }
 
-  Shared& shared_;
+  SharedGpuState& shared_;
   int set_;
   const Tree& tree_;
-  mpi::Communicator members_;
+  Channel members_;
   std::unique_ptr<Backend> on_host_;
 
-  std::vector<GpuInfo> cards_;
-  MPI_Request exchange_ = MPI_REQUEST_NULL;
-  Way way_ = Way::Open;
+  std::optional<Allgather> gpus_;
+  Selected selected_ = Selected::None;
   std::deque<Batch*> waiting_;    // For the choice, or for their turn.
   std::deque<Batch*> launching_;  // NCCL has them, and they are still Running.
   std::unique_ptr<Backend> chosen_;
@@ -140,10 +143,10 @@ class GpuBackend final : public Backend {
 
 }  // namespace
 
-std::unique_ptr<Backend> make_gpu_backend(Shared& shared, const Group& team, const Tree& tree,
-                                          mpi::Communicator members,
+std::unique_ptr<Backend> make_gpu_backend(SharedGpuState& shared, const Group& group,
+                                          const Tree& tree, Channel members,
                                           std::unique_ptr<Backend> on_host) {
-  return std::make_unique<GpuBackend>(shared, team, tree, std::move(members), std::move(on_host));
+  return std::make_unique<GpuBackend>(shared, group, tree, std::move(members), std::move(on_host));
 }
 
 }  // namespace halay::cuda

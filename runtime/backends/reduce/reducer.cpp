@@ -57,7 +57,10 @@ Reducer::Reducer(Simd simd) {
 
 void Reducer::operator()(const Reduction& reduction, const Operands& operands) const {
   const DefaultFloatMode mode;
-  if (!reduction.is_elementwise()) return kernel_(reduction, operands);
+  if (!reduction.is_elementwise()) {
+    kernel_(reduction, operands);
+    return;
+  }
   for (const SideCopy& copy : std::span(operands.side_copies, operands.side_copy_count)) {
     std::memcpy(copy.to, copy.from, operands.bytes);
   }

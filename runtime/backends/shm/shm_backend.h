@@ -1,13 +1,10 @@
 #pragma once
 
 #include <array>
-#include <atomic>
 
 #include "runtime/backends/backend.h"
-#include "runtime/backends/chunk_size.h"
 #include "runtime/backends/chunks.h"
-#include "runtime/ipc/doorbell.h"
-#include "runtime/ipc/segment.h"
+#include "runtime/ipc/host_memory.h"
 
 namespace halay {
 
@@ -17,7 +14,6 @@ namespace halay {
 /// and several chunks are under way at once, across batches too:
 ///   stage     copy the slices that other ranks will sum into this rank's slot
 ///   reduce    sum this rank's slice from its tensors and the others' slots, into the next rank's
-///   exchange  with several hosts: the first rank of each reduces those slices with the others
 ///   drain     copy the other ranks' results into the tensors
 /// Where it can, one loop stages a chunk, reduces an earlier one and drains a still earlier one.
 /// A small chunk is staged whole and every rank sums all of it, which saves one wait. A copy is
@@ -25,44 +21,33 @@ namespace halay {
 /// which that rank sums or drains.
 class ShmBackend final : public Backend {
  public:
-  /// The way to the other hosts. With it, the back end takes only allreduces that are not
-  /// elementwise.
-  struct Uplink {
-    std::unique_ptr<Backend> leaders;  ///< Among the hosts' first ranks; null on the other ranks.
-    std::vector<int> host_sizes;
-  };
-
   static std::size_t region_bytes(std::size_t chunk_bytes, int ranks);
 
-  /// `doorbells` are those of the host's ranks, and `rank` is this rank's place among them.
-  ShmBackend(std::unique_ptr<Segment> segment, std::vector<Doorbell*> doorbells, int rank,
-             std::optional<Uplink> uplink, Reducer reducer, ChunkSizes chunks);
+  /// `scatter_phase` is the timeline's name for the sums of a reducescatter.
+  ShmBackend(HostMemory memory, Reducer reducer, std::size_t chunk_bytes,
+             std::string_view scatter_phase = "SHM_REDUCESCATTER");
 
   std::string_view name() const override { return "SHM"; }
   void start(Batch& batch) override { queue_.push(batch); }
   bool progress() override;
-  bool needs_polling() const override { return leaders() != nullptr && leaders()->needs_polling(); }
+  bool needs_polling() const override { return false; }
 
  private:
   static constexpr std::size_t kSlots = 4;
 
-  // A count of chunks, which only its rank writes. Storing it publishes what the rank wrote to its
-  // slots and tells that it has done reading; it is sequentially consistent for the Doorbell.
-  using Count = std::atomic<std::uint64_t>;
+  using Count = HostMemory::Count;
 
   // At the start of each region.
   struct Counts {
     alignas(64) Count reduced;
-    alignas(64) Count exchanged;
     alignas(64) Count drained;
   };
 
-  enum class Way { Sliced, Whole, Copy, Scatter };
+  enum class Algorithm { ReduceSlices, ReduceWhole, ReduceRows, CopyRows, CopyLanes };
 
   struct InFlight {
     Chunk chunk;
-    Way way = Way::Copy;
-    Batch exchange;
+    Algorithm algorithm = Algorithm::CopyLanes;
   };
 
   bool advance();
@@ -71,38 +56,29 @@ class ShmBackend final : public Backend {
   bool can_drain() const;
   void stage(CopyQueue* later);
   void reduce();
-  void reduce_rows(Batch& batch, Range range);
-  bool exchange();
   void drain(CopyQueue* later);
   void end_stage();
   void end_drain();
-  std::size_t chunk_bytes_for(const Batch& batch) const;
-  Way way_for(const Chunk& chunk) const;
+  Algorithm algorithm_for(const Chunk& chunk) const;
 
   Counts& counts(int rank) const;
   Count& staged(int rank, std::uint64_t chunk) const;
   std::byte* data(int rank, std::uint64_t chunk) const;
   std::byte* row(int source, int target, std::uint64_t chunk) const;
   std::byte* result(int rank, std::uint64_t chunk) const;
-  // Reading its own counts would only pull their cache lines back from their readers.
-  bool others_have_staged(std::uint64_t chunk) const;
-  bool others_have_reduced(std::uint64_t chunk) const;
-  void publish(Count& count, std::uint64_t chunks) const;
-  Backend* leaders() const { return uplink_ ? uplink_->leaders.get() : nullptr; }
 
-  std::unique_ptr<Segment> segment_;
-  std::vector<Doorbell*> doorbells_;
+  HostMemory memory_;
   int rank_;
   int size_;
-  std::optional<Uplink> uplink_;
   RangeReducer reducer_;
-  ChunkSizes chunks_;
+  std::size_t chunk_bytes_;
   std::size_t slot_bytes_;
+  std::string_view scatter_phase_;
 
   ChunkQueue queue_;
   std::array<CopyQueue, 2> aside_;  // Of stage and of drain. Empty between rounds.
   std::array<InFlight, kSlots> in_flight_;
-  std::uint64_t staged_ = 0, reduced_ = 0, sent_up_ = 0, exchanged_ = 0, drained_ = 0;
+  std::uint64_t staged_ = 0, reduced_ = 0, drained_ = 0;
   std::uint64_t drained_by_all_ = 0;  // As last seen.
 };
 

@@ -13,7 +13,7 @@ class ProcessSet {
  public:
   /// All ranks of the job. Its queries other than id() need init().
   ProcessSet() = default;
-  explicit ProcessSet(std::shared_ptr<const Group> team) : team_(std::move(team)) {}
+  explicit ProcessSet(std::shared_ptr<const Group> group) : group_(std::move(group)) {}
 
   /// 0 for the whole job, and -1 once the set has been removed or its runtime shut down.
   int id() const;
@@ -30,9 +30,9 @@ class ProcessSet {
 
  private:
   friend class Runtime;
-  const Group& team() const;
+  const Group& group() const;
 
-  std::shared_ptr<const Group> team_;
+  std::shared_ptr<const Group> group_;
 };
 
 inline const ProcessSet global_process_set;

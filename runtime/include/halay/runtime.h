@@ -17,6 +17,7 @@
 namespace halay {
 
 class Engine;
+struct JobConnection;
 struct Operation;
 
 /// One of several buffers that a CPU allreduce takes as if they lay end to end. The name and shape
@@ -137,6 +138,9 @@ class Runtime {
   Runtime();
   explicit Runtime(const Settings& settings);
   Runtime(const Members& members, const std::optional<Settings>& settings);
+  /// Over another transport than MPI, for Halay's own front ends and tests. Nothing shuts such a
+  /// runtime down at the process's exit.
+  Runtime(const Settings& settings, const JobConnection& job);
   Runtime(const Runtime&) = delete;
   Runtime& operator=(const Runtime&) = delete;
   ~Runtime();
@@ -171,7 +175,8 @@ class Runtime {
 
   /// Lets submitted ops finish, then waits, however slow they are, until all have shut down. Ops
   /// that other ranks start meanwhile fail with RankLeft. After a Timeout or Aborted it gives up on
-  /// ranks that have not got that error within 10 s. Also runs at a clean exit.
+  /// ranks that have not got that error within 10 s. It frees the threads, shared memory and GPU
+  /// buffers. Also runs at a clean exit.
   void shutdown();
 
   /// False once shutdown() has begun.

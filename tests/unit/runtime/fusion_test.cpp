@@ -12,12 +12,12 @@ using Groups = std::vector<std::vector<std::size_t>>;
 
 Groups groups_of(const std::vector<std::pair<Signature, std::size_t>>& ops, std::size_t threshold) {
   static std::array<std::byte, 1> somewhere;
-  const Group team(0, {0, 1}, 0);
-  std::vector<Agreed> round;
+  const Group members(0, {0, 1}, 0);
+  std::vector<AgreedTensor> round;
   round.reserve(ops.size());
   for (const auto& [signature, bytes] : ops) {
     round.push_back({&signature,
-                     &team,
+                     &members,
                      tensor_of(signature, 0),
                      somewhere.data(),
                      somewhere.data(),
@@ -25,7 +25,7 @@ Groups groups_of(const std::vector<std::pair<Signature, std::size_t>>& ops, std:
                      {}});
   }
   Groups groups;
-  for (const Fused& fused : fuse(round, threshold)) groups.push_back(fused.members);
+  for (const Fused& fused : fuse(round, threshold)) groups.push_back(fused.positions);
   return groups;
 }
 
@@ -65,29 +65,13 @@ TEST(Chunks, SlicesCoverARangeOnceAndSplitNoElement) {
   }
 }
 
-ChunkSizes in_kib(std::size_t largest, std::size_t copy) {
-  return {largest << 10, copy << 10};
-}
-
-TEST(ChunkSizes, FollowTheJobsShape) {
-  EXPECT_EQ(choose_chunk_sizes({}, {.ranks = 3}), in_kib(96, 96));
-  EXPECT_EQ(choose_chunk_sizes({}, {.ranks = 64}), in_kib(256, 256));
-  EXPECT_EQ(choose_chunk_sizes({}, {.ranks = 3, .crowded = true}), in_kib(256, 256));
-  EXPECT_EQ(choose_chunk_sizes({}, {.ranks = 3, .hosts = 3}), in_kib(256, 256));
-  EXPECT_EQ(choose_chunk_sizes({}, {.ranks = 99, .hosts = 99}), in_kib(1024, 1024));
-}
-
-TEST(ChunkSizes, AreLongerOnlyForTheSumsOfAFewRanksOnOneSkylakeXeon) {
-  const auto on_skylake = [](const Settings& settings, JobShape job) {
-    job.skylake_xeon = true;
-    return choose_chunk_sizes(settings, job);
-  };
-  EXPECT_EQ(on_skylake({}, {.ranks = 2}), in_kib(512, 64));
-  EXPECT_EQ(on_skylake({}, {.ranks = 5}), in_kib(160, 160));
-  EXPECT_EQ(on_skylake({}, {.ranks = 2, .hosts = 2}), in_kib(256, 256));
-  EXPECT_EQ(on_skylake({}, {.ranks = 2, .crowded = true}), in_kib(256, 256));
-  EXPECT_EQ(on_skylake({.cpu_operations = CpuOperations::Mpi}, {.ranks = 2}), in_kib(256, 256));
-  EXPECT_EQ(on_skylake({.chunk_bytes = 1024}, {.ranks = 2}), in_kib(1, 1));
+TEST(Chunks, HaveASizeThatFollowsTheJobsShape) {
+  EXPECT_EQ(choose_chunk_bytes({}, {.ranks = 3}), 96 << 10);
+  EXPECT_EQ(choose_chunk_bytes({}, {.ranks = 64}), 256 << 10);
+  EXPECT_EQ(choose_chunk_bytes({}, {.ranks = 3, .crowded = true}), 256 << 10);
+  EXPECT_EQ(choose_chunk_bytes({}, {.ranks = 3, .hosts = 3}), 256 << 10);
+  EXPECT_EQ(choose_chunk_bytes({}, {.ranks = 99, .hosts = 99}), 1 << 20);
+  EXPECT_EQ(choose_chunk_bytes({.chunk_bytes = 1024}, {.ranks = 2}), 1024);
 }
 
 }  // namespace

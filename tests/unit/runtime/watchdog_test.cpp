@@ -207,6 +207,10 @@ TEST_F(Watchdogs, NoticeALostHostWithinAMinute) {
   pass(15s);
   ASSERT_TRUE(ranks[0].lost);
   EXPECT_TRUE(mentions(ranks[0].lost->what(), {"rank 2 (node1)"}));
+  for (const int rank : {0, 1}) {
+    ASSERT_TRUE(ranks[rank].failure);
+    EXPECT_STREQ(ranks[rank].failure->what(), ranks[0].lost->what());
+  }
 }
 
 }  // namespace

@@ -20,18 +20,18 @@ struct Obstacle {
   std::string fix{};
 };
 
-std::vector<int> ranks_with_version(std::span<const GpuInfo> cards, int version) {
+std::vector<int> ranks_with_version(std::span<const GpuInfo> gpus, int version) {
   std::vector<int> ranks;
-  for (int rank = 0; rank < std::ssize(cards); ++rank) {
-    if (cards[rank].nccl_version == version) ranks.push_back(rank);
+  for (int rank = 0; rank < std::ssize(gpus); ++rank) {
+    if (gpus[rank].nccl_version == version) ranks.push_back(rank);
   }
   return ranks;
 }
 
-Obstacle find_bad_library(std::span<const GpuInfo> cards) {
-  const auto [oldest, newest] = std::ranges::minmax(cards, {}, &GpuInfo::nccl_version);
-  const auto where = [&](const GpuInfo& card) {
-    return format_ranks(ranks_with_version(cards, card.nccl_version));
+Obstacle find_bad_library(std::span<const GpuInfo> gpus) {
+  const auto [oldest, newest] = std::ranges::minmax(gpus, {}, &GpuInfo::nccl_version);
+  const auto where = [&](const GpuInfo& gpu) {
+    return format_ranks(ranks_with_version(gpus, gpu.nccl_version));
   };
   if (oldest.nccl_version == 0) {
     return {
@@ -46,24 +46,24 @@ Obstacle find_bad_library(std::span<const GpuInfo> cards) {
           "Install one version everywhere"};
 }
 
-Obstacle find_shared_gpu(std::span<const GpuInfo> cards, const Tree& tree) {
+Obstacle find_shared_gpu(std::span<const GpuInfo> gpus, const Tree& tree) {
   Obstacle first;
   int shared = 0;
   for (int host = 0; host < tree.host_count(); ++host) {
     const std::vector<int>& local = tree.ranks_of(host);
     std::map<Uuid, std::vector<int>> users;
-    for (const int rank : local) users[cards[rank].uuid].push_back(rank);
+    for (const int rank : local) users[gpus[rank].uuid].push_back(rank);
     for (const int rank : local) {
-      const GpuInfo& card = cards[rank];
-      const std::vector<int>& ranks = users[card.uuid];
+      const GpuInfo& gpu = gpus[rank];
+      const std::vector<int>& ranks = users[gpu.uuid];
       if (ranks.size() == 1 || ranks.front() != rank || ++shared > 1) continue;
-      first.what = concat(tree.describe(ranks), " share GPU ", card.index, " (",
-                          format_uuid(card.uuid), ")");
-      first.fix = card.visible >= std::ssize(local)
-                      ? concat("Rank ", rank, " sees ", card.visible,
+      first.what =
+          concat(tree.describe(ranks), " share GPU ", gpu.index, " (", format_uuid(gpu.uuid), ")");
+      first.fix = gpu.visible >= std::ssize(local)
+                      ? concat("Rank ", rank, " sees ", gpu.visible,
                                " GPUs: put each rank's model and tensors on halay::device()")
                       : concat("That host has ", local.size(), " ranks, and rank ", rank, " sees ",
-                               card.visible, card.visible == 1 ? " GPU" : " GPUs",
+                               gpu.visible, gpu.visible == 1 ? " GPU" : " GPUs",
                                ": start one rank for each GPU, check CUDA_VISIBLE_DEVICES");
     }
   }
@@ -73,9 +73,9 @@ Obstacle find_shared_gpu(std::span<const GpuInfo> cards, const Tree& tree) {
 
 }  // namespace
 
-Choice choose(std::span<const GpuInfo> cards, const Tree& tree, GpuOperations wanted) {
+Choice choose(std::span<const GpuInfo> gpus, const Tree& tree, GpuOperations wanted) {
   if (wanted == GpuOperations::Host) return {.nccl = false, .warning = {}};
-  const Obstacle library = find_bad_library(cards), sharing = find_shared_gpu(cards, tree);
+  const Obstacle library = find_bad_library(gpus), sharing = find_shared_gpu(gpus, tree);
   if (wanted == GpuOperations::Nccl) {
     if (!library.what.empty()) {
       throw Error(ErrorCode::Aborted, concat("HALAY_GPU_OPERATIONS is \"nccl\", but ", library.what,

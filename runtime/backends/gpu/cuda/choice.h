@@ -24,8 +24,8 @@ struct Choice {
   std::string warning;  ///< For one rank to print. May be empty.
 };
 
-/// How a job moves GPU tensors, given all ranks' cards. Throws Aborted if `wanted` cannot be had.
-Choice choose(std::span<const GpuInfo> cards, const Tree& tree, GpuOperations wanted);
+/// How a job moves GPU tensors, given all ranks' gpus. Throws Aborted if `wanted` cannot be had.
+Choice choose(std::span<const GpuInfo> gpus, const Tree& tree, GpuOperations wanted);
 
 /// As nvidia-smi prints it.
 std::string format_uuid(const Uuid& uuid);

@@ -40,7 +40,7 @@ class HostBackend final : public Backend {
 
   bool abandon() override {
     on_host_.abandon();
-    return stream_.drain();
+    return drain(stream_.get());
   }
 
  private:
@@ -89,9 +89,14 @@ class HostBackend final : public Backend {
     make_room(slot, bytes);
     slot.chunk = queue_.pop(bytes);
     Batch& batch = *slot.chunk.batch;
-    slot.chunk.range.begin == 0 ? stream_.begin(batch) : stream_.note(batch, {});
+    if (slot.chunk.range.begin == 0) {
+      stream_.begin(batch);
+    } else {
+      stream_.note(batch, {});
+    }
     slot.on_host = {};
     slot.on_host.count_as(batch);
+    slot.on_host.kind = batch.kind;
     slot.on_host.reduction = batch.reduction;
     if (batch.scatters()) slot.on_host.scatter_bytes = slot.chunk.range.size();
 
@@ -113,7 +118,7 @@ class HostBackend final : public Backend {
     stream_.note(batch, {});
     for_each_lane(slot, [&](auto /*lanes*/, const Lane& lane, Range range, const std::byte* room) {
       lane.for_each(range.begin, range.end, [&](const Piece& piece) {
-        if (piece.output == nullptr || (!batch.reduction && piece.input == piece.output)) return;
+        if (piece.output == nullptr || (!batch.reduces() && piece.input == piece.output)) return;
         copy(piece.output, room + piece.offset, piece.bytes, cudaMemcpyHostToDevice);
       });
     });

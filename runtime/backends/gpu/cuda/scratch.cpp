@@ -2,6 +2,8 @@
 
 #include <halay/cuda.h>
 
+#include "runtime/backends/gpu/cuda/stream.h"
+
 namespace halay::cuda {
 namespace {
 
@@ -22,6 +24,10 @@ cudaStream_t Scratch::stream() {
     check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "cudaStreamCreateWithFlags");
   }
   return stream_;
+}
+
+bool Scratch::drain() const {
+  return stream_ == nullptr || cuda::drain(stream_);
 }
 
 std::shared_ptr<std::byte> Scratch::obtain(std::size_t bytes) {

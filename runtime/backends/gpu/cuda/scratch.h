@@ -18,6 +18,9 @@ class Scratch : public std::enable_shared_from_this<Scratch> {
 
   cudaStream_t stream();
 
+  /// See cuda::drain().
+  bool drain() const;
+
   /// The point that the stream has reached.
   std::shared_ptr<Fence> mark() { return device_->record(stream()); }
 

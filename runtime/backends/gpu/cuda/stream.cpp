@@ -79,9 +79,9 @@ void Stream::record_phases(std::size_t count) {
 }
 
 // The stream waits for the application's streams, which may never go on.
-bool Stream::drain() const {
+bool drain(cudaStream_t stream) {
   const Clock::time_point start = Clock::now();
-  while (cudaStreamQuery(stream_) == cudaErrorNotReady) {
+  while (cudaStreamQuery(stream) == cudaErrorNotReady) {
     if (Clock::now() - start > kPatience) return false;
     std::this_thread::sleep_for(polling_interval(Clock::now() - start));
   }

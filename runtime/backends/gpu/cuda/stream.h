@@ -9,7 +9,7 @@
 namespace halay::cuda {
 
 /// The runtime's one stream on a device, and the batches that are queued on it. The device must be
-/// selected for every call, and none but drain() waits for it.
+/// selected for every call, and none waits for it.
 class Stream {
  public:
   explicit Stream(std::shared_ptr<Device> device);
@@ -36,10 +36,6 @@ class Stream {
 
   /// Makes that many of them Finished.
   void finish(std::size_t count);
-
-  /// After a failure: waits a little for the queued work. False if some is left, which may then
-  /// still use the batches' buffers.
-  bool drain() const;
 
  private:
   struct Ordered {
@@ -69,5 +65,9 @@ class Stream {
   DeviceClock clock_;
   std::vector<DeviceClock::Reading> readings_;
 };
+
+/// After a failure: waits a little for the stream's work. False if some is left, which may then
+/// still use its buffers.
+bool drain(cudaStream_t stream);
 
 }  // namespace halay::cuda

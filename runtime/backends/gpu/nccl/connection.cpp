@@ -90,8 +90,8 @@ struct Connection::Comm {
   std::atomic<bool> is_ended = false;
 };
 
-Connection::Connection(const mpi::Communicator& members, std::shared_ptr<Device> device,
-                       cudaStream_t stream, std::function<void()> wake)
+Connection::Connection(const Channel& members, std::shared_ptr<Device> device, cudaStream_t stream,
+                       std::function<void()> wake)
     : members_(members), device_(std::move(device)), stream_(stream) {
   if (size() > 1) thread_.emplace(device_, std::move(wake));
 }
@@ -109,22 +109,25 @@ void Connection::launch(std::function<void(Comm&)> call) {
   thread_->post([comm = comm_, call = std::move(call)] { call(*comm); });
 }
 
-bool Connection::exchange_id() {
-  if (!std::exchange(id_requested_, true)) {
-    if (rank() == 0) Comm().check(ncclGetUniqueId(&id_), "ncclGetUniqueId");
-    mpi::check(MPI_Ibcast(&id_, sizeof(id_), MPI_BYTE, 0, members_.get(), &id_request_),
-               "MPI_Ibcast");
+std::optional<ncclUniqueId> Connection::exchange_id() {
+  ncclUniqueId id{};
+  if (!ids_) {
+    if (rank() == 0) Comm().check(ncclGetUniqueId(&id), "ncclGetUniqueId");
+    ids_.emplace(members_, std::string(id.internal, rank() == 0 ? sizeof(id.internal) : 0));
   }
-  return mpi::test({&id_request_, 1});
+  if (!ids_->progress()) return std::nullopt;
+  ids_->result().front().copy(id.internal, sizeof(id.internal));
+  return id;
 }
 
 bool Connection::settled() {
   if (size() == 1) return true;
   if (!comm_) {
-    if (!exchange_id()) return false;
+    const std::optional<ncclUniqueId> id = exchange_id();
+    if (!id) return false;
     comm_ = std::make_shared<Comm>();
     comm_->stream = stream_;
-    launch([id = id_, rank = rank(), size = size()](Comm& comm) {
+    launch([id = *id, rank = rank(), size = size()](Comm& comm) {
       ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
       config.blocking = 1;
       comm.finish(ncclCommInitRankConfig(&comm.handle, size, id, rank, &config),
@@ -138,7 +141,10 @@ bool Connection::settled() {
 
 void Connection::all_reduce(const std::byte* send, std::byte* receive, std::size_t bytes,
                             const Reduction& reduction) {
-  if (size() == 1) return copy(send, receive, bytes);
+  if (size() == 1) {
+    copy(send, receive, bytes);
+    return;
+  }
   launch([=](const Comm& comm) {
     comm.finish(
         ncclAllReduce(send, receive, bytes / size_of(reduction.dtype), type_of(reduction.dtype),
@@ -148,7 +154,10 @@ void Connection::all_reduce(const std::byte* send, std::byte* receive, std::size
 }
 
 void Connection::all_gather(const std::byte* send, std::byte* receive, std::size_t bytes_each) {
-  if (size() == 1) return copy(send, receive, bytes_each);
+  if (size() == 1) {
+    copy(send, receive, bytes_each);
+    return;
+  }
   launch([=](const Comm& comm) {
     comm.finish(ncclAllGather(send, receive, bytes_each, ncclUint8, comm.handle, comm.stream),
                 "ncclAllGather");
@@ -157,7 +166,10 @@ void Connection::all_gather(const std::byte* send, std::byte* receive, std::size
 
 void Connection::reduce_scatter(const std::byte* send, std::byte* receive, std::size_t bytes_each,
                                 const Reduction& reduction) {
-  if (size() == 1) return copy(send, receive, bytes_each);
+  if (size() == 1) {
+    copy(send, receive, bytes_each);
+    return;
+  }
   launch([=](const Comm& comm) {
     comm.finish(
         ncclReduceScatter(send, receive, bytes_each / size_of(reduction.dtype),

@@ -7,7 +7,7 @@
 #include "runtime/backends/gpu/cuda/device.h"
 #include "runtime/backends/gpu/nccl/launch_thread.h"
 #include "runtime/collectives/batch.h"
-#include "runtime/transport/mpi/communicator.h"
+#include "runtime/transport/allgather.h"
 
 namespace halay::cuda {
 
@@ -21,7 +21,7 @@ namespace halay::cuda {
 class Connection {
  public:
   /// `members` must outlive it. `wake` runs on another thread when settled() has news.
-  Connection(const mpi::Communicator& members, std::shared_ptr<Device> device, cudaStream_t stream,
+  Connection(const Channel& members, std::shared_ptr<Device> device, cudaStream_t stream,
              std::function<void()> wake);
   Connection(const Connection&) = delete;
   Connection& operator=(const Connection&) = delete;
@@ -61,16 +61,14 @@ class Connection {
   struct Comm;
 
   void launch(std::function<void(Comm&)> call);
-  bool exchange_id();
+  std::optional<ncclUniqueId> exchange_id();
   void copy(const std::byte* from, std::byte* to, std::size_t bytes);
 
-  const mpi::Communicator& members_;
+  const Channel& members_;
   std::shared_ptr<Device> device_;
   cudaStream_t stream_;
-  bool id_requested_ = false;
-  MPI_Request id_request_ = MPI_REQUEST_NULL;
-  ncclUniqueId id_{};
-  std::shared_ptr<Comm> comm_;  // From when its set-up has started.
+  std::optional<Allgather> ids_;  // Only the first rank gives one.
+  std::shared_ptr<Comm> comm_;    // From when its set-up has started.
   std::optional<LaunchThread> thread_;
 };
 

@@ -29,7 +29,7 @@ DeviceMemory allocate(std::size_t bytes) {
 class NcclBackend final : public Backend {
  public:
   // All that could wait for the device is done here, before the first NCCL kernel runs.
-  NcclBackend(const mpi::Communicator& members, const std::shared_ptr<Device>& device,
+  NcclBackend(const Channel& members, const std::shared_ptr<Device>& device,
               std::function<void()> wake)
       : stream_(device),
         buffer_(allocate(kBufferBytes)),
@@ -49,31 +49,44 @@ class NcclBackend final : public Backend {
     const bool settled = connection_.settled();
     stream_.finish(passed);
     if (!settled || queue_.empty()) return passed > 0;
-    called_.empty() ? call(*queue_.front()) : after_call(*queue_.front());
+    if (called_.empty()) {
+      call(*queue_.front());
+    } else {
+      after_call(*queue_.front());
+    }
     return true;
   }
 
   bool needs_polling() const override { return !queue_.empty() || stream_.has_batches(); }
 
-  bool abandon() override { return connection_.abort() && stream_.drain(); }
+  bool abandon() override { return connection_.abort() && drain(stream_.get()); }
 
  private:
   void call(Batch& batch) {
     stream_.begin(batch);
-    if (batch.reduction) {
-      batch.scatters() ? plan_.start_scatter(batch, connection_.rank())
-                       : plan_.start(*batch.reduction, batch.lanes.front());
-      reduce_next_load(batch);
-    } else if (batch.scatters()) {
-      connection_.exchange(batch.lanes, batch.incoming);
-      called_ = "NCCL_ALLTOALL";
-    } else if (batch.is_even_gather) {
-      const Piece& own = batch.lanes[connection_.rank()].pieces.front();
-      connection_.all_gather(own.input, batch.lanes.front().pieces.front().output, own.bytes);
-      called_ = "NCCL_ALLGATHER";
-    } else {
-      connection_.broadcast(batch.lanes);
-      called_ = "NCCL_BCAST";
+    switch (batch.kind) {
+      case Batch::Kind::Allreduce:
+        plan_.start(batch.reduction, batch.lanes.front());
+        reduce_next_load(batch);
+        break;
+      case Batch::Kind::Reducescatter:
+        plan_.start_scatter(batch, connection_.rank());
+        reduce_next_load(batch);
+        break;
+      case Batch::Kind::Alltoall:
+        connection_.exchange(batch.lanes, batch.incoming);
+        called_ = "NCCL_ALLTOALL";
+        break;
+      case Batch::Kind::Allgather: {
+        const Piece& own = batch.lanes[connection_.rank()].pieces.front();
+        connection_.all_gather(own.input, batch.lanes.front().pieces.front().output, own.bytes);
+        called_ = "NCCL_ALLGATHER";
+        break;
+      }
+      case Batch::Kind::Broadcast:
+        connection_.broadcast(batch.lanes);
+        called_ = "NCCL_BCAST";
+        break;
     }
   }
 
@@ -85,13 +98,13 @@ class NcclBackend final : public Backend {
       connection_.exchange_rows(load.send, load.receive, load.bytes);
       called_ = "NCCL_ALLTOALL";
     } else if (batch.scatters()) {
-      connection_.reduce_scatter(load.send, load.receive, load.bytes, *batch.reduction);
+      connection_.reduce_scatter(load.send, load.receive, load.bytes, batch.reduction);
       called_ = "NCCL_REDUCESCATTER";
     } else if (plan_.gathers()) {
       connection_.all_gather(load.send, load.receive, load.bytes);
       called_ = "NCCL_ALLGATHER";
     } else {
-      connection_.all_reduce(load.send, load.receive, load.bytes, *batch.reduction);
+      connection_.all_reduce(load.send, load.receive, load.bytes, batch.reduction);
       called_ = "NCCL_ALLREDUCE";
     }
   }
@@ -99,17 +112,23 @@ class NcclBackend final : public Backend {
   // Runs once NCCL has put the call on the stream, which it may do after the call has returned.
   void after_call(Batch& batch) {
     stream_.note(batch, std::exchange(called_, {}));
-    if (batch.reduction) {
+    if (batch.reduces()) {
       const Load& load = plan_.load();
       if (plan_.gathers() && !std::exchange(is_returning_slices_, false)) {
-        check(launch_reduce_rows(*batch.reduction, load.receive, connection_.size(), load.bytes,
+        check(launch_reduce_rows(batch.reduction, load.receive, connection_.size(), load.bytes,
                                  stream_.get()),
               "the reduction kernel");
         stream_.note(batch, "REDUCE_GATHERED");
-        if (plan_.slices()) return return_slices(load);
+        if (plan_.slices()) {
+          return_slices(load);
+          return;
+        }
       }
       copy(batch, load.unpacks, plan_.unpack_factor(), Phase::kUnpack);
-      if (!plan_.is_last()) return reduce_next_load(batch);
+      if (!plan_.is_last()) {
+        reduce_next_load(batch);
+        return;
+      }
     }
     stream_.end(batch);
     queue_.pop_front();
@@ -123,7 +142,7 @@ class NcclBackend final : public Backend {
 
   void copy(Batch& batch, std::span<const Copy> copies, double factor, std::string_view phase) {
     if (copies.empty()) return;
-    check(launch_copies(copies, batch.reduction->dtype, factor, stream_.get()), "the copy kernel");
+    check(launch_copies(copies, batch.reduction.dtype, factor, stream_.get()), "the copy kernel");
     stream_.note(batch, phase);
   }
 
@@ -162,7 +181,7 @@ class GpuProcessor final : public adasum::Processor {
 
 }  // namespace
 
-std::unique_ptr<Backend> make_nccl_backend(const mpi::Communicator& members,
+std::unique_ptr<Backend> make_nccl_backend(const Channel& members,
                                            const std::shared_ptr<Device>& device,
                                            const std::shared_ptr<Scratch>& scratch,
                                            const std::function<void()>& wake) {

@@ -5,7 +5,7 @@
 // All that the rest of the runtime knows of NCCL. no_nccl.cpp stands in where it is not built.
 
 #include "runtime/backends/backend.h"
-#include "runtime/transport/mpi/communicator.h"
+#include "runtime/transport/channel.h"
 
 namespace halay::cuda {
 
@@ -14,7 +14,7 @@ class Scratch;
 
 /// Only where nccl_built(). `members` must outlive it, and the device must be selected for every
 /// call.
-std::unique_ptr<Backend> make_nccl_backend(const mpi::Communicator& members,
+std::unique_ptr<Backend> make_nccl_backend(const Channel& members,
                                            const std::shared_ptr<Device>& device,
                                            const std::shared_ptr<Scratch>& scratch,
                                            const std::function<void()>& wake);

@@ -10,7 +10,7 @@ bool nccl_built() {
   return false;
 }
 
-std::unique_ptr<Backend> cuda::make_nccl_backend(const mpi::Communicator& /*members*/,
+std::unique_ptr<Backend> cuda::make_nccl_backend(const Channel& /*members*/,
                                                  const std::shared_ptr<Device>& /*device*/,
                                                  const std::shared_ptr<Scratch>& /*scratch*/,
                                                  const std::function<void()>& /*wake*/) {

@@ -22,7 +22,7 @@ void Plan::start(const Reduction& reduction, const Lane& lane) {
 }
 
 void Plan::start_scatter(const Batch& batch, int rank) {
-  start(*batch.reduction, batch.lanes[rank]);
+  start(batch.reduction, batch.lanes[rank]);
   scatter_ = &batch;
   slices_ = false;
 }
@@ -30,9 +30,18 @@ void Plan::start_scatter(const Batch& batch, int rank) {
 void Plan::advance() {
   load_.packs.clear();
   load_.unpacks.clear();
-  if (scatter_ != nullptr) return take_rows();
-  if (slices_) return take_slices();
-  if (!gathers_ && lane_->pieces.size() == 1) return take_whole(lane_->pieces.front());
+  if (scatter_ != nullptr) {
+    take_rows();
+    return;
+  }
+  if (slices_) {
+    take_slices();
+    return;
+  }
+  if (!gathers_ && lane_->pieces.size() == 1) {
+    take_whole(lane_->pieces.front());
+    return;
+  }
 
   // Gathered rows fill the buffer from its start, and this rank's own is packed behind them.
   const std::size_t capacity =

@@ -1,12 +1,14 @@
-#include "runtime/transport/mpi/lifetime.h"
+#include "runtime/transport/mpi/job.h"
 
 #include <halay/error.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <mutex>
 
 #include "runtime/core/launch_environment.h"
+#include "runtime/transport/mpi/connection.h"
 #include "support/text.h"
 
 namespace halay::mpi {
@@ -47,19 +49,56 @@ void refuse_other_launchers(const Members& members, std::optional<int> mpi_size)
              " python SCRIPT\", or with mpirun or srun. To run alone, unset WORLD_SIZE."));
 }
 
+// A private duplicate of one of the application's communicators.
+std::shared_ptr<Communicator> duplicate(MPI_Comm parent) {
+  MPI_Comm copy = MPI_COMM_NULL;
+  MPI_Request request = MPI_REQUEST_NULL;
+  check(MPI_Comm_idup(parent, &copy, &request), "MPI_Comm_idup");
+  wait(request);
+  return std::make_shared<Communicator>(copy);
+}
+
+// The same for only these of its ranks, in this order. The others do not call it.
+std::shared_ptr<Communicator> among(MPI_Comm parent, const std::vector<int>& ranks) {
+  MPI_Group all = MPI_GROUP_NULL, chosen = MPI_GROUP_NULL;
+  MPI_Comm part = MPI_COMM_NULL;
+  check(MPI_Comm_group(parent, &all), "MPI_Comm_group");
+  check(MPI_Group_incl(all, static_cast<int>(ranks.size()), ranks.data(), &chosen),
+        "MPI_Group_incl");
+  check(MPI_Comm_create_group(parent, chosen, 0, &part), "MPI_Comm_create_group");
+  check(MPI_Group_free(&chosen), "MPI_Group_free");
+  check(MPI_Group_free(&all), "MPI_Group_free");
+  return std::make_shared<Communicator>(part);
+}
+
+// The lowest rank that can share memory with this one.
+std::string find_machine(const Communicator& world) {
+  MPI_Comm shared = MPI_COMM_NULL;
+  check(
+      MPI_Comm_split_type(world.get(), MPI_COMM_TYPE_SHARED, world.rank(), MPI_INFO_NULL, &shared),
+      "MPI_Comm_split_type");
+  const auto machine = make_bootstrap(std::make_shared<Communicator>(shared));
+  return allgather(*machine, std::to_string(world.rank())).front();
+}
+
+JobConnection connect_over(const std::shared_ptr<Communicator>& world) {
+  return {make_bootstrap(world), make_transport(world, [] { must_finalize = false; }),
+          find_machine(*world)};
+}
+
 // MPI may hang if the orders differ, so the members first meet in rising order and compare.
-Communicator in_agreed_order(MPI_Comm parent, const std::vector<int>& ranks) {
+std::shared_ptr<Communicator> in_agreed_order(MPI_Comm parent, const std::vector<int>& ranks) {
   std::vector<int> sorted = ranks;
   std::ranges::sort(sorted);
   std::string own;
   for (const int rank : ranks) own += concat(own.empty() ? "" : ", ", rank);
   std::vector<Opinion> opinions;
-  for (const std::string& list : Communicator::among(parent, sorted).allgather(own)) {
+  for (const std::string& list : allgather(*make_bootstrap(among(parent, sorted)), own)) {
     opinions.push_back({concat('{', list, '}'), {sorted[opinions.size()]}});
   }
   const std::string difference = describe_disagreement("listed", opinions);
   if (!difference.empty()) throw Error(ErrorCode::Mismatch, "init_among: " + difference);
-  return Communicator::among(parent, ranks);
+  return among(parent, ranks);
 }
 
 // MPI_Finalize deletes the attributes of MPI_COMM_SELF first, while MPI is still usable.
@@ -80,7 +119,7 @@ void call_at_finalize(void (*function)()) {
 
 }  // namespace
 
-Communicator join_world(const Members& members, void (*before_finalize)()) {
+std::optional<JobConnection> connect(const Members& members, void (*before_finalize)()) {
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
   if (ask(MPI_Finalized, "MPI_Finalized")) {
@@ -95,7 +134,10 @@ Communicator join_world(const Members& members, void (*before_finalize)()) {
                   "init_among: MPI has not started, so it has no communicator");
     }
     refuse_other_launchers(members, job ? job->size : 1);
-    if (!job) return check_list(members.ranks, 0, 1), Communicator();
+    if (!job) {
+      check_list(members.ranks, 0, 1);
+      return std::nullopt;
+    }
     keep_local_job_off_network(*job);
     check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level), "MPI_Init_thread");
     must_finalize = true;
@@ -121,22 +163,26 @@ Communicator join_world(const Members& members, void (*before_finalize)()) {
   if (parent == MPI_COMM_NULL || parent == MPI_Comm{}) {
     throw Error(ErrorCode::InvalidArgument, "init_among: the communicator is null or unknown");
   }
-  if (members.ranks.empty()) return Communicator::duplicate(parent);
+  if (members.ranks.empty()) return connect_over(duplicate(parent));
   int rank = 0, size = 0;
   check(MPI_Comm_rank(parent, &rank), "MPI_Comm_rank");
   check(MPI_Comm_size(parent, &size), "MPI_Comm_size");
   check_list(members.ranks, rank, size);
-  return in_agreed_order(parent, members.ranks);
-}
-
-void skip_finalize() {
-  must_finalize = false;
+  return connect_over(in_agreed_order(parent, members.ranks));
 }
 
 void finalize_if_ours() {
   if (must_finalize.exchange(false) && !ask(MPI_Finalized, "MPI_Finalized")) {
     check(MPI_Finalize(), "MPI_Finalize");
   }
+}
+
+std::string describe_library() {
+  std::array<char, MPI_MAX_LIBRARY_VERSION_STRING + 1> text{};
+  int length = 0;
+  check(MPI_Get_library_version(text.data(), &length), "MPI_Get_library_version");
+  const std::string all = text.data();
+  return all.substr(0, all.find_first_of(",\n"));
 }
 
 }  // namespace halay::mpi

@@ -1,30 +1,21 @@
-#include "runtime/engine/membership.h"
-
-#include <sched.h>
+#include "runtime/api/startup.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <map>
 
+#include "runtime/backends/chunk_size.h"
 #include "runtime/backends/reduce/reducer.h"
 #include "runtime/core/launch_environment.h"
 #include "runtime/core/settings_table.h"
 #include "runtime/core/wire.h"
+#include "support/cores.h"
 #include "support/text.h"
 
 namespace halay {
 namespace {
 
-std::vector<int> ranks_with(const std::vector<std::string>& values, const std::string& value) {
-  std::vector<int> ranks;
-  for (std::size_t rank = 0; rank < values.size(); ++rank) {
-    if (values[rank] == value) ranks.push_back(static_cast<int>(rank));
-  }
-  return ranks;
-}
-
-Settings read_settings(const mpi::Communicator& world, const std::optional<Settings>& given) {
+Settings read_settings(Bootstrap& world, const std::optional<Settings>& given) {
   Settings settings;
   std::string problem;
   try {
@@ -49,11 +40,11 @@ void require_same(const std::string& what, const std::vector<std::string>& value
                      format_ranks(ranks_with(values, *other)), ". ", advice));
 }
 
-void require_same_settings(const mpi::Communicator& world, const Settings& settings) {
+void require_same_settings(Bootstrap& world, const Settings& settings) {
   const auto shared = shared_settings(settings);
   Writer own;
   for (const auto& setting : shared) own.put(setting.second);
-  const std::vector<std::string> all = world.allgather(own.take());
+  const std::vector<std::string> all = allgather(world, own.take());
   std::vector<Reader> readers(all.begin(), all.end());
   for (const auto& setting : shared) {
     std::vector<std::string> values;
@@ -64,13 +55,13 @@ void require_same_settings(const mpi::Communicator& world, const Settings& setti
   }
 }
 
-Tree find_hosts(const mpi::Communicator& world, int machine, const std::string& host_name,
+Tree find_hosts(Bootstrap& world, int machine, const std::string& host_name,
                 const std::string& host_id) {
   const std::string own = Writer().put(machine, host_id, host_name).take();
   std::map<std::pair<int, std::string>, int> hosts;
   std::vector<int> host_of;
   std::vector<std::string> names;
-  for (const std::string& bytes : world.allgather(own)) {
+  for (const std::string& bytes : allgather(world, own)) {
     std::pair<int, std::string> key;
     std::string name;
     Reader(bytes).fill(key.first, key.second, name);
@@ -81,18 +72,17 @@ Tree find_hosts(const mpi::Communicator& world, int machine, const std::string& 
   return {std::move(host_of), std::move(names)};
 }
 
-double count_cores(const mpi::Communicator& machine) {
-  std::array<cpu_set_t, 8> mask{};  // 8,192 hardware threads, the most that Linux can have.
-  if (sched_getaffinity(0, sizeof(mask), mask.data()) != 0) CPU_SET(0, mask.data());
-  std::string own(8 * sizeof(mask), 0);
-  for (std::size_t cpu = 0; cpu < own.size(); ++cpu)
-    own[cpu] = CPU_ISSET_S(cpu, sizeof(mask), mask.data()) ? 1 : 0;
-  const std::vector<std::string> all = machine.allgather(own);
-  double cores = 0;
-  for (std::size_t cpu = 0; cpu < own.size(); ++cpu) {
-    if (own[cpu] == 0) continue;
-    cores += 1.0 / static_cast<double>(std::ranges::count(all, 1, [&](auto& m) { return m[cpu]; }));
+// A hardware thread that several ranks of the machine may use counts in part for each.
+double count_cores(Bootstrap& world, const std::vector<int>& machine) {
+  Writer own;
+  for (const int cpu : allowed_cpus(0)) own.put(cpu);
+  const std::vector<std::string> all = allgather(world, own.take());
+  std::map<int, int> users;
+  for (const int rank : machine) {
+    for (Reader in(all[rank]); !in.empty();) ++users[in.get<int>()];
   }
+  double cores = 0;
+  for (Reader in(all[world.rank()]); !in.empty();) cores += 1.0 / users[in.get<int>()];
   return std::round(cores * 1024) / 1024;  // Three thirds are one.
 }
 
@@ -112,33 +102,23 @@ Place find_place(const Tree& tree, int rank) {
 
 }  // namespace
 
-std::string first_problem(const mpi::Communicator& world, const std::string& problem) {
-  const std::vector<std::string> problems = world.allgather(problem);
-  const auto first = std::ranges::find_if_not(problems, &std::string::empty);
-  if (first == problems.end()) return {};
-  return concat(format_ranks(ranks_with(problems, *first)), ": ", *first);
-}
-
-Membership agree_on_membership(const mpi::Communicator& world,
-                               const std::optional<Settings>& given) {
+Membership agree_on_membership(const JobConnection& job, const std::optional<Settings>& given) {
+  Bootstrap& world = *job.bootstrap;
   // First, since another version may go on with other calls.
-  require_same("Halay's version", world.allgather(HALAY_VERSION),
+  require_same("Halay's version", allgather(world, HALAY_VERSION),
                "Install one version everywhere.");
   Settings settings = read_settings(world, given);
   require_same_settings(world, settings);
   std::string host_name = settings.host_id.empty() ? machine_name() : settings.host_id;
-  const int machine = std::stoi(world.machine().allgather(std::to_string(world.rank())).front());
-  Tree tree = find_hosts(world, machine, host_name, settings.host_id);
-  const double cores = count_cores(world.machine());
-  const JobShape job{.ranks = tree.size(),
-                     .hosts = tree.host_count(),
-                     .crowded = world.any(cores < 1),
-                     .skylake_xeon = !world.any(!is_on_skylake_xeon())};
-  const ChunkSizes chunks = choose_chunk_sizes(settings, job);
-  settings.chunk_bytes = chunks.largest;
+  const std::vector<int> machine = ranks_with(allgather(world, job.machine), job.machine);
+  Tree tree = find_hosts(world, machine.front(), host_name, settings.host_id);
+  const double cores = count_cores(world, machine);
+  const JobShape shape{
+      .ranks = tree.size(), .hosts = tree.host_count(), .crowded = any_rank(world, cores < 1)};
+  settings.chunk_bytes = choose_chunk_bytes(settings, shape);
   const Place place = find_place(tree, world.rank());
-  return {
-      std::move(settings), std::move(tree), place, std::move(host_name), machine, cores, chunks};
+  return {std::move(settings),  std::move(tree), place,
+          std::move(host_name), machine.front(), cores};
 }
 
 }  // namespace halay

@@ -1,26 +1,25 @@
-#include "runtime/api/process.h"
+#include "runtime/api/launched_job.h"
 
 #include <halay/hooks.h>
-
-#include <pthread.h>
 
 #include <cstdio>
 #include <cstdlib>
 #include <exception>
 #include <iostream>
-#include <thread>
 
+#include "runtime/api/startup.h"
 #include "runtime/core/launch_environment.h"
 #include "runtime/core/log.h"
+#include "runtime/core/process.h"
 #include "runtime/engine/engine.h"
 #include "runtime/health/signals.h"
-#include "runtime/transport/mpi/lifetime.h"
+#include "runtime/transport/mpi/job.h"
+#include "runtime/transport/threads/thread_job.h"
+#include "support/exit.h"
 #include "support/text.h"
 
 namespace halay {
 namespace {
-
-std::atomic<bool> forked = false;
 
 struct Registry {
   std::mutex mutex;
@@ -48,30 +47,29 @@ void shut_down_all() {
 
 // The job ends only when this process does, and a destructor may be waiting for a thread that is
 // blocked in an op.
-void exit_soon(int status) {
-  std::thread([status] {
-    std::this_thread::sleep_for(std::chrono::seconds(5));
-    std::_Exit(status);
-  }).detach();
-}
+constexpr Duration kLongestFailingExit = std::chrono::seconds(5);
+
+// The engines have then stopped or are in the middle of a call, and are left to the system.
+std::atomic<bool> is_failing = false;
 
 void at_exit(int status, void* /*argument*/) {
   static std::atomic<bool> ran = false;
-  if (forked || ran.exchange(true)) return;
+  if (is_forked_child() || ran.exchange(true)) return;
   // A signal handler that calls exit() may have interrupted a holder of the engine's locks.
-  const bool interrupted = Engine::interrupted_a_call();
+  const bool interrupted = CallInProgress::exists();
   if ((status & 0xff) == 0 && !interrupted) {
     shut_down_all();
     mpi::finalize_if_ours();
     return;
   }
+  is_failing = true;
   const std::vector<std::shared_ptr<Engine>> engines = live_engines();
   if (!engines.empty() && engines.front()->membership().place.size > 1) {
     const Membership& membership = engines.front()->membership();
     log(membership.settings.log_level, LogLevel::Error,
         concat(membership.tree.describe({membership.place.rank}), " exits with status ", status,
                interrupted ? " in the middle of an op" : "", ", which ends the job"));
-    exit_soon(status);
+    limit_exit(status, kLongestFailingExit);
   }
   if (interrupted) return;
   for (const auto& engine : engines) engine->abandon();
@@ -83,14 +81,14 @@ void at_exit(int status, void* /*argument*/) {
   try {
     if (std::current_exception()) throw;
   } catch (const Error& error) {
-    if (!forked) exit_soon(EXIT_FAILURE);
+    if (!is_forked_child()) limit_exit(EXIT_FAILURE, kLongestFailingExit);
     std::cout.flush();
     static_cast<void>(std::fflush(nullptr));
     std::cerr << concat(error.what(), '\n');
-    if (!forked && !Engine::interrupted_a_call()) {
+    if (!is_forked_child() && !CallInProgress::exists()) {
       for (const auto& engine : live_engines()) engine->abandon();
     }
-    std::_Exit(EXIT_FAILURE);
+    finish_exit(EXIT_FAILURE);
   } catch (...) {
     __gnu_cxx::__verbose_terminate_handler();
   }
@@ -111,36 +109,21 @@ std::shared_ptr<Engine> start_engine(const Members& members,
   require_original_process();
   report_uncaught_errors();
   const StartNotice notice;
-  mpi::Communicator world = mpi::join_world(members, shut_down_all);
+  std::optional<JobConnection> job = mpi::connect(members, shut_down_all);
+  if (!job) job = std::move(threads::connect(1).front());
   // After MPI_Init, so that it runs before the exit handlers of MPI's own libraries.
-  static const bool hooked = on_exit(at_exit, nullptr) == 0 &&
-                             pthread_atfork(nullptr, nullptr, [] { forked = true; }) == 0;
-  if (!hooked) throw Error(ErrorCode::Aborted, "the exit and fork handlers cannot be registered");
-
+  install_process_hooks(at_exit);
   listen_for_inquiries();
-  Membership membership = agree_on_membership(world, settings);
-  auto engine = std::shared_ptr<Engine>(new Engine(std::move(world), std::move(membership)),
-                                        [](Engine* dead) {
-                                          if (!forked && !Engine::interrupted_a_call()) delete dead;
-                                        });
+
+  const auto destroy = [](Engine* engine) {
+    if (!is_forked_child() && !CallInProgress::exists() && !is_failing) delete engine;
+  };
+  std::shared_ptr<Engine> engine(new Engine(job->transport, agree_on_membership(*job, settings)),
+                                 destroy);
   const std::scoped_lock lock(registry().mutex);
   std::erase_if(registry().engines, [](const auto& known) { return known.expired(); });
   registry().engines.push_back(engine);
   return engine;
-}
-
-void exit_before_cuda() {
-  [[maybe_unused]] static const int registered = on_exit(at_exit, nullptr);
-}
-
-bool is_forked_child() {
-  return forked;
-}
-
-void require_original_process() {
-  if (!forked) return;
-  throw Error(ErrorCode::InvalidUsage,
-              "this process is a fork of a rank, and only the rank itself can run collectives");
 }
 
 }  // namespace halay

@@ -1,0 +1,98 @@
+"""Fails on an include that goes against the order of the folders: includes.py FILE..."""
+
+import re
+import sys
+from pathlib import Path
+
+# A file may include those of its own folder, and of the folders above it here.
+ORDER = [
+    "support",
+    "timeline/record",
+    "timeline/report",
+    "runtime/include",
+    "runtime/core",
+    "runtime/transport",
+    "runtime/transport/mpi",
+    "runtime/transport/threads",
+    "runtime/ipc",
+    "runtime/negotiation",
+    "runtime/health",
+    "runtime/collectives",
+    "runtime/backends/reduce",
+    "runtime/backends",
+    "runtime/backends/shm",
+    "runtime/backends/net",
+    "runtime/backends/hierarchical",
+    "runtime/backends/adasum",
+    "runtime/backends/gpu/cuda",
+    "runtime/backends/gpu/nccl",
+    "runtime/backends/gpu",
+    "runtime/tracing",
+    "runtime/engine",
+    "runtime/api",
+    "torch_ops/include",
+    "torch_ops",
+    "python/binding",
+    "launcher",
+]
+
+# All that these may include from outside their own top folder.
+OUTSIDE = {
+    "torch_ops": ("support", "timeline/record", "runtime/include"),
+    "python": ("support", "timeline/record", "runtime/include", "torch_ops"),
+    "launcher": ("support", "runtime/include", "runtime/core"),
+}
+
+# Headers that only one file of the product, or the files of one folder, may include.
+CONFINED = {
+    "mpi.h": "runtime/transport/mpi/calls.h",
+    "runtime/transport/mpi/calls.h": "runtime/transport/mpi",
+    "runtime/transport/mpi/connection.h": "runtime/transport/mpi",
+    "runtime/transport/mpi/job.h": ("runtime/transport/mpi", "runtime/api"),
+}
+
+MOST_FILES_IN_A_FOLDER = 24
+
+
+def folder_of(path: str) -> str:
+    return re.sub(r"/include/.*", "/include", str(Path(path).parent))
+
+
+def resolve(header: str) -> str:
+    if header.startswith("halay/torch"):
+        return f"torch_ops/include/{header}"
+    return f"runtime/include/{header}" if header.startswith("halay/") else header
+
+
+def problem_with(path: str, header: str) -> str | None:
+    if header in CONFINED and not path.startswith(CONFINED[header]):
+        return "which is for the MPI transport alone"
+    header = resolve(header)
+    if not Path(header).is_file():
+        return None
+    own, other = folder_of(path), folder_of(header)
+    if other not in ORDER or ORDER.index(other) > ORDER.index(own):
+        return f"but {other} does not come before {own}"
+    top = own.split("/")[0]
+    if top in OUTSIDE and not other.startswith((top, *OUTSIDE[top])):
+        return f"but {top} may not see {other}"
+    return None
+
+
+def check(path: str) -> list[str]:
+    if path.split("/")[0] not in {folder.split("/")[0] for folder in ORDER}:
+        return []
+    if folder_of(path) not in ORDER:
+        return [f"{path}: its folder has no place in the order in .ci/includes.py"]
+    problems = []
+    if len(list(Path(path).parent.glob("*.[ch]*"))) > MOST_FILES_IN_A_FOLDER:
+        problems.append(f"{Path(path).parent}: has over {MOST_FILES_IN_A_FOLDER} source files")
+    for header in re.findall(r'^\s*#\s*include\s*[<"](.+?)[>"]', Path(path).read_text(), re.M):
+        if problem := problem_with(path, header):
+            problems.append(f"{path}: includes {header}, {problem}")
+    return problems
+
+
+if __name__ == "__main__":
+    found = {problem for path in sys.argv[1:] for problem in check(path)}
+    sys.exit("\n".join(sorted(found)) or 0)

@@ -1,0 +1,26 @@
+// Every member gets the root's tensor.
+
+#include "runtime/collectives/rules.h"
+
+namespace halay {
+namespace {
+
+class BroadcastRules final : public CollectiveRules {
+ public:
+  Batch::Kind kind() const override { return Batch::Kind::Broadcast; }
+
+  void add(Batch& batch, const AgreedTensor& op) const override {
+    const int source = op.members->position_of(op.signature->root);
+    batch.kind = Batch::Kind::Broadcast;
+    batch.lane_from(source).append(source == op.members->own ? op.input : nullptr, op.output,
+                                   op.bytes);
+  }
+};
+
+constexpr BroadcastRules kBroadcastRules;
+
+}  // namespace
+
+constinit const CollectiveRules& broadcast_rules = kBroadcastRules;
+
+}  // namespace halay

@@ -1,0 +1,41 @@
+#include "runtime/core/process.h"
+
+#include <halay/error.h>
+#include <pthread.h>
+
+#include <atomic>
+#include <cstdlib>
+
+namespace halay {
+namespace {
+
+std::atomic<bool> forked = false;
+std::atomic<ExitHandler> exit_handler = nullptr;
+
+}  // namespace
+
+void install_process_hooks(ExitHandler at_exit) {
+  if (exit_handler.exchange(at_exit) != nullptr) return;
+  if (on_exit(at_exit, nullptr) != 0 ||
+      pthread_atfork(nullptr, nullptr, [] { forked = true; }) != 0) {
+    throw Error(ErrorCode::Aborted, "the exit and fork handlers cannot be registered");
+  }
+}
+
+void exit_before_cuda() {
+  const ExitHandler at_exit = exit_handler;
+  if (at_exit == nullptr) return;
+  [[maybe_unused]] static const int registered = on_exit(at_exit, nullptr);
+}
+
+bool is_forked_child() {
+  return forked;
+}
+
+void require_original_process() {
+  if (!forked) return;
+  throw Error(ErrorCode::InvalidUsage,
+              "this process is a fork of a rank, and only the rank itself can run collectives");
+}
+
+}  // namespace halay

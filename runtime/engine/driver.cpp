@@ -1,0 +1,237 @@
+#include "runtime/engine/driver.h"
+
+#include "support/backoff.h"
+#include "support/thread.h"
+
+namespace halay {
+namespace {
+
+using namespace std::chrono_literals;
+
+// A waiting caller spins, then yields its core between looks, then sleeps. The background thread
+// never yields, since a computation that got the core would keep it for a whole time slice. It
+// spins only between the chunks of a batch, where a sleep for each would cost more than their sums.
+// Neither spins where ranks outnumber cores, since the rank that is awaited may need this one.
+constexpr Duration kSpin = 10us;
+constexpr Duration kSpinBetweenChunks = 50us;
+constexpr Duration kYield = 300us;
+constexpr Duration kLongestSleep = 100ms;
+constexpr Duration kBetweenChecks = 50ms;
+constexpr Clock::time_point kNotIdle = Clock::time_point::max();
+
+Duration sleep_limit(bool polling, Duration waited) {
+  return polling ? polling_interval(waited) : kLongestSleep;
+}
+
+}  // namespace
+
+Driver::Driver(std::unique_ptr<Pipeline> pipeline, SubmissionQueue& queue,
+               std::shared_ptr<OwnDoorbell> doorbell, bool may_spin)
+    : queue_(queue),
+      doorbell_(std::move(doorbell)),
+      may_spin_(may_spin),
+      pipeline_(std::move(pipeline)),
+      background_([this] { run_in_background(); }) {}
+
+Driver::Step Driver::step(std::unique_lock<std::mutex> driving, Doorbell& bell,
+                          bool take_submissions) {
+  if (!pipeline_) return {.finished = true};
+  if (take_submissions && queue_.has_ops()) queue_.take(taken_);
+
+  StepResults results;
+  if (pipeline_->failure() && (queue_.has_application_seen_failure() || leaving_)) {
+    pipeline_->health().acknowledge_failure();
+  }
+  Step step{.moved = pipeline_->step(taken_, results)};
+  if (pipeline_->failure()) {
+    step.in_doubt = !pipeline_->health().all_know_of_failure();
+    step.cut_off = pipeline_->is_cut_off();
+    queue_.fail(*pipeline_->failure(), results.spoiled);
+  }
+  if (results.join_ended) queue_.end_join();
+  if (results.stand_ins > 0) queue_.count_stand_ins(results.stand_ins);
+  if (!results.retired.empty()) queue_.count_retired(results.retired.size());
+  step.polling = pipeline_->needs_polling(leaving_ || queue_.unfinished() > 0 || relays_);
+  step.lockstep = pipeline_->is_in_lockstep();
+  step.finished = pipeline_->finished();
+  driving.unlock();
+
+  // Outside the lock, since freeing a tensor can run anything; and before the waiter goes on, so
+  // that it finds its tensors no longer shared.
+  for (Operation* operation : results.retired) {
+    operation->first.allocate = nullptr;
+    operation->others.clear();
+    operation->owner = nullptr;
+    operation->end(Operation::kUnretired);
+  }
+  for (Operation* operation : results.completed) operation->end(Operation::kIncomplete);
+  if (!results.completed.empty() || (step.moved && step.finished)) bell.ring(Doorbell::kCallers);
+  step.moved |= !results.completed.empty();
+  return step;
+}
+
+// False if it has only paused, for the interruption check.
+template <typename Done>
+bool Driver::drive_until_check(const Done& done, Clock::time_point& idle_since,
+                               bool interruptible) {
+  const CallInProgress call;
+  const OwnDoorbell::Use bell(*doorbell_);
+  ++callers_;
+  bell->stop_listening(Doorbell::kBackground);
+  Step last;
+  std::optional<Clock::time_point> first_sleep;
+  bool pauses = false;
+  while (!pauses && !done(last)) {
+    last = step(*bell, true);
+    if (last.moved) {
+      idle_since = kNotIdle;
+      continue;
+    }
+    const Clock::time_point now = Clock::now();
+    idle_since = std::min(idle_since, now);
+    const Duration idle = now - idle_since;
+    if (idle < kSpin && may_spin_) {
+      relax();
+    } else if (idle < kYield) {
+      std::this_thread::yield();
+    } else {
+      const std::uint32_t ticket = bell->ticket(Doorbell::kCallers);
+      bell->listen(Doorbell::kCallers);
+      last = step(*bell, true);
+      if (last.moved) idle_since = kNotIdle;
+      if (last.moved || done(last)) continue;
+      bell->sleep(Doorbell::kCallers, ticket, sleep_limit(last.polling, idle));
+      if (!interruptible || interruption_check() == nullptr) continue;
+      if (!first_sleep) first_sleep = now;
+      pauses = Clock::now() - *first_sleep >= kBetweenChecks;
+    }
+  }
+  if (--callers_ == 0 && (queue_.unfinished() > 0 || last.polling || relays_)) hand_over();
+  return !pauses;
+}
+
+template <typename Done>
+void Driver::drive(const Done& done, bool interruptible) {
+  Clock::time_point idle_since = kNotIdle;
+  while (!drive_until_check(done, idle_since, interruptible)) {
+    if (const InterruptionCheck check = interruption_check()) check();
+  }
+}
+
+void Driver::drive_until(const std::function<bool(const Step&)>& done, bool interruptible) {
+  drive(done, interruptible);
+}
+
+void Driver::drive_until_complete(const Operation& operation) {
+  drive([&](const Step&) { return operation.is_complete(); }, /*interruptible=*/true);
+}
+
+void Driver::poll() {
+  const CallInProgress call;
+  std::unique_lock driving(mutex_, std::try_to_lock);
+  if (!driving) return;
+  const bool moved = step(std::move(driving), *doorbell_->use(), true).moved;
+  if (moved && queue_.unfinished() > 0) hand_over();
+}
+
+void Driver::notify(bool is_backlog) {
+  if (callers_ > 0) {
+    doorbell_->use()->ring(Doorbell::kCallers);  // The last of them hands over what is left.
+  } else if (is_backlog && !urgent_) {
+    urgent_ = true;
+    nudged_ = true;
+    doorbell_->use()->wake(Doorbell::kBackground);
+  } else {
+    hand_over();
+  }
+}
+
+void Driver::between_steps(const std::function<void(Pipeline&)>& action) {
+  const CallInProgress call;
+  const std::scoped_lock driving(mutex_);
+  if (!pipeline_) return;
+  action(*pipeline_);
+  relays_ = pipeline_->relays();
+}
+
+void Driver::leave() {
+  step(*doorbell_->use(), true);
+  between_steps([this](Pipeline& pipeline) {
+    pipeline.leave();
+    leaving_ = true;
+  });
+}
+
+void Driver::hand_over() {
+  if (!nudged_) nudged_ = true;
+  if (dormant_ && dormant_.exchange(false)) doorbell_->use()->wake(Doorbell::kBackground);
+}
+
+void Driver::step_while_moving(Doorbell& bell) {
+  Clock::time_point last_move = Clock::now();
+  while (callers_ == 0 && !stopping_) {
+    const Step last = step(bell, false);
+    const Clock::time_point now = Clock::now();
+    if (last.moved) {
+      last_move = now;
+    } else if (last.lockstep && may_spin_ && now - last_move < kSpinBetweenChunks) {
+      relax();
+    } else {
+      return;
+    }
+  }
+}
+
+void Driver::run_in_background() {
+  enter_background_thread("halay-engine");
+  const OwnDoorbell::Use bell(*doorbell_);
+  Clock::time_point gather_until, last_move = Clock::now();
+  while (true) {
+    const std::uint32_t ticket = bell->ticket(Doorbell::kBackground);
+    if (stopping_) return;
+    Clock::time_point now = Clock::now();
+    const bool take = (now >= gather_until || urgent_) && nudged_.exchange(false);
+    if (take) {
+      urgent_ = false;
+      gather_until = now + kGather;
+    }
+
+    Duration limit = kLongestSleep;
+    if (callers_ == 0) {
+      // With nothing of its own pending, no message about an op that needs this rank is urgent.
+      if (queue_.unfinished() > 0 || relays_) bell->listen(Doorbell::kBackground);
+      const Step last = step(*bell, take);
+      now = Clock::now();
+      if (last.moved) {
+        bell->stop_listening(Doorbell::kBackground);
+        step_while_moving(*bell);
+        last_move = Clock::now();
+        continue;
+      }
+      limit = sleep_limit(last.polling, now - last_move);
+    }
+
+    if (now < gather_until) {
+      limit = std::min<Duration>(limit, gather_until - now);
+    } else {
+      dormant_ = true;
+      if (nudged_) limit = 0s;
+    }
+    if (limit > 0s) bell->sleep(Doorbell::kBackground, ticket, limit);
+    dormant_ = false;
+  }
+}
+
+void Driver::stop() {
+  if (is_stopped()) return;
+  stopping_ = true;
+  doorbell_->use()->wake(Doorbell::kBackground);
+  background_.join();
+}
+
+std::unique_ptr<Pipeline> Driver::take_pipeline() {
+  const std::scoped_lock driving(mutex_);
+  return std::move(pipeline_);
+}
+
+}  // namespace halay

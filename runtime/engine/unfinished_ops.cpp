@@ -1,0 +1,65 @@
+#include "runtime/engine/unfinished_ops.h"
+
+namespace halay {
+
+void UnfinishedOps::admit(Operation& operation, Duration now) {
+  operation.taken = now;
+  operation.number = admitted_++;
+  operation.position = operations_.size();
+  operations_.push_back(&operation);
+  if (operation.signature.collective == Collective::Join) join_ = &operation;
+}
+
+void UnfinishedOps::retire(Operation& operation, StepResults& results) {
+  results.retired.push_back(&operation);
+  operations_.back()->position = operation.position;
+  operations_[operation.position] = operations_.back();
+  operations_.pop_back();
+}
+
+void UnfinishedOps::end_without_data(Operation& operation, StepResults& results) {
+  if (&operation == join_) {
+    if (tracer_.is_on() && !operation.error) tracer_.end_join(operation);
+    join_ = nullptr;
+    all_joined_ = false;
+    results.join_ended = true;
+  }
+  tracer_.release(operation);
+  tracer_.record(operation, operation.error ? &*operation.error : nullptr);
+  results.completed.push_back(&operation);
+  retire(operation, results);
+}
+
+void UnfinishedOps::fail_all(const Error& error, StepResults& results) {
+  while (!operations_.empty()) {
+    operations_.front()->error = error;
+    end_without_data(*operations_.front(), results);
+  }
+}
+
+Workload UnfinishedOps::survey(Duration now) {
+  Workload workload;
+  workload.admitted = admitted_;
+  workload.unfinished = operations_.size();
+  if (join_ != nullptr) workload.patient_call = "join()";
+  for (Operation* operation : operations_) {
+    const bool may_wait = operation == join_ || (operation->speculative && !operation->running);
+    if (may_wait) operation->taken = now;
+    workload.oldest = std::max(workload.oldest, now - operation->taken);
+    workload.is_moving_data |= operation->running;
+    workload.is_awaited |= operation->awaited;
+  }
+  return workload;
+}
+
+void UnfinishedOps::describe(RankState& state, Duration now) const {
+  Operations oldest_first = operations_;
+  std::erase(oldest_first, join_);
+  std::ranges::sort(oldest_first, {}, &Operation::number);
+  for (const Operation* op : oldest_first) {
+    state.add(op->key, op->signature.collective, std::max(now - op->taken, Duration(0)),
+              op->running);
+  }
+}
+
+}  // namespace halay

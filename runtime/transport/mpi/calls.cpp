@@ -1,0 +1,70 @@
+#include "runtime/transport/mpi/calls.h"
+
+#include <halay/error.h>
+
+#include <array>
+#include <list>
+#include <mutex>
+#include <thread>
+
+#include "runtime/core/launch_environment.h"
+#include "support/backoff.h"
+#include "support/text.h"
+
+namespace halay::mpi {
+namespace {
+
+bool is_over(MPI_Request& request) {
+  int done = 0;
+  return MPI_Test(&request, &done, MPI_STATUS_IGNORE) != MPI_SUCCESS || done != 0;
+}
+
+}  // namespace
+
+void check(int code, const char* call, int peer) {
+  if (code == MPI_SUCCESS) return;
+  tell_launcher("broken");
+  std::array<char, MPI_MAX_ERROR_STRING + 1> text{};
+  int length = 0;
+  if (MPI_Error_string(code, text.data(), &length) != MPI_SUCCESS) text = {'?'};
+  const std::string with = peer < 0 ? "" : concat(" with rank ", peer);
+  throw Error(ErrorCode::Aborted, concat(call, with, " failed: ", text.data()));
+}
+
+bool wait(MPI_Request& request, Clock::time_point deadline) {
+  const Clock::time_point start = Clock::now();
+  while (true) {
+    int done = 0;
+    check(MPI_Test(&request, &done, MPI_STATUS_IGNORE), "MPI_Test");
+    if (done != 0) return true;
+    const Clock::time_point now = Clock::now();
+    if (now > deadline) return false;
+    std::this_thread::sleep_for(polling_interval(now - start));
+  }
+}
+
+void keep_until_complete(MPI_Request request, std::shared_ptr<void> owner) {
+  using Kept = std::pair<MPI_Request, std::shared_ptr<void>>;
+  static std::mutex mutex;
+  static auto* const kept = new std::list<Kept>;  // Never destroyed: MPI outlives exit handlers.
+  static std::size_t next_sweep = 0;
+  if (is_over(request)) return;
+  const std::scoped_lock lock(mutex);
+  if (kept->size() >= next_sweep) {
+    kept->remove_if([](Kept& each) { return is_over(each.first); });
+    next_sweep = 2 * kept->size();
+  }
+  kept->emplace_back(request, std::move(owner));
+}
+
+Communicator::Communicator(MPI_Comm comm) : comm_(comm) {
+  check(MPI_Comm_set_errhandler(comm, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
+  check(MPI_Comm_rank(comm, &rank_), "MPI_Comm_rank");
+  check(MPI_Comm_size(comm, &size_), "MPI_Comm_size");
+}
+
+Communicator::~Communicator() {
+  if (!is_kept_) MPI_Comm_free(&comm_);
+}
+
+}  // namespace halay::mpi

@@ -1,0 +1,81 @@
+#include <bit>
+#include <thread>
+
+#include "runtime/transport/mpi/connection.h"
+
+namespace halay::mpi {
+namespace {
+
+// A request is a pointer in Open MPI, and an int in MPICH.
+using RequestBits =
+    std::conditional_t<std::is_pointer_v<MPI_Request>, std::uintptr_t, std::uint32_t>;
+
+MPI_Request request_of(const Transfer& transfer) {
+  return std::bit_cast<MPI_Request>(static_cast<RequestBits>(transfer.id));
+}
+
+class MpiTransport final : public Transport {
+ public:
+  MpiTransport(std::shared_ptr<Communicator> comm, void (*on_abort)())
+      : comm_(std::move(comm)), on_abort_(on_abort) {}
+
+  Transfer send(int peer, int tag, std::span<const std::byte> message) override {
+    MPI_Request request = MPI_REQUEST_NULL;
+    check(MPI_Isend(message.data(), static_cast<int>(message.size()), MPI_BYTE, peer, tag,
+                    comm_->get(), &request),
+          "MPI_Isend", peer);
+    return {std::bit_cast<RequestBits>(request), peer, message.size()};
+  }
+
+  Transfer receive(int peer, int tag, std::span<std::byte> room) override {
+    MPI_Request request = MPI_REQUEST_NULL;
+    check(MPI_Irecv(room.data(), static_cast<int>(room.size()), MPI_BYTE,
+                    peer == kAnyPeer ? MPI_ANY_SOURCE : peer, tag, comm_->get(), &request),
+          "MPI_Irecv", peer);
+    return {std::bit_cast<RequestBits>(request), peer, room.size(), /*is_receive=*/true};
+  }
+
+  bool test(Transfer& transfer) override {
+    MPI_Request request = request_of(transfer);
+    int done = 0;
+    MPI_Status status;
+    check(MPI_Test(&request, &done, &status), "MPI_Test", transfer.peer);
+    if (done == 0) return false;
+    if (transfer.peer == kAnyPeer) {
+      int bytes = 0;
+      check(MPI_Get_count(&status, MPI_BYTE, &bytes), "MPI_Get_count");
+      transfer.peer = status.MPI_SOURCE;
+      transfer.bytes = bytes;
+    }
+    return true;
+  }
+
+  void cancel(Transfer& transfer, const std::shared_ptr<void>& owner) noexcept override {
+    MPI_Request request = request_of(transfer);
+    if (transfer.is_receive) MPI_Cancel(&request);
+    keep_until_complete(request, owner);
+  }
+
+  // MPI's launcher ends the job when a rank dies, and only heartbeats show a host that is cut off.
+  void check_peers() override {}
+
+  // MPI has nothing to sleep on.
+  void sleep(Duration limit) override { std::this_thread::sleep_for(limit); }
+
+  void abort() noexcept override {
+    comm_->never_free();
+    on_abort_();
+  }
+
+ private:
+  std::shared_ptr<Communicator> comm_;
+  void (*on_abort_)();
+};
+
+}  // namespace
+
+std::shared_ptr<Transport> make_transport(std::shared_ptr<Communicator> comm, void (*on_abort)()) {
+  return std::make_shared<MpiTransport>(std::move(comm), on_abort);
+}
+
+}  // namespace halay::mpi
