@@ -64,7 +64,8 @@ CONFORMANCE_TEST(FinishesWhatARankSubmittedBeforeItJoined) {
 
 CONFORMANCE_TEST(FinishesBarriersAndGathersThatAreQueuedWithAJoinAndAShutdown) {
   if (size() == 1) GTEST_SKIP() << "nobody is left to work";
-  Runtime own(runtime().settings());
+  const std::unique_ptr<Runtime> made = make_runtime(runtime().settings());
+  Runtime& own = *made;
   std::vector<Attempt> attempts;
   std::vector<Work> barriers;
   for (unsigned step = 0; step < (rank() == 0 ? 1U : 3U); ++step) {

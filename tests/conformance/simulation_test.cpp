@@ -93,7 +93,10 @@ class Simulation : public testing::Test {
  protected:
   void SetUp() override {
     if (detect_job()) GTEST_SKIP() << "it runs without a launcher";
+    shutdown();  // The process-wide runtime has a thread too.
   }
+
+  void TearDown() override { init(); }
 };
 
 // A thread that has been joined may be listed for a moment longer.
