@@ -1,8 +1,7 @@
-find_package(Iconv REQUIRED)
 find_package(ZLIB REQUIRED)
 add_library(halay_example_data STATIC data.cpp)
 target_include_directories(halay_example_data PUBLIC ${PROJECT_SOURCE_DIR})
-target_link_libraries(halay_example_data PRIVATE Iconv::Iconv ZLIB::ZLIB)
+target_link_libraries(halay_example_data PRIVATE halay_text_file ZLIB::ZLIB)
 
 add_library(halay_example_support STATIC program.cpp)
 target_link_libraries(halay_example_support PUBLIC halay_example_data halay::runtime

@@ -1,15 +1,15 @@
 #include "examples/data.h"
 
-#include <iconv.h>
 #include <zlib.h>
 
 #include <algorithm>
 #include <array>
-#include <fstream>
 #include <memory>
 #include <optional>
 #include <stdexcept>
 #include <utility>
+
+#include "support/text_file.h"
 
 namespace {
 
@@ -19,42 +19,19 @@ namespace fs = std::filesystem;
   throw std::runtime_error(path.string() + ": " + reason);
 }
 
-std::string from_utf16(std::string bytes, const fs::path& path) {
-  const std::unique_ptr<void, int (*)(iconv_t)> converter(iconv_open("UTF-8", "UTF-16"),
-                                                          iconv_close);
-  std::string text(bytes.size() * 2, '\0');
-  char *in = bytes.data(), *out = text.data();
-  std::size_t in_left = bytes.size(), out_left = text.size();
-  if (iconv(converter.get(), &in, &in_left, &out, &out_left) == static_cast<std::size_t>(-1)) {
-    reject(path, "starts like UTF-16 text, but is not");
+// Returns nothing for a binary file. Other text ends with a newline, unless it is empty.
+std::optional<std::string> read_lines(const fs::path& path, std::size_t most_bytes) {
+  using Cause = halay::TextFileError::Cause;
+  try {
+    std::string text = halay::read_text_file(path, most_bytes);
+    if (!text.empty() && text.back() != '\n') text += '\n';
+    return text;
+  } catch (const halay::TextFileError& error) {
+    if (error.cause == Cause::Binary) return std::nullopt;
+    if (error.cause == Cause::TooLarge) reject(path, "takes the text past the limit of 1 GiB");
+    if (error.cause == Cause::BadUtf16) reject(path, "starts like UTF-16 text, but is not");
+    reject(path, "cannot be opened");
   }
-  return text.substr(0, text.size() - out_left);
-}
-
-// Empty for a binary file.
-std::optional<std::string> read_text_file(const fs::path& path, std::size_t room) {
-  std::ifstream file(path, std::ios::binary);
-  if (!file) reject(path, "cannot be opened");
-  std::string bytes;
-  std::array<char, 1 << 16> block{};
-  const auto is_utf16 = [&] {
-    return bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff");
-  };
-  while (file.read(block.data(), block.size()).gcount() > 0) {
-    const std::string_view part(block.data(), file.gcount());
-    bytes += part;
-    if (!is_utf16() && part.find('\0') != std::string_view::npos) return std::nullopt;
-    if (bytes.size() > room) reject(path, "takes the text past the limit of 1 GiB");
-  }
-  if (is_utf16()) bytes = from_utf16(bytes, path);
-
-  std::string text;
-  for (std::size_t i = bytes.starts_with("\xef\xbb\xbf") ? 3 : 0; i < bytes.size(); ++i) {
-    if (bytes[i] == '\r' && bytes[i + 1] == '\n') continue;
-    text += bytes[i] == '\r' ? '\n' : bytes[i];
-  }
-  if (!text.empty() && text.back() != '\n') text += '\n';
-  return text;
 }
 
 std::vector<fs::path> files_under(const fs::path& folder) {
@@ -87,8 +64,7 @@ fs::path find_idx(const fs::path& folder, const std::string& stem, int dimension
 std::string read_text(const std::vector<std::string>& paths) {
   std::string text;
   const auto append = [&text](const fs::path& path) {
-    const auto more =
-        read_text_file(path, kMostInputBytes - std::min(text.size(), kMostInputBytes));
+    const auto more = read_lines(path, kMostInputBytes - std::min(text.size(), kMostInputBytes));
     if (more) text += *more;
     return more.has_value();
   };
