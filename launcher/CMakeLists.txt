@@ -1,9 +1,14 @@
 # It links no MPI: it only runs mpirun, and must start fast as each rank's wrapper.
 add_library(halay_launcher STATIC
-            abort_delay.cpp channel.cpp command.cpp config_file.cpp console.cpp hosts.cpp launch.cpp
-            machine.cpp monitor.cpp mpi_args.cpp mpirun.cpp network.cpp options.cpp outlet.cpp
-            placement.cpp plan.cpp probe.cpp remarks.cpp slurm.cpp ssh.cpp supervisor.cpp
-            text_file.cpp tuning.cpp words.cpp wrap.cpp)
+            base/descriptor.cpp base/environment.cpp base/failure.cpp base/process.cpp
+            base/strings.cpp
+            hosts/host_list.cpp hosts/network.cpp hosts/probe.cpp hosts/slurm.cpp hosts/ssh.cpp
+            cli/config_file.cpp cli/horovod_flags.cpp cli/input_file.cpp cli/options.cpp
+            placement/binding.cpp placement/core_share.cpp placement/machine.cpp
+            output/async_writer.cpp output/console.cpp output/frames.cpp output/rank_files.cpp
+            supervise/abort_delay.cpp supervise/monitor.cpp supervise/mpirun_messages.cpp
+            supervise/supervisor.cpp supervise/supervisor_config.cpp
+            spawn/launch.cpp spawn/mpi_args.cpp spawn/mpirun.cpp spawn/plan.cpp)
 target_include_directories(halay_launcher PUBLIC ${PROJECT_SOURCE_DIR})
 # Before 0.8, yaml-cpp's target had no namespace.
 target_link_libraries(halay_launcher PUBLIC halay_job

@@ -2,10 +2,12 @@
 
 #include <cstdlib>
 
-#include "launcher/launch.h"
-#include "launcher/ssh.h"
-#include "launcher/supervisor.h"
-#include "launcher/wrap.h"
+#include "launcher/base/failure.h"
+#include "launcher/base/strings.h"
+#include "launcher/hosts/ssh.h"
+#include "launcher/placement/binding.h"
+#include "launcher/spawn/launch.h"
+#include "launcher/supervise/supervisor.h"
 #include "runtime/core/launch_environment.h"
 
 namespace halay::launcher {

@@ -4,6 +4,7 @@
 
 #include <csignal>
 
+#include "launcher/base/strings.h"
 #include "support/text.h"
 #include "tests/hosts/testbed.h"
 

@@ -3,6 +3,7 @@
 #include <csignal>
 #include <thread>
 
+#include "launcher/base/strings.h"
 #include "runtime/core/launch_environment.h"
 #include "support/text.h"
 #include "tests/hosts/testbed.h"

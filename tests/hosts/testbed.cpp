@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <csignal>
 
+#include "launcher/base/strings.h"
 #include "runtime/core/launch_environment.h"
 #include "support/text.h"
 

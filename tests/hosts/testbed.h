@@ -2,7 +2,7 @@
 
 #include <list>
 
-#include "launcher/command.h"
+#include "launcher/base/descriptor.h"
 #include "tests/jobs/job.h"
 
 namespace halay::test {

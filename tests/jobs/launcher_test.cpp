@@ -2,8 +2,9 @@
 #include <csignal>
 #include <set>
 
-#include "launcher/channel.h"
-#include "launcher/placement.h"
+#include "launcher/base/strings.h"
+#include "launcher/output/frames.h"
+#include "launcher/placement/core_share.h"
 #include "runtime/core/launch_environment.h"
 #include "support/text.h"
 #include "tests/jobs/job.h"

@@ -1,12 +1,14 @@
 // Lists of hosts, and the choice of a network between them.
 
-#include "launcher/hosts.h"
+#include "launcher/hosts/host_list.h"
 
 #include <random>
 #include <regex>
 
-#include "launcher/network.h"
-#include "launcher/text_file.h"
+#include "launcher/base/failure.h"
+#include "launcher/base/strings.h"
+#include "launcher/cli/input_file.h"
+#include "launcher/hosts/network.h"
 #include "runtime/core/launch_environment.h"
 #include "support/text.h"
 #include "tests/support/scratch.h"

@@ -2,8 +2,10 @@
 
 #include <csignal>
 
-#include "launcher/abort_delay.h"
-#include "launcher/monitor.h"
+#include "launcher/base/failure.h"
+#include "launcher/base/strings.h"
+#include "launcher/supervise/abort_delay.h"
+#include "launcher/supervise/monitor.h"
 #include "support/text.h"
 #include "tests/support/errors.h"
 
@@ -15,11 +17,7 @@ using test::mentions;
 
 class Monitored : public testing::Test {
  protected:
-  static Plan three_ranks() {
-    Plan plan;
-    plan.host_of_rank = {"a", "b", "b"};
-    return plan;
-  }
+  static Words three_ranks() { return {"a", "b", "b"}; }
 
   void report(std::initializer_list<int> ranks, const Words& words, Duration now = 0s) {
     for (const int rank : ranks) monitor.take({rank, Stream::Reports, pack(words) + '\n'}, now);
@@ -146,9 +144,7 @@ TEST_F(Monitored, LostHostIsNamedHoweverMpirunLearnsOfIt) {
   for (const char* text :
        {"HNP daemon   : [0] on node a\nRemote daemon: [1] on node ipv6--2001-db8--2",
         "Local host:  a\nRemote host:   Node\nDaemon exit status: 255"}) {
-    Plan plan;
-    plan.host_of_rank = {"a", "2001:db8::2", "c"};
-    monitor = Monitor(plan, {}, false);
+    monitor = Monitor({"a", "2001:db8::2", "c"}, {}, false);
     report({0, 2}, {"started", "node2"});
     report({1}, {"started", "node.example"});
     report({0}, {"ended", std::to_string(1 << 8), "0"});

@@ -5,7 +5,7 @@
 #include <random>
 #include <regex>
 
-#include "launcher/console.h"
+#include "launcher/output/console.h"
 
 namespace halay::launcher {
 namespace {

@@ -1,7 +1,7 @@
 #include <gtest/gtest.h>
 
-#include "launcher/command.h"
-#include "launcher/placement.h"
+#include "launcher/base/strings.h"
+#include "launcher/placement/core_share.h"
 #include "tests/support/scratch.h"
 #include "tests/support/variables.h"
 

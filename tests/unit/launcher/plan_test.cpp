@@ -1,8 +1,10 @@
 // From halayrun's command line and config file to the command for mpirun.
 
-#include "launcher/plan.h"
-#include "launcher/mpi_args.h"
-#include "launcher/tuning.h"
+#include "launcher/spawn/plan.h"
+#include "launcher/base/environment.h"
+#include "launcher/base/strings.h"
+#include "launcher/cli/horovod_flags.h"
+#include "launcher/spawn/mpi_args.h"
 #include "runtime/core/launch_environment.h"
 #include "runtime/core/settings_table.h"
 #include "tests/support/scratch.h"

@@ -1,6 +1,8 @@
 #pragma once
 
-#include "launcher/command.h"
+#include <functional>
+
+#include "launcher/base/failure.h"
 #include "tests/support/errors.h"
 
 namespace halay::launcher {

@@ -1,0 +1,52 @@
+#include "launcher/base/descriptor.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <cstdlib>
+
+#include "launcher/base/failure.h"
+
+namespace halay::launcher {
+
+Descriptor::~Descriptor() {
+  if (number_ >= 0) close(number_);
+}
+
+std::string Descriptor::read_some() {
+  if (number_ < 0) return {};
+  std::array<char, std::size_t{1} << 16> buffer;
+  const ssize_t count = read(number_, buffer.data(), buffer.size());
+  if (count > 0) return {buffer.data(), static_cast<std::size_t>(count)};
+  // A terminal ends with EIO.
+  if (count == 0 || (errno != EAGAIN && errno != EINTR)) *this = Descriptor();
+  return {};
+}
+
+bool write_all(int file, std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t count = write(file, bytes.data(), bytes.size());
+    if (count >= 0) {
+      bytes.remove_prefix(count);
+    } else if (errno == EAGAIN) {
+      pollfd room{file, POLLOUT, 0};
+      poll(&room, 1, -1);
+    } else if (errno != EINTR) {
+      return false;
+    }
+  }
+  return true;
+}
+
+Pipe make_pipe() {
+  std::array<int, 2> ends{};
+  if (pipe2(ends.data(), O_CLOEXEC) != 0)
+    throw Failure(EXIT_FAILURE, "cannot make a pipe: " + system_reason());
+  fcntl(ends[0], F_SETFL, O_NONBLOCK);
+  return {Descriptor(ends[0]), Descriptor(ends[1])};
+}
+
+}  // namespace halay::launcher

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+namespace halay::launcher {
+
+/// Environment variables by name.
+using Variables = std::map<std::string, std::string>;
+
+/// Empty if it is not set.
+std::string variable(const char* name);
+
+Variables environment();
+
+}  // namespace halay::launcher

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "launcher/base/descriptor.h"
+#include "launcher/base/strings.h"
+
+namespace halay::launcher {
+
+/// A program and its arguments.
+using Command = Words;
+
+/// Of this program.
+std::string own_path();
+
+/// Where a shell would find `program`. Throws Failure with the shell's code: 127 if it is missing,
+/// 126 if it cannot be run.
+std::string find_program(const std::string& program);
+
+/// Becomes `command`, or throws Failure.
+[[noreturn]] void execute(Command command);
+
+/// Starts a child that calls `prepare` and becomes `command`. It gets `orphan_signal` if this
+/// process dies first.
+pid_t spawn(const Command& command, int orphan_signal, const std::function<void()>& prepare);
+
+/// A child without input, whose two outputs are collected. It is killed if it outlives this.
+class Capture {
+ public:
+  explicit Capture(const Command& command);
+  Capture(const Capture&) = delete;
+  Capture& operator=(const Capture&) = delete;
+  ~Capture();
+
+  /// Takes what has come, without waiting. Once the child has ended, gives its exit code.
+  std::optional<int> advance();
+
+  const std::string& output() const { return output_; }
+
+ private:
+  Descriptor reader_;
+  pid_t pid_;
+  std::string output_;
+  std::optional<int> code_;
+};
+
+/// A status of waitpid as a shell gives it: 128 + N for signal N.
+int exit_code(int status);
+
+}  // namespace halay::launcher

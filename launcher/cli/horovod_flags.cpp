@@ -1,0 +1,143 @@
+#include "launcher/cli/horovod_flags.h"
+
+#include <halay/error.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <filesystem>
+#include <map>
+
+#include "launcher/base/failure.h"
+#include "runtime/core/settings_table.h"
+#include "support/text.h"
+
+namespace halay::launcher {
+namespace {
+
+using enum Knob::Value;
+using enum Knob::Fate;
+
+constexpr std::string_view
+    kNoCycle = "Halay has no cycle, and starts each op as soon as it is ready",
+    kNoTuner = "Halay has no autotuner, since it has no cycle time to tune",
+    kOwnLevels = "Halay chooses by itself whether to work within each host first",
+    kNoStamps = "Halay's messages have no time of their own; -prefix-timestamp gives each line one",
+    kNoElastic = "Halay has no elastic training, and a job keeps the hosts that it starts with";
+
+// Since the program may change its folder before init().
+std::string absolute_timeline(const std::string& path) {
+  return path.empty() || path == "DYNAMIC" ? "DYNAMIC" : std::filesystem::absolute(path).string();
+}
+
+std::string mebibytes(const std::string& count) {
+  return std::to_string(std::stoll(count) << 20);
+}
+
+std::string negated(const std::string& on) {
+  return on == "1" ? "0" : "1";
+}
+
+constexpr std::array kKnobs = std::to_array<Knob>({
+    {"--timeline,--timeline-filename", "timeline.filename", Text, Sets,
+     "Write a Chrome trace of all ranks to this file", "TIMELINE", absolute_timeline},
+    {"--fusion-threshold-mb", "params.fusion_threshold_mb", Count, Sets,
+     "The most MiB of tensors in one batch", "FUSION_THRESHOLD", mebibytes},
+    {"--cache-capacity", "params.cache_capacity", Count, Sets, "How many idle names are remembered",
+     "CACHE_CAPACITY"},
+    {"--stall-check,!--no-stall-check", "stall_check.enabled", Switch, Sets,
+     "Watch for stalls and lost hosts", "STALL_CHECK_DISABLE", negated},
+    {"--stall-check-warning-time-seconds", "stall_check.warning_time_seconds", Number, Sets,
+     "Report an op that has waited this long", "STALL_CHECK_TIME_SECONDS"},
+    {"--stall-check-shutdown-time-seconds", "stall_check.shutdown_time_seconds", Number, Sets,
+     "Fail an op that has waited this long; 0 for never", "STALL_SHUTDOWN_TIME_SECONDS"},
+    {"--log-level", "logging.level", Text, Sets, "info, warning or error", "LOG_LEVEL"},
+
+    {"--cycle-time-ms", "params.cycle_time_ms", Number, Ignored, kNoCycle},
+    {"--timeline-mark-cycles,!--no-timeline-mark-cycles", "timeline.mark_cycles", Switch, Ignored,
+     kNoCycle},
+    {"--autotune,!--no-autotune", "autotune.enabled", Switch, Ignored, kNoTuner},
+    {"--autotune-log-file", "autotune.log_file", Text, Ignored, kNoTuner},
+    {"--autotune-warmup-samples", "autotune.warmup_samples", Count, Ignored, kNoTuner},
+    {"--autotune-steps-per-sample", "autotune.steps_per_sample", Count, Ignored, kNoTuner},
+    {"--autotune-bayes-opt-max-samples", "autotune.bayes_opt_max_samples", Count, Ignored,
+     kNoTuner},
+    {"--autotune-gaussian-process-noise", "autotune.gaussian_process_noise", Number, Ignored,
+     kNoTuner},
+    {"--hierarchical-allreduce,!--no-hierarchical-allreduce", "params.hierarchical_allreduce",
+     Switch, Ignored, kOwnLevels},
+    {"--hierarchical-allgather,!--no-hierarchical-allgather", "params.hierarchical_allgather",
+     Switch, Ignored, kOwnLevels},
+    {"--torus-allreduce,!--no-torus-allreduce", "params.torus_allreduce", Switch, Ignored,
+     kOwnLevels},
+    {"--log-with-timestamp,--no-log-hide-timestamp,!--log-without-timestamp,--log-hide-timestamp",
+     "logging.with_timestamp", Switch, Ignored, kNoStamps},
+    {"--mpi-threads-disable,!--no-mpi-threads-disable", "library_options.mpi_threads_disable",
+     Switch, Ignored, "Halay always needs MPI_THREAD_MULTIPLE"},
+    {"--num-nccl-streams", "library_options.num_nccl_streams", Count, Ignored,
+     "Halay gives NCCL one stream, which keeps the order the same on all ranks"},
+    {"--thread-affinity", "library_options.thread_affinity", Text, Ignored,
+     "the background thread runs on its rank's share of the cores"},
+    {"--gloo-timeout-seconds", "library_options.gloo_timeout_seconds", Count, Ignored,
+     "Halay has no Gloo"},
+    {"--disable-cache", "", Switch, Ignored, "halayrun checks the hosts anew at every start"},
+
+    // One knob, so that --mpi overrides a file's choice of Gloo.
+    {"--gloo,!--mpi", "controller", Switch, Refused,
+     "Halay has no Gloo, and runs on MPI only. Leave it out, or give --mpi"},
+    {"--jsrun", "", Switch, Refused,
+     "halayrun launches through mpirun only. Try jsrun OPTIONS halayrun PROGRAM"},
+    {"--host-discovery-script", "", Text, Refused, kNoElastic},
+    {"--min-np,--min-num-proc", "", Text, Refused, kNoElastic},
+    {"--max-np,--max-num-proc", "", Text, Refused, kNoElastic},
+    {"--slots-per-host", "", Text, Refused, kNoElastic},
+    {"--reset-limit", "", Text, Refused, kNoElastic},
+    {"--blacklist-cooldown-range", "", Text, Refused, kNoElastic},
+    {"--elastic-timeout", "", Text, Refused, kNoElastic},
+});
+
+void check_value(const Choice& choice) {
+  const Knob::Value kind = choice.knob->value;
+  char* end = nullptr;
+  const bool is_number = std::strtod(choice.value.c_str(), &end) >= 0 && *end == '\0';
+  if (kind == Count ? whole_number(choice.value).has_value()
+                    : kind != Number || (is_number && !choice.value.empty())) {
+    return;
+  }
+  throw Failure(kUsage, concat(choice.source, " is ", quote(choice.value), ", but must be a ",
+                               kind == Count ? "whole " : "", "number from 0"));
+}
+
+}  // namespace
+
+std::span<const Knob> knobs() {
+  return kKnobs;
+}
+
+Variables apply_choices(const std::vector<Choice>& choices, Words& notes) {
+  std::map<const Knob*, Choice> last;
+  for (const Choice& choice : choices) last.insert_or_assign(choice.knob, choice);
+  Variables variables;
+  std::map<std::string_view, Words> ignored;  // By reason.
+  for (const auto& [knob, choice] : last) {
+    check_value(choice);
+    if (knob->fate == Refused && (knob->value != Switch || choice.value == "1"))
+      throw Failure(kUsage, concat(choice.source, " is refused: ", knob->text, '.'));
+    if (knob->fate == Ignored) ignored[knob->text].push_back(choice.source);
+    if (knob->fate != Sets) continue;
+    const std::string value = knob->convert != nullptr ? knob->convert(choice.value) : choice.value;
+    try {
+      check_setting(knob->setting, value, choice.source);
+    } catch (const Error& error) {
+      throw Failure(kUsage, error.reason());
+    }
+    variables[concat("HALAY_", knob->setting)] = value;
+  }
+  for (const auto& [reason, sources] : ignored) {
+    notes.push_back(concat(join(sources, ", "), sources.size() == 1 ? " has" : " have",
+                           " no effect: ", reason, '.'));
+  }
+  return variables;
+}
+
+}  // namespace halay::launcher

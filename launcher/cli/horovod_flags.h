@@ -1,0 +1,39 @@
+#pragma once
+
+#include <span>
+
+#include "launcher/base/environment.h"
+#include "launcher/base/strings.h"
+
+namespace halay::launcher {
+
+/// One of horovodrun's flags that tune a job or choose its kind, and what Halay makes of it.
+struct Knob {
+  enum class Value { Switch, Count, Number, Text };
+  enum class Fate { Sets, Ignored, Refused };
+
+  std::string_view flags;  ///< Separated by commas. Those after a '!' turn a switch off.
+  std::string_view key;    ///< In the config file, as "section.name", if it can be there.
+  Value value;
+  Fate fate;
+  std::string_view text;  ///< What it does, or why it is ignored or refused.
+  std::string_view setting = {};
+  std::string (*convert)(const std::string&) = nullptr;
+};
+
+std::span<const Knob> knobs();
+
+struct Choice {
+  const Knob* knob;
+  std::string value;   ///< "1" or "0" for a switch.
+  std::string source;  ///< The flag as typed, or the place in a file.
+};
+
+/// What a config file of horovodrun's chooses. Adds a note for each key that means nothing.
+std::vector<Choice> read_config_file(const std::string& path, Words& notes);
+
+/// The variables for `choices`, of which the last for each knob counts. Adds a note for those that
+/// have no effect. Throws Failure for a bad value, or for what Halay lacks.
+Variables apply_choices(const std::vector<Choice>& choices, Words& notes);
+
+}  // namespace halay::launcher

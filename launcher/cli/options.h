@@ -1,0 +1,42 @@
+#pragma once
+
+#include "launcher/base/environment.h"
+#include "launcher/base/process.h"
+#include "launcher/base/strings.h"
+#include "launcher/hosts/host_list.h"
+
+namespace halay::launcher {
+
+/// How the ranks' output is shown.
+struct Display {
+  bool tags = true;
+  bool timestamps = false;
+  std::string folder;  ///< For a copy of each rank's, if not empty.
+};
+
+struct Options {
+  Command command;
+  bool launches = false;    ///< Or else it wraps one rank.
+  int ranks = 0;            ///< 0 for one in each slot.
+  std::vector<Host> hosts;  ///< Empty unless given.
+  Variables settings;       ///< From the flags and the config file.
+  Words notes;              ///< On what has no effect.
+
+  bool bind = true;
+  bool verbose = false;
+  bool dry_run = false;
+  bool check_build = false;
+  Display display;
+
+  Words ssh_options;
+  Words interfaces;
+  std::string mpi_args;
+  std::string binding_args;
+  Duration start_timeout = std::chrono::seconds(30);
+};
+
+/// Reads the files that they name, too. Nothing if they ask for the help or the version, which it
+/// has then printed. Throws Failure.
+std::optional<Options> parse_options(const Words& arguments);
+
+}  // namespace halay::launcher

@@ -1,0 +1,256 @@
+// The visit to each host before a job starts. mpirun would meet the same faults, but could say
+// neither where nor why.
+
+#include <netdb.h>
+#include <netinet/in.h>
+#include <poll.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <iostream>
+#include <list>
+#include <map>
+#include <memory>
+#include <set>
+#include <thread>
+
+#include "launcher/base/descriptor.h"
+#include "launcher/base/failure.h"
+#include "launcher/base/process.h"
+#include "launcher/base/strings.h"
+#include "launcher/hosts/network.h"
+#include "launcher/hosts/ssh.h"
+#include "support/text.h"
+
+namespace halay::launcher {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Login scripts may print anything else.
+constexpr std::string_view kVersionMark = "halayrun ", kFactMark = "halayrun-found ";
+
+// Takes connections on every address, and reads nothing from them.
+class Listener {
+ public:
+  Listener() {
+    for (const int family : {AF_INET6, AF_INET}) {
+      socket_ = Descriptor(socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+      const int no = 0;
+      setsockopt(socket_.get(), IPPROTO_IPV6, IPV6_V6ONLY, &no, sizeof(no));
+      sockaddr_in6 own{};  // The port is at the same place for both families.
+      socklen_t size = sizeof(own);
+      if (listen(socket_.get(), SOMAXCONN) != 0 ||
+          getsockname(socket_.get(), reinterpret_cast<sockaddr*>(&own), &size) != 0) {
+        continue;
+      }
+      port_ = ntohs(own.sin6_port);
+      return;
+    }
+    throw Failure(EXIT_FAILURE, "cannot open a port: " + system_reason());
+  }
+
+  int port() const { return port_; }
+
+  void drop_connections() const {
+    while (Descriptor(accept4(socket_.get(), nullptr, nullptr, SOCK_CLOEXEC))) {
+    }
+  }
+
+ private:
+  Descriptor socket_;
+  int port_ = 0;
+};
+
+struct Visit {
+  std::string host;
+  Capture ssh;
+  Clock::time_point start = Clock::now();
+
+  Visit(std::string name, const Command& command) : host(std::move(name)), ssh(command) {}
+};
+
+// The end of what ssh or the host has said.
+std::string last_words(const std::string& output) {
+  Words lines = split(output, "\r\n");
+  lines.erase(lines.begin(), lines.end() - std::min<std::ptrdiff_t>(std::ssize(lines), 3));
+  return lines.empty() ? "" : "\n  " + join(lines, "\n  ");
+}
+
+HostNetwork read_answer(const Visit& visit, const Command& ssh, int code) {
+  HostNetwork found{visit.host, {}};
+  std::string version;
+  for (const std::string& line : split(visit.ssh.output(), "\r\n")) {
+    if (line.starts_with(kVersionMark)) version = line.substr(kVersionMark.size());
+    const std::size_t mark = line.find(kFactMark);
+    if (mark == std::string::npos) continue;
+    const Words fact = unpack(line.substr(mark + kFactMark.size()));
+    const auto address = fact.size() == 4 ? parse_address(fact[1]) : std::nullopt;
+    if (!address) continue;
+    if (fact[0] == "interface") {
+      found.interfaces.push_back({fact[2], *address, whole_number(fact[3]).value_or(0)});
+    } else if (fact[0] == "reached") {
+      found.sources.push_back(*address);
+    } else {
+      found.missed.push_back(*address);
+      found.reason = fact[2];
+    }
+  }
+  if (!version.empty() && version != HALAY_VERSION) {
+    throw Failure(EXIT_FAILURE, concat(visit.host, " has Halay ", version, ", and this host has ",
+                                       HALAY_VERSION ". Install one version everywhere."));
+  }
+  if (code == 0 && !version.empty()) return found;
+  if (code == 0 || code == 126 || code == 127) {
+    throw Failure(code == 0 ? EXIT_FAILURE : code,
+                  concat(visit.host, " cannot run ", own_path(),
+                         ". Install Halay and its MPI at the same path on every host.",
+                         last_words(visit.ssh.output())));
+  }
+  throw Failure(
+      EXIT_FAILURE,
+      concat("cannot reach ", visit.host, ". `", for_shell(ssh), ' ', visit.host,
+             " true` must work without a password or a question.", last_words(visit.ssh.output())));
+}
+
+// mpirun would put ranks on the wrong host, or give two of them the same local rank.
+void refuse_twins(const std::vector<HostNetwork>& hosts) {
+  std::map<std::set<Address>, std::string> names;
+  for (const HostNetwork& host : hosts) {
+    std::set<Address> addresses;
+    for (const Interface& interface : host.interfaces) addresses.insert(interface.address);
+    const auto [twin, is_new] = names.emplace(addresses, host.host);
+    if (is_new || (addresses.empty() && !host.is_launcher)) continue;
+    throw Failure(kUsage, concat(twin->second, " and ", host.host,
+                                 " have the same addresses. "
+                                 "If they are one host, give it one name."));
+  }
+}
+
+struct Attempt {
+  std::string target;
+  Descriptor socket;
+  int error = EINPROGRESS;
+};
+
+Attempt start_connecting(const std::string& target, const std::string& port) {
+  addrinfo hints{}, *list = nullptr;
+  hints.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV;
+  if (getaddrinfo(target.c_str(), port.c_str(), &hints, &list) != 0)
+    return {target, Descriptor(), EINVAL};
+  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(list, freeaddrinfo);
+  Descriptor own(socket(list->ai_family, SOCK_STREAM | SOCK_NONBLOCK, 0));
+  const int error = own && connect(own.get(), list->ai_addr, list->ai_addrlen) == 0 ? 0 : errno;
+  return {target, std::move(own), error};
+}
+
+// Gives the first connection 5 s, and the others enough to send a lost packet again.
+void finish_connecting(std::vector<Attempt>& attempts) {
+  const Clock::time_point start = Clock::now();
+  const auto has = [&](int error) {
+    return std::ranges::count(attempts, error, &Attempt::error) > 0;
+  };
+  while (has(EINPROGRESS) && Clock::now() - start < (has(0) ? 1500ms : 5000ms)) {
+    std::this_thread::sleep_for(2ms);
+    for (Attempt& attempt : attempts) {
+      pollfd ready{attempt.socket.get(), POLLOUT, 0};
+      socklen_t size = sizeof(attempt.error);
+      if (attempt.error == EINPROGRESS && poll(&ready, 1, 0) > 0)
+        getsockopt(ready.fd, SOL_SOCKET, SO_ERROR, &attempt.error, &size);
+    }
+  }
+}
+
+void print_fact(const Words& fact) {
+  std::cout << kFactMark << pack(fact) << '\n';
+}
+
+}  // namespace
+
+Words probe_hosts(const std::vector<Host>& hosts, const Command& ssh, const Words& interfaces,
+                  Duration limit) {
+  constexpr std::size_t kAtOnce = 128, kNamed = 8;
+  const std::vector<Interface> own = own_interfaces();
+  std::vector<HostNetwork> found;
+  Words remote;
+  for (const Host& host : hosts) {
+    if (!resolves_to_this_host(host.name)) {
+      remote.push_back(host.name);
+    } else {
+      found.push_back({host.name, own, /*is_launcher=*/true});
+    }
+  }
+  refuse_twins(found);
+  if (remote.empty()) return {};
+  find_program(ssh.front());
+
+  const Listener listener;
+  Command probe{own_path(), "--probe", std::to_string(listener.port())};
+  for (const Interface& interface : own) probe.push_back(interface.address.text());
+  // Every version answers the first part.
+  const std::string script =
+      "echo && " + for_shell({own_path(), "--version"}) + " && " + for_shell(probe);
+
+  std::list<Visit> visits;
+  std::map<std::string, Failure> failures;
+  for (auto next = remote.begin(); next != remote.end() || !visits.empty();) {
+    for (; next != remote.end() && visits.size() < kAtOnce; ++next) {
+      Command command = ssh;
+      append(command, {*next, script});
+      visits.emplace_back(*next, command);
+    }
+    std::this_thread::sleep_for(2ms);
+    listener.drop_connections();
+    visits.remove_if([&](Visit& visit) {
+      try {
+        const std::optional<int> code = visit.ssh.advance();
+        if (code) found.push_back(read_answer(visit, ssh, *code));
+        if (code || Clock::now() - visit.start < limit) return code.has_value();
+        throw Failure(
+            EXIT_FAILURE,
+            concat("cannot reach ", visit.host, ": no answer within ", in_seconds(limit),
+                   ". If it is only slow, raise --start-timeout.", last_words(visit.ssh.output())));
+      } catch (const Failure& failure) {
+        failures.emplace(visit.host, failure);
+        return true;
+      }
+    });
+  }
+  if (failures.empty()) return refuse_twins(found), choose_network(found, own, interfaces);
+
+  Words messages;
+  for (const auto& [host, failure] : failures) {
+    if (messages.size() < kNamed) messages.emplace_back(failure.what());
+  }
+  if (failures.size() > kNamed) messages.push_back(concat(failures.size(), " hosts have failed."));
+  throw Failure(failures.begin()->second.code, join(messages, "\nhalayrun: "));
+}
+
+void answer_probe(const Words& arguments) {
+  const std::vector<Interface> own = own_interfaces();
+  for (const Interface& interface : own) {
+    print_fact(
+        {"interface", interface.address.text(), interface.name, std::to_string(interface.prefix)});
+  }
+  std::vector<Attempt> attempts;
+  for (std::size_t i = 1; i < arguments.size(); ++i) {
+    // The last reason is the one that is shown, and an address that is here too explains nothing.
+    const bool is_also_here = is_this_host(arguments[i]);
+    attempts.insert(is_also_here ? attempts.begin() : attempts.end(),
+                    start_connecting(arguments[i], arguments[0]));
+  }
+  finish_connecting(attempts);
+  for (const Attempt& attempt : attempts) {
+    sockaddr_storage source{};
+    socklen_t size = sizeof(source);
+    auto* const general = reinterpret_cast<sockaddr*>(&source);
+    if (attempt.error == 0 && getsockname(attempt.socket.get(), general, &size) == 0) {
+      print_fact({"reached", address_of(general)->text(), "", ""});
+    } else {
+      errno = attempt.error == EINPROGRESS ? ETIMEDOUT : attempt.error;
+      print_fact({"missed", attempt.target, system_reason(), ""});
+    }
+  }
+}
+
+}  // namespace halay::launcher

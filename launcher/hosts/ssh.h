@@ -1,0 +1,27 @@
+#pragma once
+
+#include "launcher/base/process.h"
+#include "launcher/base/strings.h"
+#include "launcher/hosts/host_list.h"
+
+namespace halay::launcher {
+
+/// What mpirun is to call a host. It cannot take an IPv6 address.
+std::string name_for_mpirun(const std::string& host);
+
+/// The remote shell to give mpirun: this program, which runs `ssh`. mpirun itself would cut a path
+/// or an option at each space and colon.
+std::string agent_for_mpirun(const Command& ssh);
+
+/// `halayrun --agent SSH HOST WORDS...`
+[[noreturn]] void run_agent(const Words& arguments);
+
+/// Visits each host through `ssh`, to see that it has this version of Halay and can connect back.
+/// Returns the network for the job. Throws Failure, naming the hosts at fault.
+Words probe_hosts(const std::vector<Host>& hosts, const Command& ssh, const Words& interfaces,
+                  Duration limit);
+
+/// `halayrun --probe PORT ADDRESS...`, which is what that runs there.
+void answer_probe(const Words& arguments);
+
+}  // namespace halay::launcher

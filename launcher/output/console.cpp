@@ -1,0 +1,108 @@
+#include "launcher/output/console.h"
+
+#include <ctime>
+#include <utility>
+
+namespace halay::launcher {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr std::size_t kLongestHeld = std::size_t{1} << 20;
+
+}  // namespace
+
+Console::Console(Display display, bool one_file, Writer writer)
+    : display_(std::move(display)), one_file_(one_file), writer_(std::move(writer)) {}
+
+void Console::take(const Piece& piece, Duration now) {
+  Line& line =
+      lines_.try_emplace({piece.rank, piece.stream}, Line{piece.rank, piece.stream}).first->second;
+  for (const char byte : piece.bytes) take_byte(line, byte, now);
+  if (line.rank == 0 && line.is_redrawn && !line.text.empty()) show(line, false);
+  flush();
+}
+
+void Console::take_byte(Line& line, char byte, Duration now) {
+  const bool had_returned = std::exchange(line.returned, byte == '\r' && display_.tags);
+  if (line.returned) return;
+  if (byte == '\n') return show(line, true);
+  if (had_returned) {
+    if (line.rank == 0 && !line.text.empty()) show(line, false);
+    line.text.clear();
+    line.is_redrawn = line.starts_over = true;
+  }
+  if (!line.since) line.since = now;
+  line.text += byte;
+  if (line.text.size() >= kLongestHeld) show(line, false);
+}
+
+void Console::tick(Duration now) {
+  for (auto& [key, line] : lines_) {
+    const Duration patience = line.rank == 0 ? 250ms : line.is_redrawn ? 5s : 1s;
+    if (line.since && now - *line.since >= patience) show(line, false);
+  }
+  flush();
+}
+
+void Console::interject(std::string_view lines) {
+  end_open_line(Stream::Err);
+  write(Stream::Err, lines);
+  flush();
+}
+
+void Console::finish() {
+  for (auto& [key, line] : lines_) {
+    if (!line.text.empty()) show(line, false);
+  }
+  if (display_.tags) {
+    end_open_line(Stream::Out);
+    end_open_line(Stream::Err);
+  }
+  flush();
+}
+
+void Console::show(Line& line, bool ends) {
+  const Line*& open = open_line(line.stream);
+  if (open != &line) {
+    // The rest of a line that another has ended.
+    if (display_.tags && line.text.empty() && std::exchange(line.is_redrawn, false)) return;
+    if (display_.tags) end_open_line(line.stream);
+    write(line.stream, tag(line.rank));
+  } else if (line.starts_over) {
+    write(line.stream, '\r' + tag(line.rank));
+  }
+  write(line.stream, line.text);
+  if (ends) write(line.stream, "\n");
+  open = ends ? nullptr : &line;
+  line.text.clear();
+  line.since.reset();
+  line.starts_over = false;
+  line.is_redrawn &= !ends;
+}
+
+void Console::end_open_line(Stream stream) {
+  if (const Line* line = std::exchange(open_line(stream), nullptr)) write(line->stream, "\n");
+}
+
+std::string Console::tag(int rank) const {
+  std::array<char, 32> stamp{};
+  if (std::tm local{}; display_.timestamps) {
+    const std::time_t now = std::time(nullptr);
+    static_cast<void>(
+        std::strftime(stamp.data(), stamp.size(), "%F %T ", localtime_r(&now, &local)));
+  }
+  return stamp.data() + (display_.tags ? '[' + std::to_string(rank) + "] " : "");
+}
+
+void Console::write(Stream stream, std::string_view bytes) {
+  if (stream != buffered_) flush();
+  buffered_ = stream;
+  buffer_ += bytes;
+}
+
+void Console::flush() {
+  if (!buffer_.empty()) writer_(buffered_, std::exchange(buffer_, {}));
+}
+
+}  // namespace halay::launcher

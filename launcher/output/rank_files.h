@@ -1,0 +1,32 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "launcher/base/descriptor.h"
+#include "launcher/output/frames.h"
+
+namespace halay::launcher {
+
+/// A copy of each rank's output, byte for byte, in FOLDER/rank.N/stdout and stderr.
+class RankFiles {
+ public:
+  /// Makes or empties the files, unless `folder` is empty. Throws Failure.
+  RankFiles(const std::string& folder, int ranks);
+
+  /// Returns a warning the first time that it fails.
+  std::optional<std::string> take(const Piece& piece);
+
+ private:
+  struct File {
+    std::string path;
+    Descriptor descriptor;
+  };
+
+  std::map<std::pair<int, Stream>, File> files_;
+  bool has_failed_ = false;
+};
+
+}  // namespace halay::launcher

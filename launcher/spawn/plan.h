@@ -1,0 +1,44 @@
+#pragma once
+
+#include "launcher/base/environment.h"
+#include "launcher/base/process.h"
+#include "launcher/base/strings.h"
+#include "launcher/cli/options.h"
+
+namespace halay::launcher {
+
+/// What a launch depends on besides its options and the environment.
+struct Site {
+  std::string mpirun;
+  int mpi_version = 0;  ///< Open MPI's major one.
+};
+
+/// Finds mpirun and asks for its version. Throws Failure unless it is Open MPI 4 or later.
+Site find_site();
+
+/// All about a job that can be decided without contacting anything.
+struct Plan {
+  enum class Way { Local, Ssh, Slurm };
+
+  Way way = Way::Local;
+  std::vector<Host> hosts;   ///< In the order of the ranks, with as many slots as they get ranks.
+  Words host_of_rank;        ///< As the user spelled it.
+  bool moves_ranks = false;  ///< The user's options for mpirun may overrule those two.
+  std::string folder;        ///< For the ranks to start in.
+  Command ssh;
+  Command mpirun;
+  Variables settings;   ///< To set for mpirun. They may be shown.
+  Variables variables;  ///< Also to set. They may be secrets.
+  Display display;
+};
+
+/// Throws Failure.
+Plan make_plan(const Options& options, const Site& site);
+
+/// A line for a shell.
+std::string describe_command(const Plan& plan);
+
+/// What --dry-run prints.
+std::string describe(const Plan& plan);
+
+}  // namespace halay::launcher
