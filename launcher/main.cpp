@@ -21,10 +21,10 @@ void print_build() {
   reinterpret_cast<void (*)()>(print)();
 }
 
-int run(const Words& arguments) {
+int run(const StringList& arguments) {
   // The parts that it plays for a job that it has launched.
   if (arguments.size() > 1) {
-    const Words rest(arguments.begin() + 1, arguments.end());
+    const StringList rest(arguments.begin() + 1, arguments.end());
     if (arguments[0] == "--rank") return supervise_rank(rest);
     if (arguments[0] == "--agent") run_agent(rest);
     if (arguments[0] == "--probe") return answer_probe(rest), 0;

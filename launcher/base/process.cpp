@@ -72,7 +72,7 @@ pid_t spawn(const Command& command, int orphan_signal, const std::function<void(
   }
 }
 
-Capture::Capture(const Command& command) {
+CapturedProcess::CapturedProcess(const Command& command) {
   Pipe pipe = make_pipe();
   pid_ = spawn(command, SIGKILL, [&] {
     dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
@@ -82,13 +82,13 @@ Capture::Capture(const Command& command) {
   reader_ = std::move(pipe.reader);
 }
 
-Capture::~Capture() {
+CapturedProcess::~CapturedProcess() {
   if (code_) return;
   kill(pid_, SIGKILL);
   waitpid(pid_, nullptr, 0);
 }
 
-std::optional<int> Capture::advance() {
+std::optional<int> CapturedProcess::advance() {
   constexpr std::size_t kMostBytes = std::size_t{1} << 20;
   int status = 0;
   if (!code_ && waitpid(pid_, &status, WNOHANG) == pid_) code_ = exit_code(status);

@@ -12,7 +12,7 @@
 namespace halay::launcher {
 
 /// A program and its arguments.
-using Command = Words;
+using Command = StringList;
 
 /// Of this program.
 std::string own_path();
@@ -29,12 +29,12 @@ std::string find_program(const std::string& program);
 pid_t spawn(const Command& command, int orphan_signal, const std::function<void()>& prepare);
 
 /// A child without input, whose two outputs are collected. It is killed if it outlives this.
-class Capture {
+class CapturedProcess {
  public:
-  explicit Capture(const Command& command);
-  Capture(const Capture&) = delete;
-  Capture& operator=(const Capture&) = delete;
-  ~Capture();
+  explicit CapturedProcess(const Command& command);
+  CapturedProcess(const CapturedProcess&) = delete;
+  CapturedProcess& operator=(const CapturedProcess&) = delete;
+  ~CapturedProcess();
 
   /// Takes what has come, without waiting. Once the child has ended, gives its exit code.
   std::optional<int> advance();

@@ -19,8 +19,8 @@ bool is_simple(char c) {
 
 }  // namespace
 
-Words split(std::string_view text, std::string_view separators) {
-  Words parts;
+StringList split(std::string_view text, std::string_view separators) {
+  StringList parts;
   for (std::size_t begin = 0; begin < text.size();) {
     const std::size_t end = std::min(text.find_first_of(separators, begin), text.size());
     if (end > begin) parts.emplace_back(text.substr(begin, end - begin));
@@ -29,8 +29,8 @@ Words split(std::string_view text, std::string_view separators) {
   return parts;
 }
 
-Words take_lines(std::string& text) {
-  Words lines;
+StringList take_lines(std::string& text) {
+  StringList lines;
   std::size_t begin = 0;
   for (std::size_t end = 0; (end = text.find('\n', begin)) != std::string::npos; begin = end + 1)
     lines.push_back(text.substr(begin, end - begin));
@@ -38,7 +38,7 @@ Words take_lines(std::string& text) {
   return lines;
 }
 
-std::string join(const Words& words, std::string_view separator) {
+std::string join(const StringList& words, std::string_view separator) {
   std::string text;
   for (const std::string& word : words) {
     if (&word != words.data()) text += separator;
@@ -47,7 +47,7 @@ std::string join(const Words& words, std::string_view separator) {
   return text;
 }
 
-void append(Words& words, const Words& more) {
+void append(StringList& words, const StringList& more) {
   words.insert(words.end(), more.begin(), more.end());
 }
 
@@ -76,8 +76,8 @@ bool is_plain(std::string_view word) {
          std::ranges::all_of(word, [](char c) { return is_among(c, "./_-+%,:=@"); });
 }
 
-std::string for_shell(const Words& words) {
-  Words quoted = words;
+std::string for_shell(const StringList& words) {
+  StringList quoted = words;
   for (std::string& word : quoted) {
     if (is_plain(word)) continue;
     std::string text = "'";
@@ -98,14 +98,14 @@ std::string decode(const std::string& word) {
   return word.starts_with('+') ? unescape(word.substr(1)) : word;
 }
 
-std::string pack(const Words& words) {
-  Words encoded = words;
+std::string pack(const StringList& words) {
+  StringList encoded = words;
   std::ranges::transform(words, encoded.begin(), encode);
   return join(encoded, ",");
 }
 
-Words unpack(std::string_view line) {
-  Words words = split(line, ",");
+StringList unpack(std::string_view line) {
+  StringList words = split(line, ",");
   std::ranges::transform(words, words.begin(), decode);
   return words;
 }

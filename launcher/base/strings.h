@@ -9,17 +9,17 @@
 
 namespace halay::launcher {
 
-using Words = std::vector<std::string>;
+using StringList = std::vector<std::string>;
 
 /// The parts between any of `separators`, without empty ones.
-Words split(std::string_view text, std::string_view separators);
+StringList split(std::string_view text, std::string_view separators);
 
 /// Takes the whole lines out of `text`, which keeps the rest.
-Words take_lines(std::string& text);
+StringList take_lines(std::string& text);
 
-std::string join(const Words& words, std::string_view separator);
+std::string join(const StringList& words, std::string_view separator);
 
-void append(Words& words, const Words& more);
+void append(StringList& words, const StringList& more);
 
 /// For ASCII.
 std::string lower_case(std::string text);
@@ -37,7 +37,7 @@ std::string in_seconds(Duration time);
 bool is_plain(std::string_view word);
 
 /// A line that a POSIX shell takes apart into `words`.
-std::string for_shell(const Words& words);
+std::string for_shell(const StringList& words);
 
 /// Turns any word into one that shells and mpirun pass on untouched: mpirun would take ":" or
 /// "--mca" among a program's arguments for its own. A simple word stays as it is.
@@ -45,8 +45,8 @@ std::string encode(const std::string& word);
 std::string decode(const std::string& word);
 
 /// Any words as one line of plain text, and back.
-std::string pack(const Words& words);
-Words unpack(std::string_view line);
+std::string pack(const StringList& words);
+StringList unpack(std::string_view line);
 
 /// A byte as "%XX", and a text with each of those undone.
 std::string escape(char byte);

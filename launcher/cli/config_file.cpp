@@ -16,15 +16,17 @@ namespace {
 
 class ConfigReader {
  public:
-  ConfigReader(const std::string& path, Words& notes) : path_(path), notes_(notes) {}
+  ConfigReader(const std::string& path, StringList& notes) : path_(path), notes_(notes) {}
 
-  std::vector<Choice> read() {
+  std::vector<FlagValue> read() {
     try {
       const YAML::Node root = YAML::Load(read_text(path_, "config file"));
       for (const auto& [name, node] : entries(root, "the file")) {
         const std::string section = name.Scalar() + '.';
-        const auto is_inside = [&](const Knob& knob) { return knob.key.starts_with(section); };
-        if (std::ranges::none_of(knobs(), is_inside)) {
+        const auto is_inside = [&](const HorovodFlag& definition) {
+          return definition.key.starts_with(section);
+        };
+        if (std::ranges::none_of(horovod_flags(), is_inside)) {
           take(name.Scalar(), name, node);
           continue;
         }
@@ -36,7 +38,7 @@ class ConfigReader {
     } catch (const YAML::Exception& error) {
       throw Failure(kUsage, place(error.mark) + "it is not YAML: " + error.msg);
     }
-    return choices_;
+    return values_;
   }
 
  private:
@@ -53,8 +55,8 @@ class ConfigReader {
   }
 
   void take(const std::string& key, const YAML::Node& name, const YAML::Node& node) {
-    const auto knob = std::ranges::find(knobs(), key, &Knob::key);
-    if (key.empty() || knob == knobs().end()) {
+    const auto definition = std::ranges::find(horovod_flags(), key, &HorovodFlag::key);
+    if (key.empty() || definition == horovod_flags().end()) {
       notes_.push_back(place(name.Mark()) + quote(key) + " is unknown, and has no effect.");
       return;
     }
@@ -63,27 +65,29 @@ class ConfigReader {
       return Failure(kUsage, concat(place(name.Mark()), key, " must be ", wanted));
     };
     if (!node.IsScalar()) throw bad("a single value");
-    Choice choice{&*knob, node.Scalar(), concat(key, " (", path_, ':', name.Mark().line + 1, ')')};
+    FlagValue given{&*definition, node.Scalar(),
+                    concat(key, " (", path_, ':', name.Mark().line + 1, ')')};
     if (key == "controller") {
-      const std::string controller = lower_case(choice.value);
+      const std::string controller = lower_case(given.value);
       if (controller != "mpi" && controller != "gloo") throw bad("mpi or gloo");
-      choice.value = controller == "gloo" ? "1" : "0";
-    } else if (knob->value == Knob::Value::Switch && choice.value != "0" && choice.value != "1") {
+      given.value = controller == "gloo" ? "1" : "0";
+    } else if (definition->value == HorovodFlag::Value::Switch && given.value != "0" &&
+               given.value != "1") {
       bool on = false;
       if (!YAML::convert<bool>::decode(node, on)) throw bad("true or false");
-      choice.value = on ? "1" : "0";
+      given.value = on ? "1" : "0";
     }
-    choices_.push_back(std::move(choice));
+    values_.push_back(std::move(given));
   }
 
   const std::string& path_;
-  Words& notes_;
-  std::vector<Choice> choices_;
+  StringList& notes_;
+  std::vector<FlagValue> values_;
 };
 
 }  // namespace
 
-std::vector<Choice> read_config_file(const std::string& path, Words& notes) {
+std::vector<FlagValue> read_config_file(const std::string& path, StringList& notes) {
   return ConfigReader(path, notes).read();
 }
 

@@ -15,8 +15,8 @@
 namespace halay::launcher {
 namespace {
 
-using enum Knob::Value;
-using enum Knob::Fate;
+using enum HorovodFlag::Value;
+using enum HorovodFlag::Action;
 
 constexpr std::string_view
     kNoCycle = "Halay has no cycle, and starts each op as soon as it is ready",
@@ -38,7 +38,7 @@ std::string negated(const std::string& on) {
   return on == "1" ? "0" : "1";
 }
 
-constexpr std::array kKnobs = std::to_array<Knob>({
+constexpr std::array kHorovodFlags = std::to_array<HorovodFlag>({
     {"--timeline,--timeline-filename", "timeline.filename", Text, Sets,
      "Write a Chrome trace of all ranks to this file", "TIMELINE", absolute_timeline},
     {"--fusion-threshold-mb", "params.fusion_threshold_mb", Count, Sets,
@@ -96,42 +96,43 @@ constexpr std::array kKnobs = std::to_array<Knob>({
     {"--elastic-timeout", "", Text, Refused, kNoElastic},
 });
 
-void check_value(const Choice& choice) {
-  const Knob::Value kind = choice.knob->value;
+void check_value(const FlagValue& given) {
+  const HorovodFlag::Value kind = given.definition->value;
   char* end = nullptr;
-  const bool is_number = std::strtod(choice.value.c_str(), &end) >= 0 && *end == '\0';
-  if (kind == Count ? whole_number(choice.value).has_value()
-                    : kind != Number || (is_number && !choice.value.empty())) {
+  const bool is_number = std::strtod(given.value.c_str(), &end) >= 0 && *end == '\0';
+  if (kind == Count ? whole_number(given.value).has_value()
+                    : kind != Number || (is_number && !given.value.empty())) {
     return;
   }
-  throw Failure(kUsage, concat(choice.source, " is ", quote(choice.value), ", but must be a ",
+  throw Failure(kUsage, concat(given.source, " is ", quote(given.value), ", but must be a ",
                                kind == Count ? "whole " : "", "number from 0"));
 }
 
 }  // namespace
 
-std::span<const Knob> knobs() {
-  return kKnobs;
+std::span<const HorovodFlag> horovod_flags() {
+  return kHorovodFlags;
 }
 
-Variables apply_choices(const std::vector<Choice>& choices, Words& notes) {
-  std::map<const Knob*, Choice> last;
-  for (const Choice& choice : choices) last.insert_or_assign(choice.knob, choice);
+Variables settings_from_flags(const std::vector<FlagValue>& values, StringList& notes) {
+  std::map<const HorovodFlag*, FlagValue> last;
+  for (const FlagValue& given : values) last.insert_or_assign(given.definition, given);
   Variables variables;
-  std::map<std::string_view, Words> ignored;  // By reason.
-  for (const auto& [knob, choice] : last) {
-    check_value(choice);
-    if (knob->fate == Refused && (knob->value != Switch || choice.value == "1"))
-      throw Failure(kUsage, concat(choice.source, " is refused: ", knob->text, '.'));
-    if (knob->fate == Ignored) ignored[knob->text].push_back(choice.source);
-    if (knob->fate != Sets) continue;
-    const std::string value = knob->convert != nullptr ? knob->convert(choice.value) : choice.value;
+  std::map<std::string_view, StringList> ignored;  // By reason.
+  for (const auto& [definition, given] : last) {
+    check_value(given);
+    if (definition->action == Refused && (definition->value != Switch || given.value == "1"))
+      throw Failure(kUsage, concat(given.source, " is refused: ", definition->text, '.'));
+    if (definition->action == Ignored) ignored[definition->text].push_back(given.source);
+    if (definition->action != Sets) continue;
+    const std::string value =
+        definition->convert != nullptr ? definition->convert(given.value) : given.value;
     try {
-      check_setting(knob->setting, value, choice.source);
+      check_setting(definition->setting, value, given.source);
     } catch (const Error& error) {
       throw Failure(kUsage, error.reason());
     }
-    variables[concat("HALAY_", knob->setting)] = value;
+    variables[concat("HALAY_", definition->setting)] = value;
   }
   for (const auto& [reason, sources] : ignored) {
     notes.push_back(concat(join(sources, ", "), sources.size() == 1 ? " has" : " have",

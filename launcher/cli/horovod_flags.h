@@ -8,32 +8,32 @@
 namespace halay::launcher {
 
 /// One of horovodrun's flags that tune a job or choose its kind, and what Halay makes of it.
-struct Knob {
+struct HorovodFlag {
   enum class Value { Switch, Count, Number, Text };
-  enum class Fate { Sets, Ignored, Refused };
+  enum class Action { Sets, Ignored, Refused };
 
   std::string_view flags;  ///< Separated by commas. Those after a '!' turn a switch off.
   std::string_view key;    ///< In the config file, as "section.name", if it can be there.
   Value value;
-  Fate fate;
+  Action action;
   std::string_view text;  ///< What it does, or why it is ignored or refused.
   std::string_view setting = {};
   std::string (*convert)(const std::string&) = nullptr;
 };
 
-std::span<const Knob> knobs();
+std::span<const HorovodFlag> horovod_flags();
 
-struct Choice {
-  const Knob* knob;
+struct FlagValue {
+  const HorovodFlag* definition;
   std::string value;   ///< "1" or "0" for a switch.
   std::string source;  ///< The flag as typed, or the place in a file.
 };
 
 /// What a config file of horovodrun's chooses. Adds a note for each key that means nothing.
-std::vector<Choice> read_config_file(const std::string& path, Words& notes);
+std::vector<FlagValue> read_config_file(const std::string& path, StringList& notes);
 
 /// The variables for `choices`, of which the last for each knob counts. Adds a note for those that
 /// have no effect. Throws Failure for a bad value, or for what Halay lacks.
-Variables apply_choices(const std::vector<Choice>& choices, Words& notes);
+Variables settings_from_flags(const std::vector<FlagValue>& values, StringList& notes);
 
 }  // namespace halay::launcher

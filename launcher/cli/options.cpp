@@ -40,21 +40,23 @@ struct Help final : CLI::Formatter {
   }
 };
 
-void add_knobs(CLI::App& app, std::vector<Choice>& choices) {
-  for (const Knob& knob : knobs()) {
+void add_horovod_flags(CLI::App& app, std::vector<FlagValue>& values) {
+  for (const HorovodFlag& definition : horovod_flags()) {
     bool turns_on = true, is_first = true;
-    for (std::string flag : split(knob.flags, ",")) {
+    for (std::string flag : split(definition.flags, ",")) {
       if (flag.starts_with('!')) flag.erase(0, 1), turns_on = false, is_first = true;
-      const auto choose = [&choices, &knob, flag](const std::string& value) {
-        choices.push_back({&knob, value, flag});
+      const auto choose = [&values, &definition, flag](const std::string& value) {
+        values.push_back({&definition, value, flag});
       };
-      const std::string help = concat(turns_on ? "" : "Do not: ", knob.text);
-      CLI::Option* option = knob.value == Knob::Value::Switch
-                                ? app.add_flag_callback(
-                                      flag, [=] { choose(turns_on ? "1" : "0"); }, help)
-                                : app.add_option_function<std::string>(flag, choose, help)
-                                      ->type_name(knob.value == Knob::Value::Text ? "TEXT" : "N");
-      const bool is_shown = knob.fate == Knob::Fate::Sets && std::exchange(is_first, false);
+      const std::string help = concat(turns_on ? "" : "Do not: ", definition.text);
+      CLI::Option* option =
+          definition.value == HorovodFlag::Value::Switch
+              ? app.add_flag_callback(
+                    flag, [=] { choose(turns_on ? "1" : "0"); }, help)
+              : app.add_option_function<std::string>(flag, choose, help)
+                    ->type_name(definition.value == HorovodFlag::Value::Text ? "TEXT" : "N");
+      const bool is_shown =
+          definition.action == HorovodFlag::Action::Sets && std::exchange(is_first, false);
       option->trigger_on_parse()->group(is_shown ? "Settings" : "");
     }
   }
@@ -86,7 +88,7 @@ std::pair<std::string, const CLI::Option*> find_option(const CLI::App& app,
     }
   }
   if (fits.size() == 1) return {fits.begin()->second, fits.begin()->first};
-  Words names;
+  StringList names;
   for (const auto& fit : fits) names.push_back(fit.second);
   std::ranges::sort(names);
   throw Failure(kUsage, names.empty() ? "unknown option " + name + "; see halayrun --help"
@@ -94,8 +96,8 @@ std::pair<std::string, const CLI::Option*> find_option(const CLI::App& app,
 }
 
 // Moves the options out of `words`, each with its full name and its value as the next word.
-Words take_options(const CLI::App& app, Words& words) {
-  Words options;
+StringList take_options(const CLI::App& app, StringList& words) {
+  StringList options;
   auto word = words.begin();
   for (; word != words.end() && word->starts_with('-') && *word != "--"; ++word) {
     std::size_t end = word->find('='), value = end + 1;
@@ -134,7 +136,7 @@ std::optional<Duration> start_timeout(const std::optional<std::string>& given) {
 
 }  // namespace
 
-std::optional<Options> parse_options(const Words& arguments) {
+std::optional<Options> parse_options(const StringList& arguments) {
   CLI::App app("Starts a Halay job, or without -np wraps one rank that mpirun or srun started.",
                "halayrun");
   app.formatter(std::make_shared<Help>());
@@ -148,7 +150,7 @@ std::optional<Options> parse_options(const Words& arguments) {
   std::optional<std::string> list, hostfile, config, identity, timeout;
   std::optional<int> port;
   bool no_bind = false, no_tags = false, tcp = false;
-  std::vector<Choice> flags;
+  std::vector<FlagValue> flags;
   app.add_option("--num-proc", options.ranks, "Start this many ranks; may exceed the cores")
       ->transform(number_up_to(kMostRanks))
       ->type_name("N");
@@ -180,16 +182,16 @@ std::optional<Options> parse_options(const Words& arguments) {
                  "mpirun's options for mapping and binding");
 
   app.option_defaults()->group(kOutputGroup);
-  app.add_option("--output-filename", options.display.folder,
+  app.add_option("--output-filename", options.output.folder,
                  "Also write DIR/rank.N/stdout and stderr")
       ->type_name("DIR");
-  app.add_flag("--prefix-output-with-timestamp", options.display.timestamps,
+  app.add_flag("--prefix-output-with-timestamp", options.output.timestamps,
                "Start each line with the time");
   app.add_flag("--no-tag-output", no_tags, "Pass the output on as it is, without ranks' numbers");
-  add_knobs(app, flags);
+  add_horovod_flags(app, flags);
 
   options.command = arguments;
-  Words words = take_options(app, options.command);
+  StringList words = take_options(app, options.command);
   try {
     std::ranges::reverse(words);
     app.parse(words);
@@ -200,10 +202,10 @@ std::optional<Options> parse_options(const Words& arguments) {
   }
   if (options.check_build) return options;
 
-  std::vector<Choice> choices;
-  if (config) choices = read_config_file(*config, options.notes);
-  choices.insert(choices.end(), flags.begin(), flags.end());
-  options.settings = apply_choices(choices, options.notes);
+  std::vector<FlagValue> values;
+  if (config) values = read_config_file(*config, options.notes);
+  values.insert(values.end(), flags.begin(), flags.end());
+  options.settings = settings_from_flags(values, options.notes);
   if (tcp) options.settings["NCCL_IB_DISABLE"] = "1";
   if (options.command.empty())
     throw Failure(kUsage, "no program to run; try halayrun -np 2 ./train");
@@ -223,7 +225,7 @@ std::optional<Options> parse_options(const Words& arguments) {
   if (port) append(options.ssh_options, {"-p", std::to_string(*port)});
   if (identity) append(options.ssh_options, {"-i", *identity});
   options.interfaces = split(join(options.interfaces, ","), ", ");
-  options.display.tags = !no_tags;
+  options.output.tags = !no_tags;
   options.start_timeout = start_timeout(timeout).value_or(options.start_timeout);
   return options;
 }

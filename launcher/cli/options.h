@@ -8,7 +8,7 @@
 namespace halay::launcher {
 
 /// How the ranks' output is shown.
-struct Display {
+struct OutputOptions {
   bool tags = true;
   bool timestamps = false;
   std::string folder;  ///< For a copy of each rank's, if not empty.
@@ -20,16 +20,16 @@ struct Options {
   int ranks = 0;            ///< 0 for one in each slot.
   std::vector<Host> hosts;  ///< Empty unless given.
   Variables settings;       ///< From the flags and the config file.
-  Words notes;              ///< On what has no effect.
+  StringList notes;         ///< On what has no effect.
 
   bool bind = true;
   bool verbose = false;
   bool dry_run = false;
   bool check_build = false;
-  Display display;
+  OutputOptions output;
 
-  Words ssh_options;
-  Words interfaces;
+  StringList ssh_options;
+  StringList interfaces;
   std::string mpi_args;
   std::string binding_args;
   Duration start_timeout = std::chrono::seconds(30);
@@ -37,6 +37,6 @@ struct Options {
 
 /// Reads the files that they name, too. Nothing if they ask for the help or the version, which it
 /// has then printed. Throws Failure.
-std::optional<Options> parse_options(const Words& arguments);
+std::optional<Options> parse_options(const StringList& arguments);
 
 }  // namespace halay::launcher

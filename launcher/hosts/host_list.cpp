@@ -35,7 +35,7 @@ std::pair<std::string, std::optional<int>> name_and_slots(std::string_view word)
 }
 
 // With each '=' as a word of its own.
-Words words_of(std::string_view line) {
+StringList tokenize(std::string_view line) {
   std::string spaced;
   for (line = line.substr(0, line.find('#')); !line.empty(); line.remove_prefix(1)) {
     if (line.starts_with("\xC2\xA0")) {  // A no-break space, as from a web page.
@@ -48,7 +48,7 @@ Words words_of(std::string_view line) {
   return split(spaced, " \t\f\v");
 }
 
-Host parse_line(const Words& words) {
+Host parse_line(const StringList& words) {
   if (words.size() > 1 && words[1] == "=") throw Failure(kUsage, "the host's name must come first");
   auto [name, slots] = name_and_slots(words[0]);
   std::optional<int> most;
@@ -116,7 +116,8 @@ std::vector<Host> parse_hostfile(std::string_view text, const std::string& path)
     const std::string_view line = text.substr(0, text.find('\n'));
     text.remove_prefix(std::min(line.size() + 1, text.size()));
     try {
-      if (const Words words = words_of(line); !words.empty()) hosts.push_back(parse_line(words));
+      if (const StringList words = tokenize(line); !words.empty())
+        hosts.push_back(parse_line(words));
     } catch (const Failure& failure) {
       throw Failure(kUsage, concat(path, ':', number, ": ", failure.what()));
     }

@@ -29,6 +29,6 @@ std::vector<Host> parse_hostfile(std::string_view text, const std::string& path)
 std::vector<Host> slurm_hosts();
 
 /// "a[01-03,7],b" as single names. Throws Failure.
-Words expand_node_list(std::string_view list);
+StringList expand_node_list(std::string_view list);
 
 }  // namespace halay::launcher

@@ -30,19 +30,20 @@ bool is_own(const Address& address) {
 }
 
 std::string describe(const std::vector<Interface>& interfaces) {
-  Words parts;
+  StringList parts;
   for (const Interface& interface : interfaces)
     parts.push_back(concat(interface.name, ' ', interface.address.text(), '/', interface.prefix));
   return parts.empty() ? "only loopback" : join(parts, ", ");
 }
 
-Failure lacking(const std::string& host, const Words& wanted, const std::vector<Interface>& own) {
+Failure missing_interface(const std::string& host, const StringList& wanted,
+                          const std::vector<Interface>& own) {
   return {EXIT_FAILURE,
           concat("no common network interface: ", host, " has no ", join(wanted, " or "),
                  " that is up and leads to other hosts. It has ", describe(own), '.')};
 }
 
-void require_way_back(const HostNetwork& host, const std::vector<Interface>& launcher) {
+void require_route_to_launcher(const HostNetwork& host, const std::vector<Interface>& launcher) {
   if (host.is_launcher || !host.sources.empty()) return;
   throw Failure(EXIT_FAILURE,
                 concat("no common network interface: ", host.host, " (", describe(host.interfaces),
@@ -149,13 +150,13 @@ bool resolves_to_this_host(const std::string& name) {
   return false;
 }
 
-Words choose_network(const std::vector<HostNetwork>& hosts, const std::vector<Interface>& launcher,
-                     const Words& wanted) {
+StringList choose_network(const std::vector<HostNetwork>& hosts,
+                          const std::vector<Interface>& launcher, const StringList& wanted) {
   for (const HostNetwork& host : hosts) {
-    require_way_back(host, launcher);
+    require_route_to_launcher(host, launcher);
     const auto is_wanted = [&](const Interface& own) { return holds(wanted, own.name); };
     if (!wanted.empty() && std::ranges::none_of(host.interfaces, is_wanted))
-      throw lacking(host.host, wanted, host.interfaces);
+      throw missing_interface(host.host, wanted, host.interfaces);
   }
   if (!wanted.empty()) return wanted;
   std::set<std::string> subnets = subnets_of_all(hosts, launcher);
@@ -176,17 +177,17 @@ Words choose_network(const std::vector<HostNetwork>& hosts, const std::vector<In
   return {subnets.begin(), subnets.end()};
 }
 
-void use_network(const Words& wanted) {
+void use_network(const StringList& wanted) {
   if (wanted.empty()) return;
   const std::vector<Interface> own = own_interfaces();
-  Words names;
+  StringList names;
   for (const Interface& interface : own) {
     if ((holds(wanted, interface.name) || holds(wanted, interface.subnet())) &&
         !holds(names, interface.name)) {
       names.push_back(interface.name);
     }
   }
-  if (names.empty()) throw lacking("its host", wanted, own);
+  if (names.empty()) throw missing_interface("its host", wanted, own);
   if (!any_is_set({"OMPI_MCA_btl_tcp_if_exclude"}))
     setenv("OMPI_MCA_btl_tcp_if_include", join(names, ",").c_str(), 0);
   setenv("NCCL_SOCKET_IFNAME", ('=' + join(names, ",")).c_str(), 0);  // '=' rules out prefixes.

@@ -53,11 +53,11 @@ struct HostNetwork {
 
 /// Where `hosts` are to talk: on the `wanted` interfaces, or else in the subnets that all are in,
 /// or else in those that lead to the launcher. Throws Failure, naming the host at fault.
-Words choose_network(const std::vector<HostNetwork>& hosts, const std::vector<Interface>& launcher,
-                     const Words& wanted);
+StringList choose_network(const std::vector<HostNetwork>& hosts,
+                          const std::vector<Interface>& launcher, const StringList& wanted);
 
 /// Tells Open MPI and NCCL to use this host's interfaces that are `wanted`, by name or by subnet,
 /// unless the user has told them otherwise. Throws Failure if there is none.
-void use_network(const Words& wanted);
+void use_network(const StringList& wanted);
 
 }  // namespace halay::launcher

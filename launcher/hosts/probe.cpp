@@ -62,29 +62,29 @@ class Listener {
   int port_ = 0;
 };
 
-struct Visit {
+struct HostProbe {
   std::string host;
-  Capture ssh;
+  CapturedProcess ssh;
   Clock::time_point start = Clock::now();
 
-  Visit(std::string name, const Command& command) : host(std::move(name)), ssh(command) {}
+  HostProbe(std::string name, const Command& command) : host(std::move(name)), ssh(command) {}
 };
 
 // The end of what ssh or the host has said.
-std::string last_words(const std::string& output) {
-  Words lines = split(output, "\r\n");
+std::string last_lines(const std::string& output) {
+  StringList lines = split(output, "\r\n");
   lines.erase(lines.begin(), lines.end() - std::min<std::ptrdiff_t>(std::ssize(lines), 3));
   return lines.empty() ? "" : "\n  " + join(lines, "\n  ");
 }
 
-HostNetwork read_answer(const Visit& visit, const Command& ssh, int code) {
-  HostNetwork found{visit.host, {}};
+HostNetwork read_answer(const HostProbe& host_probe, const Command& ssh, int code) {
+  HostNetwork found{host_probe.host, {}};
   std::string version;
-  for (const std::string& line : split(visit.ssh.output(), "\r\n")) {
+  for (const std::string& line : split(host_probe.ssh.output(), "\r\n")) {
     if (line.starts_with(kVersionMark)) version = line.substr(kVersionMark.size());
     const std::size_t mark = line.find(kFactMark);
     if (mark == std::string::npos) continue;
-    const Words fact = unpack(line.substr(mark + kFactMark.size()));
+    const StringList fact = unpack(line.substr(mark + kFactMark.size()));
     const auto address = fact.size() == 4 ? parse_address(fact[1]) : std::nullopt;
     if (!address) continue;
     if (fact[0] == "interface") {
@@ -97,43 +97,44 @@ HostNetwork read_answer(const Visit& visit, const Command& ssh, int code) {
     }
   }
   if (!version.empty() && version != HALAY_VERSION) {
-    throw Failure(EXIT_FAILURE, concat(visit.host, " has Halay ", version, ", and this host has ",
-                                       HALAY_VERSION ". Install one version everywhere."));
+    throw Failure(EXIT_FAILURE,
+                  concat(host_probe.host, " has Halay ", version, ", and this host has ",
+                         HALAY_VERSION ". Install one version everywhere."));
   }
   if (code == 0 && !version.empty()) return found;
   if (code == 0 || code == 126 || code == 127) {
     throw Failure(code == 0 ? EXIT_FAILURE : code,
-                  concat(visit.host, " cannot run ", own_path(),
+                  concat(host_probe.host, " cannot run ", own_path(),
                          ". Install Halay and its MPI at the same path on every host.",
-                         last_words(visit.ssh.output())));
+                         last_lines(host_probe.ssh.output())));
   }
-  throw Failure(
-      EXIT_FAILURE,
-      concat("cannot reach ", visit.host, ". `", for_shell(ssh), ' ', visit.host,
-             " true` must work without a password or a question.", last_words(visit.ssh.output())));
+  throw Failure(EXIT_FAILURE,
+                concat("cannot reach ", host_probe.host, ". `", for_shell(ssh), ' ',
+                       host_probe.host, " true` must work without a password or a question.",
+                       last_lines(host_probe.ssh.output())));
 }
 
 // mpirun would put ranks on the wrong host, or give two of them the same local rank.
-void refuse_twins(const std::vector<HostNetwork>& hosts) {
+void refuse_duplicate_hosts(const std::vector<HostNetwork>& hosts) {
   std::map<std::set<Address>, std::string> names;
   for (const HostNetwork& host : hosts) {
     std::set<Address> addresses;
     for (const Interface& interface : host.interfaces) addresses.insert(interface.address);
-    const auto [twin, is_new] = names.emplace(addresses, host.host);
+    const auto [other, is_new] = names.emplace(addresses, host.host);
     if (is_new || (addresses.empty() && !host.is_launcher)) continue;
-    throw Failure(kUsage, concat(twin->second, " and ", host.host,
+    throw Failure(kUsage, concat(other->second, " and ", host.host,
                                  " have the same addresses. "
                                  "If they are one host, give it one name."));
   }
 }
 
-struct Attempt {
+struct ConnectAttempt {
   std::string target;
   Descriptor socket;
   int error = EINPROGRESS;
 };
 
-Attempt start_connecting(const std::string& target, const std::string& port) {
+ConnectAttempt start_connecting(const std::string& target, const std::string& port) {
   addrinfo hints{}, *list = nullptr;
   hints.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV;
   if (getaddrinfo(target.c_str(), port.c_str(), &hints, &list) != 0)
@@ -145,14 +146,14 @@ Attempt start_connecting(const std::string& target, const std::string& port) {
 }
 
 // Gives the first connection 5 s, and the others enough to send a lost packet again.
-void finish_connecting(std::vector<Attempt>& attempts) {
+void finish_connecting(std::vector<ConnectAttempt>& attempts) {
   const Clock::time_point start = Clock::now();
   const auto has = [&](int error) {
-    return std::ranges::count(attempts, error, &Attempt::error) > 0;
+    return std::ranges::count(attempts, error, &ConnectAttempt::error) > 0;
   };
   while (has(EINPROGRESS) && Clock::now() - start < (has(0) ? 1500ms : 5000ms)) {
     std::this_thread::sleep_for(2ms);
-    for (Attempt& attempt : attempts) {
+    for (ConnectAttempt& attempt : attempts) {
       pollfd ready{attempt.socket.get(), POLLOUT, 0};
       socklen_t size = sizeof(attempt.error);
       if (attempt.error == EINPROGRESS && poll(&ready, 1, 0) > 0)
@@ -161,18 +162,18 @@ void finish_connecting(std::vector<Attempt>& attempts) {
   }
 }
 
-void print_fact(const Words& fact) {
+void print_fact(const StringList& fact) {
   std::cout << kFactMark << pack(fact) << '\n';
 }
 
 }  // namespace
 
-Words probe_hosts(const std::vector<Host>& hosts, const Command& ssh, const Words& interfaces,
-                  Duration limit) {
+StringList probe_hosts(const std::vector<Host>& hosts, const Command& ssh,
+                       const StringList& interfaces, Duration limit) {
   constexpr std::size_t kAtOnce = 128, kNamed = 8;
   const std::vector<Interface> own = own_interfaces();
   std::vector<HostNetwork> found;
-  Words remote;
+  StringList remote;
   for (const Host& host : hosts) {
     if (!resolves_to_this_host(host.name)) {
       remote.push_back(host.name);
@@ -180,7 +181,7 @@ Words probe_hosts(const std::vector<Host>& hosts, const Command& ssh, const Word
       found.push_back({host.name, own, /*is_launcher=*/true});
     }
   }
-  refuse_twins(found);
+  refuse_duplicate_hosts(found);
   if (remote.empty()) return {};
   find_program(ssh.front());
 
@@ -191,34 +192,35 @@ Words probe_hosts(const std::vector<Host>& hosts, const Command& ssh, const Word
   const std::string script =
       "echo && " + for_shell({own_path(), "--version"}) + " && " + for_shell(probe);
 
-  std::list<Visit> visits;
+  std::list<HostProbe> running;
   std::map<std::string, Failure> failures;
-  for (auto next = remote.begin(); next != remote.end() || !visits.empty();) {
-    for (; next != remote.end() && visits.size() < kAtOnce; ++next) {
+  for (auto next = remote.begin(); next != remote.end() || !running.empty();) {
+    for (; next != remote.end() && running.size() < kAtOnce; ++next) {
       Command command = ssh;
       append(command, {*next, script});
-      visits.emplace_back(*next, command);
+      running.emplace_back(*next, command);
     }
     std::this_thread::sleep_for(2ms);
     listener.drop_connections();
-    visits.remove_if([&](Visit& visit) {
+    running.remove_if([&](HostProbe& host_probe) {
       try {
-        const std::optional<int> code = visit.ssh.advance();
-        if (code) found.push_back(read_answer(visit, ssh, *code));
-        if (code || Clock::now() - visit.start < limit) return code.has_value();
-        throw Failure(
-            EXIT_FAILURE,
-            concat("cannot reach ", visit.host, ": no answer within ", in_seconds(limit),
-                   ". If it is only slow, raise --start-timeout.", last_words(visit.ssh.output())));
+        const std::optional<int> code = host_probe.ssh.advance();
+        if (code) found.push_back(read_answer(host_probe, ssh, *code));
+        if (code || Clock::now() - host_probe.start < limit) return code.has_value();
+        throw Failure(EXIT_FAILURE,
+                      concat("cannot reach ", host_probe.host, ": no answer within ",
+                             in_seconds(limit), ". If it is only slow, raise --start-timeout.",
+                             last_lines(host_probe.ssh.output())));
       } catch (const Failure& failure) {
-        failures.emplace(visit.host, failure);
+        failures.emplace(host_probe.host, failure);
         return true;
       }
     });
   }
-  if (failures.empty()) return refuse_twins(found), choose_network(found, own, interfaces);
+  if (failures.empty())
+    return refuse_duplicate_hosts(found), choose_network(found, own, interfaces);
 
-  Words messages;
+  StringList messages;
   for (const auto& [host, failure] : failures) {
     if (messages.size() < kNamed) messages.emplace_back(failure.what());
   }
@@ -226,13 +228,13 @@ Words probe_hosts(const std::vector<Host>& hosts, const Command& ssh, const Word
   throw Failure(failures.begin()->second.code, join(messages, "\nhalayrun: "));
 }
 
-void answer_probe(const Words& arguments) {
+void answer_probe(const StringList& arguments) {
   const std::vector<Interface> own = own_interfaces();
   for (const Interface& interface : own) {
     print_fact(
         {"interface", interface.address.text(), interface.name, std::to_string(interface.prefix)});
   }
-  std::vector<Attempt> attempts;
+  std::vector<ConnectAttempt> attempts;
   for (std::size_t i = 1; i < arguments.size(); ++i) {
     // The last reason is the one that is shown, and an address that is here too explains nothing.
     const bool is_also_here = is_this_host(arguments[i]);
@@ -240,7 +242,7 @@ void answer_probe(const Words& arguments) {
                     start_connecting(arguments[i], arguments[0]));
   }
   finish_connecting(attempts);
-  for (const Attempt& attempt : attempts) {
+  for (const ConnectAttempt& attempt : attempts) {
     sockaddr_storage source{};
     socklen_t size = sizeof(source);
     auto* const general = reinterpret_cast<sockaddr*>(&source);

@@ -18,8 +18,8 @@ void limit_nodes(std::size_t count) {
 }
 
 // "01-03,7"
-Words expand_numbers(std::string_view ranges) {
-  Words numbers;
+StringList expand_numbers(std::string_view ranges) {
+  StringList numbers;
   for (const std::string& range : split(ranges, ",")) {
     const std::size_t dash = range.find('-');
     const std::string first = range.substr(0, dash);
@@ -37,8 +37,8 @@ Words expand_numbers(std::string_view ranges) {
 
 }  // namespace
 
-Words expand_node_list(std::string_view list) {
-  Words names, stems{""};
+StringList expand_node_list(std::string_view list) {
+  StringList names, stems{""};
   while (true) {
     const std::size_t stop = std::min(list.find_first_of(",["), list.size());
     for (std::string& stem : stems) stem += list.substr(0, stop);
@@ -46,7 +46,7 @@ Words expand_node_list(std::string_view list) {
     if (list.starts_with('[')) {
       const std::size_t close = list.find(']');
       if (close == std::string::npos) throw Failure(kUsage, "a '[' is not closed");
-      const Words numbers = expand_numbers(list.substr(1, close - 1));
+      const StringList numbers = expand_numbers(list.substr(1, close - 1));
       limit_nodes(names.size() + stems.size() * numbers.size());
       for (const std::string& stem : std::exchange(stems, {})) {
         for (const std::string& number : numbers) stems.push_back(stem + number);
@@ -63,7 +63,7 @@ Words expand_node_list(std::string_view list) {
 std::vector<Host> slurm_hosts() {
   const char* source = any_is_set({"SLURM_JOB_NODELIST"}) ? "SLURM_JOB_NODELIST" : "SLURM_NODELIST";
   if (!any_is_set({source})) return {};
-  Words names;
+  StringList names;
   try {
     names = expand_node_list(variable(source));
   } catch (const Failure& failure) {

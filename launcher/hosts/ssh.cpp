@@ -34,7 +34,7 @@ std::string agent_for_mpirun(const Command& ssh) {
   return path + " --agent " + pack(ssh);
 }
 
-void run_agent(const Words& arguments) {
+void run_agent(const StringList& arguments) {
   Command command = unpack(arguments.at(0));
   std::string host = arguments.at(1);
   if (host.starts_with(kIpv6Mark)) {

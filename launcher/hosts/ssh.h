@@ -14,14 +14,14 @@ std::string name_for_mpirun(const std::string& host);
 std::string agent_for_mpirun(const Command& ssh);
 
 /// `halayrun --agent SSH HOST WORDS...`
-[[noreturn]] void run_agent(const Words& arguments);
+[[noreturn]] void run_agent(const StringList& arguments);
 
 /// Visits each host through `ssh`, to see that it has this version of Halay and can connect back.
 /// Returns the network for the job. Throws Failure, naming the hosts at fault.
-Words probe_hosts(const std::vector<Host>& hosts, const Command& ssh, const Words& interfaces,
-                  Duration limit);
+StringList probe_hosts(const std::vector<Host>& hosts, const Command& ssh,
+                       const StringList& interfaces, Duration limit);
 
 /// `halayrun --probe PORT ADDRESS...`, which is what that runs there.
-void answer_probe(const Words& arguments);
+void answer_probe(const StringList& arguments);
 
 }  // namespace halay::launcher

@@ -6,7 +6,7 @@
 
 namespace halay::launcher {
 
-void Outlet::write(Stream stream, std::string_view bytes) {
+void AsyncWriter::write(Stream stream, std::string_view bytes) {
   constexpr std::size_t kMostQueued = std::size_t{256} << 20;
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [&] { return queued_ < kMostQueued; });
@@ -15,7 +15,7 @@ void Outlet::write(Stream stream, std::string_view bytes) {
   changed_.notify_all();
 }
 
-std::string Outlet::close() {
+std::string AsyncWriter::close() {
   {
     const std::scoped_lock lock(mutex_);
     closed_ = true;
@@ -25,7 +25,7 @@ std::string Outlet::close() {
   return problem_;
 }
 
-void Outlet::run() {
+void AsyncWriter::run() {
   std::unique_lock lock(mutex_);
   while (changed_.wait(lock, [&] { return closed_ || !queue_.empty(); }), !queue_.empty()) {
     const auto [stream, bytes] = std::move(queue_.front());

@@ -11,9 +11,9 @@ namespace halay::launcher {
 
 /// Writes to the standard streams on a thread of its own, so that a slow reader holds up neither
 /// the ranks' reports nor mpirun, which would only queue the output itself.
-class Outlet {
+class AsyncWriter {
  public:
-  ~Outlet() { close(); }
+  ~AsyncWriter() { close(); }
 
   /// Waits only while 256 MiB are queued.
   void write(Stream stream, std::string_view bytes);

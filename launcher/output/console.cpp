@@ -12,19 +12,19 @@ constexpr std::size_t kLongestHeld = std::size_t{1} << 20;
 
 }  // namespace
 
-Console::Console(Display display, bool one_file, Writer writer)
-    : display_(std::move(display)), one_file_(one_file), writer_(std::move(writer)) {}
+Console::Console(OutputOptions output, bool one_file, Writer writer)
+    : options_(std::move(output)), one_file_(one_file), writer_(std::move(writer)) {}
 
-void Console::take(const Piece& piece, Duration now) {
+void Console::take(const Chunk& chunk, Duration now) {
   Line& line =
-      lines_.try_emplace({piece.rank, piece.stream}, Line{piece.rank, piece.stream}).first->second;
-  for (const char byte : piece.bytes) take_byte(line, byte, now);
+      lines_.try_emplace({chunk.rank, chunk.stream}, Line{chunk.rank, chunk.stream}).first->second;
+  for (const char byte : chunk.bytes) take_byte(line, byte, now);
   if (line.rank == 0 && line.is_redrawn && !line.text.empty()) show(line, false);
   flush();
 }
 
 void Console::take_byte(Line& line, char byte, Duration now) {
-  const bool had_returned = std::exchange(line.returned, byte == '\r' && display_.tags);
+  const bool had_returned = std::exchange(line.returned, byte == '\r' && options_.tags);
   if (line.returned) return;
   if (byte == '\n') return show(line, true);
   if (had_returned) {
@@ -39,8 +39,8 @@ void Console::take_byte(Line& line, char byte, Duration now) {
 
 void Console::tick(Duration now) {
   for (auto& [key, line] : lines_) {
-    const Duration patience = line.rank == 0 ? 250ms : line.is_redrawn ? 5s : 1s;
-    if (line.since && now - *line.since >= patience) show(line, false);
+    const Duration grace_period = line.rank == 0 ? 250ms : line.is_redrawn ? 5s : 1s;
+    if (line.since && now - *line.since >= grace_period) show(line, false);
   }
   flush();
 }
@@ -55,7 +55,7 @@ void Console::finish() {
   for (auto& [key, line] : lines_) {
     if (!line.text.empty()) show(line, false);
   }
-  if (display_.tags) {
+  if (options_.tags) {
     end_open_line(Stream::Out);
     end_open_line(Stream::Err);
   }
@@ -66,8 +66,8 @@ void Console::show(Line& line, bool ends) {
   const Line*& open = open_line(line.stream);
   if (open != &line) {
     // The rest of a line that another has ended.
-    if (display_.tags && line.text.empty() && std::exchange(line.is_redrawn, false)) return;
-    if (display_.tags) end_open_line(line.stream);
+    if (options_.tags && line.text.empty() && std::exchange(line.is_redrawn, false)) return;
+    if (options_.tags) end_open_line(line.stream);
     write(line.stream, tag(line.rank));
   } else if (line.starts_over) {
     write(line.stream, '\r' + tag(line.rank));
@@ -87,12 +87,12 @@ void Console::end_open_line(Stream stream) {
 
 std::string Console::tag(int rank) const {
   std::array<char, 32> stamp{};
-  if (std::tm local{}; display_.timestamps) {
+  if (std::tm local{}; options_.timestamps) {
     const std::time_t now = std::time(nullptr);
     static_cast<void>(
         std::strftime(stamp.data(), stamp.size(), "%F %T ", localtime_r(&now, &local)));
   }
-  return stamp.data() + (display_.tags ? '[' + std::to_string(rank) + "] " : "");
+  return stamp.data() + (options_.tags ? '[' + std::to_string(rank) + "] " : "");
 }
 
 void Console::write(Stream stream, std::string_view bytes) {

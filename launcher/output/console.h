@@ -16,9 +16,9 @@ class Console {
   using Writer = std::function<void(Stream, std::string_view)>;
 
   /// With `one_file`, both streams go to the same place, as on a terminal.
-  Console(Display display, bool one_file, Writer writer);
+  Console(OutputOptions output, bool one_file, Writer writer);
 
-  void take(const Piece& piece, Duration now);
+  void take(const Chunk& chunk, Duration now);
 
   /// Shows the unfinished lines that have waited long enough.
   void tick(Duration now);
@@ -50,7 +50,7 @@ class Console {
   void write(Stream stream, std::string_view bytes);
   void flush();
 
-  Display display_;
+  OutputOptions options_;
   bool one_file_;
   Writer writer_;
   std::map<std::pair<int, Stream>, Line> lines_;

@@ -11,7 +11,7 @@ namespace {
 constexpr std::size_t kFrameBytes = 128;
 constexpr char kStart = '\x1e', kPadding = '\x1f';
 
-std::optional<Piece> read_frame(std::string_view line) {
+std::optional<Chunk> read_frame(std::string_view line) {
   if (line.size() != kFrameBytes || line.front() != kStart) return std::nullopt;
   const std::size_t letter = line.find_first_not_of("0123456789", 1);
   const std::optional<int> rank = whole_number(line.substr(1, letter - 1));
@@ -19,13 +19,13 @@ std::optional<Piece> read_frame(std::string_view line) {
   if (!rank || (stream != Stream::Out && stream != Stream::Err && stream != Stream::Reports))
     return std::nullopt;
   const std::string_view rest = line.substr(letter + 1);
-  return Piece{*rank, stream,
+  return Chunk{*rank, stream,
                unescape(rest.substr(0, std::min(rest.find(kPadding), rest.size() - 1)))};
 }
 
 }  // namespace
 
-std::string make_report(int rank, const Words& report) {
+std::string make_report(int rank, const StringList& report) {
   return make_frames(rank, Stream::Reports, pack(report) + '\n');
 }
 
@@ -45,14 +45,14 @@ std::string make_frames(int rank, Stream stream, std::string_view bytes) {
   return frames;
 }
 
-std::vector<Piece> FrameReader::take(std::string_view bytes) {
+std::vector<Chunk> FrameReader::take(std::string_view bytes) {
   rest_ += bytes;
-  std::vector<Piece> pieces;
-  const auto add = [&](Piece piece) {
-    if (piece.bytes.empty()) return;
-    if (pieces.empty() || pieces.back().rank != piece.rank || pieces.back().stream != piece.stream)
-      return pieces.push_back(std::move(piece));
-    pieces.back().bytes += piece.bytes;
+  std::vector<Chunk> chunks;
+  const auto add = [&](Chunk chunk) {
+    if (chunk.bytes.empty()) return;
+    if (chunks.empty() || chunks.back().rank != chunk.rank || chunks.back().stream != chunk.stream)
+      return chunks.push_back(std::move(chunk));
+    chunks.back().bytes += chunk.bytes;
   };
   std::string_view rest = rest_;
   while (!rest.empty()) {
@@ -61,15 +61,15 @@ std::vector<Piece> FrameReader::take(std::string_view bytes) {
         rest.substr(0, newline == std::string::npos ? newline : newline + 1);
     // A frame may follow text that has no newline yet.
     const std::size_t start = std::min(line.rfind(kStart), line.size());
-    add({Piece::kMpirun, Stream::Err, std::string(line.substr(0, start))});
+    add({Chunk::kMpirun, Stream::Err, std::string(line.substr(0, start))});
     rest.remove_prefix(start);
     const std::string_view frame = line.substr(start);
     if (newline == std::string::npos && frame.size() < kFrameBytes) break;
-    add(read_frame(frame).value_or(Piece{Piece::kMpirun, Stream::Err, std::string(frame)}));
+    add(read_frame(frame).value_or(Chunk{Chunk::kMpirun, Stream::Err, std::string(frame)}));
     rest.remove_prefix(frame.size());
   }
   rest_.erase(0, rest_.size() - rest.size());
-  return pieces;
+  return chunks;
 }
 
 }  // namespace halay::launcher

@@ -21,13 +21,13 @@ enum class Stream : char { Out = 'o', Err = 'e', Reports = 'r' };
 ///   alive                     every few seconds
 ///   ended STATUS ORDERED      as waitpid gives it, and "1" if mpirun had told the rank to end
 ///   done                      this is the last frame
-std::string make_report(int rank, const Words& report);
+std::string make_report(int rank, const StringList& report);
 
 /// `bytes` as frames, for the supervisor's standard error. mpirun mixes the ranks' output in pieces
 /// of any power of two from 4 KiB, so frames of one small such size always arrive whole.
 std::string make_frames(int rank, Stream stream, std::string_view bytes);
 
-struct Piece {
+struct Chunk {
   static constexpr int kMpirun = -1;  ///< What mpirun, its daemons or ssh have printed.
 
   int rank;
@@ -38,7 +38,7 @@ struct Piece {
 /// Takes mpirun's output apart.
 class FrameReader {
  public:
-  std::vector<Piece> take(std::string_view bytes);
+  std::vector<Chunk> take(std::string_view bytes);
 
  private:
   std::string rest_;

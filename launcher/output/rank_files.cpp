@@ -32,9 +32,9 @@ RankFiles::RankFiles(const std::string& folder, int ranks) {
   }
 }
 
-std::optional<std::string> RankFiles::take(const Piece& piece) {
-  const auto file = files_.find({piece.rank, piece.stream});
-  if (file == files_.end() || write_all(file->second.descriptor.get(), piece.bytes) ||
+std::optional<std::string> RankFiles::take(const Chunk& chunk) {
+  const auto file = files_.find({chunk.rank, chunk.stream});
+  if (file == files_.end() || write_all(file->second.descriptor.get(), chunk.bytes) ||
       std::exchange(has_failed_, true)) {
     return std::nullopt;
   }

@@ -17,7 +17,7 @@ class RankFiles {
   RankFiles(const std::string& folder, int ranks);
 
   /// Returns a warning the first time that it fails.
-  std::optional<std::string> take(const Piece& piece);
+  std::optional<std::string> take(const Chunk& chunk);
 
  private:
   struct File {

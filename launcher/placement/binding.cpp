@@ -52,7 +52,7 @@ std::size_t threads_asked_for() {
 
 struct Share {
   std::size_t cores;
-  std::string remark{}, warning{};
+  std::string detail{}, warning{};
 };
 
 Share take_share(int local_rank, int local_size, bool bind) {
@@ -82,14 +82,14 @@ Share take_share(int local_rank, int local_size, bool bind) {
 }
 
 std::string own_cpus() {
-  const Words words = split(process_file(getpid(), "status"), "\t\n");
+  const StringList words = split(process_file(getpid(), "status"), "\t\n");
   const auto label = std::ranges::find(words, "Cpus_allowed_list:");
   return label == words.end() ? "unknown" : *std::next(label);
 }
 
 }  // namespace
 
-Seat take_seat(bool bind) {
+Binding bind_rank(bool bind) {
   const Job job = detect_job().value_or(Job{});
   keep_local_job_off_network(job);
   // Without a launcher, or with one that does not count local ranks, there is nothing to share.
@@ -101,22 +101,22 @@ Seat take_seat(bool bind) {
   std::string cause = " by OMP_NUM_THREADS";
   if (!any_is_set({"OMP_NUM_THREADS"})) {
     const std::optional<double> limit = cpu_limit();
-    const auto paid = limit ? static_cast<std::size_t>(*limit / *job.local_size) : share.cores;
-    cause = paid < share.cores ? concat(" under the cgroup's limit of ", *limit, " cores") : "";
-    const std::size_t threads = std::max<std::size_t>(std::min(share.cores, paid), 1);
+    const auto quota = limit ? static_cast<std::size_t>(*limit / *job.local_size) : share.cores;
+    cause = quota < share.cores ? concat(" under the cgroup's limit of ", *limit, " cores") : "";
+    const std::size_t threads = std::max<std::size_t>(std::min(share.cores, quota), 1);
     setenv("OMP_NUM_THREADS", std::to_string(threads).c_str(), 1);
   }
-  return {concat("CPUs ", own_cpus(), share.remark, "; ",
+  return {concat("CPUs ", own_cpus(), share.detail, "; ",
                  counted(number_in("OMP_NUM_THREADS").value_or(1), "thread"), cause),
           share.warning};
 }
 
 void wrap_rank(Command command, bool bind, bool verbose) {
-  const Seat seat = take_seat(bind);
-  if (!seat.warning.empty()) tell_user(seat.warning);
+  const Binding binding = bind_rank(bind);
+  if (!binding.warning.empty()) tell_user(binding.warning);
   if (verbose) {
     tell_user(concat("local rank ", detect_job().value_or(Job{}).local_rank.value_or(0), " (",
-                     machine_name(), "): ", seat.description));
+                     machine_name(), "): ", binding.description));
   }
   execute(std::move(command));
 }

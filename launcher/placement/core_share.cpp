@@ -23,9 +23,9 @@ std::vector<Core> share_of(const std::vector<Core>& cores, int local_rank, int l
     const auto is_near = [&](const Core& core) {
       return std::ranges::count(cpus, core.front()) > 0;
     };
-    const auto rivals =
+    const auto competitors =
         std::ranges::count(gpus.begin() + rank, gpus.begin() + local_size, cpus, &Gpu::cpus);
-    take(rank, (std::ranges::count_if(free, is_near) + rivals - 1) / rivals, is_near);
+    take(rank, (std::ranges::count_if(free, is_near) + competitors - 1) / competitors, is_near);
   }
   for (int rank = 0; rank <= local_rank; ++rank)
     take(rank, count, [](const Core&) { return true; });

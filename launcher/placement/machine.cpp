@@ -47,7 +47,7 @@ std::vector<Path> own_groups(const Path& root) {
   }
   std::vector<Path> groups;
   for (const std::string& line : split(content_of(root / "proc/self/mountinfo"), "\n")) {
-    const Words fields = split(line, " ");
+    const StringList fields = split(line, " ");
     if (fields.size() < 10) continue;
     const auto own = by_type.find(fields[fields.size() - 3]);
     if (own == by_type.end() || (own->first == "cgroup" && !has_cpu(fields.back()))) continue;
@@ -96,7 +96,7 @@ std::vector<Gpu> visible_gpus(const Path& root) {
        std::filesystem::directory_iterator(root / "proc/driver/nvidia/gpus", ignored))
     folders.insert(entry.path());
   std::vector<Gpu> usable;
-  Words uuids;
+  StringList uuids;
   std::set<std::string> models;
   for (const Path& folder : folders) {
     const std::string information = content_of(folder / "information"), bus = folder.filename();

@@ -18,6 +18,7 @@
 #include "launcher/output/console.h"
 #include "launcher/output/rank_files.h"
 #include "launcher/spawn/mpirun.h"
+#include "launcher/spawn/plan.h"
 #include "launcher/supervise/abort_delay.h"
 #include "launcher/supervise/monitor.h"
 #include "launcher/supervise/supervisor_config.h"
@@ -31,7 +32,7 @@ using namespace std::chrono_literals;
 // Less than the ranks' own 40 s, since they know only their neighbours.
 constexpr Duration kLostHost = 30s;
 constexpr Duration kTick = 100ms;
-constexpr std::size_t kFlood = std::size_t{32} << 10;
+constexpr std::size_t kBacklogBytes = std::size_t{32} << 10;
 
 // A bad setting gets one message here, rather than one from each rank.
 Monitor::Limits read_limits(const Options& options, const Plan& plan) {
@@ -45,35 +46,35 @@ Monitor::Limits read_limits(const Options& options, const Plan& plan) {
   const auto for_init = [&](std::chrono::duration<double> time) {
     return time > 0s ? std::max(std::chrono::ceil<Duration>(time), options.start_timeout) : 0s;
   };
-  return {options.start_timeout, plan.way == Plan::Way::Local ? 0s : kLostHost,
+  return {options.start_timeout, plan.method == Plan::Method::Local ? 0s : kLostHost,
           for_init(settings.stall_check_time), for_init(settings.stall_shutdown_time)};
 }
 
-void brief_supervisors(const Options& options, const Site& site, const Plan& plan) {
-  const bool has_other_hosts = plan.way != Plan::Way::Local;
-  Briefing briefing{HALAY_VERSION,
-                    plan.folder,
-                    {},
-                    has_other_hosts,
-                    has_other_hosts && site.mpi_version >= 5,
-                    {}};
-  if (plan.way == Plan::Way::Ssh) {
-    briefing.network = probe_hosts(plan.hosts, plan.ssh, options.interfaces, options.start_timeout);
+void configure_supervisors(const Options& options, const MpiInstallation& mpi, const Plan& plan) {
+  const bool has_other_hosts = plan.method != Plan::Method::Local;
+  SupervisorConfig config{HALAY_VERSION,
+                          plan.folder,
+                          {},
+                          has_other_hosts,
+                          has_other_hosts && mpi.major_version >= 5,
+                          {}};
+  if (plan.method == Plan::Method::Ssh) {
+    config.network = probe_hosts(plan.hosts, plan.ssh, options.interfaces, options.start_timeout);
   } else if (plan.hosts.size() > 1) {
-    briefing.network = options.interfaces;
+    config.network = options.interfaces;
   }
-  if (options.verbose && !briefing.network.empty())
-    tell_user("the hosts talk on " + join(briefing.network, ", "));
+  if (options.verbose && !config.network.empty())
+    tell_user("the hosts talk on " + join(config.network, ", "));
   for (const char* name : {"PATH", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH"}) {
     const char* value = std::getenv(name);
-    briefing.restored.push_back(name + (value != nullptr ? std::string("=") + value : ""));
+    config.restored.push_back(name + (value != nullptr ? std::string("=") + value : ""));
   }
-  setenv(Briefing::kVariable, briefing.write().c_str(), 1);
+  setenv(SupervisorConfig::kVariable, config.write().c_str(), 1);
   setenv(kTerminalVariable, isatty(STDOUT_FILENO) != 0 ? "1" : "0", 1);
   // These are part of the plan's ssh, and mpirun would add them to the agent's words again.
   for (const char* name : {"OMPI_MCA_plm_rsh_args", "PRTE_MCA_plm_ssh_args",
                            "OMPI_MCA_plm_rsh_agent", "PRTE_MCA_plm_ssh_agent"}) {
-    if (plan.way == Plan::Way::Ssh) unsetenv(name);
+    if (plan.method == Plan::Method::Ssh) unsetenv(name);
   }
 }
 
@@ -84,16 +85,16 @@ bool streams_are_one_file() {
 }
 
 void follow_job(const Plan& plan, Monitor monitor) {
-  RankFiles files(plan.display.folder, static_cast<int>(plan.host_of_rank.size()));
+  RankFiles files(plan.output.folder, static_cast<int>(plan.host_of_rank.size()));
   Mpirun mpirun(plan.mpirun);
-  Outlet outlet;
-  Console console(plan.display, streams_are_one_file(),
-                  [&](Stream stream, std::string_view bytes) { outlet.write(stream, bytes); });
+  AsyncWriter writer;
+  Console console(plan.output, streams_are_one_file(),
+                  [&](Stream stream, std::string_view bytes) { writer.write(stream, bytes); });
   const auto show_messages = [&] {
     if (const std::string lines = monitor.take_messages(); !lines.empty()) console.interject(lines);
   };
   // For mpirun to end a failed job. Between hosts, it hears of the failure only after a delay.
-  const Duration patience = plan.way == Plan::Way::Local ? 5s : 5s + kAbortDelay;
+  const Duration grace_period = plan.method == Plan::Method::Local ? 5s : 5s + kAbortDelay;
   FrameReader reader;
   Duration now{0}, last_tick{0}, last_healthy{0};
   for (Clock::time_point before = Clock::now();;) {
@@ -103,23 +104,24 @@ void follow_job(const Plan& plan, Monitor monitor) {
     // output.
     const Clock::time_point after = Clock::now();
     const Duration passed = std::min<Duration>(after - std::exchange(before, after), 5 * kTick);
-    if (bytes.size() < kFlood) now += passed;
-    for (const Piece& piece : reader.take(bytes)) {
-      monitor.take(piece, now);
+    if (bytes.size() < kBacklogBytes) now += passed;
+    for (const Chunk& chunk : reader.take(bytes)) {
+      monitor.take(chunk, now);
       show_messages();
-      if (piece.rank == Piece::kMpirun || piece.stream == Stream::Reports) continue;
-      console.take(piece, now);
-      if (const auto warning = files.take(piece)) console.interject("halayrun: " + *warning + '\n');
+      if (chunk.rank == Chunk::kMpirun || chunk.stream == Stream::Reports) continue;
+      console.take(chunk, now);
+      if (const auto warning = files.take(chunk)) console.interject("halayrun: " + *warning + '\n');
     }
     if (has_ended && bytes.empty()) break;
-    if (plan.way != Plan::Way::Local && monitor.has_all_output()) mpirun.release_supervisors();
+    if (plan.method != Plan::Method::Local && monitor.has_all_output())
+      mpirun.release_supervisors();
     if (now - last_tick < kTick) continue;
     last_tick = now;
     console.tick(now);
     monitor.tick(now);
     show_messages();
     if (!monitor.has_failed()) last_healthy = now;
-    if (monitor.has_given_up() || now - last_healthy > patience) mpirun.end();
+    if (monitor.has_given_up() || now - last_healthy > grace_period) mpirun.end();
   }
   // Whatever mpirun's code, ranks that were interrupted have not come to their end.
   const std::optional<Failure> failure = Mpirun::is_interrupted()
@@ -128,7 +130,7 @@ void follow_job(const Plan& plan, Monitor monitor) {
   console.finish();
   show_messages();
   if (failure) console.interject("");
-  const std::string problem = outlet.close();
+  const std::string problem = writer.close();
   if (Mpirun::is_interrupted()) Mpirun::die();
   if (!problem.empty()) tell_user("some of the output could not be written: " + problem);
   if (failure) throw Failure(*failure);
@@ -141,8 +143,8 @@ void launch_job(const Options& options) {
   if (const auto job = detect_job(); job && job->size > 1)
     throw Failure(kUsage,
                   "this is already one of the ranks that mpirun or srun started; leave out -np");
-  const Site site = find_site();
-  const Plan plan = make_plan(options, site);
+  const MpiInstallation mpi = find_mpi();
+  const Plan plan = make_plan(options, mpi);
   for (const Variables* variables : {&plan.settings, &plan.variables}) {
     for (const auto& [name, value] : *variables) setenv(name.c_str(), value.c_str(), 1);
   }
@@ -154,7 +156,7 @@ void launch_job(const Options& options) {
   if (std::ranges::any_of(plan.hosts, is_this_host, &Host::name) &&
       plan.folder == std::filesystem::current_path())
     find_program(options.command.front());
-  brief_supervisors(options, site, plan);
+  configure_supervisors(options, mpi, plan);
   if (options.verbose) tell_user(describe_command(plan));
   follow_job(plan, Monitor(plan.host_of_rank, limits, options.verbose, plan.moves_ranks));
 }

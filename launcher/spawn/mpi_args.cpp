@@ -28,7 +28,7 @@ void refuse_if_ours(const std::string& name, const std::string& source) {
 
 }  // namespace
 
-Words split_like_shell(const std::string& text, const std::string& source) {
+StringList split_like_shell(const std::string& text, const std::string& source) {
   std::string line = text;
   std::ranges::replace(line, '\n', ' ');
   wordexp_t result{};
@@ -36,7 +36,7 @@ Words split_like_shell(const std::string& text, const std::string& source) {
     throw Failure(kUsage,
                   source + " has an open quote, a command, or one of |&;<>(){} without quotes");
   }
-  Words words(result.we_wordv, result.we_wordv + result.we_wordc);
+  StringList words(result.we_wordv, result.we_wordv + result.we_wordc);
   wordfree(&result);
   return words;
 }
@@ -48,7 +48,7 @@ void MpiArgs::add_export(const std::string& entry) {
 }
 
 void MpiArgs::add(const std::string& text, const std::string& source) {
-  const Words all = split_like_shell(text, source);
+  const StringList all = split_like_shell(text, source);
   for (auto word = all.begin(); word != all.end(); ++word) {
     const auto next = [&, option = *word] {
       if (++word != all.end()) return *word;

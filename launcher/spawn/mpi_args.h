@@ -9,7 +9,7 @@ namespace halay::launcher {
 
 /// The user's own options for mpirun, less those that halayrun must carry out itself.
 struct MpiArgs {
-  Words words;                    ///< Spelled so that Open MPI 4 and 5 both take them.
+  StringList words;               ///< Spelled so that Open MPI 4 and 5 both take them.
   std::set<std::string> given;    ///< Their options and MCA parameters, without dashes.
   Variables variables;            ///< From -x NAME=VALUE, to keep those off the command line.
   std::set<std::string> exports;  ///< From every -x.
@@ -25,6 +25,6 @@ struct MpiArgs {
 };
 
 /// The words that a shell would make of `text`, except that no command is run. Throws Failure.
-Words split_like_shell(const std::string& text, const std::string& source);
+StringList split_like_shell(const std::string& text, const std::string& source);
 
 }  // namespace halay::launcher

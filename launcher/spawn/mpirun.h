@@ -19,7 +19,7 @@ class Mpirun {
   /// Whether a signal has ended it.
   bool was_killed() const { return was_killed_; }
 
-  /// See Briefing::has_other_hosts. Only the first call counts.
+  /// See SupervisorConfig::has_other_hosts. Only the first call counts.
   void release_supervisors();
 
   /// Tells it to end the job, and kills it if it has not within seconds: it would wait for a lost

@@ -78,7 +78,8 @@ void choose_hosts(const Options& options, Plan& plan) {
   for (const Host& host : allocation) allocated.insert(identity_of(host));
   const auto is_allocated = [&](const Host& host) { return allocated.contains(identity_of(host)); };
   if (std::ranges::all_of(plan.hosts, is_local)) return;
-  plan.way = std::ranges::all_of(plan.hosts, is_allocated) ? Plan::Way::Slurm : Plan::Way::Ssh;
+  plan.method =
+      std::ranges::all_of(plan.hosts, is_allocated) ? Plan::Method::Slurm : Plan::Method::Ssh;
 }
 
 Command remote_shell(const Options& options, const MpiArgs& extra) {
@@ -123,7 +124,7 @@ bool is_unsafe_parameter(const Variables::value_type& entry) {
   return entry.first.find("_MCA_") == 4 && (!is_plain(entry.first) || is_shell_code(entry.second));
 }
 
-void refuse_shell_code(const Words& words) {
+void refuse_shell_code(const StringList& words) {
   for (std::size_t i = 0; i < words.size(); ++i) {
     const bool is_name = i > 0 && words[i - 1].ends_with("mca");
     if (is_name ? is_plain(words[i]) : !is_shell_code(words[i])) continue;
@@ -133,15 +134,15 @@ void refuse_shell_code(const Words& words) {
   }
 }
 
-Command mpirun_command(const Options& options, const Site& site, const MpiArgs& extra,
+Command mpirun_command(const Options& options, const MpiInstallation& mpi, const MpiArgs& extra,
                        const Plan& plan) {
-  Command words{site.mpirun};
-  const auto add = [&](const std::string& option, const Words& values = {}) {
+  Command words{mpi.mpirun};
+  const auto add = [&](const std::string& option, const StringList& values = {}) {
     if (extra.given.contains(option)) return;
     words.push_back("--" + option);
     append(words, values);
   };
-  const bool is_old = site.mpi_version < 5;
+  const bool is_old = mpi.major_version < 5;
   const auto set = [&](const std::string& in_4, const std::string& in_5, const std::string& value) {
     if (extra.given.contains(in_4) || extra.given.contains(in_5)) return;
     append(words, {is_old ? "--mca" : "--prtemca", is_old ? in_4 : in_5, value});
@@ -149,12 +150,14 @@ Command mpirun_command(const Options& options, const Site& site, const MpiArgs& 
 
   // Open MPI 4 would begin with this host, wherever it stands in the list.
   const bool is_in_sequence = is_old && plan.hosts.size() > 1 && !plan.moves_ranks;
-  Words hosts;
+  StringList hosts;
   for (const Host& host : plan.hosts) {
     // Slurm knows this host by its name only.
-    const bool is_slurms = plan.way == Plan::Way::Slurm && lower_case(host.name) != "localhost";
+    const bool is_slurms =
+        plan.method == Plan::Method::Slurm && lower_case(host.name) != "localhost";
     const std::string name = is_slurms ? host.name : name_for_mpirun(host.name);
-    append(hosts, is_in_sequence ? Words(host.slots, name) : Words{concat(name, ':', host.slots)});
+    append(hosts, is_in_sequence ? StringList(host.slots, name)
+                                 : StringList{concat(name, ':', host.slots)});
   }
   append(words, {"-np", std::to_string(plan.host_of_rank.size()), "-H", join(hosts, ",")});
   add("allow-run-as-root");
@@ -162,13 +165,13 @@ Command mpirun_command(const Options& options, const Site& site, const MpiArgs& 
   if (options.binding_args.empty()) add("bind-to", {"none"});
   if (is_in_sequence || (options.binding_args.empty() && !extra.moves_ranks))
     add("map-by", {is_in_sequence ? "seq" : "slot"});
-  if (plan.way != Plan::Way::Slurm && any_is_set({"SLURM_JOB_ID", "SLURM_JOBID"})) {
+  if (plan.method != Plan::Method::Slurm && any_is_set({"SLURM_JOB_ID", "SLURM_JOBID"})) {
     set("ras", "ras", "^slurm");
     set("plm", "plm", "^slurm");
   }
   Variables all = plan.variables;
   all.merge(environment());
-  if (plan.way == Plan::Way::Ssh) {
+  if (plan.method == Plan::Method::Ssh) {
     refuse_shell_code(extra.words);
     set("plm_rsh_agent", "plm_ssh_agent", agent_for_mpirun(plan.ssh));
     // From this host only, as the hosts need not be able to log in to each other.
@@ -182,16 +185,16 @@ Command mpirun_command(const Options& options, const Site& site, const MpiArgs& 
   }
   append(words, extra.words);
 
-  if (plan.way != Plan::Way::Local) {
+  if (plan.method != Plan::Method::Local) {
     all.insert(plan.settings.begin(), plan.settings.end());
-    all.insert({{Briefing::kVariable, ""}, {kTerminalVariable, ""}});
+    all.insert({{SupervisorConfig::kVariable, ""}, {kTerminalVariable, ""}});
     for (const auto& [name, value] : all) {
       if (is_forwarded(name) || extra.exports.contains(name)) append(words, {"-x", name});
     }
   }
   append(words, {own_path(), "--rank"});
   if (!options.bind) words.emplace_back("--no-bind");
-  Words program = options.command;
+  StringList program = options.command;
   std::ranges::transform(program, program.begin(), encode);
   if (join(program, " ").size() > kMostCommandBytes) {
     throw Failure(kUsage, concat("the program's arguments take more than ", kMostCommandBytes,
@@ -203,32 +206,32 @@ Command mpirun_command(const Options& options, const Site& site, const MpiArgs& 
 
 }  // namespace
 
-Site find_site() {
+MpiInstallation find_mpi() {
   // By default the one of the build, since another would start N worlds of one.
-  Site site{variable("HALAY_MPIRUN")};
-  if (site.mpirun.empty()) site.mpirun = access(HALAY_MPIRUN, X_OK) == 0 ? HALAY_MPIRUN : "mpirun";
-  site.mpirun = find_program(site.mpirun);
-  Capture answer({site.mpirun, "--version"});
+  MpiInstallation mpi{variable("HALAY_MPIRUN")};
+  if (mpi.mpirun.empty()) mpi.mpirun = access(HALAY_MPIRUN, X_OK) == 0 ? HALAY_MPIRUN : "mpirun";
+  mpi.mpirun = find_program(mpi.mpirun);
+  CapturedProcess answer({mpi.mpirun, "--version"});
   while (!answer.advance()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
   const std::string& text = answer.output();
   for (const std::string_view mark : {"(Open MPI) ", "(OpenRTE) "}) {
     if (const std::size_t at = text.find(mark); at != std::string::npos)
-      site.mpi_version = static_cast<int>(std::strtol(&text[at + mark.size()], nullptr, 10));
+      mpi.major_version = static_cast<int>(std::strtol(&text[at + mark.size()], nullptr, 10));
   }
-  if (site.mpi_version >= 4) return site;
+  if (mpi.major_version >= 4) return mpi;
   if (answer.advance() != 0)
     throw Failure(EXIT_FAILURE,
-                  concat(site.mpirun, " --version fails: ", text.substr(0, text.find('\n'))));
+                  concat(mpi.mpirun, " --version fails: ", text.substr(0, text.find('\n'))));
   const bool is_hydra =
       text.find("HYDRA") != std::string::npos || text.find("Intel") != std::string::npos;
-  throw Failure(kUsage, concat("halayrun launches through Open MPI 4.1 or 5, but ", site.mpirun,
+  throw Failure(kUsage, concat("halayrun launches through Open MPI 4.1 or 5, but ", mpi.mpirun,
                                is_hydra ? " is MPICH's or Intel's"
                                         : " says " + quote(text.substr(0, text.find('\n'))),
-                               ".\nBuild Halay with Open MPI, or let this MPI launch: ",
-                               site.mpirun, " -n N halayrun PROGRAM"));
+                               ".\nBuild Halay with Open MPI, or let this MPI launch: ", mpi.mpirun,
+                               " -n N halayrun PROGRAM"));
 }
 
-Plan make_plan(const Options& options, const Site& site) {
+Plan make_plan(const Options& options, const MpiInstallation& mpi) {
   MpiArgs extra;
   extra.add(options.binding_args, "--binding-args");
   extra.add(options.mpi_args, "--mpi-args");
@@ -236,15 +239,15 @@ Plan make_plan(const Options& options, const Site& site) {
   choose_hosts(options, plan);
   plan.moves_ranks =
       plan.hosts.size() > 1 &&
-      (extra.moves_ranks || (site.mpi_version < 5 && extra.given.contains("map-by")));
+      (extra.moves_ranks || (mpi.major_version < 5 && extra.given.contains("map-by")));
   plan.folder = std::filesystem::absolute(
       extra.folder.empty() ? std::filesystem::current_path() : std::filesystem::path(extra.folder));
   plan.ssh = remote_shell(options, extra);
   plan.settings = options.settings;
   plan.variables = extra.variables;
-  plan.display = options.display;
-  plan.display.timestamps |= extra.timestamps;
-  plan.mpirun = mpirun_command(options, site, extra, plan);
+  plan.output = options.output;
+  plan.output.timestamps |= extra.timestamps;
+  plan.mpirun = mpirun_command(options, mpi, extra, plan);
   return plan;
 }
 

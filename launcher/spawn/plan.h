@@ -8,32 +8,32 @@
 namespace halay::launcher {
 
 /// What a launch depends on besides its options and the environment.
-struct Site {
+struct MpiInstallation {
   std::string mpirun;
-  int mpi_version = 0;  ///< Open MPI's major one.
+  int major_version = 0;  ///< Open MPI's major one.
 };
 
 /// Finds mpirun and asks for its version. Throws Failure unless it is Open MPI 4 or later.
-Site find_site();
+MpiInstallation find_mpi();
 
 /// All about a job that can be decided without contacting anything.
 struct Plan {
-  enum class Way { Local, Ssh, Slurm };
+  enum class Method { Local, Ssh, Slurm };
 
-  Way way = Way::Local;
+  Method method = Method::Local;
   std::vector<Host> hosts;   ///< In the order of the ranks, with as many slots as they get ranks.
-  Words host_of_rank;        ///< As the user spelled it.
+  StringList host_of_rank;   ///< As the user spelled it.
   bool moves_ranks = false;  ///< The user's options for mpirun may overrule those two.
   std::string folder;        ///< For the ranks to start in.
   Command ssh;
   Command mpirun;
   Variables settings;   ///< To set for mpirun. They may be shown.
   Variables variables;  ///< Also to set. They may be secrets.
-  Display display;
+  OutputOptions output;
 };
 
 /// Throws Failure.
-Plan make_plan(const Options& options, const Site& site);
+Plan make_plan(const Options& options, const MpiInstallation& mpi);
 
 /// A line for a shell.
 std::string describe_command(const Plan& plan);

@@ -13,7 +13,7 @@ namespace {
 std::optional<int> find_crash_signal(std::string_view text) {
   const std::size_t at = text.find("] Signal: ");
   if (at == std::string_view::npos) return std::nullopt;
-  const Words parts = split(text.substr(at, text.find('\n', at) - at), "()");
+  const StringList parts = split(text.substr(at, text.find('\n', at) - at), "()");
   return whole_number(parts.back());
 }
 
@@ -25,7 +25,7 @@ void AbortDelay::impose() {
     setenv("OMPI_MCA_opal_abort_delay", std::to_string(kAbortDelay.count()).c_str(), 1);
 }
 
-std::optional<Words> AbortDelay::take_notice(std::string& text) {
+std::optional<StringList> AbortDelay::take_notice(std::string& text) {
   if (!is_imposed_ || text.empty()) return std::nullopt;
   has_crashed_ |= text.find("*** Process received signal ***") != std::string::npos;
   if (has_crashed_ && !signal_) signal_ = find_crash_signal(text);
@@ -37,7 +37,7 @@ std::optional<Words> AbortDelay::take_notice(std::string& text) {
   text.erase(begin, at + notice.size() - begin);
   has_crashed_ = false;
   const std::optional<int> signal = std::exchange(signal_, std::nullopt);
-  return signal ? Words{"crashed", std::to_string(*signal)} : Words{"aborting"};
+  return signal ? StringList{"crashed", std::to_string(*signal)} : StringList{"aborting"};
 }
 
 }  // namespace halay::launcher

@@ -17,7 +17,7 @@ class AbortDelay {
 
   /// Takes the line with which MPI begins the delay out of a piece of the rank's standard error,
   /// and returns the report for it.
-  std::optional<Words> take_notice(std::string& text);
+  std::optional<StringList> take_notice(std::string& text);
 
  private:
   bool is_imposed_ = false;

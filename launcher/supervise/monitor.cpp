@@ -36,26 +36,26 @@ bool reached(Duration age, Duration limit) {
 
 }  // namespace
 
-Monitor::Monitor(const Words& host_of_rank, Limits limits, bool verbose, bool moves_ranks)
+Monitor::Monitor(const StringList& host_of_rank, Limits limits, bool verbose, bool moves_ranks)
     : moves_ranks_(moves_ranks), limits_(limits), verbose_(verbose) {
   for (const std::string& host : host_of_rank) ranks_.push_back({host});
 }
 
-void Monitor::take(const Piece& piece, Duration now) {
+void Monitor::take(const Chunk& chunk, Duration now) {
   now_ = now;
-  if (piece.rank == Piece::kMpirun) {
+  if (chunk.rank == Chunk::kMpirun) {
     last_text_ = now;
-    take_remarks(remarks_.take(piece.bytes));
-  } else if (piece.rank < std::ssize(ranks_)) {
-    Rank& rank = ranks_[piece.rank];
+    take_mpirun_messages(parser_.take(chunk.bytes));
+  } else if (chunk.rank < std::ssize(ranks_)) {
+    Rank& rank = ranks_[chunk.rank];
     rank.last_heard = now;
-    if (piece.stream != Stream::Reports) return;
-    rank.unread += piece.bytes;
-    for (const std::string& line : take_lines(rank.unread)) take_report(piece.rank, unpack(line));
+    if (chunk.stream != Stream::Reports) return;
+    rank.unread += chunk.bytes;
+    for (const std::string& line : take_lines(rank.unread)) take_report(chunk.rank, unpack(line));
   }
 }
 
-void Monitor::take_report(int rank, Words report) {
+void Monitor::take_report(int rank, StringList report) {
   report.resize(3);
   Rank& state = ranks_[rank];
   const std::string& kind = report[0];
@@ -79,7 +79,7 @@ void Monitor::take_report(int rank, Words report) {
     state.stage = kind == "ready" ? Stage::Ready : Stage::Finalized;
   } else if (kind == "broken" || kind == "aborting") {
     state.is_broken = true;
-    if (kind == "aborting" && !abort_ && !effect_) abort_ = {rank, now_};
+    if (kind == "aborting" && !abort_ && !secondary_failure_) abort_ = {rank, now_};
   } else if (kind == "crashed") {
     if (!state.is_broken && !is_crashing())
       crash_ = {rank, now_, whole_number(report[1]).value_or(SIGABRT)};
@@ -88,7 +88,8 @@ void Monitor::take_report(int rank, Words report) {
   } else if (kind == "done") {
     state.is_done = true;
     // While a broken rank's supervisor lingers, the news of the cause can come.
-    has_all_output_ |= (!state.left_cleanly && !state.is_broken) || deserter_ == rank ||
+    has_all_output_ |= (!state.left_cleanly && !state.is_broken) ||
+                       left_without_shutdown_ == rank ||
                        std::ranges::all_of(ranks_, &Rank::is_done);
   } else if (kind == "ended") {
     take_ending(rank, whole_number(report[1]).value_or(0), report[2] == "1");
@@ -105,11 +106,11 @@ void Monitor::take_ending(int rank, int status, bool ordered) {
     state.left_cleanly = true;
     if (state.stage != Stage::Ready) return;
     blame_crash_before(rank);
-    if (!failure_ && !deserter_) deserter_ = rank;
+    if (!failure_ && !left_without_shutdown_) left_without_shutdown_ = rank;
   } else if (!state.is_broken) {
     blame(rank, explain_ending(rank, status));
-  } else if (!effect_) {
-    effect_ = explain_ending(rank, status);
+  } else if (!secondary_failure_) {
+    secondary_failure_ = explain_ending(rank, status);
   }
 }
 
@@ -134,40 +135,40 @@ Failure Monitor::explain_ending(int rank, int status) const {
                                     describe_ending(status), '.')};
 }
 
-void Monitor::take_remarks(const std::vector<Remark>& remarks) {
-  const auto is_of_a_rank = [&](const std::optional<Remark::End>& end) {
+void Monitor::take_mpirun_messages(const std::vector<MpirunMessage>& messages) {
+  const auto is_of_a_rank = [&](const std::optional<MpirunMessage::End>& end) {
     return end && end->rank < std::ssize(ranks_);
   };
-  for (const Remark& remark : remarks) {
-    if (verbose_ || !remark.is_echo) messages_ += remark.text;
-    if (lost_host_.empty()) lost_host_ = remark.lost_host;
-    lacks_daemon_ |= remark.lacks_daemon;
-    if (remark.is_hang_up && (!abort_ || now_ - abort_->since < kHangUpLag)) {
+  for (const MpirunMessage& message : messages) {
+    if (verbose_ || !message.is_redundant) messages_ += message.text;
+    if (lost_host_.empty()) lost_host_ = message.lost_host;
+    lacks_daemon_ |= message.lacks_daemon;
+    if (message.is_hang_up && (!abort_ || now_ - abort_->since < kHangUpLag)) {
       has_hang_up_ = true;
-      if (link_.empty()) link_ = remark.link;
+      if (link_.empty()) link_ = message.link;
     }
-    if (is_of_a_rank(remark.aborted)) {
-      const auto [rank, code] = *remark.aborted;
+    if (is_of_a_rank(message.aborted)) {
+      const auto [rank, code] = *message.aborted;
       blame(rank, {code % 256, name(rank) + " failed first: it called MPI_Abort."});
     }
-    if (is_of_a_rank(remark.unstarted)) {
-      const auto [rank, code] = *remark.unstarted;
+    if (is_of_a_rank(message.unstarted)) {
+      const auto [rank, code] = *message.unstarted;
       blame(rank, {code, concat(name(rank), " cannot start: mpirun cannot run halayrun there. ",
                                 code == EXIT_FAILURE ? "Its reason is above."
                                                      : "Each host needs Halay at the same path.")});
     }
-    if (is_of_a_rank(remark.killed))
-      take_ending(remark.killed->rank, remark.killed->number, /*ordered=*/false);
+    if (is_of_a_rank(message.killed))
+      take_ending(message.killed->rank, message.killed->number, /*ordered=*/false);
   }
 }
 
 bool Monitor::has_failed() const {
-  return failure_ || effect_ || (abort_ && now_ - abort_->since >= kAbortDelay);
+  return failure_ || secondary_failure_ || (abort_ && now_ - abort_->since >= kAbortDelay);
 }
 
 void Monitor::tick(Duration now) {
   now_ = now;
-  if (now - last_text_ > 1s) take_remarks(remarks_.flush(/*is_over=*/false));
+  if (now - last_text_ > 1s) take_mpirun_messages(parser_.flush(/*is_over=*/false));
   if (abort_ && !has_hang_up_ && now - abort_->since >= kHangUpLag)
     blame(abort_->rank, explain_abort(abort_->rank, 0));
   if (has_failed() || given_up_) return;
@@ -177,19 +178,19 @@ void Monitor::tick(Duration now) {
 }
 
 void Monitor::watch_start() {
-  const auto is_unheard = [](const Rank& rank) { return rank.stage == Stage::Unheard; };
-  if (!reached(now_ - last_start_, limits_.start) || std::ranges::none_of(ranks_, is_unheard))
+  const auto is_not_started = [](const Rank& rank) { return rank.stage == Stage::NotStarted; };
+  if (!reached(now_ - last_start_, limits_.start) || std::ranges::none_of(ranks_, is_not_started))
     return;
   given_up_.emplace(EXIT_FAILURE,
                     concat("the start takes too long: after ", in_seconds(limits_.start),
-                           ", mpirun has not started ", describe(is_unheard),
+                           ", mpirun has not started ", describe(is_not_started),
                            ". If the hosts are only slow, raise --start-timeout."));
 }
 
 void Monitor::watch_hosts() {
   std::map<std::string, Duration> last_heard;
   for (const Rank& rank : ranks_) {
-    if (rank.stage == Stage::Unheard || rank.has_ended) continue;
+    if (rank.stage == Stage::NotStarted || rank.has_ended) continue;
     last_heard[rank.host] = std::max(last_heard[rank.host], rank.last_heard);
   }
   const auto is_lost = [&](const Rank& rank) {
@@ -231,19 +232,20 @@ void Monitor::watch_init() {
 }
 
 std::optional<Failure> Monitor::finish(int code, bool was_killed) {
-  take_remarks(remarks_.flush(/*is_over=*/true));
+  take_mpirun_messages(parser_.flush(/*is_over=*/true));
   if (given_up_) return given_up_;
   // What ranks have suffered is then an effect.
   if (!lost_host_.empty() || lacks_daemon_) return explain_lost_host();
-  if (deserter_ && code != 0) {
-    return Failure(EXIT_FAILURE, name(*deserter_) +
+  if (left_without_shutdown_ && code != 0) {
+    return Failure(EXIT_FAILURE, name(*left_without_shutdown_) +
                                      " failed first: it exited with code 0, but without shutting "
                                      "down, as after _exit() or an error that it has caught.");
   }
   if (failure_ && failure_->code == 0) failure_->code = std::max(code, 1);
   if (failure_) return failure_;
   if (code != 0 && crash_ && is_crashing()) return explain_ending(crash_->rank, crash_->signal);
-  if (has_failed()) return abort_ ? explain_abort(abort_->rank, std::max(code, 1)) : effect_;
+  if (has_failed())
+    return abort_ ? explain_abort(abort_->rank, std::max(code, 1)) : secondary_failure_;
   if (code == 0) {
     const std::string cut = describe([](const Rank& rank) { return !rank.is_done; });
     if (!cut.empty()) say("mpirun has dropped the end of the output of " + cut + '.');
@@ -265,7 +267,7 @@ Failure Monitor::explain_skipped_init(int code) const {
 
 Failure Monitor::explain_lost_host() const {
   const bool has_begun =
-      std::ranges::any_of(ranks_, [](const Rank& rank) { return rank.stage != Stage::Unheard; });
+      std::ranges::any_of(ranks_, [](const Rank& rank) { return rank.stage != Stage::NotStarted; });
   if (has_begun && !lost_host_.empty()) {
     return {EXIT_FAILURE, "a host is down, or its processes were killed: mpirun has lost " +
                               name_host(lost_host_) + '.'};
@@ -316,7 +318,7 @@ std::string Monitor::name(int rank) const {
 std::string Monitor::describe(const std::function<bool(const Rank&)>& is_meant) const {
   constexpr std::size_t kNamed = 8;
   std::map<std::string, std::vector<int>> by_host;
-  Words hosts;
+  StringList hosts;
   for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
     if (!is_meant(ranks_[rank])) continue;
     std::vector<int>& ranks = by_host[ranks_[rank].host];

@@ -24,10 +24,10 @@ class Monitor {
   };
 
   /// With `moves_ranks`, mpirun may put a rank on another host than `host_of_rank` says.
-  Monitor(const Words& host_of_rank, Limits limits, bool verbose, bool moves_ranks = false);
+  Monitor(const StringList& host_of_rank, Limits limits, bool verbose, bool moves_ranks = false);
 
   /// Every piece, since a rank's output shows that its host is there.
-  void take(const Piece& piece, Duration now);
+  void take(const Chunk& chunk, Duration now);
 
   void tick(Duration now);
 
@@ -48,13 +48,13 @@ class Monitor {
   std::optional<Failure> finish(int code, bool was_killed = false);
 
  private:
-  enum class Stage { Unheard, Started, InInit, Ready, Finalized };
+  enum class Stage { NotStarted, Started, InInit, Ready, Finalized };
 
   struct Rank {
     std::string host;
     std::string machine{};  // What the host calls itself.
     std::string unread{};
-    Stage stage = Stage::Unheard;
+    Stage stage = Stage::NotStarted;
     bool is_stopped = false;
     bool is_broken = false;  // A connection has failed in it, perhaps by another's end.
     bool has_ended = false;
@@ -73,13 +73,13 @@ class Monitor {
     int signal = 0;  // Of a crash.
   };
 
-  void take_report(int rank, Words report);
+  void take_report(int rank, StringList report);
   void take_ending(int rank, int status, bool ordered);
   void blame_crash_before(int rank);
   void blame(int rank, Failure failure);
   Failure explain_ending(int rank, int status) const;
   bool is_crashing() const;
-  void take_remarks(const std::vector<Remark>& remarks);
+  void take_mpirun_messages(const std::vector<MpirunMessage>& messages);
   void watch_start();
   void watch_hosts();
   void watch_init();
@@ -99,14 +99,16 @@ class Monitor {
   Duration now_{0}, last_start_{0}, last_init_report_{0}, last_text_{0};
   std::optional<Duration> first_init_;
   std::optional<Failure> failure_, given_up_;
-  std::optional<Failure> effect_;  // The first failure of a broken rank: any other comes before it.
+  std::optional<Failure>
+      secondary_failure_;  // The first failure of a broken rank: any other comes before it.
   std::optional<Abort> abort_, crash_;
-  std::optional<int> deserter_;  // It has exited with 0 between init() and MPI_Finalize.
+  std::optional<int>
+      left_without_shutdown_;  // It has exited with 0 between init() and MPI_Finalize.
   bool has_all_output_ = false;
   bool lacks_daemon_ = false;
   bool has_hang_up_ = false;  // A broken rank has lost its connection to another.
   std::string lost_host_, link_;
-  RemarkReader remarks_;
+  MpirunMessageParser parser_;
   std::string messages_;
 };
 

@@ -31,57 +31,58 @@ std::string word_after(const std::string& text, std::initializer_list<std::strin
   return word;
 }
 
-Remark understand(const std::string& block) {
+MpirunMessage parse_message(const std::string& block) {
   const std::string text = on_one_line(block);
   const auto has = [&](std::string_view part) { return text.find(part) != std::string::npos; };
   const auto number_after = [&](std::initializer_list<std::string_view> marks) {
     return whole_number(word_after(text, marks));
   };
-  Remark remark{block};
-  remark.is_echo = has("exited with non-zero status") || has("Primary job terminated normally") ||
-                   has("Forwarding signal 18") || has("Warning: setpgid(");
+  MpirunMessage message{block};
+  message.is_redundant = has("exited with non-zero status") ||
+                         has("Primary job terminated normally") || has("Forwarding signal 18") ||
+                         has("Warning: setpgid(");
   // Which of these comes depends on whether the daemon's connection or its ssh ends first.
-  remark.lost_host = has("Daemon exit status") ? word_after(text, {"Remote host"})
-                                               : word_after(text, {"Remote daemon", " on node"});
-  remark.lacks_daemon = has("unable to reliably start");
+  message.lost_host = has("Daemon exit status") ? word_after(text, {"Remote host"})
+                                                : word_after(text, {"Remote daemon", " on node"});
+  message.lacks_daemon = has("unable to reliably start");
   if (has("unexpectedly disconnected"))
-    remark.link = word_after(text, {"Local host"}) + " and " + word_after(text, {"Peer host"});
-  remark.is_hang_up = has("unexpectedly disconnected") || has("error occurred in Socket closed");
+    message.link = word_after(text, {"Local host"}) + " and " + word_after(text, {"Peer host"});
+  message.is_hang_up = has("unexpectedly disconnected") || has("error occurred in Socket closed");
   // The first line has the rank within the communicator. Only 5 adds "Proc: [[job],RANK]".
   auto aborted = whole_number(word_after(text, {"MPI_ABORT was invoked", "Proc:", "],"}, "]"));
   if (has("in communicator MPI_COMM_WORLD"))
     aborted = number_after({"MPI_ABORT was invoked on rank"});
-  if (aborted) remark.aborted = {*aborted, number_after({"MPI_ABORT", "rrorcode"}).value_or(0)};
+  if (aborted) message.aborted = {*aborted, number_after({"MPI_ABORT", "rrorcode"}).value_or(0)};
   const auto killed = number_after({"noticed that process rank"});
   if (const auto signal = number_after({"exited on", "signal"}); killed && signal)
-    remark.killed = {*killed, *signal};
+    message.killed = {*killed, *signal};
   // mpirun's own exit code for these can look like a rank's signal.
   if (const auto rank = number_after({"attempting to start process rank"}))
-    remark.unstarted = {*rank, has("could not access") ? 126 : 1};
+    message.unstarted = {*rank, has("could not access") ? 126 : 1};
   if (const auto rank = whole_number(word_after(text, {"first reported for process", "rank"}, ";")))
-    remark.unstarted = {*rank, 127};
-  return remark;
+    message.unstarted = {*rank, 127};
+  return message;
 }
 
 }  // namespace
 
-std::vector<Remark> RemarkReader::take(std::string_view bytes) {
+std::vector<MpirunMessage> MpirunMessageParser::take(std::string_view bytes) {
   // Open MPI 5 prints the zero that ends some of its texts, before the next one's dashes.
   std::ranges::remove_copy(bytes, std::back_inserter(unread_), '\0');
-  std::vector<Remark> remarks;
+  std::vector<MpirunMessage> messages;
   for (const std::string& line : take_lines(unread_)) {
     const bool is_rule = line.size() >= 20 && line.find_first_not_of('-') == std::string::npos;
     const bool was_open = !block_.empty();
     block_ += line + '\n';
-    if (is_rule == was_open) remarks.push_back(understand(std::exchange(block_, {})));
+    if (is_rule == was_open) messages.push_back(parse_message(std::exchange(block_, {})));
   }
-  return remarks;
+  return messages;
 }
 
-std::vector<Remark> RemarkReader::flush(bool is_over) {
+std::vector<MpirunMessage> MpirunMessageParser::flush(bool is_over) {
   if (is_over && !unread_.empty()) block_ += std::exchange(unread_, {}) + '\n';
   if (block_.empty()) return {};
-  return {understand(std::exchange(block_, {}))};
+  return {parse_message(std::exchange(block_, {}))};
 }
 
 }  // namespace halay::launcher

@@ -5,14 +5,14 @@
 namespace halay::launcher {
 
 /// A message of mpirun, its daemons or ssh, with the facts that it holds.
-struct Remark {
+struct MpirunMessage {
   /// A rank, and its code or signal.
   struct End {
     int rank, number;
   };
 
   std::string text;
-  bool is_echo = false;  ///< It is harmless, or halayrun's last line says it better.
+  bool is_redundant = false;  ///< It is harmless, or halayrun's last line says it better.
   std::string lost_host{};
   bool lacks_daemon = false;       ///< One could not be started, and its host is not said.
   bool is_hang_up = false;         ///< A rank has lost its connection to another,
@@ -23,12 +23,12 @@ struct Remark {
 };
 
 /// Cuts their text into remarks: blocks between two lines of dashes, and single lines.
-class RemarkReader {
+class MpirunMessageParser {
  public:
-  std::vector<Remark> take(std::string_view bytes);
+  std::vector<MpirunMessage> take(std::string_view bytes);
 
   /// Ends a block that is still open, and if the text `is_over` also its last line.
-  std::vector<Remark> flush(bool is_over);
+  std::vector<MpirunMessage> flush(bool is_over);
 
  private:
   std::string unread_, block_;

@@ -75,18 +75,18 @@ Descriptor listen_to_runtime() {
 
 class Supervisor {
  public:
-  int run(const Briefing& briefing, const Command& command, bool bind) {
+  int run(const SupervisorConfig& config, const Command& command, bool bind) {
     int code = 0;
     try {
-      start(briefing, command, bind);
+      start(config, command, bind);
       code = watch();
     } catch (const std::exception& error) {
       code = code_of(error);
       report({"problem", std::to_string(code), error.what()});
     }
-    if (briefing.version != HALAY_VERSION) return wait_until_read(), code;
+    if (config.version != HALAY_VERSION) return wait_until_read(), code;
     take_signals();
-    released_ = !briefing.has_other_hosts;
+    released_ = !config.has_other_hosts;
     report({"done"});
     wait_until_read();
     linger();
@@ -94,40 +94,40 @@ class Supervisor {
   }
 
  private:
-  void report(const Words& words) const { send_frames(make_report(rank_, words)); }
+  void report(const StringList& words) const { send_frames(make_report(rank_, words)); }
 
-  void follow(const Briefing& briefing) {
-    if (briefing.version != HALAY_VERSION) {
+  void apply(const SupervisorConfig& config) {
+    if (config.version != HALAY_VERSION) {
       throw Failure(EXIT_FAILURE,
                     concat("that host has Halay ", HALAY_VERSION, ", and this host has ",
-                           briefing.version, ". Install one version everywhere."));
+                           config.version, ". Install one version everywhere."));
     }
-    unsetenv(Briefing::kVariable);
-    for (const std::string& entry : briefing.restored) {
+    unsetenv(SupervisorConfig::kVariable);
+    for (const std::string& entry : config.restored) {
       const std::string name = entry.substr(0, entry.find('='));
       name == entry ? unsetenv(name.c_str()) : setenv(name.c_str(), &entry[name.size() + 1], 1);
     }
-    if (chdir(briefing.folder.c_str()) != 0 && number_in("OMPI_COMM_WORLD_LOCAL_RANK") == 0) {
-      report({"note", concat("its host has no folder ", quote(briefing.folder), " (",
-                             system_reason(), "), so the ranks there start in the home folder.")});
+    if (chdir(config.folder.c_str()) != 0 && number_in("OMPI_COMM_WORLD_LOCAL_RANK") == 0) {
+      report({"note", concat("its host has no folder ", quote(config.folder), " (", system_reason(),
+                             "), so the ranks there start in the home folder.")});
     }
-    use_network(briefing.network);
-    if (briefing.delays_aborts) abort_delay_.impose();
+    use_network(config.network);
+    if (config.delays_aborts) abort_delay_.impose();
   }
 
-  void start(const Briefing& briefing, const Command& command, bool bind) {
+  void start(const SupervisorConfig& config, const Command& command, bool bind) {
     sigset_t all, before;
     sigfillset(&all);
     sigprocmask(SIG_BLOCK, &all, &before);
     signals_ = Descriptor(signalfd(-1, &all, SFD_NONBLOCK | SFD_CLOEXEC));
-    follow(briefing);
+    apply(config);
     find_program(command.front());
-    const Seat seat = take_seat(bind);
-    if (!seat.warning.empty()) report({"note", seat.warning});
+    const Binding binding = bind_rank(bind);
+    if (!binding.warning.empty()) report({"note", binding.warning});
     notices_ = listen_to_runtime();
     Pipe out = make_terminal(), err = make_pipe();
     // First, since the program may kill this process too.
-    report({"started", machine_name(), seat.description});
+    report({"started", machine_name(), binding.description});
     child_ = spawn(command, SIGKILL, [&] {
       dup2(out.writer.get(), STDOUT_FILENO);
       dup2(err.writer.get(), STDERR_FILENO);
@@ -233,13 +233,15 @@ class Supervisor {
 
 }  // namespace
 
-int supervise_rank(const Words& arguments) {
+int supervise_rank(const StringList& arguments) {
   const bool bind = arguments.at(0) != "--no-bind";
   Command command(arguments.begin() + (bind ? 0 : 1), arguments.end());
   std::ranges::transform(command, command.begin(), decode);
   // Nobody listens if the command of a dry run was run by hand.
-  if (!any_is_set({Briefing::kVariable})) wrap_rank(std::move(command), bind, /*verbose=*/false);
-  return Supervisor().run(Briefing::read(variable(Briefing::kVariable)), command, bind);
+  if (!any_is_set({SupervisorConfig::kVariable}))
+    wrap_rank(std::move(command), bind, /*verbose=*/false);
+  return Supervisor().run(SupervisorConfig::read(variable(SupervisorConfig::kVariable)), command,
+                          bind);
 }
 
 }  // namespace halay::launcher

@@ -4,15 +4,15 @@
 
 namespace halay::launcher {
 
-std::string Briefing::write() const {
-  Words words{version, folder, join(network, " "), has_other_hosts ? "1" : "0",
-              delays_aborts ? "1" : "0"};
+std::string SupervisorConfig::write() const {
+  StringList words{version, folder, join(network, " "), has_other_hosts ? "1" : "0",
+                   delays_aborts ? "1" : "0"};
   append(words, restored);
   return pack(words);
 }
 
-Briefing Briefing::read(std::string_view text) {
-  Words words = unpack(text);
+SupervisorConfig SupervisorConfig::read(std::string_view text) {
+  StringList words = unpack(text);
   words.resize(std::max<std::size_t>(words.size(), 5));
   return {words[0],        words[1],        split(words[2], " "),
           words[3] == "1", words[4] == "1", {words.begin() + 5, words.end()}};

@@ -11,20 +11,20 @@ namespace halay::launcher {
 inline constexpr const char* kTerminalVariable = "HALAYRUN_TERMINAL";
 
 /// From halayrun to all supervisors, in one variable.
-struct Briefing {
+struct SupervisorConfig {
   static constexpr const char* kVariable = "HALAYRUN_BRIEFING";
 
   std::string version;  ///< Comes first in every version. If it is another, the rest is not read.
   std::string folder;
-  Words network;  ///< For use_network.
+  StringList network;  ///< For use_network.
   /// At its exit, Open MPI 5's mpirun drops what it has not yet printed of other hosts' output. So
   /// with such hosts, a supervisor stays until SIGCONT says that all has arrived.
   bool has_other_hosts = false;
   bool delays_aborts = false;  ///< See abort_delay.h.
-  Words restored;              ///< "NAME=value" or "NAME", for each variable that mpirun changes.
+  StringList restored;         ///< "NAME=value" or "NAME", for each variable that mpirun changes.
 
   std::string write() const;
-  static Briefing read(std::string_view text);
+  static SupervisorConfig read(std::string_view text);
 };
 
 }  // namespace halay::launcher

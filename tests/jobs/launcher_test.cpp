@@ -178,9 +178,9 @@ TEST(Launcher, BlamesNoRankIfMpirunIsKilled) {
 TEST(Launcher, HasItsRanksRefuseAnotherVersion) {
   Job job({kHalayrun, "--rank", "true"}, {"HALAYRUN_BRIEFING=0.0.9,anything"});
   EXPECT_EQ(job.status(), 1);
-  const std::vector<launcher::Piece> pieces = launcher::FrameReader().take(job.output());
-  ASSERT_EQ(pieces.size(), 1);
-  EXPECT_TRUE(mentions(launcher::unescape(pieces[0].bytes), {"problem,1,", "this host has 0.0.9"}));
+  const std::vector<launcher::Chunk> chunks = launcher::FrameReader().take(job.output());
+  ASSERT_EQ(chunks.size(), 1);
+  EXPECT_TRUE(mentions(launcher::unescape(chunks[0].bytes), {"problem,1,", "this host has 0.0.9"}));
 }
 
 TEST(Launcher, KeepsTheRanksOffTheNetwork) {

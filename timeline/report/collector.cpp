@@ -51,14 +51,14 @@ double bus_factor(std::string_view collective, double members) {
   throw BadFile("its events have been sorted or reordered; give the file as Halay wrote it");
 }
 
-std::vector<Ledger::Line> for_each_step(std::vector<Ledger::Line> lines, double steps) {
+std::vector<CostTable::Line> for_each_step(std::vector<CostTable::Line> lines, double steps) {
   for (auto& [name, c] : lines) {
     c = {c.count / steps, c.bytes / steps, c.time / steps, c.waiting / steps, c.small / steps};
   }
-  std::erase_if(lines, [](const Ledger::Line& line) {
+  std::erase_if(lines, [](const CostTable::Line& line) {
     return line.cost.count == 0 && line.cost.waiting + line.cost.small < 0.5;
   });
-  std::ranges::sort(lines, {}, [](const Ledger::Line& line) {
+  std::ranges::sort(lines, {}, [](const CostTable::Line& line) {
     return std::pair(-line.cost.time - line.cost.waiting, std::string_view(line.name));
   });
   return lines;
@@ -74,9 +74,9 @@ void Collector::take(const TraceEvent& event) {
   if (phase == "M" && name == "process_name") take_process(number, args);
   const auto found = ranks_.find(number);
   if (found == ranks_.end()) {
-    had_strays_ |= event.own.text("cat") == "training";
+    had_unknown_rank_ |= event.own.text("cat") == "training";
     if (ranks_.empty() && ++events_ > kEventsBeforeARank)
-      had_strays_ ? throw_reordered() : throw_foreign();
+      had_unknown_rank_ ? throw_reordered() : throw_foreign();
     return;
   }
   Rank& rank = found->second;
@@ -107,7 +107,7 @@ void Collector::take(const TraceEvent& event) {
 void Collector::take_process(int number, const Fields& args) {
   const double format = args.number("halay_format");
   if (format == 0) return;
-  if (had_strays_) throw_reordered();
+  if (had_unknown_rank_) throw_reordered();
   if (format > timeline::kFormatVersion) {
     throw BadFile(concat("it has the format ", format, ", and this halay-report reads up to ",
                          timeline::kFormatVersion, "; use that of the Halay that wrote it"));
@@ -167,11 +167,11 @@ void Collector::take_wait(Rank& rank, double begin, double length, const Fields&
     rank.sums[Sum::SmallWaiting] += waiting;
     ++rank.sums[Sum::SmallOps];
   }
-  ledger_.add(rank.number, Ledger::Kind::Tensor, line_for(name),
-              {.waiting = waiting, .small = small ? blocked : 0});
+  costs_.add(rank.number, CostTable::Kind::Tensor, line_for(name),
+             {.waiting = waiting, .small = small ? blocked : 0});
   if (const double last = args.number("last_rank", kMostRanks); waiting > 0 && last < kMostRanks) {
-    ledger_.add(rank.number, Ledger::Kind::Rank, std::to_string(whole_number(last)),
-                {.count = 1, .waiting = waiting});
+    costs_.add(rank.number, CostTable::Kind::Rank, std::to_string(whole_number(last)),
+               {.count = 1, .waiting = waiting});
   }
 }
 
@@ -198,8 +198,8 @@ void Collector::take_batch(Rank& rank, double begin, const Fields& args) {
   const Field *names = args.find("tensors"), *sizes = args.find("sizes");
   if (names == nullptr || sizes == nullptr || bytes < 1) return;
   for (std::size_t i = 0; i < std::min(names->texts.size(), sizes->numbers.size()); ++i) {
-    ledger_.add(rank.number, Ledger::Kind::Tensor, line_for(names->texts[i]),
-                {.count = 1, .bytes = sizes->numbers[i], .time = time * sizes->numbers[i] / bytes});
+    costs_.add(rank.number, CostTable::Kind::Tensor, line_for(names->texts[i]),
+               {.count = 1, .bytes = sizes->numbers[i], .time = time * sizes->numbers[i] / bytes});
   }
 }
 
@@ -209,8 +209,8 @@ void Collector::take_span(const Rank& rank, std::string_view name, const Fields&
     epoch_steps_[0] += steps;
   }
   if (args.number("outside") == 0) return;
-  ledger_.add(rank.number, Ledger::Kind::Span, name.substr(0, kLongestName),
-              {.count = 1, .time = args.number("duration_us")});
+  costs_.add(rank.number, CostTable::Kind::Span, name.substr(0, kLongestName),
+             {.count = 1, .time = args.number("duration_us")});
 }
 
 // What comes before the first mark is set-up and warm-up, and what follows the last is the end.
@@ -219,12 +219,12 @@ void Collector::mark(Rank& rank, Basis basis, double time) {
   if (std::exchange(rank.basis, basis) != basis) {
     rank.marks = 1;
     rank.at_first_mark = rank.at_last_mark = rank.sums;
-    return ledger_.settle(rank.number, Basis::Whole);
+    return costs_.settle(rank.number, Basis::Whole);
   }
   const Sums step = rank.sums - rank.at_last_mark;
   if (is_much_outside(step, step[Sum::Other])) ++rank.sums[Sum::StepsOutside];
   rank.at_last_mark = rank.sums;
-  ledger_.settle(rank.number, basis);
+  costs_.settle(rank.number, basis);
   plot(basis, static_cast<std::size_t>(rank.marks++) - 1, step);
 }
 
@@ -283,9 +283,9 @@ Summary Collector::finish() {
     if (epochs_[source] >= 1 && epoch_steps_[source] >= 1)
       summary.steps_per_epoch = epoch_steps_[source] / epochs_[source];
   }
-  summary.tensors = for_each_step(ledger_.lines(Ledger::Kind::Tensor, plotted_), steps);
-  summary.spans = for_each_step(ledger_.lines(Ledger::Kind::Span, plotted_), steps);
-  for (const auto& [name, cost] : ledger_.lines(Ledger::Kind::Rank, plotted_)) {
+  summary.tensors = for_each_step(costs_.lines(CostTable::Kind::Tensor, plotted_), steps);
+  summary.spans = for_each_step(costs_.lines(CostTable::Kind::Span, plotted_), steps);
+  for (const auto& [name, cost] : costs_.lines(CostTable::Kind::Rank, plotted_)) {
     summary.blame[std::stoi(name)] = cost;
   }
   for (const Point& point : points_)

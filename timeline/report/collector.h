@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "timeline/report/gradient_watch.h"
+#include "timeline/report/gradient_check.h"
 #include "timeline/report/summary.h"
 
 namespace halay::report {
@@ -19,7 +19,7 @@ class Collector {
 
  private:
   // The length of a union of intervals that come in the order of their ends.
-  struct Cover {
+  struct IntervalUnion {
     double until = 0;
     double add(double begin, double length) {
       const double from = std::max(begin, until);
@@ -42,8 +42,8 @@ class Collector {
     std::vector<Wait> waits;  // That no stage has claimed yet.
     double stages_until = 0;
     double all_waits = 0, misplaced_waits = 0;
-    GradientWatch gradients;
-    Cover blocked, moving;
+    GradientCheck gradients;
+    IntervalUnion blocked, moving;
     std::string ending;
     double all_steps = 0;
   };
@@ -64,9 +64,9 @@ class Collector {
 
   std::map<int, Rank> ranks_;
   Summary whole_;
-  Ledger ledger_;
+  CostTable costs_;
   std::uint64_t events_ = 0;
-  bool from_init_ = false, had_strays_ = false;
+  bool from_init_ = false, had_unknown_rank_ = false;
   std::array<double, 2> epochs_{}, epoch_steps_{};  // By the spans, and by the ranks' totals.
   Basis plotted_ = Basis::Whole;
   std::vector<Point> points_;

@@ -10,7 +10,7 @@ constexpr double kNotableShare = 0.15;  // Of a step.
 constexpr double kLeastRepeats = 3;
 constexpr double kLeastLag = 200;  // Microseconds.
 
-using Found = std::optional<Finding>;
+using MaybeFinding = std::optional<Finding>;
 
 std::string of_step(const Summary& summary, const Sums& step, double time) {
   return concat(as_time(time), summary.basis == Basis::Whole ? " in all" : " a step", " (",
@@ -21,7 +21,7 @@ std::string name_rank(const Summary& summary, int rank) {
   return concat(rank, " on ", as_name(summary.ranks.at(rank).host));
 }
 
-Found find_straggler(const Summary& summary, std::optional<int>& straggler) {
+MaybeFinding find_straggler(const Summary& summary, std::optional<int>& straggler) {
   const auto worst =
       std::ranges::max_element(summary.blame, {}, [](const auto& b) { return b.second.waiting; });
   if (worst == summary.blame.end() || !summary.ranks.contains(worst->first)) return {};
@@ -66,7 +66,7 @@ Found find_straggler(const Summary& summary, std::optional<int>& straggler) {
                  "processes, fewer cores, a slow disk or a throttled GPU."};
 }
 
-Found find_bound_by_communication(const Report& report) {
+MaybeFinding find_bound_by_communication(const Report& report) {
   const Summary& summary = report.summary;
   const Sums& step = summary.step;
   if (summary.size < 2) return {};
@@ -103,7 +103,7 @@ Found find_bound_by_communication(const Report& report) {
       "backward passes. Between hosts, set the optimizer's compression to FP16 or BF16."};
 }
 
-Found find_no_gradients(const Summary& summary) {
+MaybeFinding find_no_gradients(const Summary& summary) {
   const bool trains =
       summary.backwards >= kLeastRepeats ||
       (!summary.sees_autograd && (summary.steps >= kLeastRepeats || summary.is_whole_run));
@@ -119,7 +119,7 @@ Found find_no_gradients(const Summary& summary) {
       "inner one."};
 }
 
-Found find_too_many_threads(const Summary& summary) {
+MaybeFinding find_too_many_threads(const Summary& summary) {
   std::map<int, double> threads;
   std::map<int, std::vector<int>> ranks;
   for (const auto& [number, rank] : summary.ranks) {
@@ -141,7 +141,7 @@ Found find_too_many_threads(const Summary& summary) {
   return {};
 }
 
-Found find_pinned(const Summary& summary) {
+MaybeFinding find_pinned(const Summary& summary) {
   std::map<int, double> idle;
   for (const auto& [number, machine] : summary.machines) {
     for (std::size_t cpu = 0; cpu < machine.offered.size(); ++cpu) {
@@ -163,7 +163,7 @@ Found find_pinned(const Summary& summary) {
                  "--bind-to none."};
 }
 
-Found find_small_collective(const Summary& summary) {
+MaybeFinding find_small_collective(const Summary& summary) {
   const Sums& step = summary.step;
   const double repeats = step[Sum::SmallOps] * (summary.basis == Basis::Whole ? 1 : summary.steps);
   if (summary.size < 2 || summary.tensors.empty() || repeats < kLeastRepeats ||
@@ -186,7 +186,7 @@ Found find_small_collective(const Summary& summary) {
             "a DistributedOptimizer fuse them. A loop needs no barrier()."};
 }
 
-Found find_shared_gpu(const Summary& summary) {
+MaybeFinding find_shared_gpu(const Summary& summary) {
   std::map<std::string_view, std::vector<int>> users;
   for (const auto& [number, rank] : summary.ranks) {
     if (!rank.gpu.empty()) users[rank.gpu].push_back(number);
@@ -203,7 +203,7 @@ Found find_shared_gpu(const Summary& summary) {
   return {};
 }
 
-Found find_unsharded(const Report& report) {
+MaybeFinding find_unsharded(const Report& report) {
   if (!report.comparison) return {};
   const Comparison& c = *report.comparison;
   if (c.work == Comparison::Work::Step || report.summary.size <= c.baseline.size ||
@@ -221,7 +221,7 @@ Found find_unsharded(const Report& report) {
 }
 
 // On GPUs the host may wait for the device anywhere, so there only the user's spans count.
-Found find_outside(const Summary& summary) {
+MaybeFinding find_outside(const Summary& summary) {
   if (summary.basis == Basis::Whole || summary.backwards == 0) return {};
   std::vector<int> ranks;
   Sums step;
@@ -264,12 +264,12 @@ Found find_outside(const Summary& summary) {
 Report make_report(Summary summary, std::optional<Comparison> comparison) {
   Report report{std::move(summary), std::move(comparison), {}, {}};
   const Summary& s = report.summary;
-  const Found straggler = find_straggler(s, report.straggler);
+  const MaybeFinding straggler = find_straggler(s, report.straggler);
   // Wrong training first, and causes before their effects.
-  for (const Found& found :
+  for (const MaybeFinding& found :
        {find_no_gradients(s), find_unsharded(report), find_shared_gpu(s), find_too_many_threads(s),
         find_pinned(s), straggler, find_outside(s), find_bound_by_communication(report),
-        straggler ? Found() : find_small_collective(s)}) {
+        straggler ? MaybeFinding() : find_small_collective(s)}) {
     if (found) report.findings.push_back(*found);
   }
   return report;

@@ -162,7 +162,7 @@ std::string tensors_table(const Summary& summary) {
     const bool is_plain = name.size() <= kLongestNameOnPage &&
                           std::ranges::none_of(name, [](unsigned char c) { return c < ' '; });
     html += "<tr>" +
-            element("td", (is_plain ? name : as_name(name, kLongestNameOnPage)) + remark_on(name),
+            element("td", (is_plain ? name : as_name(name, kLongestNameOnPage)) + note_on(name),
                     "name") +
             bar({0, cost.time, cost.waiting}, worst.time + worst.waiting) +
             element("td", describe_size(cost), "number") +

@@ -60,7 +60,7 @@ Json describe(const Summary& summary) {
   return {{"file", summary.path},
           {"ranks", summary.size},
           {"hosts", summary.hosts()},
-          {"truncated", summary.reading.end != Reading::End::Whole},
+          {"truncated", summary.reading.end != ReadResult::End::Whole},
           {"dropped_events", as_integer(summary.dropped)},
           {"notes", summary.notes},
           {"basis", bases[static_cast<int>(summary.basis)]},

@@ -19,7 +19,7 @@ Summary load(const std::string& path, const std::string& mended) {
     Summary summary = summarize(path);
     if (!mended.empty()) {
       write_mended(path, summary.reading, mended);
-    } else if (summary.reading.end == Reading::End::Damaged) {
+    } else if (summary.reading.end == ReadResult::End::Damaged) {
       throw BadFile(concat("it is damaged: it stops being JSON at byte ",
                            summary.reading.stopped_at, ". --mend FILE saves what comes before."));
     }

@@ -13,7 +13,7 @@ std::string describe_size(const Cost& tensor) {
   return tensor.count > 0 ? as_bytes(std::round(tensor.bytes / tensor.count)) : "-";
 }
 
-std::string remark_on(std::string_view tensor) {
+std::string note_on(std::string_view tensor) {
   return tensor.starts_with("optimizer.step") ? " (for all gradients)" : "";
 }
 

@@ -19,7 +19,7 @@ std::string describe_size(const Cost& tensor);
 std::string describe_job(const Summary& summary);
 
 /// What to put after a tensor's name that needs a word, or nothing.
-std::string remark_on(std::string_view tensor);
+std::string note_on(std::string_view tensor);
 
 struct Figure {
   std::string label;

@@ -20,9 +20,9 @@ constexpr double kLargestNumber = 1e18;
 constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
 
 // A file that knows how far it has been read, and refuses to go far past the last mark.
-class Source final : public std::streambuf {
+class BoundedInput final : public std::streambuf {
  public:
-  explicit Source(const std::string& path) : file_(std::fopen(path.c_str(), "rb")) {
+  explicit BoundedInput(const std::string& path) : file_(std::fopen(path.c_str(), "rb")) {
     if (!file_) throw BadFile(std::strerror(errno));
     fill();
   }
@@ -72,9 +72,10 @@ void check_start(std::string_view start) {
 }
 
 // Follows the parser's way through the file, and gathers each event's values.
-class Walker final : public nlohmann::json::json_sax_t {
+class EventParser final : public nlohmann::json::json_sax_t {
  public:
-  Walker(Source& source, Reading& reading, const std::function<void(const TraceEvent&)>& take)
+  EventParser(BoundedInput& source, ReadResult& reading,
+              const std::function<void(const TraceEvent&)>& take)
       : source_(source), reading_(reading), take_(take) {}
 
   bool has_list() const { return list_depth_ > 0; }
@@ -118,7 +119,7 @@ class Walker final : public nlohmann::json::json_sax_t {
     ++reading_.events;
     const std::string_view phase = event_.own.text("ph");
     open_spans_ += phase == "b" ? 1 : phase == "e" ? -1 : 0;
-    if (open_spans_ == 0) reading_.sound_end = source_.position();
+    if (open_spans_ == 0) reading_.valid_end = source_.position();
     take_(event_);
     return pass();
   }
@@ -159,8 +160,8 @@ class Walker final : public nlohmann::json::json_sax_t {
                          source_.position()));
   }
 
-  Source& source_;
-  Reading& reading_;
+  BoundedInput& source_;
+  ReadResult& reading_;
   const std::function<void(const TraceEvent&)>& take_;
   TraceEvent event_;
   Field* field_ = nullptr;
@@ -199,37 +200,38 @@ Field* Fields::add(std::string_view key) {
   return &field;
 }
 
-Reading read_trace(const std::string& path, const std::function<void(const TraceEvent&)>& take) {
-  Source source(path);
+ReadResult read_trace(const std::string& path, const std::function<void(const TraceEvent&)>& take) {
+  BoundedInput source(path);
   check_start(source.buffered());
-  Reading reading;
-  if (source.buffered().starts_with(kByteOrderMark)) reading.sound_begin = kByteOrderMark.size();
+  ReadResult reading;
+  if (source.buffered().starts_with(kByteOrderMark)) reading.valid_begin = kByteOrderMark.size();
   const bool is_blank =
-      source.buffered().find_first_not_of(" \t\r\n", reading.sound_begin) == std::string_view::npos;
-  Walker walker(source, reading, take);
+      source.buffered().find_first_not_of(" \t\r\n", reading.valid_begin) == std::string_view::npos;
+  EventParser parser(source, reading, take);
   std::istream in(&source);
-  const bool parsed = nlohmann::json::sax_parse(in, &walker);
+  const bool parsed = nlohmann::json::sax_parse(in, &parser);
   reading.stopped_at = source.position();
-  if (!parsed) reading.end = source.has_ended() ? Reading::End::Truncated : Reading::End::Damaged;
+  if (!parsed)
+    reading.end = source.has_ended() ? ReadResult::End::Truncated : ReadResult::End::Damaged;
   if (reading.events > 0) return reading;
   if (parsed) {
-    throw BadFile(walker.has_list() ? "it has no events"
+    throw BadFile(parser.has_list() ? "it has no events"
                                     : "it is JSON, but no trace: it has no list of events");
   }
-  if (reading.end == Reading::End::Damaged) {
+  if (reading.end == ReadResult::End::Damaged) {
     throw BadFile(concat("it is no trace: it stops being JSON at byte ", reading.stopped_at));
   }
-  if (walker.has_list()) throw BadFile("it is truncated before its first event ends");
+  if (parser.has_list()) throw BadFile("it is truncated before its first event ends");
   throw BadFile(is_blank ? "it is empty" : "it is truncated before its first event");
 }
 
-void write_mended(const std::string& path, const Reading& reading, const std::string& target) {
+void write_mended(const std::string& path, const ReadResult& reading, const std::string& target) {
   if (!std::filesystem::is_regular_file(path)) throw BadFile("only a plain file can be mended");
   std::ifstream in(path, std::ios::binary);
   std::ofstream out(target, std::ios::binary);
-  in.seekg(static_cast<std::streamoff>(reading.sound_begin));
+  in.seekg(static_cast<std::streamoff>(reading.valid_begin));
   std::vector<char> buffer(std::size_t{1} << 16);
-  for (std::uint64_t left = reading.sound_end - reading.sound_begin; left > 0 && in && out;) {
+  for (std::uint64_t left = reading.valid_end - reading.valid_begin; left > 0 && in && out;) {
     const auto count = static_cast<std::streamsize>(std::min<std::uint64_t>(left, buffer.size()));
     in.read(buffer.data(), count);
     out.write(buffer.data(), in.gcount());

@@ -43,22 +43,22 @@ struct TraceEvent {
   Fields args;
 };
 
-struct Reading {
+struct ReadResult {
   enum class End { Whole, Truncated, Damaged };
 
   End end = End::Whole;
   std::uint64_t events = 0;
   std::uint64_t stopped_at = 0;  ///< In bytes, like the next two.
   /// Holds the start of the file's JSON, and all events up to the last point with no open span.
-  std::uint64_t sound_begin = 0, sound_end = 0;
+  std::uint64_t valid_begin = 0, valid_end = 0;
   bool wrapped = false;  ///< In {"traceEvents": ...}.
 };
 
 /// Throws BadFile if the file cannot be read, is no Chrome trace, has no event, or exceeds a limit:
 /// 64 levels of nesting, and 8 MiB for an event.
-Reading read_trace(const std::string& path, const std::function<void(const TraceEvent&)>& take);
+ReadResult read_trace(const std::string& path, const std::function<void(const TraceEvent&)>& take);
 
 /// Writes the sound part of a trace to another file, and closes its brackets.
-void write_mended(const std::string& path, const Reading& reading, const std::string& target);
+void write_mended(const std::string& path, const ReadResult& reading, const std::string& target);
 
 }  // namespace halay::report

@@ -8,9 +8,9 @@ namespace {
 
 void add_notes(Summary& summary) {
   std::vector<std::string>& notes = summary.notes;
-  if (summary.reading.end != Reading::End::Whole) {
+  if (summary.reading.end != ReadResult::End::Whole) {
     notes.push_back(concat(
-        "The file is ", summary.reading.end == Reading::End::Truncated ? "truncated" : "damaged",
+        "The file is ", summary.reading.end == ReadResult::End::Truncated ? "truncated" : "damaged",
         " at byte ", summary.reading.stopped_at,
         ", and this covers what comes before. --mend FILE writes a copy that the viewers open."));
   } else if (summary.endings.contains("error")) {
@@ -76,7 +76,8 @@ std::optional<double> Summary::batch_fill() const {
 
 Summary summarize(const std::string& path) {
   Collector collector;
-  const Reading reading = read_trace(path, [&](const TraceEvent& event) { collector.take(event); });
+  const ReadResult reading =
+      read_trace(path, [&](const TraceEvent& event) { collector.take(event); });
   Summary summary = collector.finish();
   summary.path = path;
   summary.reading = reading;

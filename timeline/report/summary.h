@@ -7,7 +7,7 @@
 #include <set>
 #include <utility>
 
-#include "timeline/report/ledger.h"
+#include "timeline/report/cost_table.h"
 #include "timeline/report/reader.h"
 #include "timeline/report/sums.h"
 
@@ -37,7 +37,7 @@ struct Machine {
 
 struct Summary {
   std::string path;
-  Reading reading;
+  ReadResult reading;
   int size = 0;  ///< Of the job. `ranks` lacks those of which the file has nothing.
   std::map<int, RankSummary> ranks;
   std::map<int, Machine> machines;
@@ -57,7 +57,7 @@ struct Summary {
   bool has_gradients = false;
 
   /// For each step of a rank, the costliest first.
-  std::vector<Ledger::Line> tensors, spans;
+  std::vector<CostTable::Line> tensors, spans;
   std::map<int, Cost> blame;  ///< The waits that each rank has caused, in all.
 
   /// The means of runs of `steps_per_point` steps.

@@ -59,9 +59,9 @@ std::string tensor_table(const Summary& summary) {
              std::setw(10), "size", std::setw(11), "transfer", std::setw(11), "waiting", '\n');
   for (std::size_t i = 0; i < std::min(summary.tensors.size(), kTensorsOnScreen); ++i) {
     const auto& [name, cost] = summary.tensors[i];
-    text += concat("  ", padded(as_name(name) + remark_on(name), 48), std::setw(10),
-                   describe_size(cost), std::setw(11), as_time(cost.time), std::setw(11),
-                   as_time(cost.waiting), '\n');
+    text +=
+        concat("  ", padded(as_name(name) + note_on(name), 48), std::setw(10), describe_size(cost),
+               std::setw(11), as_time(cost.time), std::setw(11), as_time(cost.waiting), '\n');
   }
   return text + '\n';
 }

@@ -20,7 +20,7 @@ namespace {
 using namespace std::string_literals;
 
 std::string spelled(const std::vector<Host>& hosts) {
-  Words entries;
+  StringList entries;
   for (const Host& host : hosts) entries.push_back(concat(host.name, '*', host.slots));
   return join(entries, " ");
 }
@@ -92,9 +92,9 @@ TEST(Hostfile, MustBeTextWithinTheLimit) {
 
 // Whatever the input, either a line is named, or the hosts are harmless and read back the same.
 TEST(Hostfile, SurvivesRandomEdits) {
-  const Words bits{"a",       "node-7", "slots", "max_slots", "=",    ":",        "::", "[",
-                   "]",       "#",      " ",     "\t",        "\n",   "\r",       "0",  "2",
-                   "9999999", "-",      "'",     "$(",        "\xC2", "\xC2\xA0", "\0"s};
+  const StringList bits{"a",       "node-7", "slots", "max_slots", "=",    ":",        "::", "[",
+                        "]",       "#",      " ",     "\t",        "\n",   "\r",       "0",  "2",
+                        "9999999", "-",      "'",     "$(",        "\xC2", "\xC2\xA0", "\0"s};
   const std::regex harmless(R"(\w[\w.-]*|[0-9a-f:.]+)");
   std::mt19937 random(number_in("HALAY_FUZZ_SEED").value_or(1));
   int accepted = 0, refused = 0;
@@ -143,13 +143,13 @@ TEST(SlurmsList, IsExpanded) {
 }
 
 // The first host launches, and the others have reached it from their first interface.
-std::string network_for(const std::vector<Words>& hosts, const Words& wanted = {},
+std::string network_for(const std::vector<StringList>& hosts, const StringList& wanted = {},
                         const std::function<void(HostNetwork&)>& change_last = {}) {
   std::vector<HostNetwork> found;
-  for (const Words& interfaces : hosts) {
+  for (const StringList& interfaces : hosts) {
     HostNetwork host{concat("host", found.size()), {}, found.empty()};
     for (const std::string& text : interfaces) {
-      const Words parts = split(text, " /");
+      const StringList parts = split(text, " /");
       host.interfaces.push_back({parts[0], *parse_address(parts[1]), *whole_number(parts[2])});
     }
     host.sources = {host.interfaces[0].address};
@@ -160,7 +160,7 @@ std::string network_for(const std::vector<Words>& hosts, const Words& wanted = {
 }
 
 TEST(Network, IsWhatAllHostsShareUnderAnyName) {
-  const std::vector<Words> hosts{
+  const std::vector<StringList> hosts{
       {"eth0 10.0.1.1/23", "ib0 fd00::1/64", "docker0 172.17.0.1/16", "usb0 192.168.0.1/24"},
       {"ens3 10.0.0.2/23", "ib0 fd00::2/64", "docker0 172.17.0.1/16"}};
   EXPECT_EQ(network_for(hosts), "10.0.0.0/23 fd00::/64");

@@ -17,14 +17,14 @@ using test::mentions;
 
 class Monitored : public testing::Test {
  protected:
-  static Words three_ranks() { return {"a", "b", "b"}; }
+  static StringList three_ranks() { return {"a", "b", "b"}; }
 
-  void report(std::initializer_list<int> ranks, const Words& words, Duration now = 0s) {
+  void report(std::initializer_list<int> ranks, const StringList& words, Duration now = 0s) {
     for (const int rank : ranks) monitor.take({rank, Stream::Reports, pack(words) + '\n'}, now);
   }
 
-  void remark(const std::string& text, Duration now = 0s) {
-    monitor.take({Piece::kMpirun, Stream::Err, text}, now);
+  void mpirun_says(const std::string& text, Duration now = 0s) {
+    monitor.take({Chunk::kMpirun, Stream::Err, text}, now);
   }
 
   static std::string block(std::string_view text) {
@@ -70,7 +70,7 @@ TEST_F(Monitored, BrokenRankWaitsForTheNewsOfItsPeer) {
 TEST_F(Monitored, RankThatLostItsConnectionIsNotBlamed) {
   report({0, 1, 2}, {"started"});
   report({0, 1}, {"aborting"});
-  remark(block("A peer has unexpectedly disconnected.\n  Local host: a\n  Peer host:  b"));
+  mpirun_says(block("A peer has unexpectedly disconnected.\n  Local host: a\n  Peer host:  b"));
   EXPECT_EQ(
       verdict(128 + SIGKILL),
       "137 a rank and its supervisor were ended by signal 9. No end was reported by rank 2 (b).");
@@ -90,14 +90,15 @@ TEST_F(Monitored, RankWithAnMpiErrorOfItsOwnIsBlamed) {
   monitor.tick(2s);
   report({1}, {"ended", std::to_string(9 << 8), "0"}, 2s);
   report({0}, {"aborting"}, kAbortDelay);
-  remark("[a:0] *** An error occurred in Socket closed\n", kAbortDelay);
+  mpirun_says("[a:0] *** An error occurred in Socket closed\n", kAbortDelay);
   EXPECT_EQ(verdict(6), "6 rank 2 (b) failed first: it has aborted inside MPI.");
 }
 
 TEST_F(Monitored, MpiAbortKeepsItsCodeInBothWordings) {
   for (const char* code : {"Errorcode: 5\n", "with errorcode 5.\n"}) {
     monitor = Monitor(three_ranks(), {}, false);
-    remark(block(concat("MPI_ABORT was invoked on rank 1 in communicator MPI_COMM_WORLD\n", code)));
+    mpirun_says(
+        block(concat("MPI_ABORT was invoked on rank 1 in communicator MPI_COMM_WORLD\n", code)));
     EXPECT_EQ(verdict(143), "5 rank 1 (b) failed first: it called MPI_Abort.");
   }
 }
@@ -105,9 +106,9 @@ TEST_F(Monitored, MpiAbortKeepsItsCodeInBothWordings) {
 TEST_F(Monitored, MpiAbortOfASplitCommunicatorNamesOnlyARankOfTheWorld) {
   const std::string first =
       "MPI_ABORT was invoked on rank 0 in communicator MPI COMM 3 SPLIT FROM 0\n";
-  remark(block(first + "with errorcode 7."));
+  mpirun_says(block(first + "with errorcode 7."));
   EXPECT_EQ(verdict(7), "7 mpirun has ended the job with code 7.");
-  remark(block(first + "  Proc: [[40312,1],2]\n  Errorcode: 7"));
+  mpirun_says(block(first + "  Proc: [[40312,1],2]\n  Errorcode: 7"));
   EXPECT_EQ(verdict(7), "7 rank 2 (b) failed first: it called MPI_Abort.");
 }
 
@@ -148,7 +149,7 @@ TEST_F(Monitored, LostHostIsNamedHoweverMpirunLearnsOfIt) {
     report({0, 2}, {"started", "node2"});
     report({1}, {"started", "node.example"});
     report({0}, {"ended", std::to_string(1 << 8), "0"});
-    remark(concat("an earlier text\n", '\0', block(text)));
+    mpirun_says(concat("an earlier text\n", '\0', block(text)));
     EXPECT_EQ(monitor.take_messages(), "an earlier text\n" + block(text));
     EXPECT_EQ(
         verdict(255),
@@ -157,7 +158,7 @@ TEST_F(Monitored, LostHostIsNamedHoweverMpirunLearnsOfIt) {
 }
 
 TEST_F(Monitored, DaemonThatCannotStartIsExplainedEvenWithoutItsHost) {
-  remark(block("ORTE was unable to reliably start one or more daemons."));
+  mpirun_says(block("ORTE was unable to reliably start one or more daemons."));
   EXPECT_TRUE(mentions(verdict(127), {"1 mpirun cannot start its daemon on one of the hosts."}));
 }
 
@@ -196,7 +197,7 @@ TEST_F(Monitored, SupervisorThatCannotBeRunIsNoSignal) {
             "1" + start + "Its reason is above."}}) {
     monitor = Monitor(three_ranks(), {}, false);
     report({0, 2}, {"ended", std::to_string(SIGTERM), "1"});
-    remark(block(text));
+    mpirun_says(block(text));
     EXPECT_EQ(verdict(128 + SIGABRT), expected);
   }
 }

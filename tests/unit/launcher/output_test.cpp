@@ -17,29 +17,29 @@ TEST(Frames, CarryAnyBytesAmongOtherTextHoweverTheyAreRead) {
   std::map<int, std::string> sent, received;
   std::string wire;
   for (int turn = 0; turn < 2000; ++turn) {
-    const int rank = std::array{Piece::kMpirun, 0, 4095}.at(random() % 3);
+    const int rank = std::array{Chunk::kMpirun, 0, 4095}.at(random() % 3);
     std::string bytes(random() % 300, '\0');
     for (char& byte : bytes)
       byte = static_cast<char>(random() % 2 == 0 ? random() : 0x1e + random() % 8);
     sent[rank] += bytes;
     const std::string frames = make_frames(rank, Stream::Out, bytes);
     EXPECT_EQ(frames.size() % 128, 0);
-    wire += rank == Piece::kMpirun ? bytes : frames;
+    wire += rank == Chunk::kMpirun ? bytes : frames;
   }
   wire += '\n';
-  sent[Piece::kMpirun] += '\n';
+  sent[Chunk::kMpirun] += '\n';
   FrameReader reader;
   for (std::size_t at = 0, size = 0; at < wire.size(); at += size) {
     size = 1 + random() % 500;
-    for (const Piece& piece : reader.take(wire.substr(at, size)))
-      received[piece.rank] += piece.bytes;
+    for (const Chunk& chunk : reader.take(wire.substr(at, size)))
+      received[chunk.rank] += chunk.bytes;
   }
   EXPECT_TRUE(received == sent);
 }
 
 struct Screen {
-  explicit Screen(const Display& display = {}, bool one_file = true)
-      : console(display, one_file, [this](Stream, std::string_view bytes) { text += bytes; }) {}
+  explicit Screen(const OutputOptions& output = {}, bool one_file = true)
+      : console(output, one_file, [this](Stream, std::string_view bytes) { text += bytes; }) {}
 
   /// What that adds to the screen.
   std::string put(int rank, const std::string& bytes, Duration later = 0s,

@@ -78,7 +78,7 @@ TEST(Machine, NumbersItsGpusAsCudaWill) {
   variables.set("CUDA_DEVICE_ORDER", nullptr);
   const auto buses = [&](const char* visible) {
     variables.set("CUDA_VISIBLE_DEVICES", visible);
-    Words found;
+    StringList found;
     for (const Gpu& gpu : visible_gpus(root.path())) found.push_back(gpu.bus.substr(5, 2));
     return join(found, " ");
   };

@@ -63,11 +63,11 @@ TEST_F(Launch, TakesHorovodrunsFlags) {
                                        {"NCCL_IB_DISABLE", "1"}}));
   EXPECT_EQ(given.ranks, 2);
   EXPECT_EQ(options("-n 010 x").ranks, 10);
-  EXPECT_EQ(given.ssh_options, (Words{"-p", "2222", "-i", "my key"}));
-  EXPECT_EQ(given.interfaces, (Words{"a", "b", "c"}));
+  EXPECT_EQ(given.ssh_options, (StringList{"-p", "2222", "-i", "my key"}));
+  EXPECT_EQ(given.interfaces, (StringList{"a", "b", "c"}));
   EXPECT_EQ(given.start_timeout, std::chrono::seconds(7));
-  EXPECT_TRUE(given.display.timestamps && !given.verbose && given.notes.empty());
-  EXPECT_EQ(given.command, (Words{"python", "-u", "--verbose"}));
+  EXPECT_TRUE(given.output.timestamps && !given.verbose && given.notes.empty());
+  EXPECT_EQ(given.command, (StringList{"python", "-u", "--verbose"}));
   EXPECT_EQ(options("--timeline-file DYNAMIC x").settings.at("HALAY_TIMELINE"), "DYNAMIC");
   EXPECT_EQ(options("--no-stall-check --stall-check x").settings.at("HALAY_STALL_CHECK_DISABLE"),
             "0");
@@ -101,7 +101,7 @@ TEST_F(Launch, SaysInOneLineThatAFlagHasNoMeaning) {
                                  "--gloo-timeout-seconds 3",
                                  "--disable-cache"}) {
     const Options given = options("-np 1 " + flag + " x");
-    EXPECT_TRUE(given.settings.empty() && given.command == Words{"x"}) << flag;
+    EXPECT_TRUE(given.settings.empty() && given.command == StringList{"x"}) << flag;
     ASSERT_EQ(given.notes.size(), 1) << flag;
     EXPECT_TRUE(mentions(given.notes[0], {split(flag, " ")[0] + " has no effect: "}));
   }
@@ -194,8 +194,8 @@ TEST_F(Launch, TakesTheHostsOfASlurmAllocation) {
   variables.set("SLURM_TASKS_PER_NODE", "2(x2),1");
   EXPECT_EQ(ranks("-np 5 x"), "n09 n09 n10 n10 n11");
   EXPECT_TRUE(is_refused("-np 6 x", {"6 ranks", "Slurm allocation has only 5 slots"}));
-  EXPECT_EQ(plan("-H n10:4 x").way, Plan::Way::Slurm);
-  EXPECT_EQ(plan("-H n10-ib:4 x").way, Plan::Way::Ssh);
+  EXPECT_EQ(plan("-H n10:4 x").method, Plan::Method::Slurm);
+  EXPECT_EQ(plan("-H n10-ib:4 x").method, Plan::Method::Ssh);
   variables.set("SLURM_TASKS_PER_NODE", "2");
   EXPECT_TRUE(is_refused("-np 1 x", {"3 hosts, but SLURM_TASKS_PER_NODE is \"2\""}));
   variables.set("SLURM_JOB_NODELIST", machine_name().c_str());
@@ -223,9 +223,9 @@ TEST_F(Launch, SpellsMpirunsOptionsForItsVersionAndOnlyOnce) {
   EXPECT_TRUE(mentions(recent, {"--prtemca plm_ssh_agent ", "--mca orte_keep_fqdn_hostnames 0"}));
   for (const char* once : {"bind-to", "oversubscribe", "keep_fqdn"})
     EXPECT_EQ(recent.find(once), recent.rfind(once));
-  EXPECT_EQ(plan(line).ssh, (Words{"ssh", "-p", "12", "-x", "-o", "BatchMode=yes"}));
+  EXPECT_EQ(plan(line).ssh, (StringList{"ssh", "-p", "12", "-x", "-o", "BatchMode=yes"}));
   EXPECT_EQ(plan("-H a --mpi-args '--prtemca plm_ssh_agent /bin/agent' x").ssh,
-            Words{"/bin/agent"});
+            StringList{"/bin/agent"});
   EXPECT_TRUE(plan("-H a,b --mpi-args '--map-by node' x").moves_ranks);
   EXPECT_EQ(plan("-np 1 --mpi-args '-wdir /usr' x").folder, "/usr");
   EXPECT_TRUE(is_refused(R"(-H a --mpi-args "-mca name 'a\$(id)'" x)", {"shells as code"}));
@@ -244,19 +244,20 @@ TEST(SettingsPage, HasEveryFlagAndSetting) {
       EXPECT_TRUE(mentions(page, {'`' + word + '`'}));
     }
   }
-  for (const Knob& knob : knobs()) {
-    const std::string flag = split(knob.flags, ",")[0];
-    EXPECT_TRUE(mentions(page, {flag.starts_with("--autotune-") ? "--autotune-*" : flag,
-                                knob.fate == Knob::Fate::Sets ? knob.key : ""}));
+  for (const HorovodFlag& definition : horovod_flags()) {
+    const std::string flag = split(definition.flags, ",")[0];
+    EXPECT_TRUE(
+        mentions(page, {flag.starts_with("--autotune-") ? "--autotune-*" : flag,
+                        definition.action == HorovodFlag::Action::Sets ? definition.key : ""}));
   }
   for (const auto& [name, value] : shared_settings({}))
     EXPECT_TRUE(mentions(page, {"| `" + name.substr(name.find('_') + 1) + "` |"}));
 }
 
-TEST(Words, PassThroughMpirunAndShellsUnchanged) {
+TEST(StringList, PassThroughMpirunAndShellsUnchanged) {
   std::string word;
   for (int byte = 1; byte < 256; ++byte) word += static_cast<char>(byte);
-  const Words words{word, "", "+", "%41", "a,b", "-x", "./train", "it's"};
+  const StringList words{word, "", "+", "%41", "a,b", "-x", "./train", "it's"};
   EXPECT_EQ(unpack(pack(words)), words);
   EXPECT_TRUE(is_plain(pack(words)));
   EXPECT_EQ(pack({": --mca $x", "./train", "-np"}), "+%3A%20--mca%20%24x,./train,+-np");

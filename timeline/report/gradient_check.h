@@ -7,7 +7,7 @@
 namespace halay::report {
 
 /// Judges whether one rank ever reduced its gradients, by an optimizer or by hand.
-class GradientWatch {
+class GradientCheck {
  public:
   void see_tensor(std::string_view name, const Fields& args) {
     if (proven_ || args.find("batch") == nullptr) return;

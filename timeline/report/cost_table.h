@@ -24,7 +24,7 @@ struct Cost {
 
 /// Costs by name, in bounded memory. What a rank spends is pending until it is known to lie between
 /// two of its steps.
-class Ledger {
+class CostTable {
  public:
   enum class Kind : char { Tensor, Span, Rank };
 
@@ -42,16 +42,16 @@ class Ledger {
   std::vector<Line> lines(Kind kind, Basis basis);
 
  private:
-  using Eras = std::array<Cost, 3>;  // By Basis.
+  using CostByBasis = std::array<Cost, 3>;  // By Basis.
 
-  Eras& find(Kind kind, std::string_view name);
+  CostByBasis& find(Kind kind, std::string_view name);
 
-  std::unordered_map<std::string, Eras> by_key_;
+  std::unordered_map<std::string, CostByBasis> by_key_;
   std::size_t key_bytes_ = 0;
   std::string key_;
 
   struct Pending {
-    std::unordered_map<Eras*, Cost> costs;
+    std::unordered_map<CostByBasis*, Cost> costs;
     Basis last = Basis::Whole;
   };
   std::unordered_map<int, Pending> pending_;
