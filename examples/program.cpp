@@ -36,7 +36,7 @@ int run_program(int argc, char** argv, CLI::App& app, const std::function<void()
       app.parse(argc, argv);
     } catch (const CLI::ParseError& error) {
       if (halay::rank() == 0) app.exit(error);
-      halay::shutdown();  // Lets rank 0 have its say before another rank's exit ends the job.
+      halay::shutdown();  // Rank 0 can print before another rank's exit ends the job.
       return error.get_exit_code() == 0 ? 0 : 2;
     }
     body();

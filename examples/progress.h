@@ -22,11 +22,13 @@ class Progress {
     shown_tenths_ = tenths;
     const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start_;
     std::ostringstream line;
-    line << (terminal_ ? "\r" : "") << '[' << std::string(step * kWidth / steps_, '=')
+    if (terminal_) line << '\r';
+    line << '[' << std::string(step * kWidth / steps_, '=')
          << std::string(kWidth - step * kWidth / steps_, ' ') << "] step " << step << '/' << steps_
          << std::fixed << std::setprecision(3) << "  loss " << loss << std::setprecision(0) << "  "
-         << static_cast<double>(items_) / elapsed.count() << ' ' << unit_ << "/s"
-         << (terminal_ ? "\033[K" : "") << (terminal_ && step < steps_ ? "" : "\n");
+         << static_cast<double>(items_) / elapsed.count() << ' ' << unit_ << "/s";
+    if (terminal_) line << "\033[K";
+    if (!terminal_ || step >= steps_) line << '\n';
     std::cout << line.str() << std::flush;
   }
 

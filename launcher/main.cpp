@@ -22,21 +22,30 @@ void print_build() {
 }
 
 int run(const StringList& arguments) {
-  // The parts that it plays for a job that it has launched.
+  // A job runs halayrun again: as each rank's supervisor, as mpirun's remote shell, and as a probe.
   if (arguments.size() > 1) {
     const StringList rest(arguments.begin() + 1, arguments.end());
     if (arguments[0] == "--rank") return supervise_rank(rest);
     if (arguments[0] == "--agent") run_agent(rest);
-    if (arguments[0] == "--probe") return answer_probe(rest), 0;
+    if (arguments[0] == "--probe") {
+      answer_probe(rest);
+      return 0;
+    }
   }
 
   const std::optional<Options> options = parse_options(arguments);
   if (!options) return 0;
-  if (options->check_build) return print_build(), 0;
+  if (options->check_build) {
+    print_build();
+    return 0;
+  }
   if (detect_job().value_or(Job{}).local_rank.value_or(0) == 0) {
     for (const std::string& note : options->notes) tell_user(note);
   }
-  if (options->launches) return launch_job(*options), 0;
+  if (options->launches) {
+    launch_job(*options);
+    return 0;
+  }
   for (const auto& [name, value] : options->settings) setenv(name.c_str(), value.c_str(), 1);
   wrap_rank(options->command, options->bind, options->verbose);
 }

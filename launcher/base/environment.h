@@ -8,7 +8,7 @@ namespace halay::launcher {
 /// Environment variables by name.
 using Variables = std::map<std::string, std::string>;
 
-/// Empty if it is not set.
+/// The value of an environment variable, or "" if it is not set.
 std::string variable(const char* name);
 
 Variables environment();

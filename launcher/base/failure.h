@@ -20,7 +20,7 @@ int code_of(const std::exception& error);
 /// What errno means.
 std::string system_reason();
 
-/// Prints a line as halayrun's own, in one write.
+/// Prints "halayrun: MESSAGE" to the standard error, in one write.
 void tell_user(const std::string& message);
 
 }  // namespace halay::launcher

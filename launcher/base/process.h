@@ -14,14 +14,14 @@ namespace halay::launcher {
 /// A program and its arguments.
 using Command = StringList;
 
-/// Of this program.
+/// The path of this program.
 std::string own_path();
 
 /// Where a shell would find `program`. Throws Failure with the shell's code: 127 if it is missing,
 /// 126 if it cannot be run.
 std::string find_program(const std::string& program);
 
-/// Becomes `command`, or throws Failure.
+/// Replaces this process with `command`, or throws Failure.
 [[noreturn]] void execute(Command command);
 
 /// Starts a child that calls `prepare` and becomes `command`. It gets `orphan_signal` if this
@@ -36,7 +36,7 @@ class CapturedProcess {
   CapturedProcess& operator=(const CapturedProcess&) = delete;
   ~CapturedProcess();
 
-  /// Takes what has come, without waiting. Once the child has ended, gives its exit code.
+  /// Collects new output without waiting. Returns the exit code once the child has ended.
   std::optional<int> advance();
 
   const std::string& output() const { return output_; }

@@ -81,7 +81,13 @@ std::string for_shell(const StringList& words) {
   for (std::string& word : quoted) {
     if (is_plain(word)) continue;
     std::string text = "'";
-    for (const char c : word) c == '\'' ? text += R"('\'')" : text += c;
+    for (const char c : word) {
+      if (c == '\'') {
+        text += R"('\'')";
+      } else {
+        text += c;
+      }
+    }
     word = text + '\'';
   }
   return join(quoted, " ");
@@ -90,7 +96,13 @@ std::string for_shell(const StringList& words) {
 std::string encode(const std::string& word) {
   if (!word.empty() && word.front() != '-' && std::ranges::all_of(word, is_simple)) return word;
   std::string out = "+";
-  for (const char c : word) is_simple(c) ? out += c : out += escape(c);
+  for (const char c : word) {
+    if (is_simple(c)) {
+      out += c;
+    } else {
+      out += escape(c);
+    }
+  }
   return out;
 }
 

@@ -21,7 +21,7 @@ std::string join(const StringList& words, std::string_view separator);
 
 void append(StringList& words, const StringList& more);
 
-/// For ASCII.
+/// Changes only ASCII letters.
 std::string lower_case(std::string text);
 
 /// The value of a text that is only digits, if it fits.
@@ -33,7 +33,7 @@ std::string counted(long count, std::string_view noun);
 /// "30 s" or "0.5 s".
 std::string in_seconds(Duration time);
 
-/// Nothing in it has a meaning for a shell.
+/// Whether a shell takes `word` literally, without quotes.
 bool is_plain(std::string_view word);
 
 /// A line that a POSIX shell takes apart into `words`.

@@ -82,7 +82,7 @@ constexpr std::array kHorovodFlags = std::to_array<HorovodFlag>({
      "Halay has no Gloo"},
     {"--disable-cache", "", Switch, Ignored, "halayrun checks the hosts anew at every start"},
 
-    // One knob, so that --mpi overrides a file's choice of Gloo.
+    // One entry, so that --mpi overrides a file's choice of Gloo.
     {"--gloo,!--mpi", "controller", Switch, Refused,
      "Halay has no Gloo, and runs on MPI only. Leave it out, or give --mpi"},
     {"--jsrun", "", Switch, Refused,
@@ -100,10 +100,9 @@ void check_value(const FlagValue& given) {
   const HorovodFlag::Value kind = given.definition->value;
   char* end = nullptr;
   const bool is_number = std::strtod(given.value.c_str(), &end) >= 0 && *end == '\0';
-  if (kind == Count ? whole_number(given.value).has_value()
-                    : kind != Number || (is_number && !given.value.empty())) {
-    return;
-  }
+  if (kind == Switch || kind == Text) return;
+  if (kind == Count && whole_number(given.value)) return;
+  if (kind == Number && is_number && !given.value.empty()) return;
   throw Failure(kUsage, concat(given.source, " is ", quote(given.value), ", but must be a ",
                                kind == Count ? "whole " : "", "number from 0"));
 }

@@ -29,11 +29,11 @@ struct FlagValue {
   std::string source;  ///< The flag as typed, or the place in a file.
 };
 
-/// What a config file of horovodrun's chooses. Adds a note for each key that means nothing.
+/// The values in a config file of horovodrun's. Adds a note for each unknown key.
 std::vector<FlagValue> read_config_file(const std::string& path, StringList& notes);
 
-/// The variables for `choices`, of which the last for each knob counts. Adds a note for those that
-/// have no effect. Throws Failure for a bad value, or for what Halay lacks.
+/// The HALAY_* variables for `values`. If a flag is given twice, the last value counts. Adds a note
+/// for each flag without effect. Throws Failure for a bad value, or for a feature that Halay lacks.
 Variables settings_from_flags(const std::vector<FlagValue>& values, StringList& notes);
 
 }  // namespace halay::launcher

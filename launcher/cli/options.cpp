@@ -44,17 +44,22 @@ void add_horovod_flags(CLI::App& app, std::vector<FlagValue>& values) {
   for (const HorovodFlag& definition : horovod_flags()) {
     bool turns_on = true, is_first = true;
     for (std::string flag : split(definition.flags, ",")) {
-      if (flag.starts_with('!')) flag.erase(0, 1), turns_on = false, is_first = true;
+      if (flag.starts_with('!')) {
+        flag.erase(0, 1);
+        turns_on = false;
+        is_first = true;
+      }
       const auto choose = [&values, &definition, flag](const std::string& value) {
         values.push_back({&definition, value, flag});
       };
       const std::string help = concat(turns_on ? "" : "Do not: ", definition.text);
-      CLI::Option* option =
-          definition.value == HorovodFlag::Value::Switch
-              ? app.add_flag_callback(
-                    flag, [=] { choose(turns_on ? "1" : "0"); }, help)
-              : app.add_option_function<std::string>(flag, choose, help)
-                    ->type_name(definition.value == HorovodFlag::Value::Text ? "TEXT" : "N");
+      CLI::Option* option = nullptr;
+      if (definition.value == HorovodFlag::Value::Switch) {
+        option = app.add_flag_callback(flag, [=] { choose(turns_on ? "1" : "0"); }, help);
+      } else {
+        option = app.add_option_function<std::string>(flag, choose, help);
+        option->type_name(definition.value == HorovodFlag::Value::Text ? "TEXT" : "N");
+      }
       const bool is_shown =
           definition.action == HorovodFlag::Action::Sets && std::exchange(is_first, false);
       option->trigger_on_parse()->group(is_shown ? "Settings" : "");
@@ -103,7 +108,8 @@ StringList take_options(const CLI::App& app, StringList& words) {
     std::size_t end = word->find('='), value = end + 1;
     if (word->size() > 2 && std::string_view("Hpi").find((*word)[1]) != std::string::npos &&
         end != 2 && !word->starts_with("-prefix")) {
-      end = value = 2;  // As in -p2222.
+      end = 2;  // As in -p2222.
+      value = 2;
     }
     const auto [name, option] = find_option(app, word->substr(0, end));
     options.push_back(name);
@@ -122,7 +128,8 @@ StringList take_options(const CLI::App& app, StringList& words) {
 
 std::optional<Duration> start_timeout(const std::optional<std::string>& given) {
   for (const char* source : {"--start-timeout", "HALAY_START_TIMEOUT", "HOROVOD_START_TIMEOUT"}) {
-    if (*source == '-' ? !given : !any_is_set({source})) continue;
+    const bool is_set = *source == '-' ? given.has_value() : any_is_set({source});
+    if (!is_set) continue;
     const std::string text = given.value_or(variable(source));
     char* end = nullptr;
     const std::chrono::duration<double> time(std::strtod(text.c_str(), &end));

@@ -16,11 +16,11 @@ struct OutputOptions {
 
 struct Options {
   Command command;
-  bool launches = false;    ///< Or else it wraps one rank.
+  bool launches = false;    ///< False if halayrun only wraps one rank.
   int ranks = 0;            ///< 0 for one in each slot.
   std::vector<Host> hosts;  ///< Empty unless given.
   Variables settings;       ///< From the flags and the config file.
-  StringList notes;         ///< On what has no effect.
+  StringList notes;         ///< For the user, about options that have no effect.
 
   bool bind = true;
   bool verbose = false;
@@ -35,8 +35,8 @@ struct Options {
   Duration start_timeout = std::chrono::seconds(30);
 };
 
-/// Reads the files that they name, too. Nothing if they ask for the help or the version, which it
-/// has then printed. Throws Failure.
+/// Parses the command line, and the hostfile and config file that it names. After --help or
+/// --version, it prints the answer and returns nothing. Throws Failure.
 std::optional<Options> parse_options(const StringList& arguments);
 
 }  // namespace halay::launcher

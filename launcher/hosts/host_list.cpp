@@ -34,15 +34,17 @@ std::pair<std::string, std::optional<int>> name_and_slots(std::string_view word)
   return {std::move(name), slot_count("the number of slots", word.substr(colon + 1))};
 }
 
-// With each '=' as a word of its own.
+// Splits a line into words, without its comment. Each '=' is a word of its own.
 StringList tokenize(std::string_view line) {
   std::string spaced;
   for (line = line.substr(0, line.find('#')); !line.empty(); line.remove_prefix(1)) {
     if (line.starts_with("\xC2\xA0")) {  // A no-break space, as from a web page.
       line.remove_prefix(1);
       spaced += ' ';
+    } else if (line.front() == '=') {
+      spaced += " = ";
     } else {
-      line.front() == '=' ? spaced += " = " : spaced += line.front();
+      spaced += line.front();
     }
   }
   return split(spaced, " \t\f\v");

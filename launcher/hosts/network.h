@@ -47,8 +47,8 @@ struct HostNetwork {
   std::vector<Interface> interfaces;
   bool is_launcher = false;
   std::vector<Address> sources{};  ///< Its addresses from which it has reached the launcher.
-  std::vector<Address> missed{};   ///< The launcher's addresses that it has not reached,
-  std::string reason = "it has no address";  ///< and why.
+  std::vector<Address> missed{};   ///< The launcher's addresses that it has not reached.
+  std::string reason = "it has no address";  ///< Why the last of those failed.
 };
 
 /// Where `hosts` are to talk: on the `wanted` interfaces, or else in the subnets that all are in,

@@ -1,5 +1,5 @@
-// The visit to each host before a job starts. mpirun would meet the same faults, but could say
-// neither where nor why.
+// Checks each host over ssh before a job starts. mpirun would run into the same faults, but would
+// report neither the host nor the cause.
 
 #include <netdb.h>
 #include <netinet/in.h>
@@ -27,7 +27,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// Login scripts may print anything else.
+// These mark the probe's own lines, since login scripts may print anything.
 constexpr std::string_view kVersionMark = "halayrun ", kFactMark = "halayrun-found ";
 
 // Takes connections on every address, and reads nothing from them.
@@ -114,7 +114,7 @@ HostNetwork read_answer(const HostProbe& host_probe, const Command& ssh, int cod
                        last_lines(host_probe.ssh.output())));
 }
 
-// mpirun would put ranks on the wrong host, or give two of them the same local rank.
+// Given two names for one host, mpirun would misplace ranks or give two the same local rank.
 void refuse_duplicate_hosts(const std::vector<HostNetwork>& hosts) {
   std::map<std::set<Address>, std::string> names;
   for (const HostNetwork& host : hosts) {
@@ -188,7 +188,7 @@ StringList probe_hosts(const std::vector<Host>& hosts, const Command& ssh,
   const Listener listener;
   Command probe{own_path(), "--probe", std::to_string(listener.port())};
   for (const Interface& interface : own) probe.push_back(interface.address.text());
-  // Every version answers the first part.
+  // --version comes first, since a Halay of another version may not understand --probe.
   const std::string script =
       "echo && " + for_shell({own_path(), "--version"}) + " && " + for_shell(probe);
 
@@ -217,8 +217,10 @@ StringList probe_hosts(const std::vector<Host>& hosts, const Command& ssh,
       }
     });
   }
-  if (failures.empty())
-    return refuse_duplicate_hosts(found), choose_network(found, own, interfaces);
+  if (failures.empty()) {
+    refuse_duplicate_hosts(found);
+    return choose_network(found, own, interfaces);
+  }
 
   StringList messages;
   for (const auto& [host, failure] : failures) {
@@ -236,7 +238,9 @@ void answer_probe(const StringList& arguments) {
   }
   std::vector<ConnectAttempt> attempts;
   for (std::size_t i = 1; i < arguments.size(); ++i) {
-    // The last reason is the one that is shown, and an address that is here too explains nothing.
+    // The user sees the reason of the last failed attempt. Addresses that this host has too, such
+    // as
+    // that of docker0, go first, since their failure says nothing about the network.
     const bool is_also_here = is_this_host(arguments[i]);
     attempts.insert(is_also_here ? attempts.begin() : attempts.end(),
                     start_connecting(arguments[i], arguments[0]));

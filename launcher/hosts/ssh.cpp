@@ -43,7 +43,7 @@ void run_agent(const StringList& arguments) {
   }
   command.push_back(host);
   command.insert(command.end(), arguments.begin() + 2, arguments.end());
-  prctl(PR_SET_PDEATHSIG, SIGKILL);  // mpirun leaves one behind that hangs.
+  prctl(PR_SET_PDEATHSIG, SIGKILL);  // mpirun does not end an ssh that hangs.
   execute(std::move(command));
 }
 

@@ -21,7 +21,7 @@ std::string agent_for_mpirun(const Command& ssh);
 StringList probe_hosts(const std::vector<Host>& hosts, const Command& ssh,
                        const StringList& interfaces, Duration limit);
 
-/// `halayrun --probe PORT ADDRESS...`, which is what that runs there.
+/// `halayrun --probe PORT ADDRESS...`, which probe_hosts runs on each host.
 void answer_probe(const StringList& arguments);
 
 }  // namespace halay::launcher

@@ -27,7 +27,9 @@ std::string AsyncWriter::close() {
 
 void AsyncWriter::run() {
   std::unique_lock lock(mutex_);
-  while (changed_.wait(lock, [&] { return closed_ || !queue_.empty(); }), !queue_.empty()) {
+  while (true) {
+    changed_.wait(lock, [&] { return closed_ || !queue_.empty(); });
+    if (queue_.empty()) return;
     const auto [stream, bytes] = std::move(queue_.front());
     queue_.pop_front();
     lock.unlock();

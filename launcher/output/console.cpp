@@ -10,6 +10,12 @@ using namespace std::chrono_literals;
 
 constexpr std::size_t kLongestHeld = std::size_t{1} << 20;
 
+// How long an unfinished line waits for its end before it is shown.
+Duration hold_time(int rank, bool is_redrawn) {
+  if (rank == 0) return 250ms;
+  return is_redrawn ? 5s : 1s;
+}
+
 }  // namespace
 
 Console::Console(OutputOptions output, bool one_file, Writer writer)
@@ -26,11 +32,15 @@ void Console::take(const Chunk& chunk, Duration now) {
 void Console::take_byte(Line& line, char byte, Duration now) {
   const bool had_returned = std::exchange(line.returned, byte == '\r' && options_.tags);
   if (line.returned) return;
-  if (byte == '\n') return show(line, true);
+  if (byte == '\n') {
+    show(line, true);
+    return;
+  }
   if (had_returned) {
     if (line.rank == 0 && !line.text.empty()) show(line, false);
     line.text.clear();
-    line.is_redrawn = line.starts_over = true;
+    line.is_redrawn = true;
+    line.starts_over = true;
   }
   if (!line.since) line.since = now;
   line.text += byte;
@@ -39,8 +49,7 @@ void Console::take_byte(Line& line, char byte, Duration now) {
 
 void Console::tick(Duration now) {
   for (auto& [key, line] : lines_) {
-    const Duration grace_period = line.rank == 0 ? 250ms : line.is_redrawn ? 5s : 1s;
-    if (line.since && now - *line.since >= grace_period) show(line, false);
+    if (line.since && now - *line.since >= hold_time(line.rank, line.is_redrawn)) show(line, false);
   }
   flush();
 }
@@ -65,7 +74,7 @@ void Console::finish() {
 void Console::show(Line& line, bool ends) {
   const Line*& open = open_line(line.stream);
   if (open != &line) {
-    // The rest of a line that another has ended.
+    // Another rank's output has already ended this redrawn line, so its newline is dropped.
     if (options_.tags && line.text.empty() && std::exchange(line.is_redrawn, false)) return;
     if (options_.tags) end_open_line(line.stream);
     write(line.stream, tag(line.rank));

@@ -36,8 +36,11 @@ std::string make_frames(int rank, Stream stream, std::string_view bytes) {
     const std::size_t end = frames.size() + kFrameBytes - 1;
     for (frames += header; !bytes.empty() && frames.size() + 3 <= end; bytes.remove_prefix(1)) {
       const char byte = bytes.front();
-      static_cast<unsigned char>(byte) < ' ' || byte == '%' ? frames += escape(byte)
-                                                            : frames += byte;
+      if (static_cast<unsigned char>(byte) < ' ' || byte == '%') {
+        frames += escape(byte);
+      } else {
+        frames += byte;
+      }
     }
     frames.resize(end, kPadding);
     frames += '\n';
@@ -50,9 +53,12 @@ std::vector<Chunk> FrameReader::take(std::string_view bytes) {
   std::vector<Chunk> chunks;
   const auto add = [&](Chunk chunk) {
     if (chunk.bytes.empty()) return;
-    if (chunks.empty() || chunks.back().rank != chunk.rank || chunks.back().stream != chunk.stream)
-      return chunks.push_back(std::move(chunk));
-    chunks.back().bytes += chunk.bytes;
+    if (chunks.empty() || chunks.back().rank != chunk.rank ||
+        chunks.back().stream != chunk.stream) {
+      chunks.push_back(std::move(chunk));
+    } else {
+      chunks.back().bytes += chunk.bytes;
+    }
   };
   std::string_view rest = rest_;
   while (!rest.empty()) {

@@ -5,7 +5,7 @@
 namespace halay::launcher {
 
 struct Binding {
-  std::string description;  ///< Of its cores and threads.
+  std::string description;  ///< Its cores and threads, for --verbose.
   std::string warning;      ///< May be empty.
 };
 
@@ -13,7 +13,7 @@ struct Binding {
 /// affinity mask. What the user has set stays as it is.
 Binding bind_rank(bool bind);
 
-/// Does that, and then becomes `command`.
+/// Calls bind_rank, and then replaces this process with `command`.
 [[noreturn]] void wrap_rank(Command command, bool bind, bool verbose);
 
 }  // namespace halay::launcher

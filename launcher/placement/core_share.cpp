@@ -14,8 +14,12 @@ std::vector<Core> share_of(const std::vector<Core>& cores, int local_rank, int l
   const auto take = [&](int rank, std::ptrdiff_t most, const auto& fits) {
     most = std::min(most, count * (rank + 1) / local_size - count * rank / local_size);
     for (auto core = free.begin(); core != free.end() && std::ssize(shares[rank]) < most;) {
-      if (fits(*core)) shares[rank].push_back(*core);
-      core = fits(*core) ? free.erase(core) : std::next(core);
+      if (fits(*core)) {
+        shares[rank].push_back(*core);
+        core = free.erase(core);
+      } else {
+        ++core;
+      }
     }
   };
   for (int rank = 0; rank < local_size && std::ssize(gpus) >= local_size; ++rank) {

@@ -100,8 +100,8 @@ void follow_job(const Plan& plan, Monitor monitor) {
   for (Clock::time_point before = Clock::now();;) {
     const bool has_ended = mpirun.poll().has_value();
     const std::string bytes = mpirun.read(has_ended ? 0s : kTick);
-    // Silence says nothing while this process is stopped, or reports queue behind a flood of
-    // output.
+    // `now` skips the times when reports cannot arrive: while this process is stopped, and while
+    // they queue behind a backlog of output.
     const Clock::time_point after = Clock::now();
     const Duration passed = std::min<Duration>(after - std::exchange(before, after), 5 * kTick);
     if (bytes.size() < kBacklogBytes) now += passed;
@@ -123,7 +123,7 @@ void follow_job(const Plan& plan, Monitor monitor) {
     if (!monitor.has_failed()) last_healthy = now;
     if (monitor.has_given_up() || now - last_healthy > grace_period) mpirun.end();
   }
-  // Whatever mpirun's code, ranks that were interrupted have not come to their end.
+  // An interrupted job has failed, even if mpirun exits with 0.
   const std::optional<Failure> failure = Mpirun::is_interrupted()
                                              ? monitor.finish(EXIT_FAILURE)
                                              : monitor.finish(*mpirun.poll(), mpirun.was_killed());

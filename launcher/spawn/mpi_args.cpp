@@ -84,7 +84,7 @@ void MpiArgs::add(const std::string& text, const std::string& source) {
       timestamps = true;
     } else if (name != "tag-output") {
       given.insert(name);
-      words.push_back(name.size() > 2 ? "--" + rest : *word);  // 5 wants two dashes.
+      words.push_back(name.size() > 2 ? "--" + rest : *word);  // Open MPI 5 wants two dashes.
     }
   }
 }

@@ -67,11 +67,15 @@ void choose_hosts(const Options& options, Plan& plan) {
       allocation = slurm_hosts();
     } catch (const Failure&) {  // NOLINT(bugprone-empty-catch): ssh reaches the hosts then.
     }
-  } else if (allocation = slurm_hosts(); std::ranges::all_of(allocation, is_local)) {
-    // Also in an allocation of this one host, which often has one task for all its GPUs.
-    place_ranks({{"localhost", options.ranks}}, options.ranks, "", plan);
   } else {
-    place_ranks(allocation, options.ranks, "the Slurm allocation has", plan);
+    allocation = slurm_hosts();
+    if (std::ranges::all_of(allocation, is_local)) {
+      // An allocation of only this host sets no limit, since it often has one task for all its
+      // GPUs.
+      place_ranks({{"localhost", options.ranks}}, options.ranks, "", plan);
+    } else {
+      place_ranks(allocation, options.ranks, "the Slurm allocation has", plan);
+    }
   }
 
   std::set<std::string> allocated;
@@ -100,7 +104,8 @@ Command remote_shell(const Options& options, const MpiArgs& extra) {
   return ssh;
 }
 
-// Not what describes this host or this shell, nor what mpirun passes on or sets by itself.
+// Whether a variable goes to the other hosts. Those that describe this host or this shell do not,
+// nor those that mpirun passes on or sets by itself.
 bool is_forwarded(const std::string& name) {
   const auto is_word = [](unsigned char c) {
     return std::isalnum(c) != 0 || c == '_' || c == '.' || c == '-';
@@ -127,7 +132,8 @@ bool is_unsafe_parameter(const Variables::value_type& entry) {
 void refuse_shell_code(const StringList& words) {
   for (std::size_t i = 0; i < words.size(); ++i) {
     const bool is_name = i > 0 && words[i - 1].ends_with("mca");
-    if (is_name ? is_plain(words[i]) : !is_shell_code(words[i])) continue;
+    const bool is_safe = is_name ? is_plain(words[i]) : !is_shell_code(words[i]);
+    if (is_safe) continue;
     throw Failure(kUsage, concat("mpirun would hand ", quote(words[i]),
                                  " to the other hosts' shells as code; "
                                  "set it as a variable instead, as in OMPI_MCA_name=value"));

@@ -7,10 +7,10 @@
 
 namespace halay::launcher {
 
-/// What a launch depends on besides its options and the environment.
+/// The Open MPI that launches the job.
 struct MpiInstallation {
   std::string mpirun;
-  int major_version = 0;  ///< Open MPI's major one.
+  int major_version = 0;
 };
 
 /// Finds mpirun and asks for its version. Throws Failure unless it is Open MPI 4 or later.
@@ -23,7 +23,7 @@ struct Plan {
   Method method = Method::Local;
   std::vector<Host> hosts;   ///< In the order of the ranks, with as many slots as they get ranks.
   StringList host_of_rank;   ///< As the user spelled it.
-  bool moves_ranks = false;  ///< The user's options for mpirun may overrule those two.
+  bool moves_ranks = false;  ///< The user's options for mpirun may place ranks otherwise.
   std::string folder;        ///< For the ranks to start in.
   Command ssh;
   Command mpirun;

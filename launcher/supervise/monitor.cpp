@@ -17,7 +17,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// How long the news of a lost connection may take. Later news is of the aborted rank's own end.
+// How long after a rank's abort the message about its lost connection may come. A later message is
+// about the connections that the aborted rank has closed itself.
 constexpr Duration kHangUpLag = Duration(kAbortDelay) / 2;
 
 // How far one rank's reports may trail another's.
@@ -74,7 +75,10 @@ void Monitor::take_report(int rank, StringList report) {
     say(name(rank) + ": " + report[1]);
   } else if (kind == "init" && state.stage == Stage::Started) {
     state.stage = Stage::InInit;
-    if (!first_init_) first_init_ = last_init_report_ = now_;
+    if (!first_init_) {
+      first_init_ = now_;
+      last_init_report_ = now_;
+    }
   } else if (kind == "ready" || kind == "finalize") {
     state.stage = kind == "ready" ? Stage::Ready : Stage::Finalized;
   } else if (kind == "broken" || kind == "aborting") {
@@ -221,20 +225,28 @@ void Monitor::watch_init() {
   last_init_report_ = now_;
   const std::string stopped = describe([](const Rank& rank) { return rank.is_stopped; });
   const std::string late = describe([](const Rank& rank) { return rank.stage < Stage::InInit; });
-  const std::string message = concat(
-      "init() has waited ", (now_ - *first_init_) / 1s, " s on ", describe(is_inside), ". ",
-      !stopped.empty() ? "A signal has stopped " + stopped + '.'
-      : !late.empty()  ? "It has not been called on " + late + '.'
-                      : "All ranks have called it, so MPI may be unable to connect them: check the "
-                        "firewalls, or choose --network-interfaces.");
-  if (!is_over) return say(message);
+  std::string message =
+      concat("init() has waited ", (now_ - *first_init_) / 1s, " s on ", describe(is_inside), ". ");
+  if (!stopped.empty()) {
+    message += "A signal has stopped " + stopped + '.';
+  } else if (!late.empty()) {
+    message += "It has not been called on " + late + '.';
+  } else {
+    message +=
+        "All ranks have called it, so MPI may be unable to connect them: check the "
+        "firewalls, or choose --network-interfaces.";
+  }
+  if (!is_over) {
+    say(message);
+    return;
+  }
   given_up_.emplace(EXIT_FAILURE, message + " Giving up.");
 }
 
 std::optional<Failure> Monitor::finish(int code, bool was_killed) {
   take_mpirun_messages(parser_.flush(/*is_over=*/true));
   if (given_up_) return given_up_;
-  // What ranks have suffered is then an effect.
+  // A lost host is the cause of whatever the ranks have reported.
   if (!lost_host_.empty() || lacks_daemon_) return explain_lost_host();
   if (left_without_shutdown_ && code != 0) {
     return Failure(EXIT_FAILURE, name(*left_without_shutdown_) +
@@ -301,7 +313,7 @@ Failure Monitor::explain_abort(int rank, int code) const {
                  " has aborted.", silent.empty() ? "" : " No end was reported by " + silent + '.')};
 }
 
-// From mpirun's name for it, which is the one that it was given or the host's own.
+// Names the ranks on a host. mpirun calls it by the name that it was given, or by the host's own.
 std::string Monitor::name_host(const std::string& host) const {
   const std::string wanted = lower_case(host);
   const std::string ranks = describe([&](const Rank& rank) {

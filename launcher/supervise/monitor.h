@@ -16,9 +16,10 @@ namespace halay::launcher {
 /// It is a pure state machine, whose time starts at 0.
 class Monitor {
  public:
+  /// A limit of 0 is off.
   struct Limits {
     Duration start{0};
-    Duration lost_host{0};  ///< 0 turns each of these off.
+    Duration lost_host{0};
     Duration init_report{0};
     Duration init_timeout{0};
   };
@@ -26,7 +27,7 @@ class Monitor {
   /// With `moves_ranks`, mpirun may put a rank on another host than `host_of_rank` says.
   Monitor(const StringList& host_of_rank, Limits limits, bool verbose, bool moves_ranks = false);
 
-  /// Every piece, since a rank's output shows that its host is there.
+  /// Needs every chunk, since plain output also shows that a rank's host is alive.
   void take(const Chunk& chunk, Duration now);
 
   void tick(Duration now);
@@ -99,8 +100,8 @@ class Monitor {
   Duration now_{0}, last_start_{0}, last_init_report_{0}, last_text_{0};
   std::optional<Duration> first_init_;
   std::optional<Failure> failure_, given_up_;
-  std::optional<Failure>
-      secondary_failure_;  // The first failure of a broken rank: any other comes before it.
+  // The first failure of a broken rank. It is reported only if no other failure is known.
+  std::optional<Failure> secondary_failure_;
   std::optional<Abort> abort_, crash_;
   std::optional<int>
       left_without_shutdown_;  // It has exited with 0 between init() and MPI_Finalize.

@@ -15,14 +15,14 @@ struct MpirunMessage {
   bool is_redundant = false;  ///< It is harmless, or halayrun's last line says it better.
   std::string lost_host{};
   bool lacks_daemon = false;       ///< One could not be started, and its host is not said.
-  bool is_hang_up = false;         ///< A rank has lost its connection to another,
-  std::string link{};              ///< between these two hosts, if that is said: "a and b".
+  bool is_hang_up = false;         ///< A rank has lost its connection to another.
+  std::string link{};              ///< The hosts of that connection, if known: "a and b".
   std::optional<End> aborted{};    ///< By MPI_Abort.
-  std::optional<End> killed{};     ///< With its supervisor.
+  std::optional<End> killed{};     ///< By a signal, together with its supervisor.
   std::optional<End> unstarted{};  ///< Its supervisor could not be run. The code is a shell's.
 };
 
-/// Cuts their text into remarks: blocks between two lines of dashes, and single lines.
+/// Cuts mpirun's own output into messages: blocks between two lines of dashes, and single lines.
 class MpirunMessageParser {
  public:
   std::vector<MpirunMessage> take(std::string_view bytes);

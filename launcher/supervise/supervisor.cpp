@@ -84,7 +84,10 @@ class Supervisor {
       code = code_of(error);
       report({"problem", std::to_string(code), error.what()});
     }
-    if (config.version != HALAY_VERSION) return wait_until_read(), code;
+    if (config.version != HALAY_VERSION) {
+      wait_until_read();
+      return code;
+    }
     take_signals();
     released_ = !config.has_other_hosts;
     report({"done"});
@@ -105,7 +108,11 @@ class Supervisor {
     unsetenv(SupervisorConfig::kVariable);
     for (const std::string& entry : config.restored) {
       const std::string name = entry.substr(0, entry.find('='));
-      name == entry ? unsetenv(name.c_str()) : setenv(name.c_str(), &entry[name.size() + 1], 1);
+      if (name == entry) {
+        unsetenv(name.c_str());
+      } else {
+        setenv(name.c_str(), &entry[name.size() + 1], 1);
+      }
     }
     if (chdir(config.folder.c_str()) != 0 && number_in("OMPI_COMM_WORLD_LOCAL_RANK") == 0) {
       report({"note", concat("its host has no folder ", quote(config.folder), " (", system_reason(),
@@ -126,7 +133,7 @@ class Supervisor {
     if (!binding.warning.empty()) report({"note", binding.warning});
     notices_ = listen_to_runtime();
     Pipe out = make_terminal(), err = make_pipe();
-    // First, since the program may kill this process too.
+    // Reported before the program runs, since it may kill this process too.
     report({"started", machine_name(), binding.description});
     child_ = spawn(command, SIGKILL, [&] {
       dup2(out.writer.get(), STDOUT_FILENO);
@@ -193,7 +200,8 @@ class Supervisor {
     }
   }
 
-  // Not for ever, since until then mpirun does not know that the rank is gone.
+  // Waits until halayrun has all the output. The wait is limited, since mpirun learns of the rank's
+  // end only when this process exits.
   void linger() {
     const Clock::time_point deadline = Clock::now() + std::min<Duration>(3s + relayed_ * 1us, 60s);
     for (Descriptor* source : {&out_, &err_, &notices_}) *source = Descriptor();
@@ -216,7 +224,9 @@ class Supervisor {
       take_signals();
       relay();
     }
-    // What the program itself has left fits a pipe, however slowly it is taken.
+    // A slow reader may have used up that time. The program's own last output is at most what a
+    // pipe
+    // holds, which these turns are enough for.
     for (int turn = 0; turn < 32 && relay(); ++turn) {
     }
     return exit_code(status);
@@ -224,7 +234,7 @@ class Supervisor {
 
   int rank_ = number_in("OMPI_COMM_WORLD_RANK").value_or(0);
   pid_t daemon_ = getppid(), child_ = -1;
-  bool ordered_ = false;  // To end, by mpirun.
+  bool ordered_ = false;  // mpirun has told the rank to end.
   bool released_ = false;
   AbortDelay abort_delay_;
   std::int64_t relayed_ = 0;  // Bytes.

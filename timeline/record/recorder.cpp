@@ -53,7 +53,10 @@ Nanoseconds Recorder::timestamp(Time time) const {
 template <typename Write>
 void Recorder::record(Time begin, Write write) {
   if (!on_ || begin < started_) return;
-  if (dropped_ > 0) return void(++dropped_);
+  if (dropped_ > 0) {
+    ++dropped_;
+    return;
+  }
   const std::size_t before = lines_.size();
   write();
   room_ -= static_cast<std::ptrdiff_t>(lines_.size() - before);
@@ -147,7 +150,7 @@ bool Recorder::is_full() const {
 std::string Recorder::take() {
   const std::scoped_lock lock(mutex_);
   flush_work();
-  std::string lines = lines_;  // A copy, so that recording goes on in memory that is warm.
+  std::string lines = lines_;  // A copy, so that lines_ keeps its allocation.
   lines_.clear();
   return lines;
 }

@@ -41,8 +41,8 @@ class Recorder {
   /// A wait for an op, on any thread, which has just ended.
   void wait(const Interval& interval, const Args& args);
 
-  /// Work of the engine, one after another. Like ones that nearly touch become one slice. The name
-  /// must stay valid.
+  /// Work of the engine, one after another. Slices of the same name that nearly touch are merged.
+  /// The name must stay valid.
   void work(const Interval& interval, std::uint64_t batch);
 
   /// Work of the rank's GPU, one after another.

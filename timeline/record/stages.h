@@ -16,7 +16,8 @@ void start_stages(std::shared_ptr<Recorder> recorder);
 Args stop_stages(const Recorder& recorder);
 bool records_stages();
 
-/// Whoever can tell forward from backward. These are called under a lock, on any thread.
+/// Hooks of the layer that can tell forward from backward. They are called under a lock, on any
+/// thread.
 struct Probe {
   void (*on_stage)(Stage stage);
   void (*on_span)(Time begin);    ///< One outside the model has ended on this thread.
@@ -38,7 +39,7 @@ struct BackwardStart {
 bool enter_backward(const BackwardStart& start);
 void leave_backward();
 
-/// Without a backward since the last end, it is none if either is an optimizer's.
+/// Two ends with no backward between them count as one if either comes from an optimizer.
 enum class StepEnd { Marked, ByOptimizer };
 void end_step(StepEnd end);
 

@@ -43,6 +43,14 @@ double bus_factor(std::string_view collective, double members) {
   return (collective == "allreduce" ? 2 : 1) * (members - 1) / members;
 }
 
+Sum sum_for_stage(std::string_view name) {
+  if (name == "FORWARD") return Sum::Forward;
+  if (name == "BACKWARD") return Sum::Backward;
+  if (name == "SYNCHRONIZE") return Sum::Synchronize;
+  if (name == "UPDATE") return Sum::Update;
+  return Sum::Other;
+}
+
 [[noreturn]] void throw_foreign() {
   throw BadFile("it is a trace, but not Halay's: no process in it has a \"halay_format\"");
 }
@@ -75,8 +83,10 @@ void Collector::take(const TraceEvent& event) {
   const auto found = ranks_.find(number);
   if (found == ranks_.end()) {
     had_unknown_rank_ |= event.own.text("cat") == "training";
-    if (ranks_.empty() && ++events_ > kEventsBeforeARank)
-      had_unknown_rank_ ? throw_reordered() : throw_foreign();
+    if (ranks_.empty() && ++events_ > kEventsBeforeARank) {
+      if (had_unknown_rank_) throw_reordered();
+      throw_foreign();
+    }
     return;
   }
   Rank& rank = found->second;
@@ -132,12 +142,11 @@ void Collector::take_process(int number, const Fields& args) {
 void Collector::take_stage(Rank& rank, std::string_view name, double end, double length,
                            const Fields& args) {
   if (end + 1 < std::exchange(rank.stages_until, end)) throw_reordered();
-  if (name == "STEP") return mark(rank, Basis::Steps, end);
-  const Sum stage = name == "FORWARD"       ? Sum::Forward
-                    : name == "BACKWARD"    ? Sum::Backward
-                    : name == "SYNCHRONIZE" ? Sum::Synchronize
-                    : name == "UPDATE"      ? Sum::Update
-                                            : Sum::Other;
+  if (name == "STEP") {
+    mark(rank, Basis::Steps, end);
+    return;
+  }
+  const Sum stage = sum_for_stage(name);
   const auto later =
       std::ranges::find_if(rank.waits, [&](const Wait& wait) { return wait.end > end; });
   for (const Wait& wait : std::span(rank.waits.begin(), later)) length -= wait.length;
@@ -218,8 +227,10 @@ void Collector::mark(Rank& rank, Basis basis, double time) {
   rank.sums[Sum::Time] = time;
   if (std::exchange(rank.basis, basis) != basis) {
     rank.marks = 1;
-    rank.at_first_mark = rank.at_last_mark = rank.sums;
-    return costs_.settle(rank.number, Basis::Whole);
+    rank.at_first_mark = rank.sums;
+    rank.at_last_mark = rank.sums;
+    costs_.settle(rank.number, Basis::Whole);
+    return;
   }
   const Sums step = rank.sums - rank.at_last_mark;
   if (is_much_outside(step, step[Sum::Other])) ++rank.sums[Sum::StepsOutside];

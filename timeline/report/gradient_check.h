@@ -20,7 +20,8 @@ class GradientCheck {
       proven_ = true;  // The last is a sparse allreduce.
     } else if (has(collective, "reduce") && (has(dtype, "float") || has(dtype, "complex")) &&
                !name.starts_with("sync_batch_norm")) {
-      most_in_a_pass_ = std::max(most_in_a_pass_, in_this_pass_ += args.number("bytes"));
+      in_this_pass_ += args.number("bytes");
+      most_in_a_pass_ = std::max(most_in_a_pass_, in_this_pass_);
       largest_ = std::max(largest_, args.number("bytes"));
     }
   }

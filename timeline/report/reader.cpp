@@ -118,7 +118,8 @@ class EventParser final : public nlohmann::json::json_sax_t {
     if (--depth_ != list_depth_ || !std::exchange(in_event_, false)) return pass();
     ++reading_.events;
     const std::string_view phase = event_.own.text("ph");
-    open_spans_ += phase == "b" ? 1 : phase == "e" ? -1 : 0;
+    if (phase == "b") ++open_spans_;
+    if (phase == "e") --open_spans_;
     if (open_spans_ == 0) reading_.valid_end = source_.position();
     take_(event_);
     return pass();

@@ -23,16 +23,16 @@ struct RankSummary {
   std::string host;
   int machine = 0;
   int cores = 0;     ///< 0 if unknown, like the next.
-  int threads = 0;   ///< That compute.
+  int threads = 0;   ///< How many threads compute.
   std::string gpu;   ///< Its UUID.
-  double steps = 0;  ///< That `step` is the mean of. 0 if it took too few to count.
+  double steps = 0;  ///< How many steps `step` averages. 0 if the rank took too few.
   Sums step;
 };
 
 /// The hardware threads of a machine, by number.
 struct Machine {
-  std::vector<bool> used;     ///< By some rank.
-  std::vector<bool> offered;  ///< To the ranks' launcher.
+  std::vector<bool> used;     ///< Whether some rank may run on it.
+  std::vector<bool> offered;  ///< Whether the ranks' launcher may run on it.
 };
 
 struct Summary {
@@ -50,7 +50,7 @@ struct Summary {
 
   Basis basis = Basis::Whole;
   Sums step;             ///< The mean over ranks and steps; with Whole, all of a rank's time.
-  double steps = 0;      ///< The most of any rank, with the first.
+  double steps = 0;      ///< The most that any rank took, including its first.
   double backwards = 0;  ///< Likewise.
   double all_steps = 0;  ///< With those after the timeline became full.
   std::optional<double> steps_per_epoch;

@@ -14,9 +14,9 @@ enum class Sum {
   Update,
   Other,
   Blocked,
-  Waiting,       ///< Of that, for the last rank.
-  Small,         ///< Of that, on small ops of the user's own,
-  SmallWaiting,  ///< and of these for the last rank.
+  Waiting,       ///< The part of Blocked spent waiting for the last rank.
+  Small,         ///< The part of Blocked spent on small ops of the user's own.
+  SmallWaiting,  ///< The part of Small spent waiting for the last rank.
   SmallOps,
   Moving,  ///< With a batch under way.
   BusBytes,
@@ -25,7 +25,7 @@ enum class Sum {
   Batches,
   BatchBytes,
   BatchTensors,
-  StepsOutside,  ///< That went largely to the stage Other.
+  StepsOutside,  ///< How many steps went largely to the stage Other.
   kCount,
 };
 

@@ -19,9 +19,9 @@ inline std::string fixed(double value, int decimals) {
 /// Three digits, or all before the point.
 inline std::string rounded(double value) {
   const double size = std::abs(value);
-  return fixed(value, size >= 99.95 || std::abs(value - std::round(value)) < 1e-6 ? 0
-                      : size >= 9.995                                             ? 1
-                                                                                  : 2);
+  const bool is_whole = std::abs(value - std::round(value)) < 1e-6;
+  if (size >= 99.95 || is_whole) return fixed(value, 0);
+  return fixed(value, size >= 9.995 ? 1 : 2);
 }
 
 inline std::string as_time(double microseconds) {
