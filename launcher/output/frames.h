@@ -18,7 +18,7 @@ enum class Stream : char { Out = 'o', Err = 'e', Reports = 'r' };
 ///   aborting                  MPI will end the job after kAbortDelay
 ///   crashed SIGNAL            it will die after kAbortDelay, or a process that it has forked will
 ///   stopped, continued        by a signal
-///   alive                     every few seconds
+///   alive                     the heartbeat
 ///   ended STATUS ORDERED      as waitpid gives it, and "1" if mpirun had told the rank to end
 ///   done                      this is the last frame
 std::string make_report(int rank, const StringList& report);

@@ -20,6 +20,7 @@
 #include "launcher/spawn/mpirun.h"
 #include "launcher/spawn/plan.h"
 #include "launcher/supervise/abort_delay.h"
+#include "launcher/supervise/lost_host.h"
 #include "launcher/supervise/monitor.h"
 #include "launcher/supervise/supervisor_config.h"
 #include "runtime/core/launch_environment.h"
@@ -29,8 +30,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// Less than the ranks' own 40 s, since they know only their neighbours.
-constexpr Duration kLostHost = 30s;
 constexpr Duration kTick = 100ms;
 constexpr std::size_t kBacklogBytes = std::size_t{32} << 10;
 
@@ -42,22 +41,25 @@ Monitor::Limits read_limits(const Options& options, const Plan& plan) {
   } catch (const Error& error) {
     throw Failure(kUsage, error.reason());
   }
+  const Duration lost_host = lost_host_limit();
   if (settings.stall_check_disable) return {.start = options.start_timeout};
   const auto for_init = [&](std::chrono::duration<double> time) {
     return time > 0s ? std::max(std::chrono::ceil<Duration>(time), options.start_timeout) : 0s;
   };
-  return {options.start_timeout, plan.method == Plan::Method::Local ? 0s : kLostHost,
+  return {options.start_timeout, plan.method == Plan::Method::Local ? 0s : lost_host,
           for_init(settings.stall_check_time), for_init(settings.stall_shutdown_time)};
 }
 
-void configure_supervisors(const Options& options, const MpiInstallation& mpi, const Plan& plan) {
+void configure_supervisors(const Options& options, const MpiInstallation& mpi, const Plan& plan,
+                           const Monitor::Limits& limits) {
   const bool has_other_hosts = plan.method != Plan::Method::Local;
-  SupervisorConfig config{HALAY_VERSION,
-                          plan.folder,
-                          {},
-                          has_other_hosts,
-                          has_other_hosts && mpi.major_version >= 5,
-                          {}};
+  SupervisorConfig config{.version = HALAY_VERSION,
+                          .folder = plan.folder,
+                          .network = {},
+                          .has_other_hosts = has_other_hosts,
+                          .delays_aborts = has_other_hosts && mpi.major_version >= 5,
+                          .heartbeat = heartbeat_interval(limits.lost_host),
+                          .restored = {}};
   if (plan.method == Plan::Method::Ssh) {
     config.network = probe_hosts(plan.hosts, plan.ssh, options.interfaces, options.start_timeout);
   } else if (plan.hosts.size() > 1) {
@@ -156,7 +158,7 @@ void launch_job(const Options& options) {
   if (std::ranges::any_of(plan.hosts, is_this_host, &Host::name) &&
       plan.folder == std::filesystem::current_path())
     find_program(options.command.front());
-  configure_supervisors(options, mpi, plan);
+  configure_supervisors(options, mpi, plan, limits);
   if (options.verbose) tell_user(describe_command(plan));
   follow_job(plan, Monitor(plan.host_of_rank, limits, options.verbose, plan.moves_ranks));
 }

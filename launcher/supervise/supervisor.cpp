@@ -33,8 +33,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Duration kHeartbeat = 3s;
-
 void send_frames(std::string_view frames) {
   // No more at once than a pipe takes whole, so that no reader sees a part of a frame.
   while (!frames.empty() && write_all(STDERR_FILENO, frames.substr(0, PIPE_BUF)))
@@ -79,7 +77,7 @@ class Supervisor {
     int code = 0;
     try {
       start(config, command, bind);
-      code = watch();
+      code = watch(config.heartbeat);
     } catch (const std::exception& error) {
       code = code_of(error);
       report({"problem", std::to_string(code), error.what()});
@@ -185,16 +183,16 @@ class Supervisor {
     if (files[0].revents != 0) kill(getpgrp() == getpid() ? 0 : getpid(), SIGKILL);
   }
 
-  int wait_for_end() {
+  int wait_for_end(Duration heartbeat) {
     for (Clock::time_point beat = Clock::now();;) {
-      wait(kHeartbeat);
+      wait(heartbeat);
       relay();
       take_signals();
       for (int status = 0; waitpid(child_, &status, WNOHANG | WUNTRACED | WCONTINUED) > 0;) {
         if (WIFEXITED(status) || WIFSIGNALED(status)) return status;
         report({WIFSTOPPED(status) ? "stopped" : "continued"});
       }
-      if (Clock::now() - beat < kHeartbeat) continue;
+      if (Clock::now() - beat < heartbeat) continue;
       beat = Clock::now();
       report({"alive"});
     }
@@ -211,8 +209,8 @@ class Supervisor {
     }
   }
 
-  int watch() {
-    const int status = wait_for_end();
+  int watch(Duration heartbeat) {
+    const int status = wait_for_end(heartbeat);
     child_ = -1;
     take_signals();
     relay();

@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "launcher/base/strings.h"
+#include "support/clock.h"
 
 namespace halay::launcher {
 
@@ -21,6 +22,7 @@ struct SupervisorConfig {
   /// with such hosts, a supervisor stays until SIGCONT says that all has arrived.
   bool has_other_hosts = false;
   bool delays_aborts = false;  ///< See abort_delay.h.
+  Duration heartbeat{0};       ///< The time between two "alive" reports.
   StringList restored;         ///< "NAME=value" or "NAME", for each variable that mpirun changes.
 
   std::string write() const;

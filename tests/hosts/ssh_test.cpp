@@ -305,17 +305,18 @@ TEST_P(Ssh, NamesAHostThatIsKilledInMidStep) {
 }
 
 TEST_P(Ssh, NamesAHostThatIsCutOffInMidStep) {
-  Job job(on_all({"churn", "real"}), {}, 90s);
+  Job job(on_all({"churn", "real"}), {"HALAY_LOST_HOST_TIME_SECONDS=8"});
   job.await("all ranks are up");
   const pid_t cut_off = job.await_number("rank 3 has pid ");
   const auto start = std::chrono::steady_clock::now();
   shell("ip -n testswitch link set port3 nomaster");
   EXPECT_EQ(job.status(), 1);
-  EXPECT_LT(std::chrono::steady_clock::now() - start, 60s);
-  EXPECT_TRUE(mentions(job.last_line(), {"cut off", "from rank 3 (testhost3)."})) << job.output();
+  EXPECT_LT(std::chrono::steady_clock::now() - start, 25s);
+  EXPECT_TRUE(mentions(job.last_line(), {"cut off", "for 6 s from rank 3 (testhost3)."}))
+      << job.output();
   EXPECT_TRUE(soon(
       [&] { return processes_on(1).empty() && processes_on(2).empty() && !is_running(cut_off); },
-      30s));
+      40s));
 }
 
 TEST_P(Ssh, NamesEachHostThatCannotBeReached) {

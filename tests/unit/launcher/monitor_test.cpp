@@ -5,9 +5,12 @@
 #include "launcher/base/failure.h"
 #include "launcher/base/strings.h"
 #include "launcher/supervise/abort_delay.h"
+#include "launcher/supervise/lost_host.h"
 #include "launcher/supervise/monitor.h"
 #include "support/text.h"
 #include "tests/support/errors.h"
+#include "tests/support/variables.h"
+#include "tests/unit/launcher/refusal.h"
 
 namespace halay::launcher {
 namespace {
@@ -235,6 +238,22 @@ TEST_F(Monitored, HostIsLostOnlyIfAllItsRunningRanksAreSilent) {
   EXPECT_FALSE(monitor.has_given_up());
   monitor.tick(50s);
   EXPECT_TRUE(mentions(monitor.finish(0)->what(), {"for 30 s from ranks 1-2 (b)."}));
+}
+
+TEST(LostHost, LimitAndHeartbeatFollowTheSetting) {
+  test::ScopedVariables variables;
+  const auto limit_for = [&](const char* value) {
+    variables.set("HALAY_LOST_HOST_TIME_SECONDS", value);
+    return lost_host_limit();
+  };
+  EXPECT_EQ(limit_for(nullptr), 30s);
+  EXPECT_EQ(limit_for("40"), 30s);
+  EXPECT_EQ(limit_for(" 2.0 "), 1500ms);
+  EXPECT_EQ(limit_for("0"), 0s);
+  for (const char* bad : {"-1", "soon", "4 s", "nan", "1e10", " "})
+    EXPECT_TRUE(refuses([&] { limit_for(bad); }, {"HALAY_LOST_HOST_TIME_SECONDS is ", bad}));
+  EXPECT_EQ(heartbeat_interval(6s), 600ms);
+  for (const Duration limit : {0s, 30s, 300s}) EXPECT_EQ(heartbeat_interval(limit), 3s);
 }
 
 TEST_F(Monitored, InitSaysWhomItWaitsFor) {
