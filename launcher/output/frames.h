@@ -20,6 +20,7 @@ enum class Stream : char { Out = 'o', Err = 'e', Reports = 'r' };
 ///   stopped, continued        by a signal
 ///   alive                     the heartbeat
 ///   ended STATUS ORDERED      as waitpid gives it, and "1" if mpirun had told the rank to end
+///   killed                    the supervisor itself has died of SIGKILL; sent by its Sentinel
 ///   done                      this is the last frame
 std::string make_report(int rank, const StringList& report);
 

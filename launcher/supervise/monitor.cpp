@@ -24,6 +24,9 @@ constexpr Duration kHangUpLag = Duration(kAbortDelay) / 2;
 // How far one rank's reports may trail another's.
 constexpr Duration kReportLag = 5s;
 
+// How long mpirun gets to end the other ranks after one was killed with its supervisor.
+constexpr Duration kTimeToEndJob = 3s;
+
 std::string describe_ending(int status) {
   if (WIFEXITED(status)) return concat("exited with code ", WEXITSTATUS(status));
   const int signal = WTERMSIG(status);
@@ -87,6 +90,8 @@ void Monitor::take_report(int rank, StringList report) {
   } else if (kind == "crashed") {
     if (!state.is_broken && !is_crashing())
       crash_ = {rank, now_, whole_number(report[1]).value_or(SIGABRT)};
+  } else if (kind == "killed") {
+    if (!kill_ && !state.has_ended) kill_ = {rank, now_, SIGKILL};
   } else if (kind == "stopped" || kind == "continued") {
     state.is_stopped = kind == "stopped";
   } else if (kind == "done") {
@@ -167,13 +172,17 @@ void Monitor::take_mpirun_messages(const std::vector<MpirunMessage>& messages) {
 }
 
 bool Monitor::has_failed() const {
-  return failure_ || secondary_failure_ || (abort_ && now_ - abort_->since >= kAbortDelay);
+  return failure_ || kill_ || secondary_failure_ || (abort_ && now_ - abort_->since >= kAbortDelay);
+}
+
+bool Monitor::has_given_up() const {
+  return given_up_ || (kill_ && now_ - kill_->since >= kTimeToEndJob);
 }
 
 void Monitor::tick(Duration now) {
   now_ = now;
   if (now - last_text_ > 1s) take_mpirun_messages(parser_.flush(/*is_over=*/false));
-  if (abort_ && !has_hang_up_ && now - abort_->since >= kHangUpLag)
+  if (abort_ && !kill_ && !has_hang_up_ && now - abort_->since >= kHangUpLag)
     blame(abort_->rank, explain_abort(abort_->rank, 0));
   if (has_failed() || given_up_) return;
   watch_start();
@@ -256,6 +265,7 @@ std::optional<Failure> Monitor::finish(int code, bool was_killed) {
   if (failure_ && failure_->code == 0) failure_->code = std::max(code, 1);
   if (failure_) return failure_;
   if (code != 0 && crash_ && is_crashing()) return explain_ending(crash_->rank, crash_->signal);
+  if (kill_) return explain_ending(kill_->rank, kill_->signal);
   if (has_failed())
     return abort_ ? explain_abort(abort_->rank, std::max(code, 1)) : secondary_failure_;
   if (code == 0) {

@@ -41,8 +41,8 @@ class Monitor {
   /// The last frame has come from every rank, or from one that has failed.
   bool has_all_output() const { return has_all_output_; }
 
-  /// mpirun does not know that the job must end.
-  bool has_given_up() const { return given_up_.has_value(); }
+  /// mpirun does not know that the job must end, or has failed to end it.
+  bool has_given_up() const;
 
   /// Once mpirun has exited with `code`: why the job has failed, unless it has not. A code of
   /// 128 + N stands for a rank's signal, unless mpirun itself `was_killed`.
@@ -67,11 +67,11 @@ class Monitor {
     bool has_skipped_init() const { return left_cleanly && stage == Stage::Started; }
   };
 
-  // A rank that waits out kAbortDelay.
+  // A rank whose end mpirun has not reported yet: it waits out kAbortDelay, or was killed.
   struct Abort {
     int rank;
     Duration since;
-    int signal = 0;  // Of a crash.
+    int signal = 0;  // Of a crash or a kill.
   };
 
   void take_report(int rank, StringList report);
@@ -103,6 +103,9 @@ class Monitor {
   // The first failure of a broken rank. It is reported only if no other failure is known.
   std::optional<Failure> secondary_failure_;
   std::optional<Abort> abort_, crash_;
+  // The first rank whose supervisor was killed. It is reported only if no rank has failed by
+  // itself, since mpirun also kills supervisors when it ends a job.
+  std::optional<Abort> kill_;
   std::optional<int>
       left_without_shutdown_;  // It has exited with 0 between init() and MPI_Finalize.
   bool has_all_output_ = false;

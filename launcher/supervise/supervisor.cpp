@@ -14,6 +14,7 @@
 #include <array>
 #include <climits>
 #include <csignal>
+#include <optional>
 #include <thread>
 
 #include "launcher/base/descriptor.h"
@@ -24,6 +25,7 @@
 #include "launcher/output/frames.h"
 #include "launcher/placement/binding.h"
 #include "launcher/supervise/abort_delay.h"
+#include "launcher/supervise/sentinel.h"
 #include "launcher/supervise/supervisor_config.h"
 #include "runtime/core/launch_environment.h"
 #include "support/text.h"
@@ -81,6 +83,7 @@ class Supervisor {
     } catch (const std::exception& error) {
       code = code_of(error);
       report({"problem", std::to_string(code), error.what()});
+      sentinel_.reset();
     }
     if (config.version != HALAY_VERSION) {
       wait_until_read();
@@ -129,6 +132,7 @@ class Supervisor {
     find_program(command.front());
     const Binding binding = bind_rank(bind);
     if (!binding.warning.empty()) report({"note", binding.warning});
+    if (config.has_other_hosts) sentinel_.emplace(make_report(rank_, {"killed"}));
     notices_ = listen_to_runtime();
     Pipe out = make_terminal(), err = make_pipe();
     // Reported before the program runs, since it may kill this process too.
@@ -166,6 +170,7 @@ class Supervisor {
       if (sender == daemon_) {
         ordered_ |= signal == SIGTERM || signal == SIGINT;
         released_ |= signal == SIGCONT;
+        if (ordered_) sentinel_.reset();  // The SIGKILL that follows is no failure.
       } else if (signal != SIGCHLD && child_ > 0 && getpgid(sender) != getpgrp()) {
         kill(child_, signal);
       }
@@ -215,6 +220,7 @@ class Supervisor {
     take_signals();
     relay();
     report({"ended", std::to_string(status), ordered_ ? "1" : "0"});
+    sentinel_.reset();
     // The program's own children, such as a tee, may hold its output open.
     const Clock::time_point deadline = Clock::now() + (status == 0 ? 5s : 200ms);
     while ((out_ || err_) && Clock::now() < deadline) {
@@ -235,6 +241,7 @@ class Supervisor {
   bool ordered_ = false;  // mpirun has told the rank to end.
   bool released_ = false;
   AbortDelay abort_delay_;
+  std::optional<Sentinel> sentinel_;
   std::int64_t relayed_ = 0;  // Bytes.
   Descriptor signals_, notices_, out_, err_;
 };

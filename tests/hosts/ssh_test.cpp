@@ -49,6 +49,13 @@ class Ssh : public Testbed {
     for (const pid_t pid : pids) kill(pid, signal);
   }
 
+  // The job ends with `status`, its last line starts with `message`, and it leaves nothing behind.
+  void expect_end(Job& job, int status, const std::string& message) const {
+    EXPECT_EQ(job.status(), status) << job.output();
+    EXPECT_TRUE(job.last_line().starts_with("halayrun: " + message)) << job.output();
+    EXPECT_TRUE(nothing_is_left());
+  }
+
   testing::AssertionResult fails_with(const Words& arguments, int status,
                                       std::initializer_list<std::string_view> parts) const {
     Job job(halayrun(arguments), {}, 30s);
@@ -204,23 +211,24 @@ TEST_P(Ssh, DeliversAllOutputToALateReader) {
 }
 
 TEST_P(Ssh, NamesARankWhoseWholeGroupIsKilled) {
-  // Between hosts, Open MPI 5 seldom reports it.
-  const char* script = "\"$0\" hello; [ $OMPI_COMM_WORLD_RANK = 1 ] && kill -9 0; sleep 50";
-  EXPECT_TRUE(
-      fails_with({"-H", is_old() ? kHosts : "testhost1:3", "sh", "-c", script, GetParam().scenario},
-                 128 + SIGKILL, {"rank 1 (testhost1) failed first: it was ended by signal 9"}));
+  for (const auto& [rank, host] : {std::pair{1, "testhost1"}, {2, "testhost2"}}) {
+    const std::string script =
+        concat("\"$0\" hello; [ $OMPI_COMM_WORLD_RANK = ", rank, " ] && kill -9 0; sleep 50");
+    Job job(halayrun({"-H", kHosts, "sh", "-c", script, GetParam().scenario}), {}, 30s);
+    expect_end(job, 128 + SIGKILL,
+               concat("rank ", rank, " (", host, ") failed first: it was ended by signal 9"));
+  }
 }
 
 TEST_P(Ssh, BlamesNoOtherRankForOneThatIsKilledDuringTheStart) {
-  // 4.1 forgets the rank while a host still starts its own, as one with many does. Others that it
-  // kills before they have reported their end cannot be told from this one.
+  // The second host is still starting its many ranks when the first rank dies.
   Job job(halayrun({"-H", "testhost1:1,testhost2:12", "sh", "-c",
-                    "[ $OMPI_COMM_WORLD_RANK = 0 ] && kill -9 0; sleep 50"}));
-  // Between hosts 5 seldom reports it, and the rank is then known only by its silence.
-  const bool unreported = !is_old() && job.status() == 1;
-  EXPECT_EQ(job.status(), unreported ? 1 : 128 + SIGKILL) << job.output();
-  EXPECT_TRUE(mentions(job.last_line(), {"rank 0 (testhost1)", unreported ? "nothing has been heard"
-                                                                          : "ended by signal 9"}));
+                    "[ $OMPI_COMM_WORLD_RANK = 0 ] && kill -9 0; sleep 50"}),
+          {}, 30s);
+  EXPECT_EQ(job.status(), 128 + SIGKILL) << job.output();
+  EXPECT_TRUE(mentions(job.last_line(),
+                       {"halayrun: rank 0 (testhost1) failed first: it was ended by signal 9"}))
+      << job.output();
 }
 
 TEST_P(Ssh, RefusesTwoNamesForOneHost) {

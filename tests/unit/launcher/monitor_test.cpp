@@ -178,6 +178,18 @@ TEST_F(Monitored, KilledSupervisorIsNamedOnceAllOthersHaveReportedTheirEnd) {
                "mpirun itself was ended by signal 7 (Bus error).");
 }
 
+TEST_F(Monitored, KilledSupervisorEndsTheJobButYieldsToARanksOwnFailure) {
+  report({0, 1, 2}, {"started"});
+  report({1, 2}, {"killed"}, 1s);
+  EXPECT_TRUE(monitor.has_failed());
+  EXPECT_FALSE(monitor.has_given_up());
+  monitor.tick(4s);
+  EXPECT_TRUE(monitor.has_given_up());
+  EXPECT_TRUE(mentions(verdict(1), {"137 rank 1 (b) failed first: it was ended by signal 9"}));
+  report({0}, {"ended", std::to_string(3 << 8), "0"}, 4s);
+  EXPECT_EQ(verdict(1), "3 rank 0 (a) failed first: it exited with code 3.");
+}
+
 TEST_F(Monitored, SlowRankIsNotBlamedForTheSupervisorOfOneThatHasLeft) {
   report({0, 1, 2}, {"started"});
   report({0}, {"ended", "0", "0"});
