@@ -56,6 +56,32 @@ class Ssh : public Testbed {
     EXPECT_TRUE(nothing_is_left());
   }
 
+  // Rank 1 fails in the way that the scenario "crash" calls `how`.
+  void expect_blame_for(const std::string& how, int status, const std::string& reason) const {
+    Job job(
+        halayrun({"-H", "testhost1:1,testhost3:1,testhost2:1", GetParam().scenario, "crash", how}),
+        {}, 30s);
+    expect_end(job, status, "rank 1 (testhost3) failed first: " + reason);
+  }
+
+  // Kills all processes of the second host. What mpirun and the other ranks say depends on which
+  // program dies first, but halayrun's last line must not.
+  void expect_lost_host_if_first_to_die_is(std::string_view program) const {
+    Job job(on_all({"churn", "real"}));
+    job.await("all ranks are up");
+    const auto start = std::chrono::steady_clock::now();
+    const std::vector<pid_t> victims = processes_on(2), earliest = find_on(2, program);
+    ASSERT_FALSE(earliest.empty());
+    signal_all(victims, SIGSTOP);
+    signal_all(earliest, SIGKILL);
+    std::this_thread::sleep_for(kHeadStart);
+    signal_all(processes_on(2), SIGKILL);
+    job.status();
+    EXPECT_LT(std::chrono::steady_clock::now() - start, 15s);
+    expect_end(job, 1,
+               "a host is down, or its processes were killed: mpirun has lost rank 2 (testhost2).");
+  }
+
   testing::AssertionResult fails_with(const Words& arguments, int status,
                                       std::initializer_list<std::string_view> parts) const {
     Job job(halayrun(arguments), {}, 30s);
@@ -181,21 +207,24 @@ TEST_P(Ssh, MergesTheTimelineInOrder) {
   }
 }
 
-TEST_P(Ssh, NamesTheRankThatFailedFirst) {
-  for (const auto& [how, status, words] :
-       {std::tuple{"exit", 3, "failed first: it exited with code 3"},
-        {"kill", 128 + SIGKILL, "failed first: it was ended by signal 9"},
-        {"throw", 128 + SIGABRT, "failed first: it was ended by signal 6"},
-        {"abort", 5, "failed first: it "},
-        {"vanish", 1, "failed first: it exited with code 0, but without"}}) {
-    Job job(
-        halayrun({"-H", "testhost1:1,testhost3:1,testhost2:1", GetParam().scenario, "crash", how}),
-        {}, 30s);
-    EXPECT_EQ(job.status(), status) << job.output();
-    EXPECT_TRUE(mentions(job.last_line(), {concat("halayrun: rank 1 (testhost3) ", words)}))
-        << job.output();
-    EXPECT_TRUE(nothing_is_left());
-  }
+TEST_P(Ssh, NamesTheRankThatExitsWithACode) {
+  expect_blame_for("exit", 3, "it exited with code 3.");
+}
+
+TEST_P(Ssh, NamesTheRankThatIsKilled) {
+  expect_blame_for("kill", 128 + SIGKILL, "it was ended by signal 9");
+}
+
+TEST_P(Ssh, NamesTheRankThatThrows) {
+  expect_blame_for("throw", 128 + SIGABRT, "it was ended by signal 6");
+}
+
+TEST_P(Ssh, NamesTheRankThatCallsMpiAbort) {
+  expect_blame_for("abort", 5, "it called MPI_Abort.");
+}
+
+TEST_P(Ssh, NamesTheRankThatExitsWithoutShuttingDown) {
+  expect_blame_for("vanish", 1, "it exited with code 0, but without");
 }
 
 TEST_P(Ssh, DeliversAllOutputToALateReader) {
@@ -290,27 +319,23 @@ TEST_P(Ssh, NamesARankThatCrashesThoughAnotherFailsBeforeItIsGone) {
       << job.output();
 }
 
-TEST_P(Ssh, NamesAHostThatIsKilledInMidStep) {
-  // What mpirun and the other ranks say depends on what dies first. In 4.1, ssh has ended long ago.
-  for (const std::string& first :
-       is_old() ? Words{"orted", "old_scenario"} : Words{"sshd", "prted", "scenario"}) {
-    SCOPED_TRACE(first);
-    Job job(on_all({"churn", "real"}));
-    job.await("all ranks are up");
-    const auto start = std::chrono::steady_clock::now();
-    const std::vector<pid_t> victims = processes_on(2), earliest = find_on(2, first);
-    ASSERT_FALSE(earliest.empty());
-    signal_all(victims, SIGSTOP);
-    signal_all(earliest, SIGKILL);
-    std::this_thread::sleep_for(kHeadStart);
-    signal_all(processes_on(2), SIGKILL);
-    EXPECT_EQ(job.status(), 1);
-    EXPECT_LT(std::chrono::steady_clock::now() - start, 15s);
-    EXPECT_TRUE(mentions(job.last_line(), {"a host is down", "lost rank 2 (testhost2)."}))
-        << job.output();
-    EXPECT_TRUE(nothing_is_left());
-  }
+TEST_P(Ssh, NamesAHostThatIsKilledInMidStepDaemonFirst) {
+  expect_lost_host_if_first_to_die_is(is_old() ? "orted" : "prted");
 }
+
+TEST_P(Ssh, NamesAHostThatIsKilledInMidStepRankFirst) {
+  expect_lost_host_if_first_to_die_is(is_old() ? "old_scenario" : "scenario");
+}
+
+// Open MPI 4.1 closes its ssh connections once the daemons run.
+using SshThatStaysOpen = Ssh;
+
+TEST_P(SshThatStaysOpen, NamesAHostThatIsKilledInMidStepSshdFirst) {
+  expect_lost_host_if_first_to_die_is("sshd");
+}
+
+INSTANTIATE_TEST_SUITE_P(Hosts, SshThatStaysOpen, testing::Values(all_mpis()[0]),
+                         testing::PrintToStringParamName());
 
 TEST_P(Ssh, NamesAHostThatIsCutOffInMidStep) {
   Job job(on_all({"churn", "real"}), {"HALAY_LOST_HOST_TIME_SECONDS=8"});

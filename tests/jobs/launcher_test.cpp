@@ -152,14 +152,20 @@ TEST(Launcher, NamesARankThatNeverCallsInit) {
 }
 
 TEST(Launcher, NamesARankThatLeavesWithoutInit) {
-  // mpirun notices it only if the others are in MPI_Init by then.
-  for (const char* delay : {"&& exec sleep 2", "&& exit; sleep 2"}) {
-    const std::string script =
-        concat("[ $OMPI_COMM_WORLD_RANK = 2 ] ", delay, "; exec \"$0\" hello");
-    Job job(on_ranks(3, {"sh", "-c", script, scenario_program()}));
-    EXPECT_NE(job.status(), 0);
-    EXPECT_TRUE(mentions(job.last_line(), {"rank 2 (", "exited without calling init()"}))
-        << job.output();
+  // mpirun notices it only if the others are in MPI_Init by then. Otherwise halayrun must. Both
+  // jobs
+  // mostly wait, so they run side by side.
+  const auto with_start = [](const std::string& start) {
+    return on_ranks(3, {"sh", "-c", start + "; exec \"$0\" hello", scenario_program()});
+  };
+  Job leaves_late(with_start("[ $OMPI_COMM_WORLD_RANK = 2 ] && exec sleep 2"));
+  Job leaves_early(with_start(
+      "[ $OMPI_COMM_WORLD_RANK = 2 ] && echo $PPID >supervisor && exit;"
+      "until [ -s supervisor ] && [ ! -e /proc/$(cat supervisor) ]; do sleep 0.05; done"));
+  for (Job* job : {&leaves_late, &leaves_early}) {
+    EXPECT_NE(job->status(), 0);
+    EXPECT_TRUE(mentions(job->last_line(), {"rank 2 (", "exited without calling init()"}))
+        << job->output();
   }
 }
 
