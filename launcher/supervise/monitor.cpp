@@ -136,7 +136,9 @@ void Monitor::blame_crash_before(int rank) {
 
 void Monitor::blame(int rank, Failure failure) {
   blame_crash_before(rank);
-  if (!failure_) failure_ = std::move(failure);
+  if (failure_) return;
+  failure_ = std::move(failure);
+  blamed_rank_ = rank;
 }
 
 Failure Monitor::explain_ending(int rank, int status) const {
@@ -158,7 +160,10 @@ void Monitor::take_mpirun_messages(const std::vector<MpirunMessage>& messages) {
     }
     if (is_of_a_rank(message.aborted)) {
       const auto [rank, code] = *message.aborted;
-      blame(rank, {code % 256, name(rank) + " failed first: it called MPI_Abort."});
+      // This message explains the rank's end, even if the report of that end has come first.
+      const Failure failure(code % 256, name(rank) + " failed first: it called MPI_Abort.");
+      if (blamed_rank_ == rank) failure_ = failure;
+      blame(rank, failure);
     }
     if (is_of_a_rank(message.unstarted)) {
       const auto [rank, code] = *message.unstarted;

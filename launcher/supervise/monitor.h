@@ -100,6 +100,7 @@ class Monitor {
   Duration now_{0}, last_start_{0}, last_init_report_{0}, last_text_{0};
   std::optional<Duration> first_init_;
   std::optional<Failure> failure_, given_up_;
+  std::optional<int> blamed_rank_;  // Set if blame() has made failure_.
   // The first failure of a broken rank. It is reported only if no other failure is known.
   std::optional<Failure> secondary_failure_;
   std::optional<Abort> abort_, crash_;

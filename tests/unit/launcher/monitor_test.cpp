@@ -106,6 +106,13 @@ TEST_F(Monitored, MpiAbortKeepsItsCodeInBothWordings) {
   }
 }
 
+TEST_F(Monitored, MpiAbortIsNamedThoughTheRanksEndIsHeardFirst) {
+  report({1}, {"ended", std::to_string(5 << 8), "0"});
+  mpirun_says(
+      block("MPI_ABORT was invoked on rank 1 in communicator MPI_COMM_WORLD\nErrorcode: 5"));
+  EXPECT_EQ(verdict(5), "5 rank 1 (b) failed first: it called MPI_Abort.");
+}
+
 TEST_F(Monitored, MpiAbortOfASplitCommunicatorNamesOnlyARankOfTheWorld) {
   const std::string first =
       "MPI_ABORT was invoked on rank 0 in communicator MPI COMM 3 SPLIT FROM 0\n";
