@@ -6,9 +6,9 @@ add_library(halay_launcher STATIC
             cli/config_file.cpp cli/horovod_flags.cpp cli/input_file.cpp cli/options.cpp
             placement/binding.cpp placement/core_share.cpp placement/machine.cpp
             output/async_writer.cpp output/console.cpp output/frames.cpp output/rank_files.cpp
-            supervise/abort_delay.cpp supervise/lost_host.cpp supervise/sentinel.cpp
-            supervise/monitor.cpp supervise/mpirun_messages.cpp
-            supervise/supervisor.cpp supervise/supervisor_config.cpp
+            supervise/abort_delay.cpp supervise/lost_host.cpp supervise/monitor.cpp
+            supervise/mpirun_messages.cpp supervise/sentinel.cpp supervise/supervisor.cpp
+            supervise/supervisor_config.cpp
             spawn/launch.cpp spawn/mpi_args.cpp spawn/mpirun.cpp spawn/plan.cpp)
 target_include_directories(halay_launcher PUBLIC ${PROJECT_SOURCE_DIR})
 # Before 0.8, yaml-cpp's target had no namespace.
