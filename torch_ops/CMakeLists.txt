@@ -1,16 +1,27 @@
 add_library(halay_torch SHARED
-            adjoint.cpp autograd.cpp call.cpp collectives.cpp device.cpp dispatch.cpp
-            fused_batch_norm.cpp launch.cpp
-            library.cpp objects.cpp optimizer_state.cpp parameters.cpp pin.cpp replica_check.cpp
-            sampler.cpp sparse.cpp stage_probe.cpp stream.cpp sync_batch_norm.cpp
-            optimizer/adasum_exchange.cpp optimizer/agreement.cpp optimizer/allreduce_exchange.cpp
-            optimizer/averager.cpp optimizer/backward_hooks.cpp optimizer/bucket.cpp
-            optimizer/bypass_probe.cpp optimizer/catch_up.cpp optimizer/codec_exchange.cpp
-            optimizer/context.cpp optimizer/distributed_optimizer.cpp optimizer/drift.cpp
-            optimizer/facts.cpp optimizer/gradient_values.cpp optimizer/gradient_watcher.cpp
-            optimizer/late_reduction.cpp optimizer/layout.cpp optimizer/overlap.cpp
-            optimizer/parameter_list.cpp optimizer/replica_monitor.cpp optimizer/weight_sample.cpp
-            optimizer/write_mark.cpp optimizer/write_trap.cpp)
+            ops/core/call.cpp ops/core/launch.cpp ops/core/objects.cpp ops/core/pin.cpp
+            ops/core/sparse.cpp ops/core/stream.cpp
+            ops/custom/adjoint.cpp ops/custom/autograd.cpp ops/custom/dispatch.cpp
+            ops/custom/library.cpp
+            ops/api/collectives.cpp ops/api/device.cpp
+            optimizer/core/agreement.cpp optimizer/core/context.cpp
+            optimizer/watch/backward_hooks.cpp optimizer/watch/gradient_status.cpp
+            optimizer/watch/gradient_watcher.cpp optimizer/watch/parameter_list.cpp
+            optimizer/watch/write_mark.cpp optimizer/watch/write_trap.cpp
+            optimizer/exchange/adasum_exchange.cpp optimizer/exchange/allreduce_exchange.cpp
+            optimizer/exchange/bucket.cpp optimizer/exchange/codec_exchange.cpp
+            optimizer/exchange/gradient_values.cpp optimizer/exchange/late_reduction.cpp
+            optimizer/exchange/layout.cpp optimizer/exchange/overlap_policy.cpp
+            optimizer/replicas/broadcast_optimizer_state.cpp
+            optimizer/replicas/broadcast_parameters.cpp optimizer/replicas/check_replicas.cpp
+            optimizer/replicas/drift.cpp optimizer/replicas/drift_probe.cpp
+            optimizer/replicas/join_sync.cpp optimizer/replicas/replica_monitor.cpp
+            optimizer/replicas/weight_sample.cpp
+            optimizer/step/averager.cpp
+            optimizer/api/distributed_optimizer.cpp
+            nn/fused_batch_norm.cpp nn/sync_batch_norm.cpp
+            data/sampler.cpp
+            tracing/stage_probe.cpp)
 add_library(halay::torch ALIAS halay_torch)
 set_target_properties(halay_torch PROPERTIES EXPORT_NAME torch
                       VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
@@ -24,7 +35,8 @@ target_include_directories(halay_torch PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(halay_torch PUBLIC halay_runtime torch)
 target_compile_options(halay_torch PRIVATE -fno-semantic-interposition -pthread)
 if(TARGET c10_cuda)
-  set_source_files_properties(stream.cpp PROPERTIES COMPILE_DEFINITIONS HALAY_TORCH_HAS_CUDA)
+  set_source_files_properties(ops/core/stream.cpp
+                              PROPERTIES COMPILE_DEFINITIONS HALAY_TORCH_HAS_CUDA)
 endif()
 
 # Parsing LibTorch takes most of a file's time, so all files that use it share one parse.

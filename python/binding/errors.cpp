@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "python/binding/binding.h"
-#include "torch_ops/dispatch.h"
+#include "torch_ops/ops/custom/dispatch.h"
 
 namespace halay::python {
 namespace {

@@ -4,7 +4,7 @@
 #include <set>
 #include <unordered_map>
 
-#include "torch_ops/dispatch.h"
+#include "torch_ops/ops/custom/dispatch.h"
 
 namespace halay::python {
 namespace {

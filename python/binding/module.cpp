@@ -2,7 +2,7 @@
 
 #include <halay/runtime.h>
 
-#include "torch_ops/dispatch.h"
+#include "torch_ops/ops/custom/dispatch.h"
 
 namespace halay::python {
 

@@ -7,8 +7,8 @@
 #include <torch/ordered_dict.h>
 
 #include "python/binding/handles.h"
-#include "torch_ops/dispatch.h"
-#include "torch_ops/sync_batch_norm.h"
+#include "torch_ops/nn/sync_batch_norm.h"
+#include "torch_ops/ops/custom/dispatch.h"
 
 namespace halay::python {
 namespace {

@@ -2,8 +2,8 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "python/binding/binding.h"
-#include "torch_ops/dispatch.h"
-#include "torch_ops/optimizer/averager.h"
+#include "torch_ops/ops/custom/dispatch.h"
+#include "torch_ops/optimizer/step/averager.h"
 
 namespace halay::python {
 namespace {

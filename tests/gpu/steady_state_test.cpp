@@ -4,7 +4,7 @@
 #include "tests/gpu/emulator/emulator.h"
 #include "tests/support/gpu.h"
 #include "tests/torch/fixture.h"
-#include "torch_ops/stream.h"
+#include "torch_ops/ops/core/stream.h"
 
 namespace halay::test {
 namespace {

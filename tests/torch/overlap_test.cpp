@@ -1,6 +1,6 @@
 // Which gradients leave during backward, and what memory that takes.
 
-#include "torch_ops/optimizer/overlap.h"
+#include "torch_ops/optimizer/exchange/overlap_policy.h"
 
 #include <thread>
 

@@ -5,7 +5,7 @@
 
 #include "tests/support/gpu.h"
 #include "tests/torch/fixture.h"
-#include "torch_ops/launch.h"
+#include "torch_ops/ops/core/launch.h"
 
 namespace halay::test {
 namespace {

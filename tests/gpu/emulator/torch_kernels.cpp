@@ -16,7 +16,7 @@
 #include "tests/gpu/emulator/memory.h"
 #include "tests/gpu/emulator/stream.h"
 #include "tests/support/gpu.h"
-#include "torch_ops/launch.h"
+#include "torch_ops/ops/core/launch.h"
 
 namespace halay::emulator {
 namespace {

@@ -9,7 +9,7 @@
 #include "tests/support/scratch.h"
 #include "timeline/record/stages.h"
 #include "timeline/record/trace_file.h"
-#include "torch_ops/forward_finder.h"
+#include "torch_ops/tracing/forward_finder.h"
 
 namespace halay::test {
 namespace {

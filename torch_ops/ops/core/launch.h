@@ -1,0 +1,43 @@
+#pragma once
+
+// From tensors to the runtime's requests, and back.
+
+#include "torch_ops/ops/core/call.h"
+#include "torch_ops/ops/core/pin.h"
+#include "torch_ops/ops/core/stream.h"
+
+namespace halay::detail {
+
+/// Whether the tensor's memory holds its values in their logical order. Ranks may lay one tensor
+/// out differently, so that is the only order in which it can travel.
+bool is_plain(const at::Tensor& tensor);
+at::Tensor plain_copy(const at::Tensor& tensor, std::optional<at::ScalarType> type = {});
+
+/// What the runtime holds while it works. Not tensors, which can be pointed elsewhere.
+struct Buffers {
+  Pin input{};
+  c10::Storage output{};
+};
+
+/// Runs `call` on `inputs` until it is complete, without recording anything for autograd.
+Handle run_blocking(Call call, at::TensorList inputs, bool in_place);
+
+/// Starts it, with results that throw on backward where an input needs a gradient.
+Handle launch_async(Call call, at::TensorList inputs, bool in_place);
+
+/// synchronize(), for all of an op's tensors.
+std::vector<at::Tensor> results_of(const Handle& handle);
+
+/// Of a handle that is not empty.
+const Work& work_of(const Handle& handle);
+
+/// Has `result` depend on `input` through a node that throws on backward. For an in-place op they
+/// are the same tensor; a leaf is then left as it is, like any parameter that gets new values.
+at::Tensor forbid_backward(const at::Tensor& input, const at::Tensor& result,
+                           const std::string& label);
+
+/// Whether autograd is recording what happens to `tensor`.
+bool needs_gradient(const at::Tensor& tensor);
+bool needs_gradient(at::TensorList tensors);
+
+}  // namespace halay::detail

@@ -1,0 +1,118 @@
+#include "torch_ops/ops/core/pin.h"
+
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/impl/COW.h>
+#include <pthread.h>
+
+#include <array>
+#include <mutex>
+
+namespace halay::detail {
+
+// The pins by their keys. They are linked through themselves, since an allocation for
+// each would be a tenth of a small op's time.
+class Pin::Table {
+ public:
+  static Table& get() {
+    static auto* const instance = new Table;  // Never destroyed: tensors may be static.
+    return *instance;
+  }
+
+  // Takes the place of the default deleter for good.
+  static void free_unless_pinned(void* data) {
+    Table& table = get();
+    std::unique_lock lock(table.mutex);
+    if (Pin* pin = table.find(data)) {
+      pin->has_duty_ = true;
+      return;
+    }
+    lock.unlock();
+    table.default_deleter(data);
+  }
+
+  Pin* find(const void* key) {
+    Pin* pin = chain_of(key);
+    while (pin != nullptr && pin->key_ != key) pin = pin->next_;
+    return pin;
+  }
+
+  void add(Pin& pin) { pin.next_ = std::exchange(chain_of(pin.key_), &pin); }
+
+  void remove(Pin& pin) {
+    Pin** link = &chain_of(pin.key_);
+    while (*link != &pin) link = &(*link)->next_;
+    *link = pin.next_;
+  }
+
+  const c10::DeleterFnPtr default_deleter = c10::GetDefaultCPUAllocator()->raw_deleter();
+  std::mutex mutex;
+
+ private:
+  static constexpr int kBits = 12;
+
+  // A fork's child, such as a data loader's worker, frees tensors too.
+  Table() {
+    const auto unlock = [] { get().mutex.unlock(); };
+    pthread_atfork([] { get().mutex.lock(); }, unlock, unlock);
+  }
+
+  Pin*& chain_of(const void* key) {
+    return chains_[reinterpret_cast<std::uintptr_t>(key) * 0x9e3779b97f4a7c15 >> (64 - kBits)];
+  }
+
+  std::array<Pin*, std::size_t{1} << kBits> chains_{};
+};
+
+void Pin::hold(const c10::Storage& storage) {
+  storage_ = storage;
+  if (c10::impl::cow::is_cow_data_ptr(storage.data_ptr())) storage.mutable_data();
+  at::DataPtr& memory = storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
+  data_ = memory.get();
+  keeps_memory_ = data_ == nullptr;
+  if (keeps_memory_) return;
+
+  Table& table = Table::get();
+  const std::scoped_lock lock(table.mutex);
+  keeps_memory_ =
+      memory.get_deleter() == Table::free_unless_pinned ||
+      (memory.get_context() == data_ &&
+       memory.compare_exchange_deleter(table.default_deleter, Table::free_unless_pinned));
+  if (!keeps_memory_ && storage.resizable()) {
+    storage.unsafeGetStorageImpl()->set_resizable(false);
+    has_duty_ = true;
+  }
+  key_ = keeps_memory_ ? data_ : storage.unsafeGetStorageImpl();
+  table.add(*this);
+}
+
+bool Pin::end() {
+  if (data_ == nullptr) return true;
+  std::unique_lock lock(Table::get().mutex);
+  if (!stayed_) stayed_ = storage_.data() == data_;
+  leave(lock);
+  return *stayed_;
+}
+
+Pin::~Pin() {
+  if (data_ == nullptr || stayed_) return;
+  std::unique_lock lock(Table::get().mutex);
+  leave(lock);
+}
+
+void Pin::leave(std::unique_lock<std::mutex>& lock) {
+  if (key_ == nullptr) return;
+  Table& table = Table::get();
+  table.remove(*this);
+  const void* key = std::exchange(key_, nullptr);
+  if (!has_duty_) return;
+  if (Pin* heir = table.find(key)) {
+    heir->has_duty_ = true;
+  } else if (keeps_memory_) {
+    lock.unlock();
+    table.default_deleter(data_);
+  } else {
+    storage_.unsafeGetStorageImpl()->set_resizable(true);
+  }
+}
+
+}  // namespace halay::detail

@@ -1,0 +1,294 @@
+// Averages or sums the gradients, in buckets that leave during backward where that pays.
+//
+// Sending early is only a guess. The vote tells which buckets some rank has sent, and which of
+// their slots are stale. The other ranks then follow, and what no bucket has carried is reduced
+// late. So ranks may differ in which parameters they use, and in how often they run backward.
+
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/_foreach_copy.h>
+#include <c10/util/ScopeExit.h>
+
+#include <deque>
+
+#include "torch_ops/ops/core/stream.h"
+#include "torch_ops/optimizer/exchange/bucket.h"
+#include "torch_ops/optimizer/exchange/exchange.h"
+#include "torch_ops/optimizer/exchange/gradient_values.h"
+#include "torch_ops/optimizer/exchange/late_reduction.h"
+
+namespace halay::detail {
+namespace {
+
+class AllreduceExchange final : public Exchange {
+ public:
+  explicit AllreduceExchange(const OptimizerContext& context)
+      : context_(context),
+        overlap_(context.options.overlap_bytes, cores_for_averaging(context.runtime)) {}
+  AllreduceExchange(const AllreduceExchange&) = delete;
+  AllreduceExchange& operator=(const AllreduceExchange&) = delete;
+
+  // Another rank may have sent a bucket, whose memory its op would hold for good.
+  ~AllreduceExchange() override {
+    if (!can_send()) return;
+    FirstError ignored;  // As in a fork's child, or after a failure.
+    for (Bucket& bucket : buckets_) {
+      if (leaves_early(bucket)) ignored.attempt([&] { bucket.cancel(); });
+    }
+  }
+
+  std::string_view kind() const override { return "allreduce"; }
+  bool sends_early() const override { return true; }
+
+  bool on_pass(const GradientWatcher::Pass& pass) override {
+    if (!pass.is_last) return false;
+    if (pass.parameter.is_cpu()) {
+      overlap_.note_gradient();
+      if (!cpus_overlap_) return false;
+    }
+    // The vote takes the watchers' locks under this one. What a hook leaves out is sent later.
+    const std::unique_lock lock(mutex_, std::try_to_lock);
+    if (!lock || !can_send()) return false;
+    const auto found = places_.find(&pass.watcher);
+    if (found == places_.end()) return false;
+    const at::AutoDispatchBelowADInplaceOrView no_autograd;
+    found->second.bucket->offer(*found->second.slot, pass.parameter.grad(), pass.revision);
+    return true;
+  }
+
+  void note_stale(std::span<Parameter> parameters) override {
+    const std::scoped_lock lock(mutex_);
+    if (std::ranges::none_of(buckets_, &Bucket::is_sent)) return;
+    for (Parameter& parameter : parameters) {
+      const auto found = places_.find(parameter.watcher.get());
+      if (found == places_.end() || !found->second.bucket->is_sent()) continue;
+      const std::uint64_t sent = found->second.slot->revision;
+      const bool is_stale =
+          sent == 0 ? parameter.gradient().defined() : sent != parameter.own.revision;
+      if (is_stale) parameter.own.facts.add(Facts::kStale);
+    }
+  }
+
+  void add_to(Vote& vote) override {
+    const std::scoped_lock lock(mutex_);
+    // A rank that had joined has missed layouts. Its ops from before the join are over.
+    const bool after_join = joins_ != context_.runtime.joins();
+    if (after_join) drop_buckets();
+    vote.add((after_join ? kAfterJoin : 0) | (overlap_.has_idle_cores() ? 0 : kBusy));
+    for (const Bucket& bucket : buckets_) vote.add(bucket.is_sent() ? 1 : 0);
+  }
+
+  void reduce(const Round& round, Vote& vote) override {
+    const std::scoped_lock lock(mutex_);
+    const at::AutoDispatchBelowADInplaceOrView no_autograd;
+    const std::uint64_t flags = vote.take();
+    std::vector<bool> sent(buckets_.size());
+    for (auto&& each : sent) each = vote.take() != 0;
+    const auto prepare_next_step = c10::make_scope_exit([&] {
+      cpus_overlap_ = (flags & kBusy) == 0;
+      for (Bucket& bucket : buckets_) {
+        bucket.reset();
+        if (!leaves_early(bucket)) bucket.release();
+      }
+    });
+
+    outdated_ |= round.restructured || (flags & kAfterJoin) != 0;
+    const bool lays_out = !round.is_refused && wants_new_layout(round.parameters);
+    if (lays_out || round.is_refused || round.has_new_absence) {
+      // A rank that has joined may have left a bucket behind, which this step's would pair with.
+      discard(sent, /*all=*/round.has_new_absence);
+      if (round.is_refused) return;
+      if (lays_out) lay_out(round.parameters);
+      sent.assign(buckets_.size(), false);
+    }
+    exchange(round.parameters, sent);
+  }
+
+ private:
+  static constexpr std::uint64_t kAfterJoin = 1, kBusy = 2;
+  // A gradient that no rank has had for so many votes gives up its slot.
+  static constexpr int kMostIdleVotes = 32;
+  static constexpr int kLongestPause = 1024;
+
+  struct Place {
+    Bucket* bucket;
+    Bucket::Slot* slot;
+  };
+
+  // What the votes have shown of one parameter's gradient.
+  struct History {
+    at::ScalarType dtype = at::ScalarType::Undefined;  // If it has lately been dense.
+    int idle_votes = 0;
+  };
+
+  static std::optional<double> cores_for_averaging(const Runtime& runtime) {
+    const halay::Place& place = runtime.place();
+    return place.local_size == place.size ? std::optional(runtime.cores()) : std::nullopt;
+  }
+
+  bool can_send() const {
+    const Runtime& runtime = context_.runtime;
+    return runtime.running() && joins_ == runtime.joins() && context_.set().id() >= 0;
+  }
+
+  bool leaves_early(const Bucket& bucket) const { return bucket.is_on_gpu() || cpus_overlap_; }
+
+  // Where the gradients in use keep changing, layouts come at ever longer intervals.
+  bool wants_new_layout(std::span<const Parameter> parameters) {
+    if (outdated_) {
+      histories_.assign(parameters.size(), {});
+      pause_ = 1;
+    }
+    bool differs = false;
+    for (std::size_t i = 0; i < parameters.size(); ++i) {
+      const Facts facts = parameters[i].facts;
+      History& history = histories_[i];
+      if (facts.is_due() && facts.has(Facts::kDense)) {
+        history = {facts.dtype(), 0};
+      } else if (++history.idle_votes > kMostIdleVotes) {
+        history = {};
+      }
+      differs |= outdated_ || history.dtype != dtypes_[i];
+    }
+    votes_since_layout_ = std::min(votes_since_layout_ + 1, kLongestPause);
+    return outdated_ || (differs && votes_since_layout_ >= pause_);
+  }
+
+  void drop_buckets() {
+    places_.clear();
+    buckets_.clear();
+  }
+
+  void lay_out(std::span<const Parameter> parameters) {
+    drop_buckets();
+    dtypes_.clear();
+    for (const History& history : histories_) dtypes_.push_back(history.dtype);
+    outdated_ = true;
+    layout_ = Layout::agree(context_, parameters, dtypes_, overlap_);
+    for (std::size_t number = 0; number < layout_.buckets.size(); ++number) {
+      const at::ScalarType wire_type = context_.wire_type(dtypes_[layout_.buckets[number].front()]);
+      Bucket& bucket = buckets_.emplace_back(context_, layout_, number, parameters, wire_type);
+      for (Bucket::Slot& slot : bucket.slots()) places_[slot.watcher.get()] = {&bucket, &slot};
+    }
+    joins_ = context_.runtime.joins();
+    outdated_ = false;
+    votes_since_layout_ = 0;
+    pause_ = std::min(2 * pause_, kLongestPause);
+  }
+
+  static void wait_in_vain(Bucket& bucket) {
+    try {
+      bucket.wait();
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::Mismatch) throw;
+    }
+  }
+
+  void discard(const std::vector<bool>& sent, bool all) {
+    for (std::size_t i = 0; i < buckets_.size(); ++i) {
+      if (all || sent[i]) buckets_[i].cancel();
+    }
+    for (Bucket& bucket : buckets_) {
+      if (bucket.is_sent()) wait_in_vain(bucket);
+      bucket.reset();
+    }
+  }
+
+  // Whether the parameter's slot will hold its result, if the bucket runs.
+  bool can_carry(const Parameter& parameter, std::size_t position, bool was_sent) const {
+    const Facts facts = parameter.facts;
+    return facts.is_due() && facts.has(Facts::kDense) && facts.dtype() == dtypes_[position] &&
+           !(was_sent && facts.has(Facts::kStale));
+  }
+
+  void exchange(std::span<const Parameter> parameters, const std::vector<bool>& sent) {
+    std::vector<std::uint64_t> revisions(parameters.size());
+    for (std::size_t i = 0; i < parameters.size(); ++i) {
+      const Parameter& parameter = parameters[i];
+      if (!parameter.facts.is_due()) continue;
+      revisions[i] = parameter.watcher->hand_over(parameter.value());
+      // Backward may have allocated it on another stream than the one that writes the result.
+      const at::Tensor& gradient = parameter.gradient();
+      if (gradient.is_cuda() && has_memory(gradient)) use_on_current_stream(gradient.storage());
+    }
+
+    // On a GPU a bucket runs even if nobody has sent it, so that each step makes the same calls.
+    FirstError error;
+    std::vector<bool> carried(parameters.size()), runs(buckets_.size());
+    for (std::size_t number = 0; number < buckets_.size(); ++number) {
+      Bucket& bucket = buckets_[number];
+      if (!sent[number] && !bucket.is_on_gpu()) continue;
+      for (const Bucket::Slot& slot : bucket.slots()) {
+        if (!can_carry(parameters[slot.position], slot.position, sent[number])) continue;
+        carried[slot.position] = true;
+        runs[number] = true;
+      }
+      if (bucket.is_sent() || (!runs[number] && !sent[number])) continue;
+      error.attempt([&] {
+        if (!runs[number]) return bucket.cancel();
+        for (Bucket::Slot& slot : bucket.slots()) {
+          const std::size_t i = slot.position;
+          if (carried[i]) bucket.fill(slot, parameters[i].gradient(), revisions[i]);
+        }
+        bucket.send(/*early=*/false);
+      });
+    }
+
+    LateReduction late(context_, layout_, parameters, error);
+    for (std::size_t i = parameters.size(); i-- > 0;) {
+      if (parameters[i].facts.is_due() && !carried[i]) late.add(i);
+    }
+    late.send();
+    for (std::size_t number = 0; number < buckets_.size(); ++number) {
+      Bucket& bucket = buckets_[number];
+      if (!bucket.is_sent()) continue;
+      error.attempt([&] {
+        if (!runs[number]) return wait_in_vain(bucket);
+        bucket.wait();
+        write_results(bucket, parameters, carried);
+      });
+    }
+    late.finish();
+    error.rethrow();
+  }
+
+  // On a GPU, one kernel copies many tensors.
+  static void write_results(Bucket& bucket, std::span<const Parameter> parameters,
+                            const std::vector<bool>& carried) {
+    std::vector<at::Tensor> gradients, results;
+    for (const Bucket::Slot& slot : bucket.slots()) {
+      if (!carried[slot.position]) continue;
+      const Parameter& parameter = parameters[slot.position];
+      if (bucket.is_on_gpu() && takes_result_in_place(parameter)) {
+        gradients.push_back(parameter.gradient());
+        results.push_back(slot.view);
+      } else {
+        write_result(parameter, slot.view, /*may_keep_values=*/false);
+      }
+    }
+    if (!gradients.empty()) at::_foreach_copy_(gradients, results);
+  }
+
+  const OptimizerContext& context_;
+  Overlap overlap_;
+  std::atomic<bool> cpus_overlap_ = false;
+
+  // All ranks that vote have the same values of these, apart from what the buckets hold.
+  std::mutex mutex_;
+  std::vector<History> histories_;
+  std::vector<at::ScalarType> dtypes_;  // Those that the layout was made for.
+  Layout layout_;
+  std::deque<Bucket> buckets_;
+  std::unordered_map<const GradientWatcher*, Place> places_;
+  bool outdated_ = true;
+  std::uint64_t joins_ = 0;  // When the layout was made.
+  int votes_since_layout_ = 0;
+  int pause_ = 1;  // The least number of votes between two layouts.
+};
+
+}  // namespace
+
+std::unique_ptr<Exchange> make_allreduce_exchange(const OptimizerContext& context) {
+  return std::make_unique<AllreduceExchange>(context);
+}
+
+}  // namespace halay::detail

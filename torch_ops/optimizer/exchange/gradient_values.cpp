@@ -1,0 +1,44 @@
+#include "torch_ops/optimizer/exchange/gradient_values.h"
+
+#include <ATen/MemoryOverlap.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
+
+#include "torch_ops/ops/core/call.h"
+
+namespace halay::detail {
+
+void copy_gradient(const at::Tensor& gradient, const at::Tensor& to) {
+  if (gradient.defined()) {
+    to.copy_(is_dense(gradient) ? gradient : gradient.to_dense());
+  } else {
+    to.zero_();
+  }
+}
+
+bool takes_result_in_place(const Parameter& parameter) {
+  const at::Tensor& gradient = parameter.gradient();
+  return is_dense(gradient) && gradient.scalar_type() == parameter.facts.dtype() &&
+         gradient.sizes() == parameter.value().sizes() && !gradient._is_zerotensor() &&
+         at::has_internal_overlap(gradient) != at::MemOverlap::Yes;
+}
+
+void write_result(const Parameter& parameter, const at::Tensor& values, bool may_keep_values) {
+  const at::Tensor& value = parameter.value();
+  const at::ScalarType dtype = parameter.facts.dtype();
+  at::Tensor& gradient = value.mutable_grad();
+  if (!parameter.facts.has(Facts::kDense)) {
+    gradient = values.to(dtype).to_sparse(parameter.facts.sparse_dim());
+  } else if (takes_result_in_place(parameter)) {
+    if (!gradient.is_same(values)) gradient.copy_(values);
+  } else if (!has_memory(value)) {
+    gradient = at::empty(value.sizes(), values.options().dtype(dtype)).copy_(values);
+  } else if (may_keep_values && values.scalar_type() == dtype &&
+             values.strides() == value.strides()) {
+    gradient = values;
+  } else {
+    gradient = at::empty_like(value, dtype).copy_(values);
+  }
+}
+
+}  // namespace halay::detail

@@ -1,0 +1,115 @@
+#include "torch_ops/optimizer/replicas/join_sync.h"
+
+#include <c10/core/InferenceMode.h>
+#include <halay/hooks.h>
+#include <halay/torch/objects.h>
+#include <halay/torch/replicas.h>
+#include <torch/ordered_dict.h>
+
+#include <map>
+#include <sstream>
+
+#include "support/text.h"
+#include "torch_ops/optimizer/core/agreement.h"
+#include "torch_ops/optimizer/replicas/weight_sample.h"
+
+namespace halay::detail {
+namespace {
+
+using Counts = std::map<int, std::uint64_t>;  // By rank.
+
+struct Optimizers {
+  std::recursive_mutex mutex;  // Python's collector may end one at any time.
+  std::vector<CatchUp*> all;
+};
+
+Optimizers& living_optimizers() {
+  static auto* const instance = new Optimizers;  // Never destroyed: optimizers may be static.
+  return *instance;
+}
+
+[[maybe_unused]] const bool catches_up = (set_after_join(CatchUp::after_join), true);
+
+}  // namespace
+
+CatchUp::CatchUp(const OptimizerContext& context, LocalOptimizer& optimizer, List list)
+    : context_(context), optimizer_(optimizer), list_(std::move(list)) {
+  const std::scoped_lock lock(living_optimizers().mutex);
+  living_optimizers().all.push_back(this);
+}
+
+CatchUp::~CatchUp() {
+  const std::scoped_lock lock(living_optimizers().mutex);
+  std::erase(living_optimizers().all, this);
+}
+
+// The same on ranks whose optimizers correspond.
+std::string CatchUp::key() const {
+  std::uint64_t hash = mix(hash_of(context_.suffix), context_.set_id);
+  for (const Parameter& parameter : list_()) {
+    const at::Tensor& value = parameter.value();
+    hash = mix(mix(mix(hash, hash_of(parameter.name)), shape_hash(value)), is_comparable(value));
+  }
+  return std::to_string(hash);
+}
+
+// Ranks may differ in which optimizers are alive, so each tells its own, with their votes.
+void CatchUp::after_join(Runtime& joined) {
+  if (!is_initialized() || &joined != &runtime() || size() == 1) return;
+  const Uninterruptible all_are_here;
+  const std::scoped_lock lock(living_optimizers().mutex);
+  const c10::InferenceMode state_stays_trainable(false);
+  std::map<std::string, CatchUp*> own;
+  std::string text;
+  for (CatchUp* each : std::vector(living_optimizers().all)) {
+    if (&each->context_.runtime != &joined || each->context_.set().id() < 0) continue;
+    const std::string key = each->key();
+    own[key] = each;
+    text += concat(key, ' ', each->votes_.exchange(0), ' ');
+  }
+
+  std::map<std::string, Counts> votes;
+  const std::vector<std::string> texts = allgather_object(text, {"halay.join.optimizers"});
+  for (int rank = 0; rank < std::ssize(texts); ++rank) {
+    std::istringstream words(texts[rank]);
+    for (std::string key; words >> key;) words >> votes[key][rank];
+  }
+  std::erase_if(own, [&](const auto& entry) {
+    return std::ssize(votes[entry.first]) != entry.second->context_.ranks;
+  });
+
+  // Optimizers may share parameters, so all of one set copy from the rank that stayed longest.
+  std::map<int, Counts> votes_in_set;
+  for (const auto& [key, optimizer] : own) {
+    for (const auto& [rank, count] : votes[key])
+      votes_in_set[optimizer->context_.set_id][rank] += count;
+  }
+  const auto count_of = [](const Counts::value_type& entry) { return entry.second; };
+  for (const auto& [key, optimizer] : own) {
+    const int root =
+        std::ranges::max_element(votes_in_set[optimizer->context_.set_id], {}, count_of)->first;
+    const Counts& counts = votes[key];
+    if (std::ranges::min_element(counts, {}, count_of)->second < counts.at(root))
+      optimizer->copy_from(root);
+  }
+}
+
+// If the state cannot be copied, the user may know how to, and else the replica check will tell.
+void CatchUp::copy_from(int root) {
+  NamedTensors weights;
+  for (const Parameter& parameter : list_()) {
+    if (!is_comparable(parameter.value())) continue;
+    weights.insert(std::to_string(weights.size()), parameter.value());
+  }
+  try {
+    broadcast_parameters(weights, root, {context_.op_name("optimizer.weights"), context_.set()});
+    optimizer_.broadcast_state(root, {context_.op_name("optimizer.state"), context_.set()});
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::InvalidArgument && error.code() != ErrorCode::Mismatch) throw;
+    if (rank() != root) return;
+    context_.runtime.warn(
+        concat("join() cannot bring the ranks that joined early up to date: ", error.reason()));
+  }
+}
+
+}  // namespace halay::detail

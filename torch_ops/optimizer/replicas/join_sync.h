@@ -1,0 +1,35 @@
+#pragma once
+
+#include "torch_ops/optimizer/core/context.h"
+#include "torch_ops/optimizer/watch/parameter_list.h"
+
+namespace halay::detail {
+
+/// While it lives, the end of each join() gives the ranks that joined early the weights and the
+/// optimizer state of one that did not.
+class CatchUp {
+ public:
+  using List = std::function<std::span<const Parameter>()>;
+
+  /// `context` and `optimizer` must outlive it. `list` gives the present parameters.
+  CatchUp(const OptimizerContext& context, LocalOptimizer& optimizer, List list);
+  CatchUp(const CatchUp&) = delete;
+  CatchUp& operator=(const CatchUp&) = delete;
+  ~CatchUp();
+
+  void count_vote() { ++votes_; }
+
+  /// All ranks call it, also those without an optimizer.
+  static void after_join(Runtime& joined);
+
+ private:
+  std::string key() const;
+  void copy_from(int root);
+
+  const OptimizerContext& context_;
+  LocalOptimizer& optimizer_;
+  List list_;
+  std::atomic<std::uint64_t> votes_ = 0;  // Since the last join.
+};
+
+}  // namespace halay::detail

@@ -1,0 +1,178 @@
+#include "torch_ops/optimizer/replicas/replica_monitor.h"
+
+#include <ATen/core/grad_mode.h>
+#include <ATen/ops/tensor.h>
+#include <halay/torch/objects.h>
+
+#include "support/text.h"
+#include "torch_ops/optimizer/replicas/check_replicas.h"
+
+namespace halay::detail {
+namespace {
+
+constexpr std::uint64_t kCheckIsOff = 1, kWantsAll = 2, kSampleIsLate = 4, kMayBeMoved = 8;
+
+// Where ranks round differently every sample differs, so only some are looked at.
+constexpr int kVotesOfRest = 6;
+
+}  // namespace
+
+void ReplicaMonitor::after_step(std::span<const Parameter> parameters) {
+  if (context_.options.check_replicas && wants_all_ && has_seen_drift_ && checksums_.empty()) {
+    for (const Parameter& each : parameters) {
+      checksums_.push_back(is_comparable(each.value()) ? checksum_of(each.value()) : 0);
+    }
+  }
+  take_sample(parameters);
+}
+
+void ReplicaMonitor::take_sample(std::span<const Parameter> parameters) {
+  if (!context_.options.check_replicas || sample_.is_taken() || wants_all_) return;
+  sample_.take(parameters, round_);
+}
+
+void ReplicaMonitor::add_to(Vote& vote, std::span<const Parameter> parameters, bool may_be_moved) {
+  if (const std::uint64_t joins = context_.runtime.joins(); std::exchange(joins_, joins) != joins) {
+    round_ = rest_ = 0;
+    has_seen_drift_ = false;
+    checksums_.clear();
+    sample_.clear();
+  }
+  take_sample(parameters);
+  const bool is_ready = sample_.is_ready();
+  vote.add((context_.options.check_replicas ? 0 : kCheckIsOff) | (wants_all_ ? kWantsAll : 0) |
+           (is_ready ? 0 : kSampleIsLate) | (may_be_moved ? kMayBeMoved : 0));
+  std::uint64_t hash = 0;
+  for (std::size_t i = 0; is_ready && i < sample_.parts().size(); ++i) {
+    const at::Tensor& values = sample_.parts()[i].values;
+    for (const double value : std::span(values.const_data_ptr<double>(), values.numel())) {
+      hash = mix(hash, std::bit_cast<std::uint64_t>(value));
+    }
+  }
+  vote.add_hash(hash);
+}
+
+void ReplicaMonitor::take_from(Vote& vote, bool restructured) {
+  const std::uint64_t flags = vote.take();
+  const bool samples_agree = vote.take_agreement();
+  due_ = Check::None;
+  if ((flags & kCheckIsOff) != 0) return;
+  may_be_moved_ = (flags & kMayBeMoved) != 0;
+  if (restructured) checksums_.clear();
+  wants_all_ = restructured || (flags & kWantsAll) != 0;
+  if (wants_all_) {
+    due_ = Check::All;
+  } else if ((flags & kSampleIsLate) != 0) {
+    return;
+  } else if (rest_ > 0) {
+    --rest_;
+  } else if (!samples_agree) {
+    due_ = Check::Sample;
+    rest_ = kVotesOfRest;
+  }
+  // With a rest, the rounds that count must still reach every parameter.
+  if (rest_ == 0 || due_ != Check::None) ++round_;
+  sample_.clear();
+  if (due_ == Check::None) return;
+  voters_.clear();
+  std::ranges::set_difference(context_.set().ranks(), vote.absent(), std::back_inserter(voters_));
+}
+
+void ReplicaMonitor::judge(std::span<const Parameter> parameters) {
+  const Check check = std::exchange(due_, Check::None);
+  if (check == Check::None) return;
+  const at::NoGradGuard no_grad;
+  const std::optional<Drift> drift =
+      check == Check::All ? compare_all(parameters) : compare_sample(parameters);
+  wants_all_ = drift.has_value();  // So each step fails until the replicas agree.
+  const bool is_first = !std::exchange(has_seen_drift_, wants_all_);
+  has_agreed_ |= !drift;
+  if (drift && !(check == Check::All && may_be_moved_ && is_first))
+    report_drift(*drift, likely_cause());
+}
+
+std::optional<Drift> ReplicaMonitor::compare_all(std::span<const Parameter> parameters) {
+  magnitudes_.assign(parameters.size(), 0);
+  const std::vector<std::uint64_t> after_step = std::exchange(checksums_, {});
+  Maxima maxima;
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    const at::Tensor& value = parameters[i].value();
+    const bool comparable = is_comparable(value);
+    const at::Tensor on_host = comparable ? value.detach().cpu() : at::Tensor();
+    if (comparable) magnitudes_[i] = magnitude_of(on_host);
+    maxima.add(comparable ? 0 : 1);
+    maxima.add_hash(after_step.empty() ? checksum_of(on_host) : after_step[i]);
+  }
+  maxima.run(context_.op_name("optimizer.replicas"), context_.set());
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    const bool comparable = maxima.take() == 0;
+    if (maxima.take_agreement() || !comparable) continue;
+    if (auto drift = compare(parameters, i, parameters[i].value())) return drift;
+  }
+  return std::nullopt;
+}
+
+// The user may have mended the weights since the sample was taken, so the present ones decide.
+std::optional<Drift> ReplicaMonitor::compare_sample(std::span<const Parameter> parameters) {
+  for (const auto& [position, values] : sample_.parts()) {
+    if (!compare(parameters, position, values)) continue;
+    if (auto drift = compare(parameters, position, parameters[position].value())) return drift;
+  }
+  return std::nullopt;
+}
+
+// Each rank measures its distance from the first. Another shape or dtype is a Mismatch of the op.
+std::optional<Drift> ReplicaMonitor::compare(std::span<const Parameter> parameters,
+                                             std::size_t position, const at::Tensor& values) {
+  const Parameter& parameter = parameters[position];
+  const std::string name = context_.op_name("optimizer.replicas." + parameter.name);
+  const at::Tensor own = values.detach().cpu();
+  const at::Tensor reference = broadcast(own, voters_.front(), {name, context_.set()});
+
+  // A value that is near zero now keeps the errors from when it was larger.
+  double& magnitude = magnitudes_[position];
+  magnitude = std::max(magnitude, magnitude_of(reference));
+  const double least = std::min(std::ranges::max(magnitudes_), 1.0) / 100;
+  const double gap = gap_between(own, reference);
+  const bool differs =
+      gap > rounding_gap(parameter.value().scalar_type(), std::max(magnitude, least));
+  const at::Tensor gaps =
+      allgather(at::tensor(differs ? gap : 0.0, at::kDouble), {name, context_.set()});
+
+  Drift drift{parameter.name, {}, voters_.front(), 0};
+  for (std::int64_t i = 0; i < gaps.numel(); ++i) {
+    const double each = gaps.const_data_ptr<double>()[i];
+    if (each > 0) drift.ranks.push_back(voters_.at(i));
+    drift.gap = std::max(drift.gap, each);
+  }
+  return drift.ranks.empty() ? std::nullopt : std::optional(std::move(drift));
+}
+
+std::string ReplicaMonitor::likely_cause() const {
+  const std::vector<std::string> all =
+      allgather_object(concat(has_agreed_ ? '+' : '-', optimizer_.learning_rates()),
+                       {context_.op_name("optimizer.replicas.rates"), context_.set()});
+  const std::vector<int> ranks = context_.set().ranks();
+  std::vector<Opinion> rates;
+  bool have_agreed = false;
+  for (std::size_t i = 0; i < all.size(); ++i) {
+    if (all[i].empty()) continue;
+    have_agreed |= all[i].front() == '+';
+    rates.push_back({all[i].substr(1), {ranks[i]}});
+  }
+  if (!have_agreed) {
+    return "They differ at the first step. Call broadcast_parameters() before training, after "
+           "lazy modules have run once. Forward must not change weights, as Embedding's max_norm "
+           "does.";
+  }
+  if (const std::string text = describe_disagreement("the learning rate", rates); !text.empty()) {
+    return concat("The likely cause: ", text,
+                  ". A scheduler must see the same values on all ranks, such as an averaged loss, "
+                  "and take the same steps, also around join().");
+  }
+  return "The likely cause: weights or optimizer state that only some ranks have loaded or "
+         "changed, or an update whose gradients were not averaged, as when the inner optimizer is "
+         "stepped directly.";
+}
+
+}  // namespace halay::detail

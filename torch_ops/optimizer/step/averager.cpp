@@ -1,0 +1,263 @@
+#include "torch_ops/optimizer/step/averager.h"
+
+#include <halay/hooks.h>
+
+#include <climits>
+
+#include "support/text.h"
+#include "timeline/record/stages.h"
+#include "torch_ops/ops/core/first_error.h"
+#include "torch_ops/ops/custom/dispatch.h"
+
+namespace halay::detail {
+namespace {
+
+using timeline::InStage;
+using timeline::Stage;
+
+std::unique_ptr<Exchange> make_exchange(const OptimizerContext& context, Codec codec) {
+  if (context.options.op == Adasum) return make_adasum_exchange(context);
+  return codec ? make_codec_exchange(context, std::move(codec)) : make_allreduce_exchange(context);
+}
+
+// Shows `step` in the timeline, where it ends the training step.
+at::Tensor as_update(const Averager::Closure& closure, const auto& step) {
+  if (!timeline::records_stages()) return step(closure);
+  const InStage update(Stage::Update);
+  const Averager::Closure watched = [&closure] {
+    const InStage outside(Stage::Other);
+    return closure();
+  };
+  at::Tensor loss = step(closure ? watched : closure);
+  timeline::end_step(timeline::StepEnd::ByOptimizer);
+  return loss;
+}
+
+}  // namespace
+
+Averager::Averager(LocalOptimizer& optimizer, const OptimizerOptions& options, Codec codec)
+    : context_(options),
+      alone_(context_.ranks == 1 || !options.process_set.included()),
+      exchange_(make_exchange(context_, std::move(codec))),
+      checksum_(mix(context_.checksum(), hash_of(exchange_->kind()))),
+      reduction_(mix(checksum_, reinterpret_cast<std::uintptr_t>(&context_.runtime))),
+      monitor_(context_, optimizer),
+      probe_(context_),
+      parameters_(optimizer, *this, context_.suffix),
+      voters_(context_.ranks) {
+  if (alone_) return;
+  updated_parameters();
+  if (options.check_replicas) {
+    catch_up_.emplace(context_, optimizer, [this] { return updated_parameters(); });
+  }
+}
+
+double Averager::copies() const {
+  return static_cast<double>(voters_) / (context_.options.op == Sum ? 1 : context_.ranks);
+}
+
+std::span<Parameter> Averager::updated_parameters() {
+  using enum GradientWatcher::Edits;
+  const OptimizerOptions& options = context_.options;
+  const auto edits = options.edits_between_passes ? AllowedBetweenPasses : Refused;
+  parameters_.update({reduction_, exchange_->sends_early() ? edits : Allowed,
+                      options.backward_passes_per_step, copies()});
+  return parameters_.all();
+}
+
+bool Averager::on_pass(const GradientWatcher::Pass& pass) try {
+  if (context_.options.check_replicas) probe_.on_pass(pass);
+  return exchange_->on_pass(pass);
+} catch (const Error& error) {
+  dispatch::translate(error);
+  throw;
+}
+
+void Averager::forget() {
+  for (const Parameter& parameter : parameters_.all()) parameter.watcher->forget();
+  averaged_ = false;
+}
+
+void Averager::set_passes(std::optional<int> passes) {
+  context_.set_passes(passes);
+  for (const Parameter& parameter : parameters_.all()) parameter.watcher->set_passes(passes);
+}
+
+void Averager::require_same_job() const {
+  if (context_.runtime.running() || !is_initialized()) return;
+  throw Error(ErrorCode::InvalidUsage,
+              "this distributed optimizer belongs to a job that has been shut down. Make a new one "
+              "after init().");
+}
+
+void Averager::synchronize(bool again) {
+  synchronize(again ? Occasion::User : Occasion::Step);
+}
+
+void Averager::synchronize(Occasion occasion) {
+  require_same_job();
+  if (alone_ || exchange_->combines_steps()) return;
+  const InStage stage(Stage::Synchronize);
+  if (occasion == Occasion::User) note_step();
+  exchange(occasion);
+}
+
+// Clearing is an edit only if it spares gradients of the same pass. Otherwise it drops a batch.
+void Averager::observe(std::span<Parameter> parameters) {
+  int oldest_untouched = INT_MAX;
+  for (Parameter& parameter : parameters) {
+    if (parameter.watcher->reduction() != reduction_) {
+      throw Error(ErrorCode::InvalidUsage,
+                  concat("a later DistributedOptimizer reduces ", quote(parameter.op_name),
+                         " with other options. Optimizers that share a parameter need the same."));
+    }
+    parameter.own = parameter.watcher->observe(parameter.value());
+    if (!averaged_) parameter.own.facts.add(Facts::kFresh);
+    oldest_untouched = std::min(oldest_untouched, parameter.own.untouched_since.value_or(INT_MAX));
+  }
+  for (Parameter& parameter : parameters) {
+    if (parameter.own.cleared_since >= oldest_untouched) parameter.own.facts.add(Facts::kEdited);
+  }
+}
+
+void Averager::run(Vote& vote, std::size_t parameters) const {
+  try {
+    vote.run(context_.runtime, context_.op_name("optimizer.step"), context_.set());
+    if (vote.take_agreement()) return;
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::Mismatch) throw;
+  }
+  throw Error(ErrorCode::Mismatch,
+              concat("the ranks' optimizers differ in their options, or in the number, the names "
+                     "or the order of their parameters; that of rank ",
+                     rank(), " has ", parameters));
+}
+
+std::optional<Error> Averager::refusal(std::span<const Parameter> parameters) const {
+  const auto first_with = [&](Facts::Flag flag) -> std::string {
+    const auto found = std::ranges::find_if(
+        parameters, [flag](const Parameter& each) { return each.facts.has(flag); });
+    return found == parameters.end() ? "" : quote(found->op_name);
+  };
+  if (const std::string name = first_with(Facts::kUnderDdp); !name.empty()) {
+    return Error(ErrorCode::InvalidUsage,
+                 concat("DistributedDataParallel reduces ", name,
+                        " too. Use either DDP or the DistributedOptimizer, not both."));
+  }
+  if (exchange_->combines_steps()) return std::nullopt;
+  if (const std::string name = first_with(Facts::kUnsupported); !name.empty()) {
+    return Error(ErrorCode::InvalidArgument,
+                 concat("the gradient ", name,
+                        " cannot be sent. It must be dense or sparse COO, on cpu or cuda, and no "
+                        "8-bit float."));
+  }
+  if (const std::string name = first_with(Facts::kEdited); !name.empty()) {
+    return Error(ErrorCode::InvalidUsage,
+                 concat("the gradient ", name,
+                        " was edited between backward() and synchronize(), while it was being "
+                        "averaged.",
+                        kNewLine,
+                        "Call the DistributedOptimizer's synchronize() before you clip or scale "
+                        "gradients, and its zero_grad() to clear them."));
+  }
+  return std::nullopt;
+}
+
+void Averager::exchange(Occasion occasion) {
+  const std::span<Parameter> parameters = updated_parameters();
+  parameters_.prefetch_gradients();
+  observe(parameters);
+  const std::uint64_t structure = parameters_.structure();
+  Vote vote;
+  vote.add_hash(mix(checksum_, parameters_.checksum()));
+  vote.add(structure_ != structure ? 1 : 0);
+  vote.add(occasion == Occasion::ClosureWithLoss ? 0 : 1);
+  monitor_.add_to(vote, parameters, /*may_be_moved=*/occasion == Occasion::User);
+  exchange_->note_stale(parameters);
+  for (const Parameter& parameter : parameters) vote.add(parameter.own.facts.bits);
+  exchange_->add_to(vote);
+  run(vote, parameters.size());
+
+  const Uninterruptible all_are_here;
+  structure_ = structure;
+  probe_.on_vote();
+  if (catch_up_) catch_up_->count_vote();
+  const bool restructured = vote.take() != 0;
+  all_have_losses_ = vote.take() == 0;
+  monitor_.take_from(vote, restructured);
+  voters_ = context_.ranks - static_cast<int>(vote.absent().size());
+  for (Parameter& parameter : parameters) {
+    parameter.facts = {vote.take()};
+    parameter.watcher->set_copies(copies());
+  }
+  const std::pair absence(context_.runtime.joins(), vote.absent().size());
+  const bool has_new_absence = std::exchange(absence_, absence) != absence && absence.second > 0;
+  const std::optional<Error> refused = refusal(parameters);
+
+  FirstError error;
+  error.attempt([&] {
+    exchange_->reduce({parameters, restructured, has_new_absence, refused.has_value()}, vote);
+  });
+  averaged_ = !refused && !error && !exchange_->combines_steps();
+  for (const Parameter& parameter : parameters) {
+    parameter.watcher->end_exchange(parameter.value(), averaged_ && parameter.facts.is_due(),
+                                    absence.first);
+  }
+  error.rethrow();
+  if (refused) throw Error(*refused);
+  monitor_.judge(parameters);
+}
+
+void Averager::note_step(bool was_used) {
+  averaged_ = false;
+  for (const Parameter& parameter : updated_parameters()) {
+    parameter.watcher->note_step(parameter.value(), was_used);
+  }
+}
+
+at::Tensor Averager::run_update(const std::function<at::Tensor()>& update) {
+  at::Tensor loss;
+  FirstError error;
+  error.attempt([&] { loss = update(); });
+  error.attempt([&] { note_step(/*was_used=*/true); });
+  error.rethrow();
+  monitor_.after_step(parameters_.all());
+  return loss;
+}
+
+at::Tensor Averager::step(const Update& update, const Closure& closure) {
+  require_same_job();
+  return as_update(closure, [&](const Closure& watched) {
+    if (alone_) return update(watched);
+    if (exchange_->combines_steps()) {
+      exchange(Occasion::Step);
+      const Uninterruptible all_are_here;
+      return run_update(
+          [&] { return exchange_->combine(parameters_.all(), [&] { return update(watched); }); });
+    }
+    // An optimizer need not call its closure first, so what backward has left is averaged anyway.
+    averaged_ |= static_cast<bool>(watched);
+    synchronize(Occasion::Step);
+    if (!watched) return run_update([&] { return update(nullptr); });
+    note_step();
+    const Closure averaging = [&] {
+      at::Tensor loss = watched();
+      synchronize(loss.defined() ? Occasion::ClosureWithLoss : Occasion::ClosureWithoutLoss);
+      note_step();
+      if (!all_have_losses_) return loss;
+      // A line search must take the same turns on every rank.
+      return allreduce(loss.detach(), {.name = context_.op_name("optimizer.loss"),
+                                       .op = context_.options.op,
+                                       .process_set = context_.set()});
+    };
+    return run_update([&] { return update(averaging); });
+  });
+}
+
+at::Tensor Averager::step_without_synchronize(const Update& update, const Closure& closure) {
+  return as_update(closure, [&](const Closure& watched) {
+    return alone_ ? update(watched) : run_update([&] { return update(watched); });
+  });
+}
+
+}  // namespace halay::detail

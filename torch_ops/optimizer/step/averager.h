@@ -1,0 +1,70 @@
+#pragma once
+
+#include "torch_ops/optimizer/exchange/exchange.h"
+#include "torch_ops/optimizer/replicas/drift_probe.h"
+#include "torch_ops/optimizer/replicas/join_sync.h"
+#include "torch_ops/optimizer/replicas/replica_monitor.h"
+
+namespace halay::detail {
+
+/// The distributed optimizer of both languages. It runs the vote in which the ranks compare what
+/// their watchers have seen, and then the exchange. The members are DistributedOptimizer's.
+class Averager final : GradientWatcher::Listener {
+ public:
+  using Closure = std::function<at::Tensor()>;
+  /// The local optimizer's step. The closure may be empty.
+  using Update = std::function<at::Tensor(const Closure&)>;
+
+  /// `optimizer` must outlive it.
+  Averager(LocalOptimizer& optimizer, const OptimizerOptions& options, Codec codec = nullptr);
+
+  /// The gradients are about to be cleared.
+  void forget();
+
+  void set_passes(std::optional<int> passes);
+
+  /// With `again`, also the gradients that have been averaged since the last step.
+  void synchronize(bool again);
+
+  at::Tensor step(const Update& update, const Closure& closure);
+  at::Tensor step_without_synchronize(const Update& update, const Closure& closure);
+
+ private:
+  enum class Occasion : std::uint8_t {
+    Step,
+    User,  ///< Who may have moved the weights for a moment, as SAM does.
+    ClosureWithLoss,
+    ClosureWithoutLoss,
+  };
+
+  bool on_pass(const GradientWatcher::Pass& pass) override;
+
+  void require_same_job() const;
+  std::span<Parameter> updated_parameters();
+  void observe(std::span<Parameter> parameters);
+  void run(Vote& vote, std::size_t parameters) const;
+  void exchange(Occasion occasion);
+  void synchronize(Occasion occasion);
+  std::optional<Error> refusal(std::span<const Parameter> parameters) const;
+  void note_step(bool was_used = false);
+  at::Tensor run_update(const std::function<at::Tensor()>& update);
+  double copies() const;
+
+  OptimizerContext context_;
+  const bool alone_;
+  const std::unique_ptr<Exchange> exchange_;
+  const std::uint64_t checksum_;   // Of the options, for the other ranks.
+  const std::uint64_t reduction_;  // See GradientWatcher::Terms.
+  ReplicaMonitor monitor_;
+  BypassProbe probe_;
+  ParameterList parameters_;  // After all that hooks use, since its end stops them.
+  std::optional<CatchUp> catch_up_;
+
+  bool averaged_ = false;         // Since the last step() or zero_grad().
+  bool all_have_losses_ = false;  // At the last vote.
+  int voters_;
+  std::optional<std::uint64_t> structure_;           // At the last vote.
+  std::pair<std::uint64_t, std::size_t> absence_{};  // The joins and the absent ranks then.
+};
+
+}  // namespace halay::detail

@@ -1,0 +1,232 @@
+#include "torch_ops/optimizer/watch/gradient_watcher.h"
+
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#include "support/prefetch.h"
+#include "torch_ops/ops/core/launch.h"
+
+namespace halay::detail {
+namespace {
+
+bool is_cleared(const at::Tensor& gradient) {
+  if (!gradient.defined()) return true;
+  if (gradient.layout() != at::kStrided && !gradient.is_sparse()) return false;
+  const at::AutoDispatchBelowADInplaceOrView no_autograd;
+  return !(gradient.is_sparse() ? gradient._values() : gradient).any().item<bool>();
+}
+
+// NumPy and DLPack write without LibTorch's knowledge. The first leaves a storage that cannot be
+// resized, and the second holds the tensor or its storage. So may harmless views.
+bool may_have_foreign_alias(const at::Tensor& gradient) {
+  if (!gradient.defined() || !gradient.is_cpu() || !has_memory(gradient)) return false;
+  const std::size_t owners =
+      gradient.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj() != nullptr ? 2 : 1;
+  const c10::Storage& storage = gradient.storage();
+  return !storage.resizable() || storage.use_count() > 1 || gradient.use_count() > owners;
+}
+
+}  // namespace
+
+std::shared_ptr<GradientWatcher> GradientWatcher::of(const at::Tensor& parameter) {
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  if (const auto known = find(parameter)) return std::static_pointer_cast<GradientWatcher>(known);
+  auto watcher = std::make_shared<GradientWatcher>();
+  watcher->install(parameter);
+  return watcher;
+}
+
+void GradientWatcher::subscribe(Listener& listener, std::string name, const Terms& terms) {
+  const std::scoped_lock lock(mutex_);
+  if (terms.passes || reduction_ != terms.reduction || subscriptions_.empty()) {
+    fixed_passes_ = terms.passes;
+  }
+  subscriptions_.push_back({&listener, std::move(name), terms.reduction});
+  reduction_ = terms.reduction;
+  edits_ = terms.edits;
+  copies_ = terms.copies;
+  set_in_use(true);
+}
+
+void GradientWatcher::unsubscribe(const Listener& listener) {
+  const std::scoped_lock lock(mutex_);
+  subscriptions_.erase(std::ranges::find(subscriptions_, &listener, &Subscription::listener));
+  if (!subscriptions_.empty()) return;
+  set_in_use(false);
+  start_afresh();
+  passes_ = 0;
+  passes_before_ = 1;
+  result_ = Result::No;
+  result_location_ = {};
+  after_step_.clear();
+}
+
+void GradientWatcher::set_passes(std::optional<int> passes) {
+  const std::scoped_lock lock(mutex_);
+  fixed_passes_ = passes;
+}
+
+void GradientWatcher::start_afresh() {
+  after_pass_.clear();
+  edited_ = cleared_ = under_ddp_ = false;
+  kept_passes_ = running_ = 0;
+  expected_write_.reset();
+  ++revision_;
+}
+
+void GradientWatcher::forget() {
+  const std::scoped_lock lock(mutex_);
+  start_afresh();
+  result_ = Result::No;
+  after_step_.clear();
+}
+
+// A gradient that has been cleared, as by the model's own zero_grad(), is that of a dropped batch.
+void GradientWatcher::look_for_edits(const at::Tensor& gradient) {
+  if (!after_pass_ || after_pass_.holds(gradient)) return;
+  after_pass_.clear();
+  ++revision_;
+  cleared_ = is_cleared(gradient);
+  edited_ = !cleared_;
+}
+
+// A result that is reduced again must count once. A write that backward adds to, such as a decay,
+// leaves it a result.
+void GradientWatcher::keep_share_of_result(const at::Tensor& parameter, bool in_backward) {
+  const Result result = std::exchange(result_, Result::No);
+  if (result == Result::No) return;
+  const at::Tensor& gradient = parameter.grad();
+  const double copies = copies_;
+  const bool in_place = result_location_.is_of(gradient);
+  const bool is_own = result == Result::UnlessWritten &&
+                      (!in_place || (!in_backward && after_step_ && !after_step_.holds(gradient)));
+  after_step_.clear();
+  if (is_own || copies == 1 || !gradient.defined()) return;
+  const at::AutoDispatchBelowADInplaceOrView no_autograd;
+  if (in_place) {
+    gradient.div_(copies);
+  } else {
+    parameter.mutable_grad() = gradient.clone().div_(copies);  // It may be in use elsewhere.
+  }
+  ++revision_;
+}
+
+void GradientWatcher::begin_pass(const at::Tensor& parameter) {
+  keep_share_of_result(parameter, /*in_backward=*/true);
+  look_for_edits(parameter.grad());
+  after_pass_.clear();
+  if (std::exchange(cleared_, false) || !parameter.grad().defined()) {
+    edited_ = false;
+    kept_passes_ = 0;
+  }
+}
+
+void GradientWatcher::before_accumulation(const at::Tensor& parameter) {
+  prefetch(*this);
+  const std::scoped_lock lock(mutex_);
+  // Nothing of Halay's may become part of a CUDA graph, whose replays no hook sees.
+  if (is_capturing(parameter.device())) {
+    start_afresh();
+    result_ = Result::No;
+    result_location_ = {};
+    after_step_.clear();
+    return;
+  }
+  if (running_ == 0) {
+    begin_pass(parameter);
+    has_alias_ = may_have_foreign_alias(parameter.grad());
+    expected_write_ = WriteMark::expect_write(parameter.grad());
+  }
+  ++running_;
+  ++revision_;
+  ++passes_;
+  ++kept_passes_;
+}
+
+void GradientWatcher::after_accumulation(const at::Tensor& parameter, bool has_ddp_hook) {
+  static std::atomic<std::uint64_t> arrivals = 0;
+  const std::scoped_lock lock(mutex_);
+  if (running_ == 0) return;
+  if (--running_ > 0) return;
+  expected_write_.reset();
+  under_ddp_ = has_ddp_hook;
+  const at::Tensor& gradient = parameter.grad();
+  if (!gradient.defined() || under_ddp_) return;
+  arrival_ = ++arrivals;
+  task_ = torch::autograd::get_current_graph_task_id();
+  const bool is_last = fixed_passes_ ? kept_passes_ >= *fixed_passes_ : passes_ >= passes_before_;
+  const bool may_edit = edits_ == Edits::Allowed ||
+                        (edits_ == Edits::AllowedBetweenPasses && fixed_passes_ && !is_last);
+  if (!may_edit) after_pass_.set(gradient);
+  if (tell_listeners(parameter, is_last) && has_alias_) after_pass_.save();
+}
+
+void GradientWatcher::before_unseen_pass(const at::Tensor& parameter) {
+  const std::scoped_lock lock(mutex_);
+  begin_pass(parameter);
+  ++revision_;
+  ++passes_;
+  ++kept_passes_;
+  tell_listeners(parameter, /*is_last=*/false);
+}
+
+bool GradientWatcher::tell_listeners(const at::Tensor& parameter, bool is_last) const {
+  bool is_copied = false;
+  for (const auto& [listener, name, reduction] : subscriptions_) {
+    if (reduction != reduction_) continue;
+    is_copied |= listener->on_pass(
+        {*this, parameter, name, passes_, passes_before_, is_last, revision_, epoch_});
+  }
+  return is_copied;
+}
+
+GradientWatcher::Observation GradientWatcher::observe(const at::Tensor& parameter) {
+  const std::scoped_lock lock(mutex_);
+  const at::Tensor& gradient = parameter.grad();
+  look_for_edits(gradient);
+  Observation seen{Facts::of(parameter), revision_, passes_ > 0 ? arrival_ : 0, {}, {}};
+  if (passes_ > 0 || (gradient.defined() && !result_location_.is_of(gradient))) {
+    seen.facts.add(Facts::kFresh);
+  }
+  if (edited_) seen.facts.add(Facts::kEdited);
+  if (under_ddp_) seen.facts.add(Facts::kUnderDdp);
+  if (after_pass_) seen.untouched_since = task_;
+  if (cleared_) seen.cleared_since = task_;
+  return seen;
+}
+
+std::uint64_t GradientWatcher::hand_over(const at::Tensor& parameter) {
+  const std::scoped_lock lock(mutex_);
+  after_pass_.clear();
+  keep_share_of_result(parameter, /*in_backward=*/false);
+  return revision_;
+}
+
+void GradientWatcher::end_exchange(const at::Tensor& parameter, bool has_result,
+                                   std::uint64_t joins) {
+  const std::scoped_lock lock(mutex_);
+  epoch_ = {joins, epoch_.joins == joins ? epoch_.exchanges + 1 : 1};
+  start_afresh();
+  const int passes = std::exchange(passes_, 0);
+  if (passes > 0) passes_before_ = passes;
+  if (!has_result) return;
+  result_ = Result::UntilStep;
+  result_was_seen_ = passes > 0;
+  const at::Tensor& gradient = parameter.grad();
+  result_location_ = Location(gradient);
+  if (!gradient.is_inference()) gradient.unsafeGetTensorImpl()->bump_version();
+}
+
+void GradientWatcher::note_step(const at::Tensor& parameter, bool was_used) {
+  const std::scoped_lock lock(mutex_);
+  if (result_ != Result::UntilStep) return;
+  result_ = Result::UnlessWritten;
+  if (copies_ == 1 || !parameter.grad().defined()) return;
+  if (was_used) result_location_ = Location(parameter.grad());
+  after_step_.set(parameter.grad());
+  // What no hook saw may come again unseen, from a CUDA graph or through a pointer.
+  if (!result_was_seen_) after_step_.save();
+}
+
+}  // namespace halay::detail

@@ -1,0 +1,140 @@
+#pragma once
+
+#include "torch_ops/optimizer/watch/backward_hooks.h"
+#include "torch_ops/optimizer/watch/gradient_status.h"
+#include "torch_ops/optimizer/watch/write_mark.h"
+
+namespace halay::detail {
+
+/// Follows one parameter's gradient from one exchange to the next: which passes have added to it,
+/// whether anything else has changed it, and whether it still holds the last result. It sends
+/// nothing. Optimizers that share a parameter share this too. Thread-safe.
+class GradientWatcher final : public BackwardHooks {
+ public:
+  /// Tells the times between two exchanges apart. It is the same on all ranks that have not joined.
+  struct Epoch {
+    std::uint64_t joins = 0;
+    std::uint64_t exchanges = 0;  ///< Since the last of those.
+  };
+
+  /// A backward pass has added to the gradient, and no other is doing so.
+  struct Pass {
+    const GradientWatcher& watcher;
+    const at::Tensor& parameter;
+    const std::string& name;
+    int number;              ///< From 1 after each exchange.
+    int number_before;       ///< How many there were before the last exchange.
+    bool is_last;            ///< A guess, on which no result may depend.
+    std::uint64_t revision;  ///< Above 0. The values stay the same as long as this does.
+    Epoch epoch;
+  };
+
+  class Listener {
+   public:
+    /// Runs under the watcher's lock, on one of autograd's threads.
+    /// True if it has copied the values, so that a later edit would be lost.
+    virtual bool on_pass(const Pass& pass) = 0;
+
+   protected:
+    ~Listener() = default;
+  };
+
+  enum class Edits : std::uint8_t { Refused, AllowedBetweenPasses, Allowed };
+
+  /// What an optimizer asks for. The latest one's hold.
+  struct Terms {
+    std::uint64_t reduction;  ///< Equal for optimizers that give the same results.
+    Edits edits;
+    std::optional<int> passes;  ///< By default as many as in the step before.
+    double copies;              ///< See set_copies().
+  };
+
+  struct Observation {
+    Facts facts;
+    std::uint64_t revision;
+    std::uint64_t arrival;  ///< Rises in the order of backward. 0 if no pass has been seen.
+    /// The autograd task that left the gradient, if it is untouched since or has been cleared.
+    std::optional<int> untouched_since, cleared_since;
+  };
+
+  static std::shared_ptr<GradientWatcher> of(const at::Tensor& parameter);
+
+  void subscribe(Listener& listener, std::string name, const Terms& terms);
+  /// Waits for a call of the listener that is running.
+  void unsubscribe(const Listener& listener);
+
+  /// That of the latest Terms.
+  std::uint64_t reduction() const { return reduction_; }
+
+  void set_passes(std::optional<int> passes);
+
+  /// How often a result would count if each rank sent it again.
+  void set_copies(double copies) { copies_ = copies; }
+
+  /// The gradient is about to be cleared on purpose.
+  void forget();
+
+  Observation observe(const at::Tensor& parameter);
+
+  /// Before an exchange reads or writes the gradient. Of a result that was kept, this rank then has
+  /// only its share. Returns the revision.
+  std::uint64_t hand_over(const at::Tensor& parameter);
+
+  /// After an exchange, which has either left its result in the gradient or not.
+  void end_exchange(const at::Tensor& parameter, bool has_result, std::uint64_t joins);
+
+  /// From now on, what the user writes is this rank's own gradient, and no edit of the result.
+  /// A gradient that an update has used is the result, even if the user has put it elsewhere.
+  void note_step(const at::Tensor& parameter, bool was_used);
+
+ private:
+  /// Whether the gradient is a result that all ranks hold alike.
+  enum class Result : std::uint8_t { No, UntilStep, UnlessWritten };
+
+  struct Subscription {
+    Listener* listener;
+    std::string name;
+    std::uint64_t reduction;
+  };
+
+  void before_accumulation(const at::Tensor& parameter) override;
+  void after_accumulation(const at::Tensor& parameter, bool has_ddp_hook) override;
+  void before_unseen_pass(const at::Tensor& parameter) override;
+
+  void begin_pass(const at::Tensor& parameter);
+  bool tell_listeners(const at::Tensor& parameter, bool is_last) const;
+  void look_for_edits(const at::Tensor& gradient);
+  void keep_share_of_result(const at::Tensor& parameter, bool in_backward);
+  void start_afresh();
+
+  std::atomic<std::uint64_t> reduction_ = 0;
+  std::atomic<double> copies_ = 1;
+
+  std::mutex mutex_;  // Guards the rest.
+  c10::SmallVector<Subscription, 1> subscriptions_;
+  Edits edits_ = Edits::Refused;
+  std::optional<int> fixed_passes_;
+
+  int passes_ = 0;  // Since the last exchange,
+  int passes_before_ = 1;
+  int kept_passes_ = 0;  // and those of them since the gradient was cleared.
+  int running_ = 0;      // Passes that are adding to it now.
+  std::shared_ptr<void> expected_write_;
+  std::uint64_t revision_ = 1;
+  std::uint64_t arrival_ = 0;
+  int task_ = 0;
+  bool under_ddp_ = false;
+  bool has_alias_ = false;  // Before the last pass.
+  Epoch epoch_;
+
+  WriteMark after_pass_;
+  bool edited_ = false;
+  bool cleared_ = false;
+
+  Result result_ = Result::No;
+  Location result_location_;
+  bool result_was_seen_ = false;  // Hooks saw the gradient that it came from.
+  WriteMark after_step_;
+};
+
+}  // namespace halay::detail
