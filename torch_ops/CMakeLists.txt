@@ -1,9 +1,10 @@
 add_library(halay_torch SHARED
-            ops/core/call.cpp ops/core/launch.cpp ops/core/objects.cpp ops/core/pin.cpp
-            ops/core/sparse.cpp ops/core/stream.cpp
+            ops/core/autograd_node.cpp ops/core/call.cpp ops/core/error_translator.cpp
+            ops/core/launch.cpp ops/core/objects.cpp ops/core/pin.cpp ops/core/sparse.cpp
+            ops/core/stream.cpp
             ops/custom/adjoint.cpp ops/custom/autograd.cpp ops/custom/dispatch.cpp
             ops/custom/library.cpp
-            ops/api/collectives.cpp ops/api/device.cpp
+            ops/api/collectives.cpp ops/api/device.cpp ops/api/objects.cpp
             optimizer/core/agreement.cpp optimizer/core/context.cpp
             optimizer/watch/backward_hooks.cpp optimizer/watch/gradient_status.cpp
             optimizer/watch/gradient_watcher.cpp optimizer/watch/parameter_list.cpp
@@ -17,9 +18,9 @@ add_library(halay_torch SHARED
             optimizer/replicas/drift.cpp optimizer/replicas/drift_probe.cpp
             optimizer/replicas/join_sync.cpp optimizer/replicas/replica_monitor.cpp
             optimizer/replicas/weight_sample.cpp
-            optimizer/step/averager.cpp
-            optimizer/api/distributed_optimizer.cpp
-            nn/fused_batch_norm.cpp nn/sync_batch_norm.cpp
+            optimizer/step/averager.cpp optimizer/step/libtorch_optimizer.cpp
+            optimizer/api/distributed_optimizer.cpp optimizer/api/replicas.cpp
+            nn/fused_batch_norm.cpp nn/sync_batch_norm.cpp nn/sync_batch_norm_module.cpp
             data/sampler.cpp
             tracing/stage_probe.cpp)
 add_library(halay::torch ALIAS halay_torch)

@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "python/binding/binding.h"
-#include "torch_ops/ops/custom/dispatch.h"
+#include "torch_ops/ops/core/error_translator.h"
 
 namespace halay::python {
 namespace {
@@ -73,7 +73,7 @@ void bind_errors(py::module_& module) {
       torch::translate_exception_to_python(std::current_exception());
     }
   });
-  dispatch::set_error_translator([](const Error& error) {
+  detail::set_error_translator([](const Error& error) {
     const py::gil_scoped_acquire gil;
     set_python_error(error);
     throw_python_error();

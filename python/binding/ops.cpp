@@ -25,7 +25,7 @@ const at::Tensor& tensor_in(py::handle object) {
 // Scripts count on autograd's not noticing a write, as of a loss that is averaged before backward.
 Handle launch_unseen(detail::Call call, at::TensorList inputs, bool in_place) {
   const at::NoGradGuard no_grad;
-  Handle handle = detail::launch_async(std::move(call), inputs, in_place);
+  Handle handle = detail::launch_async(runtime(), std::move(call), inputs, in_place);
   for (const at::Tensor& input : inputs) {
     if (!in_place || input.is_inference()) continue;
     c10::VariableVersion shared = input.unsafeGetTensorImpl()->version_counter();
@@ -129,7 +129,7 @@ void bind_ops(py::module_& module) {
         const auto get = [](Optional tensor) { return tensor.value_or(at::Tensor()); };
         return detail::sync_batch_norm(
             input, {get(weight), get(bias), get(mean), get(variance), get(batches), momentum, eps},
-            {.name = "sync_batch_norm"});
+            {halay::runtime, {.name = "sync_batch_norm"}});
       },
       WithoutGil());
 }

@@ -3,6 +3,7 @@
 
 #include "python/binding/binding.h"
 #include "torch_ops/ops/custom/dispatch.h"
+#include "torch_ops/optimizer/api/current_job.h"
 #include "torch_ops/optimizer/step/averager.h"
 
 namespace halay::python {
@@ -45,7 +46,8 @@ class PythonOptimizer final : public detail::LocalOptimizer {
     return local_().attr("learning_rates")().cast<std::string>();
   }
 
-  void broadcast_state(int root, const BroadcastOptions& /*options*/) override {
+  void broadcast_state(Runtime& /*runtime*/, int root,
+                       const BroadcastOptions& /*options*/) override {
     const py::gil_scoped_acquire gil;
     try {
       local_().attr("broadcast_state")(root);
@@ -82,11 +84,12 @@ class PythonOptimizer final : public detail::LocalOptimizer {
 // A hook may hold one of its locks while it waits for the GIL, so it never runs with the GIL.
 class Averager {
  public:
-  Averager(py::handle local, const OptimizerOptions& options, bool encodes) : local_(local) {
+  Averager(Runtime& runtime, py::handle local, const OptimizerOptions& options, bool encodes)
+      : local_(local) {
     const py::gil_scoped_release release;
     detail::Codec codec;
     if (encodes) codec = [this](const at::Tensor& gradient) { return local_.encode(gradient); };
-    averager_.emplace(local_, options, std::move(codec));
+    averager_.emplace(runtime, local_, options, std::move(codec));
   }
   Averager(const Averager&) = delete;
   Averager& operator=(const Averager&) = delete;
@@ -95,7 +98,11 @@ class Averager {
     averager_.reset();
   }
 
-  void synchronize(bool again) { averager_->synchronize(again); }
+  void synchronize(bool again) {
+    detail::require_current_job(averager_->runtime());
+    averager_->synchronize(again);
+  }
+
   void forget() { averager_->forget(); }
   void set_passes(std::optional<int> passes) { averager_->set_passes(passes); }
 
@@ -110,7 +117,12 @@ class Averager {
       update(joint_loss ? optional : nullptr);
       return at::Tensor();
     };
-    skips ? averager_->step_without_synchronize(run, own_loss) : averager_->step(run, own_loss);
+    if (skips) {
+      averager_->step_without_synchronize(run, own_loss);
+    } else {
+      detail::require_current_job(averager_->runtime());
+      averager_->step(run, own_loss);
+    }
   }
 
  private:
@@ -122,16 +134,17 @@ std::unique_ptr<Averager> make_averager(py::handle local, int op, bool half, boo
                                         double predivide, int num_groups,
                                         std::vector<Tensors> groups, bool sparse_as_dense, int set,
                                         bool check_replicas) {
+  Runtime& runtime = halay::runtime();
   const OptimizerOptions options{.op = dispatch::to_reduce_op(op),
                                  .compression = half ? Compression::Fp16 : Compression::None,
                                  .gradient_predivide_factor = predivide,
                                  .num_groups = num_groups,
                                  .groups = std::move(groups),
                                  .sparse_as_dense = sparse_as_dense,
-                                 .process_set = dispatch::to_process_set(set),
+                                 .process_set = runtime.process_set(set),
                                  .check_replicas = check_replicas,
                                  .edits_between_passes = true};
-  return std::make_unique<Averager>(local, options, encodes);
+  return std::make_unique<Averager>(runtime, local, options, encodes);
 }
 
 }  // namespace

@@ -21,3 +21,8 @@ halay_add_rank_tests(torch torch_tests BACKENDS shm mpi nccl RANKS 1 2 3 4 LABEL
 halay_add_rank_tests(torch torch_tests BACKENDS hosts pinned RANKS 3 LABELS conformance)
 halay_add_rank_tests(torch.uncached torch_tests BACKENDS shm RANKS 3 LABELS conformance
                      ENVIRONMENT HALAY_CACHE_CAPACITY=0 GTEST_FILTER=*Join*)
+
+# A program of its own, since it shuts the process-wide runtime down.
+halay_add_torch_program(torch_runtime_tests own_runtime_test.cpp)
+target_link_libraries(torch_runtime_tests PRIVATE test_ranks ${cuda_library})
+halay_add_rank_tests(torch.own_runtime torch_runtime_tests BACKENDS shm RANKS 1 3 LABELS conformance)

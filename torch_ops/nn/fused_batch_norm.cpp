@@ -3,7 +3,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "torch_ops/nn/sync_batch_norm.h"
-#include "torch_ops/ops/custom/dispatch.h"
+#include "torch_ops/ops/core/error_translator.h"
 
 namespace halay::detail {
 namespace {
@@ -62,21 +62,21 @@ struct FusedNormalize : torch::autograd::Function<FusedNormalize> {
 
   static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& input,
                             const at::Tensor& weight, const at::Tensor& bias,
-                            const JointBatch& joint, double eps, const AllgatherOptions& op) {
+                            const JointBatch& joint, double eps, const BatchNormOp& op) {
     context->save_for_backward({input, weight, joint.mean, joint.inverse_std, joint.counts});
-    remember_op(*context, op);
+    save_op(*context, op);
     if (input.numel() == 0) return at::empty_like(input);
     return at::batch_norm_elemt(input, weight, bias, joint.mean, joint.inverse_std, eps);
   }
 
   static List backward(torch::autograd::AutogradContext* context, const List& gradients) try {
-    const AllreduceOptions op = backward_op(*context);
+    const BackwardSum sum_over_ranks(*context);
     const List saved = context->get_saved_variables();
     const at::Tensor &input = saved[0], &weight = saved[1], &mean = saved[2];
     const at::Tensor &inverse_std = saved[3], &counts = saved[4];
     const bool reaches_input = context->needs_input_grad(0);
     if (input.numel() == 0) {
-      if (reaches_input) allreduce_(at::zeros({2, weight.numel()}, weight.options()), op);
+      if (reaches_input) sum_over_ranks(at::zeros({2, weight.numel()}, weight.options()));
       return {at::empty_like(input), at::zeros_like(weight), at::zeros_like(weight), {}, {}, {}};
     }
     const at::Tensor dy = in_dense_layout(gradients.front());
@@ -84,13 +84,13 @@ struct FusedNormalize : torch::autograd::Function<FusedNormalize> {
         dy, input, mean, inverse_std, weight, reaches_input, /*weight_g=*/true, /*bias_g=*/true);
     at::Tensor dx;
     if (reaches_input) {
-      const at::Tensor sums = allreduce_(at::stack({sum, product}), op);
+      const at::Tensor sums = sum_over_ranks(at::stack({sum, product}));
       dx = at::batch_norm_backward_elemt(dy, input, mean, inverse_std, weight, sums[0], sums[1],
                                          counts);
     }
     return {dx, d_weight, d_bias, {}, {}, {}};
   } catch (const Error& error) {
-    dispatch::translate(error);
+    translate_error(error);
     throw;
   }
 };
@@ -99,12 +99,12 @@ struct FusedNormalize : torch::autograd::Function<FusedNormalize> {
 
 at::Tensor fused_batch_norm(const at::Tensor& input, const at::Tensor& weight,
                             const at::Tensor& bias, const BatchNormState& layer,
-                            const AllgatherOptions& op) {
+                            const BatchNormOp& op) {
   const at::Tensor dense = in_dense_layout(input);
   JointBatch joint;
   {
     const at::NoGradGuard no_grad;
-    joint = merge_rows(dense, allgather(own_rows(dense, layer.eps), op), layer);
+    joint = merge_rows(dense, gather_rows(own_rows(dense, layer.eps), op), layer);
   }
   return FusedNormalize::apply(dense, weight, bias, joint, layer.eps, op);
 }

@@ -1,18 +1,29 @@
 #include "torch_ops/nn/sync_batch_norm.h"
 
-#include <halay/torch/sync_batch_norm.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <numeric>
 
-#include "support/text.h"
-#include "torch_ops/ops/custom/dispatch.h"
+#include "torch_ops/ops/core/error_translator.h"
+#include "torch_ops/ops/core/launch.h"
 
 namespace halay {
 namespace {
 
+using detail::BatchNormOp;
 using detail::sum_type;
 using torch::autograd::variable_list;
+
+struct SavedOp : torch::CustomClassHolder {
+  explicit SavedOp(const BatchNormOp& op)
+      : runtime(op.runtime),
+        name(op.options.name + ".backward"),
+        set_id(op.options.process_set.id()) {}
+
+  std::function<Runtime&()> runtime;
+  std::string name;
+  int set_id;
+};
 
 // Of the joint batch, in float64.
 struct Statistics {
@@ -20,7 +31,7 @@ struct Statistics {
 };
 
 // Means and variances are merged, since sums of squares would cancel where a mean is large.
-Statistics gather_statistics(const at::Tensor& input, const AllgatherOptions& options) {
+Statistics gather_statistics(const at::Tensor& input, const BatchNormOp& op) {
   const std::int64_t channels = input.size(1), count = input.numel() / channels;
   at::Tensor mean = at::zeros({channels}, input.options().dtype(sum_type(input)));
   at::Tensor variance = at::zeros_like(mean);
@@ -28,7 +39,7 @@ Statistics gather_statistics(const at::Tensor& input, const AllgatherOptions& op
   if (count > 0) std::tie(mean, variance) = at::batch_norm_update_stats(input, mean, variance, 0);
   const at::Tensor own = at::stack({at::full({channels}, count, mean.options().dtype(at::kDouble)),
                                     mean.to(at::kDouble), variance.to(at::kDouble)});
-  const std::vector<at::Tensor> all = allgather(own.unsqueeze(0), options).unbind(1);
+  const std::vector<at::Tensor> all = detail::gather_rows(own.unsqueeze(0), op).unbind(1);
   const at::Tensor total = all[0].sum(0), shares = all[0] / total.clamp_min(1);
   const at::Tensor joint_mean = (all[1] * shares).sum(0);
   return {total, joint_mean, ((all[2] + (all[1] - joint_mean).square()) * shares).sum(0)};
@@ -37,19 +48,19 @@ Statistics gather_statistics(const at::Tensor& input, const AllgatherOptions& op
 struct Normalize : torch::autograd::Function<Normalize> {
   static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& input,
                             const at::Tensor& weight, const at::Tensor& bias,
-                            const Statistics& joint, double eps, const AllgatherOptions& options) {
+                            const Statistics& joint, double eps, const BatchNormOp& op) {
     const at::ScalarType type = weight.scalar_type();
     const at::Tensor mean = joint.mean.to(type);
     context->save_for_backward({input, weight, mean, (joint.variance + eps).rsqrt().to(type),
                                 joint.count.clamp_min(1).to(type)});
-    detail::remember_op(*context, options);
+    detail::save_op(*context, op);
     return at::batch_norm(input, weight, bias, mean, joint.variance.to(type), /*training=*/false, 0,
                           eps, /*cudnn_enabled=*/false);
   }
 
   static variable_list backward(torch::autograd::AutogradContext* context,
                                 const variable_list& gradients) try {
-    const AllreduceOptions op = detail::backward_op(*context);
+    const detail::BackwardSum sum_over_ranks(*context);
     const variable_list saved = context->get_saved_variables();
     const at::Tensor &input = saved[0], &weight = saved[1], &mean = saved[2];
     const at::Tensor &inverse_std = saved[3], &count = saved[4];
@@ -62,7 +73,7 @@ struct Normalize : torch::autograd::Function<Normalize> {
     const at::Tensor d_bias = dy.sum(others), d_weight = (dy * centered).sum(others) * inverse_std;
     at::Tensor dx;
     if (context->needs_input_grad(0)) {
-      const at::Tensor means = allreduce_(at::stack({d_bias, d_weight}), op) / count;
+      const at::Tensor means = sum_over_ranks(at::stack({d_bias, d_weight})) / count;
       const at::Tensor scale = weight * inverse_std;
       dx = centered.mul_((-means[1] * inverse_std * scale).view(shape))
                .sub_((means[0] * scale).view(shape))
@@ -71,25 +82,34 @@ struct Normalize : torch::autograd::Function<Normalize> {
     }
     return {dx, d_weight, d_bias, {}, {}, {}};
   } catch (const Error& error) {
-    dispatch::translate(error);
+    detail::translate_error(error);
     throw;
   }
 };
 
 }  // namespace
 
-void detail::remember_op(torch::autograd::AutogradContext& context, const AllgatherOptions& op) {
-  context.saved_data["name"] = op.name + ".backward";
-  context.saved_data["set"] = op.process_set.id();
+at::Tensor detail::gather_rows(const at::Tensor& own, const BatchNormOp& op) {
+  return run_op(op.runtime(), Call(op.options), own, /*in_place=*/false);
 }
 
-AllreduceOptions detail::backward_op(torch::autograd::AutogradContext& context) {
+void detail::save_op(torch::autograd::AutogradContext& context, const BatchNormOp& op) {
+  context.saved_data["op"] = c10::IValue::make_capsule(c10::make_intrusive<SavedOp>(op));
+}
+
+detail::BackwardSum::BackwardSum(torch::autograd::AutogradContext& context) {
   if (at::GradMode::is_enabled()) {
     throw Error(ErrorCode::InvalidUsage, "SyncBatchNorm has no second derivative");
   }
-  return {.name = context.saved_data["name"].toStringRef(),
-          .op = Sum,
-          .process_set = dispatch::to_process_set(context.saved_data["set"].toInt())};
+  const auto capsule = context.saved_data["op"].toCapsule();
+  const auto& saved = static_cast<const SavedOp&>(*capsule);
+  runtime_ = &saved.runtime();
+  options_.name = saved.name;
+  options_.process_set = runtime_->process_set(saved.set_id);
+}
+
+at::Tensor detail::BackwardSum::operator()(const at::Tensor& tensor) const {
+  return run_op(*runtime_, Call(Collective::Allreduce, options_), tensor, /*in_place=*/true);
 }
 
 void detail::update_running_statistics(const BatchNormState& layer, const at::Tensor& count,
@@ -103,9 +123,9 @@ void detail::update_running_statistics(const BatchNormState& layer, const at::Te
 }
 
 at::Tensor detail::sync_batch_norm(const at::Tensor& input, const BatchNormState& layer,
-                                   const AllgatherOptions& op) {
-  // Before the running statistics change.
-  Call call(op);
+                                   const BatchNormOp& op) {
+  // A tensor that cannot be sent is refused before the running statistics change.
+  Call call(op.options);
   for (const at::Tensor& tensor : {input, layer.weight, layer.bias}) {
     if (tensor.defined() && !tensor.key_set().has(c10::DispatchKey::Python)) describe(tensor, call);
   }
@@ -127,38 +147,6 @@ at::Tensor detail::sync_batch_norm(const at::Tensor& input, const BatchNormState
     }
   }
   return Normalize::apply(input, weight, bias, joint, layer.eps, op);
-}
-
-SyncBatchNormImpl::SyncBatchNormImpl(const torch::nn::BatchNormOptions& options,
-                                     SyncBatchNormOptions sync)
-    : BatchNormImplBase(options), sync_(std::move(sync)) {
-  if (sync_.name.empty()) sync_.name = "sync_batch_norm";
-}
-
-void SyncBatchNormImpl::_check_input_dim(const at::Tensor& input) {
-  if (input.dim() >= 2 && input.size(1) == options.num_features()) return;
-  throw Error(ErrorCode::InvalidArgument,
-              concat("SyncBatchNorm needs an input of shape [N, ", options.num_features(),
-                     ", ...], and got ", format_shape(input.sizes())));
-}
-
-at::Tensor SyncBatchNormImpl::forward(const at::Tensor& input) {
-  const bool tracks = options.track_running_stats();
-  const ProcessSet& set = sync_.process_set;
-  if ((!is_training() && tracks) || !set.included() || set.size() == 1) {
-    return BatchNormImplBase::forward(input);
-  }
-  _check_input_dim(input);
-  return detail::sync_batch_norm(input,
-                                 {weight, bias, running_mean, running_var, num_batches_tracked,
-                                  options.momentum(), options.eps()},
-                                 {sync_.name, set});
-}
-
-void SyncBatchNormImpl::pretty_print(std::ostream& stream) const {
-  std::ostringstream plain;
-  BatchNormImplBase::pretty_print(plain);
-  stream << "halay::SyncBatchNorm" << plain.view().substr(plain.view().find('('));
 }
 
 }  // namespace halay

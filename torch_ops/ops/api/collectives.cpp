@@ -1,3 +1,7 @@
+// The public collectives on tensors, which run on the process-wide runtime.
+
+#include "torch_ops/ops/core/autograd_node.h"
+#include "torch_ops/ops/core/sparse.h"
 #include "torch_ops/ops/custom/dispatch.h"
 
 namespace halay {
@@ -7,7 +11,7 @@ using detail::Call;
 using detail::launch_async;
 using detail::run_blocking;
 
-// All that it would do otherwise is to call the same code, at a cost.
+// For any other tensors the dispatcher would only call the same code, at a cost.
 bool needs_dispatcher(at::TensorList tensors) {
   return std::ranges::any_of(tensors, [](const at::Tensor& tensor) {
     return tensor.defined() && (detail::needs_gradient(tensor) || tensor.is_meta());
@@ -15,15 +19,16 @@ bool needs_dispatcher(at::TensorList tensors) {
 }
 
 at::Tensor run_one(Call call, const at::Tensor& tensor, bool in_place) {
-  if (!needs_dispatcher(tensor))
-    return synchronize(run_blocking(std::move(call), tensor, in_place));
+  if (!needs_dispatcher(tensor)) {
+    return detail::run_op(runtime(), std::move(call), tensor, in_place);
+  }
   const auto outputs = dispatch::Op{call.signature.collective, false, in_place}(call, tensor);
   return in_place ? tensor : outputs.front();
 }
 
 dispatch::Tensors run_group(Call call, at::TensorList tensors, bool in_place) {
   if (!needs_dispatcher(tensors)) {
-    return detail::results_of(run_blocking(std::move(call), tensors, in_place));
+    return detail::results_of(run_blocking(runtime(), std::move(call), tensors, in_place));
   }
   const auto outputs = dispatch::Op{call.signature.collective, true, in_place}(call, tensors);
   return in_place ? tensors.vec() : outputs;
@@ -45,12 +50,12 @@ at::Tensor allreduce_(const at::Tensor& tensor, const AllreduceOptions& options)
 }
 
 Handle allreduce_async(const at::Tensor& tensor, const AllreduceOptions& options) {
-  return launch_async(Call(Collective::Allreduce, options), tensor, false);
+  return launch_async(runtime(), Call(Collective::Allreduce, options), tensor, false);
 }
 
 [[gnu::flatten]] Handle allreduce_async_(const at::Tensor& tensor,
                                          const AllreduceOptions& options) {
-  return launch_async(Call(Collective::Allreduce, options), tensor, true);
+  return launch_async(runtime(), Call(Collective::Allreduce, options), tensor, true);
 }
 
 at::Tensor broadcast(const at::Tensor& tensor, int root, const BroadcastOptions& options) {
@@ -62,11 +67,11 @@ at::Tensor broadcast_(const at::Tensor& tensor, int root, const BroadcastOptions
 }
 
 Handle broadcast_async(const at::Tensor& tensor, int root, const BroadcastOptions& options) {
-  return launch_async(Call(Collective::Broadcast, root, options), tensor, false);
+  return launch_async(runtime(), Call(Collective::Broadcast, root, options), tensor, false);
 }
 
 Handle broadcast_async_(const at::Tensor& tensor, int root, const BroadcastOptions& options) {
-  return launch_async(Call(Collective::Broadcast, root, options), tensor, true);
+  return launch_async(runtime(), Call(Collective::Broadcast, root, options), tensor, true);
 }
 
 at::Tensor allgather(const at::Tensor& tensor, const AllgatherOptions& options) {
@@ -74,7 +79,7 @@ at::Tensor allgather(const at::Tensor& tensor, const AllgatherOptions& options) 
 }
 
 Handle allgather_async(const at::Tensor& tensor, const AllgatherOptions& options) {
-  return launch_async(Call(options), tensor, false);
+  return launch_async(runtime(), Call(options), tensor, false);
 }
 
 at::Tensor reducescatter(const at::Tensor& tensor, const ReducescatterOptions& options) {
@@ -82,19 +87,19 @@ at::Tensor reducescatter(const at::Tensor& tensor, const ReducescatterOptions& o
 }
 
 Handle reducescatter_async(const at::Tensor& tensor, const ReducescatterOptions& options) {
-  return launch_async(Call(Collective::Reducescatter, options), tensor, false);
+  return launch_async(runtime(), Call(Collective::Reducescatter, options), tensor, false);
 }
 
 AlltoallResult alltoall(const at::Tensor& tensor, const AlltoallOptions& options) {
   if (!needs_dispatcher(tensor))
-    return collect_alltoall(run_blocking(Call(options), tensor, false));
+    return collect_alltoall(run_blocking(runtime(), Call(options), tensor, false));
   const dispatch::Tensors outputs = dispatch::Op{Collective::Alltoall}(Call(options), tensor);
   const auto* splits = outputs[1].const_data_ptr<std::int64_t>();
   return {outputs[0], {splits, splits + outputs[1].numel()}};
 }
 
 HandleOf<AlltoallResult> alltoall_async(const at::Tensor& tensor, const AlltoallOptions& options) {
-  return {launch_async(Call(options), tensor, false), collect_alltoall};
+  return {launch_async(runtime(), Call(options), tensor, false), collect_alltoall};
 }
 
 std::vector<at::Tensor> grouped_allreduce(at::TensorList tensors, const AllreduceOptions& options) {
@@ -107,11 +112,13 @@ std::vector<at::Tensor> grouped_allreduce_(at::TensorList tensors,
 }
 
 GroupHandle grouped_allreduce_async(at::TensorList tensors, const AllreduceOptions& options) {
-  return {launch_async(Call(Collective::Allreduce, options), tensors, false), detail::results_of};
+  return {launch_async(runtime(), Call(Collective::Allreduce, options), tensors, false),
+          detail::results_of};
 }
 
 GroupHandle grouped_allreduce_async_(at::TensorList tensors, const AllreduceOptions& options) {
-  return {launch_async(Call(Collective::Allreduce, options), tensors, true), detail::results_of};
+  return {launch_async(runtime(), Call(Collective::Allreduce, options), tensors, true),
+          detail::results_of};
 }
 
 std::vector<at::Tensor> grouped_allgather(at::TensorList tensors, const AllgatherOptions& options) {
@@ -119,7 +126,7 @@ std::vector<at::Tensor> grouped_allgather(at::TensorList tensors, const Allgathe
 }
 
 GroupHandle grouped_allgather_async(at::TensorList tensors, const AllgatherOptions& options) {
-  return {launch_async(Call(options), tensors, false), detail::results_of};
+  return {launch_async(runtime(), Call(options), tensors, false), detail::results_of};
 }
 
 std::vector<at::Tensor> grouped_reducescatter(at::TensorList tensors,
@@ -129,8 +136,17 @@ std::vector<at::Tensor> grouped_reducescatter(at::TensorList tensors,
 
 GroupHandle grouped_reducescatter_async(at::TensorList tensors,
                                         const ReducescatterOptions& options) {
-  return {launch_async(Call(Collective::Reducescatter, options), tensors, false),
+  return {launch_async(runtime(), Call(Collective::Reducescatter, options), tensors, false),
           detail::results_of};
+}
+
+HandleOf<at::Tensor> sparse_allreduce_async(const at::Tensor& tensor,
+                                            const SparseAllreduceOptions& options) {
+  return detail::launch_sparse_allreduce(runtime(), tensor, options);
+}
+
+at::Tensor sparse_allreduce(const at::Tensor& tensor, const SparseAllreduceOptions& options) {
+  return synchronize(sparse_allreduce_async(tensor, options));
 }
 
 }  // namespace halay

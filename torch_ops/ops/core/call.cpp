@@ -76,6 +76,10 @@ std::string Call::label() const {
   return format_op(signature.collective, name, std::max(signature.process_set, 0));
 }
 
+ProcessSet resolve_set(const Runtime& runtime, const ProcessSet& set) {
+  return set.id() == 0 ? runtime.process_set(0) : set;
+}
+
 std::optional<DataType> data_type_of(at::ScalarType type) {
   switch (type) {
     case at::kHalf: return DataType::Float16;

@@ -23,6 +23,10 @@ struct Call : Request {
   Compression compression = Compression::None;
 };
 
+/// `set`, in a form whose queries answer for `runtime`. Those of a default ProcessSet would ask the
+/// process-wide runtime.
+ProcessSet resolve_set(const Runtime& runtime, const ProcessSet& set);
+
 /// Nothing for a type that cannot be sent.
 std::optional<DataType> data_type_of(at::ScalarType type);
 

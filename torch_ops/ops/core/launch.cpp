@@ -12,6 +12,7 @@
 #include <unordered_set>
 
 #include "support/text.h"
+#include "torch_ops/ops/core/autograd_node.h"
 #include "torch_ops/ops/core/pool_allocator.h"
 
 namespace halay {
@@ -126,18 +127,18 @@ std::function<void*(std::size_t)> allocator_for(at::Device device,
   };
 }
 
-at::DimVector result_sizes(const at::Tensor& input, const Call& call) {
+at::DimVector result_sizes(const Runtime& runtime, const at::Tensor& input, const Call& call) {
   at::DimVector sizes(input.sizes());
   if (call.signature.collective != Collective::Reducescatter) return sizes;
-  runtime().check(call);
-  const ProcessSet set = runtime().process_set(call.signature.process_set);
+  runtime.check(call);
+  const ProcessSet set = runtime.process_set(call.signature.process_set);
   sizes[0] = scattered_rows(sizes[0], set.rank(), set.size());
   return sizes;
 }
 
 // Points `to`, which is the call or one of its group, at memory that `held` keeps.
-Outcome attach(const at::Tensor& input, bool in_place, const Call& call, auto& to,
-               const std::shared_ptr<Buffers>& held) {
+Outcome attach(const Runtime& runtime, const at::Tensor& input, bool in_place, const Call& call,
+               auto& to, const std::shared_ptr<Buffers>& held) {
   if (in_place) check_writable(input, call);
   const at::ScalarType wire = call.wire_type(input.scalar_type());
   const bool converted = wire != input.scalar_type(), copied = converted || !is_plain(input);
@@ -149,7 +150,7 @@ Outcome attach(const at::Tensor& input, bool in_place, const Call& call, auto& t
     outcome = {at::empty({0}, input.options()), held, input.sizes().vec()};
     to.allocate = allocator_for(input.device(), held);
   } else {
-    const at::DimVector sizes = result_sizes(input, call);
+    const at::DimVector sizes = result_sizes(runtime, input, call);
     const bool overwrites =
         in_place || (copied && call.signature.collective != Collective::Reducescatter);
     const at::Tensor target = overwrites ? source : at::empty(sizes, source.options());
@@ -170,7 +171,7 @@ Epilogue& epilogue_of(Handle::State& state) {
   return *state.epilogue;
 }
 
-void attach_one(const at::Tensor& input, bool in_place, Call& call,
+void attach_one(const Runtime& runtime, const at::Tensor& input, bool in_place, Call& call,
                 const std::shared_ptr<Handle::State>& state) {
   // The usual op of a long list, for which a second allocation would be a tenth of the time. Not on
   // a GPU, where the runtime would keep a dropped handle's name in use until the device is done.
@@ -182,7 +183,7 @@ void attach_one(const at::Tensor& input, bool in_place, Call& call,
     return;
   }
   auto held = std::make_shared<Buffers>();
-  Outcome outcome = attach(input, in_place, call, call, held);
+  Outcome outcome = attach(runtime, input, in_place, call, call, held);
   call.owner = std::move(held);
   if (outcome.is_final()) {
     state->result = std::move(outcome.result);
@@ -191,15 +192,16 @@ void attach_one(const at::Tensor& input, bool in_place, Call& call,
   }
 }
 
-void attach_group(at::TensorList inputs, bool in_place, Call& call, Handle::State& state) {
+void attach_group(const Runtime& runtime, at::TensorList inputs, bool in_place, Call& call,
+                  Handle::State& state) {
   const auto held = std::make_shared<std::vector<Buffers>>(inputs.size());
   std::vector<Outcome>& outcomes = epilogue_of(state).outcomes;
   call.group.resize(call.signature.group.size());
   std::unordered_set<const void*> written;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     const std::shared_ptr<Buffers> own(held, &(*held)[i]);
-    outcomes.push_back(i == 0 ? attach(inputs[i], in_place, call, call, own)
-                              : attach(inputs[i], in_place, call, call.group[i - 1], own));
+    outcomes.push_back(i == 0 ? attach(runtime, inputs[i], in_place, call, call, own)
+                              : attach(runtime, inputs[i], in_place, call, call.group[i - 1], own));
     if (in_place && inputs[i].numel() > 0 && !written.insert(inputs[i].const_data_ptr()).second) {
       refuse(call, "tensor " + std::to_string(i) + " shares its memory with another of the group");
     }
@@ -207,14 +209,16 @@ void attach_group(at::TensorList inputs, bool in_place, Call& call, Handle::Stat
   call.owner = held;
 }
 
-Handle start(Call& call, at::TensorList inputs, bool in_place, bool blocking) {
-  Runtime& runtime = halay::runtime();
+Handle start(Runtime& runtime, Call& call, at::TensorList inputs, bool in_place, bool blocking) {
   describe(inputs, call);
   auto state = std::allocate_shared<Handle::State>(Recycler<Handle::State>(),
                                                    inputs.empty() ? at::kCPU : inputs[0].device());
   call.stream = current_stream(state->device);
-  inputs.size() == 1 ? attach_one(inputs[0], in_place, call, state)
-                     : attach_group(inputs, in_place, call, *state);
+  if (inputs.size() == 1) {
+    attach_one(runtime, inputs[0], in_place, call, state);
+  } else {
+    attach_group(runtime, inputs, in_place, call, *state);
+  }
   for (const at::Tensor& input : inputs) {
     if (in_place && !input.is_inference()) input.unsafeGetTensorImpl()->bump_version();
   }
@@ -236,20 +240,12 @@ at::Tensor plain_copy(const at::Tensor& tensor, std::optional<at::ScalarType> ty
       .copy_(tensor);
 }
 
-bool needs_gradient(const at::Tensor& tensor) {
-  return tensor.defined() && tensor.requires_grad() && at::GradMode::is_enabled();
+Handle run_blocking(Runtime& runtime, Call call, at::TensorList inputs, bool in_place) {
+  return start(runtime, call, inputs, in_place, /*blocking=*/true);
 }
 
-bool needs_gradient(at::TensorList tensors) {
-  return std::ranges::any_of(tensors, [](const at::Tensor& t) { return needs_gradient(t); });
-}
-
-Handle run_blocking(Call call, at::TensorList inputs, bool in_place) {
-  return start(call, inputs, in_place, /*blocking=*/true);
-}
-
-Handle launch_async(Call call, at::TensorList inputs, bool in_place) {
-  Handle handle = start(call, inputs, in_place, /*blocking=*/false);
+Handle launch_async(Runtime& runtime, Call call, at::TensorList inputs, bool in_place) {
+  Handle handle = start(runtime, call, inputs, in_place, /*blocking=*/false);
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     if (!needs_gradient(inputs[i])) continue;
     Epilogue& epilogue = epilogue_of(*handle.state());

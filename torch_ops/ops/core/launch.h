@@ -20,24 +20,20 @@ struct Buffers {
 };
 
 /// Runs `call` on `inputs` until it is complete, without recording anything for autograd.
-Handle run_blocking(Call call, at::TensorList inputs, bool in_place);
+Handle run_blocking(Runtime& runtime, Call call, at::TensorList inputs, bool in_place);
 
-/// Starts it, with results that throw on backward where an input needs a gradient.
-Handle launch_async(Call call, at::TensorList inputs, bool in_place);
+/// The same for one tensor. Returns the result.
+inline at::Tensor run_op(Runtime& runtime, Call&& call, const at::Tensor& input, bool in_place) {
+  return synchronize(run_blocking(runtime, std::move(call), input, in_place));
+}
+
+/// Starts `call`, with results that throw on backward where an input needs a gradient.
+Handle launch_async(Runtime& runtime, Call call, at::TensorList inputs, bool in_place);
 
 /// synchronize(), for all of an op's tensors.
 std::vector<at::Tensor> results_of(const Handle& handle);
 
 /// Of a handle that is not empty.
 const Work& work_of(const Handle& handle);
-
-/// Has `result` depend on `input` through a node that throws on backward. For an in-place op they
-/// are the same tensor; a leaf is then left as it is, like any parameter that gets new values.
-at::Tensor forbid_backward(const at::Tensor& input, const at::Tensor& result,
-                           const std::string& label);
-
-/// Whether autograd is recording what happens to `tensor`.
-bool needs_gradient(const at::Tensor& tensor);
-bool needs_gradient(at::TensorList tensors);
 
 }  // namespace halay::detail

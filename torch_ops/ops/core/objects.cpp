@@ -1,21 +1,20 @@
+#include "torch_ops/ops/core/objects.h"
+
 #include <ATen/ops/empty.h>
-#include <halay/torch/objects.h>
 #include <torch/csrc/jit/serialization/pickle.h>
 
 #include "torch_ops/ops/core/launch.h"
 
-namespace halay {
+namespace halay::detail {
 namespace {
-
-using detail::Call;
 
 // Text and pickles travel as different dtypes, so that ranks which mix them up get a Mismatch.
 constexpr at::ScalarType kText = at::kByte, kPickle = at::kChar;
 
-Handle send_bytes(Call call, std::string_view bytes, at::ScalarType kind) {
+Handle send_bytes(Runtime& runtime, Call call, std::string_view bytes, at::ScalarType kind) {
   const at::Tensor tensor = at::empty({std::ssize(bytes)}, kind);
   std::ranges::copy(bytes, static_cast<char*>(tensor.mutable_data_ptr()));
-  return detail::launch_async(std::move(call), tensor, /*in_place=*/false);
+  return launch_async(runtime, std::move(call), tensor, /*in_place=*/false);
 }
 
 // The handle keeps the bytes.
@@ -28,7 +27,7 @@ template <typename Object>
 std::vector<Object> each_ranks(const Handle& handle, Object (*decode)(std::string_view)) {
   std::string_view bytes = all_bytes(handle);
   std::vector<Object> objects;
-  for (const std::uint64_t length : detail::work_of(handle).tally()) {
+  for (const std::uint64_t length : work_of(handle).tally()) {
     objects.push_back(decode(bytes.substr(0, length)));
     bytes.remove_prefix(length);
   }
@@ -61,40 +60,32 @@ c10::IValue unpickle(std::string_view bytes) {
 
 }  // namespace
 
-HandleOf<std::string> detail::broadcast_text(std::string_view text, int root,
-                                             const BroadcastOptions& options) {
-  return {send_bytes(Call(Collective::BroadcastObject, root, options), rank() == root ? text : "",
-                     kText),
+HandleOf<std::string> broadcast_text(Runtime& runtime, std::string_view text, int root,
+                                     const BroadcastOptions& options) {
+  return {send_bytes(runtime, Call(Collective::BroadcastObject, root, options),
+                     runtime.place().rank == root ? text : "", kText),
           [](const Handle& handle) { return to_text(all_bytes(handle)); }};
 }
 
-HandleOf<std::vector<std::string>> detail::allgather_text(std::string_view text,
-                                                          const AllgatherOptions& options) {
-  return {send_bytes(Call(options), text, kText),
+HandleOf<std::vector<std::string>> allgather_text(Runtime& runtime, std::string_view text,
+                                                  const AllgatherOptions& options) {
+  return {send_bytes(runtime, Call(options), text, kText),
           [](const Handle& handle) { return each_ranks(handle, to_text); }};
 }
 
-HandleOf<c10::IValue> broadcast_object_async(const c10::IValue& object, int root,
-                                             const BroadcastOptions& options) {
+HandleOf<c10::IValue> broadcast_pickled(Runtime& runtime, const c10::IValue& object, int root,
+                                        const BroadcastOptions& options) {
   const Call call(Collective::BroadcastObject, root, options);
-  return {send_bytes(call, rank() == root ? pickle(object, call) : "", kPickle),
-          [](const Handle& handle) { return unpickle(all_bytes(handle)); }};
+  return {
+      send_bytes(runtime, call, runtime.place().rank == root ? pickle(object, call) : "", kPickle),
+      [](const Handle& handle) { return unpickle(all_bytes(handle)); }};
 }
 
-c10::IValue broadcast_object(const c10::IValue& object, int root, const BroadcastOptions& options) {
-  return synchronize(broadcast_object_async(object, root, options));
-}
-
-HandleOf<std::vector<c10::IValue>> allgather_object_async(const c10::IValue& object,
-                                                          const AllgatherOptions& options) {
+HandleOf<std::vector<c10::IValue>> allgather_pickled(Runtime& runtime, const c10::IValue& object,
+                                                     const AllgatherOptions& options) {
   const Call call(options);
-  return {send_bytes(call, pickle(object, call), kPickle),
+  return {send_bytes(runtime, call, pickle(object, call), kPickle),
           [](const Handle& handle) { return each_ranks(handle, unpickle); }};
 }
 
-std::vector<c10::IValue> allgather_object(const c10::IValue& object,
-                                          const AllgatherOptions& options) {
-  return synchronize(allgather_object_async(object, options));
-}
-
-}  // namespace halay
+}  // namespace halay::detail

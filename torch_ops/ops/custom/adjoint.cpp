@@ -10,6 +10,9 @@
 #include <ATen/ops/zeros.h>
 #include <ATen/ops/zeros_like.h>
 
+#include "torch_ops/ops/core/autograd_node.h"
+#include "torch_ops/ops/core/error_translator.h"
+
 namespace halay {
 namespace {
 
@@ -145,7 +148,7 @@ Tensors run_adjoint(at::TensorList gradients, c10::SymIntArrayRef rows,
   }
   return results;
 } catch (const Error& error) {
-  dispatch::translate(error);
+  detail::translate_error(error);
   throw;
 }
 
@@ -164,13 +167,6 @@ void shape_adjoint(const c10::OperatorHandle& /*op*/, torch::jit::Stack* stack) 
 }
 
 }  // namespace
-
-void detail::refuse_gradient(const std::string& label) {
-  throw Error(ErrorCode::InvalidUsage,
-              label +
-                  " has no gradient. Only blocking, out-of-place ops on dense tensors have one, "
-                  "and among reductions only Sum and Average.");
-}
 
 Tensors detail::Memo::adjoint_of(const Tensors& gradients) const {
   if (!traced) return Adjoint(op, call, rows, received)(gradients);

@@ -8,9 +8,6 @@ inline bool is_linear(const Call& call) {
   return call.signature.op == Sum || call.signature.op == Average;
 }
 
-/// Throws InvalidUsage for the op with that label.
-[[noreturn]] void refuse_gradient(const std::string& label);
-
 /// What a collective's backward needs of its forward.
 struct Memo {
   dispatch::Op op;

@@ -1,7 +1,8 @@
-// Puts the collectives into autograd's graph.
+// The custom ops' kernels for autograd.
 
-#include <torch/csrc/autograd/custom_function.h>
+#include <ATen/core/LegacyTypeDispatch.h>
 
+#include "torch_ops/ops/core/autograd_node.h"
 #include "torch_ops/ops/custom/adjoint.h"
 
 namespace halay {
@@ -12,40 +13,6 @@ using detail::Memo;
 using detail::needs_gradient;
 using dispatch::Op;
 using dispatch::Tensors;
-using torch::autograd::AutogradContext;
-using Step = std::function<Tensors(const Tensors&)>;
-
-struct SavedStep : torch::CustomClassHolder {
-  explicit SavedStep(Step step) : step(std::move(step)) {}
-  Step step;
-};
-
-// An autograd node from two functions. If `forward` returns its argument, it worked in place.
-struct CollectiveNode : torch::autograd::Function<CollectiveNode> {
-  static Tensors forward(AutogradContext* context, at::TensorList inputs, const Step& forward,
-                         const Step& backward) {
-    context->saved_data["backward"] =
-        c10::IValue::make_capsule(c10::make_intrusive<SavedStep>(backward));
-    const at::AutoDispatchBelowAutograd below;
-    Tensors results = forward(inputs.vec());
-    if (results.front().is_same(inputs.front())) context->mark_dirty({inputs.front()});
-    return results;
-  }
-
-  static Tensors backward(AutogradContext* context, const Tensors& gradients) try {
-    const auto saved = context->saved_data["backward"].toCapsule();
-    Tensors results = static_cast<const SavedStep&>(*saved).step(gradients);
-    results.resize(results.size() + 2);  // For the two functions.
-    return results;
-  } catch (const Error& error) {
-    dispatch::translate(error);
-    throw;
-  }
-};
-
-Step refusal(const std::string& label) {
-  return [label](const Tensors&) -> Tensors { detail::refuse_gradient(label); };
-}
 
 // One of torch.compile's stand-ins, which have no values and perhaps no known sizes.
 bool is_traced(const at::Tensor& tensor) {
@@ -60,8 +27,9 @@ Tensors record_gradient(const Op& op, Call& call, const Tensors& inputs) {
   if (call.name.empty() && !inputs.front().is_meta() && !traced) {
     Call described = call;
     describe(inputs, described);
-    runtime().check(described);
-    call.name = runtime().automatic_name(call.signature.process_set);
+    Runtime& runtime = halay::runtime();
+    runtime.check(described);
+    call.name = runtime.automatic_name(call.signature.process_set);
   }
   const auto memo = std::make_shared<Memo>(Memo{op, call, traced});
   std::vector<std::size_t> floats;
@@ -71,22 +39,23 @@ Tensors record_gradient(const Op& op, Call& call, const Tensors& inputs) {
     memo->rows.push_back(inputs[i].dim() == 0 ? c10::SymInt(0) : inputs[i].sym_size(0));
   }
 
-  const Step forward = [&](const Tensors& tensors) {
+  const detail::TensorFunction forward = [&](const Tensors& tensors) {
     Tensors outputs = op(call, tensors);
     // The caller may change its own.
     if (op.collective == Collective::Alltoall) memo->received = outputs.back().clone();
     return outputs;
   };
-  const Step backward = [memo, floats, count = inputs.size()](const Tensors& gradients) {
+  const detail::TensorFunction backward = [memo, floats,
+                                           count = inputs.size()](const Tensors& gradients) {
     Tensors chosen, results(count);
     for (const std::size_t i : floats) chosen.push_back(gradients[i]);
     chosen = memo->adjoint_of(chosen);
     for (std::size_t k = 0; k < floats.size(); ++k) results[floats[k]] = chosen[k];
     return results;
   };
-  return CollectiveNode::apply(
-      at::TensorList(inputs), forward,
-      detail::is_linear(call) || traced ? backward : refusal(call.label()));
+  const bool has_backward = detail::is_linear(call) || traced;
+  return detail::apply_with_backward(
+      inputs, forward, has_backward ? backward : detail::refusing_backward(call.label()));
 }
 
 c10::IValue autograd_kernel(const Op& op, Call& call, const Tensors& inputs) {
@@ -104,17 +73,6 @@ c10::IValue autograd_kernel(const Op& op, Call& call, const Tensors& inputs) {
 }
 
 }  // namespace
-
-at::Tensor detail::forbid_backward(const at::Tensor& input, const at::Tensor& result,
-                                   const std::string& label) {
-  if (result.is_same(input) && (input.is_view() ? input._base() : input).is_leaf()) return result;
-  try {
-    const Step forward = [&](const Tensors&) { return Tensors{result}; };
-    return CollectiveNode::apply(at::TensorList(input), forward, refusal(label)).front();
-  } catch (const c10::Error& error) {
-    throw Error(ErrorCode::InvalidUsage, label + ": " + error.what_without_backtrace());
-  }
-}
 
 TORCH_LIBRARY_IMPL(halay, Autograd, m) {
   for (const Op& op : dispatch::all_ops()) {

@@ -4,10 +4,10 @@
 #include <ATen/ops/tensor.h>
 #include <halay/traits.h>
 
-#include <atomic>
 #include <climits>
 
 #include "support/text.h"
+#include "torch_ops/ops/core/error_translator.h"
 
 namespace halay::dispatch {
 namespace {
@@ -65,8 +65,6 @@ constexpr std::array<Argument, 8> kArguments{{
      [](Call& c, const c10::IValue& v) { c.signature.process_set = clamp_to_int(v.toInt()); }},
 }};
 
-std::atomic<void (*)(const Error&)> error_translator = nullptr;
-
 class Boxed final : public c10::OperatorKernel {
  public:
   Boxed(const Op& op, Kernel kernel) : op_(op), kernel_(kernel) {}
@@ -85,7 +83,7 @@ class Boxed final : public c10::OperatorKernel {
     if (op_.async || (op_.grouped && !op_.in_place)) return stack->push_back(std::move(result));
     std::ranges::copy(result.toListRef(), std::back_inserter(*stack));
   } catch (const Error& error) {
-    translate(error);
+    detail::translate_error(error);
     throw;
   }
 
@@ -95,14 +93,6 @@ class Boxed final : public c10::OperatorKernel {
 };
 
 }  // namespace
-
-void set_error_translator(void (*translator)(const Error&)) {
-  error_translator = translator;
-}
-
-void translate(const Error& error) {
-  if (const auto translator = error_translator.load()) translator(error);
-}
 
 std::string Op::name() const {
   return std::string(grouped ? "grouped_" : "").append(name_of(collective)) +

@@ -2,6 +2,8 @@
 
 // The collectives as LibTorch's dispatcher sees them. One description of an op gives its schema,
 // and takes its arguments to and from a stack, so all ops share their kernels.
+//
+// A schema cannot carry a Runtime, so the custom ops and their gradients use the process-wide one.
 
 #include <ATen/core/stack.h>
 #include <torch/library.h>
@@ -34,18 +36,13 @@ using Kernel = c10::IValue (*)(const Op& op, detail::Call& call, const Tensors& 
 
 torch::CppFunction make_kernel(const Op& op, Kernel kernel);
 
-/// For a language binding: throws its own exception in the place of an op's, since nothing but the
-/// text would get through the dispatcher's callers and autograd.
-void set_error_translator(void (*translator)(const Error&));
-
-/// Calls that translator, if there is one.
-void translate(const Error& error);
-
 /// The results of a blocking op as its operator() returns them.
 Tensors outputs_of(const Op& op, const Handle& handle);
 
 /// Throws InvalidArgument for a number that stands for none.
 ReduceOp to_reduce_op(std::int64_t number);
+
+/// The process-wide runtime's set with that id.
 ProcessSet to_process_set(std::int64_t id);
 
 }  // namespace halay::dispatch

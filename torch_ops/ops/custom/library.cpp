@@ -48,8 +48,11 @@ HandleTable& handles() {
 }
 
 c10::IValue run_kernel(const Op& op, Call& call, const Tensors& inputs) {
-  if (!op.async) return outputs_of(op, detail::run_blocking(std::move(call), inputs, op.in_place));
-  return handles().add({detail::launch_async(std::move(call), inputs, op.in_place),
+  Runtime& runtime = halay::runtime();
+  if (!op.async) {
+    return outputs_of(op, detail::run_blocking(runtime, std::move(call), inputs, op.in_place));
+  }
+  return handles().add({detail::launch_async(runtime, std::move(call), inputs, op.in_place),
                         [op](const Handle& handle) { return outputs_of(op, handle); }});
 }
 

@@ -2,7 +2,7 @@
 
 #include <ATen/ops/tensor.h>
 
-#include "torch_ops/ops/core/call.h"
+#include "torch_ops/ops/core/launch.h"
 
 namespace halay::detail {
 
@@ -29,9 +29,10 @@ void Vote::run(Runtime& runtime, std::string name, const ProcessSet& set) {
   work_ = runtime.run(request_);
 }
 
-void Maxima::run(std::string name, const ProcessSet& set) {
-  const at::Tensor all = allreduce_(at::tensor(numbers_, at::kLong),
-                                    {.name = std::move(name), .op = Max, .process_set = set});
+void Maxima::run(Runtime& runtime, std::string name, const ProcessSet& set) {
+  Call call(Collective::Allreduce, {.name = std::move(name), .op = Max, .process_set = set});
+  const at::Tensor all =
+      run_op(runtime, std::move(call), at::tensor(numbers_, at::kLong), /*in_place=*/true);
   std::copy_n(all.const_data_ptr<std::int64_t>(), numbers_.size(), numbers_.begin());
 }
 

@@ -63,7 +63,7 @@ class Maxima {
     return largest == ~take();
   }
 
-  void run(std::string name, const ProcessSet& set);
+  void run(Runtime& runtime, std::string name, const ProcessSet& set);
 
  private:
   std::vector<std::int64_t> numbers_;

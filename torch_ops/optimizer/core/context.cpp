@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "support/text.h"
+#include "torch_ops/optimizer/core/per_runtime.h"
 
 namespace halay::detail {
 namespace {
@@ -13,22 +14,29 @@ void require_option(bool holds, std::string_view rule) {
   if (!holds) throw Error(ErrorCode::InvalidArgument, concat("DistributedOptimizer: ", rule));
 }
 
+// How many optimizers a runtime has had, by process set and name.
+struct OptimizerCounts {
+  std::mutex mutex;
+  std::map<std::pair<int, std::string>, int> by_name;
+};
+
 // Optimizers of one name are numbered, since an op that an earlier one sent may still be waiting.
-std::string next_suffix(const OptimizerOptions& options) {
-  static std::mutex mutex;
-  static const Runtime* counted = nullptr;
-  static std::map<std::pair<int, std::string>, int> counts;
-  const std::scoped_lock lock(mutex);
-  if (std::exchange(counted, &runtime()) != &runtime()) counts.clear();
-  const int number = ++counts[{options.process_set.id(), options.name}];
+std::string next_suffix(const Runtime& runtime, const OptimizerOptions& options) {
+  const auto counts = state_of<OptimizerCounts>(runtime);
+  const std::scoped_lock lock(counts->mutex);
+  const int number = ++counts->by_name[{options.process_set.id(), options.name}];
   return (options.name.empty() ? "" : '#' + options.name) +
          (number == 1 ? "" : concat('#', number));
 }
 
 }  // namespace
 
-OptimizerContext::OptimizerContext(const OptimizerOptions& given)
-    : runtime(halay::runtime()), options(given), set_id(set().id()), ranks(set().size()) {
+OptimizerContext::OptimizerContext(Runtime& runtime, const OptimizerOptions& given)
+    : runtime(runtime),
+      options(given),
+      set_id(set().id()),
+      members(resolve_set(runtime, set()).ranks()),
+      ranks(static_cast<int>(members.size())) {
   set_passes(options.backward_passes_per_step);
   const double factor = options.gradient_predivide_factor;
   require_option(options.op <= Adasum, "op must be Average, Sum or Adasum");
@@ -49,7 +57,7 @@ OptimizerContext::OptimizerContext(const OptimizerOptions& given)
     }
   }
   options.groups.clear();
-  suffix = next_suffix(options);
+  suffix = next_suffix(runtime, options);
 }
 
 void OptimizerContext::set_passes(std::optional<int> passes) {

@@ -19,7 +19,7 @@ class LocalOptimizer {
   virtual std::string learning_rates() const = 0;
 
   /// All members call it. If it throws an Error, it does so on all.
-  virtual void broadcast_state(int root, const BroadcastOptions& options) = 0;
+  virtual void broadcast_state(Runtime& runtime, int root, const BroadcastOptions& options) = 0;
 };
 
 }  // namespace halay::detail

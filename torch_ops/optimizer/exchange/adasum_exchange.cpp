@@ -2,6 +2,7 @@
 
 #include <ATen/ops/view_as_real.h>
 
+#include "torch_ops/ops/core/launch.h"
 #include "torch_ops/optimizer/exchange/exchange.h"
 
 namespace halay::detail {
@@ -23,6 +24,7 @@ class AdasumExchange final : public Exchange {
       if (!parameter.facts.has(Facts::kTrainable) && !parameter.facts.has(Facts::kPresent))
         continue;
       const at::Tensor value = parameter.value().detach();
+      if (value.is_meta()) continue;
       weights.push_back(value.is_complex() ? at::view_as_real(value) : value);
       before.push_back(weights.back().clone());
     }
@@ -30,7 +32,8 @@ class AdasumExchange final : public Exchange {
       at::Tensor loss = step();
       // The weights hold their own changes for a moment, which saves another copy of the model.
       for (std::size_t i = 0; i < weights.size(); ++i) weights[i].sub_(before[i]);
-      grouped_allreduce_(weights, context_.reduction("optimizer.changes"));
+      Call call(Collective::Allreduce, context_.reduction("optimizer.changes"));
+      synchronize(run_blocking(context_.runtime, std::move(call), weights, /*in_place=*/true));
       for (std::size_t i = 0; i < weights.size(); ++i) weights[i].add_(before[i]);
       return loss;
     } catch (...) {

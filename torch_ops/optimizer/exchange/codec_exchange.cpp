@@ -4,6 +4,7 @@
 #include <ATen/ops/zeros.h>
 
 #include "torch_ops/ops/core/first_error.h"
+#include "torch_ops/ops/core/launch.h"
 #include "torch_ops/optimizer/exchange/exchange.h"
 #include "torch_ops/optimizer/exchange/gradient_values.h"
 
@@ -32,9 +33,11 @@ class CodecExchange final : public Exchange {
         if (!parameter.facts.is_due()) continue;
         parameter.watcher->hand_over(parameter.value());
         auto [encoded, decode] = codec_(dense_values(parameter));
-        transfers.push_back({&parameter,
-                             allreduce_async(encoded, context_.reduction("grad." + parameter.name)),
-                             std::move(decode)});
+        Call call(Collective::Allreduce, context_.reduction("grad." + parameter.name));
+        transfers.push_back(
+            {&parameter,
+             launch_async(context_.runtime, std::move(call), encoded, /*in_place=*/false),
+             std::move(decode)});
       }
     });
     // Gradients may share memory, so none is written while another is being read.

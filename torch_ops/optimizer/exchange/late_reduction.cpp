@@ -6,6 +6,7 @@
 #include <ATen/ops/empty_strided.h>
 
 #include "torch_ops/ops/core/launch.h"
+#include "torch_ops/ops/core/sparse.h"
 #include "torch_ops/optimizer/exchange/gradient_values.h"
 
 namespace halay::detail {
@@ -85,8 +86,9 @@ void LateReduction::add_dense(std::size_t position) {
   const auto options = at::device(value.device()).dtype(wire_type);
   if (layout_.orders[position] == Layout::Order::Mismatched) {
     // Under its own name, so that the negotiation words the error.
-    mismatched_.push_back(allreduce_async_(at::empty(value.sizes(), options),
-                                           context_.reduction("grad." + parameter.name)));
+    Call call(Collective::Allreduce, context_.reduction("grad." + parameter.name));
+    mismatched_.push_back(launch_async(context_.runtime, std::move(call),
+                                       at::empty(value.sizes(), options), /*in_place=*/true));
     return;
   }
   const at::DimVector strides = layout_.strides_of(position, value);
@@ -138,9 +140,9 @@ void LateReduction::add_sparse(const Parameter& parameter) {
   const at::Tensor& gradient = parameter.gradient();
   // Coalesced, or else the entries of a gradient that is kept would multiply in each step.
   const at::Tensor own = gradient.defined() ? gradient.coalesce() : sparse_zeros(parameter);
-  sparse_.emplace_back(
-      &parameter, sparse_allreduce_async(
-                      own, {parameter.op_name + ".sparse", context_.options.op, context_.set()}));
+  sparse_.emplace_back(&parameter, launch_sparse_allreduce(context_.runtime, own,
+                                                           {parameter.op_name + ".sparse",
+                                                            context_.options.op, context_.set()}));
 }
 
 void LateReduction::submit(Open& open) {

@@ -117,7 +117,7 @@ Layout Layout::agree(const OptimizerContext& context, std::span<const Parameter>
     maxima.add(turns[i]);
     maxima.add(groups[i]);
   }
-  maxima.run(context.op_name("optimizer.layout"), context.set());
+  maxima.run(context.runtime, context.op_name("optimizer.layout"), context.set());
 
   Layout layout;
   const auto budget = static_cast<std::size_t>(-maxima.take());

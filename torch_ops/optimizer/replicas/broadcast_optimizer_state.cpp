@@ -2,16 +2,17 @@
 
 #include <c10/util/ScopeExit.h>
 #include <c10/util/Type.h>
-#include <halay/torch/objects.h>
-#include <halay/torch/replicas.h>
 #include <torch/optim/lbfgs.h>
 #include <torch/serialize/archive.h>
 
 #include <unordered_set>
 
 #include "support/text.h"
+#include "torch_ops/ops/core/call.h"
+#include "torch_ops/ops/core/objects.h"
+#include "torch_ops/optimizer/replicas/broadcast.h"
 
-namespace halay {
+namespace halay::detail {
 namespace {
 
 using torch::optim::Optimizer;
@@ -20,18 +21,20 @@ using torch::serialize::OutputArchive;
 
 constexpr char kSaved = 'S', kFailed = 'F';
 
-void require_same_optimizers(const Optimizer& optimizer, const BroadcastOptions& options) {
+void require_same_optimizers(Runtime& runtime, const Optimizer& optimizer,
+                             const BroadcastOptions& options) {
   std::vector<std::int64_t> counts;
   std::string shapes;
   for (const auto& group : optimizer.param_groups()) {
     counts.push_back(std::ssize(group.params()));
     for (const at::Tensor& p : group.params()) shapes += concat(p.scalar_type(), p.sizes());
   }
-  const std::vector<std::string> all = allgather_object(
+  const std::vector<std::string> all = synchronize(allgather_text(
+      runtime,
       concat(c10::demangle(typeid(optimizer).name()), " (groups of ", format_shape(counts),
              " parameters, checksum of their shapes ", std::hex, hash_of(shapes), ')'),
-      {options.name + ".layout", options.process_set});
-  const std::vector<int> ranks = options.process_set.ranks();
+      {options.name + ".layout", options.process_set}));
+  const std::vector<int> ranks = resolve_set(runtime, options.process_set).ranks();
   std::vector<Opinion> opinions;
   for (std::size_t i = 0; i < all.size(); ++i) {
     if (!all[i].empty()) opinions.push_back({all[i], {ranks[i]}});
@@ -127,17 +130,20 @@ void load(std::string_view bytes, Optimizer& optimizer) {
 
 }  // namespace
 
-void broadcast_optimizer_state(Optimizer& optimizer, int root, const BroadcastOptions& options) {
+void broadcast_optimizer_state(Runtime& runtime, Optimizer& optimizer, int root,
+                               const BroadcastOptions& options) {
   const BroadcastOptions named{options.name.empty() ? "optimizer.state" : options.name,
                                options.process_set};
-  require_same_optimizers(optimizer, named);
-  const std::string bytes = broadcast_object(rank() == root ? save(optimizer) : "", root, named);
+  require_same_optimizers(runtime, optimizer, named);
+  const bool is_root = runtime.place().rank == root;
+  const std::string bytes =
+      synchronize(broadcast_text(runtime, is_root ? save(optimizer) : "", root, named));
   if (bytes.front() == kFailed) {
     throw Error(
         ErrorCode::InvalidArgument,
         "broadcast_optimizer_state: the root's optimizer cannot be saved: " + bytes.substr(1));
   }
-  if (rank() != root) load(std::string_view(bytes).substr(1), optimizer);
+  if (!is_root) load(std::string_view(bytes).substr(1), optimizer);
 }
 
-}  // namespace halay
+}  // namespace halay::detail

@@ -1,15 +1,15 @@
 #include "torch_ops/optimizer/replicas/check_replicas.h"
 
+#include <ATen/core/grad_mode.h>
 #include <ATen/ops/tensor.h>
-#include <halay/torch/replicas.h>
-#include <torch/nn/module.h>
+#include <torch/ordered_dict.h>
 
 #include "support/text.h"
 #include "torch_ops/ops/core/launch.h"
 
-namespace halay {
+namespace halay::detail {
 
-std::uint64_t detail::checksum_of(const at::Tensor& tensor) {
+std::uint64_t checksum_of(const at::Tensor& tensor) {
   if (!tensor.defined()) return 0;
   const at::NoGradGuard no_grad;
   at::Tensor values = tensor.to_dense().cpu();
@@ -19,20 +19,21 @@ std::uint64_t detail::checksum_of(const at::Tensor& tensor) {
          hash_of(concat(values.scalar_type(), values.sizes()));
 }
 
-void check_replicas(const NamedTensors& tensors, const ReplicaOptions& options) {
+void check_replicas(Runtime& runtime, const NamedTensors& tensors, const ReplicaOptions& options) {
   std::vector<std::int64_t> own{std::ssize(tensors)};
   for (const auto& item : tensors) {
-    own.push_back(static_cast<std::int64_t>(detail::checksum_of(item.value())));
+    own.push_back(static_cast<std::int64_t>(checksum_of(item.value())));
   }
-  const Handle handle = allgather_async(
-      at::tensor(own, at::kLong),
-      {options.name.empty() ? "check_replicas" : options.name, options.process_set});
+  Call call(AllgatherOptions{options.name.empty() ? "check_replicas" : options.name,
+                             options.process_set});
+  const Handle handle =
+      launch_async(runtime, std::move(call), at::tensor(own, at::kLong), /*in_place=*/false);
   const auto* next = synchronize(handle).const_data_ptr<std::int64_t>();
 
   std::vector<std::pair<int, const std::int64_t*>> lists;  // Without the ranks that have joined.
-  const std::vector<int> ranks = options.process_set.ranks();
+  const std::vector<int> ranks = resolve_set(runtime, options.process_set).ranks();
   for (std::size_t i = 0; i < ranks.size(); ++i) {
-    const std::uint64_t length = detail::work_of(handle).tally()[i];
+    const std::uint64_t length = work_of(handle).tally()[i];
     if (length > 0) lists.emplace_back(ranks[i], std::exchange(next, next + length));
   }
   const auto differs = [&](std::size_t word) {
@@ -62,8 +63,4 @@ void check_replicas(const NamedTensors& tensors, const ReplicaOptions& options) 
                      "optimizer."));
 }
 
-void check_replicas(const torch::nn::Module& module, const ReplicaOptions& options) {
-  check_replicas(module.named_parameters(), options);
-}
-
-}  // namespace halay
+}  // namespace halay::detail

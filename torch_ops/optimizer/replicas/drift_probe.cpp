@@ -60,7 +60,8 @@ void BypassProbe::send(const GradientWatcher::Pass& pass) {
                              context_.set()});
   call.speculative = true;
   const at::Tensor values = some_values(pass.parameter, pass.number);
-  handle_ = launch_async(std::move(call), at::empty({1, values.numel()}, at::kDouble).copy_(values),
+  handle_ = launch_async(context_.runtime, std::move(call),
+                         at::empty({1, values.numel()}, at::kDouble).copy_(values),
                          /*in_place=*/false);
   watcher_ = &pass.watcher;
 }
@@ -74,7 +75,7 @@ void BypassProbe::judge(const GradientWatcher::Pass& pass, const Handle& handle)
     throw;
   }
   std::vector<int> ranks;
-  std::ranges::set_difference(context_.set().ranks(), work_of(handle).absent(),
+  std::ranges::set_difference(context_.members, work_of(handle).absent(),
                               std::back_inserter(ranks));
   const double allowed =
       rounding_gap(pass.parameter.scalar_type(), std::max(magnitude_of(values), 0.01));

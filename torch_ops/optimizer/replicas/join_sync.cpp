@@ -2,15 +2,17 @@
 
 #include <c10/core/InferenceMode.h>
 #include <halay/hooks.h>
-#include <halay/torch/objects.h>
-#include <halay/torch/replicas.h>
 #include <torch/ordered_dict.h>
 
 #include <map>
+#include <mutex>
 #include <sstream>
 
 #include "support/text.h"
+#include "torch_ops/ops/core/objects.h"
 #include "torch_ops/optimizer/core/agreement.h"
+#include "torch_ops/optimizer/core/per_runtime.h"
+#include "torch_ops/optimizer/replicas/broadcast.h"
 #include "torch_ops/optimizer/replicas/weight_sample.h"
 
 namespace halay::detail {
@@ -18,29 +20,32 @@ namespace {
 
 using Counts = std::map<int, std::uint64_t>;  // By rank.
 
-struct Optimizers {
-  std::recursive_mutex mutex;  // Python's collector may end one at any time.
-  std::vector<CatchUp*> all;
-};
-
-Optimizers& living_optimizers() {
-  static auto* const instance = new Optimizers;  // Never destroyed: optimizers may be static.
-  return *instance;
-}
-
-[[maybe_unused]] const bool catches_up = (set_after_join(CatchUp::after_join), true);
+[[maybe_unused]] const bool join_hook_is_set = []() noexcept {
+  set_after_join(CatchUp::after_join);
+  return true;
+}();
 
 }  // namespace
 
+// The living optimizers of one runtime. The mutex is held while ops run, so runtimes that join at
+// the same time must not share it.
+struct CatchUp::Registry {
+  std::recursive_mutex mutex;  // Python's collector may destroy an optimizer at any time.
+  std::vector<CatchUp*> all;
+};
+
 CatchUp::CatchUp(const OptimizerContext& context, LocalOptimizer& optimizer, List list)
-    : context_(context), optimizer_(optimizer), list_(std::move(list)) {
-  const std::scoped_lock lock(living_optimizers().mutex);
-  living_optimizers().all.push_back(this);
+    : context_(context),
+      optimizer_(optimizer),
+      list_(std::move(list)),
+      registry_(state_of<Registry>(context.runtime)) {
+  const std::scoped_lock lock(registry_->mutex);
+  registry_->all.push_back(this);
 }
 
 CatchUp::~CatchUp() {
-  const std::scoped_lock lock(living_optimizers().mutex);
-  std::erase(living_optimizers().all, this);
+  const std::scoped_lock lock(registry_->mutex);
+  std::erase(registry_->all, this);
 }
 
 // The same on ranks whose optimizers correspond.
@@ -55,21 +60,23 @@ std::string CatchUp::key() const {
 
 // Ranks may differ in which optimizers are alive, so each tells its own, with their votes.
 void CatchUp::after_join(Runtime& joined) {
-  if (!is_initialized() || &joined != &runtime() || size() == 1) return;
+  if (!joined.running() || joined.place().size == 1) return;
   const Uninterruptible all_are_here;
-  const std::scoped_lock lock(living_optimizers().mutex);
+  const auto registry = state_of<Registry>(joined);
+  const std::scoped_lock lock(registry->mutex);
   const c10::InferenceMode state_stays_trainable(false);
   std::map<std::string, CatchUp*> own;
   std::string text;
-  for (CatchUp* each : std::vector(living_optimizers().all)) {
-    if (&each->context_.runtime != &joined || each->context_.set().id() < 0) continue;
+  for (CatchUp* each : std::vector(registry->all)) {
+    if (each->context_.set().id() < 0) continue;
     const std::string key = each->key();
     own[key] = each;
     text += concat(key, ' ', each->votes_.exchange(0), ' ');
   }
 
   std::map<std::string, Counts> votes;
-  const std::vector<std::string> texts = allgather_object(text, {"halay.join.optimizers"});
+  const std::vector<std::string> texts =
+      synchronize(allgather_text(joined, text, {"halay.join.optimizers"}));
   for (int rank = 0; rank < std::ssize(texts); ++rank) {
     std::istringstream words(texts[rank]);
     for (std::string key; words >> key;) words >> votes[key][rank];
@@ -102,11 +109,13 @@ void CatchUp::copy_from(int root) {
     weights.insert(std::to_string(weights.size()), parameter.value());
   }
   try {
-    broadcast_parameters(weights, root, {context_.op_name("optimizer.weights"), context_.set()});
-    optimizer_.broadcast_state(root, {context_.op_name("optimizer.state"), context_.set()});
+    broadcast_parameters(context_.runtime, weights, root,
+                         {context_.op_name("optimizer.weights"), context_.set()});
+    optimizer_.broadcast_state(context_.runtime, root,
+                               {context_.op_name("optimizer.state"), context_.set()});
   } catch (const Error& error) {
     if (error.code() != ErrorCode::InvalidArgument && error.code() != ErrorCode::Mismatch) throw;
-    if (rank() != root) return;
+    if (context_.rank() != root) return;
     context_.runtime.warn(
         concat("join() cannot bring the ranks that joined early up to date: ", error.reason()));
   }

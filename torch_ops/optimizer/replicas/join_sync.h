@@ -23,12 +23,15 @@ class CatchUp {
   static void after_join(Runtime& joined);
 
  private:
+  struct Registry;
+
   std::string key() const;
   void copy_from(int root);
 
   const OptimizerContext& context_;
   LocalOptimizer& optimizer_;
   List list_;
+  std::shared_ptr<Registry> registry_;
   std::atomic<std::uint64_t> votes_ = 0;  // Since the last join.
 };
 

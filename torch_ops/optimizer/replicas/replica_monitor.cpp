@@ -2,9 +2,10 @@
 
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/tensor.h>
-#include <halay/torch/objects.h>
 
 #include "support/text.h"
+#include "torch_ops/ops/core/launch.h"
+#include "torch_ops/ops/core/objects.h"
 #include "torch_ops/optimizer/replicas/check_replicas.h"
 
 namespace halay::detail {
@@ -75,7 +76,7 @@ void ReplicaMonitor::take_from(Vote& vote, bool restructured) {
   sample_.clear();
   if (due_ == Check::None) return;
   voters_.clear();
-  std::ranges::set_difference(context_.set().ranks(), vote.absent(), std::back_inserter(voters_));
+  std::ranges::set_difference(context_.members, vote.absent(), std::back_inserter(voters_));
 }
 
 void ReplicaMonitor::judge(std::span<const Parameter> parameters) {
@@ -103,7 +104,7 @@ std::optional<Drift> ReplicaMonitor::compare_all(std::span<const Parameter> para
     maxima.add(comparable ? 0 : 1);
     maxima.add_hash(after_step.empty() ? checksum_of(on_host) : after_step[i]);
   }
-  maxima.run(context_.op_name("optimizer.replicas"), context_.set());
+  maxima.run(context_.runtime, context_.op_name("optimizer.replicas"), context_.set());
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     const bool comparable = maxima.take() == 0;
     if (maxima.take_agreement() || !comparable) continue;
@@ -127,7 +128,9 @@ std::optional<Drift> ReplicaMonitor::compare(std::span<const Parameter> paramete
   const Parameter& parameter = parameters[position];
   const std::string name = context_.op_name("optimizer.replicas." + parameter.name);
   const at::Tensor own = values.detach().cpu();
-  const at::Tensor reference = broadcast(own, voters_.front(), {name, context_.set()});
+  const at::Tensor reference =
+      run_op(context_.runtime, Call(Collective::Broadcast, voters_.front(), {name, context_.set()}),
+             own, /*in_place=*/false);
 
   // A value that is near zero now keeps the errors from when it was larger.
   double& magnitude = magnitudes_[position];
@@ -136,8 +139,8 @@ std::optional<Drift> ReplicaMonitor::compare(std::span<const Parameter> paramete
   const double gap = gap_between(own, reference);
   const bool differs =
       gap > rounding_gap(parameter.value().scalar_type(), std::max(magnitude, least));
-  const at::Tensor gaps =
-      allgather(at::tensor(differs ? gap : 0.0, at::kDouble), {name, context_.set()});
+  const at::Tensor gaps = run_op(context_.runtime, Call(AllgatherOptions{name, context_.set()}),
+                                 at::tensor(differs ? gap : 0.0, at::kDouble), /*in_place=*/false);
 
   Drift drift{parameter.name, {}, voters_.front(), 0};
   for (std::int64_t i = 0; i < gaps.numel(); ++i) {
@@ -149,10 +152,10 @@ std::optional<Drift> ReplicaMonitor::compare(std::span<const Parameter> paramete
 }
 
 std::string ReplicaMonitor::likely_cause() const {
-  const std::vector<std::string> all =
-      allgather_object(concat(has_agreed_ ? '+' : '-', optimizer_.learning_rates()),
-                       {context_.op_name("optimizer.replicas.rates"), context_.set()});
-  const std::vector<int> ranks = context_.set().ranks();
+  const std::vector<std::string> all = synchronize(
+      allgather_text(context_.runtime, concat(has_agreed_ ? '+' : '-', optimizer_.learning_rates()),
+                     {context_.op_name("optimizer.replicas.rates"), context_.set()}));
+  const std::vector<int>& ranks = context_.members;
   std::vector<Opinion> rates;
   bool have_agreed = false;
   for (std::size_t i = 0; i < all.size(); ++i) {

@@ -1,6 +1,7 @@
 #pragma once
 
-#include "torch_ops/optimizer/exchange/exchange.h"
+#include "torch_ops/optimizer/core/agreement.h"
+#include "torch_ops/optimizer/core/context.h"
 #include "torch_ops/optimizer/replicas/drift.h"
 #include "torch_ops/optimizer/replicas/weight_sample.h"
 

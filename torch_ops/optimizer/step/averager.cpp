@@ -6,8 +6,9 @@
 
 #include "support/text.h"
 #include "timeline/record/stages.h"
+#include "torch_ops/ops/core/error_translator.h"
 #include "torch_ops/ops/core/first_error.h"
-#include "torch_ops/ops/custom/dispatch.h"
+#include "torch_ops/ops/core/launch.h"
 
 namespace halay::detail {
 namespace {
@@ -35,9 +36,10 @@ at::Tensor as_update(const Averager::Closure& closure, const auto& step) {
 
 }  // namespace
 
-Averager::Averager(LocalOptimizer& optimizer, const OptimizerOptions& options, Codec codec)
-    : context_(options),
-      alone_(context_.ranks == 1 || !options.process_set.included()),
+Averager::Averager(Runtime& runtime, LocalOptimizer& optimizer, const OptimizerOptions& options,
+                   Codec codec)
+    : context_(runtime, options),
+      alone_(context_.ranks == 1 || !context_.is_member()),
       exchange_(make_exchange(context_, std::move(codec))),
       checksum_(mix(context_.checksum(), hash_of(exchange_->kind()))),
       reduction_(mix(checksum_, reinterpret_cast<std::uintptr_t>(&context_.runtime))),
@@ -69,7 +71,7 @@ bool Averager::on_pass(const GradientWatcher::Pass& pass) try {
   if (context_.options.check_replicas) probe_.on_pass(pass);
   return exchange_->on_pass(pass);
 } catch (const Error& error) {
-  dispatch::translate(error);
+  translate_error(error);
   throw;
 }
 
@@ -83,19 +85,11 @@ void Averager::set_passes(std::optional<int> passes) {
   for (const Parameter& parameter : parameters_.all()) parameter.watcher->set_passes(passes);
 }
 
-void Averager::require_same_job() const {
-  if (context_.runtime.running() || !is_initialized()) return;
-  throw Error(ErrorCode::InvalidUsage,
-              "this distributed optimizer belongs to a job that has been shut down. Make a new one "
-              "after init().");
-}
-
 void Averager::synchronize(bool again) {
   synchronize(again ? Occasion::User : Occasion::Step);
 }
 
 void Averager::synchronize(Occasion occasion) {
-  require_same_job();
   if (alone_ || exchange_->combines_steps()) return;
   const InStage stage(Stage::Synchronize);
   if (occasion == Occasion::User) note_step();
@@ -130,7 +124,7 @@ void Averager::run(Vote& vote, std::size_t parameters) const {
   throw Error(ErrorCode::Mismatch,
               concat("the ranks' optimizers differ in their options, or in the number, the names "
                      "or the order of their parameters; that of rank ",
-                     rank(), " has ", parameters));
+                     context_.rank(), " has ", parameters));
 }
 
 std::optional<Error> Averager::refusal(std::span<const Parameter> parameters) const {
@@ -226,7 +220,6 @@ at::Tensor Averager::run_update(const std::function<at::Tensor()>& update) {
 }
 
 at::Tensor Averager::step(const Update& update, const Closure& closure) {
-  require_same_job();
   return as_update(closure, [&](const Closure& watched) {
     if (alone_) return update(watched);
     if (exchange_->combines_steps()) {
@@ -246,9 +239,10 @@ at::Tensor Averager::step(const Update& update, const Closure& closure) {
       note_step();
       if (!all_have_losses_) return loss;
       // A line search must take the same turns on every rank.
-      return allreduce(loss.detach(), {.name = context_.op_name("optimizer.loss"),
-                                       .op = context_.options.op,
-                                       .process_set = context_.set()});
+      Call call(Collective::Allreduce, {.name = context_.op_name("optimizer.loss"),
+                                        .op = context_.options.op,
+                                        .process_set = context_.set()});
+      return run_op(context_.runtime, std::move(call), loss.detach(), /*in_place=*/false);
     };
     return run_update([&] { return update(averaging); });
   });

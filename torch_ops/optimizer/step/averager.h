@@ -15,8 +15,11 @@ class Averager final : GradientWatcher::Listener {
   /// The local optimizer's step. The closure may be empty.
   using Update = std::function<at::Tensor(const Closure&)>;
 
-  /// `optimizer` must outlive it.
-  Averager(LocalOptimizer& optimizer, const OptimizerOptions& options, Codec codec = nullptr);
+  /// `runtime` and `optimizer` must outlive it.
+  Averager(Runtime& runtime, LocalOptimizer& optimizer, const OptimizerOptions& options,
+           Codec codec = nullptr);
+
+  Runtime& runtime() const { return context_.runtime; }
 
   /// The gradients are about to be cleared.
   void forget();
@@ -39,7 +42,6 @@ class Averager final : GradientWatcher::Listener {
 
   bool on_pass(const GradientWatcher::Pass& pass) override;
 
-  void require_same_job() const;
   std::span<Parameter> updated_parameters();
   void observe(std::span<Parameter> parameters);
   void run(Vote& vote, std::size_t parameters) const;

@@ -1,0 +1,44 @@
+#include "torch_ops/optimizer/step/libtorch_optimizer.h"
+
+#include <torch/optim/optimizer.h>
+#include <torch/ordered_dict.h>
+
+#include "support/text.h"
+#include "torch_ops/optimizer/replicas/broadcast.h"
+
+namespace halay::detail {
+
+LibTorchOptimizer::LibTorchOptimizer(torch::optim::Optimizer& optimizer, const NamedTensors& named)
+    : optimizer_(optimizer) {
+  for (const auto& item : named) {
+    names_.emplace(item.value().unsafeGetTensorImpl(), std::pair(item.value(), item.key()));
+  }
+}
+
+void LibTorchOptimizer::list_parameters(std::vector<const at::Tensor*>& parameters) const {
+  for (const torch::optim::OptimizerParamGroup& group : optimizer_.param_groups()) {
+    for (const at::Tensor& parameter : group.params()) parameters.push_back(&parameter);
+  }
+}
+
+std::string LibTorchOptimizer::name_of(const at::Tensor& parameter) const {
+  const auto found = names_.find(parameter.unsafeGetTensorImpl());
+  return found == names_.end() ? "" : found->second.second;
+}
+
+std::string LibTorchOptimizer::learning_rates() const try {
+  std::string rates;
+  for (const torch::optim::OptimizerParamGroup& group : optimizer_.param_groups()) {
+    rates += concat(rates.empty() ? "" : "/", format_number(group.options().get_lr()));
+  }
+  return rates;
+} catch (const c10::Error&) {
+  return "";  // An optimizer of the user's own need not have any.
+}
+
+void LibTorchOptimizer::broadcast_state(Runtime& runtime, int root,
+                                        const BroadcastOptions& options) {
+  broadcast_optimizer_state(runtime, optimizer_, root, options);
+}
+
+}  // namespace halay::detail
