@@ -16,16 +16,22 @@ namespace {
 PyObject *internal_error = nullptr, *usage_error = nullptr;
 unsigned long main_thread = 0;
 
-void set_python_error(const Error& error) {
-  const ErrorCode code = error.code();
-  const bool is_value = code == ErrorCode::InvalidArgument || code == ErrorCode::InvalidSetting;
-  PyObject* type = is_value                          ? PyExc_ValueError
-                   : code == ErrorCode::InvalidUsage ? usage_error
-                                                     : internal_error;
-  PyErr_Format(type, "%s", error.what());  // Which, unlike PyErr_SetString, takes any bytes.
+PyObject* exception_type(ErrorCode code) {
+  switch (code) {
+    case ErrorCode::InvalidArgument:
+    case ErrorCode::InvalidSetting: return PyExc_ValueError;
+    case ErrorCode::InvalidUsage: return usage_error;
+    default: return internal_error;
+  }
 }
 
-// In the one form that the dispatcher and autograd pass on as it is. Needs the GIL.
+void set_python_error(const Error& error) {
+  // Unlike PyErr_SetString, this takes text that is not valid UTF-8.
+  PyErr_Format(exception_type(error.code()), "%s", error.what());
+}
+
+// Throws Python's current exception in the one form that the dispatcher and autograd pass on
+// unchanged. Needs the GIL.
 [[noreturn]] void throw_python_error() {
   python_error error;
   error.persist();
@@ -55,7 +61,8 @@ void bind_errors(py::module_& module) {
   internal_error = PyErr_NewExceptionWithDoc(
       "halay.torch.HorovodInternalError",
       "An op has failed for a reason that involves other ranks.", PyExc_RuntimeError, nullptr);
-  // Horovod has one for some of these cases, and the other for the rest.
+  // It has both bases, since Horovod raises a ValueError in some of these cases and a
+  // HorovodInternalError in the rest.
   usage_error = PyErr_NewExceptionWithDoc(
       "halay.torch.UsageError", "A call came at the wrong time. Nothing has changed.",
       py::make_tuple(py::handle(internal_error), py::handle(PyExc_ValueError)).ptr(), nullptr);

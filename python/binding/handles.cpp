@@ -18,7 +18,7 @@ std::unordered_map<std::int64_t, Pending>& pending() {
 }
 
 // The numbers of the latest handles that were dropped. NumPy, for one, copies a number unseen.
-constexpr std::size_t kMostRemembered = 1 << 14;
+constexpr std::size_t kMaxRemembered = 1 << 14;
 std::set<std::int64_t>& dropped() {
   static auto* const all = new std::set<std::int64_t>;
   return *all;
@@ -38,7 +38,7 @@ void drop_handle(PyObject* handle) {
   if (found == pending().end() || found->second.handle != handle) return;
   auto node = pending().extract(found);
   dropped().insert(node.key());
-  if (dropped().size() > kMostRemembered) dropped().erase(dropped().begin());
+  if (dropped().size() > kMaxRemembered) dropped().erase(dropped().begin());
   if (!detail::work_of(node.mapped().op).is_complete())
     orphans().push_back(std::move(node.mapped()));
 }
@@ -99,8 +99,8 @@ bool is_ready(std::int64_t number) {
 
 // Those that are still in flight go to the back, and a long list is searched a part at a time.
 void free_finished_orphans() {
-  constexpr std::size_t kMostLooks = 64;
-  for (auto looks = std::min(orphans().size(), kMostLooks); looks > 0 && !orphans().empty();
+  constexpr std::size_t kMaxChecks = 64;
+  for (auto looks = std::min(orphans().size(), kMaxChecks); looks > 0 && !orphans().empty();
        --looks) {
     Pending op = std::move(orphans().front());
     orphans().pop_front();

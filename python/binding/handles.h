@@ -13,8 +13,8 @@ struct [[gnu::visibility("hidden")]] Pending {
   enum class Result : std::uint8_t { Inputs, One, Tuple, WithSplits, Sparse };
 
   Handle op;
-  py::object
-      inputs;  ///< Held here, so that the runtime's thread never frees them and needs the GIL.
+  /// Held here, so that the runtime's thread never frees them, for which it would need the GIL.
+  py::object inputs;
   Result result;
   py::object splits_device{};
   std::function<at::Tensor(const Handle&)> collect{};

@@ -22,8 +22,9 @@ const at::Tensor& tensor_in(py::handle object) {
                        Py_TYPE(object.ptr())->tp_name);
 }
 
-// Scripts count on autograd's not noticing a write, as of a loss that is averaged before backward.
-Handle launch_unseen(detail::Call call, at::TensorList inputs, bool in_place) {
+// Takes back the version bump of an in-place op. Scripts rely on autograd not noticing the write,
+// for example when they average a loss in place before backward.
+Handle launch_untracked(detail::Call call, at::TensorList inputs, bool in_place) {
   const at::NoGradGuard no_grad;
   Handle handle = detail::launch_async(runtime(), std::move(call), inputs, in_place);
   for (const at::Tensor& input : inputs) {
@@ -40,12 +41,12 @@ Pending start(detail::Call call, py::object inputs, bool in_place, int set) {
   free_finished_orphans();
   call.signature.process_set = set;
   if (!PyTuple_Check(inputs.ptr())) {
-    Handle op = launch_unseen(std::move(call), tensor_in(inputs), in_place);
+    Handle op = launch_untracked(std::move(call), tensor_in(inputs), in_place);
     return {std::move(op), std::move(inputs), in_place ? Inputs : One};
   }
   Tensors tensors;
   for (const py::handle input : inputs) tensors.push_back(tensor_in(input));
-  Handle op = launch_unseen(std::move(call), tensors, in_place);
+  Handle op = launch_untracked(std::move(call), tensors, in_place);
   return {std::move(op), std::move(inputs), in_place ? Inputs : Tuple};
 }
 

@@ -79,7 +79,7 @@ TEST(CustomOps, GiveShapesForMetaTensorsWithoutOtherRanks) {
   EXPECT_TRUE(fails(ErrorCode::InvalidArgument, {"meta"}, [&] { allgather(meta); }));
   for (const Tensor& part : {reducescatter(meta), grouped_reducescatter({meta})[0]}) {
     EXPECT_TRUE(part.is_meta() &&
-                part.sizes() == at::IntArrayRef({rank() < 2 ? (size() == 1 ? 2 : 1) : 0, 3}));
+                part.sizes() == at::IntArrayRef({scattered_rows(2, rank(), size()), 3}));
   }
 }
 

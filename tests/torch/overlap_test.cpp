@@ -15,10 +15,17 @@ using torch::Tensor;
 
 // Backward reaches the parameters from the last to the first. Each has a bucket of its own.
 struct Chain {
+  static OptimizerOptions with_groups(OptimizerOptions options, const std::string& name,
+                                      int groups) {
+    options.name = name;
+    options.num_groups = groups;
+    return options;
+  }
+
   Chain(int length, std::int64_t count, OptimizerOptions options)
-      : name(options.name = "chain" + std::to_string(++made)),
+      : name("chain" + std::to_string(++made)),
         parameters(make_parameters(length, count)),
-        optimizer(parameters, 1, (options.num_groups = length, options)) {
+        optimizer(parameters, 1, with_groups(std::move(options), name, length)) {
     backward();
     optimizer.synchronize();  // Which lays the buckets out.
   }
@@ -140,14 +147,14 @@ TEST_F(Overlapping, LateGradientsOfUsualLayersNeedNoCopy) {
 }
 
 TEST(Overlap, StopsWhileBackwardTakesTheCoresAndStartsAgain) {
-  static detail::Overlap::Times times;
+  static detail::OverlapPolicy::Times times;
   const auto now = [] { return times; };
-  const auto is_on_after = [](detail::Overlap& overlap, double busy_cores) {
+  const auto is_on_after = [](detail::OverlapPolicy& overlap, double busy_cores) {
     overlap.note_gradient();
     times = {times.passed + 1, times.computed + busy_cores};
     return overlap.has_idle_cores();
   };
-  detail::Overlap two_cores(std::nullopt, 2, now), chosen(1000, 2, now),
+  detail::OverlapPolicy two_cores(std::nullopt, 2, now), chosen(1000, 2, now),
       distant(std::nullopt, std::nullopt, now);
   EXPECT_TRUE(is_on_after(chosen, 2));
   EXPECT_TRUE(is_on_after(distant, 2));
@@ -158,9 +165,9 @@ TEST(Overlap, StopsWhileBackwardTakesTheCoresAndStartsAgain) {
 }
 
 TEST(Overlap, OfAllOptimizersOnOneHostSharesABudget) {
-  const detail::Overlap second(std::nullopt, 2), distant(std::nullopt, std::nullopt);
+  const detail::OverlapPolicy second(std::nullopt, 2), distant(std::nullopt, std::nullopt);
   {
-    detail::Overlap first(std::nullopt, 2);
+    detail::OverlapPolicy first(std::nullopt, 2);
     first.reserve(40 << 20);
     EXPECT_EQ(first.budget(), 48 << 20);
     EXPECT_EQ(second.budget(), 8 << 20);

@@ -127,7 +127,11 @@ TEST_P(Training, AveragesGradientsThatNoHookHasSeen) {
   for (int step = 0; step < 6; ++step) {
     const Tensor own = torch::autograd::grad({net->loss(rank(), step)}, {net->conv->weight})[0];
     Tensor& gradient = net->conv->weight.mutable_grad();
-    step % 2 == 0 ? void(gradient = own) : void(gradient.copy_(own));
+    if (step % 2 == 0) {
+      gradient = own;
+    } else {
+      gradient.copy_(own);
+    }
     twin_sgd.zero_grad();
     for (int r = 0; r < size(); ++r) {
       (twin->loss(r, step) / size())
@@ -135,7 +139,11 @@ TEST_P(Training, AveragesGradientsThatNoHookHasSeen) {
     }
     if (step != 4) optimizer.synchronize();
     if (step == 3) continue;  // Skipped, and the next step has no synchronize() of its own.
-    step < 3 ? sgd.step() : optimizer.step();
+    if (step < 3) {
+      sgd.step();
+    } else {
+      optimizer.step();
+    }
     twin_sgd.step();
   }
   expect_twins();

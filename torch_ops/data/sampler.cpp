@@ -33,7 +33,8 @@ struct DistributedSampler::State {
 
   std::size_t shard_size() const {
     if (options.remainder == Remainder::Drop) return samples / ranks;
-    return (samples + ranks - 1 - (options.remainder == Remainder::Keep ? rank : 0)) / ranks;
+    if (options.remainder == Remainder::Keep) return (samples + ranks - 1 - rank) / ranks;
+    return (samples + ranks - 1) / ranks;
   }
 
   // Not std::shuffle, whose order differs between standard libraries, and so could between hosts.

@@ -15,7 +15,7 @@ namespace halay::detail {
 class ForwardFinder {
  public:
   void reset() {
-    moments_.clear();
+    samples_.clear();
     layer_.reset();
   }
 
@@ -24,9 +24,9 @@ class ForwardFinder {
     if (thread_ != std::this_thread::get_id()) reset();
     thread_ = std::this_thread::get_id();
     if (is_layer && !layer_) layer_ = now;
-    if (moments_.empty() || moments_.back().node != node) moments_.push_back({node, now});
-    moments_.back().time = now;
-    return node - moments_.front().node <= skipped_ + kSlack;
+    if (samples_.empty() || samples_.back().node != node) samples_.push_back({node, now});
+    samples_.back().time = now;
+    return node - samples_.front().node <= skipped_ + kSlack;
   }
 
   /// Layers on this thread since then were not the model's.
@@ -36,23 +36,23 @@ class ForwardFinder {
 
   /// A layer comes before the first node if that part of the model is frozen.
   std::optional<Clock::time_point> find(std::uint64_t first_needed) {
-    if (moments_.empty()) return std::nullopt;
-    const std::uint64_t first = moments_.front().node, needed = std::max(first_needed, first);
-    skipped_ = std::min(std::max(needed - first, skipped_ - skipped_ / 16), kMostSkipped);
-    const auto after = std::ranges::upper_bound(moments_, needed, {}, &Moment::node);
+    if (samples_.empty()) return std::nullopt;
+    const std::uint64_t first = samples_.front().node, needed = std::max(first_needed, first);
+    skipped_ = std::min(std::max(needed - first, skipped_ - skipped_ / 16), kMaxSkipped);
+    const auto after = std::ranges::upper_bound(samples_, needed, {}, &Sample::node);
     return std::min(std::prev(after)->time, layer_.value_or(Clock::time_point::max()));
   }
 
  private:
-  static constexpr std::uint64_t kSlack = 4, kMostSkipped = 4096;
+  static constexpr std::uint64_t kSlack = 4, kMaxSkipped = 4096;
 
-  struct Moment {
+  struct Sample {
     std::uint64_t node;
     Clock::time_point time;  // Of the last operator that started with this number.
   };
 
   std::thread::id thread_;
-  std::vector<Moment> moments_;
+  std::vector<Sample> samples_;
   std::optional<Clock::time_point> layer_;
   std::uint64_t skipped_ = 0;  // Nodes before the forward pass, in recent steps.
 };

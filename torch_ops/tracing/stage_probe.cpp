@@ -80,7 +80,7 @@ Context on_operator(const at::RecordFunction& call) {
   return nullptr;
 }
 
-timeline::BackwardStart look_at_graph() {
+timeline::BackwardStart inspect_graph() {
   constexpr unsigned kPassesBetweenCounts = 16;
   static std::atomic<unsigned> passes = 0;
   const bool counts = passes++ % kPassesBetweenCounts == 0;
@@ -101,7 +101,7 @@ timeline::BackwardStart look_at_graph() {
 Context on_backward_node(const at::RecordFunction& /*call*/) {
   if (!is_still_wanted(backward_listener)) return nullptr;
   if (torch::autograd::get_current_graph_task_id() < 0) return nullptr;
-  if (!timeline::enter_backward(look_at_graph())) return nullptr;
+  if (!timeline::enter_backward(inspect_graph())) return nullptr;
   // A backward that throws destroys its callbacks without calling them.
   struct End {
     bool done = false;
@@ -128,7 +128,10 @@ constexpr timeline::Probe kProbe{
         },
     .count_nodes = [] { return static_cast<std::int64_t>(at::sequence_number::peek()); }};
 
-[[maybe_unused]] const bool probe_is_set = (timeline::set_probe(kProbe), true);
+[[maybe_unused]] const bool probe_is_set = []() noexcept {
+  timeline::set_probe(kProbe);
+  return true;
+}();
 
 }  // namespace
 }  // namespace halay

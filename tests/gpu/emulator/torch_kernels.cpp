@@ -232,7 +232,10 @@ void copy(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const Tensor to = stack->end()[-3].toTensor(), from = stack->end()[-2].toTensor();
   const bool goes_on =
       to.is_cuda() || (stack->back().toBool() && is_pinned(to.const_data_ptr(), to.nbytes()));
-  if (!from.is_cuda() || !goes_on) return run_on_host(op, stack);
+  if (!from.is_cuda() || !goes_on) {
+    run_on_host(op, stack);
+    return;
+  }
   stack->resize(stack->size() - 2);
   queue_kernel(to, from, [](const Tensor& target, const Tensor& source) { target.copy_(source); });
 }
@@ -240,8 +243,10 @@ void copy(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 void multiply(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const Tensor from = stack->end()[-3].toTensor(), factor = stack->end()[-2].toTensor();
   const Tensor to = stack->back().toTensor();
-  if (!factor.is_cpu() || factor.dim() != 0 || !from.is_cuda() || to.sizes() != from.sizes())
-    return run_on_host(op, stack);
+  if (!factor.is_cpu() || factor.dim() != 0 || !from.is_cuda() || to.sizes() != from.sizes()) {
+    run_on_host(op, stack);
+    return;
+  }
   stack->erase(stack->end() - 3, stack->end() - 1);
   queue_kernel(to, from, [factor](Tensor target, const Tensor& source) {
     at::mul_out(target, source, factor);

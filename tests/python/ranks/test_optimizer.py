@@ -279,15 +279,8 @@ def test_the_state_is_broadcast_without_a_step():
     assert not twins.inner.state
     twins.check(0)
     root = SIZE - 1
-    for model, optimizer in [(twins.reference, twins.plain), (twins.model, twins.inner)][
-        : 1 + (root == RANK)
-    ]:
-        optimizer.param_groups[0]["lr"] = 0.3
-        model(torch.ones(4, dtype=torch.float64)).sum().backward()
-        optimizer.step()
-    twins.wrap()
-    hvd.broadcast_parameters(twins.model.state_dict(), root)
-    hvd.broadcast_optimizer_state(twins.optimizer, root)
+    twins.step_alone(root, lr=0.3)
+    twins.wrap_and_broadcast(root)
     twins.train()
     moments = twins.inner.state[twins.model[0].bias]["exp_avg"].fill_(RANK)
     hvd.broadcast_optimizer_state(twins.optimizer, root)

@@ -101,14 +101,8 @@ STATEFUL = [lambda p: Warming(p, momentum=0.9), lambda p: SharingGroups(torch.op
 @pytest.mark.parametrize("make", STATEFUL)
 def test_hidden_state_is_broadcast(make):
     twins, root = Twins(make, wrap=False), SIZE - 1
-    pairs = [(twins.reference, twins.plain), (twins.model, twins.inner)]
-    for model, optimizer in pairs[: 1 + (root == RANK)] * 3:
-        optimizer.zero_grad()
-        model(torch.ones(4, dtype=torch.float64)).sum().backward()
-        optimizer.step()
-    twins.wrap()
-    hvd.broadcast_parameters(twins.model.state_dict(), root)
-    hvd.broadcast_optimizer_state(twins.optimizer, root)
+    twins.step_alone(root, steps=3)
+    twins.wrap_and_broadcast(root)
     twins.train()
 
 

@@ -46,5 +46,22 @@ class Twins:
                 optimizer.step()
         self.check()
 
+    def step_alone(self, root, steps=1, lr=None):
+        """Steps the reference, and the model only on `root`, without involving other ranks."""
+        pairs = [(self.reference, self.plain)]
+        if root == RANK:
+            pairs.append((self.model, self.inner))
+        for model, optimizer in pairs * steps:
+            if lr is not None:
+                optimizer.param_groups[0]["lr"] = lr
+            optimizer.zero_grad()
+            model(torch.ones(4, dtype=torch.float64)).sum().backward()
+            optimizer.step()
+
+    def wrap_and_broadcast(self, root):
+        self.wrap()
+        hvd.broadcast_parameters(self.model.state_dict(), root)
+        hvd.broadcast_optimizer_state(self.optimizer, root)
+
     def check(self, tolerance=1e-10):
         assert_close(self.model.state_dict(), self.reference.state_dict(), atol=tolerance, rtol=0)

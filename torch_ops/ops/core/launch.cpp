@@ -22,12 +22,12 @@ using detail::Buffers;
 struct Handle::State {
   // One tensor's result, and what is left to do for it in synchronize().
   struct Outcome {
-    at::Tensor result{};                  // Empty until then, if other ranks decide its rows.
-    std::shared_ptr<Buffers> gathered{};  // Has those rows,
-    std::vector<std::int64_t> shape{};    // which are like the input's.
+    at::Tensor result{};  // Empty until synchronize(), if other ranks decide its rows.
+    std::shared_ptr<Buffers> gathered{};  // Holds those rows.
+    std::vector<std::int64_t> shape{};    // The input's, which gives the shape of a row.
     at::Tensor staged{};                  // Holds the result, if that cannot be written directly.
     at::Tensor differentiated{};  // The input, if it needs a gradient that this op cannot give.
-    std::shared_ptr<Buffers> watched{};  // If a move of the input would spoil the result.
+    std::shared_ptr<Buffers> watched{};  // Set if the result is lost when the input moves.
 
     bool is_final() const { return !gathered && !staged.defined() && !watched; }
   };
@@ -39,12 +39,12 @@ struct Handle::State {
     std::mutex mutex;
     bool finished = false;
     bool input_moved = false;
-    std::optional<c10::Stream> copied_on;  // Where something staged went to a result on a GPU.
+    std::optional<c10::Stream> copied_on;  // The stream that copied a staged result on a GPU.
   };
 
   at::Device device;
   at::Tensor result{};         // Only without an epilogue.
-  detail::Pin pin{};           // Only where the runtime holds this in the place of Buffers.
+  detail::Pin pin{};           // Only on the fast path of attach_one().
   std::optional<Work> work{};  // Set before there is a Handle.
   std::unique_ptr<Epilogue> epilogue{};
 
@@ -141,7 +141,8 @@ Outcome attach(const Runtime& runtime, const at::Tensor& input, bool in_place, c
                auto& to, const std::shared_ptr<Buffers>& held) {
   if (in_place) check_writable(input, call);
   const at::ScalarType wire = call.wire_type(input.scalar_type());
-  const bool converted = wire != input.scalar_type(), copied = converted || !is_plain(input);
+  const bool converted = wire != input.scalar_type();
+  const bool copied = converted || !is_plain(input);
   const at::Tensor source = copied ? plain_copy(input, wire) : input;
   held->input.hold(source.storage());
 
@@ -156,7 +157,11 @@ Outcome attach(const Runtime& runtime, const at::Tensor& input, bool in_place, c
     const at::Tensor target = overwrites ? source : at::empty(sizes, source.options());
     held->output = target.storage();
     to.output = target.mutable_data_ptr();
-    outcome.result = in_place ? input : converted ? at::empty(sizes, input.options()) : target;
+    if (in_place) {
+      outcome.result = input;
+    } else {
+      outcome.result = converted ? at::empty(sizes, input.options()) : target;
+    }
     if (!outcome.result.is_same(target)) outcome.staged = target;
   }
   if (!held->input.keeps_memory() || (in_place && !copied)) outcome.watched = held;
@@ -173,8 +178,9 @@ Epilogue& epilogue_of(Handle::State& state) {
 
 void attach_one(const Runtime& runtime, const at::Tensor& input, bool in_place, Call& call,
                 const std::shared_ptr<Handle::State>& state) {
-  // The usual op of a long list, for which a second allocation would be a tenth of the time. Not on
-  // a GPU, where the runtime would keep a dropped handle's name in use until the device is done.
+  // A fast path for the usual op of a long list: the state itself owns the memory, since allocating
+  // Buffers would take a tenth of the op's time. It is only for CPUs. On a GPU the runtime holds
+  // the owner until the device is done, which would keep a dropped handle's name in use.
   if (in_place && input.is_cpu() && is_plain(input) && call.compression == Compression::None) {
     state->result = input;
     state->pin.hold(input.storage());
@@ -200,8 +206,11 @@ void attach_group(const Runtime& runtime, at::TensorList inputs, bool in_place, 
   std::unordered_set<const void*> written;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     const std::shared_ptr<Buffers> own(held, &(*held)[i]);
-    outcomes.push_back(i == 0 ? attach(runtime, inputs[i], in_place, call, call, own)
-                              : attach(runtime, inputs[i], in_place, call, call.group[i - 1], own));
+    if (i == 0) {
+      outcomes.push_back(attach(runtime, inputs[i], in_place, call, call, own));
+    } else {
+      outcomes.push_back(attach(runtime, inputs[i], in_place, call, call.group[i - 1], own));
+    }
     if (in_place && inputs[i].numel() > 0 && !written.insert(inputs[i].const_data_ptr()).second) {
       refuse(call, "tensor " + std::to_string(i) + " shares its memory with another of the group");
     }
@@ -211,7 +220,7 @@ void attach_group(const Runtime& runtime, at::TensorList inputs, bool in_place, 
 
 Handle start(Runtime& runtime, Call& call, at::TensorList inputs, bool in_place, bool blocking) {
   describe(inputs, call);
-  auto state = std::allocate_shared<Handle::State>(Recycler<Handle::State>(),
+  auto state = std::allocate_shared<Handle::State>(PoolAllocator<Handle::State>(),
                                                    inputs.empty() ? at::kCPU : inputs[0].device());
   call.stream = current_stream(state->device);
   if (inputs.size() == 1) {

@@ -24,7 +24,7 @@ std::string_view all_bytes(const Handle& handle) {
 }
 
 template <typename Object>
-std::vector<Object> each_ranks(const Handle& handle, Object (*decode)(std::string_view)) {
+std::vector<Object> decode_each(const Handle& handle, Object (*decode)(std::string_view)) {
   std::string_view bytes = all_bytes(handle);
   std::vector<Object> objects;
   for (const std::uint64_t length : work_of(handle).tally()) {
@@ -70,7 +70,7 @@ HandleOf<std::string> broadcast_text(Runtime& runtime, std::string_view text, in
 HandleOf<std::vector<std::string>> allgather_text(Runtime& runtime, std::string_view text,
                                                   const AllgatherOptions& options) {
   return {send_bytes(runtime, Call(options), text, kText),
-          [](const Handle& handle) { return each_ranks(handle, to_text); }};
+          [](const Handle& handle) { return decode_each(handle, to_text); }};
 }
 
 HandleOf<c10::IValue> broadcast_pickled(Runtime& runtime, const c10::IValue& object, int root,
@@ -85,7 +85,7 @@ HandleOf<std::vector<c10::IValue>> allgather_pickled(Runtime& runtime, const c10
                                                      const AllgatherOptions& options) {
   const Call call(options);
   return {send_bytes(runtime, call, pickle(object, call), kPickle),
-          [](const Handle& handle) { return each_ranks(handle, unpickle); }};
+          [](const Handle& handle) { return decode_each(handle, unpickle); }};
 }
 
 }  // namespace halay::detail

@@ -9,8 +9,8 @@
 
 namespace halay::detail {
 
-// The pins by their keys. They are linked through themselves, since an allocation for
-// each would be a tenth of a small op's time.
+// A hash table of the pins, by their keys. It is intrusive, since allocating a node for each pin
+// would take a tenth of a small op's time.
 class Pin::Table {
  public:
   static Table& get() {
@@ -18,12 +18,12 @@ class Pin::Table {
     return *instance;
   }
 
-  // Takes the place of the default deleter for good.
+  // Replaces the default deleter of memory that has been pinned, also after the pin has ended.
   static void free_unless_pinned(void* data) {
     Table& table = get();
     std::unique_lock lock(table.mutex);
     if (Pin* pin = table.find(data)) {
-      pin->has_duty_ = true;
+      pin->must_release_ = true;
       return;
     }
     lock.unlock();
@@ -79,7 +79,7 @@ void Pin::hold(const c10::Storage& storage) {
        memory.compare_exchange_deleter(table.default_deleter, Table::free_unless_pinned));
   if (!keeps_memory_ && storage.resizable()) {
     storage.unsafeGetStorageImpl()->set_resizable(false);
-    has_duty_ = true;
+    must_release_ = true;
   }
   key_ = keeps_memory_ ? data_ : storage.unsafeGetStorageImpl();
   table.add(*this);
@@ -104,9 +104,9 @@ void Pin::leave(std::unique_lock<std::mutex>& lock) {
   Table& table = Table::get();
   table.remove(*this);
   const void* key = std::exchange(key_, nullptr);
-  if (!has_duty_) return;
-  if (Pin* heir = table.find(key)) {
-    heir->has_duty_ = true;
+  if (!must_release_) return;
+  if (Pin* successor = table.find(key)) {
+    successor->must_release_ = true;
   } else if (keeps_memory_) {
     lock.unlock();
     table.default_deleter(data_);

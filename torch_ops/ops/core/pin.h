@@ -40,9 +40,10 @@ class Pin {
 
   // Guarded by the table's mutex.
   Pin* next_ = nullptr;
-  const void* key_ =
-      nullptr;  // While it is in the table: the memory if it keeps that, else the storage.
-  bool has_duty_ = false;  // To free the memory, or else to make the storage resizable again.
+  // Set while it is in the table: the memory's address if keeps_memory(), else the storage's.
+  const void* key_ = nullptr;
+  // The last pin of that key must free the memory, or else make the storage resizable again.
+  bool must_release_ = false;
   std::optional<bool> stayed_;
 };
 

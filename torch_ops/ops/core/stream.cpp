@@ -26,7 +26,7 @@ void* native_handle([[maybe_unused]] c10::Stream stream) {
 #endif
 }
 
-// The cache has blocks for each stream, and most of them for the default one.
+// LibTorch's allocator caches blocks per stream, and has most of them for the default stream.
 cuda::LentMemory lend_cached_memory(int device_index, std::size_t bytes) try {
   const at::Device device(at::kCUDA, static_cast<at::DeviceIndex>(device_index));
   const c10::impl::VirtualGuardImpl gpu(at::kCUDA);
@@ -39,7 +39,10 @@ cuda::LentMemory lend_cached_memory(int device_index, std::size_t bytes) try {
   throw Error(ErrorCode::Aborted, error.what_without_backtrace());
 }
 
-[[maybe_unused]] const bool lends = (cuda::set_lender(lend_cached_memory), true);
+[[maybe_unused]] const bool lender_is_set = []() noexcept {
+  cuda::set_lender(lend_cached_memory);
+  return true;
+}();
 
 }  // namespace
 

@@ -110,7 +110,8 @@ class Adjoint {
     Tensors results = run(as(Collective::Allgather), gradients);
     if (std::ranges::equal(results, rows_, {}, [](const at::Tensor& t) { return t.size(0); })) {
       const double factor = s.prescale * s.postscale / (s.op == Average ? members.size() : 1);
-      for (at::Tensor& result : results) result = factor == 1 ? result : result * factor;
+      if (factor == 1) return results;
+      for (at::Tensor& result : results) result = result * factor;
       return results;
     }
     // Some ranks have joined. Their rows have no gradient, but must keep their places.
@@ -168,7 +169,7 @@ void shape_adjoint(const c10::OperatorHandle& /*op*/, torch::jit::Stack* stack) 
 
 }  // namespace
 
-Tensors detail::Memo::adjoint_of(const Tensors& gradients) const {
+Tensors detail::SavedForward::adjoint_of(const Tensors& gradients) const {
   if (!traced) return Adjoint(op, call, rows, received)(gradients);
   const Signature& s = call.signature;
   torch::jit::Stack stack{gradients,

@@ -9,7 +9,7 @@ inline bool is_linear(const Call& call) {
 }
 
 /// What a collective's backward needs of its forward.
-struct Memo {
+struct SavedForward {
   dispatch::Op op;
   Call call;
   bool traced;                           ///< By torch.compile.

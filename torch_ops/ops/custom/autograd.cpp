@@ -9,8 +9,8 @@ namespace halay {
 namespace {
 
 using detail::Call;
-using detail::Memo;
 using detail::needs_gradient;
+using detail::SavedForward;
 using dispatch::Op;
 using dispatch::Tensors;
 
@@ -31,25 +31,25 @@ Tensors record_gradient(const Op& op, Call& call, const Tensors& inputs) {
     runtime.check(described);
     call.name = runtime.automatic_name(call.signature.process_set);
   }
-  const auto memo = std::make_shared<Memo>(Memo{op, call, traced});
+  const auto saved = std::make_shared<SavedForward>(SavedForward{op, call, traced});
   std::vector<std::size_t> floats;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     if (!inputs[i].is_floating_point() && !inputs[i].is_complex()) continue;
     floats.push_back(i);
-    memo->rows.push_back(inputs[i].dim() == 0 ? c10::SymInt(0) : inputs[i].sym_size(0));
+    saved->rows.push_back(inputs[i].dim() == 0 ? c10::SymInt(0) : inputs[i].sym_size(0));
   }
 
   const detail::TensorFunction forward = [&](const Tensors& tensors) {
     Tensors outputs = op(call, tensors);
     // The caller may change its own.
-    if (op.collective == Collective::Alltoall) memo->received = outputs.back().clone();
+    if (op.collective == Collective::Alltoall) saved->received = outputs.back().clone();
     return outputs;
   };
-  const detail::TensorFunction backward = [memo, floats,
+  const detail::TensorFunction backward = [saved, floats,
                                            count = inputs.size()](const Tensors& gradients) {
     Tensors chosen, results(count);
     for (const std::size_t i : floats) chosen.push_back(gradients[i]);
-    chosen = memo->adjoint_of(chosen);
+    chosen = saved->adjoint_of(chosen);
     for (std::size_t k = 0; k < floats.size(); ++k) results[floats[k]] = chosen[k];
     return results;
   };

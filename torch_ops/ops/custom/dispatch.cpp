@@ -80,8 +80,11 @@ class Boxed final : public c10::OperatorKernel {
     }
     torch::jit::drop(*stack, count);
     c10::IValue result = kernel_(op_, call, inputs);
-    if (op_.async || (op_.grouped && !op_.in_place)) return stack->push_back(std::move(result));
-    std::ranges::copy(result.toListRef(), std::back_inserter(*stack));
+    if (op_.async || (op_.grouped && !op_.in_place)) {
+      stack->push_back(std::move(result));
+    } else {
+      std::ranges::copy(result.toListRef(), std::back_inserter(*stack));
+    }
   } catch (const Error& error) {
     detail::translate_error(error);
     throw;

@@ -29,7 +29,7 @@ void Vote::run(Runtime& runtime, std::string name, const ProcessSet& set) {
   work_ = runtime.run(request_);
 }
 
-void Maxima::run(Runtime& runtime, std::string name, const ProcessSet& set) {
+void MaxVote::run(Runtime& runtime, std::string name, const ProcessSet& set) {
   Call call(Collective::Allreduce, {.name = std::move(name), .op = Max, .process_set = set});
   const at::Tensor all =
       run_op(runtime, std::move(call), at::tensor(numbers_, at::kLong), /*in_place=*/true);

@@ -49,7 +49,7 @@ class Vote {
 };
 
 /// Like a Vote, for numbers of which the largest counts. It is an allreduce.
-class Maxima {
+class MaxVote {
  public:
   void add(std::int64_t number) { numbers_.push_back(number); }
   std::int64_t take() { return numbers_[taken_++]; }

@@ -13,7 +13,7 @@ class AdasumExchange final : public Exchange {
   explicit AdasumExchange(const OptimizerContext& context) : context_(context) {}
 
   std::string_view kind() const override { return "adasum"; }
-  void reduce(const Round& /*round*/, Vote& /*vote*/) override {}
+  void reduce(const VoteResult& /*voted*/, Vote& /*vote*/) override {}
   bool combines_steps() const override { return true; }
 
   // If anything throws, the weights get their old values back.
@@ -21,7 +21,8 @@ class AdasumExchange final : public Exchange {
                      const std::function<at::Tensor()>& step) override {
     std::vector<at::Tensor> weights, before;
     for (const Parameter& parameter : parameters) {
-      if (!parameter.facts.has(Facts::kTrainable) && !parameter.facts.has(Facts::kPresent))
+      if (!parameter.status.has(GradientStatus::kTrainable) &&
+          !parameter.status.has(GradientStatus::kPresent))
         continue;
       const at::Tensor value = parameter.value().detach();
       if (value.is_meta()) continue;

@@ -27,12 +27,13 @@ class AllreduceExchange final : public Exchange {
   AllreduceExchange(const AllreduceExchange&) = delete;
   AllreduceExchange& operator=(const AllreduceExchange&) = delete;
 
-  // Another rank may have sent a bucket, whose memory its op would hold for good.
+  // Another rank may have sent a bucket early. Unless it is cancelled, that op never frees its
+  // memory.
   ~AllreduceExchange() override {
     if (!can_send()) return;
-    FirstError ignored;  // As in a fork's child, or after a failure.
+    FirstError ignored;  // Cancelling fails in a fork's child, and after the runtime has failed.
     for (Bucket& bucket : buckets_) {
-      if (leaves_early(bucket)) ignored.attempt([&] { bucket.cancel(); });
+      if (is_sent_early(bucket)) ignored.attempt([&] { bucket.cancel(); });
     }
   }
 
@@ -45,7 +46,8 @@ class AllreduceExchange final : public Exchange {
       overlap_.note_gradient();
       if (!cpus_overlap_) return false;
     }
-    // The vote takes the watchers' locks under this one. What a hook leaves out is sent later.
+    // The caller holds a watcher's lock, and the vote takes those while it holds this one, so
+    // waiting here could deadlock. A gradient that is skipped is sent after the vote.
     const std::unique_lock lock(mutex_, std::try_to_lock);
     if (!lock || !can_send()) return false;
     const auto found = places_.find(&pass.watcher);
@@ -64,7 +66,7 @@ class AllreduceExchange final : public Exchange {
       const std::uint64_t sent = found->second.slot->revision;
       const bool is_stale =
           sent == 0 ? parameter.gradient().defined() : sent != parameter.own.revision;
-      if (is_stale) parameter.own.facts.add(Facts::kStale);
+      if (is_stale) parameter.own.status.add(GradientStatus::kStale);
     }
   }
 
@@ -77,7 +79,7 @@ class AllreduceExchange final : public Exchange {
     for (const Bucket& bucket : buckets_) vote.add(bucket.is_sent() ? 1 : 0);
   }
 
-  void reduce(const Round& round, Vote& vote) override {
+  void reduce(const VoteResult& voted, Vote& vote) override {
     const std::scoped_lock lock(mutex_);
     const at::AutoDispatchBelowADInplaceOrView no_autograd;
     const std::uint64_t flags = vote.take();
@@ -87,27 +89,27 @@ class AllreduceExchange final : public Exchange {
       cpus_overlap_ = (flags & kBusy) == 0;
       for (Bucket& bucket : buckets_) {
         bucket.reset();
-        if (!leaves_early(bucket)) bucket.release();
+        if (!is_sent_early(bucket)) bucket.release();
       }
     });
 
-    outdated_ |= round.restructured || (flags & kAfterJoin) != 0;
-    const bool lays_out = !round.is_refused && wants_new_layout(round.parameters);
-    if (lays_out || round.is_refused || round.has_new_absence) {
+    outdated_ |= voted.restructured || (flags & kAfterJoin) != 0;
+    const bool lays_out = !voted.is_refused && wants_new_layout(voted.parameters);
+    if (lays_out || voted.is_refused || voted.has_new_absence) {
       // A rank that has joined may have left a bucket behind, which this step's would pair with.
-      discard(sent, /*all=*/round.has_new_absence);
-      if (round.is_refused) return;
-      if (lays_out) lay_out(round.parameters);
+      discard(sent, /*all=*/voted.has_new_absence);
+      if (voted.is_refused) return;
+      if (lays_out) lay_out(voted.parameters);
       sent.assign(buckets_.size(), false);
     }
-    exchange(round.parameters, sent);
+    exchange(voted.parameters, sent);
   }
 
  private:
   static constexpr std::uint64_t kAfterJoin = 1, kBusy = 2;
   // A gradient that no rank has had for so many votes gives up its slot.
-  static constexpr int kMostIdleVotes = 32;
-  static constexpr int kLongestPause = 1024;
+  static constexpr int kMaxIdleVotes = 32;
+  static constexpr int kMaxLayoutInterval = 1024;
 
   struct Place {
     Bucket* bucket;
@@ -116,7 +118,7 @@ class AllreduceExchange final : public Exchange {
 
   // What the votes have shown of one parameter's gradient.
   struct History {
-    at::ScalarType dtype = at::ScalarType::Undefined;  // If it has lately been dense.
+    at::ScalarType dtype = at::ScalarType::Undefined;  // Defined if it has lately been dense.
     int idle_votes = 0;
   };
 
@@ -130,27 +132,27 @@ class AllreduceExchange final : public Exchange {
     return runtime.running() && joins_ == runtime.joins() && context_.set().id() >= 0;
   }
 
-  bool leaves_early(const Bucket& bucket) const { return bucket.is_on_gpu() || cpus_overlap_; }
+  bool is_sent_early(const Bucket& bucket) const { return bucket.is_on_gpu() || cpus_overlap_; }
 
   // Where the gradients in use keep changing, layouts come at ever longer intervals.
   bool wants_new_layout(std::span<const Parameter> parameters) {
     if (outdated_) {
       histories_.assign(parameters.size(), {});
-      pause_ = 1;
+      layout_interval_ = 1;
     }
     bool differs = false;
     for (std::size_t i = 0; i < parameters.size(); ++i) {
-      const Facts facts = parameters[i].facts;
+      const GradientStatus status = parameters[i].status;
       History& history = histories_[i];
-      if (facts.is_due() && facts.has(Facts::kDense)) {
-        history = {facts.dtype(), 0};
-      } else if (++history.idle_votes > kMostIdleVotes) {
+      if (status.is_due() && status.has(GradientStatus::kDense)) {
+        history = {status.dtype(), 0};
+      } else if (++history.idle_votes > kMaxIdleVotes) {
         history = {};
       }
       differs |= outdated_ || history.dtype != dtypes_[i];
     }
-    votes_since_layout_ = std::min(votes_since_layout_ + 1, kLongestPause);
-    return outdated_ || (differs && votes_since_layout_ >= pause_);
+    votes_since_layout_ = std::min(votes_since_layout_ + 1, kMaxLayoutInterval);
+    return outdated_ || (differs && votes_since_layout_ >= layout_interval_);
   }
 
   void drop_buckets() {
@@ -172,10 +174,11 @@ class AllreduceExchange final : public Exchange {
     joins_ = context_.runtime.joins();
     outdated_ = false;
     votes_since_layout_ = 0;
-    pause_ = std::min(2 * pause_, kLongestPause);
+    layout_interval_ = std::min(2 * layout_interval_, kMaxLayoutInterval);
   }
 
-  static void wait_in_vain(Bucket& bucket) {
+  // For a bucket whose result is not needed. If some rank has cancelled it, it ends in a Mismatch.
+  static void wait_and_discard(Bucket& bucket) {
     try {
       bucket.wait();
     } catch (const Error& error) {
@@ -188,24 +191,24 @@ class AllreduceExchange final : public Exchange {
       if (all || sent[i]) buckets_[i].cancel();
     }
     for (Bucket& bucket : buckets_) {
-      if (bucket.is_sent()) wait_in_vain(bucket);
+      if (bucket.is_sent()) wait_and_discard(bucket);
       bucket.reset();
     }
   }
 
   // Whether the parameter's slot will hold its result, if the bucket runs.
   bool can_carry(const Parameter& parameter, std::size_t position, bool was_sent) const {
-    const Facts facts = parameter.facts;
-    return facts.is_due() && facts.has(Facts::kDense) && facts.dtype() == dtypes_[position] &&
-           !(was_sent && facts.has(Facts::kStale));
+    const GradientStatus status = parameter.status;
+    return status.is_due() && status.has(GradientStatus::kDense) &&
+           status.dtype() == dtypes_[position] && !(was_sent && status.has(GradientStatus::kStale));
   }
 
   void exchange(std::span<const Parameter> parameters, const std::vector<bool>& sent) {
     std::vector<std::uint64_t> revisions(parameters.size());
     for (std::size_t i = 0; i < parameters.size(); ++i) {
       const Parameter& parameter = parameters[i];
-      if (!parameter.facts.is_due()) continue;
-      revisions[i] = parameter.watcher->hand_over(parameter.value());
+      if (!parameter.status.is_due()) continue;
+      revisions[i] = parameter.watcher->begin_exchange(parameter.value());
       // Backward may have allocated it on another stream than the one that writes the result.
       const at::Tensor& gradient = parameter.gradient();
       if (gradient.is_cuda() && has_memory(gradient)) use_on_current_stream(gradient.storage());
@@ -224,7 +227,10 @@ class AllreduceExchange final : public Exchange {
       }
       if (bucket.is_sent() || (!runs[number] && !sent[number])) continue;
       error.attempt([&] {
-        if (!runs[number]) return bucket.cancel();
+        if (!runs[number]) {
+          bucket.cancel();
+          return;
+        }
         for (Bucket::Slot& slot : bucket.slots()) {
           const std::size_t i = slot.position;
           if (carried[i]) bucket.fill(slot, parameters[i].gradient(), revisions[i]);
@@ -235,16 +241,19 @@ class AllreduceExchange final : public Exchange {
 
     LateReduction late(context_, layout_, parameters, error);
     for (std::size_t i = parameters.size(); i-- > 0;) {
-      if (parameters[i].facts.is_due() && !carried[i]) late.add(i);
+      if (parameters[i].status.is_due() && !carried[i]) late.add(i);
     }
     late.send();
     for (std::size_t number = 0; number < buckets_.size(); ++number) {
       Bucket& bucket = buckets_[number];
       if (!bucket.is_sent()) continue;
       error.attempt([&] {
-        if (!runs[number]) return wait_in_vain(bucket);
-        bucket.wait();
-        write_results(bucket, parameters, carried);
+        if (runs[number]) {
+          bucket.wait();
+          write_results(bucket, parameters, carried);
+        } else {
+          wait_and_discard(bucket);
+        }
       });
     }
     late.finish();
@@ -269,7 +278,7 @@ class AllreduceExchange final : public Exchange {
   }
 
   const OptimizerContext& context_;
-  Overlap overlap_;
+  OverlapPolicy overlap_;
   std::atomic<bool> cpus_overlap_ = false;
 
   // All ranks that vote have the same values of these, apart from what the buckets hold.
@@ -282,7 +291,7 @@ class AllreduceExchange final : public Exchange {
   bool outdated_ = true;
   std::uint64_t joins_ = 0;  // When the layout was made.
   int votes_since_layout_ = 0;
-  int pause_ = 1;  // The least number of votes between two layouts.
+  int layout_interval_ = 1;  // The least number of votes between two layouts.
 };
 
 }  // namespace

@@ -16,10 +16,10 @@ namespace {
 constexpr std::int64_t kSlotAlignment = 16;
 
 // A bucket no longer waits for a gradient that this rank has not had for so many steps.
-constexpr int kMostMissed = 2;
+constexpr int kMaxMissed = 2;
 
 bool is_awaited(const Bucket::Slot& slot) {
-  return slot.missed < kMostMissed;
+  return slot.missed < kMaxMissed;
 }
 
 // A float16 would lose its small values. The runtime adds that type in float32.
@@ -51,7 +51,7 @@ Bucket::Bucket(const OptimizerContext& context, const Layout& layout, std::size_
     count = offset + parameter.value().numel();
     slots_.push_back(
         {position, parameter.watcher, layout.strides_of(position, parameter.value()), offset});
-    slots_.back().missed = parameter.own.arrival != 0 ? 0 : kMostMissed;
+    slots_.back().missed = parameter.own.arrival != 0 ? 0 : kMaxMissed;
     contents->names.push_back(parameter.op_name);
     contents->shapes.emplace_back(parameter.value().sizes());
   }
@@ -158,7 +158,7 @@ void Bucket::reset() {
   work_.reset();
   for (Slot& slot : slots_) {
     const bool arrived = std::exchange(slot.arrived, false);
-    slot.missed = arrived ? 0 : std::min(slot.missed + 1, kMostMissed);
+    slot.missed = arrived ? 0 : std::min(slot.missed + 1, kMaxMissed);
     slot.revision = 0;
   }
   if (std::ranges::none_of(slots_, is_awaited)) {

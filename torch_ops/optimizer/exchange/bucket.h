@@ -21,7 +21,7 @@ class Bucket {
     at::Tensor view{};
     std::uint64_t revision = 0;  ///< Of the values that it has, or 0.
     bool arrived = false;        ///< From a hook, since the last vote.
-    int missed = 0;              ///< How many votes in a row came without that.
+    int missed = 0;              ///< For how many votes in a row it had not arrived.
   };
 
   /// `context` must outlive it. The memory is allocated at the first use.

@@ -18,8 +18,8 @@ class CodecExchange final : public Exchange {
 
   std::string_view kind() const override { return "codec"; }
 
-  void reduce(const Round& round, Vote& /*vote*/) override {
-    if (round.is_refused) return;
+  void reduce(const VoteResult& voted, Vote& /*vote*/) override {
+    if (voted.is_refused) return;
     struct Transfer {
       const Parameter* parameter;
       Handle handle;
@@ -29,9 +29,9 @@ class CodecExchange final : public Exchange {
     std::vector<Transfer> transfers;
     FirstError error;
     error.attempt([&] {
-      for (const Parameter& parameter : round.parameters) {
-        if (!parameter.facts.is_due()) continue;
-        parameter.watcher->hand_over(parameter.value());
+      for (const Parameter& parameter : voted.parameters) {
+        if (!parameter.status.is_due()) continue;
+        parameter.watcher->begin_exchange(parameter.value());
         auto [encoded, decode] = codec_(dense_values(parameter));
         Call call(Collective::Allreduce, context_.reduction("grad." + parameter.name));
         transfers.push_back(
@@ -52,7 +52,7 @@ class CodecExchange final : public Exchange {
  private:
   static at::Tensor dense_values(const Parameter& parameter) {
     const at::Tensor& gradient = parameter.gradient();
-    const at::ScalarType dtype = parameter.facts.dtype();
+    const at::ScalarType dtype = parameter.status.dtype();
     if (gradient.defined()) return gradient.to_dense().to(dtype);
     return at::zeros(parameter.value().sizes(),
                      at::device(parameter.value().device()).dtype(dtype));

@@ -7,7 +7,7 @@
 namespace halay::detail {
 
 /// What all ranks know after a vote.
-struct Round {
+struct VoteResult {
   std::span<Parameter> parameters;
   bool restructured;     ///< Some rank's parameters are not those of the last vote, or it had none.
   bool has_new_absence;  ///< Some rank has joined since the last vote.
@@ -29,14 +29,15 @@ class Exchange {
   /// On this rank alone. See GradientWatcher::Listener.
   virtual bool on_pass(const GradientWatcher::Pass& /*pass*/) { return false; }
 
-  /// Before the vote, it may add to the parameters' own facts, and then words of its own.
+  /// Before the vote, it may add to the parameters' own status, and then words of its own.
   virtual void note_stale(std::span<Parameter> /*parameters*/) {}
   virtual void add_to(Vote& /*vote*/) {}
 
   /// Takes its words from the vote, and writes the result into each gradient that is due.
-  virtual void reduce(const Round& round, Vote& vote) = 0;
+  virtual void reduce(const VoteResult& voted, Vote& vote) = 0;
 
-  /// If so, reduce() changes nothing, and combine() must run the step.
+  /// Whether it combines updates instead of gradients. Then reduce() changes nothing, and combine()
+  /// must run the step.
   virtual bool combines_steps() const { return false; }
   virtual at::Tensor combine(std::span<const Parameter> /*parameters*/,
                              const std::function<at::Tensor()>& step) {

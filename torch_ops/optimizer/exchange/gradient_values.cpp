@@ -18,17 +18,17 @@ void copy_gradient(const at::Tensor& gradient, const at::Tensor& to) {
 
 bool takes_result_in_place(const Parameter& parameter) {
   const at::Tensor& gradient = parameter.gradient();
-  return is_dense(gradient) && gradient.scalar_type() == parameter.facts.dtype() &&
+  return is_dense(gradient) && gradient.scalar_type() == parameter.status.dtype() &&
          gradient.sizes() == parameter.value().sizes() && !gradient._is_zerotensor() &&
          at::has_internal_overlap(gradient) != at::MemOverlap::Yes;
 }
 
 void write_result(const Parameter& parameter, const at::Tensor& values, bool may_keep_values) {
   const at::Tensor& value = parameter.value();
-  const at::ScalarType dtype = parameter.facts.dtype();
+  const at::ScalarType dtype = parameter.status.dtype();
   at::Tensor& gradient = value.mutable_grad();
-  if (!parameter.facts.has(Facts::kDense)) {
-    gradient = values.to(dtype).to_sparse(parameter.facts.sparse_dim());
+  if (!parameter.status.has(GradientStatus::kDense)) {
+    gradient = values.to(dtype).to_sparse(parameter.status.sparse_dim());
   } else if (takes_result_in_place(parameter)) {
     if (!gradient.is_same(values)) gradient.copy_(values);
   } else if (!has_memory(value)) {

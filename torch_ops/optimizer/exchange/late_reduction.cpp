@@ -29,10 +29,10 @@ std::pair<const std::byte*, const std::byte*> memory_of(const at::Tensor& tensor
 at::Tensor sparse_zeros(const Parameter& parameter) {
   const at::Tensor& value = parameter.value();
   // Ranks that differ in it get a Mismatch.
-  const std::int64_t sparse_dim = std::min(parameter.facts.sparse_dim(), value.dim());
+  const std::int64_t sparse_dim = std::min(parameter.status.sparse_dim(), value.dim());
   at::DimVector sizes{0};
   sizes.append(value.sizes().begin() + sparse_dim, value.sizes().end());
-  const auto dense = at::device(value.device()).dtype(parameter.facts.dtype());
+  const auto dense = at::device(value.device()).dtype(parameter.status.dtype());
   return at::_sparse_coo_tensor_unsafe(at::empty({sparse_dim, 0}, dense.dtype(at::kLong)),
                                        at::empty(sizes, dense), value.sizes(),
                                        dense.layout(at::kSparse));
@@ -47,7 +47,7 @@ LateReduction::LateReduction(const OptimizerContext& context, const Layout& layo
 void LateReduction::add(std::size_t position) {
   const Parameter& parameter = parameters_[position];
   error_.attempt([&] {
-    if (parameter.facts.has(Facts::kDense) || context_.options.sparse_as_dense) {
+    if (parameter.status.has(GradientStatus::kDense) || context_.options.sparse_as_dense) {
       add_dense(position);
     } else {
       add_sparse(parameter);
@@ -62,7 +62,7 @@ bool LateReduction::shares_memory(const at::Tensor& gradient) {
   if (!ranges_) {
     ranges_.emplace();
     for (const Parameter& each : parameters_) {
-      if (each.facts.is_due() && is_dense(each.gradient()) && has_memory(each.gradient())) {
+      if (each.status.is_due() && is_dense(each.gradient()) && has_memory(each.gradient())) {
         ranges_->push_back(memory_of(each.gradient()));
       }
     }
@@ -82,7 +82,7 @@ bool LateReduction::shares_memory(const at::Tensor& gradient) {
 void LateReduction::add_dense(std::size_t position) {
   const Parameter& parameter = parameters_[position];
   const at::Tensor &value = parameter.value(), &gradient = parameter.gradient();
-  const at::ScalarType wire_type = context_.wire_type(parameter.facts.dtype());
+  const at::ScalarType wire_type = context_.wire_type(parameter.status.dtype());
   const auto options = at::device(value.device()).dtype(wire_type);
   if (layout_.orders[position] == Layout::Order::Mismatched) {
     // Under its own name, so that the negotiation words the error.
@@ -106,27 +106,27 @@ void LateReduction::add_dense(std::size_t position) {
 // its GPU keeps no old gradients alive.
 void LateReduction::add_part(const Parameter& parameter, const at::Tensor& values) {
   const DataType dtype = *data_type_of(values.scalar_type());
-  auto open = std::ranges::find_if(open_, [&](const Open& each) {
+  auto op = std::ranges::find_if(pending_, [&](const PendingOp& each) {
     return each.call.signature.dtype == dtype &&
            (each.call.signature.device == DeviceKind::Cuda) == values.is_cuda() &&
            (values.is_cpu() || each.call.device_index == values.get_device());
   });
-  if (open == open_.end()) {
-    open = open_.insert(open, {Call(Collective::Allreduce, context_.reduction({}))});
-    open->call.signature.dtype = dtype;
-    open->call.signature.unfused = values.is_cuda();
-    open->call.stream = current_stream(values.device());
-    set_device(values.device(), open->call);
+  if (op == pending_.end()) {
+    op = pending_.insert(op, {Call(Collective::Allreduce, context_.reduction({}))});
+    op->call.signature.dtype = dtype;
+    op->call.signature.unfused = values.is_cuda();
+    op->call.stream = current_stream(values.device());
+    set_device(values.device(), op->call);
   }
   if (values.numel() == 0) return;
-  if (open->bytes + values.nbytes() > context_.runtime.settings().fusion_threshold) submit(*open);
+  if (op->bytes + values.nbytes() > context_.runtime.settings().fusion_threshold) submit(*op);
 
-  Call& call = open->call;
+  Call& call = op->call;
   void* data = values.mutable_data_ptr();
-  const bool is_first = std::exchange(open->bytes, open->bytes + values.nbytes()) == 0;
+  const bool is_first = std::exchange(op->bytes, op->bytes + values.nbytes()) == 0;
   if (values.is_cpu()) {
     call.parts.push_back({parameter.op_name, values.sizes(), data, data});
-    call.signature.shape = {static_cast<std::int64_t>(open->bytes / values.itemsize())};
+    call.signature.shape = {static_cast<std::int64_t>(op->bytes / values.itemsize())};
   } else if (is_first) {
     call.input = call.output = data;
     call.signature.shape = {values.numel()};
@@ -145,9 +145,9 @@ void LateReduction::add_sparse(const Parameter& parameter) {
                                                             context_.options.op, context_.set()}));
 }
 
-void LateReduction::submit(Open& open) {
-  if (std::exchange(open.bytes, 0) == 0) return;
-  Call& call = open.call;
+void LateReduction::submit(PendingOp& op) {
+  if (std::exchange(op.bytes, 0) == 0) return;
+  Call& call = op.call;
   call.name = context_.op_name("optimizer.gradients." + std::to_string(works_.size()));
   call.more_follows = call.signature.device == DeviceKind::Cpu;  // This thread waits next.
   error_.attempt([&] { works_.emplace_back(context_.runtime.submit(call), call.stream); });
@@ -157,7 +157,7 @@ void LateReduction::submit(Open& open) {
 }
 
 void LateReduction::send() {
-  for (Open& open : open_) submit(open);
+  for (PendingOp& op : pending_) submit(op);
 }
 
 void LateReduction::finish() {

@@ -14,7 +14,8 @@ class LateReduction {
   LateReduction(const OptimizerContext& context, const Layout& layout,
                 std::span<const Parameter> parameters, FirstError& error);
 
-  /// Reads the gradient if it needs a copy, and may start an op. Its watcher has handed it over.
+  /// Reads the gradient if it needs a copy, and may start an op. Call its watcher's
+  /// begin_exchange() first.
   void add(std::size_t position);
 
   /// Starts the remaining ops. Gradients that were not added may be written afterwards.
@@ -24,7 +25,7 @@ class LateReduction {
   void finish();
 
  private:
-  struct Open {
+  struct PendingOp {
     Call call;
     std::size_t bytes = 0;
   };
@@ -33,7 +34,7 @@ class LateReduction {
   void add_dense(std::size_t position);
   void add_part(const Parameter& parameter, const at::Tensor& values);
   void add_sparse(const Parameter& parameter);
-  void submit(Open& open);
+  void submit(PendingOp& op);
 
   const OptimizerContext& context_;
   const Layout& layout_;
@@ -42,7 +43,7 @@ class LateReduction {
 
   /// Where the gradients that are due begin and end, in the order of their addresses.
   std::optional<std::vector<std::pair<const std::byte*, const std::byte*>>> ranges_;
-  std::vector<Open> open_;                     // One for each dtype and device.
+  std::vector<PendingOp> pending_;             // One for each dtype and device.
   std::vector<std::pair<Work, void*>> works_;  // With the stream that is to wait.
   std::vector<std::pair<const Parameter*, at::Tensor>> copies_;
   std::vector<Handle> mismatched_;

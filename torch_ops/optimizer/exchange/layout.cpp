@@ -14,7 +14,7 @@ constexpr std::size_t kKiB = 1024, kMiB = kKiB * kKiB;
 // A gradient that may go into a bucket.
 struct Candidate {
   std::size_t position;
-  std::int64_t turn;   // In backward.
+  std::int64_t turn;   // Its place in the order of backward.
   std::int64_t group;  // The user's, or -1.
   bool on_gpu;
   at::ScalarType wire_type;
@@ -44,15 +44,18 @@ std::vector<std::int64_t> groups_of(const OptimizerContext& context,
     const auto listed = context.groups.find(parameter.value().unsafeGetTensorImpl());
     if (listed != context.groups.end()) {
       groups.push_back(listed->second);
+    } else if (runs > 0 && is_trainable(parameter)) {
+      groups.push_back(before * runs / trainable);
+      ++before;
     } else {
-      groups.push_back(runs > 0 && is_trainable(parameter) ? before++ * runs / trainable : -1);
+      groups.push_back(-1);
     }
   }
   return groups;
 }
 
 // The first gradients of backward come first, since they have the most time to travel.
-void keep_within(std::size_t budget, Overlap& overlap, std::vector<Candidate>& candidates) {
+void keep_within(std::size_t budget, OverlapPolicy& overlap, std::vector<Candidate>& candidates) {
   std::vector<Candidate> kept;
   std::size_t used = 0;
   for (const Candidate& candidate : candidates) {
@@ -66,9 +69,9 @@ void keep_within(std::size_t budget, Overlap& overlap, std::vector<Candidate>& c
   candidates = std::move(kept);
 }
 
-// A bucket is closed once it has this size. A call of NCCL is dear, so a GPU's are DDP's: a small
-// one that starts the transfer, and then large ones. On CPUs an op is cheap, and what matters is
-// that the last bucket, which backward cannot hide, is a small part of the whole.
+// A bucket is closed once it has this size. A call of NCCL is costly, so GPUs use DDP's sizes: a
+// small one that starts the transfer, and then large ones. On CPUs an op is cheap, and what matters
+// is that the last bucket, which backward cannot hide, is a small part of the whole.
 std::size_t bytes_to_close(bool on_gpu, bool is_first, std::size_t total) {
   if (on_gpu) return is_first ? kMiB : 25 * kMiB;
   return std::clamp(total / 32, 64 * kKiB, 4 * kMiB);
@@ -76,17 +79,17 @@ std::size_t bytes_to_close(bool on_gpu, bool is_first, std::size_t total) {
 
 std::vector<std::vector<std::size_t>> cut_into_buckets(std::span<const Candidate> candidates,
                                                        std::size_t fusion_threshold) {
-  struct Open {
+  struct OpenBucket {
     std::optional<std::size_t> bucket;
     std::size_t bytes = 0;
     bool is_first = true;
   };
   std::size_t total = 0;
   for (const Candidate& candidate : candidates) total += candidate.bytes;
-  std::map<std::tuple<std::int64_t, bool, at::ScalarType>, Open> kinds;
+  std::map<std::tuple<std::int64_t, bool, at::ScalarType>, OpenBucket> kinds;
   std::vector<std::vector<std::size_t>> buckets;
   for (const Candidate& candidate : candidates) {
-    Open& open = kinds[{candidate.group, candidate.on_gpu, candidate.wire_type}];
+    OpenBucket& open = kinds[{candidate.group, candidate.on_gpu, candidate.wire_type}];
     if (!open.bucket) {
       open.bucket = buckets.size();
       buckets.emplace_back();
@@ -104,29 +107,29 @@ std::vector<std::vector<std::size_t>> cut_into_buckets(std::span<const Candidate
 }  // namespace
 
 Layout Layout::agree(const OptimizerContext& context, std::span<const Parameter> parameters,
-                     std::span<const at::ScalarType> dtypes, Overlap& overlap) {
+                     std::span<const at::ScalarType> dtypes, OverlapPolicy& overlap) {
   const std::vector<std::int64_t> turns = turns_in_backward(parameters);
   const std::vector<std::int64_t> groups = groups_of(context, parameters);
-  Maxima maxima;
-  maxima.add(-static_cast<std::int64_t>(std::min<std::size_t>(overlap.budget(), INT64_MAX)));
+  MaxVote vote;
+  vote.add(-static_cast<std::int64_t>(std::min<std::size_t>(overlap.budget(), INT64_MAX)));
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     const at::Tensor& value = parameters[i].value();
-    maxima.add_hash(shape_hash(value));
-    maxima.add_hash(strides_hash(value));
-    maxima.add(has_memory(value) ? 0 : 1);
-    maxima.add(turns[i]);
-    maxima.add(groups[i]);
+    vote.add_hash(shape_hash(value));
+    vote.add_hash(strides_hash(value));
+    vote.add(has_memory(value) ? 0 : 1);
+    vote.add(turns[i]);
+    vote.add(groups[i]);
   }
-  maxima.run(context.runtime, context.op_name("optimizer.layout"), context.set());
+  vote.run(context.runtime, context.op_name("optimizer.layout"), context.set());
 
   Layout layout;
-  const auto budget = static_cast<std::size_t>(-maxima.take());
+  const auto budget = static_cast<std::size_t>(-vote.take());
   std::vector<Candidate> candidates;
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     const at::Tensor& value = parameters[i].value();
-    const bool same_shape = maxima.take_agreement(), same_strides = maxima.take_agreement();
-    const bool is_ordinary = maxima.take() == 0;
-    const std::int64_t turn = maxima.take(), group = maxima.take();
+    const bool same_shape = vote.take_agreement(), same_strides = vote.take_agreement();
+    const bool is_ordinary = vote.take() == 0;
+    const std::int64_t turn = vote.take(), group = vote.take();
     if (!same_shape) {
       layout.orders.push_back(Order::Mismatched);
       continue;

@@ -18,7 +18,7 @@ struct Layout {
   /// All ranks that have voted must call it. `dtypes` has the type of each gradient that is to be
   /// in a bucket if the budget allows, and Undefined for the others.
   static Layout agree(const OptimizerContext& context, std::span<const Parameter> parameters,
-                      std::span<const at::ScalarType> dtypes, Overlap& overlap);
+                      std::span<const at::ScalarType> dtypes, OverlapPolicy& overlap);
 
   at::DimVector strides_of(std::size_t position, const at::Tensor& parameter) const;
 

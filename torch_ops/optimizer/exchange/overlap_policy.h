@@ -11,7 +11,7 @@ namespace halay::detail {
 ///
 /// On the CPUs of one host, averaging needs the same cores as backward. If that keeps them all
 /// busy, sending early hides nothing and adds thread switches and two copies.
-class Overlap {
+class OverlapPolicy {
  public:
   struct Times {
     double passed = 0;
@@ -21,11 +21,11 @@ class Overlap {
 
   /// `limit` is the user's, and turns the judgement off. `cores` are this rank's, if averaging
   /// on CPUs needs them.
-  Overlap(std::optional<std::size_t> limit, std::optional<double> cores,
-          Times (*now)() = Times::now);
-  Overlap(const Overlap&) = delete;
-  Overlap& operator=(const Overlap&) = delete;
-  ~Overlap() { reserve(0); }
+  OverlapPolicy(std::optional<std::size_t> limit, std::optional<double> cores,
+                Times (*now)() = Times::now);
+  OverlapPolicy(const OverlapPolicy&) = delete;
+  OverlapPolicy& operator=(const OverlapPolicy&) = delete;
+  ~OverlapPolicy() { reserve(0); }
 
   /// The bytes that buckets may take, and whether that applies to those on a GPU too.
   std::size_t budget() const;

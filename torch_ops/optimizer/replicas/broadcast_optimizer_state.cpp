@@ -50,11 +50,13 @@ void make_savable(Optimizer& optimizer) {
   for (const auto& [key, state] : optimizer.state()) {
     auto* const lbfgs = dynamic_cast<torch::optim::LBFGSParamState*>(state.get());
     if (lbfgs == nullptr || !lbfgs->al()) continue;
-    for (at::Tensor& sum : *lbfgs->al()) sum = sum.defined() ? sum : at::zeros({});
+    for (at::Tensor& sum : *lbfgs->al()) {
+      if (!sum.defined()) sum = at::zeros({});
+    }
   }
 }
 
-// Or why it cannot be, which all ranks must learn.
+// Returns kSaved and the archive, or kFailed and the reason, which all ranks must learn.
 std::string save(Optimizer& optimizer) try {
   make_savable(optimizer);
   OutputArchive archive, state(archive.compilation_unit());
@@ -116,8 +118,10 @@ void load(std::string_view bytes, Optimizer& optimizer) {
   for (const auto& group : optimizer.param_groups()) {
     for (const at::Tensor& p : group.params()) keys[p.device()].push_back(p.unsafeGetTensorImpl());
   }
-  if (keys.size() <= 1)
-    return load_onto(keys.empty() ? at::kCPU : keys.begin()->first, bytes, optimizer);
+  if (keys.size() <= 1) {
+    load_onto(keys.empty() ? at::kCPU : keys.begin()->first, bytes, optimizer);
+    return;
+  }
   std::remove_reference_t<decltype(optimizer.state())> kept;
   for (const auto& [device, own] : keys) {
     load_onto(device, bytes, optimizer);

@@ -16,7 +16,7 @@ namespace {
 constexpr int kFirstProbe = 16;
 
 // An op that no other rank submits keeps its memory for good.
-constexpr int kMostUnanswered = 32;
+constexpr int kMaxUnanswered = 32;
 
 bool is_time_to_probe(int pass) {
   const auto number = static_cast<unsigned>(pass);
@@ -25,7 +25,7 @@ bool is_time_to_probe(int pass) {
 
 }  // namespace
 
-void BypassProbe::on_vote() {
+void DriftProbe::on_vote() {
   const std::scoped_lock lock(mutex_);
   sent_at_ = 0;
   watcher_ = nullptr;
@@ -33,7 +33,7 @@ void BypassProbe::on_vote() {
 }
 
 // A loop that always accumulates so many passes is probed only once, since that waits for a GPU.
-void BypassProbe::on_pass(const GradientWatcher::Pass& pass) {
+void DriftProbe::on_pass(const GradientWatcher::Pass& pass) {
   if (pass.number < kFirstProbe || pass.number <= pass.number_before) return;
   if (!context_.runtime.running() || context_.set().id() < 0) return;
   const std::scoped_lock lock(mutex_);
@@ -43,14 +43,15 @@ void BypassProbe::on_pass(const GradientWatcher::Pass& pass) {
     --unanswered_;
     judge(pass, std::exchange(handle_, {}));
   }
-  if (pass.number > sent_at_ && unanswered_ < kMostUnanswered && is_time_to_probe(pass.number) &&
+  if (pass.number > sent_at_ && unanswered_ < kMaxUnanswered && is_time_to_probe(pass.number) &&
       is_comparable(pass.parameter)) {
     send(pass);
   }
 }
 
-// The name pairs only the same parameter after the same exchanges, also those of other optimizers.
-void BypassProbe::send(const GradientWatcher::Pass& pass) {
+// The op's name makes ranks pair only probes of the same parameter after the same number of
+// exchanges. That number includes the exchanges of other optimizers that share the parameter.
+void DriftProbe::send(const GradientWatcher::Pass& pass) {
   sent_at_ = pass.number;
   ++unanswered_;
   const std::uint64_t joins = context_.runtime.joins();
@@ -59,14 +60,14 @@ void BypassProbe::send(const GradientWatcher::Pass& pass) {
                                                      '.', exchanges, '.', pass.number)),
                              context_.set()});
   call.speculative = true;
-  const at::Tensor values = some_values(pass.parameter, pass.number);
+  const at::Tensor values = sample_values(pass.parameter, pass.number);
   handle_ = launch_async(context_.runtime, std::move(call),
                          at::empty({1, values.numel()}, at::kDouble).copy_(values),
                          /*in_place=*/false);
   watcher_ = &pass.watcher;
 }
 
-void BypassProbe::judge(const GradientWatcher::Pass& pass, const Handle& handle) const {
+void DriftProbe::judge(const GradientWatcher::Pass& pass, const Handle& handle) const {
   at::Tensor values;
   try {
     values = synchronize(handle);

@@ -10,10 +10,10 @@ namespace halay::detail {
 /// After 16, 64, 256 and so on backward passes without a vote, each rank offers a few weights for
 /// comparison, and waits for nobody. So long accumulation, gradients that are averaged by hand, and
 /// a loop of one rank alone are all left in peace. Thread-safe.
-class BypassProbe {
+class DriftProbe {
  public:
   /// `context` must outlive it.
-  explicit BypassProbe(const OptimizerContext& context) : context_(context) {}
+  explicit DriftProbe(const OptimizerContext& context) : context_(context) {}
 
   /// Throws Mismatch once the answer has come, if the weights differ.
   void on_pass(const GradientWatcher::Pass& pass);

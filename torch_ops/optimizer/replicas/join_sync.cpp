@@ -21,7 +21,7 @@ namespace {
 using Counts = std::map<int, std::uint64_t>;  // By rank.
 
 [[maybe_unused]] const bool join_hook_is_set = []() noexcept {
-  set_after_join(CatchUp::after_join);
+  set_after_join(JoinSync::after_join);
   return true;
 }();
 
@@ -29,12 +29,12 @@ using Counts = std::map<int, std::uint64_t>;  // By rank.
 
 // The living optimizers of one runtime. The mutex is held while ops run, so runtimes that join at
 // the same time must not share it.
-struct CatchUp::Registry {
+struct JoinSync::Registry {
   std::recursive_mutex mutex;  // Python's collector may destroy an optimizer at any time.
-  std::vector<CatchUp*> all;
+  std::vector<JoinSync*> all;
 };
 
-CatchUp::CatchUp(const OptimizerContext& context, LocalOptimizer& optimizer, List list)
+JoinSync::JoinSync(const OptimizerContext& context, LocalOptimizer& optimizer, List list)
     : context_(context),
       optimizer_(optimizer),
       list_(std::move(list)),
@@ -43,13 +43,13 @@ CatchUp::CatchUp(const OptimizerContext& context, LocalOptimizer& optimizer, Lis
   registry_->all.push_back(this);
 }
 
-CatchUp::~CatchUp() {
+JoinSync::~JoinSync() {
   const std::scoped_lock lock(registry_->mutex);
   std::erase(registry_->all, this);
 }
 
 // The same on ranks whose optimizers correspond.
-std::string CatchUp::key() const {
+std::string JoinSync::key() const {
   std::uint64_t hash = mix(hash_of(context_.suffix), context_.set_id);
   for (const Parameter& parameter : list_()) {
     const at::Tensor& value = parameter.value();
@@ -58,16 +58,17 @@ std::string CatchUp::key() const {
   return std::to_string(hash);
 }
 
-// Ranks may differ in which optimizers are alive, so each tells its own, with their votes.
-void CatchUp::after_join(Runtime& joined) {
+// Ranks may differ in which optimizers are alive, so each sends the keys of its own, with the
+// number of votes that each has taken part in.
+void JoinSync::after_join(Runtime& joined) {
   if (!joined.running() || joined.place().size == 1) return;
-  const Uninterruptible all_are_here;
+  const Uninterruptible uninterruptible;
   const auto registry = state_of<Registry>(joined);
   const std::scoped_lock lock(registry->mutex);
   const c10::InferenceMode state_stays_trainable(false);
-  std::map<std::string, CatchUp*> own;
+  std::map<std::string, JoinSync*> own;
   std::string text;
-  for (CatchUp* each : std::vector(registry->all)) {
+  for (JoinSync* each : std::vector(registry->all)) {
     if (each->context_.set().id() < 0) continue;
     const std::string key = each->key();
     own[key] = each;
@@ -101,8 +102,9 @@ void CatchUp::after_join(Runtime& joined) {
   }
 }
 
-// If the state cannot be copied, the user may know how to, and else the replica check will tell.
-void CatchUp::copy_from(int root) {
+// A state that cannot be copied only causes a warning. The user may copy it in another way, and
+// otherwise the replica check will report the difference.
+void JoinSync::copy_from(int root) {
   NamedTensors weights;
   for (const Parameter& parameter : list_()) {
     if (!is_comparable(parameter.value())) continue;

@@ -7,15 +7,15 @@ namespace halay::detail {
 
 /// While it lives, the end of each join() gives the ranks that joined early the weights and the
 /// optimizer state of one that did not.
-class CatchUp {
+class JoinSync {
  public:
   using List = std::function<std::span<const Parameter>()>;
 
   /// `context` and `optimizer` must outlive it. `list` gives the present parameters.
-  CatchUp(const OptimizerContext& context, LocalOptimizer& optimizer, List list);
-  CatchUp(const CatchUp&) = delete;
-  CatchUp& operator=(const CatchUp&) = delete;
-  ~CatchUp();
+  JoinSync(const OptimizerContext& context, LocalOptimizer& optimizer, List list);
+  JoinSync(const JoinSync&) = delete;
+  JoinSync& operator=(const JoinSync&) = delete;
+  ~JoinSync();
 
   void count_vote() { ++votes_; }
 

@@ -13,8 +13,9 @@ namespace {
 
 constexpr std::uint64_t kCheckIsOff = 1, kWantsAll = 2, kSampleIsLate = 4, kMayBeMoved = 8;
 
-// Where ranks round differently every sample differs, so only some are looked at.
-constexpr int kVotesOfRest = 6;
+// Where ranks round differently, every sample differs. So after comparing the values of one, the
+// monitor ignores differing hashes for this many votes.
+constexpr int kCooldownVotes = 6;
 
 }  // namespace
 
@@ -34,7 +35,7 @@ void ReplicaMonitor::take_sample(std::span<const Parameter> parameters) {
 
 void ReplicaMonitor::add_to(Vote& vote, std::span<const Parameter> parameters, bool may_be_moved) {
   if (const std::uint64_t joins = context_.runtime.joins(); std::exchange(joins_, joins) != joins) {
-    round_ = rest_ = 0;
+    round_ = cooldown_ = 0;
     has_seen_drift_ = false;
     checksums_.clear();
     sample_.clear();
@@ -65,14 +66,14 @@ void ReplicaMonitor::take_from(Vote& vote, bool restructured) {
     due_ = Check::All;
   } else if ((flags & kSampleIsLate) != 0) {
     return;
-  } else if (rest_ > 0) {
-    --rest_;
+  } else if (cooldown_ > 0) {
+    --cooldown_;
   } else if (!samples_agree) {
     due_ = Check::Sample;
-    rest_ = kVotesOfRest;
+    cooldown_ = kCooldownVotes;
   }
-  // With a rest, the rounds that count must still reach every parameter.
-  if (rest_ == 0 || due_ != Check::None) ++round_;
+  // The sample moves on only in votes that count, or some parameters would never be compared.
+  if (cooldown_ == 0 || due_ != Check::None) ++round_;
   sample_.clear();
   if (due_ == Check::None) return;
   voters_.clear();
@@ -95,19 +96,19 @@ void ReplicaMonitor::judge(std::span<const Parameter> parameters) {
 std::optional<Drift> ReplicaMonitor::compare_all(std::span<const Parameter> parameters) {
   magnitudes_.assign(parameters.size(), 0);
   const std::vector<std::uint64_t> after_step = std::exchange(checksums_, {});
-  Maxima maxima;
+  MaxVote vote;
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     const at::Tensor& value = parameters[i].value();
     const bool comparable = is_comparable(value);
     const at::Tensor on_host = comparable ? value.detach().cpu() : at::Tensor();
     if (comparable) magnitudes_[i] = magnitude_of(on_host);
-    maxima.add(comparable ? 0 : 1);
-    maxima.add_hash(after_step.empty() ? checksum_of(on_host) : after_step[i]);
+    vote.add(comparable ? 0 : 1);
+    vote.add_hash(after_step.empty() ? checksum_of(on_host) : after_step[i]);
   }
-  maxima.run(context_.runtime, context_.op_name("optimizer.replicas"), context_.set());
+  vote.run(context_.runtime, context_.op_name("optimizer.replicas"), context_.set());
   for (std::size_t i = 0; i < parameters.size(); ++i) {
-    const bool comparable = maxima.take() == 0;
-    if (maxima.take_agreement() || !comparable) continue;
+    const bool comparable = vote.take() == 0;
+    if (vote.take_agreement() || !comparable) continue;
     if (auto drift = compare(parameters, i, parameters[i].value())) return drift;
   }
   return std::nullopt;

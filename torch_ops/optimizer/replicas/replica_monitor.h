@@ -53,7 +53,7 @@ class ReplicaMonitor {
   bool has_seen_drift_ = false;
   std::vector<int> voters_;
   std::uint64_t round_ = 0;
-  int rest_ = 0;  // Votes until differing samples are compared again.
+  int cooldown_ = 0;  // Votes until differing samples are compared again.
   std::uint64_t joins_ = 0;
 };
 

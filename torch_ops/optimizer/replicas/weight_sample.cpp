@@ -11,8 +11,8 @@
 namespace halay::detail {
 namespace {
 
-// Up to 512 parameters, each has its turn within 64 steps.
-constexpr std::size_t kMostParts = 8, kRoundsForAll = 64;
+// In a model of up to 512 parameters, each is sampled within 64 steps.
+constexpr std::size_t kMaxParts = 8, kRoundsForAll = 64;
 
 }  // namespace
 
@@ -21,8 +21,8 @@ bool is_comparable(const at::Tensor& parameter) {
          (parameter.is_cpu() || parameter.is_cuda()) && !parameter.is_conj();
 }
 
-// A run along the longest dimension.
-at::Tensor some_values(const at::Tensor& parameter, std::uint64_t seed) {
+// The values are consecutive along the longest dimension.
+at::Tensor sample_values(const at::Tensor& parameter, std::uint64_t seed) {
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
   const auto real = parameter.is_complex()
                         ? c10::MaybeOwned<at::Tensor>::owned(at::view_as_real(parameter))
@@ -30,7 +30,7 @@ at::Tensor some_values(const at::Tensor& parameter, std::uint64_t seed) {
   const at::IntArrayRef sizes = real->sizes(), strides = real->strides();
   if (sizes.empty()) return real->as_strided({1}, {1});
   const std::size_t longest = std::ranges::max_element(sizes) - sizes.begin();
-  const std::int64_t length = std::min(sizes[longest], WeightSample::kMostValues);
+  const std::int64_t length = std::min(sizes[longest], WeightSample::kMaxValues);
   std::int64_t offset = real->storage_offset();
   for (std::size_t i = 0; i < sizes.size(); ++i) {
     seed = mix(mix(seed, i), 0);
@@ -47,12 +47,12 @@ WeightSample::~WeightSample() {
 }
 
 void WeightSample::take(std::span<const Parameter> parameters, std::uint64_t round) {
-  constexpr auto kRoom = static_cast<std::int64_t>(kMostParts * kMostValues);
+  constexpr auto kCapacity = static_cast<std::int64_t>(kMaxParts * kMaxValues);
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
   parts_.clear();
   from_gpu_ = false;
   const std::size_t count =
-      std::min((parameters.size() + kRoundsForAll - 1) / kRoundsForAll, kMostParts);
+      std::min((parameters.size() + kRoundsForAll - 1) / kRoundsForAll, kMaxParts);
   for (std::size_t i = 0; i < count; ++i) {
     // Far apart, since neighbours tend to be in one group, or frozen together.
     const std::size_t position = (round + i * parameters.size() / count) % parameters.size();
@@ -60,18 +60,22 @@ void WeightSample::take(std::span<const Parameter> parameters, std::uint64_t rou
     if (!is_comparable(parameter)) continue;
     if (is_capturing(parameter.device())) return;
     if (parameter.is_cuda() && !on_gpu_.defined()) {
-      on_gpu_ = at::empty({kRoom}, at::device(parameter.device()).dtype(at::kDouble));
-      pinned_ = at::empty({kRoom}, at::dtype(at::kDouble).pinned_memory(true));
+      on_gpu_ = at::empty({kCapacity}, at::device(parameter.device()).dtype(at::kDouble));
+      pinned_ = at::empty({kCapacity}, at::dtype(at::kDouble).pinned_memory(true));
       copied_.emplace(at::kCUDA);
     }
-    if (!on_cpu_.defined()) on_cpu_ = at::empty({kRoom}, at::kDouble);
-    const at::Tensor values = some_values(parameter, round);
+    if (!on_cpu_.defined()) on_cpu_ = at::empty({kCapacity}, at::kDouble);
+    const at::Tensor values = sample_values(parameter, round);
     const auto place_in = [&](const at::Tensor& room) {
-      return room.as_strided(values.sizes(), {1}, static_cast<std::int64_t>(i) * kMostValues);
+      return room.as_strided(values.sizes(), {1}, static_cast<std::int64_t>(i) * kMaxValues);
     };
     parts_.push_back({position, place_in(parameter.is_cuda() ? pinned_ : on_cpu_)});
-    (parameter.is_cuda() ? place_in(on_gpu_) : parts_.back().values).copy_(values);
-    from_gpu_ |= parameter.is_cuda();
+    if (parameter.is_cuda()) {
+      place_in(on_gpu_).copy_(values);
+      from_gpu_ = true;
+    } else {
+      parts_.back().values.copy_(values);
+    }
   }
   if (from_gpu_) {
     pinned_.copy_(on_gpu_, /*non_blocking=*/true);

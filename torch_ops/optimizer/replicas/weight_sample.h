@@ -11,12 +11,12 @@ bool is_comparable(const at::Tensor& parameter);
 
 /// A view of a few of a comparable parameter's values, as real numbers. Their indices follow from
 /// the seed and the shape alone, whatever the layout.
-at::Tensor some_values(const at::Tensor& parameter, std::uint64_t seed);
+at::Tensor sample_values(const at::Tensor& parameter, std::uint64_t seed);
 
 /// A few values of a few parameters, which come to the host without a wait for the device.
 class WeightSample {
  public:
-  static constexpr std::int64_t kMostValues = 32;  ///< Of one parameter.
+  static constexpr std::int64_t kMaxValues = 32;  ///< Of one parameter.
 
   struct Part {
     std::size_t position;

@@ -50,7 +50,7 @@ Averager::Averager(Runtime& runtime, LocalOptimizer& optimizer, const OptimizerO
   if (alone_) return;
   updated_parameters();
   if (options.check_replicas) {
-    catch_up_.emplace(context_, optimizer, [this] { return updated_parameters(); });
+    join_sync_.emplace(context_, optimizer, [this] { return updated_parameters(); });
   }
 }
 
@@ -86,17 +86,18 @@ void Averager::set_passes(std::optional<int> passes) {
 }
 
 void Averager::synchronize(bool again) {
-  synchronize(again ? Occasion::User : Occasion::Step);
+  synchronize(again ? Trigger::User : Trigger::Step);
 }
 
-void Averager::synchronize(Occasion occasion) {
+void Averager::synchronize(Trigger trigger) {
   if (alone_ || exchange_->combines_steps()) return;
   const InStage stage(Stage::Synchronize);
-  if (occasion == Occasion::User) note_step();
-  exchange(occasion);
+  if (trigger == Trigger::User) note_step();
+  exchange(trigger);
 }
 
-// Clearing is an edit only if it spares gradients of the same pass. Otherwise it drops a batch.
+// Clearing some gradients of a backward pass and keeping others is an edit. Clearing them all only
+// drops a batch.
 void Averager::observe(std::span<Parameter> parameters) {
   int oldest_untouched = INT_MAX;
   for (Parameter& parameter : parameters) {
@@ -106,11 +107,12 @@ void Averager::observe(std::span<Parameter> parameters) {
                          " with other options. Optimizers that share a parameter need the same."));
     }
     parameter.own = parameter.watcher->observe(parameter.value());
-    if (!averaged_) parameter.own.facts.add(Facts::kFresh);
+    if (!averaged_) parameter.own.status.add(GradientStatus::kFresh);
     oldest_untouched = std::min(oldest_untouched, parameter.own.untouched_since.value_or(INT_MAX));
   }
   for (Parameter& parameter : parameters) {
-    if (parameter.own.cleared_since >= oldest_untouched) parameter.own.facts.add(Facts::kEdited);
+    if (parameter.own.cleared_since >= oldest_untouched)
+      parameter.own.status.add(GradientStatus::kEdited);
   }
 }
 
@@ -128,24 +130,24 @@ void Averager::run(Vote& vote, std::size_t parameters) const {
 }
 
 std::optional<Error> Averager::refusal(std::span<const Parameter> parameters) const {
-  const auto first_with = [&](Facts::Flag flag) -> std::string {
+  const auto first_with = [&](GradientStatus::Flag flag) -> std::string {
     const auto found = std::ranges::find_if(
-        parameters, [flag](const Parameter& each) { return each.facts.has(flag); });
+        parameters, [flag](const Parameter& each) { return each.status.has(flag); });
     return found == parameters.end() ? "" : quote(found->op_name);
   };
-  if (const std::string name = first_with(Facts::kUnderDdp); !name.empty()) {
+  if (const std::string name = first_with(GradientStatus::kUnderDdp); !name.empty()) {
     return Error(ErrorCode::InvalidUsage,
                  concat("DistributedDataParallel reduces ", name,
                         " too. Use either DDP or the DistributedOptimizer, not both."));
   }
   if (exchange_->combines_steps()) return std::nullopt;
-  if (const std::string name = first_with(Facts::kUnsupported); !name.empty()) {
+  if (const std::string name = first_with(GradientStatus::kUnsupported); !name.empty()) {
     return Error(ErrorCode::InvalidArgument,
                  concat("the gradient ", name,
                         " cannot be sent. It must be dense or sparse COO, on cpu or cuda, and no "
                         "8-bit float."));
   }
-  if (const std::string name = first_with(Facts::kEdited); !name.empty()) {
+  if (const std::string name = first_with(GradientStatus::kEdited); !name.empty()) {
     return Error(ErrorCode::InvalidUsage,
                  concat("the gradient ", name,
                         " was edited between backward() and synchronize(), while it was being "
@@ -157,7 +159,7 @@ std::optional<Error> Averager::refusal(std::span<const Parameter> parameters) co
   return std::nullopt;
 }
 
-void Averager::exchange(Occasion occasion) {
+void Averager::exchange(Trigger trigger) {
   const std::span<Parameter> parameters = updated_parameters();
   parameters_.prefetch_gradients();
   observe(parameters);
@@ -165,23 +167,23 @@ void Averager::exchange(Occasion occasion) {
   Vote vote;
   vote.add_hash(mix(checksum_, parameters_.checksum()));
   vote.add(structure_ != structure ? 1 : 0);
-  vote.add(occasion == Occasion::ClosureWithLoss ? 0 : 1);
-  monitor_.add_to(vote, parameters, /*may_be_moved=*/occasion == Occasion::User);
+  vote.add(trigger == Trigger::ClosureWithLoss ? 0 : 1);
+  monitor_.add_to(vote, parameters, /*may_be_moved=*/trigger == Trigger::User);
   exchange_->note_stale(parameters);
-  for (const Parameter& parameter : parameters) vote.add(parameter.own.facts.bits);
+  for (const Parameter& parameter : parameters) vote.add(parameter.own.status.bits);
   exchange_->add_to(vote);
   run(vote, parameters.size());
 
-  const Uninterruptible all_are_here;
+  const Uninterruptible uninterruptible;
   structure_ = structure;
   probe_.on_vote();
-  if (catch_up_) catch_up_->count_vote();
+  if (join_sync_) join_sync_->count_vote();
   const bool restructured = vote.take() != 0;
   all_have_losses_ = vote.take() == 0;
   monitor_.take_from(vote, restructured);
   voters_ = context_.ranks - static_cast<int>(vote.absent().size());
   for (Parameter& parameter : parameters) {
-    parameter.facts = {vote.take()};
+    parameter.status = {vote.take()};
     parameter.watcher->set_copies(copies());
   }
   const std::pair absence(context_.runtime.joins(), vote.absent().size());
@@ -194,7 +196,7 @@ void Averager::exchange(Occasion occasion) {
   });
   averaged_ = !refused && !error && !exchange_->combines_steps();
   for (const Parameter& parameter : parameters) {
-    parameter.watcher->end_exchange(parameter.value(), averaged_ && parameter.facts.is_due(),
+    parameter.watcher->end_exchange(parameter.value(), averaged_ && parameter.status.is_due(),
                                     absence.first);
   }
   error.rethrow();
@@ -223,19 +225,19 @@ at::Tensor Averager::step(const Update& update, const Closure& closure) {
   return as_update(closure, [&](const Closure& watched) {
     if (alone_) return update(watched);
     if (exchange_->combines_steps()) {
-      exchange(Occasion::Step);
-      const Uninterruptible all_are_here;
+      exchange(Trigger::Step);
+      const Uninterruptible uninterruptible;
       return run_update(
           [&] { return exchange_->combine(parameters_.all(), [&] { return update(watched); }); });
     }
     // An optimizer need not call its closure first, so what backward has left is averaged anyway.
     averaged_ |= static_cast<bool>(watched);
-    synchronize(Occasion::Step);
+    synchronize(Trigger::Step);
     if (!watched) return run_update([&] { return update(nullptr); });
     note_step();
     const Closure averaging = [&] {
       at::Tensor loss = watched();
-      synchronize(loss.defined() ? Occasion::ClosureWithLoss : Occasion::ClosureWithoutLoss);
+      synchronize(loss.defined() ? Trigger::ClosureWithLoss : Trigger::ClosureWithoutLoss);
       note_step();
       if (!all_have_losses_) return loss;
       // A line search must take the same turns on every rank.

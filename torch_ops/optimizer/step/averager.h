@@ -8,7 +8,7 @@
 namespace halay::detail {
 
 /// The distributed optimizer of both languages. It runs the vote in which the ranks compare what
-/// their watchers have seen, and then the exchange. The members are DistributedOptimizer's.
+/// their watchers have seen, and then the exchange. DistributedOptimizer describes the members.
 class Averager final : GradientWatcher::Listener {
  public:
   using Closure = std::function<at::Tensor()>;
@@ -33,9 +33,9 @@ class Averager final : GradientWatcher::Listener {
   at::Tensor step_without_synchronize(const Update& update, const Closure& closure);
 
  private:
-  enum class Occasion : std::uint8_t {
+  enum class Trigger : std::uint8_t {
     Step,
-    User,  ///< Who may have moved the weights for a moment, as SAM does.
+    User,  ///< A call of synchronize(). The weights may be moved for a moment, as by SAM.
     ClosureWithLoss,
     ClosureWithoutLoss,
   };
@@ -45,8 +45,8 @@ class Averager final : GradientWatcher::Listener {
   std::span<Parameter> updated_parameters();
   void observe(std::span<Parameter> parameters);
   void run(Vote& vote, std::size_t parameters) const;
-  void exchange(Occasion occasion);
-  void synchronize(Occasion occasion);
+  void exchange(Trigger trigger);
+  void synchronize(Trigger trigger);
   std::optional<Error> refusal(std::span<const Parameter> parameters) const;
   void note_step(bool was_used = false);
   at::Tensor run_update(const std::function<at::Tensor()>& update);
@@ -56,11 +56,11 @@ class Averager final : GradientWatcher::Listener {
   const bool alone_;
   const std::unique_ptr<Exchange> exchange_;
   const std::uint64_t checksum_;   // Of the options, for the other ranks.
-  const std::uint64_t reduction_;  // See GradientWatcher::Terms.
+  const std::uint64_t reduction_;  // See GradientWatcher::Options.
   ReplicaMonitor monitor_;
-  BypassProbe probe_;
-  ParameterList parameters_;  // After all that hooks use, since its end stops them.
-  std::optional<CatchUp> catch_up_;
+  DriftProbe probe_;
+  ParameterList parameters_;  // Last of what hooks use, since its destructor stops the hooks.
+  std::optional<JoinSync> join_sync_;
 
   bool averaged_ = false;         // Since the last step() or zero_grad().
   bool all_have_losses_ = false;  // At the last vote.

@@ -62,7 +62,7 @@ struct BackwardHooks::Before final : autograd::FunctionPreHook {
   Before(const Before&) = delete;
   Before& operator=(const Before&) = delete;
   ~Before() override {  // NOLINT(bugprone-exception-escape): only if memory has run out.
-    if (on_tensor) hooks->take_refuge();
+    if (on_tensor) hooks->install_fallback();
   }
 
   variable_list operator()(const variable_list& gradients) override {
@@ -91,16 +91,16 @@ struct BackwardHooks::Before final : autograd::FunctionPreHook {
 };
 
 // A user's first register_hook() removes all other hooks from the tensor. Until belong_to() puts
-// ours back, it is on the accumulator.
-struct BackwardHooks::Refuge {
-  Refuge(const at::Tensor& parameter, std::shared_ptr<BackwardHooks> hooks)
+// ours back there, this keeps one on the parameter's accumulator instead.
+struct BackwardHooks::FallbackHook {
+  FallbackHook(const at::Tensor& parameter, std::shared_ptr<BackwardHooks> hooks)
       : accumulator(autograd::impl::grad_accumulator(parameter)) {
     accumulator->add_pre_hook(std::make_unique<Before>(std::move(hooks), /*on_tensor=*/false));
     hook = accumulator->pre_hooks().back().get();
   }
-  Refuge(const Refuge&) = delete;
-  Refuge& operator=(const Refuge&) = delete;
-  ~Refuge() {
+  FallbackHook(const FallbackHook&) = delete;
+  FallbackHook& operator=(const FallbackHook&) = delete;
+  ~FallbackHook() {
     std::erase_if(accumulator->pre_hooks(),
                   [this](const auto& each) { return each.get() == hook; });
   }
@@ -132,26 +132,26 @@ void BackwardHooks::install(const at::Tensor& parameter) {
 
 bool BackwardHooks::belong_to(const at::Tensor& parameter) {
   if (parameter_ != parameter.unsafeGetTensorImpl()) return false;
-  if (refuge_) {
+  if (fallback_) {
     install(parameter);
-    refuge_.reset();
+    fallback_.reset();
   }
   return true;
 }
 
 void BackwardHooks::set_in_use(bool in_use) {
   in_use_ = in_use;
-  if (in_use || !refuge_) return;
+  if (in_use || !fallback_) return;
   parameter_ = nullptr;
-  refuge_.reset();
+  fallback_.reset();
 }
 
-void BackwardHooks::take_refuge() {
+void BackwardHooks::install_fallback() {
   c10::TensorImpl* impl = parameter_.exchange(nullptr);
   if (!in_use_ || c10::raw::intrusive_ptr::use_count(impl) == 0) return;
   const at::Tensor parameter = tensor_of(impl);
   if (!parameter.requires_grad() || !parameter.is_leaf()) return;
-  refuge_ = std::make_shared<Refuge>(parameter, shared_from_this());
+  fallback_ = std::make_shared<FallbackHook>(parameter, shared_from_this());
   parameter_ = impl;
 }
 

@@ -34,7 +34,7 @@ class BackwardHooks : public std::enable_shared_from_this<BackwardHooks> {
  private:
   struct Before;
   struct After;
-  struct Refuge;
+  struct FallbackHook;
 
   /// Passes of several threads may overlap, and an exception can prevent the second call.
   virtual void before_accumulation(const at::Tensor& parameter) = 0;
@@ -43,12 +43,12 @@ class BackwardHooks : public std::enable_shared_from_this<BackwardHooks> {
   /// Compiled autograd is about to run a pass, in which it calls no hook.
   virtual void before_unseen_pass(const at::Tensor& parameter) = 0;
 
-  void take_refuge();
+  void install_fallback();
 
   std::atomic<c10::TensorImpl*> parameter_ = nullptr;  // Null once it is gone.
   std::atomic<bool> in_use_ = false;
   std::mutex accumulator_mutex_;  // Guards the accumulator's list of hooks.
-  std::shared_ptr<Refuge> refuge_;
+  std::shared_ptr<FallbackHook> fallback_;
 };
 
 }  // namespace halay::detail

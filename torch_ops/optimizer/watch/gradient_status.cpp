@@ -14,29 +14,29 @@ static_assert(kGradientTypes.size() <= kFirstSparseBit - kFirstDtypeBit);
 
 }  // namespace
 
-Facts Facts::of(const at::Tensor& parameter) {
-  Facts facts;
-  if (parameter.requires_grad()) facts.add(kTrainable);
+GradientStatus GradientStatus::of(const at::Tensor& parameter) {
+  GradientStatus status;
+  if (parameter.requires_grad()) status.add(kTrainable);
   const at::Tensor& gradient = parameter.grad();
-  if (!gradient.defined()) return facts;
-  facts.add(kPresent);
+  if (!gradient.defined()) return status;
+  status.add(kPresent);
   const auto* type = std::ranges::find(kGradientTypes, gradient.scalar_type());
   const bool is_dense = gradient.layout() == at::kStrided && !gradient.is_nested();
   if (type == kGradientTypes.end() || !(is_dense || gradient.is_sparse()) ||
       !(gradient.is_cpu() || gradient.is_cuda())) {
-    facts.add(kUnsupported);
-    return facts;
+    status.add(kUnsupported);
+    return status;
   }
-  facts.add(1U << (kFirstDtypeBit + (type - kGradientTypes.begin())));
+  status.add(1U << (kFirstDtypeBit + (type - kGradientTypes.begin())));
   if (is_dense) {
-    facts.add(kDense);
+    status.add(kDense);
   } else {
-    facts.bits |= static_cast<std::uint64_t>(gradient.sparse_dim()) << kFirstSparseBit;
+    status.bits |= static_cast<std::uint64_t>(gradient.sparse_dim()) << kFirstSparseBit;
   }
-  return facts;
+  return status;
 }
 
-at::ScalarType Facts::dtype() const {
+at::ScalarType GradientStatus::dtype() const {
   auto types = static_cast<std::uint16_t>(bits >> kFirstDtypeBit);
   at::ScalarType common = kGradientTypes.at(std::countr_zero(types));
   while ((types &= types - 1) != 0) {
@@ -45,7 +45,7 @@ at::ScalarType Facts::dtype() const {
   return common;
 }
 
-std::int64_t Facts::sparse_dim() const {
+std::int64_t GradientStatus::sparse_dim() const {
   return static_cast<std::int64_t>(bits >> kFirstSparseBit);
 }
 

@@ -4,12 +4,11 @@
 
 namespace halay::detail {
 
-/// What one rank knows about a parameter's gradient, or what all do: the vote combines them with
-/// OR.
-struct Facts {
+/// What one rank knows about a parameter's gradient. The vote combines those of all ranks with OR.
+struct GradientStatus {
   enum Flag : std::uint8_t {
-    kPresent = 1,  ///< The parameter has a gradient,
-    kFresh = 2,    ///< which is not known to be averaged yet.
+    kPresent = 1,  ///< The parameter has a gradient.
+    kFresh = 2,    ///< It is not known to be averaged yet.
     kDense = 4,    ///< It is present, and not sparse.
     kTrainable = 8,
     kStale = 16,        ///< Its bucket left with other values than it has now.
@@ -19,7 +18,7 @@ struct Facts {
   };
 
   /// What the tensors themselves show.
-  static Facts of(const at::Tensor& parameter);
+  static GradientStatus of(const at::Tensor& parameter);
 
   bool has(unsigned flags) const { return (bits & flags) == flags; }
   void add(unsigned flags) { bits |= flags; }

@@ -16,8 +16,8 @@ bool is_cleared(const at::Tensor& gradient) {
   return !(gradient.is_sparse() ? gradient._values() : gradient).any().item<bool>();
 }
 
-// NumPy and DLPack write without LibTorch's knowledge. The first leaves a storage that cannot be
-// resized, and the second holds the tensor or its storage. So may harmless views.
+// NumPy and DLPack write without LibTorch's knowledge. NumPy leaves a storage that cannot be
+// resized, and DLPack holds the tensor or its storage. Harmless views look the same as the latter.
 bool may_have_foreign_alias(const at::Tensor& gradient) {
   if (!gradient.defined() || !gradient.is_cpu() || !has_memory(gradient)) return false;
   const std::size_t owners =
@@ -37,15 +37,15 @@ std::shared_ptr<GradientWatcher> GradientWatcher::of(const at::Tensor& parameter
   return watcher;
 }
 
-void GradientWatcher::subscribe(Listener& listener, std::string name, const Terms& terms) {
+void GradientWatcher::subscribe(Listener& listener, std::string name, const Options& options) {
   const std::scoped_lock lock(mutex_);
-  if (terms.passes || reduction_ != terms.reduction || subscriptions_.empty()) {
-    fixed_passes_ = terms.passes;
+  if (options.passes || reduction_ != options.reduction || subscriptions_.empty()) {
+    fixed_passes_ = options.passes;
   }
-  subscriptions_.push_back({&listener, std::move(name), terms.reduction});
-  reduction_ = terms.reduction;
-  edits_ = terms.edits;
-  copies_ = terms.copies;
+  subscriptions_.push_back({&listener, std::move(name), options.reduction});
+  reduction_ = options.reduction;
+  edits_ = options.edits;
+  copies_ = options.copies;
   set_in_use(true);
 }
 
@@ -54,7 +54,7 @@ void GradientWatcher::unsubscribe(const Listener& listener) {
   subscriptions_.erase(std::ranges::find(subscriptions_, &listener, &Subscription::listener));
   if (!subscriptions_.empty()) return;
   set_in_use(false);
-  start_afresh();
+  reset_pass_state();
   passes_ = 0;
   passes_before_ = 1;
   result_ = Result::No;
@@ -67,7 +67,7 @@ void GradientWatcher::set_passes(std::optional<int> passes) {
   fixed_passes_ = passes;
 }
 
-void GradientWatcher::start_afresh() {
+void GradientWatcher::reset_pass_state() {
   after_pass_.clear();
   edited_ = cleared_ = under_ddp_ = false;
   kept_passes_ = running_ = 0;
@@ -77,13 +77,13 @@ void GradientWatcher::start_afresh() {
 
 void GradientWatcher::forget() {
   const std::scoped_lock lock(mutex_);
-  start_afresh();
+  reset_pass_state();
   result_ = Result::No;
   after_step_.clear();
 }
 
 // A gradient that has been cleared, as by the model's own zero_grad(), is that of a dropped batch.
-void GradientWatcher::look_for_edits(const at::Tensor& gradient) {
+void GradientWatcher::detect_edits(const at::Tensor& gradient) {
   if (!after_pass_ || after_pass_.holds(gradient)) return;
   after_pass_.clear();
   ++revision_;
@@ -91,8 +91,9 @@ void GradientWatcher::look_for_edits(const at::Tensor& gradient) {
   edited_ = !cleared_;
 }
 
-// A result that is reduced again must count once. A write that backward adds to, such as a decay,
-// leaves it a result.
+// If the gradient still holds the last result, every rank would send that again. Dividing it by
+// `copies_` makes it count once. It remains a result after an edit that backward then adds to, as
+// when the user decays old gradients.
 void GradientWatcher::keep_share_of_result(const at::Tensor& parameter, bool in_backward) {
   const Result result = std::exchange(result_, Result::No);
   if (result == Result::No) return;
@@ -114,7 +115,7 @@ void GradientWatcher::keep_share_of_result(const at::Tensor& parameter, bool in_
 
 void GradientWatcher::begin_pass(const at::Tensor& parameter) {
   keep_share_of_result(parameter, /*in_backward=*/true);
-  look_for_edits(parameter.grad());
+  detect_edits(parameter.grad());
   after_pass_.clear();
   if (std::exchange(cleared_, false) || !parameter.grad().defined()) {
     edited_ = false;
@@ -127,7 +128,7 @@ void GradientWatcher::before_accumulation(const at::Tensor& parameter) {
   const std::scoped_lock lock(mutex_);
   // Nothing of Halay's may become part of a CUDA graph, whose replays no hook sees.
   if (is_capturing(parameter.device())) {
-    start_afresh();
+    reset_pass_state();
     result_ = Result::No;
     result_location_ = {};
     after_step_.clear();
@@ -159,7 +160,7 @@ void GradientWatcher::after_accumulation(const at::Tensor& parameter, bool has_d
   const bool may_edit = edits_ == Edits::Allowed ||
                         (edits_ == Edits::AllowedBetweenPasses && fixed_passes_ && !is_last);
   if (!may_edit) after_pass_.set(gradient);
-  if (tell_listeners(parameter, is_last) && has_alias_) after_pass_.save();
+  if (notify_listeners(parameter, is_last) && has_alias_) after_pass_.save();
 }
 
 void GradientWatcher::before_unseen_pass(const at::Tensor& parameter) {
@@ -168,10 +169,10 @@ void GradientWatcher::before_unseen_pass(const at::Tensor& parameter) {
   ++revision_;
   ++passes_;
   ++kept_passes_;
-  tell_listeners(parameter, /*is_last=*/false);
+  notify_listeners(parameter, /*is_last=*/false);
 }
 
-bool GradientWatcher::tell_listeners(const at::Tensor& parameter, bool is_last) const {
+bool GradientWatcher::notify_listeners(const at::Tensor& parameter, bool is_last) const {
   bool is_copied = false;
   for (const auto& [listener, name, reduction] : subscriptions_) {
     if (reduction != reduction_) continue;
@@ -184,19 +185,19 @@ bool GradientWatcher::tell_listeners(const at::Tensor& parameter, bool is_last) 
 GradientWatcher::Observation GradientWatcher::observe(const at::Tensor& parameter) {
   const std::scoped_lock lock(mutex_);
   const at::Tensor& gradient = parameter.grad();
-  look_for_edits(gradient);
-  Observation seen{Facts::of(parameter), revision_, passes_ > 0 ? arrival_ : 0, {}, {}};
+  detect_edits(gradient);
+  Observation seen{GradientStatus::of(parameter), revision_, passes_ > 0 ? arrival_ : 0, {}, {}};
   if (passes_ > 0 || (gradient.defined() && !result_location_.is_of(gradient))) {
-    seen.facts.add(Facts::kFresh);
+    seen.status.add(GradientStatus::kFresh);
   }
-  if (edited_) seen.facts.add(Facts::kEdited);
-  if (under_ddp_) seen.facts.add(Facts::kUnderDdp);
+  if (edited_) seen.status.add(GradientStatus::kEdited);
+  if (under_ddp_) seen.status.add(GradientStatus::kUnderDdp);
   if (after_pass_) seen.untouched_since = task_;
   if (cleared_) seen.cleared_since = task_;
   return seen;
 }
 
-std::uint64_t GradientWatcher::hand_over(const at::Tensor& parameter) {
+std::uint64_t GradientWatcher::begin_exchange(const at::Tensor& parameter) {
   const std::scoped_lock lock(mutex_);
   after_pass_.clear();
   keep_share_of_result(parameter, /*in_backward=*/false);
@@ -207,7 +208,7 @@ void GradientWatcher::end_exchange(const at::Tensor& parameter, bool has_result,
                                    std::uint64_t joins) {
   const std::scoped_lock lock(mutex_);
   epoch_ = {joins, epoch_.joins == joins ? epoch_.exchanges + 1 : 1};
-  start_afresh();
+  reset_pass_state();
   const int passes = std::exchange(passes_, 0);
   if (passes > 0) passes_before_ = passes;
   if (!has_result) return;

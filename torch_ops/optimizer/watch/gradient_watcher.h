@@ -14,7 +14,7 @@ class GradientWatcher final : public BackwardHooks {
   /// Tells the times between two exchanges apart. It is the same on all ranks that have not joined.
   struct Epoch {
     std::uint64_t joins = 0;
-    std::uint64_t exchanges = 0;  ///< Since the last of those.
+    std::uint64_t exchanges = 0;  ///< Since the last join.
   };
 
   /// A backward pass has added to the gradient, and no other is doing so.
@@ -41,8 +41,8 @@ class GradientWatcher final : public BackwardHooks {
 
   enum class Edits : std::uint8_t { Refused, AllowedBetweenPasses, Allowed };
 
-  /// What an optimizer asks for. The latest one's hold.
-  struct Terms {
+  /// What an optimizer asks for. Those of the optimizer that subscribed last apply.
+  struct Options {
     std::uint64_t reduction;  ///< Equal for optimizers that give the same results.
     Edits edits;
     std::optional<int> passes;  ///< By default as many as in the step before.
@@ -50,7 +50,7 @@ class GradientWatcher final : public BackwardHooks {
   };
 
   struct Observation {
-    Facts facts;
+    GradientStatus status;
     std::uint64_t revision;
     std::uint64_t arrival;  ///< Rises in the order of backward. 0 if no pass has been seen.
     /// The autograd task that left the gradient, if it is untouched since or has been cleared.
@@ -59,16 +59,17 @@ class GradientWatcher final : public BackwardHooks {
 
   static std::shared_ptr<GradientWatcher> of(const at::Tensor& parameter);
 
-  void subscribe(Listener& listener, std::string name, const Terms& terms);
+  void subscribe(Listener& listener, std::string name, const Options& options);
   /// Waits for a call of the listener that is running.
   void unsubscribe(const Listener& listener);
 
-  /// That of the latest Terms.
+  /// That of the latest Options.
   std::uint64_t reduction() const { return reduction_; }
 
   void set_passes(std::optional<int> passes);
 
-  /// How often a result would count if each rank sent it again.
+  /// How many times a result would be counted if every rank kept it and sent it again. A kept
+  /// result is divided by this first.
   void set_copies(double copies) { copies_ = copies; }
 
   /// The gradient is about to be cleared on purpose.
@@ -76,9 +77,9 @@ class GradientWatcher final : public BackwardHooks {
 
   Observation observe(const at::Tensor& parameter);
 
-  /// Before an exchange reads or writes the gradient. Of a result that was kept, this rank then has
-  /// only its share. Returns the revision.
-  std::uint64_t hand_over(const at::Tensor& parameter);
+  /// Call it before an exchange reads or writes the gradient. If that still holds the last result,
+  /// it is scaled down to this rank's share. Returns the revision.
+  std::uint64_t begin_exchange(const at::Tensor& parameter);
 
   /// After an exchange, which has either left its result in the gradient or not.
   void end_exchange(const at::Tensor& parameter, bool has_result, std::uint64_t joins);
@@ -102,10 +103,10 @@ class GradientWatcher final : public BackwardHooks {
   void before_unseen_pass(const at::Tensor& parameter) override;
 
   void begin_pass(const at::Tensor& parameter);
-  bool tell_listeners(const at::Tensor& parameter, bool is_last) const;
-  void look_for_edits(const at::Tensor& gradient);
+  bool notify_listeners(const at::Tensor& parameter, bool is_last) const;
+  void detect_edits(const at::Tensor& gradient);
   void keep_share_of_result(const at::Tensor& parameter, bool in_backward);
-  void start_afresh();
+  void reset_pass_state();
 
   std::atomic<std::uint64_t> reduction_ = 0;
   std::atomic<double> copies_ = 1;
@@ -115,9 +116,9 @@ class GradientWatcher final : public BackwardHooks {
   Edits edits_ = Edits::Refused;
   std::optional<int> fixed_passes_;
 
-  int passes_ = 0;  // Since the last exchange,
+  int passes_ = 0;  // Since the last exchange.
   int passes_before_ = 1;
-  int kept_passes_ = 0;  // and those of them since the gradient was cleared.
+  int kept_passes_ = 0;  // Those of `passes_` since the gradient was cleared.
   int running_ = 0;      // Passes that are adding to it now.
   std::shared_ptr<void> expected_write_;
   std::uint64_t revision_ = 1;

@@ -12,12 +12,12 @@ ParameterList::~ParameterList() {
   for (const Parameter& parameter : parameters_) parameter.watcher->unsubscribe(listener_);
 }
 
-void ParameterList::update(const GradientWatcher::Terms& terms) {
+void ParameterList::update(const GradientWatcher::Options& options) {
   listed_.clear();
   optimizer_.list_parameters(listed_);
   for (const at::Tensor* tensor : listed_) prefetch(*tensor);
   for (const Parameter& parameter : parameters_) prefetch(*parameter.watcher);
-  if (!is_unchanged()) rebuild(terms);
+  if (!is_unchanged()) rebuild(options);
 }
 
 // A training step evicts all that belongs to a parameter from the core's cache. Each loop follows
@@ -44,7 +44,7 @@ bool ParameterList::is_unchanged() {
   return true;
 }
 
-void ParameterList::rebuild(const GradientWatcher::Terms& terms) {
+void ParameterList::rebuild(const GradientWatcher::Options& options) {
   std::vector<Parameter> parameters;
   std::vector<std::size_t> positions;
   std::unordered_map<const void*, std::size_t> known;
@@ -60,7 +60,7 @@ void ParameterList::rebuild(const GradientWatcher::Terms& terms) {
   // In this order, since a watcher that loses its last listener forgets what it has seen.
   checksum_ = 0;
   for (const Parameter& parameter : parameters) {
-    parameter.watcher->subscribe(listener_, parameter.name, terms);
+    parameter.watcher->subscribe(listener_, parameter.name, options);
     checksum_ = mix(checksum_, hash_of(parameter.name));
   }
   for (const Parameter& parameter : parameters_) parameter.watcher->unsubscribe(listener_);

@@ -15,7 +15,7 @@ struct Parameter {
   std::string name;
   std::string op_name;                 ///< Of its gradient, in ops and in the timeline.
   GradientWatcher::Observation own{};  ///< Before the last vote.
-  Facts facts{};                       ///< Of all ranks, from that vote.
+  GradientStatus status{};             ///< Of all ranks, from that vote.
 };
 
 /// An optimizer's parameters, tied ones only once, with a listener on each one's watcher.
@@ -30,7 +30,7 @@ class ParameterList {
   ~ParameterList();
 
   /// Call it before each use, since parameters may have been added, removed or swapped.
-  void update(const GradientWatcher::Terms& terms);
+  void update(const GradientWatcher::Options& options);
 
   void prefetch_gradients() const;
 
@@ -44,7 +44,7 @@ class ParameterList {
 
  private:
   bool is_unchanged();
-  void rebuild(const GradientWatcher::Terms& terms);
+  void rebuild(const GradientWatcher::Options& options);
 
   const LocalOptimizer& optimizer_;
   GradientWatcher::Listener& listener_;

@@ -96,7 +96,7 @@ struct WriteMark::Table {
   std::mutex mutex;  // Nothing that needs Python's GIL runs under it.
   using Key = const c10::StorageImpl*;
   std::unordered_map<Key, Storage, std::hash<Key>, std::equal_to<>,
-                     Recycler<std::pair<const Key, Storage>>>
+                     PoolAllocator<std::pair<const Key, Storage>>>
       storages;
 };
 

@@ -8,7 +8,7 @@ namespace halay::detail {
 
 #if __has_include(<c10/core/StorageMaterializer.h>)
 
-class WriteTrap::Lender {};
+class WriteTrap::CowAllocator {};
 
 void WriteTrap::prepare(const c10::Storage& storage) {
   if (c10::impl::cow::is_cow_data_ptr(storage.data_ptr())) storage.mutable_data();
@@ -30,9 +30,9 @@ void WriteTrap::clear() {
 // Older versions call out before a write only to copy a storage that is copy-on-write, through its
 // allocator. So the storage is made to look shared, and this allocator gives it its own memory back
 // as the copy.
-class WriteTrap::Lender final : public c10::Allocator {
+class WriteTrap::CowAllocator final : public c10::Allocator {
  public:
-  explicit Lender(c10::StorageImpl& storage)
+  explicit CowAllocator(c10::StorageImpl& storage)
       : storage_(storage),
         allocator_(storage.allocator()),
         resizable_(storage.resizable()),
@@ -46,8 +46,8 @@ class WriteTrap::Lender final : public c10::Allocator {
     storage.set_resizable(false);
   }
 
-  static bool lends_to(const c10::StorageImpl& storage) {
-    return dynamic_cast<const Lender*>(storage.allocator()) != nullptr;
+  static bool is_installed_on(const c10::StorageImpl& storage) {
+    return dynamic_cast<const CowAllocator*>(storage.allocator()) != nullptr;
   }
 
   at::DataPtr give_back() {
@@ -72,23 +72,23 @@ class WriteTrap::Lender final : public c10::Allocator {
 
 void WriteTrap::prepare(const c10::Storage& storage) {
   if (c10::impl::cow::is_cow_data_ptr(storage.data_ptr()) &&
-      !Lender::lends_to(*storage.unsafeGetStorageImpl())) {
+      !CowAllocator::is_installed_on(*storage.unsafeGetStorageImpl())) {
     storage.mutable_data();
   }
 }
 
 void WriteTrap::set() {
   c10::StorageImpl& storage = *storage_._unsafe_get_target();
-  if (!storage_.expired() && !Lender::lends_to(storage))
-    lender_ = std::make_unique<Lender>(storage);
+  if (!storage_.expired() && !CowAllocator::is_installed_on(storage))
+    cow_allocator_ = std::make_unique<CowAllocator>(storage);
 }
 
 void WriteTrap::clear() {
   c10::StorageImpl& storage = *storage_._unsafe_get_target();
-  if (!storage_.expired() && Lender::lends_to(storage)) {
-    storage.set_data_ptr_noswap(lender_->give_back());
+  if (!storage_.expired() && CowAllocator::is_installed_on(storage)) {
+    storage.set_data_ptr_noswap(cow_allocator_->give_back());
   }
-  lender_.reset();
+  cow_allocator_.reset();
 }
 
 #endif

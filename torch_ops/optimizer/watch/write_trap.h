@@ -27,10 +27,10 @@ class WriteTrap {
   void clear();
 
  private:
-  class Lender;
+  class CowAllocator;
 
   c10::weak_intrusive_ptr<c10::StorageImpl> storage_;
-  std::unique_ptr<Lender> lender_;  // Only where LibTorch has no materializers.
+  std::unique_ptr<CowAllocator> cow_allocator_;  // Only where LibTorch has no materializers.
 };
 
 }  // namespace halay::detail
