@@ -2,8 +2,6 @@
 
 #include <torch/csrc/autograd/custom_function.h>
 
-#include <algorithm>
-
 #include "torch_ops/ops/core/error_translator.h"
 
 namespace halay::detail {
@@ -66,14 +64,6 @@ at::Tensor forbid_backward(const at::Tensor& input, const at::Tensor& result,
   } catch (const c10::Error& error) {
     throw Error(ErrorCode::InvalidUsage, label + ": " + error.what_without_backtrace());
   }
-}
-
-bool needs_gradient(const at::Tensor& tensor) {
-  return tensor.defined() && tensor.requires_grad() && at::GradMode::is_enabled();
-}
-
-bool needs_gradient(at::TensorList tensors) {
-  return std::ranges::any_of(tensors, [](const at::Tensor& t) { return needs_gradient(t); });
 }
 
 }  // namespace halay::detail

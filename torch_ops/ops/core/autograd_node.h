@@ -3,7 +3,9 @@
 // Puts an op into autograd's graph.
 
 #include <ATen/core/Tensor.h>
+#include <ATen/core/grad_mode.h>
 
+#include <algorithm>
 #include <functional>
 #include <string>
 #include <vector>
@@ -29,7 +31,12 @@ at::Tensor forbid_backward(const at::Tensor& input, const at::Tensor& result,
                            const std::string& label);
 
 /// Whether autograd is recording what happens to `tensor`.
-bool needs_gradient(const at::Tensor& tensor);
-bool needs_gradient(at::TensorList tensors);
+inline bool needs_gradient(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.requires_grad() && at::GradMode::is_enabled();
+}
+
+inline bool needs_gradient(at::TensorList tensors) {
+  return std::ranges::any_of(tensors, [](const at::Tensor& t) { return needs_gradient(t); });
+}
 
 }  // namespace halay::detail
