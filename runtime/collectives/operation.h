@@ -7,6 +7,7 @@
 #include "runtime/collectives/batch.h"
 #include "runtime/core/group.h"
 #include "runtime/negotiation/negotiator.h"
+#include "support/prefetch.h"
 
 namespace halay {
 
@@ -72,13 +73,8 @@ struct OpTensor {
 
 using Operations = std::vector<Operation*>;
 
-/// A thousand ops outgrow a core's cache, and each stage does too little with one to hide a miss.
-inline void prefetch(const Operation& operation) {
-  const auto* bytes = reinterpret_cast<const char*>(&operation);
-  for (std::size_t at = 0; at < sizeof(Operation); at += 64) __builtin_prefetch(bytes + at);
-}
-
-/// Fetches the op that a loop at `position` will soon reach.
+/// Fetches the op that a loop at `position` will soon reach. A thousand ops outgrow a core's cache,
+/// and each stage does too little with one to hide a miss.
 template <typename Pointer>
 void prefetch_ahead(const std::vector<Pointer>& operations, std::size_t position) {
   constexpr std::size_t kAhead = 4;

@@ -349,7 +349,7 @@ TEST_P(Ssh, NamesAHostThatIsCutOffInMidStep) {
       << job.output();
   EXPECT_TRUE(soon(
       [&] { return processes_on(1).empty() && processes_on(2).empty() && !is_running(cut_off); },
-      40s));
+      20s));
 }
 
 TEST_P(Ssh, NamesEachHostThatCannotBeReached) {

@@ -20,7 +20,7 @@ std::string lint(const std::string& file, const std::string& header) {
 TEST(Lint, FailsOnAnIncludeAgainstTheOrderOfTheFolders) {
   EXPECT_EQ(lint("runtime/engine/a.cpp", "runtime/ipc/b.h"), "");
   EXPECT_TRUE(mentions(lint("runtime/ipc/a.cpp", "runtime/engine/b.h"), {"does not come before"}));
-  EXPECT_TRUE(mentions(lint("torch_ops/ops/a.cpp", "runtime/core/b.h"), {"may not see"}));
+  EXPECT_TRUE(mentions(lint("torch_ops/nn/a.cpp", "runtime/core/b.h"), {"may not see"}));
   EXPECT_TRUE(mentions(lint("runtime/heap/a.cpp", "support/b.h"), {"no place in the order"}));
   EXPECT_TRUE(mentions(lint("runtime/engine/a.cpp", "#include <mpi.h>", "x"), {"MPI transport"}));
   EXPECT_TRUE(mentions(
