@@ -1,6 +1,7 @@
 #pragma once
 
-// For a process whose application is already ending it, by exit() or by an uncaught exception.
+// For a process whose application is already ending it, by exit(), by an uncaught exception, or by
+// an MPI_Finalize that cannot return.
 
 #include <cstdlib>
 #include <thread>

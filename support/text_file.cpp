@@ -34,7 +34,7 @@ void refuse_binary(std::string_view bytes) {
 
 // Reads in blocks, so that a large binary file is refused after its first one.
 std::string read_bytes(const std::filesystem::path& path, std::size_t most_bytes) {
-  constexpr std::size_t kBlockBytes = std::size_t{2} << 20;
+  constexpr std::size_t kBlockBytes = std::size_t{64} << 10;
   const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(path.c_str(), "rb"), std::fclose);
   if (!file) throw_unreadable();
   std::string bytes;
@@ -43,11 +43,11 @@ std::string read_bytes(const std::filesystem::path& path, std::size_t most_bytes
     block.resize(std::fread(block.data(), 1, block.size(), file.get()));
     if (std::ferror(file.get()) != 0) throw_unreadable();
     bytes += block;
+    if (!has_utf16_mark(bytes)) refuse_binary(block);
     if (bytes.size() > most_bytes) {
       throw TextFileError(Cause::TooLarge,
                           concat("it is larger than the limit of ", most_bytes >> 20, " MiB"));
     }
-    if (!has_utf16_mark(bytes)) refuse_binary(block);
   }
   return bytes;
 }

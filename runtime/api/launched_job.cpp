@@ -52,6 +52,17 @@ constexpr Duration kLongestFailingExit = std::chrono::seconds(5);
 // The engines have then stopped or are in the middle of a call, and are left to the system.
 std::atomic<bool> is_failing = false;
 
+// A Runtime object may be gone by the time of MPI_Finalize.
+std::atomic<bool> was_cut_off = false;
+
+// The application's own MPI_Finalize would wait for ever for a host that is lost.
+void before_finalize() {
+  shut_down_all();
+  if (was_cut_off || std::ranges::any_of(live_engines(), &Engine::was_cut_off)) {
+    limit_exit(EXIT_FAILURE, kLongestFailingExit);
+  }
+}
+
 void at_exit(int status, void* /*argument*/) {
   static std::atomic<bool> ran = false;
   if (is_forked_child() || ran.exchange(true)) return;
@@ -109,13 +120,14 @@ std::shared_ptr<Engine> start_engine(const Members& members,
   require_original_process();
   report_uncaught_errors();
   const StartNotice notice;
-  std::optional<JobConnection> job = mpi::connect(members, shut_down_all);
+  std::optional<JobConnection> job = mpi::connect(members, before_finalize);
   if (!job) job = std::move(threads::connect(1).front());
   // After MPI_Init, so that it runs before the exit handlers of MPI's own libraries.
   install_process_hooks(at_exit);
   listen_for_inquiries();
 
   const auto destroy = [](Engine* engine) {
+    if (engine->was_cut_off()) was_cut_off = true;
     if (!is_forked_child() && !CallInProgress::exists() && !is_failing) delete engine;
   };
   std::shared_ptr<Engine> engine(new Engine(job->transport, agree_on_membership(*job, settings)),

@@ -108,6 +108,7 @@ Membership agree_on_membership(const JobConnection& job, const std::optional<Set
   require_same("Halay's version", allgather(world, HALAY_VERSION),
                "Install one version everywhere.");
   Settings settings = read_settings(world, given);
+  world.limit_waits(settings);
   require_same_settings(world, settings);
   std::string host_name = settings.host_id.empty() ? machine_name() : settings.host_id;
   const std::vector<int> machine = ranks_with(allgather(world, job.machine), job.machine);

@@ -94,6 +94,7 @@ bool Engine::wait_for_all_to_leave() {
         return last.finished || last.cut_off || (last.in_doubt && Clock::now() > *deadline);
       },
       /*interruptible=*/true);
+  was_cut_off_ = end.cut_off;
   if (end.finished && !end.cut_off) return true;
 
   std::string message =

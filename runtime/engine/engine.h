@@ -34,6 +34,9 @@ class Engine {
   /// For a process that is ending: stops without waiting for any rank, and frees nothing.
   void abandon();
 
+  /// Its shutdown has found that some rank is gone or cannot be reached.
+  bool was_cut_off() const { return was_cut_off_; }
+
   const Membership& membership() const { return membership_; }
   std::string_view cpu_backend() const { return cpu_backend_; }
   SubmissionQueue& queue() { return queue_; }
@@ -57,6 +60,7 @@ class Engine {
   ProcessSetTable sets_;
   std::mutex changes_mutex_;
   std::mutex shutdown_mutex_;
+  std::atomic<bool> was_cut_off_ = false;
 };
 
 }  // namespace halay

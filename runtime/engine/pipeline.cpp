@@ -14,6 +14,7 @@ HostLinks link_host(const std::shared_ptr<Transport>& transport, const Group& wo
                     const Membership& membership, std::shared_ptr<OwnDoorbell> doorbell) {
   ChannelBootstrap setup(Channel(transport, world, Traffic::Setup),
                          [&] { transport->check_peers(); });
+  setup.limit_waits(membership.settings);
   return {setup, membership, std::move(doorbell)};
 }
 

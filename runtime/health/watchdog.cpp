@@ -113,7 +113,7 @@ void Watchdog::watch_hosts(Output& output) {
         ErrorCode::Aborted,
         concat("rank ", rank_, " has not heard from ", tree_.describe({neighbour.rank}), " for ",
                std::chrono::duration_cast<std::chrono::seconds>(limits_.lost_host).count(),
-               " s. That host is down, stopped or cut off, so the job ends."));
+               " s. That host is down, stopped or cut off, so every op fails."));
     spread_loss(*output.lost, neighbour.rank, output);
     return;
   }

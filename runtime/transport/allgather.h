@@ -52,7 +52,9 @@ class ChannelBootstrap final : public Bootstrap {
 
   /// See Channel::among().
   ChannelBootstrap among(const std::vector<int>& ranks) const {
-    return ChannelBootstrap(channel_.among(ranks), while_waiting_);
+    ChannelBootstrap part = *this;
+    part.channel_ = channel_.among(ranks);
+    return part;
   }
 
  private:

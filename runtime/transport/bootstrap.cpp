@@ -1,7 +1,6 @@
 #include "runtime/transport/bootstrap.h"
 
 #include <halay/error.h>
-#include <halay/settings.h>
 
 #include <algorithm>
 
@@ -9,9 +8,19 @@
 
 namespace halay {
 
+// A short limit is meant for steps, while ranks that have just started may still be loading.
+Duration Bootstrap::limit_of(const Settings& settings) {
+  if (settings.stall_check_disable || settings.stall_shutdown_time.count() == 0) return Duration(0);
+  return std::chrono::ceil<Duration>(
+      std::max(settings.stall_shutdown_time, Settings().stall_shutdown_time));
+}
+
+Clock::time_point Bootstrap::next_deadline() const {
+  return limit_ == Duration(0) ? Clock::time_point::max() : Clock::now() + limit_;
+}
+
 std::vector<std::string> allgather(Bootstrap& ranks, const std::string& bytes) {
-  const auto limit = std::chrono::ceil<Duration>(Settings().stall_shutdown_time);
-  return ranks.allgather(bytes, Clock::now() + limit);
+  return ranks.allgather(bytes, ranks.next_deadline());
 }
 
 void barrier(Bootstrap& ranks) {

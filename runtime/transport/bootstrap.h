@@ -1,5 +1,7 @@
 #pragma once
 
+#include <halay/settings.h>
+
 #include <string>
 #include <vector>
 
@@ -19,6 +21,15 @@ class Bootstrap {
   /// Every rank's bytes, by rank. Throws Timeout at the deadline.
   virtual std::vector<std::string> allgather(const std::string& bytes,
                                              Clock::time_point deadline) = 0;
+
+  /// The functions below wait for 30 minutes. This lets settings lengthen or lift that limit.
+  void limit_waits(const Settings& settings) { limit_ = limit_of(settings); }
+  Clock::time_point next_deadline() const;
+
+ private:
+  static Duration limit_of(const Settings& settings);
+
+  Duration limit_ = limit_of({});  // 0 for none.
 };
 
 /// All that a runtime needs of its job.
@@ -28,7 +39,7 @@ struct JobConnection {
   std::string machine;                   ///< The same for the ranks that can share memory.
 };
 
-/// Bootstrap::allgather(), with the deadline that an op has by default.
+/// Bootstrap::allgather(), until next_deadline().
 std::vector<std::string> allgather(Bootstrap& ranks, const std::string& bytes);
 
 void barrier(Bootstrap& ranks);

@@ -184,6 +184,15 @@ TEST(End, AfterAFailureWaitsOnlyForRanksThatKnowOfIt) {
   EXPECT_EQ(stuck.count("ended"), 2);
 }
 
+TEST(End, OfAHostFailsTheOpsAndDoesNotHangTheApplicationsOwnFinalize) {
+  Job job(scenario(3, {"lose-host"}), {"HALAY_LOST_HOST_TIME_SECONDS=3"});
+  EXPECT_EQ(job.status(), 1) << job.output();
+  for (const char* rank : {"rank 0", "rank 1"}) {
+    EXPECT_TRUE(mentions(job.output(),
+                         {rank + std::string(" caught halay: rank 0 has not heard from rank 2")}));
+  }
+}
+
 TEST(End, ComesSoonAfterASignalToTheLauncher) {
   for (const int signal : {SIGINT, SIGTERM, SIGKILL}) {
     Job job(scenario(3, {"crash", "sleep"}), {}, 15s);

@@ -5,8 +5,8 @@ namespace {
 
 // What the lint of includes says of `file` with that line, in a tree that has `header`.
 std::string lint(const std::string& file, const std::string& line, const std::string& header) {
-  const char* script = R"(mkdir -p "$(dirname "$1")" "$(dirname "$3")" && touch "$3" &&
-                          echo "$2" >"$1" && python3 -B "$0" "$1")";
+  const char* script = R"sh(mkdir -p "$(dirname "$1")" "$(dirname "$3")" && touch "$3" &&
+                          echo "$2" >"$1" && python3 -B "$0" "$1")sh";
   const char* program = HALAY_SOURCE_DIR "/.ci/includes.py";
   Job job({"sh", "-c", script, program, file, line, header});
   EXPECT_EQ(job.status(), job.output().empty() ? 0 : 1);

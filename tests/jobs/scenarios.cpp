@@ -146,6 +146,18 @@ void late_after_failure(const Arguments& arguments) {
   say("ended");
 }
 
+// Each rank is a host. The last one stops, and the others catch their error and finalize MPI.
+void lose_host(const Arguments& /*arguments*/) {
+  int level = 0;
+  MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level);
+  setenv("HALAY_HOST_ID", std::getenv("OMPI_COMM_WORLD_RANK"), 1);
+  halay::init();
+  halay::barrier();
+  if (rank() == halay::size() - 1) static_cast<void>(raise(SIGSTOP));
+  say_sum();
+  MPI_Finalize();
+}
+
 void own_mpi(const Arguments& arguments) {
   int level = 0;
   MPI_Init_thread(nullptr, nullptr,
@@ -298,6 +310,7 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): some sc
       {"crash", crash},
       {"awkward-exit", awkward_exit},
       {"late-after-failure", late_after_failure},
+      {"lose-host", lose_host},
       {"own-mpi", own_mpi},
       {"restart", restart},
       {"restart-often", restart_often},

@@ -5,7 +5,8 @@ add_executable(unit_tests
                timeline/record_test.cpp
                runtime/environment_test.cpp runtime/fusion_test.cpp runtime/gpu_test.cpp
                runtime/negotiator_test.cpp runtime/operation_table_test.cpp runtime/reducer_test.cpp
-               runtime/ring_connection_test.cpp runtime/transport_test.cpp
+               runtime/ring_connection_test.cpp runtime/net_backend_test.cpp
+               runtime/transport_test.cpp
                runtime/watchdog_test.cpp)
 target_link_libraries(unit_tests PRIVATE halay_core halay_mpi halay_no_gpu halay_launcher test_values
                       GTest::gtest_main nlohmann_json::nlohmann_json)

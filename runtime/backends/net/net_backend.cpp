@@ -15,8 +15,9 @@ constexpr int kPaceTag = 2;
 // answer queues behind the receiver's own data, which leaves a slow link idle a fifth of the time.
 constexpr std::size_t kMessageBytes = std::size_t{63} << 10;
 
-// How far the source of a long broadcast may get ahead of a receiver.
-constexpr std::size_t kPaceBytes = std::size_t{16} << 20;
+// A rank that only sends hears nothing back, and the transport would store whatever a slow receiver
+// is sent. So one in this many chunks is only over once its receivers have got that far.
+constexpr std::uint64_t kChunksPerPace = 64;
 
 std::byte* room(std::vector<std::byte>& buffer, std::size_t bytes) {
   if (buffer.size() < bytes) buffer.resize(bytes);
@@ -152,6 +153,8 @@ void NetBackend::post_scatter(Slot& slot) {
     receive(received + at, range.within(incoming).size(), peer, kInputTag, slot.inputs);
     pack(batch.lanes[peer], range, sent + at);
     send(sent + at, range.within(batch.lanes[peer]).size(), peer, kInputTag, slot);
+    if (range.within(incoming).size() > 0) report_pace(peer, slot);
+    if (range.within(batch.lanes[peer]).size() > 0) await_pace(peer, slot);
   }
 }
 
@@ -182,14 +185,18 @@ void NetBackend::post_gather(Slot& slot) {
   std::byte* part = room(slot.buffers->result, range.size() * lanes.size());
   for (const Lane& lane : lanes) {
     const std::size_t bytes = range.within(lane).size();
+    if (bytes == 0) continue;
     if (lane.source == rank_) {
       pack(lane, range, part);
       for (int step = 1; step < size_; ++step) {
-        send(part, bytes, (rank_ + step) % size_, kInputTag, slot);
+        const int peer = (rank_ + step) % size_;
+        send(part, bytes, peer, kInputTag, slot);
+        await_pace(peer, slot);
       }
       pass_through(lane, range);
     } else {
       receive(part, bytes, lane.source, kInputTag, slot.rest);
+      report_pace(lane.source, slot);
     }
     part += bytes;
   }
@@ -225,16 +232,17 @@ void NetBackend::post_broadcast(Slot& slot) {
   } else {
     receive(result, range.size(), rank_at(parent), kResultTag, slot.inputs);
   }
-  if (chunks > kSlots && range.begin % kPaceBytes < chunk_bytes_) {
-    pace_broadcast(slot, place == 0 ? -1 : rank_at(parent));
-  }
+  if (place != 0) report_pace(rank_at(parent), slot);
+  for (const int child : slot.children) await_pace(child, slot);
 }
 
-// Nothing else comes back, and the transport would store whatever a slow receiver is sent. So now
-// and then a chunk is only over once the children have got that far.
-void NetBackend::pace_broadcast(Slot& slot, int parent) {
-  if (parent >= 0) slot.rest.add(channel_.send(parent, kPaceTag, {}));
-  for (const int child : slot.children) slot.rest.add(channel_.receive(child, kPaceTag, {}));
+// All ranks count the same chunks.
+void NetBackend::report_pace(int sender, Slot& slot) {
+  if (posted_ % kChunksPerPace == 0) slot.rest.add(channel_.send(sender, kPaceTag, {}));
+}
+
+void NetBackend::await_pace(int receiver, Slot& slot) {
+  if (posted_ % kChunksPerPace == 0) slot.rest.add(channel_.receive(receiver, kPaceTag, {}));
 }
 
 void NetBackend::send(const std::byte* data, std::size_t bytes, int to, int tag, Slot& slot) {

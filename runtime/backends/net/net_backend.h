@@ -58,8 +58,9 @@ class NetBackend final : public Backend {
   void unpack_rows(Slot& slot);
   void post_gather(Slot& slot);
   void post_broadcast(Slot& slot);
-  void pace_broadcast(Slot& slot, int parent);
 
+  void report_pace(int sender, Slot& slot);
+  void await_pace(int receiver, Slot& slot);
   void send(const std::byte* data, std::size_t bytes, int to, int tag, Slot& slot);
   void receive(std::byte* data, std::size_t bytes, int from, int tag, TransferList& transfers);
 
