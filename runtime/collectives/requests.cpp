@@ -1,6 +1,7 @@
 #include "runtime/collectives/requests.h"
 
 #include "runtime/core/key.h"
+#include "support/attributes.h"
 #include "support/text.h"
 
 namespace halay {
@@ -57,7 +58,7 @@ std::string problem_of_absence(const Operation& operation) {
 
 }  // namespace
 
-void check_buffers(const Request& request, const Group& members) {
+HALAY_FLATTEN void check_buffers(const Request& request, const Group& members) {
   const Signature& s = request.signature;
   if (!request.parts.empty() && request.input == nullptr) {
     check_parts(request);
@@ -73,7 +74,8 @@ void check_buffers(const Request& request, const Group& members) {
   }
 }
 
-void fill_operation(const Request& request, const Group& members, Operation& operation) {
+HALAY_FLATTEN void fill_operation(const Request& request, const Group& members,
+                                  Operation& operation) {
   Signature& signature = operation.signature = request.signature;
   const Traits& traits = traits_of(signature.collective);
   const auto take = [&](std::size_t index, const auto& buffers) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "runtime/core/key.h"
+#include "support/attributes.h"
 #include "support/text.h"
 
 namespace halay {
@@ -73,7 +74,7 @@ void Negotiator::remove_set(int id) {
   roster_.remove(id);
 }
 
-void Negotiator::submit(Proposal& proposal) {
+HALAY_FLATTEN void Negotiator::submit(Proposal& proposal) {
   if (refuse_if_lacking(proposal)) return;
   const Slot slot = acquire(proposal.key, proposal.hint);
   entries_[slot].own = &proposal;
@@ -148,7 +149,7 @@ void Negotiator::receive_from_child(int branch, Reader& in) {
   }
 }
 
-void Negotiator::receive_ready(int branch, Tag tag, Reader& in) {
+HALAY_FLATTEN void Negotiator::receive_ready(int branch, Tag tag, Reader& in) {
   const auto child_slot = in.get<Slot>();
   std::vector<std::uint64_t> votes;
   std::vector<Variant> variants;
@@ -202,7 +203,7 @@ void Negotiator::receive_stand_in(Reader& in) {
   receive_decision(slot, in);
 }
 
-void Negotiator::receive_decision(Slot slot, Reader& in) {
+HALAY_FLATTEN void Negotiator::receive_decision(Slot slot, Reader& in) {
   Entry& entry = entries_.at(slot);
   in.fill(entry.votes);
   if (!entry.notes.empty()) entry.notes = {};

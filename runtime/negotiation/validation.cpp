@@ -8,6 +8,7 @@
 #include <cmath>
 
 #include "runtime/core/key.h"
+#include "support/attributes.h"
 #include "support/text.h"
 
 namespace halay {
@@ -130,7 +131,8 @@ std::string describe_aspects(std::span<const Aspect> aspects, const std::vector<
 
 }  // namespace
 
-void check_request(std::string_view name, const Signature& signature, const Group& members) {
+HALAY_FLATTEN void check_request(std::string_view name, const Signature& signature,
+                                 const Group& members) {
   const auto label = [&](std::string_view shown) {
     return format_op(signature.collective, key_of(members.id, shown));
   };

@@ -46,8 +46,9 @@ class Findings : public testing::Test {
     for (const std::string& fault : faults) recording += '.' + fault;
     recording += wrapper.empty() ? ".json.gz" : ".wrapped.json.gz";
     if (std::getenv("HALAY_RECORD_TRACES") != nullptr) {
-      Job zip(
-          {"sh", "-c", R"(gzip -9n <"$0" >"$1")", train_now(ranks, faults, wrapper), recording});
+      // Without the events of single chunks, which are many, and which the report does not read.
+      Job zip({"sh", "-c", R"(grep -v '"cat":"engine"' "$0" | gzip -9n >"$1")",
+               train_now(ranks, faults, wrapper), recording});
       EXPECT_TRUE(succeeds(zip));
     }
     Job& unzip = jobs_.emplace_back(Words{"sh", "-c", R"(gzip -d <"$0" >t.json)", recording});
