@@ -23,10 +23,11 @@ function(halay_add_rank_tests name program)
   endforeach()
 endfunction()
 
-# The same for ranks that are threads of one process: NAME.threads.<back end>.<ranks>.
+# The same for ranks that are threads of one process: NAME.threads.<back end>.<ranks>. It also
+# registers the random jobs with faults, as NAME.simulation.
 function(halay_add_thread_tests name program ranks)
-  cmake_parse_arguments(PARSE_ARGV 3 arg "" "" "LABELS;ENVIRONMENT")
-  foreach(backend shm mpi hosts)
+  cmake_parse_arguments(PARSE_ARGV 3 arg "" "" "BACKENDS;LABELS;ENVIRONMENT")
+  foreach(backend IN LISTS arg_BACKENDS)
     set(test ${name}.threads.${backend}.${ranks})
     add_test(NAME ${test} COMMAND ${program} --gtest_brief=1 --gtest_filter=Tuned/*)
     set_tests_properties(${test} PROPERTIES TIMEOUT 400 PROCESSORS 3 LABELS "${name};${arg_LABELS}"
@@ -85,6 +86,6 @@ add_subdirectory(sanitizers)
 
 if(HALAY_TORCH)
   add_test(NAME install COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/install/check ${PROJECT_BINARY_DIR})
-  set_tests_properties(install PROPERTIES TIMEOUT 600 LABELS install
+  set_tests_properties(install PROPERTIES TIMEOUT 600 COST 100 LABELS install
                        ENVIRONMENT "CXX=${CMAKE_CXX_COMPILER};CMAKE=${CMAKE_COMMAND}")
 endif()

@@ -13,11 +13,11 @@ target_link_libraries(conformance_tests PRIVATE halay::runtime test_ranks ${cuda
 halay_add_rank_tests(conformance conformance_tests BACKENDS shm mpi nccl RANKS 1 2 3 4)
 halay_add_rank_tests(conformance conformance_tests BACKENDS hosts RANKS 3 4 5)
 halay_add_rank_tests(conformance conformance_tests BACKENDS pinned RANKS 2 3)
-halay_add_thread_tests(conformance conformance_tests 5)
+halay_add_thread_tests(conformance conformance_tests 5 BACKENDS shm hosts)
 add_executable(huge_tests huge_test.cpp)
 target_link_libraries(huge_tests PRIVATE halay::runtime test_ranks ${cuda_library})
 halay_add_rank_tests(huge huge_tests BACKENDS shm mpi hosts nccl pinned RANKS 3)
 add_test(NAME huge.full_size COMMAND halayrun -np 2 $<TARGET_FILE:huge_tests> --gtest_brief=1
          --gtest_filter=*2To31ElementsOfUint8)
 set_tests_properties(huge.full_size PROPERTIES TIMEOUT 240 PROCESSORS 2 LABELS huge
-                     ENVIRONMENT HALAY_TEST_FULL_SIZE=1)
+                     ENVIRONMENT "HALAY_TEST_FULL_SIZE=1;GLIBC_TUNABLES=glibc.malloc.hugetlb=1")

@@ -133,7 +133,7 @@ TEST(Examples, MnistSplitsDataThatDoesNotDivide) {
 TEST(Examples, MnistReachesNinetyPercentOnFashionMnist) {
   const std::string data = "/usr/share/datasets/fashion-mnist";
   if (!std::filesystem::exists(data)) GTEST_SKIP() << "needs Debian's dataset-fashion-mnist";
-  Job job(on_ranks(2, {kMnist, "--data", data}), {}, 560s);
+  Job job(on_ranks(2, {kMnist, "--data", data, "--epochs", "3"}), {}, 560s);
   ASSERT_TRUE(succeeds(job, {"test accuracy"}));
   EXPECT_GE(job.numbers_after("test accuracy").back(), 0.90);
 }

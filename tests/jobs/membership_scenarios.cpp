@@ -8,15 +8,20 @@
 #include <thread>
 
 #include "runtime/core/launch_environment.h"
+#include "runtime/transport/channel.h"
 #include "tests/jobs/sum.h"
 
 namespace {
-std::atomic<bool> splits_fail = false;
+std::atomic<bool> sends_of_sets_fail = false;
 }
 
 // NOLINTNEXTLINE(readability-identifier-naming)
-extern "C" int MPI_Comm_split(MPI_Comm comm, int color, int key, MPI_Comm* newcomm) {
-  return splits_fail ? MPI_ERR_NO_MEM : PMPI_Comm_split(comm, color, key, newcomm);
+extern "C" int MPI_Isend(const void* buf, int count, MPI_Datatype datatype, int dest, int tag,
+                         MPI_Comm comm, MPI_Request* request) {
+  // The global set has the first range of tags.
+  const bool is_of_a_set = tag >= static_cast<int>(halay::Traffic::kCount) * halay::Channel::kTags;
+  if (sends_of_sets_fail && is_of_a_set) return MPI_ERR_NO_MEM;
+  return PMPI_Isend(buf, count, datatype, dest, tag, comm, request);
 }
 
 namespace halay::test {
@@ -67,7 +72,7 @@ void stall_in_set(const Arguments& /*arguments*/) {
 
 void unbuildable_set(const Arguments& /*arguments*/) {
   init();
-  splits_fail = rank() == 1;
+  sends_of_sets_fail = rank() == 1;
   attempt("adding", [] { add_process_set({0, 1}); });
 }
 

@@ -45,7 +45,7 @@ TEST(Stall, InAJoinOrAShutdownEndsTheJobIfARankIsStopped) {
 
 TEST(Sets, ThatOneRankCannotBuildFailAllRanks) {
   Job job(scenario(3, {"unbuildable-set"}));
-  EXPECT_EQ(job.count("cannot go on: MPI_Comm_split failed"), 3) << job.output();
+  EXPECT_EQ(job.count("cannot go on: MPI_Isend with rank 0 failed"), 3) << job.output();
 }
 
 TEST(Start, AmongSomeOfMpisRanksMakesAJobOfThose) {

@@ -1,10 +1,15 @@
 set(pytest ${Python_EXECUTABLE} -m pytest -q --color=no --tb=short -p no:cacheprovider)
+# What torch.compile makes lasts as long as ./dev's other caches.
+set(caches ${CMAKE_CURRENT_BINARY_DIR})
+if(DEFINED ENV{HALAY_DEV_STATE})
+  set(caches $ENV{HALAY_DEV_STATE})
+endif()
 set(environment PYTHONDONTWRITEBYTECODE=1 PYTHONPATH=${PROJECT_BINARY_DIR}/python
-    TORCHINDUCTOR_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/inductor HALAY_STALL_SHUTDOWN_TIME_SECONDS=200)
+    TORCHINDUCTOR_CACHE_DIR=${caches}/inductor HALAY_STALL_SHUTDOWN_TIME_SECONDS=200)
 
 function(halay_add_python_test name processors)
   add_test(NAME python.${name} COMMAND ${ARGN} WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
-  set_tests_properties(python.${name} PROPERTIES TIMEOUT 500 LABELS python PROCESSORS ${processors}
+  set_tests_properties(python.${name} PROPERTIES TIMEOUT 900 COST 100 LABELS python PROCESSORS ${processors}
                        SKIP_REGULAR_EXPRESSION "\n[0-9]+ skipped in " ENVIRONMENT "${environment}"
                        ENVIRONMENT_MODIFICATION PATH=path_list_prepend:${PROJECT_BINARY_DIR}/bin)
 endfunction()

@@ -163,7 +163,10 @@ class LiveFindings : public Findings {
   static std::set<std::string> vocabulary_of(const std::string& path) {
     std::set<std::string> words;
     for (const nlohmann::json& event : nlohmann::json::parse(std::ifstream(path))) {
-      const std::string name = event.value("name", "");
+      // A tensor's name depends on how the gradients happened to be sent.
+      const bool is_tensor =
+          event.value("cat", "") == "tensor" && event.value("name", "").starts_with("grad.");
+      const std::string name = is_tensor ? "tensor" : event.value("name", "");
       if (name == "BLOCKED") continue;
       words.insert(name);
       const nlohmann::json args = event.value("args", nlohmann::json::object());

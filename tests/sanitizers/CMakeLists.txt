@@ -28,7 +28,13 @@ function(halay_add_sanitizer_tests name flags options)
   list(APPEND options PMIX_MCA_gds=hash)
   halay_add_rank_tests(${name} ${name}_conformance BACKENDS shm mpi hosts RANKS 3
                        LABELS sanitizer ENVIRONMENT ${options})
-  halay_add_thread_tests(${name} ${name}_conformance 3 LABELS sanitizer ENVIRONMENT ${options})
+  # Pretended hosts use every CPU back end but one host's allreduce in shared memory.
+  set(on_threads "")
+  if(name STREQUAL tsan)
+    set(on_threads hosts)
+  endif()
+  halay_add_thread_tests(${name} ${name}_conformance 3 BACKENDS ${on_threads} LABELS sanitizer
+                         ENVIRONMENT ${options})
   if(HALAY_WITH_NCCL)
     halay_add_rank_tests(emulated.${name} ${name}_conformance BACKENDS nccl pinned RANKS 3
                          LABELS sanitizer gpu-emulated

@@ -84,7 +84,8 @@ TEST(Hostfile, NamesABadLineAndWhatIsWrong) {
 
 TEST(Hostfile, MustBeTextWithinTheLimit) {
   EXPECT_EQ(hosts_in("a #" + std::string(kMostFileBytes - 3, 'x')), "a*1");
-  EXPECT_TRUE(refuses([] { read_text("/dev/zero", "hostfile"); }, {"limit of 1 MiB"}));
+  EXPECT_TRUE(refuses([] { hosts_in(std::string(kMostFileBytes + 1, '#')); }, {"limit of 1 MiB"}));
+  EXPECT_TRUE(refuses([] { read_text("/dev/zero", "hostfile"); }, {"not text"}));
   EXPECT_TRUE(refuses([] { read_text("/", "hostfile"); }, {"hostfile \"/\": Is a directory"}));
   EXPECT_TRUE(refuses([] { read_text("missing", "hostfile"); }, {"No such file"}));
   EXPECT_TRUE(refuses([] { hosts_in("a\0\n\0"s); }, {"not text"}));

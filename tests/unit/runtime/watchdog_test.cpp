@@ -20,9 +20,12 @@ class Watchdogs : public testing::Test {
     std::optional<Error> failure, lost;
   };
 
-  Watchdogs() {
+  Watchdogs() { restart(/*lost_host=*/40s); }
+
+  void restart(Duration lost_host) {
+    dogs_.clear();
     for (int rank = 0; rank < 4; ++rank) {
-      dogs_.emplace_back(tree_, rank, Watchdog::Limits{60s, 1800s, 40s},
+      dogs_.emplace_back(tree_, rank, Watchdog::Limits{60s, 1800s, lost_host},
                          [this, rank] { return state_of(ranks.at(rank)); });
     }
   }
@@ -185,6 +188,7 @@ TEST_F(Watchdogs, WaitInAJoinForASlowRankButNotForASilentOne) {
 }
 
 TEST_F(Watchdogs, CountOnlyUnbrokenSilence) {
+  restart(/*lost_host=*/0s);
   ranks[1].patient_call = "shutdown()";
   for (const int rank : {3, 0, 3, 0}) {
     ranks.at(rank).stopped = true;
