@@ -62,7 +62,7 @@ OUTSIDE = {
 }
 
 # Headers that only one file of the product, or the files of one folder, may include.
-CONFINED = {
+CONFINED: dict[str, str | tuple[str, ...]] = {
     "mpi.h": "runtime/transport/mpi/calls.h",
     "runtime/transport/mpi/calls.h": "runtime/transport/mpi",
     "runtime/transport/mpi/connection.h": "runtime/transport/mpi",

@@ -10,6 +10,13 @@
 namespace halay {
 namespace {
 
+void keep_for_good(std::unique_ptr<Executor> executor) {
+  static std::mutex mutex;
+  static auto* const in_use_by_a_device = new std::list<std::unique_ptr<Executor>>;
+  const std::scoped_lock lock(mutex);
+  in_use_by_a_device->push_back(std::move(executor));
+}
+
 HostLinks link_host(const std::shared_ptr<Transport>& transport, const Group& world,
                     const Membership& membership, std::shared_ptr<OwnDoorbell> doorbell) {
   ChannelBootstrap setup(Channel(transport, world, Traffic::Setup),
@@ -21,7 +28,8 @@ HostLinks link_host(const std::shared_ptr<Transport>& transport, const Group& wo
 }  // namespace
 
 Pipeline::Pipeline(std::shared_ptr<Transport> transport, const Membership& membership,
-                   std::shared_ptr<const Group> world, std::shared_ptr<timeline::Recorder> recorder,
+                   std::shared_ptr<const Group> world,
+                   const std::shared_ptr<timeline::Recorder>& recorder,
                    const std::shared_ptr<OwnDoorbell>& doorbell)
     : membership_(membership),
       world_(std::move(world)),
@@ -50,10 +58,7 @@ Pipeline::Pipeline(std::shared_ptr<Transport> transport, const Membership& membe
 
 Pipeline::~Pipeline() {
   if (!executor_->is_device_stuck()) return;
-  static std::mutex mutex;
-  static auto* const in_use_by_a_device = new std::list<std::unique_ptr<Executor>>;
-  const std::scoped_lock lock(mutex);
-  in_use_by_a_device->push_back(std::move(executor_));
+  keep_for_good(std::move(executor_));
 }
 
 void Pipeline::add_set(const Group& members, std::unique_ptr<BackendSet> backends) {

@@ -12,7 +12,7 @@ class Pipeline final : HealthMonitor::Subject {
  public:
   /// Every rank must construct it. `membership` must outlive it.
   Pipeline(std::shared_ptr<Transport> transport, const Membership& membership,
-           std::shared_ptr<const Group> world, std::shared_ptr<timeline::Recorder> recorder,
+           std::shared_ptr<const Group> world, const std::shared_ptr<timeline::Recorder>& recorder,
            const std::shared_ptr<OwnDoorbell>& doorbell);
   Pipeline(const Pipeline&) = delete;
   Pipeline& operator=(const Pipeline&) = delete;

@@ -36,7 +36,8 @@ TEST(Bootstrap, GathersBytesOfAnyLengthOnAnyNumberOfRanks) {
   for (int size = 1; size <= 11; ++size) {
     const auto job = threads::connect(size, {.seed = 2, .longest_delay = 100us});
     std::vector<std::string> all(size);
-    for (int rank = 0; rank < size; ++rank) all[rank].assign(rank % 3 * 3000, char(rank));
+    for (int rank = 0; rank < size; ++rank)
+      all[rank].assign(rank % 3 * 3000, static_cast<char>(rank));
     std::vector<std::jthread> ranks(size);
     for (int rank = 0; rank < size; ++rank) {
       ranks[rank] = std::jthread([&, rank] {
