@@ -48,11 +48,13 @@ std::vector<Fused> fuse(std::span<const AgreedTensor> round, std::size_t thresho
   std::vector<Fused> batches;
   std::vector<OpenBatch> open;
   FusionKey key{};
+  const CollectiveRules* rules = nullptr;
   auto target = open.end();
   for (std::size_t position = 0; position < round.size(); ++position) {
     const AgreedTensor& op = round[position];
     if (position == 0 || !are_fused_alike(op, round[position - 1])) {
       key = fusion_key_of(op);
+      rules = &rules_of(op.signature->collective);
       target = std::ranges::find(open, key, &OpenBatch::key);
     }
     if (target == open.end() || target->bytes + op.bytes > threshold) {
@@ -63,7 +65,7 @@ std::vector<Fused> fuse(std::span<const AgreedTensor> round, std::size_t thresho
       batch.lay_out(key.kind, op.members->size());
     }
     target->bytes += op.bytes;
-    rules_of(op.signature->collective).add(batches[target->index].batch, op);
+    rules->add(batches[target->index].batch, op);
     batches[target->index].positions.push_back(position);
   }
   return batches;

@@ -134,18 +134,6 @@ void Driver::poll() {
   if (moved && queue_.unfinished() > 0) hand_over();
 }
 
-void Driver::notify(bool is_backlog) {
-  if (callers_ > 0) {
-    doorbell_->use()->ring(Doorbell::kCallers);  // The last of them hands over what is left.
-  } else if (is_backlog && !urgent_) {
-    urgent_ = true;
-    nudged_ = true;
-    doorbell_->use()->wake(Doorbell::kBackground);
-  } else {
-    hand_over();
-  }
-}
-
 void Driver::between_steps(const std::function<void(Pipeline&)>& action) {
   const CallInProgress call;
   const std::scoped_lock driving(mutex_);
@@ -160,11 +148,6 @@ void Driver::leave() {
     pipeline.leave();
     leaving_ = true;
   });
-}
-
-void Driver::hand_over() {
-  if (!nudged_) nudged_ = true;
-  if (dormant_ && dormant_.exchange(false)) doorbell_->use()->wake(Doorbell::kBackground);
 }
 
 void Driver::step_while_moving(Doorbell& bell) {

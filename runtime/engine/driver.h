@@ -37,7 +37,17 @@ class Driver {
   ~Driver() { stop(); }
 
   /// After a submission for which its caller will not wait at once.
-  void notify(bool is_backlog);
+  void notify(bool is_backlog) {
+    if (callers_ > 0) {
+      doorbell_->use()->ring(Doorbell::kCallers);  // The last of them hands over what is left.
+    } else if (is_backlog && !urgent_) {
+      urgent_ = true;
+      nudged_ = true;
+      doorbell_->use()->wake(Doorbell::kBackground);
+    } else {
+      hand_over();
+    }
+  }
 
   /// Steps until `done`, which gets the last step. With `interruptible`, a long wait calls the
   /// interruption check, which may throw.
@@ -72,7 +82,10 @@ class Driver {
   void drive(const Done& done, bool interruptible);
   template <typename Done>
   bool drive_until_check(const Done& done, Clock::time_point& idle_since, bool interruptible);
-  void hand_over();
+  void hand_over() {
+    if (!nudged_) nudged_ = true;
+    if (dormant_ && dormant_.exchange(false)) doorbell_->use()->wake(Doorbell::kBackground);
+  }
   void step_while_moving(Doorbell& bell);
   void run_in_background();
 

@@ -2,21 +2,6 @@
 
 namespace halay {
 
-void UnfinishedOps::admit(Operation& operation, Duration now) {
-  operation.taken = now;
-  operation.number = admitted_++;
-  operation.position = operations_.size();
-  operations_.push_back(&operation);
-  if (operation.signature.collective == Collective::Join) join_ = &operation;
-}
-
-void UnfinishedOps::retire(Operation& operation, StepResults& results) {
-  results.retired.push_back(&operation);
-  operations_.back()->position = operation.position;
-  operations_[operation.position] = operations_.back();
-  operations_.pop_back();
-}
-
 void UnfinishedOps::end_without_data(Operation& operation, StepResults& results) {
   if (&operation == join_) {
     if (tracer_.is_on() && !operation.error) tracer_.end_join(operation);

@@ -26,10 +26,21 @@ class UnfinishedOps {
   const Operation* join() const { return join_; }
 
   /// `now` is on the HealthMonitor's clock.
-  void admit(Operation& operation, Duration now);
+  void admit(Operation& operation, Duration now) {
+    operation.taken = now;
+    operation.number = admitted_++;
+    operation.position = operations_.size();
+    operations_.push_back(&operation);
+    if (operation.signature.collective == Collective::Join) join_ = &operation;
+  }
 
   /// Its buffers are no longer in use.
-  void retire(Operation& operation, StepResults& results);
+  void retire(Operation& operation, StepResults& results) {
+    results.retired.push_back(&operation);
+    operations_.back()->position = operation.position;
+    operations_[operation.position] = operations_.back();
+    operations_.pop_back();
+  }
 
   /// Completes and retires an op that has failed, or has no data to move.
   void end_without_data(Operation& operation, StepResults& results);

@@ -58,17 +58,23 @@ HierarchicalBackend::HierarchicalBackend(std::unique_ptr<Backend> within_host,
       chunk_bytes_(chunk_bytes) {}
 
 bool HierarchicalBackend::progress() {
+  constexpr int kRoundsPerCall = 8;
+  int rounds = 0;
+  while (rounds < kRoundsPerCall && advance()) ++rounds;
+  return rounds > 0;
+}
+
+bool HierarchicalBackend::advance() {
   Counts& own = counts(memory_.rank);
-  bool moved = false;
-  while (start_within_host()) moved = true;
+  bool moved = start_within_host();
   moved |= within_host_->progress();
   moved |= publish_finished(&Slot::within_host, reduced_, started_, own.reduced);
   if (between_hosts_) {
-    while (start_between_hosts()) moved = true;
-    for (std::size_t i = 0; i < kSlots && between_hosts_->progress(); ++i) moved = true;
+    moved |= start_between_hosts();
+    moved |= between_hosts_->progress();
     moved |= publish_finished(&Slot::between_hosts, exchanged_, sent_, own.exchanged);
   }
-  while (drain()) moved = true;
+  moved |= drain();
   return moved;
 }
 

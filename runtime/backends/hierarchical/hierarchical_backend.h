@@ -48,6 +48,7 @@ class HierarchicalBackend final : public Backend {
     Batch between_hosts{};
   };
 
+  bool advance();
   bool start_within_host();
   bool start_between_hosts();
   bool publish_finished(Batch Slot::* step, std::uint64_t& finished, std::uint64_t started,
