@@ -159,15 +159,13 @@ TEST_F(Findings, SeeTimeOutsideTheModel) {
 
 class LiveFindings : public Findings {
  protected:
-  // Each kind of event with each of its arguments. A wait is there only if a rank had to wait.
+  // Each kind of event with each of its arguments. Waits, and rows of gradients that left
+  // during backward, come and go with the load.
   static std::set<std::string> vocabulary_of(const std::string& path) {
     std::set<std::string> words;
     for (const nlohmann::json& event : nlohmann::json::parse(std::ifstream(path))) {
-      // A tensor's name depends on how the gradients happened to be sent.
-      const bool is_tensor =
-          event.value("cat", "") == "tensor" && event.value("name", "").starts_with("grad.");
-      const std::string name = is_tensor ? "tensor" : event.value("name", "");
-      if (name == "BLOCKED") continue;
+      const std::string name = event.value("name", "");
+      if (name == "BLOCKED" || name.starts_with("grad.")) continue;
       words.insert(name);
       const nlohmann::json args = event.value("args", nlohmann::json::object());
       for (const auto& [key, value] : args.items())

@@ -19,7 +19,7 @@ int count_gpus();
 cudaDeviceProp properties_of(int index);
 
 /// How long a rank that has failed waits for its device.
-inline constexpr std::chrono::seconds kPatience{2};
+inline constexpr Duration kPatience = std::chrono::seconds(2);
 
 /// While the application captures a CUDA graph, a query or an allocation on any thread would fail
 /// and spoil the capture. This exempts the calling thread, whose device must be selected.

@@ -105,8 +105,11 @@ Connection::~Connection() {
   if (!thread_->wait(std::chrono::seconds(10)) || !comm_->is_ended) abort();
 }
 
+// A call that has not begun by the time of an abort must not, since the communicator may be gone.
 void Connection::launch(std::function<void(Comm&)> call) {
-  thread_->post([comm = comm_, call = std::move(call)] { call(*comm); });
+  thread_->post([comm = comm_, call = std::move(call)] {
+    if (!comm->is_given_up) call(*comm);
+  });
 }
 
 std::optional<ncclUniqueId> Connection::exchange_id() {
