@@ -1,5 +1,6 @@
 // The public collectives on tensors, which run on the process-wide runtime.
 
+#include "support/attributes.h"
 #include "torch_ops/ops/core/autograd_node.h"
 #include "torch_ops/ops/core/sparse.h"
 #include "torch_ops/ops/custom/dispatch.h"
@@ -53,8 +54,7 @@ Handle allreduce_async(const at::Tensor& tensor, const AllreduceOptions& options
   return launch_async(runtime(), Call(Collective::Allreduce, options), tensor, false);
 }
 
-[[gnu::flatten]] Handle allreduce_async_(const at::Tensor& tensor,
-                                         const AllreduceOptions& options) {
+HALAY_FLATTEN Handle allreduce_async_(const at::Tensor& tensor, const AllreduceOptions& options) {
   return launch_async(runtime(), Call(Collective::Allreduce, options), tensor, true);
 }
 

@@ -5,6 +5,7 @@
 
 #include <climits>
 
+#include "support/attributes.h"
 #include "support/text.h"
 
 namespace halay::detail {
@@ -148,7 +149,7 @@ void describe(const at::Tensor& tensor, Call& call) {
   set_device(tensor.device(), call);
 }
 
-[[gnu::flatten]] void describe(at::TensorList tensors, Call& call) {
+HALAY_FLATTEN void describe(at::TensorList tensors, Call& call) {
   if (tensors.empty()) {
     call.signature.collective = Collective::Barrier;
     return;
