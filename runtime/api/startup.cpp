@@ -9,6 +9,7 @@
 #include "runtime/core/launch_environment.h"
 #include "runtime/core/settings_table.h"
 #include "runtime/core/wire.h"
+#include "runtime/transport/allgather.h"
 #include "support/cores.h"
 #include "support/text.h"
 
@@ -55,34 +56,40 @@ void require_same_settings(Bootstrap& world, const Settings& settings) {
   }
 }
 
-Tree find_hosts(Bootstrap& world, int machine, const std::string& host_name,
-                const std::string& host_id) {
-  const std::string own = Writer().put(machine, host_id, host_name).take();
-  std::map<std::pair<int, std::string>, int> hosts;
+struct Whereabouts {
+  Tree tree;
+  std::vector<int> machine;  // The ranks of this one's, which may pretend to be on several hosts.
+};
+
+Whereabouts find_hosts(const JobConnection& job, const std::string& host_name,
+                       const std::string& host_id) {
+  const std::string own = Writer().put(job.machine, host_id, host_name).take();
+  std::map<std::pair<std::string, std::string>, int> hosts;
   std::vector<int> host_of;
-  std::vector<std::string> names;
-  for (const std::string& bytes : allgather(world, own)) {
-    std::pair<int, std::string> key;
-    std::string name;
-    Reader(bytes).fill(key.first, key.second, name);
-    const auto [host, is_new] = hosts.emplace(key, names.size());
+  std::vector<std::string> machines, names;
+  for (const std::string& bytes : allgather(*job.bootstrap, own)) {
+    std::string machine, id, name;
+    Reader(bytes).fill(machine, id, name);
+    const auto [host, is_new] = hosts.emplace(std::pair(machine, id), names.size());
     if (is_new) names.push_back(name);
     host_of.push_back(host->second);
+    machines.push_back(machine);
   }
-  return {std::move(host_of), std::move(names)};
+  return {{std::move(host_of), std::move(names)}, ranks_with(machines, job.machine)};
 }
 
 // A hardware thread that several ranks of the machine may use counts in part for each.
-double count_cores(Bootstrap& world, const std::vector<int>& machine) {
+double count_cores(Bootstrap& machine) {
+  std::vector<int> cpus = allowed_cpus(0);
+  if (cpus.empty()) cpus = {0};  // The system does not tell, but this rank runs somewhere.
   Writer own;
-  for (const int cpu : allowed_cpus(0)) own.put(cpu);
-  const std::vector<std::string> all = allgather(world, own.take());
+  for (const int cpu : cpus) own.put(cpu);
   std::map<int, int> users;
-  for (const int rank : machine) {
-    for (Reader in(all[rank]); !in.empty();) ++users[in.get<int>()];
+  for (const std::string& bytes : allgather(machine, own.take())) {
+    for (Reader in(bytes); !in.empty();) ++users[in.get<int>()];
   }
   double cores = 0;
-  for (Reader in(all[world.rank()]); !in.empty();) cores += 1.0 / users[in.get<int>()];
+  for (const int cpu : cpus) cores += 1.0 / users[cpu];
   return std::round(cores * 1024) / 1024;  // Three thirds are one.
 }
 
@@ -111,9 +118,10 @@ Membership agree_on_membership(const JobConnection& job, const std::optional<Set
   world.limit_waits(settings);
   require_same_settings(world, settings);
   std::string host_name = settings.host_id.empty() ? machine_name() : settings.host_id;
-  const std::vector<int> machine = ranks_with(allgather(world, job.machine), job.machine);
-  Tree tree = find_hosts(world, machine.front(), host_name, settings.host_id);
-  const double cores = count_cores(world, machine);
+  auto [tree, machine] = find_hosts(job, host_name, settings.host_id);
+  const Channel all(job.transport, *Group::world(world.rank(), world.size()), Traffic::Setup);
+  ChannelBootstrap neighbours(all.among(machine), settings, [&] { job.transport->check_peers(); });
+  const double cores = count_cores(neighbours);
   const JobShape shape{
       .ranks = tree.size(), .hosts = tree.host_count(), .crowded = any_rank(world, cores < 1)};
   settings.chunk_bytes = choose_chunk_bytes(settings, shape);

@@ -55,8 +55,8 @@ void BackendSet::share_memory(const Context& context, const std::function<void()
   const std::size_t slots = ShmBackend::region_bytes(local_chunk, local_size);
   const std::size_t buffers =
       is_one_host ? 0 : HierarchicalBackend::region_bytes(chunk, local_size);
-  ChannelBootstrap setup(Channel(context.transport, *members_, Traffic::Setup), while_waiting);
-  setup.limit_waits(settings);
+  ChannelBootstrap setup(Channel(context.transport, *members_, Traffic::Setup), settings,
+                         while_waiting);
   HostMemory memory{
       share_on_every_host(setup, tree_, slots + buffers, settings.log_level), 0, {}, 0};
   if (!memory.segment) return;

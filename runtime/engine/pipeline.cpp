@@ -19,9 +19,8 @@ void keep_for_good(std::unique_ptr<Executor> executor) {
 
 HostLinks link_host(const std::shared_ptr<Transport>& transport, const Group& world,
                     const Membership& membership, std::shared_ptr<OwnDoorbell> doorbell) {
-  ChannelBootstrap setup(Channel(transport, world, Traffic::Setup),
+  ChannelBootstrap setup(Channel(transport, world, Traffic::Setup), membership.settings,
                          [&] { transport->check_peers(); });
-  setup.limit_waits(membership.settings);
   return {setup, membership, std::move(doorbell)};
 }
 

@@ -42,9 +42,12 @@ class Allgather {
 /// A Bootstrap that needs only messages, and so only the channel's own ranks.
 class ChannelBootstrap final : public Bootstrap {
  public:
-  /// `while_waiting` runs again and again during an allgather, and may throw to end it.
-  explicit ChannelBootstrap(Channel channel, std::function<void()> while_waiting = {})
-      : channel_(std::move(channel)), while_waiting_(std::move(while_waiting)) {}
+  /// `settings` limit its waits. `while_waiting` runs again and again during an allgather, and may
+  /// throw to end it.
+  ChannelBootstrap(Channel channel, const Settings& settings, std::function<void()> while_waiting)
+      : channel_(std::move(channel)), while_waiting_(std::move(while_waiting)) {
+    limit_waits(settings);
+  }
 
   int rank() const override { return channel_.rank(); }
   int size() const override { return channel_.size(); }

@@ -4,11 +4,13 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <cmath>
 #include <csignal>
 #include <thread>
 
 #include "runtime/core/launch_environment.h"
 #include "runtime/transport/channel.h"
+#include "support/cores.h"
 #include "tests/jobs/sum.h"
 
 namespace {
@@ -109,6 +111,15 @@ void among(const Arguments& /*arguments*/) {
   MPI_Finalize();
 }
 
+// All ranks run on one hardware thread, while the odd ones pretend to be on another host.
+void one_core(const Arguments& arguments) {
+  bind_to({{std::stoi(arguments.at(0))}});
+  const bool odd = number_in("OMPI_COMM_WORLD_RANK").value_or(0) % 2 == 1;
+  setenv("HALAY_HOST_ID", odd ? "odd" : "even", 1);
+  init();
+  say("this rank has 1/", std::lround(1 / runtime().cores()), " of a core");
+}
+
 // Every kind of work, until something ends it. With "hosts", even and odd ranks are on a host each.
 void churn(const Arguments& arguments) try {
   const bool odd = number_in("OMPI_COMM_WORLD_RANK").value_or(0) % 2 == 1;
@@ -157,6 +168,7 @@ Scenarios membership_scenarios() {
           {"unbuildable-set", unbuildable_set},
           {"stop-before", stop_before},
           {"among", among},
+          {"one-core", one_core},
           {"churn", churn}};
 }
 

@@ -1,3 +1,4 @@
+#include "support/cores.h"
 #include "tests/jobs/job.h"
 
 namespace halay::test {
@@ -56,6 +57,11 @@ TEST(Start, AmongSomeOfMpisRanksMakesAJobOfThose) {
   EXPECT_EQ(job.count("the communicator is null"), 3);
   EXPECT_EQ(job.count("rank 0 has listed {0, 2}"), 2) << job.output();
   EXPECT_EQ(job.count("running among other members"), 3);
+}
+
+TEST(Start, SharesACoreAmongAllRanksOfTheMachine) {
+  Job job(scenario(3, {"one-core", std::to_string(allowed_cpus(0).front())}));
+  EXPECT_EQ(job.count("this rank has 1/3 of a core"), 3) << job.output();
 }
 
 }  // namespace

@@ -209,7 +209,7 @@ std::vector<JobConnection> connect(int size, const Faults& faults) {
   for (int rank = 0; rank < size; ++rank) {
     const auto transport = std::make_shared<ThreadTransport>(network, rank);
     auto bootstrap = std::make_unique<ChannelBootstrap>(
-        Channel(transport, *Group::world(rank, size), Traffic::Setup),
+        Channel(transport, *Group::world(rank, size), Traffic::Setup), Settings(),
         [transport] { transport->check_peers(); });
     connections.push_back({std::move(bootstrap), transport, "this process"});
   }
