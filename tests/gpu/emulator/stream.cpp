@@ -28,7 +28,9 @@ std::vector<Stream*> all_streams() {
 void Stream::Point::wait() const {
   if (stream == nullptr) return;
   std::unique_lock lock(stream->mutex_);
-  stream->changed_.wait(lock, [this] { return has_passed(); });
+  if (has_passed()) return;
+  stream->awaited_.insert(queued);
+  stream->has_passed_.wait(lock, [this] { return has_passed(); });
 }
 
 Stream& Stream::make(bool blocking) {
@@ -61,7 +63,7 @@ void Stream::synchronize_all() {
 void Stream::destroy() {
   const std::scoped_lock lock(mutex_);
   destroyed_ = true;
-  changed_.notify_all();
+  has_work_.notify_one();
 }
 
 Stream::Point Stream::queue(const char* function, std::function<void()> work) {
@@ -74,13 +76,15 @@ Stream::Point Stream::queue(const char* function, std::function<void()> work) {
       if (other->blocking_) before.push_back(other->now());
     }
   }
-  const std::scoped_lock lock(mutex_);
+  std::unique_lock lock(mutex_);
   work_.emplace_back([before = std::move(before), work = std::move(work)] {
     for (const Point& point : before) point.wait();
     work();
   });
-  changed_.notify_all();
-  return {this, ++queued_};
+  const Point point{this, ++queued_};
+  lock.unlock();
+  has_work_.notify_one();
+  return point;
 }
 
 Stream::Point Stream::now() {
@@ -92,7 +96,7 @@ void Stream::run() {
   std::mt19937 random = make_generator();
   std::unique_lock lock(mutex_);
   while (true) {
-    changed_.wait(lock, [this] { return !work_.empty() || destroyed_; });
+    has_work_.wait(lock, [this] { return !work_.empty() || destroyed_; });
     if (work_.empty()) return;
     std::function<void()> work = std::move(work_.front());
     work_.pop_front();
@@ -102,8 +106,10 @@ void Stream::run() {
     }
     std::exchange(work, nullptr)();
     lock.lock();
-    ++done_;
-    changed_.notify_all();
+    if (awaited_.erase(++done_) == 0) continue;
+    lock.unlock();
+    has_passed_.notify_all();
+    lock.lock();
   }
 }
 

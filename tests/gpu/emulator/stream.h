@@ -7,6 +7,7 @@
 #include <deque>
 #include <functional>
 #include <mutex>
+#include <set>
 
 namespace halay::emulator {
 
@@ -49,7 +50,8 @@ class Stream {
 
   const bool blocking_;
   std::mutex mutex_;
-  std::condition_variable changed_;
+  std::condition_variable has_work_, has_passed_;
+  std::set<std::uint64_t> awaited_;  // Only these points wake the waiters, which saves switches.
   std::deque<std::function<void()>> work_;
   std::uint64_t queued_ = 0;
   std::atomic<std::uint64_t> done_ = 0;
