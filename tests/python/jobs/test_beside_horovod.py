@@ -1,42 +1,24 @@
-"""The same scripts under Horovod itself, with only the import changed."""
+"""Halay gives what Horovod gives for the same scripts."""
 
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
+import horovod_results
 import pytest
 
-HERE = Path(__file__).resolve().parent
-sys.path.append(str(HERE.parents[2] / "benchmarks" / "peers"))
-import environments  # noqa: E402
-
-LIST_NAMES = """
-import inspect, horovod.torch as hvd
-names = [n for n in dir(hvd) if n[0] != "_" and not inspect.ismodule(getattr(hvd, n))]
-print(",".join(n for n in names if n != "check_extension"))
-"""
+pytestmark = pytest.mark.skipif(
+    not horovod_results.is_wanted(),
+    reason="needs Horovod: python benchmarks/peers/environments.py horovod",
+)
 
 
 @pytest.fixture
 def both(run, tmp_path):
-    if not environments.is_installed("horovod") and not os.environ.get("HALAY_TEST_NEEDS_HOROVOD"):
-        pytest.skip("needs Horovod: python benchmarks/peers/environments.py horovod")
-
     def both(name, ranks, *arguments):
-        script = (HERE.parent / "scripts" / name).read_text()
-        theirs, ours = tmp_path / "theirs", tmp_path / "ours"
-        for folder in theirs, ours:
-            folder.mkdir()
-        original = tmp_path / "original.py"
-        original.write_text(script.replace("import halay.torch as", "import horovod.torch as"))
-        command = [*environments.python_on_ranks("horovod", ranks), original, theirs, *arguments]
-        subprocess.run(command, check=True, timeout=200, env={**os.environ, "OMP_NUM_THREADS": "1"})
-        job = run(ranks, script, ours, *arguments)
+        theirs = horovod_results.folder() / f"{name}.{ranks}"
+        job = run(ranks, (horovod_results.SCRIPTS / name).read_text(), tmp_path, *arguments)
         assert job.returncode == 0, job.stdout
         return [
-            [json.loads((f / f"{r}.json").read_text()) for f in (theirs, ours)]
+            [json.loads((f / f"{r}.json").read_text()) for f in (theirs, tmp_path)]
             for r in range(ranks)
         ]
 
@@ -54,8 +36,7 @@ def agree(theirs, ours):
 
 
 def test_each_call_gives_the_same(both):
-    command = [*environments.python_on_ranks("horovod", 1), "-W", "ignore", "-c", LIST_NAMES]
-    names = subprocess.run(command, check=True, text=True, stdout=subprocess.PIPE).stdout.strip()
+    names = (horovod_results.folder() / "names").read_text()
     assert "grouped_reducescatter_async" in names
     for theirs, ours in both("calls.py", 3, names):
         assert theirs.keys() == ours.keys()
