@@ -58,7 +58,7 @@ void require_same_settings(Bootstrap& world, const Settings& settings) {
 
 struct Whereabouts {
   Tree tree;
-  std::vector<int> machine;  // The ranks of this one's, which may pretend to be on several hosts.
+  std::vector<int> machine;  // The ranks on this machine, whichever hosts they claim.
 };
 
 Whereabouts find_hosts(const JobConnection& job, const std::string& host_name,

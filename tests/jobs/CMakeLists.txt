@@ -19,6 +19,7 @@ endif()
 target_compile_definitions(job_tests PRIVATE HALAY_WITH_NCCL=$<BOOL:${HALAY_WITH_NCCL}>)
 target_link_libraries(job_tests PRIVATE halay_launcher halay_job test_jobs)
 add_library(faulty_system MODULE faulty_system.cpp)
+target_link_libraries(faulty_system PRIVATE ${CMAKE_DL_LIBS})
 target_compile_definitions(job_tests PRIVATE HALAY_FAULTY_SYSTEM="$<TARGET_FILE:faulty_system>")
 gtest_discover_tests(job_tests TEST_PREFIX jobs. DISCOVERY_MODE PRE_TEST
                      PROPERTIES LABELS jobs TIMEOUT 600 PROCESSORS 2)

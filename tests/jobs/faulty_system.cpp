@@ -1,8 +1,12 @@
-// For LD_PRELOAD: a host whose clock is off, and a disk that is stuck or fills up.
+// For LD_PRELOAD: a host whose clock is off, whose disk is stuck or fills up, or that hides its
+// cores.
+//   FAULTY_CORES=hidden the system does not tell where a process may run
 //   FAULTY_CLOCK=n    the steady clock is n hours ahead, and gains n times 5%
 //   FAULTY_DISK=full  no file grows past 20,000 bytes
 //   FAULTY_DISK=stuck after a trace's first bytes, writes wait until there is a file "unstuck"
 
+#include <dlfcn.h>
+#include <sched.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -43,4 +47,13 @@ extern "C" ssize_t pwrite(int fd, const void* buf, size_t n, off_t offset) {
     while (access("unstuck", F_OK) != 0) usleep(10'000);
   }
   return syscall(SYS_pwrite64, fd, buf, n, offset);
+}
+
+extern "C" int sched_getaffinity(pid_t pid, size_t cpusetsize, cpu_set_t* cpuset) {
+  if (setting("FAULTY_CORES") == "hidden") {
+    errno = EPERM;
+    return -1;
+  }
+  const auto real = reinterpret_cast<decltype(&sched_getaffinity)>(dlsym(RTLD_NEXT, __func__));
+  return real(pid, cpusetsize, cpuset);
 }

@@ -64,5 +64,11 @@ TEST(Start, SharesACoreAmongAllRanksOfTheMachine) {
   EXPECT_EQ(job.count("this rank has 1/3 of a core"), 3) << job.output();
 }
 
+TEST(Start, CountsOneCoreIfTheSystemHidesThem) {
+  Job job({"env", "FAULTY_CORES=hidden", std::string("LD_PRELOAD=") + HALAY_FAULTY_SYSTEM,
+           scenario_program(), "one-core", std::to_string(allowed_cpus(0).front())});
+  EXPECT_TRUE(succeeds(job, {"this rank has 1/1 of a core"}));
+}
+
 }  // namespace
 }  // namespace halay::test

@@ -4,6 +4,7 @@ Horovod's MPI spins, so it needs the machine alone. Its results are therefore ke
 caches until a script, this file or its installation changes. Run this file to make them all.
 """
 
+import fcntl
 import hashlib
 import os
 import shutil
@@ -31,7 +32,8 @@ def is_wanted():
 
 def python(ranks, *arguments):
     command = [*environments.python_on_ranks("horovod", ranks), *arguments]
-    env = {**os.environ, "OMP_NUM_THREADS": "1"}
+    env = {name: value for name, value in os.environ.items() if not name.startswith("HOROVOD_")}
+    env["OMP_NUM_THREADS"] = "1"
     return subprocess.check_output(command, text=True, timeout=200, env=env)
 
 
@@ -50,15 +52,18 @@ def record(folder):
 def folder():
     """Has Horovod's public names in `names`, and a rank's results in SCRIPT.RANKS/RANK.json."""
     sources = [Path(__file__), environments.install("horovod") / "conda-meta" / "history"]
-    sources += [SCRIPTS / name for name, _ in RUNS]
+    sources += [Path(environments.__file__), *(SCRIPTS / name for name, _ in RUNS)]
     key = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
     kept = Path(os.environ.get("HALAY_DEV_STATE", ROOT / ".dev")) / "horovod-results" / key
-    if not kept.exists():
-        unfinished = kept.with_suffix(".unfinished")
-        shutil.rmtree(unfinished, ignore_errors=True)
-        unfinished.mkdir(parents=True)
-        record(unfinished)
-        unfinished.rename(kept)
+    kept.parent.mkdir(parents=True, exist_ok=True)
+    with open(kept.parent / "lock", "w") as lock:  # Several checkouts may share the caches.
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not kept.exists():
+            unfinished = kept.with_suffix(".unfinished")
+            shutil.rmtree(unfinished, ignore_errors=True)
+            unfinished.mkdir()
+            record(unfinished)
+            unfinished.rename(kept)
     return kept
 
 
