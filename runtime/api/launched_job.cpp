@@ -55,11 +55,18 @@ std::atomic<bool> is_failing = false;
 // A Runtime object may be gone by the time of MPI_Finalize.
 std::atomic<bool> was_cut_off = false;
 
+// Before an exit that skips the handlers, which would have done it.
+void flush_output() {
+  std::cout.flush();
+  static_cast<void>(std::fflush(nullptr));
+}
+
 // The application's own MPI_Finalize would wait for ever for a host that is lost.
 void before_finalize() {
   shut_down_all();
   if (was_cut_off || std::ranges::any_of(live_engines(), &Engine::was_cut_off)) {
     limit_exit(EXIT_FAILURE, kLongestFailingExit);
+    flush_output();
   }
 }
 
@@ -84,6 +91,8 @@ void at_exit(int status, void* /*argument*/) {
   }
   if (interrupted) return;
   for (const auto& engine : engines) engine->abandon();
+  // In case the exit hangs. Flushing all files would wait for a thread that reads standard input.
+  std::cout.flush();
 }
 
 // An abort would bury the message under MPI's backtrace. Nothing is unwound here, so the thread may
@@ -93,8 +102,7 @@ void at_exit(int status, void* /*argument*/) {
     if (std::current_exception()) throw;
   } catch (const Error& error) {
     if (!is_forked_child()) limit_exit(EXIT_FAILURE, kLongestFailingExit);
-    std::cout.flush();
-    static_cast<void>(std::fflush(nullptr));
+    flush_output();
     std::cerr << concat(error.what(), '\n');
     if (!is_forked_child() && !CallInProgress::exists()) {
       for (const auto& engine : live_engines()) engine->abandon();

@@ -171,6 +171,9 @@ TEST(End, IsNotHeldUpByABlockedThreadOrAnInterruptedOp) {
     Job job(scenario(2, {"awkward-exit", how}), {}, 15s);
     EXPECT_EQ(job.status(), 3) << job.output();
     EXPECT_TRUE(mentions(job.output(), {"halay: rank 1 (", "exits with status 3"}));
+    if (std::string_view(how) == "thread") {
+      EXPECT_EQ(job.count("still in a buffer"), 1) << job.output();
+    }
   }
 }
 
@@ -191,6 +194,7 @@ TEST(End, OfAHostFailsTheOpsAndDoesNotHangTheApplicationsOwnFinalize) {
     EXPECT_TRUE(mentions(job.output(),
                          {rank + std::string(" caught halay: rank 0 has not heard from rank 2")}));
   }
+  EXPECT_EQ(job.count("still in a buffer"), 2) << job.output();
 }
 
 TEST(End, ComesSoonAfterASignalToTheLauncher) {

@@ -126,6 +126,7 @@ void awkward_exit(const Arguments& arguments) {
   if (arguments.at(0) == "thread") {
     worker = std::jthread([] { halay::barrier(); });
     sleep_for(100ms);
+    std::cout << "still in a buffer";
     std::exit(3);
   }
   // NOLINTNEXTLINE(bugprone-signal-handler): not safe, but applications do it.
@@ -155,6 +156,7 @@ void lose_host(const Arguments& /*arguments*/) {
   halay::barrier();
   if (rank() == halay::size() - 1) static_cast<void>(raise(SIGSTOP));
   say_sum();
+  std::cout << "still in a buffer";
   MPI_Finalize();
 }
 
