@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 CACHE = Path.home() / ".cache" / "halay-peers"
+DEV_STATE = Path(os.environ.get("HALAY_DEV_STATE", Path(__file__).resolve().parents[2] / ".dev"))
 PACKAGES = {
     "horovod": ["horovod=0.28.1", "pytorch=2.1.*=cpu*", "numpy<2"],
     "gloo": ["pytorch=2.14.*=cpu*", "openmpi=5"],
@@ -20,8 +21,7 @@ MPIRUN = {
 
 def find_conda() -> str:
     # ./dev downloads one where the machine has none.
-    state = os.environ.get("HALAY_DEV_STATE", Path(__file__).resolve().parents[2] / ".dev")
-    own = Path(state) / "micromamba"
+    own = DEV_STATE / "micromamba"
     for name in ("micromamba", str(own), "mamba", "conda"):
         if path := shutil.which(name):
             return path

@@ -111,19 +111,22 @@ void among(const Arguments& /*arguments*/) {
   MPI_Finalize();
 }
 
-// All ranks run on one hardware thread, while the odd ones pretend to be on another host.
-void one_core(const Arguments& arguments) {
-  bind_to({{std::stoi(arguments.at(0))}});
+void pretend_even_and_odd_hosts() {
   const bool odd = number_in("OMPI_COMM_WORLD_RANK").value_or(0) % 2 == 1;
   setenv("HALAY_HOST_ID", odd ? "odd" : "even", 1);
+}
+
+// All ranks run on one hardware thread, whichever host they claim.
+void one_core(const Arguments& arguments) {
+  bind_to({{std::stoi(arguments.at(0))}});
+  pretend_even_and_odd_hosts();
   init();
   say("this rank has 1/", std::lround(1 / runtime().cores()), " of a core");
 }
 
 // Every kind of work, until something ends it. With "hosts", even and odd ranks are on a host each.
 void churn(const Arguments& arguments) try {
-  const bool odd = number_in("OMPI_COMM_WORLD_RANK").value_or(0) % 2 == 1;
-  if (arguments.at(0) == "hosts") setenv("HALAY_HOST_ID", odd ? "odd" : "even", 1);
+  if (arguments.at(0) == "hosts") pretend_even_and_odd_hosts();
   init();
   say("rank ", rank(), " has pid ", getpid());
   barrier();

@@ -13,9 +13,8 @@ import sys
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-ROOT = HERE.parents[2]
 SCRIPTS = HERE.parent / "scripts"
-sys.path.append(str(ROOT / "benchmarks" / "peers"))
+sys.path.append(str(HERE.parents[2] / "benchmarks" / "peers"))
 import environments  # noqa: E402
 
 RUNS = [("calls.py", 3), ("training.py", 2), ("training.py", 3)]
@@ -54,7 +53,7 @@ def folder():
     sources = [Path(__file__), environments.install("horovod") / "conda-meta" / "history"]
     sources += [Path(environments.__file__), *(SCRIPTS / name for name, _ in RUNS)]
     key = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
-    kept = Path(os.environ.get("HALAY_DEV_STATE", ROOT / ".dev")) / "horovod-results" / key
+    kept = environments.DEV_STATE / "horovod-results" / key
     kept.parent.mkdir(parents=True, exist_ok=True)
     with open(kept.parent / "lock", "w") as lock:  # Several checkouts may share the caches.
         fcntl.flock(lock, fcntl.LOCK_EX)
