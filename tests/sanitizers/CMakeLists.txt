@@ -17,7 +17,9 @@ function(halay_add_sanitizer_tests name flags options)
     list(APPEND copies ${gpu})
   endif()
   foreach(target IN LISTS copies)
-    target_compile_options(${target} PRIVATE ${flags} -g1 -D_GLIBCXX_ASSERTIONS)
+    # Without the build folder's path in the debug information, clones share ccache's objects.
+    target_compile_options(${target} PRIVATE ${flags} -g1 -D_GLIBCXX_ASSERTIONS
+                                             -fdebug-prefix-map=${PROJECT_BINARY_DIR}=.)
     target_link_options(${target} PRIVATE ${flags})
   endforeach()
   target_link_libraries(${name}_conformance PRIVATE ${name}_core ${gpu} test_support GTest::gtest
