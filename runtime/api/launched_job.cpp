@@ -89,8 +89,9 @@ void at_exit(int status, void* /*argument*/) {
                interrupted ? " in the middle of an op" : "", ", which ends the job"));
     limit_exit(status, kLongestFailingExit);
   }
-  if (interrupted) return;
-  for (const auto& engine : engines) engine->abandon();
+  if (!interrupted) {
+    for (const auto& engine : engines) engine->abandon();
+  }
   // In case the exit hangs. Flushing all files would wait for a thread that reads standard input.
   std::cout.flush();
 }

@@ -167,13 +167,11 @@ TEST(End, ComesSoonAfterARankFails) {
 }
 
 TEST(End, IsNotHeldUpByABlockedThreadOrAnInterruptedOp) {
-  for (const char* how : {"thread", "signal"}) {
+  for (const char* how : {"thread", "signal", "both"}) {
     Job job(scenario(2, {"awkward-exit", how}), {}, 15s);
     EXPECT_EQ(job.status(), 3) << job.output();
     EXPECT_TRUE(mentions(job.output(), {"halay: rank 1 (", "exits with status 3"}));
-    if (std::string_view(how) == "thread") {
-      EXPECT_EQ(job.count("still in a buffer"), 1) << job.output();
-    }
+    EXPECT_EQ(job.count("still in a buffer"), 1) << how << '\n' << job.output();
   }
 }
 

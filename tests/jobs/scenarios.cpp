@@ -118,17 +118,18 @@ void crash(const Arguments& arguments) {
   sleep_for(120s);
 }
 
-// A failing exit, with a destructor that waits for a blocked thread or from a signal handler.
+// A failing exit: with a destructor that waits for a thread, from a signal handler, or both.
 void awkward_exit(const Arguments& arguments) {
   static std::jthread worker;
   halay::init();
   if (rank() == 0) sleep_for(120s);
+  std::cout << "still in a buffer";
   if (arguments.at(0) == "thread") {
     worker = std::jthread([] { halay::barrier(); });
     sleep_for(100ms);
-    std::cout << "still in a buffer";
     std::exit(3);
   }
+  if (arguments.at(0) == "both") worker = std::jthread([] { sleep_for(120s); });
   // NOLINTNEXTLINE(bugprone-signal-handler): not safe, but applications do it.
   static_cast<void>(std::signal(SIGALRM, [](int) { std::exit(3); }));
   alarm(1);
