@@ -49,8 +49,11 @@ ORDER = [
     "launcher/cli",
     "launcher/placement",
     "launcher/output",
+    "launcher/channel",
     "launcher/supervise",
     "launcher/spawn",
+    "launcher/spawn/mpirun",
+    "launcher/job",
     "launcher",
 ]
 
@@ -67,6 +70,10 @@ CONFINED: dict[str, str | tuple[str, ...]] = {
     "runtime/transport/mpi/calls.h": "runtime/transport/mpi",
     "runtime/transport/mpi/connection.h": "runtime/transport/mpi",
     "runtime/transport/mpi/job.h": ("runtime/transport/mpi", "runtime/api"),
+    "runtime/transport/mpi/finalize.h": ("runtime/transport/mpi", "runtime/api"),
+    "launcher/spawn/mpirun/command.h": "launcher/spawn/mpirun",
+    "launcher/spawn/mpirun/messages.h": "launcher/spawn/mpirun",
+    "launcher/spawn/mpirun/mpi_args.h": "launcher/spawn/mpirun",
 }
 
 MOST_FILES_IN_A_FOLDER = 24
@@ -84,7 +91,7 @@ def resolve(header: str) -> str:
 
 def problem_with(path: str, header: str) -> str | None:
     if header in CONFINED and not path.startswith(CONFINED[header]):
-        return "which is for the MPI transport alone"
+        return "which is confined to other folders"
     header = resolve(header)
     if not Path(header).is_file():
         return None

@@ -1,15 +1,18 @@
 # It links no MPI: it only runs mpirun, and must start fast as each rank's wrapper.
 add_library(halay_launcher STATIC
             base/descriptor.cpp base/environment.cpp base/failure.cpp base/process.cpp
-            base/strings.cpp
+            base/signal_queue.cpp base/sockets.cpp base/strings.cpp
             hosts/host_list.cpp hosts/network.cpp hosts/probe.cpp hosts/slurm.cpp hosts/ssh.cpp
             cli/config_file.cpp cli/horovod_flags.cpp cli/input_file.cpp cli/options.cpp
             placement/binding.cpp placement/core_share.cpp placement/machine.cpp
-            output/async_writer.cpp output/console.cpp output/frames.cpp output/rank_files.cpp
-            supervise/abort_delay.cpp supervise/lost_host.cpp supervise/monitor.cpp
-            supervise/mpirun_messages.cpp supervise/sentinel.cpp supervise/supervisor.cpp
-            supervise/supervisor_config.cpp
-            spawn/launch.cpp spawn/mpi_args.cpp spawn/mpirun.cpp spawn/plan.cpp)
+            output/async_writer.cpp output/console.cpp output/rank_files.cpp
+            channel/connection.cpp channel/hub.cpp channel/uplink.cpp
+            supervise/rank_process.cpp supervise/rank_streams.cpp supervise/runtime_socket.cpp
+            supervise/supervisor.cpp supervise/supervisor_config.cpp supervise/timeline_observer.cpp
+            spawn/plan.cpp spawn/mpirun/command.cpp spawn/mpirun/messages.cpp
+            spawn/mpirun/mpi_args.cpp spawn/mpirun/mpirun.cpp
+            job/grace_period.cpp job/launch.cpp job/monitor.cpp job/rank_states.cpp job/relay.cpp
+            job/running_job.cpp job/waits.cpp)
 target_include_directories(halay_launcher PUBLIC ${PROJECT_SOURCE_DIR})
 # Before 0.8, yaml-cpp's target had no namespace.
 target_link_libraries(halay_launcher PUBLIC halay_job

@@ -5,9 +5,10 @@
 #include "launcher/base/failure.h"
 #include "launcher/base/strings.h"
 #include "launcher/hosts/ssh.h"
+#include "launcher/job/launch.h"
 #include "launcher/placement/binding.h"
-#include "launcher/spawn/launch.h"
 #include "launcher/supervise/supervisor.h"
+#include "launcher/supervise/timeline_observer.h"
 #include "runtime/core/launch_environment.h"
 
 namespace halay::launcher {
@@ -42,11 +43,14 @@ int run(const StringList& arguments) {
   if (detect_job().value_or(Job{}).local_rank.value_or(0) == 0) {
     for (const std::string& note : options->notes) tell_user(note);
   }
-  if (options->launches) {
-    launch_job(*options);
-    return 0;
-  }
+  if (options->launches) return launch_job(*options);
   for (const auto& [name, value] : options->settings) setenv(name.c_str(), value.c_str(), 1);
+  if (const auto timeline = options->settings.find("HALAY_TIMELINE");
+      timeline != options->settings.end() && timeline->second != "DYNAMIC" &&
+      !timeline->second.empty() && launched_rank().value_or(0) == 0) {
+    find_program(options->command.front());
+    observe_timeline(timeline->second);
+  }
   wrap_rank(options->command, options->bind, options->verbose);
 }
 

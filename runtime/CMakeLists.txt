@@ -1,14 +1,15 @@
 # What halayrun shares with the runtime.
-add_library(halay_job STATIC core/launch_environment.cpp core/settings.cpp core/types.cpp)
+add_library(halay_job STATIC core/launch_environment.cpp core/processes.cpp core/resources.cpp
+            core/settings.cpp core/supervisor_link.cpp core/types.cpp)
 target_include_directories(halay_job PUBLIC include)
 target_link_libraries(halay_job PUBLIC halay_support)
 
 # All that calls MPI. A function, so that the tests can link the runtime to another MPI.
 function(halay_add_mpi_transport target mpi)
-  set(sources calls.cpp job.cpp mpi_bootstrap.cpp mpi_transport.cpp)
+  set(sources calls.cpp finalize.cpp job.cpp members.cpp mpi_bootstrap.cpp mpi_transport.cpp)
   list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/transport/mpi/)
   add_library(${target} STATIC ${sources})
-  target_link_libraries(${target} PRIVATE halay_job ${mpi})
+  target_link_libraries(${target} PRIVATE halay_job ${mpi} ${CMAKE_DL_LIBS})
 endfunction()
 
 # The runtime without MPI and its GPU back ends, as objects. A function, so that the tests can build
@@ -16,14 +17,15 @@ endfunction()
 function(halay_add_runtime_objects target timeline)
   set(here ${CMAKE_CURRENT_FUNCTION_LIST_DIR})
   set(sources
-      core/process.cpp core/tree.cpp
+      core/local_ranks.cpp core/process.cpp core/tree.cpp
       transport/allgather.cpp transport/bootstrap.cpp transport/channel.cpp
       transport/threads/thread_job.cpp
       ipc/doorbell.cpp ipc/host_links.cpp ipc/mailbox.cpp ipc/own_doorbell.cpp
       ipc/ring_connection.cpp ipc/segment.cpp
       negotiation/name_cache.cpp negotiation/negotiator.cpp negotiation/roster.cpp
       negotiation/validation.cpp
-      health/health_monitor.cpp health/signals.cpp health/stall_report.cpp health/watchdog.cpp
+      health/health_monitor.cpp health/job_wait.cpp health/signals.cpp health/stall_report.cpp
+      health/watchdog.cpp
       collectives/allgather.cpp collectives/allreduce.cpp collectives/alltoall.cpp
       collectives/barrier.cpp collectives/broadcast.cpp collectives/fusion.cpp
       collectives/reducescatter.cpp collectives/requests.cpp collectives/rules.cpp
@@ -36,8 +38,8 @@ function(halay_add_runtime_objects target timeline)
       engine/executor.cpp engine/hooks.cpp engine/operation_table.cpp engine/pipeline.cpp
       engine/process_set_table.cpp engine/stand_ins.cpp engine/submission_queue.cpp
       engine/unfinished_ops.cpp
-      api/instance.cpp api/launched_job.cpp api/process_sets.cpp api/runtime.cpp api/startup.cpp
-      api/timeline.cpp)
+      api/instance.cpp api/job_end.cpp api/launched_job.cpp api/process_sets.cpp api/runtime.cpp
+      api/startup.cpp api/timeline.cpp)
   list(TRANSFORM sources PREPEND ${here}/)
   add_library(${target} OBJECT ${sources})
   target_include_directories(${target} PUBLIC ${PROJECT_SOURCE_DIR} ${here}/include)

@@ -16,6 +16,10 @@ Descriptor::~Descriptor() {
   if (number_ >= 0) close(number_);
 }
 
+void Descriptor::stop_blocking() const {
+  fcntl(number_, F_SETFL, fcntl(number_, F_GETFL) | O_NONBLOCK);
+}
+
 std::string Descriptor::read_some() {
   if (number_ < 0) return {};
   std::array<char, std::size_t{1} << 16> buffer;
@@ -45,7 +49,6 @@ Pipe make_pipe() {
   std::array<int, 2> ends{};
   if (pipe2(ends.data(), O_CLOEXEC) != 0)
     throw Failure(EXIT_FAILURE, "cannot make a pipe: " + system_reason());
-  fcntl(ends[0], F_SETFL, O_NONBLOCK);
   return {Descriptor(ends[0]), Descriptor(ends[1])};
 }
 

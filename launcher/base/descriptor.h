@@ -20,7 +20,9 @@ class Descriptor {
   int get() const { return number_; }
   explicit operator bool() const { return number_ >= 0; }
 
-  /// What can be read without waiting. Closes the file at its end.
+  void stop_blocking() const;
+
+  /// What can be read without waiting, up to 64 KiB. Closes the file at its end.
   std::string read_some();
 
  private:
@@ -30,7 +32,7 @@ class Descriptor {
 /// Writes all of `bytes`, waiting as needed. False, with errno, if that fails.
 bool write_all(int file, std::string_view bytes);
 
-/// Neither end is inherited by programs, and reading does not wait.
+/// Neither end is inherited by programs.
 struct Pipe {
   Descriptor reader, writer;
 };

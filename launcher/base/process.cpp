@@ -9,10 +9,13 @@
 #include <cerrno>
 #include <csignal>
 #include <cstdlib>
+#include <cstring>
 #include <filesystem>
 #include <sstream>
 #include <system_error>
 #include <utility>
+
+#include "support/text.h"
 
 namespace halay::launcher {
 namespace {
@@ -80,6 +83,7 @@ CapturedProcess::CapturedProcess(const Command& command) {
     dup2(pipe.writer.get(), STDERR_FILENO);
   });
   reader_ = std::move(pipe.reader);
+  reader_.stop_blocking();
 }
 
 CapturedProcess::~CapturedProcess() {
@@ -95,6 +99,13 @@ std::optional<int> CapturedProcess::advance() {
   const std::string more = reader_.read_some();  // All that a pipe holds.
   if (output_.size() < kMostBytes) output_ += more;
   return code_;
+}
+
+std::string describe_ending(int status) {
+  if (WIFEXITED(status)) return concat("exited with code ", WEXITSTATUS(status));
+  const int signal = WTERMSIG(status);
+  return concat("was ended by signal ", signal, " (", strsignal(signal), ')',
+                signal == SIGKILL ? ", which is also what a lack of memory causes" : "");
 }
 
 int exit_code(int status) {

@@ -48,6 +48,9 @@ class CapturedProcess {
   std::optional<int> code_;
 };
 
+/// "exited with code 3", for a status of waitpid.
+std::string describe_ending(int status);
+
 /// A status of waitpid as a shell gives it: 128 + N for signal N.
 int exit_code(int status);
 

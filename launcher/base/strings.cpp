@@ -1,9 +1,14 @@
 #include "launcher/base/strings.h"
 
+#include <unistd.h>
+
 #include <algorithm>
+#include <array>
 #include <cctype>
 #include <charconv>
+#include <cstdlib>
 
+#include "launcher/base/failure.h"
 #include "support/text.h"
 
 namespace halay::launcher {
@@ -120,6 +125,15 @@ StringList unpack(std::string_view line) {
   StringList words = split(line, ",");
   std::ranges::transform(words, words.begin(), decode);
   return words;
+}
+
+std::string random_word() {
+  std::array<char, 16> bytes{};
+  if (getentropy(bytes.data(), bytes.size()) != 0)
+    throw Failure(EXIT_FAILURE, "cannot get random bytes: " + system_reason());
+  std::string word;
+  for (const char byte : bytes) word += escape(byte).substr(1);
+  return word;
 }
 
 std::string escape(char byte) {

@@ -48,6 +48,9 @@ std::string decode(const std::string& word);
 std::string pack(const StringList& words);
 StringList unpack(std::string_view line);
 
+/// 128 random bits, as letters and digits.
+std::string random_word();
+
 /// A byte as "%XX", and a text with each of those undone.
 std::string escape(char byte);
 std::string unescape(std::string_view text);

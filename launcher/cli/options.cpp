@@ -126,19 +126,24 @@ StringList take_options(const CLI::App& app, StringList& words) {
   return options;
 }
 
-std::optional<Duration> start_timeout(const std::optional<std::string>& given) {
-  for (const char* source : {"--start-timeout", "HALAY_START_TIMEOUT", "HOROVOD_START_TIMEOUT"}) {
-    const bool is_set = *source == '-' ? given.has_value() : any_is_set({source});
-    if (!is_set) continue;
-    const std::string text = given.value_or(variable(source));
-    char* end = nullptr;
-    const std::chrono::duration<double> time(std::strtod(text.c_str(), &end));
-    if (*end == '\0' && time.count() > 0 && time.count() <= 1e6)
-      return std::chrono::ceil<Duration>(time);
-    throw Failure(kUsage, concat(source, " is ", quote(text),
-                                 ", but must be a number of seconds above 0, up to 1000000"));
+// The value of `flag`, or else of the first of `variables` that is set.
+std::optional<Duration> read_seconds(const char* flag, std::optional<std::string> text,
+                                     std::initializer_list<const char*> variables,
+                                     bool allows_zero) {
+  const char* source = flag;
+  for (const char* name : variables) {
+    if (text || !any_is_set({name})) continue;
+    source = name;
+    text = variable(name);
   }
-  return std::nullopt;
+  if (!text) return std::nullopt;
+  char* end = nullptr;
+  const double seconds = std::strtod(text->c_str(), &end);
+  if (!text->empty() && *end == '\0' && (allows_zero ? seconds >= 0 : seconds > 0) &&
+      seconds <= 1e6)
+    return std::chrono::ceil<Duration>(std::chrono::duration<double>(seconds));
+  throw Failure(kUsage, concat(source, " is ", quote(*text), ", but must be a number of seconds ",
+                               allows_zero ? "from 0" : "above 0,", " up to 1000000"));
 }
 
 }  // namespace
@@ -154,7 +159,7 @@ std::optional<Options> parse_options(const StringList& arguments) {
   app.set_version_flag("-v,--version", "halayrun " HALAY_VERSION);
 
   Options options;
-  std::optional<std::string> list, hostfile, config, identity, timeout;
+  std::optional<std::string> list, hostfile, config, identity, timeout, grace;
   std::optional<int> port;
   bool no_bind = false, no_tags = false, tcp = false;
   std::vector<FlagValue> flags;
@@ -183,6 +188,9 @@ std::optional<Options> parse_options(const StringList& arguments) {
       ->take_all();
   app.add_flag("--tcp", tcp, "Keep NCCL off InfiniBand");
   app.add_option("--start-timeout", timeout, "Seconds for each stage of the start; 30 by default")
+      ->type_name("N");
+  app.add_option("--grace-period", grace,
+                 "Seconds for ranks to save after a signal or a failure; 30 by default")
       ->type_name("N");
   app.add_option("--mpi-args", options.mpi_args, "More options for mpirun");
   app.add_option("--binding-args", options.binding_args,
@@ -233,7 +241,13 @@ std::optional<Options> parse_options(const StringList& arguments) {
   if (identity) append(options.ssh_options, {"-i", *identity});
   options.interfaces = split(join(options.interfaces, ","), ", ");
   options.output.tags = !no_tags;
-  options.start_timeout = start_timeout(timeout).value_or(options.start_timeout);
+  options.start_timeout =
+      read_seconds("--start-timeout", timeout, {"HALAY_START_TIMEOUT", "HOROVOD_START_TIMEOUT"},
+                   /*allows_zero=*/false)
+          .value_or(options.start_timeout);
+  options.grace_period =
+      read_seconds("--grace-period", grace, {"HALAY_GRACE_PERIOD"}, /*allows_zero=*/true)
+          .value_or(options.grace_period);
   return options;
 }
 

@@ -33,6 +33,7 @@ struct Options {
   std::string mpi_args;
   std::string binding_args;
   Duration start_timeout = std::chrono::seconds(30);
+  Duration grace_period = std::chrono::seconds(30);
 };
 
 /// Parses the command line, and the hostfile and config file that it names. After --help or

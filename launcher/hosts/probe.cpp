@@ -1,25 +1,22 @@
 // Checks each host over ssh before a job starts. mpirun would run into the same faults, but would
 // report neither the host nor the cause.
 
-#include <netdb.h>
-#include <netinet/in.h>
-#include <poll.h>
-
 #include <algorithm>
 #include <cerrno>
 #include <iostream>
 #include <list>
 #include <map>
-#include <memory>
 #include <set>
 #include <thread>
 
 #include "launcher/base/descriptor.h"
 #include "launcher/base/failure.h"
 #include "launcher/base/process.h"
+#include "launcher/base/sockets.h"
 #include "launcher/base/strings.h"
 #include "launcher/hosts/network.h"
 #include "launcher/hosts/ssh.h"
+#include "runtime/core/resources.h"
 #include "support/text.h"
 
 namespace halay::launcher {
@@ -29,38 +26,6 @@ using namespace std::chrono_literals;
 
 // These mark the probe's own lines, since login scripts may print anything.
 constexpr std::string_view kVersionMark = "halayrun ", kFactMark = "halayrun-found ";
-
-// Takes connections on every address, and reads nothing from them.
-class Listener {
- public:
-  Listener() {
-    for (const int family : {AF_INET6, AF_INET}) {
-      socket_ = Descriptor(socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-      const int no = 0;
-      setsockopt(socket_.get(), IPPROTO_IPV6, IPV6_V6ONLY, &no, sizeof(no));
-      sockaddr_in6 own{};  // The port is at the same place for both families.
-      socklen_t size = sizeof(own);
-      if (listen(socket_.get(), SOMAXCONN) != 0 ||
-          getsockname(socket_.get(), reinterpret_cast<sockaddr*>(&own), &size) != 0) {
-        continue;
-      }
-      port_ = ntohs(own.sin6_port);
-      return;
-    }
-    throw Failure(EXIT_FAILURE, "cannot open a port: " + system_reason());
-  }
-
-  int port() const { return port_; }
-
-  void drop_connections() const {
-    while (Descriptor(accept4(socket_.get(), nullptr, nullptr, SOCK_CLOEXEC))) {
-    }
-  }
-
- private:
-  Descriptor socket_;
-  int port_ = 0;
-};
 
 struct HostProbe {
   std::string host;
@@ -85,6 +50,8 @@ HostNetwork read_answer(const HostProbe& host_probe, const Command& ssh, int cod
     const std::size_t mark = line.find(kFactMark);
     if (mark == std::string::npos) continue;
     const StringList fact = unpack(line.substr(mark + kFactMark.size()));
+    if (fact.size() == 2 && fact[0] == "problem")
+      throw Failure(EXIT_FAILURE, concat("on ", host_probe.host, ", ", fact[1]));
     const auto address = fact.size() == 4 ? parse_address(fact[1]) : std::nullopt;
     if (!address) continue;
     if (fact[0] == "interface") {
@@ -134,14 +101,9 @@ struct ConnectAttempt {
   int error = EINPROGRESS;
 };
 
-ConnectAttempt start_connecting(const std::string& target, const std::string& port) {
-  addrinfo hints{}, *list = nullptr;
-  hints.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV;
-  if (getaddrinfo(target.c_str(), port.c_str(), &hints, &list) != 0)
-    return {target, Descriptor(), EINVAL};
-  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(list, freeaddrinfo);
-  Descriptor own(socket(list->ai_family, SOCK_STREAM | SOCK_NONBLOCK, 0));
-  const int error = own && connect(own.get(), list->ai_addr, list->ai_addrlen) == 0 ? 0 : errno;
+ConnectAttempt begin_attempt(const std::string& target, const std::string& port) {
+  Descriptor own = start_connecting(target, port);
+  const int error = own ? EINPROGRESS : errno;
   return {target, std::move(own), error};
 }
 
@@ -154,10 +116,7 @@ void finish_connecting(std::vector<ConnectAttempt>& attempts) {
   while (has(EINPROGRESS) && Clock::now() - start < (has(0) ? 1500ms : 5000ms)) {
     std::this_thread::sleep_for(2ms);
     for (ConnectAttempt& attempt : attempts) {
-      pollfd ready{attempt.socket.get(), POLLOUT, 0};
-      socklen_t size = sizeof(attempt.error);
-      if (attempt.error == EINPROGRESS && poll(&ready, 1, 0) > 0)
-        getsockopt(ready.fd, SOL_SOCKET, SO_ERROR, &attempt.error, &size);
+      if (attempt.error == EINPROGRESS) attempt.error = connection_error(attempt.socket);
     }
   }
 }
@@ -185,8 +144,8 @@ StringList probe_hosts(const std::vector<Host>& hosts, const Command& ssh,
   if (remote.empty()) return {};
   find_program(ssh.front());
 
-  const Listener listener;
-  Command probe{own_path(), "--probe", std::to_string(listener.port())};
+  const Listener listener = listen_on_network();
+  Command probe{own_path(), "--probe", listener.name};
   for (const Interface& interface : own) probe.push_back(interface.address.text());
   // --version comes first, since a Halay of another version may not understand --probe.
   const std::string script =
@@ -201,7 +160,8 @@ StringList probe_hosts(const std::vector<Host>& hosts, const Command& ssh,
       running.emplace_back(*next, command);
     }
     std::this_thread::sleep_for(2ms);
-    listener.drop_connections();
+    while (accept_from(listener)) {
+    }
     running.remove_if([&](HostProbe& host_probe) {
       try {
         const std::optional<int> code = host_probe.ssh.advance();
@@ -231,6 +191,8 @@ StringList probe_hosts(const std::vector<Host>& hosts, const Command& ssh,
 }
 
 void answer_probe(const StringList& arguments) {
+  if (const auto problem = lack_of_temporary_space(kLeastTemporaryBytes))
+    print_fact({"problem", *problem});
   const std::vector<Interface> own = own_interfaces();
   for (const Interface& interface : own) {
     print_fact(
@@ -239,11 +201,10 @@ void answer_probe(const StringList& arguments) {
   std::vector<ConnectAttempt> attempts;
   for (std::size_t i = 1; i < arguments.size(); ++i) {
     // The user sees the reason of the last failed attempt. Addresses that this host has too, such
-    // as
-    // that of docker0, go first, since their failure says nothing about the network.
+    // as that of docker0, go first, since their failure says nothing about the network.
     const bool is_also_here = is_this_host(arguments[i]);
     attempts.insert(is_also_here ? attempts.begin() : attempts.end(),
-                    start_connecting(arguments[i], arguments[0]));
+                    begin_attempt(arguments[i], arguments[0]));
   }
   finish_connecting(attempts);
   for (const ConnectAttempt& attempt : attempts) {

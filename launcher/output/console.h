@@ -5,7 +5,7 @@
 #include <map>
 
 #include "launcher/cli/options.h"
-#include "launcher/output/frames.h"
+#include "launcher/output/chunk.h"
 
 namespace halay::launcher {
 

@@ -1,9 +1,7 @@
 #include "launcher/output/rank_files.h"
 
 #include <fcntl.h>
-#include <sys/resource.h>
 
-#include <algorithm>
 #include <filesystem>
 
 #include "launcher/base/failure.h"
@@ -13,10 +11,6 @@ namespace halay::launcher {
 
 RankFiles::RankFiles(const std::string& folder, int ranks) {
   if (folder.empty()) return;
-  rlimit limit{};
-  getrlimit(RLIMIT_NOFILE, &limit);
-  limit.rlim_cur = std::min(limit.rlim_cur + 2 * ranks, limit.rlim_max);
-  setrlimit(RLIMIT_NOFILE, &limit);
   for (int rank = 0; rank < ranks; ++rank) {
     std::string number = std::to_string(rank);
     number.insert(0, std::to_string(ranks - 1).size() - number.size(), '0');

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "launcher/base/descriptor.h"
-#include "launcher/output/frames.h"
+#include "launcher/output/chunk.h"
 
 namespace halay::launcher {
 

@@ -7,15 +7,6 @@
 
 namespace halay::launcher {
 
-/// The Open MPI that launches the job.
-struct MpiInstallation {
-  std::string mpirun;
-  int major_version = 0;
-};
-
-/// Finds mpirun and asks for its version. Throws Failure unless it is Open MPI 4 or later.
-MpiInstallation find_mpi();
-
 /// All about a job that can be decided without contacting anything.
 struct Plan {
   enum class Method { Local, Ssh, Slurm };
@@ -26,14 +17,15 @@ struct Plan {
   bool moves_ranks = false;  ///< The user's options for mpirun may place ranks otherwise.
   std::string folder;        ///< For the ranks to start in.
   Command ssh;
-  Command mpirun;
-  Variables settings;   ///< To set for mpirun. They may be shown.
-  Variables variables;  ///< Also to set. They may be secrets.
+  Command command;                   ///< The spawner's.
+  bool spawner_takes_input = false;  ///< The user has told it where the standard input goes.
+  Variables settings;                ///< To set for the spawner. They may be shown.
+  Variables variables;               ///< Also to set. They may be secrets.
   OutputOptions output;
 };
 
-/// Throws Failure.
-Plan make_plan(const Options& options, const MpiInstallation& mpi);
+/// Fills in the method and the hosts. Throws Failure.
+void choose_hosts(const Options& options, Plan& plan);
 
 /// A line for a shell.
 std::string describe_command(const Plan& plan);

@@ -1,33 +1,23 @@
 #include "launcher/supervise/supervisor.h"
 
-#include <fcntl.h>
-#include <poll.h>
-#include <sys/ioctl.h>
-#include <sys/signalfd.h>
-#include <sys/socket.h>
-#include <sys/un.h>
-#include <sys/wait.h>
-#include <termios.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
-#include <climits>
 #include <csignal>
 #include <optional>
-#include <thread>
 
-#include "launcher/base/descriptor.h"
 #include "launcher/base/environment.h"
 #include "launcher/base/failure.h"
-#include "launcher/base/process.h"
+#include "launcher/base/signal_queue.h"
 #include "launcher/hosts/network.h"
-#include "launcher/output/frames.h"
 #include "launcher/placement/binding.h"
-#include "launcher/supervise/abort_delay.h"
-#include "launcher/supervise/sentinel.h"
+#include "launcher/supervise/rank_process.h"
+#include "launcher/supervise/rank_streams.h"
+#include "launcher/supervise/runtime_socket.h"
 #include "launcher/supervise/supervisor_config.h"
 #include "runtime/core/launch_environment.h"
+#include "runtime/core/supervisor_link.h"
 #include "support/text.h"
 
 namespace halay::launcher {
@@ -35,215 +25,249 @@ namespace {
 
 using namespace std::chrono_literals;
 
-void send_frames(std::string_view frames) {
-  // No more at once than a pipe takes whole, so that no reader sees a part of a frame.
-  while (!frames.empty() && write_all(STDERR_FILENO, frames.substr(0, PIPE_BUF)))
-    frames.remove_prefix(std::min<std::size_t>(frames.size(), PIPE_BUF));
+// After another's failure, a rank that has not called init() hears of it from nobody. It has no
+// training to save, so it gets only this long before its SIGTERM.
+constexpr Duration kTimeWithoutInit = 5s;
+
+// How long a program's children, such as a tee, may hold its output open after its end.
+constexpr Duration kOutputAfterSuccess = 5s, kOutputAfterFailure = 1s;
+
+sigset_t all_signals() {
+  sigset_t signals;
+  sigfillset(&signals);
+  return signals;
 }
 
-// mpirun may end the job as soon as this process has exited.
-void wait_until_read() {
-  int unread = 0;
-  for (int turn = 0; turn < 1000 && ioctl(STDERR_FILENO, FIONREAD, &unread) == 0 && unread > 0;
-       ++turn)
-    std::this_thread::sleep_for(1ms);
-}
-
-// A terminal, as mpirun would give it, so that the program does not hold its lines back.
-Pipe make_terminal() {
-  Descriptor master(posix_openpt(O_RDWR | O_NOCTTY | O_NONBLOCK | O_CLOEXEC));
-  if (!master || unlockpt(master.get()) != 0) return make_pipe();
-  Descriptor slave(open(ptsname(master.get()), O_RDWR | O_NOCTTY | O_CLOEXEC));
-  termios mode{};
-  if (!slave || tcgetattr(slave.get(), &mode) != 0) return make_pipe();
-  cfmakeraw(&mode);
-  tcsetattr(slave.get(), TCSANOW, &mode);
-  return {std::move(master), std::move(slave)};
-}
-
-Descriptor listen_to_runtime() {
-  Descriptor own(socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-  sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
-  auto* const general = reinterpret_cast<sockaddr*>(&address);
-  socklen_t size = sizeof(address);
-  // Without a name, the kernel chooses an abstract one.
-  if (bind(own.get(), general, sizeof(sa_family_t)) == 0 &&
-      getsockname(own.get(), general, &size) == 0)
-    setenv(kLauncherSocket, address.sun_path + 1, 1);
-  return own;
+void set_variables(const StringList& entries, bool overwrite) {
+  for (const std::string& entry : entries) {
+    const std::string name = entry.substr(0, entry.find('='));
+    if (name == entry) {
+      unsetenv(name.c_str());
+    } else {
+      setenv(name.c_str(), &entry[name.size() + 1], overwrite ? 1 : 0);
+    }
+  }
 }
 
 class Supervisor {
  public:
-  int run(const SupervisorConfig& config, const Command& command, bool bind) {
+  explicit Supervisor(SupervisorConfig config)
+      : config_(std::move(config)),
+        uplink_(config_.ticket, rank_, std::max<Duration>(config_.start_timeout, 5s)) {}
+
+  int run(const Command& command, bool bind) {
     int code = 0;
     try {
-      start(config, command, bind);
-      code = watch(config.heartbeat);
+      start(command, bind);
     } catch (const std::exception& error) {
       code = code_of(error);
-      report({"problem", std::to_string(code), error.what()});
-      sentinel_.reset();
+      uplink_.send({"problem", std::to_string(code), error.what()});
     }
-    if (config.version != HALAY_VERSION) {
-      wait_until_read();
-      return code;
+    if (process_) {
+      const int status = wait_for_end();
+      uplink_.send({"ended", std::to_string(status), was_told_ ? "1" : "0"});
+      send_last_output(status == 0 && !was_told_);
+      code = exit_code(status);
     }
-    take_signals();
-    released_ = !config.has_other_hosts;
-    report({"done"});
-    wait_until_read();
-    linger();
+    streams_.reset();
+    uplink_.send(StringList{"done"});
+    while (is_heard() && !is_dismissed_) step();
     return code;
   }
 
  private:
-  void report(const StringList& words) const { send_frames(make_report(rank_, words)); }
-
-  void apply(const SupervisorConfig& config) {
-    if (config.version != HALAY_VERSION) {
+  void start(const Command& command, bool bind) {
+    if (config_.version != HALAY_VERSION) {
       throw Failure(EXIT_FAILURE,
                     concat("that host has Halay ", HALAY_VERSION, ", and this host has ",
-                           config.version, ". Install one version everywhere."));
+                           config_.version, ". Install one version everywhere."));
     }
     unsetenv(SupervisorConfig::kVariable);
-    for (const std::string& entry : config.restored) {
-      const std::string name = entry.substr(0, entry.find('='));
-      if (name == entry) {
-        unsetenv(name.c_str());
-      } else {
-        setenv(name.c_str(), &entry[name.size() + 1], 1);
-      }
+    set_variables(config_.variables, /*overwrite=*/true);
+    set_variables(config_.defaults, /*overwrite=*/false);
+    if (chdir(config_.folder.c_str()) != 0 && detect_job().value_or(Job{}).local_rank == 0) {
+      uplink_.send(
+          {"note", concat("its host has no folder ", quote(config_.folder), " (", system_reason(),
+                          "), so the ranks there start in the home folder.")});
     }
-    if (chdir(config.folder.c_str()) != 0 && number_in("OMPI_COMM_WORLD_LOCAL_RANK") == 0) {
-      report({"note", concat("its host has no folder ", quote(config.folder), " (", system_reason(),
-                             "), so the ranks there start in the home folder.")});
-    }
-    use_network(config.network);
-    if (config.delays_aborts) abort_delay_.impose();
-  }
-
-  void start(const SupervisorConfig& config, const Command& command, bool bind) {
-    sigset_t all, before;
-    sigfillset(&all);
-    sigprocmask(SIG_BLOCK, &all, &before);
-    signals_ = Descriptor(signalfd(-1, &all, SFD_NONBLOCK | SFD_CLOEXEC));
-    apply(config);
+    use_network(config_.network);
     find_program(command.front());
     const Binding binding = bind_rank(bind);
-    if (!binding.warning.empty()) report({"note", binding.warning});
-    if (config.has_other_hosts) sentinel_.emplace(make_report(rank_, {"killed"}));
-    notices_ = listen_to_runtime();
-    Pipe out = make_terminal(), err = make_pipe();
-    // Reported before the program runs, since it may kill this process too.
-    report({"started", machine_name(), binding.description});
-    child_ = spawn(command, SIGKILL, [&] {
-      dup2(out.writer.get(), STDOUT_FILENO);
-      dup2(err.writer.get(), STDERR_FILENO);
-      sigprocmask(SIG_SETMASK, &before, nullptr);
+    if (!binding.warning.empty()) uplink_.send({"note", binding.warning});
+
+    using enum RankStreams::Input;
+    runtime_.emplace(kSupervisorSocket, getpid());
+    streams_.emplace(uplink_, config_.window,
+                     !config_.sends_input ? Inherited
+                     : rank_ == 0         ? FromHalayrun
+                                          : None);
+    uplink_.send({"started", machine_name(), binding.description});
+    process_.emplace(command, [&] {
+      streams_->attach();
+      restore_limit();
     });
-    out_ = std::move(out.reader);
-    err_ = std::move(err.reader);
+    streams_->close_childs_ends();
   }
 
-  // Returns whether there was anything.
-  bool relay() {
-    const std::string frames = make_frames(rank_, Stream::Out, out_.read_some());
-    std::string errors = err_.read_some();
-    if (const auto notice = abort_delay_.take_notice(errors)) report(*notice);
-    const std::string more = make_frames(rank_, Stream::Err, errors);
-    send_frames(frames + more);
-    relayed_ += std::ssize(frames) + std::ssize(more);
-    for (std::string stage; !(stage = notices_.read_some()).empty();) {
-      if (stage == "init" || stage == "ready" || stage == "finalize" || stage == "broken")
-        report({stage});
+  // A rank on another host keeps the limit that it has got there.
+  void restore_limit() const {
+    rlimit limit{};
+    if (!uplink_.is_local() || getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+    limit.rlim_cur = std::min<rlim_t>(limit.rlim_cur, config_.open_files);
+    setrlimit(RLIMIT_NOFILE, &limit);
+  }
+
+  bool is_heard() const { return uplink_.is_open() && !cut_off_; }
+
+  // Waits briefly, and handles all that has happened. Returns the bytes of output.
+  std::size_t step(Duration limit = 100ms) {
+    Poller poller;
+    uplink_.watch(poller);
+    poller.watch(signals_.file());
+    if (runtime_) runtime_->watch(poller);
+    if (streams_) streams_->watch(poller);
+    poller.wait(std::min(limit, config_.liveness.heartbeat()));
+
+    // The end comes first. An order that has waited beside it was not its cause.
+    if (process_) status_ = process_->poll();
+    if (runtime_) {
+      for (const StringList& notice : runtime_->receive()) take_notice(notice);
     }
-    return !frames.empty() || !more.empty();
+    for (const Message& message : uplink_.receive()) take_order(message);
+    while (const auto signal = signals_.next()) take_signal(*signal);
+    keep_time();
+    if (!streams_) return 0;
+    if (cut_off_) streams_->discard_output();
+    return streams_->relay();
   }
 
-  // mpirun signals a rank's whole process group. Anyone else may have meant the program.
-  void take_signals() {
-    signalfd_siginfo info{};
-    while (read(signals_.get(), &info, sizeof(info)) > 0) {
-      const auto signal = static_cast<int>(info.ssi_signo);
-      const auto sender = static_cast<pid_t>(info.ssi_pid);
-      if (sender == daemon_) {
-        ordered_ |= signal == SIGTERM || signal == SIGINT;
-        released_ |= signal == SIGCONT;
-        if (ordered_) sentinel_.reset();  // The SIGKILL that follows is no failure.
-      } else if (signal != SIGCHLD && child_ > 0 && getpgid(sender) != getpgrp()) {
-        kill(child_, signal);
+  void take_notice(const StringList& notice) {
+    has_called_init_ = true;
+    for (const char* kind :
+         {"init", "ready", "unready", "error", "timeline", "broken", "finalize", "finalized"}) {
+      if (notice[0] == kind) uplink_.send(notice);
+    }
+  }
+
+  void take_order(const Message& message) {
+    if (message.kind == Message::Kind::In && streams_) streams_->add_input(message.bytes);
+    const StringList words = message.words();
+    const int number = whole_number(words[1]).value_or(0);
+    if (words[0] == "credit" && streams_) streams_->add_credit(number);
+    if (!process_) return;
+    if (words[0] == "stop") {
+      was_told_ |= !status_;
+      process_->ask_to_end(number, runtime_->process());
+    } else if (words[0] == "failure") {
+      take_failure(words[1]);
+    } else if (words[0] == "kill") {
+      was_told_ |= !status_;
+      process_->kill_all();
+    } else if (words[0] == "signal") {
+      process_->signal_group(number);
+    }
+  }
+
+  // A rank without a handler must live to get the error from its next op.
+  void take_failure(const std::string& text) {
+    if (status_ || failed_at_) return;
+    failed_at_ = Clock::now();
+    was_told_ = true;
+    runtime_->tell_of_failure(text);
+    if (process_->handles(SIGTERM, runtime_->process()))
+      process_->ask_to_end(SIGTERM, runtime_->process());
+  }
+
+  // Whoever signals a supervisor means its rank.
+  void take_signal(const signalfd_siginfo& info) {
+    const auto signal = static_cast<int>(info.ssi_signo);
+    const auto sender = static_cast<pid_t>(info.ssi_pid);
+    const bool ends = signal == SIGTERM || signal == SIGINT || signal == SIGHUP;
+    if (ends && sender == daemon_) {
+      uplink_.send(StringList{"dismissed"});
+      is_dismissed_ = true;
+      was_told_ |= !status_;
+    }
+    if (!process_ || signal == SIGCHLD || signal == SIGPIPE) return;
+    if (ends) {
+      process_->ask_to_end(signal, runtime_->process());
+    } else {
+      process_->signal_group(signal);
+    }
+  }
+
+  void keep_time() {
+    const Clock::time_point now = Clock::now();
+    if (now - last_beat_ >= config_.liveness.heartbeat()) {
+      last_beat_ = now;
+      const bool is_stopped = process_ && process_->is_stopped(runtime_->process());
+      uplink_.send({"alive", is_stopped ? "1" : "0"});
+    }
+    if (!cut_off_ && uplink_.is_cut_off(config_.liveness)) {
+      cut_off_ = now;
+      if (process_) {
+        take_failure(concat(machine_name(), " has been cut off from halayrun's host for ",
+                            in_seconds(config_.liveness.limit), '.'));
       }
     }
-  }
-
-  void wait(Duration limit) const {
-    std::array<pollfd, 5> files{{{STDERR_FILENO, 0, 0},
-                                 {out_.get(), POLLIN, 0},
-                                 {err_.get(), POLLIN, 0},
-                                 {notices_.get(), POLLIN, 0},
-                                 {signals_.get(), POLLIN, 0}}};
-    poll(files.data(), files.size(), static_cast<int>(limit / 1ms));
-    // Without its daemon, nobody else would ever end this rank.
-    if (files[0].revents != 0) kill(getpgrp() == getpid() ? 0 : getpid(), SIGKILL);
-  }
-
-  int wait_for_end(Duration heartbeat) {
-    for (Clock::time_point beat = Clock::now();;) {
-      wait(heartbeat);
-      relay();
-      take_signals();
-      for (int status = 0; waitpid(child_, &status, WNOHANG | WUNTRACED | WCONTINUED) > 0;) {
-        if (WIFEXITED(status) || WIFSIGNALED(status)) return status;
-        report({WIFSTOPPED(status) ? "stopped" : "continued"});
-      }
-      if (Clock::now() - beat < heartbeat) continue;
-      beat = Clock::now();
-      report({"alive"});
+    if (!process_) return;
+    if (failed_at_ && now - *failed_at_ >= kTimeWithoutInit && !has_called_init_) {
+      process_->ask_to_end(SIGTERM, 0);
     }
+    const bool is_overdue = cut_off_ ? now - *cut_off_ >= config_.grace_period : !uplink_.is_open();
+    if (is_overdue && !has_finished_) process_->kill_all();
   }
 
-  // Waits until halayrun has all the output. The wait is limited, since mpirun learns of the rank's
-  // end only when this process exits.
-  void linger() {
-    const Clock::time_point deadline = Clock::now() + std::min<Duration>(3s + relayed_ * 1us, 60s);
-    for (Descriptor* source : {&out_, &err_, &notices_}) *source = Descriptor();
-    while (!released_ && !ordered_ && Clock::now() < deadline) {
-      wait(100ms);
-      take_signals();
-    }
+  // A script may end at once on a signal, while the program that it has started is still saving.
+  int wait_for_end() {
+    while (!status_ || process_->is_ending()) step();
+    return *status_;
   }
 
-  int watch(Duration heartbeat) {
-    const int status = wait_for_end(heartbeat);
-    child_ = -1;
-    take_signals();
-    relay();
-    report({"ended", std::to_string(status), ordered_ ? "1" : "0"});
-    sentinel_.reset();
-    // The program's own children, such as a tee, may hold its output open.
-    const Clock::time_point deadline = Clock::now() + (status == 0 ? 5s : 200ms);
-    while ((out_ || err_) && Clock::now() < deadline) {
-      wait(50ms);
-      take_signals();
-      relay();
+  // Time in which halayrun takes no output does not count, so a slow reader loses none.
+  void send_last_output(bool has_succeeded) {
+    const auto is_worth_it = [&] { return streams_->is_open() && is_heard(); };
+    Duration left = has_succeeded ? kOutputAfterSuccess : kOutputAfterFailure;
+    while (is_worth_it() && left > 0s) {
+      const bool counts = !streams_->is_held_back();
+      const Clock::time_point before = Clock::now();
+      step();
+      if (counts) left -= Clock::now() - before;
     }
-    // A slow reader may have used up that time. The program's own last output is at most what a
-    // pipe
-    // holds, which these turns are enough for.
-    for (int turn = 0; turn < 32 && relay(); ++turn) {
+    if (!has_succeeded) process_->kill_all();
+    // What has been written by now. No pipe holds more than a MiB.
+    for (std::size_t bytes = 0; is_worth_it() && bytes < (std::size_t{2} << 20);) {
+      const bool is_held_back = streams_->is_held_back();
+      const std::size_t more = step(is_held_back ? 100ms : 0ms);
+      if (more == 0 && !is_held_back) break;
+      bytes += more;
     }
-    return exit_code(status);
+    if (has_succeeded && is_worth_it()) {
+      uplink_.send(
+          {"note",
+           concat("a process that it has started still runs ", in_seconds(kOutputAfterSuccess),
+                  " after its end. Further output of that process is not shown.")});
+    }
+    has_finished_ = true;
+    if (has_succeeded) process_->release();
   }
 
-  int rank_ = number_in("OMPI_COMM_WORLD_RANK").value_or(0);
-  pid_t daemon_ = getppid(), child_ = -1;
-  bool ordered_ = false;  // mpirun has told the rank to end.
-  bool released_ = false;
-  AbortDelay abort_delay_;
-  std::optional<Sentinel> sentinel_;
-  std::int64_t relayed_ = 0;  // Bytes.
-  Descriptor signals_, notices_, out_, err_;
+  const SupervisorConfig config_;
+  const int rank_ = launched_rank().value_or(0);
+  const pid_t daemon_ = getppid();
+  Uplink uplink_;
+  SignalQueue signals_{all_signals()};
+  std::optional<RuntimeSocket> runtime_;
+  std::optional<RankStreams> streams_;
+  std::optional<RankProcess> process_;
+
+  std::optional<int> status_;
+  bool has_called_init_ = false;
+  bool was_told_ = false;  // To end, or that the job has failed, while the program still ran.
+  bool is_dismissed_ = false;
+  bool has_finished_ = false;
+  std::optional<Clock::time_point> failed_at_, cut_off_;
+  Clock::time_point last_beat_ = Clock::now();
 };
 
 }  // namespace
@@ -255,8 +279,8 @@ int supervise_rank(const StringList& arguments) {
   // Nobody listens if the command of a dry run was run by hand.
   if (!any_is_set({SupervisorConfig::kVariable}))
     wrap_rank(std::move(command), bind, /*verbose=*/false);
-  return Supervisor().run(SupervisorConfig::read(variable(SupervisorConfig::kVariable)), command,
-                          bind);
+  return Supervisor(SupervisorConfig::read(variable(SupervisorConfig::kVariable)))
+      .run(command, bind);
 }
 
 }  // namespace halay::launcher

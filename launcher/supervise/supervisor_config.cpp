@@ -1,30 +1,35 @@
 #include "launcher/supervise/supervisor_config.h"
 
-#include <algorithm>
+#include <cstdlib>
 
 namespace halay::launcher {
 
 std::string SupervisorConfig::write() const {
-  StringList words{version,
-                   folder,
-                   join(network, " "),
-                   has_other_hosts ? "1" : "0",
-                   delays_aborts ? "1" : "0",
-                   std::to_string(heartbeat / std::chrono::milliseconds(1))};
-  append(words, restored);
-  return pack(words);
+  return pack({version, ticket.job, ticket.secret, ticket.local_name, ticket.port,
+               pack(ticket.addresses), folder, pack(network),
+               std::to_string(liveness.limit.count()), std::to_string(start_timeout.count()),
+               std::to_string(grace_period.count()), std::to_string(window),
+               std::to_string(open_files), sends_input ? "1" : "0", pack(variables),
+               pack(defaults)});
 }
 
 SupervisorConfig SupervisorConfig::read(std::string_view text) {
-  StringList words = unpack(text);
-  words.resize(std::max<std::size_t>(words.size(), 6));
-  return {.version = words[0],
-          .folder = words[1],
-          .network = split(words[2], " "),
-          .has_other_hosts = words[3] == "1",
-          .delays_aborts = words[4] == "1",
-          .heartbeat = std::chrono::milliseconds(whole_number(words[5]).value_or(3000)),
-          .restored = {words.begin() + 6, words.end()}};
+  const StringList words = unpack(text);
+  auto word = words.begin();
+  const auto next = [&] { return word == words.end() ? std::string() : *word++; };
+  const auto number = [&] { return std::strtol(next().c_str(), nullptr, 10); };
+  return {.version = next(),
+          .ticket = {next(), next(), next(), next(), unpack(next())},
+          .folder = next(),
+          .network = unpack(next()),
+          .liveness = {Duration(number())},
+          .start_timeout = Duration(number()),
+          .grace_period = Duration(number()),
+          .window = number(),
+          .open_files = number(),
+          .sends_input = next() == "1",
+          .variables = unpack(next()),
+          .defaults = unpack(next())};
 }
 
 }  // namespace halay::launcher

@@ -34,6 +34,13 @@ void bind_job(py::module_& module) {
   module.def(
       "remove_process_set", [](int id) { return remove_process_set(dispatch::to_process_set(id)); },
       WithoutGil());
+  module.def("has_process_set", [](int id) {
+    try {
+      return runtime().process_set(id).id() == id;
+    } catch (const Error&) {
+      return false;
+    }
+  });
   module.def("barrier", [](int id) { barrier({"", dispatch::to_process_set(id)}); }, WithoutGil());
   module.def("join", [](int device) { return join({device}); }, WithoutGil());
 }

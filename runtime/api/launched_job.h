@@ -1,7 +1,6 @@
 #pragma once
 
-// The job that a launcher has started this process for, and what the process owes its engines when
-// it exits or finalizes MPI.
+// The job that a launcher has started this process for.
 
 #include <halay/runtime.h>
 
@@ -10,8 +9,8 @@
 
 namespace halay {
 
-/// Joins the job and starts an engine. A clean exit or MPI_Finalize shuts it down. A failing exit
-/// waits for nobody and skips MPI_Finalize, so that the launcher ends the other ranks.
+/// Joins the job and starts an engine, which ends with the process as job_end.h describes. After a
+/// timeout or an interruption the start goes on, and the next call waits for it again.
 std::shared_ptr<Engine> start_engine(const Members& members,
                                      const std::optional<Settings>& settings);
 

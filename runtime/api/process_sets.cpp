@@ -12,22 +12,25 @@ namespace {
 
 constexpr std::string_view kChange = "halay.process_sets";
 
+// Runs an op. A change may outlive its call, and so cannot rely on the Runtime.
+using RunOp = std::function<Work(const Request&)>;
+
 // Returns once all ranks are making the same call. Every op that all its members submitted before
 // has then been decided, and no message about an earlier op is on its way.
-void agree_on(Runtime& runtime, const std::string& call) {
+void agree_on(const RunOp& run, const std::string& call) {
   auto all = std::make_shared<std::string>();
   auto own = std::make_shared<std::string>(call);
-  const Work work = runtime.run({.name = std::string(kChange),
-                                 .signature = {.collective = Collective::Allgather,
-                                               .dtype = DataType::UInt8,
-                                               .shape = {std::ssize(call)}},
-                                 .input = own->data(),
-                                 .allocate =
-                                     [all](std::size_t bytes) {
-                                       all->resize(bytes);
-                                       return all->data();
-                                     },
-                                 .owner = own});
+  const Work work = run({.name = std::string(kChange),
+                         .signature = {.collective = Collective::Allgather,
+                                       .dtype = DataType::UInt8,
+                                       .shape = {std::ssize(call)}},
+                         .input = own->data(),
+                         .allocate =
+                             [all](std::size_t bytes) {
+                               all->resize(bytes);
+                               return all->data();
+                             },
+                         .owner = own});
   if (!work.absent().empty()) {
     throw Error(ErrorCode::InvalidUsage,
                 concat(call, " needs all ranks, and so cannot run during the join() of ",
@@ -44,10 +47,10 @@ void agree_on(Runtime& runtime, const std::string& call) {
 }
 
 // Returns whether all ranks are `ready`.
-bool wait_for_all(Runtime& runtime, bool ready = true) {
-  const Work work = runtime.run({.name = std::string(kChange),
-                                 .signature = {.collective = Collective::Barrier},
-                                 .votes = {ready ? 0U : 1U}});
+bool wait_for_all(const RunOp& run, bool ready = true) {
+  const Work work = run({.name = std::string(kChange),
+                         .signature = {.collective = Collective::Barrier},
+                         .votes = {ready ? 0U : 1U}});
   return work.tally().front() == 0;
 }
 
@@ -63,48 +66,64 @@ void check_members(const std::vector<int>& sorted, int size) {
   if (twice != sorted.end()) refuse("rank ", *twice, " is listed twice");
 }
 
+std::shared_ptr<Group> add_set(Engine& engine, const RunOp& run, const std::string& call,
+                               const std::vector<int>& ranks) {
+  const std::scoped_lock changing(engine.changes());
+  agree_on(run, call);
+  if (const auto known = engine.sets().find(ranks)) {
+    throw Error(ErrorCode::InvalidArgument,
+                concat("add_process_set: there is a set of ", format_ranks(ranks), " already, ",
+                       known->id == 0 ? "global_process_set" : concat("with the id ", known->id)));
+  }
+  engine.sets().start_building(ranks);
+  // Asking again and again, so that a rank that stops meanwhile is noticed as in any op.
+  while (!wait_for_all(run, engine.sets().is_built(std::chrono::milliseconds(100)))) {
+  }
+  std::shared_ptr<Group> group = engine.sets().add_built();
+  wait_for_all(run);
+  return group;
+}
+
+void remove_set(Engine& engine, const RunOp& run, const std::string& call, Group& group) {
+  const std::scoped_lock changing(engine.changes());
+  try {
+    agree_on(run, call);
+  } catch (const Error&) {
+    group.removed = false;
+    throw;
+  }
+  engine.sets().close(group.id);
+  wait_for_all(run);  // NCCL's end needs all members, and each to be done with the set.
+  engine.sets().free(group.id);
+  engine.queue().forget_set(group.id);
+}
+
 }  // namespace
 
 ProcessSet Runtime::add_process_set(std::vector<int> ranks) {
   require_original_process();
   std::ranges::sort(ranks);
   check_members(ranks, place().size);
-  const std::scoped_lock changing(engine_->changes());
-  agree_on(*this, concat("add_process_set(", format_ranks(ranks), ')'));
-  if (const auto known = engine_->sets().find(ranks)) {
-    throw Error(ErrorCode::InvalidArgument,
-                concat("add_process_set: there is a set of ", format_ranks(ranks), " already, ",
-                       known->id == 0 ? "global_process_set" : concat("with the id ", known->id)));
-  }
-  engine_->sets().start_building(std::move(ranks));
-  // Asking again and again, so that a rank that stops meanwhile is noticed as in any op.
-  while (!wait_for_all(*this, engine_->sets().is_built(std::chrono::milliseconds(100)))) {
-  }
-  ProcessSet set(engine_->sets().add_built());
-  wait_for_all(*this);
-  return set;
+  const std::string call = concat("add_process_set(", format_ranks(ranks), ')');
+  return ProcessSet(engine_->sets().change(call, [engine = engine_, call, ranks] {
+    return add_set(*engine, std::bind_front(run_on, engine), call, ranks);
+  }));
 }
 
 bool Runtime::remove_process_set(const ProcessSet& set) {
   require_original_process();
-  const std::scoped_lock changing(engine_->changes());
   const int id = set.id();
   if (id <= 0) return false;
   const std::shared_ptr<Group> group = engine_->sets().get(id);
   if (group != set.group_) {
     throw Error(ErrorCode::InvalidArgument, "remove_process_set: the set is another runtime's");
   }
-  group->removed = true;
-  try {
-    agree_on(*this, concat("remove_process_set(", id, ')'));
-  } catch (const Error&) {
-    group->removed = false;
-    throw;
-  }
-  engine_->sets().close(id);
-  wait_for_all(*this);  // NCCL's end needs all members, and each to be done with the set.
-  engine_->sets().free(id);
-  engine_->queue().forget_set(id);
+  if (group->removed.exchange(true)) return false;
+  const std::string call = concat("remove_process_set(", id, ')');
+  engine_->sets().change(call, [engine = engine_, call, group] {
+    remove_set(*engine, std::bind_front(run_on, engine), call, *group);
+    return group;
+  });
   return true;
 }
 

@@ -6,6 +6,7 @@
 #include "runtime/collectives/requests.h"
 #include "runtime/core/log.h"
 #include "runtime/core/process.h"
+#include "runtime/core/supervisor_link.h"
 #include "runtime/engine/engine.h"
 
 namespace halay {
@@ -61,7 +62,13 @@ Runtime::Runtime(const Settings& settings) : Runtime({}, settings) {}
 
 Runtime::Runtime(const Members& members, const std::optional<Settings>& settings)
     : engine_(start_engine(members, settings)) {
-  start_timeline_of_settings();
+  try {
+    start_timeline_of_settings();
+  } catch (const Error& error) {
+    tell_launcher("error", error.reason());
+    throw;
+  }
+  if (!this->settings().timeline.empty()) tell_launcher("timeline");
 }
 
 Runtime::Runtime(const Settings& settings, const JobConnection& job)
@@ -79,7 +86,11 @@ Work Runtime::submit(const Request& request) {
 }
 
 Work Runtime::run(const Request& request) {
-  Work work(engine_, engine_->submit(request, true));
+  return run_on(engine_, request);
+}
+
+Work Runtime::run_on(const std::shared_ptr<Engine>& engine, const Request& request) {
+  Work work(engine, engine->submit(request, true));
   work.wait(request.stream);
   return work;
 }

@@ -1,7 +1,5 @@
 #include "runtime/core/launch_environment.h"
 
-#include <sys/socket.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -10,8 +8,8 @@
 #include <climits>
 #include <cstdlib>
 #include <cstring>
-#include <fstream>
-#include <sstream>
+
+#include "runtime/core/processes.h"
 
 namespace halay {
 namespace {
@@ -61,24 +59,24 @@ std::string machine_name() {
   return gethostname(name.data(), name.size() - 1) == 0 ? name.data() : "unknown";
 }
 
-std::string process_file(pid_t pid, const char* name) {
-  std::ostringstream text;
-  text << std::ifstream("/proc/" + std::to_string(pid) + '/' + name).rdbuf();
-  return text.str();
+const char* rank_variable() {
+  for (const char* name : {"OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"}) {
+    if (any_is_set({name})) return name;
+  }
+  return "PMIX_RANK";
+}
+
+std::optional<int> launched_rank() {
+  return number_in(rank_variable());
 }
 
 pid_t find_launcher() {
-  const char* variable =
-      any_is_set({"OMPI_COMM_WORLD_RANK"}) ? "OMPI_COMM_WORLD_RANK" : "SLURM_LOCALID";
-  const std::string mark = std::string(1, '\0') + variable + '=';
-  pid_t pid = getppid();
-  while (pid > 1 && ('\0' + process_file(pid, "environ")).find(mark) != std::string::npos) {
-    const std::string status = process_file(pid, "status");
-    const std::size_t at = status.find("\nPPid:");
-    if (at == std::string::npos) break;
-    pid = std::stoi(status.substr(at + 6));
+  const bool is_slurms = !any_is_set({"OMPI_COMM_WORLD_RANK", "MPI_LOCALNRANKS"});
+  const char* variable = is_slurms ? "SLURM_LOCALID" : rank_variable();
+  for (const pid_t pid : ancestors_of(getpid())) {
+    if (process_variable(pid, variable).empty()) return pid;
   }
-  return pid;
+  return getppid();
 }
 
 std::optional<Job> detect_job() {
@@ -112,17 +110,6 @@ void keep_local_job_off_network(const Job& job) {
   setenv("OMPI_MCA_btl", "^tcp,openib,uct,ofi,usnic,ugni,portals4,smcuda", 0);
   setenv("OMPI_MCA_osc", "^ucx", 0);
   setenv("OMPI_MCA_coll", "^ucc,hcoll", 0);
-}
-
-void tell_launcher(std::string_view stage) noexcept {
-  const char* name = std::getenv(kLauncherSocket);
-  sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
-  if (name == nullptr || std::strlen(name) >= sizeof(address.sun_path)) return;
-  const char* end = std::copy_n(name, std::strlen(name), address.sun_path + 1);
-  const int own = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-  sendto(own, stage.data(), stage.size(), MSG_DONTWAIT, reinterpret_cast<sockaddr*>(&address),
-         end - reinterpret_cast<char*>(&address));
-  close(own);
 }
 
 }  // namespace halay

@@ -30,8 +30,9 @@ std::vector<int> slurm_counts(const char* variable);
 
 std::string machine_name();
 
-/// The file /proc/PID/NAME, or nothing.
-std::string process_file(pid_t pid, const char* name);
+/// The variable in which the launcher gives each rank its number, and that number.
+const char* rank_variable();
+std::optional<int> launched_rank();
 
 /// The process that started this rank: the nearest ancestor that is not the rank's own script.
 pid_t find_launcher();
@@ -43,20 +44,5 @@ std::optional<Job> detect_job();
 /// If all ranks are on this host, tells Open MPI to use only shared memory, which keeps the job off
 /// the network and silences transports that find no peer. Variables that are set stay as they are.
 void keep_local_job_off_network(const Job& job);
-
-/// Names the abstract socket on which halayrun listens to its rank.
-inline constexpr const char* kLauncherSocket = "HALAYRUN_SOCKET";
-
-/// Tells halayrun, if it has launched this rank, of a stage that the runtime cannot watch itself,
-/// or that it is "broken": its failure may then be only the effect of another rank's.
-void tell_launcher(std::string_view stage) noexcept;
-
-/// Lives while this rank is in init().
-struct StartNotice {
-  StartNotice() { tell_launcher("init"); }
-  StartNotice(const StartNotice&) = delete;
-  StartNotice& operator=(const StartNotice&) = delete;
-  ~StartNotice() { tell_launcher("ready"); }
-};
 
 }  // namespace halay

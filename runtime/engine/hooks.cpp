@@ -1,7 +1,8 @@
-
 #include <halay/hooks.h>
 
 #include <atomic>
+
+#include "support/thread.h"
 
 namespace halay {
 namespace {
@@ -17,7 +18,7 @@ void set_interruption_check(void (*check)()) {
 }
 
 InterruptionCheck interruption_check() {
-  return uninterruptible_scopes == 0 ? installed_check.load() : nullptr;
+  return uninterruptible_scopes == 0 && !is_background_thread ? installed_check.load() : nullptr;
 }
 
 void set_after_wait(void (*hook)()) {
@@ -25,7 +26,8 @@ void set_after_wait(void (*hook)()) {
 }
 
 void after_wait() {
-  if (const auto hook = installed_after_wait.load(std::memory_order_relaxed)) hook();
+  const auto hook = installed_after_wait.load(std::memory_order_relaxed);
+  if (hook != nullptr && !is_background_thread) hook();
 }
 
 void set_after_join(void (*hook)(Runtime&)) noexcept {

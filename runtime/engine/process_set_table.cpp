@@ -25,6 +25,33 @@ void ProcessSetTable::mark_all_removed() {
   for (const auto& [id, group] : sets_) group->removed = true;
 }
 
+std::shared_ptr<Group> ProcessSetTable::change(const std::string& call,
+                                               std::function<std::shared_ptr<Group>()> steps) {
+  std::unique_lock lock(mutex_);
+  const auto earlier = std::exchange(interrupted_, {});
+  lock.unlock();
+  const InterruptionCheck check = interruption_check();
+  if (check == nullptr && earlier.call.empty()) return steps();
+
+  auto result = earlier.result;
+  if (earlier.call != call) {
+    result = start_detached("halay-change", [before = earlier.result, steps = std::move(steps)] {
+      if (before.valid()) before.wait();
+      return steps();
+    });
+  }
+  try {
+    while (result.wait_for(std::chrono::milliseconds(50)) != std::future_status::ready) {
+      if (check != nullptr) check();
+    }
+  } catch (...) {
+    lock.lock();
+    interrupted_ = {call, result};
+    throw;
+  }
+  return result.get();
+}
+
 // The members wait for each other while they set up shared memory. They do so on another thread, so
 // that the caller can go on running ops, in which a stopped rank is noticed.
 void ProcessSetTable::start_building(std::vector<int> ranks) {

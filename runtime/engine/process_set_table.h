@@ -28,6 +28,12 @@ class ProcessSetTable {
 
   void mark_all_removed();
 
+  /// Runs `steps` after all earlier changes, and returns their result. The other ranks rely on a
+  /// change once it has begun, so it goes on if the caller's wait is interrupted. If the next
+  /// change is the same `call`, that only waits for it again.
+  std::shared_ptr<Group> change(const std::string& call,
+                                std::function<std::shared_ptr<Group>()> steps);
+
   // The steps of a change, in their order. All ranks take each between two collectives, and hold
   // Engine::changes() throughout.
 
@@ -48,8 +54,12 @@ class ProcessSetTable {
   const std::shared_ptr<Group> world_;
   Driver& driver_;
 
-  mutable std::mutex mutex_;  // Guards sets_.
+  mutable std::mutex mutex_;  // Guards the next two.
   std::map<int, std::shared_ptr<Group>> sets_;
+  struct {
+    std::string call;
+    std::shared_future<std::shared_ptr<Group>> result;
+  } interrupted_;
 
   // These are the same on all ranks.
   int last_id_ = 0;

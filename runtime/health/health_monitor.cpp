@@ -9,11 +9,15 @@ namespace {
 // A longer gap between ticks means that the process was suspended, which is nobody's stall.
 constexpr Duration kLongestTick = std::chrono::seconds(2);
 
+// TCP doubles its pause with each packet that it sends in vain. So after a cut has healed, a
+// connection stays silent for up to almost as long again: until 52 s for a cut of 26 to 30 s.
+constexpr double kSilencePerCut = 1.9;
+
 Watchdog::Limits limits_of(const Settings& settings) {
   if (settings.stall_check_disable) return {};
   return {std::chrono::ceil<Duration>(settings.stall_check_time),
           std::chrono::ceil<Duration>(settings.stall_shutdown_time),
-          std::chrono::ceil<Duration>(settings.lost_host_time)};
+          std::chrono::ceil<Duration>(kSilencePerCut * settings.lost_host_time)};
 }
 
 }  // namespace

@@ -104,7 +104,7 @@ Duration Watchdog::longest_silence() const {
 }
 
 void Watchdog::watch_hosts(Output& output) {
-  const bool beat = now_ - last_heartbeat_ >= limits_.lost_host / 8;
+  const bool beat = now_ - last_heartbeat_ >= limits_.lost_host / 64;
   if (beat) last_heartbeat_ = now_;
   for (const Neighbour& neighbour : neighbours_) {
     if (beat) output.messages.push_back({neighbour.rank, Writer().put(Tag::Heartbeat).take()});

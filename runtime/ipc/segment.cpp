@@ -15,6 +15,8 @@
 namespace halay {
 namespace {
 
+constexpr const char* kDifferentFolders = "the ranks of its host have different /dev/shm folders";
+
 std::size_t whole_pages(std::size_t bytes) {
   const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
   return (bytes + page - 1) / page * page;
@@ -55,15 +57,24 @@ bool open_unnamed(Bootstrap& host, Descriptor& file) {
   return !any_rank(host, file.get() < 0);
 }
 
-// Whoever comes first makes the file, and all of them unlink it. If ranks see different /dev/shm
-// folders, their marks show it. Returns an errno, or 0.
+// The first rank makes a file that did not exist, and unlinks it once all have tried to open it.
+// Returns an errno, or 0.
 int open_named(Bootstrap& host, Descriptor& file) {
-  const std::string name =
-      allgather(host, concat("/halay-", getpid(), '-', std::random_device()())).front();
-  const int number = shm_open(name.c_str(), O_RDWR | O_CREAT, 0600);
-  const int error = number < 0 ? errno : 0;
-  file.reset(number);
-  const std::unique_ptr<const char, int (*)(const char*)> unlinks(name.c_str(), shm_unlink);
+  std::random_device random;
+  const std::string own = concat("/halay-", getpid(), '-', random(), '-', random());
+  int error = 0;
+  std::unique_ptr<const char, int (*)(const char*)> unlinks(nullptr, shm_unlink);
+  const auto open_with = [&](const std::string& name, int flags) {
+    const int number = shm_open(name.c_str(), O_RDWR | flags, 0600);
+    error = number < 0 ? errno : 0;
+    file.reset(number);
+  };
+  if (host.rank() == 0) {
+    open_with(own, O_CREAT | O_EXCL);
+    if (error == 0) unlinks.reset(own.c_str());
+  }
+  const std::string name = allgather(host, error == 0 ? own : "").front();
+  if (host.rank() != 0) open_with(name, 0);
   barrier(host);
   return error;
 }
@@ -76,6 +87,8 @@ Segment::Segment(Bootstrap& host, std::size_t region_bytes)
   const int error = open_unnamed(host, file) ? 0 : open_named(host, file);
   if (error == 0) {
     attach(file.get(), host.rank());
+  } else if (error == ENOENT && host.rank() != 0) {
+    problem_ = kDifferentFolders;
   } else {
     note_problem("shm_open", error);
   }
@@ -83,7 +96,7 @@ Segment::Segment(Bootstrap& host, std::size_t region_bytes)
   if (memory_) *region(host.rank()) = std::byte{1};
   const std::vector<std::string> problems = allgather(host, problem_);
   if (std::ranges::all_of(problems, &std::string::empty) && !sees_every_mark(host.size())) {
-    problem_ = "the ranks of its host have different /dev/shm folders";
+    problem_ = kDifferentFolders;
   }
   barrier(host);
   if (memory_) *region(host.rank()) = std::byte{0};

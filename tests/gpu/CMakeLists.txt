@@ -54,7 +54,7 @@ halay_add_emulated(gpu_scenario_without_nccl ${PROJECT_SOURCE_DIR}/runtime/backe
 add_executable(gpu_job_tests jobs_test.cpp)
 target_compile_definitions(gpu_job_tests PRIVATE HALAY_GPU_SCENARIO="$<TARGET_FILE:gpu_scenario>"
     HALAY_GPU_SCENARIO_WITHOUT_NCCL="$<TARGET_FILE:gpu_scenario_without_nccl>")
-target_link_libraries(gpu_job_tests PRIVATE test_jobs)
+target_link_libraries(gpu_job_tests PRIVATE halay_launcher test_jobs)
 if(TARGET halay-gpu-bench)
   halay_add_emulated(emulated_bench $<TARGET_OBJECTS:halay-gpu-bench>)
   target_compile_definitions(gpu_job_tests PRIVATE HALAY_GPU_BENCH="$<TARGET_FILE:emulated_bench>")

@@ -1,11 +1,12 @@
 // Whole jobs on emulated GPUs, seen from outside.
 
 #include <sys/socket.h>
-#include <sys/un.h>
 
 #include <csignal>
 
+#include "launcher/base/sockets.h"
 #include "runtime/core/launch_environment.h"
+#include "runtime/core/supervisor_link.h"
 #include "tests/jobs/trace.h"
 #include "tests/report/report.h"
 
@@ -167,24 +168,17 @@ TEST(Failures, OfTheNetworkSpoilResultsThatWereHandedOut) {
   }
 }
 
-// Runs a scenario with this process in the launcher's place, and returns what the ranks tell it.
+// Runs a scenario and returns what the ranks tell their launcher.
 Words notices_of(const Words& arguments) {
-  const int own = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-  sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
-  auto* general = reinterpret_cast<sockaddr*>(&address);
-  socklen_t size = sizeof(address);
-  EXPECT_EQ(bind(own, general, sizeof(sa_family_t)), 0);  // The kernel chooses a name.
-  EXPECT_EQ(getsockname(own, general, &size), 0);
-  Words command{"env", std::string(kLauncherSocket) + '=' + (address.sun_path + 1),
-                HALAY_GPU_SCENARIO};
+  const launcher::Listener listener = launcher::listen_locally(SOCK_SEQPACKET);
+  Words command{"env", std::string(kObserverSocket) + '=' + listener.name, HALAY_GPU_SCENARIO};
   command.insert(command.end(), arguments.begin(), arguments.end());
   Job job(on_ranks(2, command));
   EXPECT_TRUE(fails_cleanly(job, {"caught"}));
   Words notices;
-  std::array<char, 64> text{};
-  for (ssize_t length = 0; (length = recv(own, text.data(), text.size(), MSG_DONTWAIT)) > 0;)
-    notices.emplace_back(text.data(), length);
-  close(own);
+  while (launcher::Descriptor rank = launcher::accept_from(listener)) {
+    for (std::string text; !(text = rank.read_some()).empty();) notices.push_back(text);
+  }
   return notices;
 }
 

@@ -4,7 +4,7 @@
 #include <thread>
 
 #include "launcher/base/strings.h"
-#include "runtime/core/launch_environment.h"
+#include "runtime/core/processes.h"
 #include "support/text.h"
 #include "tests/hosts/testbed.h"
 #include "tests/jobs/trace.h"
@@ -60,7 +60,7 @@ class Ssh : public Testbed {
   void expect_blame_for(const std::string& how, int status, const std::string& reason) const {
     Job job(
         halayrun({"-H", "testhost1:1,testhost3:1,testhost2:1", GetParam().scenario, "crash", how}),
-        {}, 30s);
+        {kShortGrace}, 30s);
     expect_end(job, status, "rank 1 (testhost3) failed first: " + reason);
   }
 
@@ -231,19 +231,20 @@ TEST_P(Ssh, DeliversAllOutputToALateReader) {
   const auto read_late = [&](const std::string& script, const std::string& reader) {
     const std::string command =
         launcher::for_shell(halayrun({"-H", "testhost1,testhost2,testhost3", "sh", "-c", script}));
-    return Job({"sh", "-c", concat(command, " 2>&1 | (sleep 3; ", reader, ')')}).output();
+    return Job({"sh", "-c", concat(command, " 2>&1 | (sleep 3; ", reader, ')')}, {kShortGrace})
+        .output();
   };
   EXPECT_EQ(read_late("seq 100000", "wc -l"), "300000\n");
-  EXPECT_EQ(
-      read_late("[ $OMPI_COMM_WORLD_RANK = 1 ] || exec sleep 50; seq 100000; exit 3", "tail -n 2"),
-      "[1] 100000\nhalayrun: rank 1 (testhost2) failed first: it exited with code 3.\n");
+  EXPECT_EQ(read_late("[ $OMPI_COMM_WORLD_RANK = 1 ] || exec sleep 50; seq 100000; exit 3",
+                      "grep -v killing | tail -n 2"),
+            "[1] 100000\nhalayrun: rank 1 (testhost2) failed first: it exited with code 3.\n");
 }
 
 TEST_P(Ssh, NamesARankWhoseWholeGroupIsKilled) {
   for (const auto& [rank, host] : {std::pair{1, "testhost1"}, {2, "testhost2"}}) {
     const std::string script =
         concat("\"$0\" hello; [ $OMPI_COMM_WORLD_RANK = ", rank, " ] && kill -9 0; sleep 50");
-    Job job(halayrun({"-H", kHosts, "sh", "-c", script, GetParam().scenario}), {}, 30s);
+    Job job(halayrun({"-H", kHosts, "sh", "-c", script, GetParam().scenario}), {kShortGrace}, 30s);
     expect_end(job, 128 + SIGKILL,
                concat("rank ", rank, " (", host, ") failed first: it was ended by signal 9"));
   }
@@ -253,7 +254,7 @@ TEST_P(Ssh, BlamesNoOtherRankForOneThatIsKilledDuringTheStart) {
   // The second host is still starting its many ranks when the first rank dies.
   Job job(halayrun({"-H", "testhost1:1,testhost2:12", "sh", "-c",
                     "[ $OMPI_COMM_WORLD_RANK = 0 ] && kill -9 0; sleep 50"}),
-          {}, 30s);
+          {kShortGrace}, 30s);
   EXPECT_EQ(job.status(), 128 + SIGKILL) << job.output();
   EXPECT_TRUE(mentions(job.last_line(),
                        {"halayrun: rank 0 (testhost1) failed first: it was ended by signal 9"}))
@@ -271,7 +272,7 @@ TEST_P(Ssh, EndsEveryRankOnASignal) {
   for (const int signal : {SIGINT, SIGKILL}) {
     Job job(halayrun({"-H", kHosts, "sh", "-c",
                       "trap '' INT TERM; echo up $OMPI_COMM_WORLD_RANK; sleep 100 & wait"}),
-            {}, 30s);
+            {kShortGrace}, 30s);
     for (int rank = 0; rank < 4; ++rank) job.await(concat("up ", rank));
     kill(job.pid(), signal);
     EXPECT_EQ(job.status(), 128 + signal);
@@ -302,21 +303,7 @@ TEST_P(Ssh, NamesARankThatDiesInMidStepThoughOthersNoticeFirst) {
   EXPECT_TRUE(
       mentions(job.last_line(), {"rank 2 (testhost2) failed first: it was ended by signal 9"}))
       << job.output();
-  EXPECT_EQ(job.count("Delaying"), 0);
   EXPECT_TRUE(nothing_is_left());
-}
-
-TEST_P(Ssh, NamesARankThatCrashesThoughAnotherFailsBeforeItIsGone) {
-  Job job(on_all({"churn", "real"}));
-  job.await("all ranks are up");
-  kill(job.await_number("rank 2 has pid "), SIGSEGV);
-  job.await("End of error message");
-  std::this_thread::sleep_for(kHeadStart);
-  if (!is_old()) kill(job.await_number("rank 0 has pid "), SIGKILL);  // Only 5 is told to delay.
-  EXPECT_EQ(job.status(), 128 + SIGSEGV);
-  EXPECT_TRUE(
-      mentions(job.last_line(), {"rank 2 (testhost2) failed first: it was ended by signal 11"}))
-      << job.output();
 }
 
 TEST_P(Ssh, NamesAHostThatIsKilledInMidStepDaemonFirst) {
@@ -338,18 +325,58 @@ INSTANTIATE_TEST_SUITE_P(Hosts, SshThatStaysOpen, testing::Values(all_mpis()[0])
                          testing::PrintToStringParamName());
 
 TEST_P(Ssh, NamesAHostThatIsCutOffInMidStep) {
-  Job job(on_all({"churn", "real"}), {"HALAY_LOST_HOST_TIME_SECONDS=8"});
+  Job job(on_all({"churn", "real"}), {"HALAY_LOST_HOST_TIME_SECONDS=4"});
   job.await("all ranks are up");
   const pid_t cut_off = job.await_number("rank 3 has pid ");
   const auto start = std::chrono::steady_clock::now();
   shell("ip -n testswitch link set port3 nomaster");
   EXPECT_EQ(job.status(), 1);
   EXPECT_LT(std::chrono::steady_clock::now() - start, 25s);
-  EXPECT_TRUE(mentions(job.last_line(), {"cut off", "for 6 s from rank 3 (testhost3)."}))
+  EXPECT_TRUE(mentions(job.last_line(), {"cut off", "for 4 s from rank 3 (testhost3)."}))
       << job.output();
   EXPECT_TRUE(soon(
       [&] { return processes_on(1).empty() && processes_on(2).empty() && !is_running(cut_off); },
       20s));
+}
+
+// TCP sends again after 3 s, and next after 6.4 s, which is later than halayrun would wait.
+TEST_P(Ssh, SurvivesACutThatHealsWithinTheLimit) {
+  Job job(on_all({"train", folder / "stop"}), {"HALAY_LOST_HOST_TIME_SECONDS=4.5"});
+  job.await("all ranks are up");
+  shell(
+      "ip -n testswitch link set port3 nomaster; sleep 3.5; ip -n testswitch link set port3 master "
+      "br0");
+  folder.write("stop", "");
+  EXPECT_TRUE(succeeds(job, {"[3] rank 3 sum 10"}));
+}
+
+TEST_P(Ssh, BringsAllInputToARankZeroElsewhere) {
+  const std::string command = launcher::for_shell(
+      halayrun({"-H", "testhost2:1,testhost1:1,testhost3:1", "sh", "-c", "sleep 0.5; cksum"}));
+  Job job({"sh", "-c", "seq 1000000 | " + command});
+  EXPECT_TRUE(succeeds(job, {"[0] " + shell("seq 1000000 | cksum"), "[2] " + shell(": | cksum")}));
+}
+
+TEST_P(Ssh, LetsRanksSaveAfterASignalOrAFailure) {
+  Job preempted(on_all({"preempt", std::to_string(SIGTERM)}));
+  preempted.await("all ranks are up");
+  kill(preempted.pid(), SIGTERM);
+  EXPECT_EQ(preempted.count("sum 10"), 4) << preempted.output();
+  Job failed(
+      halayrun({"-H", "testhost2,testhost3,testhost1", GetParam().scenario, "outlive", "kill"}));
+  expect_end(failed, 128 + SIGKILL, "rank 1 (testhost3) failed first");
+  EXPECT_EQ(failed.count("has saved"), 2) << failed.output();
+}
+
+TEST_P(Ssh, WaitsUnderMpirunForARankThatWorksOnAnotherHost) {
+  Words settings = stall_limits("3");
+  Words command{"env", "TMPDIR=" + folder.path(), GetParam().mpirun, "--allow-run-as-root",
+                "-H",  "testhost1,testhost2",     "--mca",           "mpi_yield_when_idle",
+                "1"};
+  for (const std::string& setting : settings) launcher::append(command, {"-x", setting});
+  launcher::append(command, {GetParam().scenario, "linger", "work"});
+  Job job(on_host(1, command));
+  EXPECT_TRUE(succeeds(job, {"the last rank has saved"}));
 }
 
 TEST_P(Ssh, NamesEachHostThatCannotBeReached) {
@@ -387,6 +414,11 @@ TEST_P(Ssh, NamesAHostThatLacksTheProgramOrThisHalay) {
   EXPECT_TRUE(fails_with({"-H", kHosts, "true"}, 1,
                          {"testhost2 has Halay 0.0.9, and this host has 0.",
                           "testhost3 cannot run " HALAY_BIN "/halayrun"}));
+}
+
+TEST_P(Ssh, NamesAHostWithoutRoomForTemporaryFiles) {
+  shell_on(2, "mount --bind -o ro " + folder.path() + ' ' + folder.path());
+  EXPECT_TRUE(fails_with({"-H", kHosts, "true"}, 1, {"on testhost2, MPI cannot keep", "TMPDIR"}));
 }
 
 TEST_P(Ssh, NamesAHostThatLacksMpisDaemon) {

@@ -9,6 +9,7 @@
 
 #include "launcher/base/strings.h"
 #include "runtime/core/launch_environment.h"
+#include "runtime/core/processes.h"
 #include "support/text.h"
 
 namespace halay::test {

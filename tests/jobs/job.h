@@ -67,6 +67,9 @@ std::string scenario_program();
 /// Settings for a report after 0.5 s, and a failure after `timeout` seconds.
 Words stall_limits(const std::string& timeout);
 
+/// The setting for jobs whose other ranks sleep through a failure.
+inline constexpr const char* kShortGrace = "HALAY_GRACE_PERIOD=0.3";
+
 bool is_running(pid_t pid);
 
 /// Whether `condition` comes true within `limit`.

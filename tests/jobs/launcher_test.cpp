@@ -1,11 +1,12 @@
 #include <algorithm>
 #include <csignal>
 #include <set>
+#include <thread>
 
 #include "launcher/base/strings.h"
-#include "launcher/output/frames.h"
 #include "launcher/placement/core_share.h"
 #include "runtime/core/launch_environment.h"
+#include "runtime/core/processes.h"
 #include "support/text.h"
 #include "tests/jobs/job.h"
 
@@ -141,20 +142,20 @@ TEST(Launcher, FailsIfTheOutputCannotBeWritten) {
 }
 
 TEST(Launcher, NamesARankThatNeverCallsInit) {
-  Job job(on_ranks(3, {"--start-timeout", "4", "sh", "-c",
+  Job job(on_ranks(3, {"--start-timeout", "4", "--grace-period", "1.5", "sh", "-c",
                        "[ $OMPI_COMM_WORLD_RANK = 2 ] && sleep 100; exec \"$0\" hello",
                        scenario_program()}),
           stall_limits("6"));
   EXPECT_EQ(job.status(), 1);
-  EXPECT_EQ(job.count("halayrun: init() has waited"), 2) << job.output();
+  EXPECT_TRUE(mentions(job.output(), {"halayrun: init() has waited 4 s"}));
+  EXPECT_EQ(job.count("halay: init() cannot finish"), 2) << job.output();
   EXPECT_TRUE(
       mentions(job.last_line(), {"on ranks 0-1 (", "not been called on rank 2 (", "Giving up"}));
 }
 
 TEST(Launcher, NamesARankThatLeavesWithoutInit) {
   // mpirun notices it only if the others are in MPI_Init by then. Otherwise halayrun must. Both
-  // jobs
-  // mostly wait, so they run side by side.
+  // jobs mostly wait, so they run side by side.
   const auto with_start = [](const std::string& start) {
     return on_ranks(3, {"sh", "-c", start + "; exec \"$0\" hello", scenario_program()});
   };
@@ -182,17 +183,70 @@ TEST(Launcher, BlamesNoRankIfMpirunIsKilled) {
 }
 
 TEST(Launcher, HasItsRanksRefuseAnotherVersion) {
-  Job job({kHalayrun, "--rank", "true"}, {"HALAYRUN_BRIEFING=0.0.9,anything"});
+  const Scratch folder;
+  const std::string forger = folder.write(
+      "mpirun", concat("#!/bin/sh\nexport HALAYRUN_BRIEFING=0.0.9,${HALAYRUN_BRIEFING#*,}\nexec ",
+                       launcher::for_shell({HALAY_MPIRUN}), " \"$@\"\n"));
+  std::filesystem::permissions(forger, std::filesystem::perms::owner_all);
+  Job job(on_ranks(1, {"true"}), {"HALAY_MPIRUN=" + forger});
   EXPECT_EQ(job.status(), 1);
-  const std::vector<launcher::Chunk> chunks = launcher::FrameReader().take(job.output());
-  ASSERT_EQ(chunks.size(), 1);
-  EXPECT_TRUE(mentions(launcher::unescape(chunks[0].bytes), {"problem,1,", "this host has 0.0.9"}));
+  EXPECT_TRUE(mentions(job.last_line(), {"cannot start", "this host has 0.0.9"}));
+}
+
+TEST(Launcher, HoldsTheRanksBackForASlowReaderAndDropsNothing) {
+  const char* script =
+      "\"$0\" -np 3 --no-tag-output sh -c"
+      " 'echo pid $PPID >&2; head -c 30000000 /dev/zero; touch written'"
+      " | { until [ -e read ]; do sleep 0.05; done; echo bytes $(wc -c); }";
+  Job job({"sh", "-c", script, kHalayrun});
+  job.await("pid ");
+  std::this_thread::sleep_for(std::chrono::seconds(2));
+  EXPECT_FALSE(std::filesystem::exists(job.folder() / "written"));
+  for (const pid_t pid : descendants_of(job.pid())) {
+    const std::string status = process_file(pid, "status");
+    const std::size_t at = status.find("VmHWM:");
+    EXPECT_LT(at == std::string::npos ? 0 : std::stol(status.substr(at + 6)), 50'000) << status;
+  }
+  job.folder().write("read", "");
+  EXPECT_TRUE(succeeds(job, {"bytes 90000000\n"}));
+}
+
+TEST(Launcher, WaitsForTheOutputOfAProgramsFilter) {
+  Job job(on_ranks(2, {"sh", "-c", "echo last words | (sleep 1; cat) & exit"}));
+  EXPECT_TRUE(succeeds(job));
+  EXPECT_EQ(job.output(), "last words\nlast words\n");
+}
+
+TEST(Launcher, LeavesInputThatNobodyReadsAndTakesAClosedOne) {
+  for (const char* script :
+       {R"(yes | "$0" -np 2 echo done)", R"("$0" -np 2 sh -c 'cat; echo done' <&-)"}) {
+    Job job({"sh", "-c", script, kHalayrun});
+    EXPECT_TRUE(succeeds(job, {"[0] done", "[1] done"}));
+  }
+}
+
+TEST(Launcher, SaysWhyThereIsNoTimeline) {
+  const Words wrapper{kHalayrun, "--timeline", "t.json"};
+  for (Words command : {on_ranks(2, {"--timeline", "t.json"}), wrapper}) {
+    Words without_init = command;
+    without_init.emplace_back("true");
+    Job job(without_init);
+    EXPECT_EQ(job.status(), 0);
+    EXPECT_TRUE(soon([&] {
+      return mentions(job.output(), {"no timeline was written", "t.json", "did not call"});
+    }));
+    launcher::append(command, {scenario_program(), "hello"});
+    EXPECT_EQ(Job(command).count("no timeline"), 0);
+  }
+  Job failed(on_ranks(2, {"--timeline", "missing/t.json", scenario_program(), "hello"}));
+  EXPECT_TRUE(mentions(failed.output(), {"since init() did not succeed"}));
+  EXPECT_TRUE(mentions(failed.last_line(), {"cannot write the timeline", "No such file"}));
 }
 
 TEST(Launcher, KeepsTheRanksOffTheNetwork) {
   Job job(scenario(3, {"crash", "sleep"}));
   job.await("all ranks are up");
-  // The ranks' sockets. mpirun listens for daemons on every address, and cannot be told not to.
+  // The sockets of all but mpirun, which listens on every address and cannot be told not to.
   std::vector<std::string> family{std::to_string(job.pid())};
   std::set<std::string> inodes;
   for (std::size_t i = 0; i < family.size(); ++i) {
@@ -204,7 +258,7 @@ TEST(Launcher, KeepsTheRanksOffTheNetwork) {
     for (const auto& descriptor : std::filesystem::directory_iterator(process / "fd")) {
       std::error_code ignored;
       const std::string target = std::filesystem::read_symlink(descriptor, ignored);
-      if (i >= 2 && target.starts_with("socket:["))
+      if (i != 1 && target.starts_with("socket:["))
         inodes.insert(target.substr(8, target.size() - 9));
     }
   }

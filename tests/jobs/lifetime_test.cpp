@@ -31,7 +31,7 @@ TEST(Start, RefusesAJobThatOnlyTorchsVariablesAnnounce) {
 }
 
 TEST(End, ByAnUncaughtErrorShowsItsMessageAndNoBacktrace) {
-  Job job(scenario(3, {"crash", "uncaught"}));
+  Job job(scenario(3, {"crash", "uncaught"}), {kShortGrace});
   EXPECT_EQ(job.status(), 1);
   EXPECT_TRUE(mentions(job.output(), {"not flushed yet", "the name has 5000 bytes"}));
   EXPECT_EQ(job.count("Signal") + job.count("terminate called"), 0) << job.output();
@@ -157,7 +157,7 @@ void expect_nothing_left(Job& job) {
 TEST(End, ComesSoonAfterARankFails) {
   for (const auto& [how, status] :
        {std::pair{"exit", 3}, {"throw", 128 + SIGABRT}, {"kill", 128 + SIGKILL}}) {
-    Job job(scenario(3, {"crash", how}), {}, 15s);
+    Job job(scenario(3, {"crash", how}), {kShortGrace}, 15s);
     EXPECT_EQ(job.status(), status) << job.output();
     EXPECT_TRUE(mentions(job.last_line(),
                          {"halayrun: rank 1 (", "failed first",
@@ -168,7 +168,7 @@ TEST(End, ComesSoonAfterARankFails) {
 
 TEST(End, IsNotHeldUpByABlockedThreadOrAnInterruptedOp) {
   for (const char* how : {"thread", "signal", "both"}) {
-    Job job(scenario(2, {"awkward-exit", how}), {}, 15s);
+    Job job(scenario(2, {"awkward-exit", how}), {kShortGrace}, 15s);
     EXPECT_EQ(job.status(), 3) << job.output();
     EXPECT_TRUE(mentions(job.output(), {"halay: rank 1 (", "exits with status 3"}));
     EXPECT_EQ(job.count("still in a buffer"), 1) << how << '\n' << job.output();
@@ -186,7 +186,7 @@ TEST(End, AfterAFailureWaitsOnlyForRanksThatKnowOfIt) {
 }
 
 TEST(End, OfAHostFailsTheOpsAndDoesNotHangTheApplicationsOwnFinalize) {
-  Job job(scenario(3, {"lose-host"}), {"HALAY_LOST_HOST_TIME_SECONDS=3"});
+  Job job(scenario(3, {"lose-host"}), {"HALAY_LOST_HOST_TIME_SECONDS=2"});
   EXPECT_EQ(job.status(), 1) << job.output();
   for (const char* rank : {"rank 0", "rank 1"}) {
     EXPECT_TRUE(mentions(job.output(),

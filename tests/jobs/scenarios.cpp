@@ -325,6 +325,7 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): some sc
       {"allocation-fails", allocation_fails},
       {"free-in-flight", free_in_flight},
   };
+  scenarios.merge(ending_scenarios());
   scenarios.merge(membership_scenarios());
   scenarios.merge(timeline_scenarios());
   run_scenario(scenarios, argc, argv);

@@ -78,7 +78,7 @@ TEST(Timeline, IsValidWithoutAnyOpAndForOneRank) {
 
 TEST(Timeline, SurvivesTheEndOfAJob) {
   for (const std::string how : {"exit", "kill", "sleep"}) {
-    Job job(traced(3, {"crash", how}));
+    Job job(traced(3, {"crash", how}), {kShortGrace});
     if (how == "sleep") {
       job.await("all ranks are up");
       kill(job.pid(), SIGINT);

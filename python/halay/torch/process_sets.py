@@ -46,6 +46,15 @@ class ProcessSet:
 global_process_set = ProcessSet([])
 global_process_set.process_set_id = 0
 _registered = {0: global_process_set}
+# The ids of sets that were added by a call which an exception then kept from returning.
+_unclaimed: dict[tuple[int, ...], int] = {}
+
+
+def _add(ranks: tuple[int, ...]) -> int:
+    if ranks not in _unclaimed:
+        # No bytecode runs between the call and the store, so no signal handler does.
+        _unclaimed.update(zip([ranks], map(_C.add_process_set, [ranks]), strict=True))
+    return _unclaimed.pop(ranks)
 
 
 def _add_parts(communicator: Any) -> tuple[int, list[int]]:
@@ -57,7 +66,7 @@ def _add_parts(communicator: Any) -> tuple[int, list[int]]:
         group = job.communicator.group
         own = tuple(sorted(communicator.group.Translate_ranks(range(communicator.size), group)))
     parts = sorted(set(job.communicator.allgather(own)) - {()}) or [()]
-    ids = {part: _C.add_process_set(part) for part in parts}
+    ids = {part: _add(part) for part in parts}
     return ids[own or parts[0]], list(own or parts[0])
 
 
@@ -68,7 +77,7 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
     if process_set.process_set_id is not None:
         raise ValueError(f"{process_set} is registered already")
     if process_set.mpi_comm is None:
-        process_set.process_set_id = _C.add_process_set(process_set.ranks or [])
+        process_set.process_set_id = _add(tuple(process_set.ranks or ()))
     else:
         process_set.process_set_id, process_set.ranks = _add_parts(process_set.mpi_comm)
     _registered[process_set.process_set_id] = process_set
@@ -77,11 +86,16 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
 
 def remove_process_set(process_set: ProcessSet) -> bool:
     """All ranks must call it. False for the global set, and for one that is not registered."""
-    if not process_set.process_set_id or not _C.remove_process_set(process_set.process_set_id):
+    set_id = process_set.process_set_id
+    if not set_id:
         return False
-    del _registered[process_set.process_set_id]
-    process_set.process_set_id = None
-    return True
+    try:
+        return _C.remove_process_set(set_id)
+    finally:
+        # A removal that has begun goes on, also after a KeyboardInterrupt.
+        if not _C.has_process_set(set_id):
+            process_set.process_set_id = None
+            del _registered[set_id]
 
 
 def id_of(process_set: ProcessSet) -> int:
@@ -100,5 +114,6 @@ def register_global_set() -> None:
 
 
 def forget_sets() -> None:
+    _unclaimed.clear()
     for set_id in list(_registered)[1:]:
         _registered.pop(set_id).process_set_id = None

@@ -199,6 +199,7 @@ class Runtime {
   void warn(const std::string& message) const;
 
  private:
+  static Work run_on(const std::shared_ptr<Engine>& engine, const Request& request);
   void start_timeline_of_settings();
 
   std::shared_ptr<Engine> engine_;

@@ -32,8 +32,8 @@ struct Settings {
   std::chrono::duration<double> stall_shutdown_time{1800};
   /// STALL_CHECK_DISABLE: no stall reports, no timeout and no watch for lost hosts.
   bool stall_check_disable = false;
-  /// LOST_HOST_TIME_SECONDS: a host that has been silent this long is lost. 0 for never.
-  std::chrono::duration<double> lost_host_time{40};
+  /// LOST_HOST_TIME_SECONDS: a host that has been cut off this long is lost. 0 for never.
+  std::chrono::duration<double> lost_host_time{30};
   /// GPU_OPERATIONS: "nccl", "host" (through pinned memory), or "auto" for NCCL where it can work.
   GpuOperations gpu_operations = GpuOperations::Auto;
 

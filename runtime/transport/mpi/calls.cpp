@@ -7,7 +7,7 @@
 #include <mutex>
 #include <thread>
 
-#include "runtime/core/launch_environment.h"
+#include "runtime/core/supervisor_link.h"
 #include "support/backoff.h"
 #include "support/text.h"
 
@@ -55,6 +55,14 @@ void keep_until_complete(MPI_Request request, std::shared_ptr<void> owner) {
     next_sweep = 2 * kept->size();
   }
   kept->emplace_back(request, std::move(owner));
+}
+
+MPI_Comm duplicate(MPI_Comm parent) {
+  MPI_Comm copy = MPI_COMM_NULL;
+  MPI_Request request = MPI_REQUEST_NULL;
+  check(MPI_Comm_idup(parent, &copy, &request), "MPI_Comm_idup");
+  wait(request);
+  return copy;
 }
 
 Communicator::Communicator(MPI_Comm comm) : comm_(comm) {

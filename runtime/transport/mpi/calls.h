@@ -18,6 +18,9 @@ bool wait(MPI_Request& request, Clock::time_point deadline = Clock::time_point::
 /// MPI cannot take back a send or a collective. This keeps `owner` until the request is complete.
 void keep_until_complete(MPI_Request request, std::shared_ptr<void> owner);
 
+/// All ranks of `parent` must call it.
+MPI_Comm duplicate(MPI_Comm parent);
+
 /// Owns a communicator, on which errors are returned.
 class Communicator {
  public:

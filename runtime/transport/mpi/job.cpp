@@ -1,10 +1,11 @@
 #include "runtime/transport/mpi/job.h"
+#include "runtime/core/resources.h"
 
 #include <halay/error.h>
 
 #include <algorithm>
 #include <array>
-#include <atomic>
+#include <csignal>
 #include <mutex>
 
 #include "runtime/core/launch_environment.h"
@@ -13,8 +14,6 @@
 
 namespace halay::mpi {
 namespace {
-
-std::atomic<bool> must_finalize = false;
 
 bool ask(int (*query)(int*), const char* call) {
   int answer = 0;
@@ -49,28 +48,6 @@ void refuse_other_launchers(const Members& members, std::optional<int> mpi_size)
              " python SCRIPT\", or with mpirun or srun. To run alone, unset WORLD_SIZE."));
 }
 
-// A private duplicate of one of the application's communicators.
-std::shared_ptr<Communicator> duplicate(MPI_Comm parent) {
-  MPI_Comm copy = MPI_COMM_NULL;
-  MPI_Request request = MPI_REQUEST_NULL;
-  check(MPI_Comm_idup(parent, &copy, &request), "MPI_Comm_idup");
-  wait(request);
-  return std::make_shared<Communicator>(copy);
-}
-
-// The same for only these of its ranks, in this order. The others do not call it.
-std::shared_ptr<Communicator> among(MPI_Comm parent, const std::vector<int>& ranks) {
-  MPI_Group all = MPI_GROUP_NULL, chosen = MPI_GROUP_NULL;
-  MPI_Comm part = MPI_COMM_NULL;
-  check(MPI_Comm_group(parent, &all), "MPI_Comm_group");
-  check(MPI_Group_incl(all, static_cast<int>(ranks.size()), ranks.data(), &chosen),
-        "MPI_Group_incl");
-  check(MPI_Comm_create_group(parent, chosen, 0, &part), "MPI_Comm_create_group");
-  check(MPI_Group_free(&chosen), "MPI_Group_free");
-  check(MPI_Group_free(&all), "MPI_Group_free");
-  return std::make_shared<Communicator>(part);
-}
-
 // The lowest rank that can share memory with this one.
 std::string find_machine(const Communicator& world) {
   MPI_Comm shared = MPI_COMM_NULL;
@@ -82,44 +59,33 @@ std::string find_machine(const Communicator& world) {
 }
 
 JobConnection connect_over(const std::shared_ptr<Communicator>& world) {
-  return {make_bootstrap(world), make_transport(world, [] { must_finalize = false; }),
-          find_machine(*world)};
+  prepare_final_meeting(*world);
+  return {make_bootstrap(world), make_transport(world), find_machine(*world)};
 }
 
-// MPI may hang if the orders differ, so the members first meet in rising order and compare.
-std::shared_ptr<Communicator> in_agreed_order(MPI_Comm parent, const std::vector<int>& ranks) {
-  std::vector<int> sorted = ranks;
-  std::ranges::sort(sorted);
-  std::string own;
-  for (const int rank : ranks) own += concat(own.empty() ? "" : ", ", rank);
-  std::vector<Opinion> opinions;
-  for (const std::string& list : allgather(*make_bootstrap(among(parent, sorted)), own)) {
-    opinions.push_back({concat('{', list, '}'), {sorted[opinions.size()]}});
-  }
-  const std::string difference = describe_disagreement("listed", opinions);
-  if (!difference.empty()) throw Error(ErrorCode::Mismatch, "init_among: " + difference);
-  return among(parent, ranks);
+// Open MPI does not guard its writes to the socket of a rank that has died. Unlike SIG_IGN, a
+// handler is not passed on to the programs that this process starts.
+void survive_closed_sockets() {
+  struct sigaction action{};
+  if (sigaction(SIGPIPE, nullptr, &action) != 0 || action.sa_handler != SIG_DFL) return;
+  action.sa_handler = [](int) {};
+  action.sa_flags = SA_RESTART;
+  sigaction(SIGPIPE, &action, nullptr);
 }
 
-// MPI_Finalize deletes the attributes of MPI_COMM_SELF first, while MPI is still usable.
-void call_at_finalize(void (*function)()) {
-  static void (*callback)() = nullptr;
-  if (callback != nullptr) return;
-  callback = function;
-  const auto on_delete = [](MPI_Comm, int, void*, void*) {
-    callback();
-    tell_launcher("finalize");
-    return MPI_SUCCESS;
-  };
-  int key = MPI_KEYVAL_INVALID;
-  check(MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, on_delete, &key, nullptr),
-        "MPI_Comm_create_keyval");
-  check(MPI_Comm_set_attr(MPI_COMM_SELF, key, nullptr), "MPI_Comm_set_attr");
+void start_mpi(const Job& job) {
+  if (const auto problem = lack_of_descriptors(16)) throw Error(ErrorCode::Aborted, *problem);
+  keep_local_job_off_network(job);
+  spare_small_shared_memory(job);
+  int level = MPI_THREAD_SINGLE;
+  check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level), "MPI_Init_thread");
+  set_must_finalize(true);
 }
 
 }  // namespace
 
-std::optional<JobConnection> connect(const Members& members, void (*before_finalize)()) {
+std::optional<JobConnection> connect(const Members& members, void (*before_finalize)(),
+                                     const Awaited& awaited) {
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
   if (ask(MPI_Finalized, "MPI_Finalized")) {
@@ -127,7 +93,6 @@ std::optional<JobConnection> connect(const Members& members, void (*before_final
   }
 
   const std::optional<Job> job = detect_job();
-  int level = MPI_THREAD_SINGLE;
   if (!ask(MPI_Initialized, "MPI_Initialized")) {
     if (members.communicator) {
       throw Error(ErrorCode::InvalidArgument,
@@ -138,10 +103,9 @@ std::optional<JobConnection> connect(const Members& members, void (*before_final
       check_list(members.ranks, 0, 1);
       return std::nullopt;
     }
-    keep_local_job_off_network(*job);
-    check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level), "MPI_Init_thread");
-    must_finalize = true;
+    start_mpi(*job);
   }
+  int level = MPI_THREAD_SINGLE;
   check(MPI_Query_thread(&level), "MPI_Query_thread");
   if (level < MPI_THREAD_MULTIPLE) {
     throw Error(ErrorCode::InvalidUsage,
@@ -149,6 +113,7 @@ std::optional<JobConnection> connect(const Members& members, void (*before_final
                 "with MPI_Init_thread at that level, or leave starting it to halay::init().");
   }
   call_at_finalize(before_finalize);
+  if (job && job->size != job->local_size) survive_closed_sockets();
 
   int world_size = 0;
   check(MPI_Comm_size(MPI_COMM_WORLD, &world_size), "MPI_Comm_size");
@@ -163,18 +128,16 @@ std::optional<JobConnection> connect(const Members& members, void (*before_final
   if (parent == MPI_COMM_NULL || parent == MPI_Comm{}) {
     throw Error(ErrorCode::InvalidArgument, "init_among: the communicator is null or unknown");
   }
-  if (members.ranks.empty()) return connect_over(duplicate(parent));
+  if (members.ranks.empty()) return connect_over(std::make_shared<Communicator>(duplicate(parent)));
   int rank = 0, size = 0;
   check(MPI_Comm_rank(parent, &rank), "MPI_Comm_rank");
   check(MPI_Comm_size(parent, &size), "MPI_Comm_size");
   check_list(members.ranks, rank, size);
-  return connect_over(in_agreed_order(parent, members.ranks));
+  return connect_over(among(parent, members.ranks, rank, awaited));
 }
 
-void finalize_if_ours() {
-  if (must_finalize.exchange(false) && !ask(MPI_Finalized, "MPI_Finalized")) {
-    check(MPI_Finalize(), "MPI_Finalize");
-  }
+bool is_running() {
+  return ask(MPI_Initialized, "MPI_Initialized") && !ask(MPI_Finalized, "MPI_Finalized");
 }
 
 std::string describe_library() {

@@ -1,6 +1,9 @@
+#include <halay/error.h>
+
 #include <bit>
 #include <thread>
 
+#include "runtime/core/supervisor_link.h"
 #include "runtime/transport/mpi/connection.h"
 
 namespace halay::mpi {
@@ -16,8 +19,7 @@ MPI_Request request_of(const Transfer& transfer) {
 
 class MpiTransport final : public Transport {
  public:
-  MpiTransport(std::shared_ptr<Communicator> comm, void (*on_abort)())
-      : comm_(std::move(comm)), on_abort_(on_abort) {}
+  explicit MpiTransport(std::shared_ptr<Communicator> comm) : comm_(std::move(comm)) {}
 
   Transfer send(int peer, int tag, std::span<const std::byte> message) override {
     MPI_Request request = MPI_REQUEST_NULL;
@@ -56,26 +58,29 @@ class MpiTransport final : public Transport {
     keep_until_complete(request, owner);
   }
 
-  // MPI's launcher ends the job when a rank dies, and only heartbeats show a host that is cut off.
-  void check_peers() override {}
+  // MPI does not tell when a rank has died, but halayrun does. The delay lets an op finish in which
+  // that rank has done its part.
+  void check_peers() override {
+    if (const auto failure = failure_of_job(std::chrono::milliseconds(500)))
+      throw Error(ErrorCode::Aborted, *failure);
+  }
 
   // MPI has nothing to sleep on.
   void sleep(Duration limit) override { std::this_thread::sleep_for(limit); }
 
   void abort() noexcept override {
     comm_->never_free();
-    on_abort_();
+    set_must_finalize(false);
   }
 
  private:
   std::shared_ptr<Communicator> comm_;
-  void (*on_abort_)();
 };
 
 }  // namespace
 
-std::shared_ptr<Transport> make_transport(std::shared_ptr<Communicator> comm, void (*on_abort)()) {
-  return std::make_shared<MpiTransport>(std::move(comm), on_abort);
+std::shared_ptr<Transport> make_transport(std::shared_ptr<Communicator> comm) {
+  return std::make_shared<MpiTransport>(std::move(comm));
 }
 
 }  // namespace halay::mpi

@@ -94,11 +94,17 @@ def test_an_exception_on_one_rank_ends_the_job(run):
         hvd.allreduce_async_(torch.ones(3), name=f"pending{hvd.rank()}")
         if hvd.rank() == 1:
             raise KeyError("a bug")
-        time.sleep(500)
+        try:
+            while True:
+                hvd.barrier()
+        except hvd.HorovodInternalError as error:
+            time.sleep(1.5)
+            print("saved after", error)
         """,
     )
     assert job.returncode == 1
     assert "[1] KeyError: 'a bug'" in job.stdout
+    assert len(re.findall(r"saved after .*rank 1 .* exited with code 1", job.stdout)) == 2
     assert re.search(r"rank 1 \(\S+\) failed first", job.stdout.splitlines()[-1])
 
 

@@ -1,8 +1,7 @@
-// From mpirun's output to what the user reads.
+// From the ranks' output to what the user reads.
 
 #include <gtest/gtest.h>
 
-#include <random>
 #include <regex>
 
 #include "launcher/output/console.h"
@@ -11,31 +10,6 @@ namespace halay::launcher {
 namespace {
 
 using namespace std::chrono_literals;
-
-TEST(Frames, CarryAnyBytesAmongOtherTextHoweverTheyAreRead) {
-  std::mt19937 random(1);
-  std::map<int, std::string> sent, received;
-  std::string wire;
-  for (int turn = 0; turn < 2000; ++turn) {
-    const int rank = std::array{Chunk::kMpirun, 0, 4095}.at(random() % 3);
-    std::string bytes(random() % 300, '\0');
-    for (char& byte : bytes)
-      byte = static_cast<char>(random() % 2 == 0 ? random() : 0x1e + random() % 8);
-    sent[rank] += bytes;
-    const std::string frames = make_frames(rank, Stream::Out, bytes);
-    EXPECT_EQ(frames.size() % 128, 0);
-    wire += rank == Chunk::kMpirun ? bytes : frames;
-  }
-  wire += '\n';
-  sent[Chunk::kMpirun] += '\n';
-  FrameReader reader;
-  for (std::size_t at = 0, size = 0; at < wire.size(); at += size) {
-    size = 1 + random() % 500;
-    for (const Chunk& chunk : reader.take(wire.substr(at, size)))
-      received[chunk.rank] += chunk.bytes;
-  }
-  EXPECT_TRUE(received == sent);
-}
 
 struct Screen {
   explicit Screen(const OutputOptions& output = {}, bool one_file = true)

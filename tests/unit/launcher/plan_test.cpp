@@ -1,10 +1,10 @@
 // From halayrun's command line and config file to the command for mpirun.
 
-#include "launcher/spawn/plan.h"
 #include "launcher/base/environment.h"
 #include "launcher/base/strings.h"
 #include "launcher/cli/horovod_flags.h"
-#include "launcher/spawn/mpi_args.h"
+#include "launcher/spawn/mpirun/command.h"
+#include "launcher/spawn/mpirun/mpi_args.h"
 #include "runtime/core/launch_environment.h"
 #include "runtime/core/settings_table.h"
 #include "tests/support/scratch.h"
@@ -46,6 +46,16 @@ class Launch : public testing::Test {
   test::ScopedVariables variables;
   test::Scratch folder;
 };
+
+TEST_F(Launch, TakesTheGracePeriodFromAFlagOrAVariable) {
+  variables.set("HALAY_GRACE_PERIOD", nullptr);
+  EXPECT_EQ(options("-np 1 x").grace_period, std::chrono::seconds(30));
+  variables.set("HALAY_GRACE_PERIOD", "0.5");
+  EXPECT_EQ(options("-np 1 x").grace_period, std::chrono::milliseconds(500));
+  EXPECT_EQ(options("-np 1 --grace-period 0 x").grace_period, Duration(0));
+  for (const std::string bad : {"-1", "soon", "nan", "1e9"})
+    EXPECT_TRUE(is_refused("-np 1 --grace-period " + bad + " x", {"--grace-period"}));
+}
 
 TEST_F(Launch, TakesHorovodrunsFlags) {
   const Options given = options(
@@ -172,8 +182,8 @@ TEST_F(Launch, FillsTheHostsInOrder) {
   EXPECT_EQ(ranks("-np 4 -H b:1,a:2,c:3,d:1 x"), "b a a c");
   EXPECT_EQ(ranks("-H a,b,a,b x"), "a a b b");
   EXPECT_TRUE(
-      mentions(for_shell(plan("-np 4 -H b:1,a:2,c:3,d:1 x").mpirun), {" -np 4 -H b:1,a:2,c:1 "}));
-  EXPECT_TRUE(mentions(for_shell(plan("-H [::1]:2,a,127.0.0.1,[fd00:77::2] x").mpirun),
+      mentions(for_shell(plan("-np 4 -H b:1,a:2,c:3,d:1 x").command), {" -np 4 -H b:1,a:2,c:1 "}));
+  EXPECT_TRUE(mentions(for_shell(plan("-H [::1]:2,a,127.0.0.1,[fd00:77::2] x").command),
                        {" -H localhost:3,a:1,ipv6--fd00-77--2:1 "}));
   EXPECT_TRUE(is_refused("-np 5 -H a:2,b:2 x", {"5 ranks", "only 4 slots"}));
   EXPECT_TRUE(is_refused("-H a:5000 x", {"5000 slots", "4096 ranks"}));
@@ -218,7 +228,7 @@ TEST_F(Launch, SpellsMpirunsOptionsForItsVersionAndOnlyOnce) {
       "-H a,b --binding-args '-bind-to core' --mpi-args \"--oversubscribe -mca plm_rsh_args '-p "
       "12' "
       "-mca orte_keep_fqdn_hostnames 0\" x";
-  const std::string old = for_shell(plan(line, 4).mpirun), recent = for_shell(plan(line).mpirun);
+  const std::string old = for_shell(plan(line, 4).command), recent = for_shell(plan(line).command);
   EXPECT_TRUE(mentions(old, {"--mca plm_rsh_agent ", "--bind-to core --oversubscribe"}));
   EXPECT_TRUE(mentions(recent, {"--prtemca plm_ssh_agent ", "--mca orte_keep_fqdn_hostnames 0"}));
   for (const char* once : {"bind-to", "oversubscribe", "keep_fqdn"})

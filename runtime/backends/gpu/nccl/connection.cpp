@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "runtime/core/launch_environment.h"
+#include "runtime/core/supervisor_link.h"
 #include "support/backoff.h"
 #include "support/text.h"
 

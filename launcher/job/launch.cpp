@@ -1,0 +1,130 @@
+#include "launcher/job/launch.h"
+
+#include <fcntl.h>
+#include <halay/error.h>
+#include <halay/settings.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <iostream>
+
+#include "launcher/hosts/network.h"
+#include "launcher/hosts/ssh.h"
+#include "launcher/job/running_job.h"
+#include "launcher/spawn/mpirun/mpirun.h"
+#include "runtime/core/launch_environment.h"
+#include "runtime/core/resources.h"
+
+namespace halay::launcher {
+namespace {
+
+// Undoes what would confuse this process, and returns the limit on open files that it had.
+long tidy_inheritance() {
+  // A socket must not get the number of a closed standard stream. These cannot be used either.
+  for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (fcntl(stream, F_GETFD) < 0) open("/dev/null", stream == STDIN_FILENO ? O_WRONLY : O_RDONLY);
+  }
+  static_cast<void>(std::signal(SIGCHLD, SIG_DFL));
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  const rlim_t before = limit.rlim_cur;
+  limit.rlim_cur = std::max(before, std::min<rlim_t>(limit.rlim_max, 8 * kMostRanks));
+  setrlimit(RLIMIT_NOFILE, &limit);
+  return static_cast<long>(before);
+}
+
+// A bad setting gets one message here, rather than one from each rank.
+Settings read_settings() {
+  try {
+    return Settings::from_environment();
+  } catch (const Error& error) {
+    throw Failure(kUsage, error.reason());
+  }
+}
+
+Limits limits_of(const Options& options, const Settings& settings, const Plan& plan) {
+  if (settings.stall_check_disable) return {.start = options.start_timeout};
+  const bool is_local = plan.method == Plan::Method::Local;
+  return {options.start_timeout,
+          {is_local ? Duration(0) : std::chrono::ceil<Duration>(settings.lost_host_time)},
+          std::chrono::ceil<Duration>(settings.stall_check_time),
+          std::chrono::ceil<Duration>(settings.stall_shutdown_time)};
+}
+
+void require_resources(const Spawner& spawner) {
+  const Plan& plan = spawner.plan();
+  const int for_each_rank = plan.output.folder.empty() ? 1 : 3;
+  auto problem = spawner.find_shortage(/*after_failure=*/false);
+  if (!problem)
+    problem = lack_of_descriptors(16 + for_each_rank * static_cast<int>(plan.host_of_rank.size()));
+  if (problem) throw Failure(EXIT_FAILURE, *problem);
+}
+
+StringList find_network(const Options& options, const Plan& plan) {
+  StringList network;
+  if (plan.method == Plan::Method::Ssh) {
+    network = probe_hosts(plan.hosts, plan.ssh, options.interfaces, options.start_timeout);
+  } else if (plan.hosts.size() > 1) {
+    network = options.interfaces;
+  }
+  if (options.verbose && !network.empty()) tell_user("the hosts talk on " + join(network, ", "));
+  return network;
+}
+
+Ticket ticket_of(const Hub& hub) {
+  Ticket ticket = hub.ticket();
+  if (ticket.port.empty()) return ticket;
+  for (const Interface& interface : own_interfaces())
+    ticket.addresses.push_back(interface.address.text());
+  return ticket;
+}
+
+}  // namespace
+
+int launch_job(const Options& options) {
+  if (const auto job = detect_job(); job && job->size > 1)
+    throw Failure(kUsage,
+                  "this is already one of the ranks that mpirun or srun started; leave out -np");
+  const long open_files = tidy_inheritance();
+  if (const auto problem = lack_of_descriptors(16)) throw Failure(EXIT_FAILURE, *problem);
+  const std::unique_ptr<Spawner> spawner = make_mpirun(options);
+  const Plan& plan = spawner->plan();
+  for (const Variables* variables : {&plan.settings, &plan.variables}) {
+    for (const auto& [name, value] : *variables) setenv(name.c_str(), value.c_str(), 1);
+  }
+  const Settings settings = read_settings();
+  if (options.dry_run) {
+    std::cout << describe(plan);
+    return EXIT_SUCCESS;
+  }
+  if (std::ranges::any_of(plan.hosts, is_this_host, &Host::name) &&
+      plan.folder == std::filesystem::current_path())
+    find_program(options.command.front());
+  require_resources(*spawner);
+  const StringList network = find_network(options, plan);
+  if (options.verbose) tell_user(describe_command(plan));
+
+  const Limits limits = limits_of(options, settings, plan);
+  Hub hub(static_cast<int>(plan.host_of_rank.size()), plan.method != Plan::Method::Local);
+  RunningJob job(*spawner, hub,
+                 Monitor(plan.host_of_rank, limits, options.verbose, plan.moves_ranks),
+                 options.grace_period, settings.timeline);
+  setenv(kTerminalVariable, isatty(STDOUT_FILENO) != 0 ? "1" : "0", 1);
+  spawner->start({.version = HALAY_VERSION,
+                  .ticket = ticket_of(hub),
+                  .folder = plan.folder,
+                  .network = network,
+                  .liveness = limits.liveness,
+                  .start_timeout = options.start_timeout,
+                  .grace_period = options.grace_period,
+                  .window = Relay::window_for(plan.host_of_rank.size()),
+                  .open_files = open_files,
+                  .sends_input = !plan.spawner_takes_input,
+                  .variables = {},
+                  .defaults = {}});
+  return job.run();
+}
+
+}  // namespace halay::launcher

@@ -1,0 +1,44 @@
+#pragma once
+
+#include "launcher/channel/hub.h"
+#include "launcher/output/async_writer.h"
+#include "launcher/output/console.h"
+#include "launcher/output/rank_files.h"
+#include "launcher/spawn/plan.h"
+
+namespace halay::launcher {
+
+/// Passes the ranks' output on to the user, and the user's input to rank 0. Ranks get credit only
+/// while little waits to be written, so a slow reader slows them down.
+class Relay {
+ public:
+  /// The credit with which each side starts, in a job of so many ranks.
+  static long window_for(std::size_t ranks);
+
+  /// Throws Failure.
+  Relay(const Plan& plan, Hub& hub);
+
+  void watch(Poller& poller);
+
+  void take(const Hub::Arrival& arrival, Duration now);
+
+  /// Call after each wait. While ranks `are_saving`, more may pile up, so that they do not block.
+  void advance(const Poller& poller, bool are_saving);
+
+  Console& console() { return console_; }
+  AsyncWriter& writer() { return writer_; }
+
+ private:
+  void read_input();
+
+  Hub& hub_;
+  RankFiles files_;
+  AsyncWriter writer_;
+  Console console_;
+  long window_;
+  std::map<int, long> owed_;  // Credit, by rank.
+  bool has_input_;
+  long input_credit_ = 0;
+};
+
+}  // namespace halay::launcher

@@ -1,0 +1,158 @@
+#include "launcher/job/running_job.h"
+
+#include <algorithm>
+#include <cerrno>
+#include <system_error>
+
+#include "support/text.h"
+
+namespace halay::launcher {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Duration kTick = 50ms;
+
+bool is_ignored(int signal) {
+  struct sigaction action{};
+  return sigaction(signal, nullptr, &action) == 0 && action.sa_handler == SIG_IGN;
+}
+
+// A signal that this process has inherited as ignored, as under nohup, stays ignored.
+sigset_t signals_to_handle() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  for (const int signal : {SIGCHLD, SIGHUP, SIGINT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2}) {
+    if (!is_ignored(signal)) sigaddset(&signals, signal);
+  }
+  return signals;
+}
+
+}  // namespace
+
+RunningJob::RunningJob(Spawner& spawner, Hub& hub, Monitor monitor, Duration grace_period,
+                       std::string timeline)
+    : spawner_(spawner),
+      hub_(hub),
+      signals_(signals_to_handle()),
+      relay_(spawner.plan(), hub),
+      monitor_(std::move(monitor)),
+      grace_(grace_period),
+      timeline_(std::move(timeline)) {}
+
+int RunningJob::run() {
+  while (!released_at_ || !spawner_.status()) step();
+  const int code = conclude();
+  // A reader may take its time, unless the user wants the job to end.
+  for (std::optional<Duration> deadline; relay_.writer().queued() > 0; step()) {
+    if (grace_.signal() != 0 && !deadline) deadline = now_ + (grace_.is_over() ? 1s : 5s);
+    if (deadline && now_ >= *deadline) break;
+  }
+  if (grace_.signal() == SIGPIPE && is_ignored(SIGPIPE)) return EXIT_FAILURE;
+  if (grace_.signal() != 0) die_of(grace_.signal());
+  return code;
+}
+
+void RunningJob::step() {
+  Poller poller;
+  poller.watch(signals_.file());
+  hub_.watch(poller);
+  relay_.watch(poller);
+  spawner_.watch(poller);
+  poller.wait(kTick);
+  const Clock::time_point time = Clock::now();
+  now_ += std::min<Duration>(time - std::exchange(last_step_, time), 10 * kTick);
+
+  while (const auto signal = signals_.next()) take_signal(static_cast<int>(signal->ssi_signo));
+  if (relay_.writer().error() == EPIPE) grace_.take_signal(SIGPIPE, now_);
+  for (const Hub::Arrival& arrival : hub_.receive(poller)) {
+    const StringList report = arrival.message.words();
+    relay_.take(arrival, now_);
+    monitor_.take(arrival.rank, report, now_);
+    // It has missed the orders, and has nothing to save.
+    if (report[0] == "hello" && grace_.has_begun()) hub_.send(arrival.rank, Message::of({"kill"}));
+  }
+  for (const SpawnerMessage& message : spawner_.receive()) monitor_.take(message);
+  if (const auto status = spawner_.status()) monitor_.take_spawners_end(*status);
+  relay_.advance(poller, grace_.has_begun());
+
+  if (now_ - last_tick_ >= kTick) {
+    last_tick_ = now_;
+    relay_.console().tick(now_);
+    if (!released_at_) monitor_.tick(now_);
+    grace_.tick(monitor_.ranks(), now_);
+  }
+  if (monitor_.trouble()) grace_.take_failure(*monitor_.trouble(), now_);
+  for (const StringList& order : grace_.take_orders()) send_to_all(order);
+  const std::string lines = monitor_.take_messages() + grace_.take_messages();
+  if (!lines.empty()) relay_.console().interject(lines);
+  release_supervisors();
+}
+
+void RunningJob::take_signal(int signal) {
+  if (signal == SIGCHLD) return;
+  if (signal == SIGUSR1 || signal == SIGUSR2) {
+    send_to_all({"signal", std::to_string(signal)});
+  } else if (signal == SIGTSTP) {
+    send_to_all({"signal", std::to_string(SIGSTOP)});
+    static_cast<void>(raise(SIGSTOP));
+    send_to_all({"signal", std::to_string(SIGCONT)});
+  } else {
+    grace_.take_signal(signal, now_);
+  }
+}
+
+void RunningJob::send_to_all(const StringList& order) {
+  const Message message = Message::of(order);
+  for (int rank = 0; rank < std::ssize(monitor_.ranks()); ++rank) hub_.send(rank, message);
+}
+
+// The spawner would end the other ranks when a supervisor exits, so all stay until the end. The
+// exception is a rank that has succeeded without Halay: only the spawner can tell whether that has
+// left a program's own MPI waiting.
+void RunningJob::release_supervisors() {
+  const RankStates& ranks = monitor_.ranks();
+  const bool is_ending = grace_.has_begun();
+  const auto is_awaited = [&](const RankState& rank) {
+    if (rank.is_done || (is_ending && !rank.is_connected)) return false;
+    // The rest of a rank's output is worth any wait, unless the user has lost patience.
+    return !grace_.is_long_over(now_) || (rank.has_ended && grace_.signal() == 0);
+  };
+  if (!released_at_ && std::ranges::none_of(ranks, is_awaited)) released_at_ = now_;
+  for (int rank = 0; rank < std::ssize(ranks); ++rank) {
+    const bool leaves_early = !is_ending && ranks[rank].is_done && ranks[rank].has_skipped_init();
+    if (released_at_ || leaves_early) hub_.close(rank);
+  }
+  if (!released_at_) return;
+  const bool are_all_done = std::ranges::all_of(ranks, &RankState::is_done);
+  const Duration patience = !is_ending ? 30s : are_all_done ? 2s : 500ms;
+  if (now_ - *released_at_ >= patience) spawner_.end();
+}
+
+// Writes the last lines, and returns the exit code.
+int RunningJob::conclude() {
+  Console& console = relay_.console();
+  const auto say = [&](const std::string& text) { console.interject("halayrun: " + text + '\n'); };
+  console.finish();
+  while (relay_.writer().queued() > 0 && grace_.signal() == 0) step();
+  if (const auto reason = timeline_.empty() ? std::nullopt : monitor_.explain_timeline(timeline_))
+    say(*reason);
+  const int error = relay_.writer().error();
+  if (error == EPIPE) grace_.take_signal(SIGPIPE, now_);
+  if (grace_.signal() != 0) return EXIT_FAILURE;
+
+  if (error != 0)
+    say("some of the output could not be written: " + std::generic_category().message(error));
+  const std::optional<Failure> failure = monitor_.verdict();
+  if (!failure) {
+    if (error != 0) say("the job itself has succeeded.");
+    return error != 0 ? EXIT_FAILURE : EXIT_SUCCESS;
+  }
+  const auto shortage = monitor_.has_failed_in_mpis_start()
+                            ? spawner_.find_shortage(/*after_failure=*/true)
+                            : std::nullopt;
+  say(concat(failure->what(), shortage ? " A likely cause: " + *shortage : ""));
+  return failure->code;
+}
+
+}  // namespace halay::launcher

@@ -1,0 +1,41 @@
+#pragma once
+
+#include "launcher/base/signal_queue.h"
+#include "launcher/job/grace_period.h"
+#include "launcher/job/monitor.h"
+#include "launcher/job/relay.h"
+
+namespace halay::launcher {
+
+/// halayrun's main loop, from the spawner's start to the last line.
+class RunningJob {
+ public:
+  /// `timeline` is the file that the user expects, if any. Throws Failure.
+  RunningJob(Spawner& spawner, Hub& hub, Monitor monitor, Duration grace_period,
+             std::string timeline);
+
+  /// Returns the code to exit with. After a signal to end, it dies of that signal instead.
+  int run();
+
+ private:
+  void step();
+  void take_signal(int signal);
+  void send_to_all(const StringList& order);
+  void release_supervisors();
+  int conclude();
+
+  Spawner& spawner_;
+  Hub& hub_;
+  SignalQueue signals_;  // Before the relay's thread.
+  Relay relay_;
+  Monitor monitor_;
+  GracePeriod grace_;
+  std::string timeline_;
+
+  // The job's time skips the spans in which this process was stopped, and could hear nothing.
+  Duration now_{0}, last_tick_{0};
+  Clock::time_point last_step_ = Clock::now();
+  std::optional<Duration> released_at_;
+};
+
+}  // namespace halay::launcher

@@ -1,0 +1,99 @@
+#include "launcher/supervise/rank_streams.h"
+
+#include <fcntl.h>
+#include <termios.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdlib>
+
+namespace halay::launcher {
+namespace {
+
+// A terminal, as mpirun would give it, so that the program does not hold its lines back.
+Pipe make_terminal() {
+  Descriptor master(posix_openpt(O_RDWR | O_NOCTTY | O_CLOEXEC));
+  if (!master || unlockpt(master.get()) != 0) return make_pipe();
+  Descriptor slave(open(ptsname(master.get()), O_RDWR | O_NOCTTY | O_CLOEXEC));
+  termios mode{};
+  if (!slave || tcgetattr(slave.get(), &mode) != 0) return make_pipe();
+  cfmakeraw(&mode);
+  tcsetattr(slave.get(), TCSANOW, &mode);
+  return {std::move(master), std::move(slave)};
+}
+
+}  // namespace
+
+RankStreams::RankStreams(Uplink& uplink, long window, Input input)
+    : uplink_(uplink),
+      credit_(window),
+      in_{Descriptor(), Descriptor()},
+      out_(make_terminal()),
+      err_(make_pipe()) {
+  if (input == Input::FromHalayrun) {
+    in_ = make_pipe();
+    in_.writer.stop_blocking();
+  } else if (input == Input::None) {
+    in_.reader = Descriptor(open("/dev/null", O_RDONLY | O_CLOEXEC));
+  }
+  out_.reader.stop_blocking();
+  err_.reader.stop_blocking();
+}
+
+void RankStreams::attach() const {
+  if (in_.reader) dup2(in_.reader.get(), STDIN_FILENO);
+  dup2(out_.writer.get(), STDOUT_FILENO);
+  dup2(err_.writer.get(), STDERR_FILENO);
+}
+
+void RankStreams::close_childs_ends() {
+  for (Descriptor* end : {&in_.reader, &out_.writer, &err_.writer}) *end = Descriptor();
+}
+
+void RankStreams::watch(Poller& poller) const {
+  if (!input_.empty()) poller.watch(in_.writer.get(), POLLOUT);
+  if (is_held_back()) return;
+  poller.watch(out_.reader.get());
+  poller.watch(err_.reader.get());
+}
+
+std::size_t RankStreams::relay() {
+  feed_input();
+  if (is_held_back()) return 0;
+  std::size_t total = 0;
+  for (const auto& [pipe, kind] :
+       {std::pair{&out_, Message::Kind::Out}, {&err_, Message::Kind::Err}}) {
+    const Message message{kind, pipe->reader.read_some()};
+    if (message.bytes.empty() || is_discarding_) continue;
+    uplink_.send(message);
+    total += message.bytes.size();
+  }
+  credit_ -= static_cast<long>(total);
+  return total;
+}
+
+void RankStreams::discard_output() {
+  is_discarding_ = true;
+  credit_ = 1;
+}
+
+void RankStreams::add_input(const std::string& bytes) {
+  input_ += bytes;
+  is_input_over_ |= bytes.empty();
+}
+
+// If the rank has closed its input, no more credit goes back, and halayrun stops reading.
+void RankStreams::feed_input() {
+  if (in_.writer && !input_.empty()) {
+    const ssize_t count = write(in_.writer.get(), input_.data(), input_.size());
+    if (count > 0) {
+      input_.erase(0, count);
+      uplink_.send({"credit", std::to_string(count)});
+    } else if (errno != EAGAIN && errno != EINTR) {
+      in_.writer = Descriptor();
+    }
+  }
+  if (is_input_over_ && input_.empty()) in_.writer = Descriptor();
+}
+
+}  // namespace halay::launcher

@@ -1,0 +1,48 @@
+#pragma once
+
+#include "launcher/channel/uplink.h"
+
+namespace halay::launcher {
+
+/// A rank's standard streams, as its supervisor relays them.
+class RankStreams {
+ public:
+  enum class Input { FromHalayrun, Inherited, None };
+
+  /// `window` is the first credit. Throws Failure.
+  RankStreams(Uplink& uplink, long window, Input input);
+
+  /// In the child, before it becomes the program.
+  void attach() const;
+
+  /// In the supervisor, once the child is there.
+  void close_childs_ends();
+
+  void watch(Poller& poller) const;
+
+  /// Moves what can be moved without waiting. Returns the bytes of output among it.
+  std::size_t relay();
+
+  void add_credit(long bytes) { credit_ += bytes; }
+  void add_input(const std::string& bytes);
+
+  /// For when halayrun is out of reach, so that a rank which is saving does not block.
+  void discard_output();
+
+  /// halayrun has no room, so the rank's writes may block.
+  bool is_held_back() const { return credit_ <= 0; }
+
+  /// Some process can still write to them.
+  bool is_open() const { return out_.reader || err_.reader; }
+
+ private:
+  void feed_input();
+
+  Uplink& uplink_;
+  long credit_;
+  Pipe in_, out_, err_;
+  std::string input_;
+  bool is_input_over_ = false, is_discarding_ = false;
+};
+
+}  // namespace halay::launcher

@@ -1,0 +1,29 @@
+#pragma once
+
+// What a process owes its engines and the other ranks when it exits or finalizes MPI. A clean exit
+// or MPI_Finalize shuts the engines down. A failing exit waits for nobody and skips MPI_Finalize,
+// so that the launcher ends the job.
+
+#include <memory>
+
+#include "runtime/engine/engine.h"
+
+namespace halay {
+
+/// Makes an uncaught halay::Error end the process with its message. A terminate handler of the
+/// application's own stays.
+void report_uncaught_errors();
+
+/// Call after MPI has started, so that the handler runs before those of MPI's own libraries.
+void watch_for_exit();
+
+/// Takes an engine, which is then shut down at the end of the process.
+std::shared_ptr<Engine> keep_until_end(std::unique_ptr<Engine> engine);
+
+/// Counts the calls of init() that are inside MPI. While there is one, MPI cannot be finalized.
+void count_start(int change);
+
+/// For the start of MPI_Finalize.
+void before_finalize();
+
+}  // namespace halay

@@ -1,0 +1,86 @@
+#include "runtime/core/local_ranks.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <filesystem>
+#include <map>
+
+#include "runtime/core/launch_environment.h"
+#include "runtime/core/processes.h"
+#include "support/text.h"
+
+namespace halay {
+namespace {
+
+// "PID IDENTITY" of the process that has claimed the rank.
+constexpr const char* kClaimVariable = "HALAY_RANK_PROCESS";
+
+bool has_mark(pid_t pid, std::string_view call) {
+  const std::string wanted = concat("/memfd:halay ", call, " (deleted)");
+  std::error_code error, ignored;
+  for (std::filesystem::directory_iterator file(concat("/proc/", pid, "/fd"), error), end;
+       !error && file != end; file.increment(error)) {
+    if (std::filesystem::read_symlink(*file, ignored) == wanted) return true;
+  }
+  return false;
+}
+
+// Differs for the ranks of a job that a rank has launched.
+std::string rank_identity() {
+  std::string values = std::to_string(launched_rank().value_or(-1));
+  for (const char* name : {"PMIX_NAMESPACE", "PMI_SIZE", "SLURM_JOB_ID", "SLURM_STEP_ID"}) {
+    const char* value = std::getenv(name);
+    values += concat(' ', value != nullptr ? value : "");
+  }
+  return std::to_string(hash_of(values));
+}
+
+}  // namespace
+
+CallMark::CallMark(std::string_view call)
+    : file_(memfd_create(concat("halay ", call).c_str(), MFD_CLOEXEC)) {}
+
+CallMark::~CallMark() {
+  if (file_ >= 0) close(file_);
+}
+
+std::vector<LocalRank> find_local_ranks(std::string_view call) {
+  // A rank may be several processes, such as a script and its program.
+  std::map<int, LocalRank> ranks;
+  for (const pid_t pid : descendants_of(find_launcher())) {
+    const std::string text = process_variable(pid, rank_variable());
+    if (text.empty()) continue;
+    const auto number = static_cast<int>(std::strtol(text.c_str(), nullptr, 10));
+    LocalRank& rank = ranks.try_emplace(number, LocalRank{number}).first->second;
+    rank.is_in_call |= has_mark(pid, call);
+    rank.is_stopped |= status_of(pid).is_stopped();
+  }
+  std::vector<LocalRank> found;
+  found.reserve(ranks.size());
+  for (const auto& [number, rank] : ranks) found.push_back(rank);
+  return found;
+}
+
+// The claim is made in two ways. The variable reaches a child that has lost its parent, as after
+// `program &`. The mark is seen by a child that got an older copy of the environment, such as
+// Python's os.environ.
+void claim_rank() {
+  [[maybe_unused]] static const CallMark* const mark = [] {
+    setenv(kClaimVariable, concat(getpid(), ' ', rank_identity()).c_str(), 1);
+    return new CallMark("rank " + rank_identity());
+  }();
+}
+
+bool is_started_by_a_rank() {
+  const std::string identity = rank_identity();
+  const char* claim = std::getenv(kClaimVariable);
+  if (claim != nullptr && std::string_view(claim).ends_with(' ' + identity))
+    return number_in(kClaimVariable) != getpid();
+  return std::ranges::any_of(ancestors_of(getpid()),
+                             [&](pid_t pid) { return has_mark(pid, "rank " + identity); });
+}
+
+}  // namespace halay

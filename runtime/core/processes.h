@@ -1,0 +1,36 @@
+#pragma once
+
+// Other processes of this host, as /proc shows them.
+
+#include <sys/types.h>
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace halay {
+
+/// The file /proc/PID/NAME, or nothing.
+std::string process_file(pid_t pid, const char* name);
+
+/// A variable as the process was started with it, or nothing.
+std::string process_variable(pid_t pid, std::string_view name);
+
+struct ProcessStatus {
+  char state = 'X';  ///< As ps shows it.
+  pid_t parent = 0;
+  pid_t group = 0;
+
+  bool is_alive() const { return state != 'X' && state != 'Z'; }
+  bool is_stopped() const { return state == 'T' || state == 't'; }
+};
+
+ProcessStatus status_of(pid_t pid);
+
+/// The process's parent, that one's parent, and so on.
+std::vector<pid_t> ancestors_of(pid_t pid);
+
+/// The living processes below `ancestor`, parents first.
+std::vector<pid_t> descendants_of(pid_t ancestor);
+
+}  // namespace halay

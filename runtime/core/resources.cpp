@@ -1,0 +1,78 @@
+#include "runtime/core/resources.h"
+
+#include <fcntl.h>
+#include <sys/resource.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdlib>
+#include <filesystem>
+#include <system_error>
+
+#include "support/text.h"
+
+namespace halay {
+namespace {
+
+// The variables and the order are Open MPI's.
+std::string temporary_folder() {
+  for (const char* name : {"TMPDIR", "TEMP", "TMP"}) {
+    if (any_is_set({name})) return std::getenv(name);
+  }
+  return "/tmp";
+}
+
+// Nothing if the file system does not tell, or has no limit.
+std::optional<std::uintmax_t> free_bytes(const char* folder) {
+  struct statvfs disk{};
+  if (statvfs(folder, &disk) != 0 || disk.f_blocks == 0) return std::nullopt;
+  const bool lacks_inodes = disk.f_files > 0 && disk.f_ffree < 16;
+  return lacks_inodes ? 0 : (geteuid() == 0 ? disk.f_bfree : disk.f_bavail) * disk.f_frsize;
+}
+
+}  // namespace
+
+void spare_small_shared_memory(const Job& job) {
+  // Open MPI maps 16 MiB for each rank without reserving them, and Halay takes up to 8.
+  const std::uintmax_t wanted = (std::uintmax_t{24} << 20) * job.local_size.value_or(8);
+  if (free_bytes("/dev/shm").value_or(wanted) >= wanted) return;
+  // The launcher removes its own folder, also after a crash.
+  const char* own = std::getenv("PMIX_SERVER_TMPDIR");
+  const std::string folder = own != nullptr && access(own, W_OK) == 0 ? own : temporary_folder();
+  // Open MPI 5 calls the transport "sm", and takes 4's name too.
+  if (!any_is_set({"OMPI_MCA_btl_sm_backing_directory"}))
+    setenv("OMPI_MCA_btl_vader_backing_directory", folder.c_str(), 0);
+}
+
+std::optional<std::string> lack_of_descriptors(int count) {
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  int unused = 0;
+  for (int number = 0; static_cast<rlim_t>(number) < limit.rlim_cur && unused < count; ++number)
+    unused += fcntl(number, F_GETFD) < 0 ? 1 : 0;
+  if (unused == count) return std::nullopt;
+  return concat("too few file descriptors: the limit on open files is ", limit.rlim_cur,
+                ", which leaves ", unused, " where up to ", count,
+                " are needed. Raise it with ulimit -n.");
+}
+
+std::optional<std::string> lack_of_temporary_space(std::uintmax_t bytes) {
+  const std::string name = temporary_folder();
+  const auto problem = [&](const std::string& reason) {
+    return concat("MPI cannot keep its temporary files in ", quote(name), ": ", reason,
+                  ". Set TMPDIR to a folder with room.");
+  };
+  std::error_code error;
+  std::filesystem::path folder = std::filesystem::absolute(name, error);
+  // MPI makes the folders that are missing.
+  while (!std::filesystem::exists(folder, error) && folder.has_relative_path())
+    folder = folder.parent_path();
+  if (access((folder / ".").c_str(), W_OK) != 0)
+    return problem(std::generic_category().message(errno));
+  const std::uintmax_t left = free_bytes(folder.c_str()).value_or(bytes);
+  if (left < bytes) return problem(concat("only ", left >> 10, " KiB of space are left"));
+  return std::nullopt;
+}
+
+}  // namespace halay

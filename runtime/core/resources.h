@@ -1,0 +1,26 @@
+#pragma once
+
+// What MPI needs of its host. When it runs short, Open MPI crashes or hangs without saying why.
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "runtime/core/launch_environment.h"
+
+namespace halay {
+
+/// If /dev/shm is too small for Open MPI's own segments, tells it to keep them with its temporary
+/// files instead. Variables that are set stay as they are.
+void spare_small_shared_memory(const Job& job);
+
+/// What is wrong, unless this process can open `count` more files.
+std::optional<std::string> lack_of_descriptors(int count);
+
+/// With less room than this for temporary files, Open MPI cannot start even a small job.
+inline constexpr std::uintmax_t kLeastTemporaryBytes = std::uintmax_t{256} << 10;
+
+/// What is wrong, unless the folder for temporary files can take `bytes` more.
+std::optional<std::string> lack_of_temporary_space(std::uintmax_t bytes);
+
+}  // namespace halay

@@ -1,0 +1,173 @@
+// Scenarios in which ranks have something to save, or wait outside the engine.
+
+#include <fcntl.h>
+#include <halay/hooks.h>
+#include <mpi.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <filesystem>
+#include <thread>
+
+#include "tests/jobs/sum.h"
+
+namespace halay::test {
+namespace {
+
+using namespace std::chrono_literals;
+
+int world_rank() {
+  return std::stoi(std::getenv("OMPI_COMM_WORLD_RANK"));
+}
+
+void start_own_mpi() {
+  int level = 0;
+  MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level);
+}
+
+// Rank 0 takes longer than mpirun would give it, and longer than the others.
+void save_checkpoint(int who) {
+  std::this_thread::sleep_for(who == 0 ? 1500ms : 10ms);
+  say("rank ", who, " has saved");
+}
+
+float any_rank_has(float flag) {
+  runtime().run({.signature = {.op = Max}, .input = &flag, .output = &flag});
+  return flag;
+}
+
+// Rank 1 fails with a large op in flight, and the others save. With "own-mpi" they do so after
+// their own MPI_Finalize.
+void outlive(const Arguments& arguments) {
+  const std::string& how = arguments.at(0);
+  const bool owns_mpi = arguments.size() > 1;
+  if (owns_mpi) start_own_mpi();
+  if (how == "lose-host") setenv("HALAY_HOST_ID", std::to_string(world_rank()).c_str(), 1);
+  init();
+  const int own = rank();
+  attempt(concat("rank ", own), [&] {
+    for (int step = 0;; ++step) {
+      Total sum("w", 300'000);
+      if (own == 1 && step == 5) {
+        sum.work.poll();
+        if (how == "exit") std::exit(3);
+        static_cast<void>(raise(how == "kill" ? SIGKILL : SIGSTOP));
+      }
+      sum.get();
+    }
+  });
+  if (owns_mpi) MPI_Finalize();
+  save_checkpoint(own);
+}
+
+volatile std::sig_atomic_t got_signal = 0;
+
+// Trains until the signal that it is given the number of has reached any rank.
+void preempt(const Arguments& arguments) {
+  static_cast<void>(std::signal(std::stoi(arguments.at(0)), [](int) { got_signal = 1; }));
+  init();
+  barrier();
+  if (rank() == 0) say("all ranks are up");
+  while (any_rank_has(static_cast<float>(got_signal)) == 0) std::this_thread::sleep_for(10ms);
+  save_checkpoint(rank());
+  say_sum();
+}
+
+// Trains until the file that it is given exists.
+void train(const Arguments& arguments) {
+  init();
+  barrier();
+  if (rank() == 0) say("all ranks are up");
+  while (any_rank_has(std::filesystem::exists(arguments.at(0)) ? 1 : 0) == 0)
+    std::this_thread::sleep_for(10ms);
+  say_sum();
+}
+
+// After the shutdown, the last rank stops or works on.
+void linger(const Arguments& arguments) {
+  const bool owns_mpi = arguments.size() > 1;
+  if (owns_mpi) start_own_mpi();
+  init();
+  const bool is_last = rank() == size() - 1;
+  shutdown();
+  if (is_last && arguments.at(0) == "stop") static_cast<void>(raise(SIGSTOP));
+  if (is_last) std::this_thread::sleep_for(5s);
+  if (owns_mpi) MPI_Finalize();
+  say(is_last ? "the last rank has saved" : "another rank is through");
+}
+
+void list_differently(const Arguments& /*arguments*/) {
+  const int own = world_rank();
+  attempt(concat("rank ", own),
+          [&] { init_among({.ranks = own == 0 ? std::vector{0, 1} : std::vector{0, 1, 2}}); });
+  if (own == 2) std::exit(1);
+  std::this_thread::sleep_for(60s);
+}
+
+// Rank 0 comes only after the others' first call has timed out.
+void retry_init(const Arguments& arguments) {
+  if (world_rank() == 0) {
+    while (!std::filesystem::exists(arguments.at(0))) std::this_thread::sleep_for(10ms);
+  }
+  while (!is_initialized()) {
+    attempt("init", [] { init(); });
+    close(creat(arguments.at(0).c_str(), 0600));
+  }
+  say_sum();
+}
+
+// Rank 0 runs this program again: as a child, without the variable that the rank has set, and as an
+// orphan.
+void start_children(const Arguments& /*arguments*/) {
+  init();
+  const std::string self = std::filesystem::read_symlink("/proc/self/exe");
+  const std::string script = concat("'", self, "' hello; env -u HALAY_RANK_PROCESS '", self,
+                                    "' hello; ((sleep 0.2; '", self, "' hello) &) | cat");
+  // NOLINTNEXTLINE(bugprone-command-processor)
+  if (rank() == 0) say("children gave ", std::system(script.c_str()));
+  say_sum("after");
+}
+
+void lack_descriptors(const Arguments& /*arguments*/) {
+  const rlimit few{10, 10};
+  if (world_rank() == 1) setrlimit(RLIMIT_NOFILE, &few);
+  init();
+}
+
+// Rank 0's waits are interrupted while the others have not come yet.
+void interrupt_changes(const Arguments& /*arguments*/) {
+  init();
+  const auto interrupted = [](const auto& change) {
+    if (rank() == 0) {
+      set_interruption_check([] { throw Error(ErrorCode::Aborted, "Ctrl-C"); });
+      attempt("the change", change);
+      set_interruption_check(nullptr);
+    }
+    barrier();
+  };
+  const auto add = [] { return add_process_set({0, 2}); };
+  interrupted(add);
+  const ProcessSet set = add();
+  if (set.included()) say("set ", set.id(), " sum ", Total("in", 1, set).get());
+  interrupted([&] { remove_process_set(set); });
+  if (rank() != 0) remove_process_set(set);  // Rank 0 does not try again.
+  say("removed has id ", set.id(), ", next has id ", add().id());
+  say_sum();
+}
+
+}  // namespace
+
+Scenarios ending_scenarios() {
+  return {{"outlive", outlive},
+          {"preempt", preempt},
+          {"train", train},
+          {"linger", linger},
+          {"list-differently", list_differently},
+          {"retry-init", retry_init},
+          {"start-children", start_children},
+          {"lack-descriptors", lack_descriptors},
+          {"interrupt-changes", interrupt_changes}};
+}
+
+}  // namespace halay::test

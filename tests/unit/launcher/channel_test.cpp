@@ -1,0 +1,133 @@
+// The connections between halayrun, a supervisor and its rank.
+
+#include <gtest/gtest.h>
+#include <sys/un.h>
+#include <sys/wait.h>
+
+#include <future>
+#include <random>
+
+#include "launcher/base/failure.h"
+#include "launcher/base/process.h"
+#include "launcher/channel/hub.h"
+#include "launcher/channel/uplink.h"
+#include "launcher/supervise/runtime_socket.h"
+#include "launcher/supervise/supervisor_config.h"
+#include "tests/support/variables.h"
+
+namespace halay::launcher {
+namespace {
+
+using namespace std::chrono_literals;
+
+std::pair<Descriptor, Descriptor> socket_pair() {
+  std::array<int, 2> ends{};
+  EXPECT_EQ(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()), 0);
+  return {Descriptor(ends[0]), Descriptor(ends[1])};
+}
+
+TEST(Connection, CarriesAnyBytesInOrderWithoutBlocking) {
+  auto [one, other] = socket_pair();
+  Connection sender(std::move(one)), receiver(std::move(other));
+  std::mt19937 random(1);
+  StringList sent, received;
+  for (int turn = 0; turn < 200; ++turn) {
+    std::string& bytes = sent.emplace_back(random() % 4 == 0 ? random() % 100'000 : turn % 7, '\0');
+    for (char& byte : bytes) byte = static_cast<char>(random());
+    sender.send({Message::Kind::Out, bytes});
+  }
+  for (int turn = 0; turn < 10'000 && received.size() < sent.size(); ++turn) {
+    sender.exchange();
+    for (const Message& message : receiver.exchange()) received.push_back(message.bytes);
+  }
+  EXPECT_TRUE(received == sent);
+}
+
+TEST(Connection, ClosesOnTextThatIsNoMessage) {
+  auto [one, other] = socket_pair();
+  write_all(one.get(), "GET / HTTP/1.1\r\n");
+  Connection receiver(std::move(other));
+  EXPECT_TRUE(receiver.exchange().empty());
+  EXPECT_FALSE(receiver.is_open());
+}
+
+class Hubs : public testing::Test {
+ protected:
+  // Whether a supervisor with this ticket is let in.
+  bool admits(const Ticket& ticket, int rank) {
+    auto attempt = std::async(std::launch::async, [&] { uplinks.emplace_back(ticket, rank, 10s); });
+    while (attempt.wait_for(0s) != std::future_status::ready) {
+      Poller poller;
+      hub.watch(poller);
+      poller.wait(5ms);
+      for (const Hub::Arrival& arrival : hub.receive(poller)) heard.push_back(arrival.rank);
+    }
+    try {
+      attempt.get();
+      return true;
+    } catch (const Failure&) {
+      return false;
+    }
+  }
+
+  Hub hub{3, /*has_other_hosts=*/false};
+  std::list<Uplink> uplinks;
+  std::vector<int> heard;
+};
+
+TEST_F(Hubs, AdmitOneHolderOfTheSecretForEachRank) {
+  EXPECT_EQ(hub.ticket().port, "");
+  Ticket wrong = hub.ticket();
+  for (const std::string& secret : {std::string(), wrong.job, Hub(3, false).ticket().secret}) {
+    wrong.secret = secret;
+    EXPECT_FALSE(admits(wrong, 0));
+  }
+  EXPECT_FALSE(admits(hub.ticket(), 3));
+  EXPECT_TRUE(admits(hub.ticket(), 1));
+  EXPECT_FALSE(admits(hub.ticket(), 1));
+  EXPECT_TRUE(admits(hub.ticket(), 0));
+  EXPECT_EQ(heard, (std::vector{1, 0}));
+}
+
+TEST_F(Hubs, AreNotKeptFromTheirRanksByConnectionsThatSayNothing) {
+  std::vector<Descriptor> idle(100);
+  for (Descriptor& each : idle) each = connect_locally(hub.ticket().local_name);
+  EXPECT_TRUE(admits(hub.ticket(), 2));
+}
+
+TEST_F(Hubs, OfAnotherJobAreNotGivenTheSecret) {
+  Ticket other = hub.ticket();
+  other.job = "another";
+  EXPECT_FALSE(admits(other, 0));
+}
+
+TEST(SupervisorConfig, KeepsItsTicketWhateverFollows) {
+  const SupervisorConfig config = SupervisorConfig::read(
+      pack({"9.9", "job", "secret", "name", "80", pack({"10.0.0.1", "fd00::1"}), "new,field"}));
+  EXPECT_EQ(config.version, "9.9");
+  EXPECT_EQ(config.ticket.secret, "secret");
+  EXPECT_EQ(config.ticket.addresses, (StringList{"10.0.0.1", "fd00::1"}));
+}
+
+TEST(RuntimeSocket, HearsOnlyItsOwnersProcesses) {
+  test::ScopedVariables variables;
+  variables.set("HALAY_TEST_SOCKET", nullptr);
+  const pid_t stranger = spawn({"sleep", "100"}, SIGKILL, [] {});
+  for (const pid_t owner : {getpid(), getppid(), stranger}) {
+    RuntimeSocket runtime("HALAY_TEST_SOCKET", owner);
+    const std::string name = '\0' + std::string(std::getenv("HALAY_TEST_SOCKET"));
+    sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
+    const std::size_t size = sizeof(sa_family_t) + name.copy(address.sun_path, name.size());
+    const Descriptor own(socket(AF_UNIX, SOCK_SEQPACKET, 0));
+    ASSERT_EQ(connect(own.get(), reinterpret_cast<sockaddr*>(&address), size), 0);
+    write_all(own.get(), "error a b");
+    EXPECT_EQ(runtime.receive(), (owner == stranger ? std::vector<StringList>()
+                                                    : std::vector<StringList>{{"error", "a b"}}));
+    EXPECT_EQ(runtime.process(), owner == stranger ? 0 : getpid());
+  }
+  kill(stranger, SIGKILL);
+  waitpid(stranger, nullptr, 0);
+}
+
+}  // namespace
+}  // namespace halay::launcher
