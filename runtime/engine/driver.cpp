@@ -1,20 +1,20 @@
 #include "runtime/engine/driver.h"
 
 #include "support/backoff.h"
+#include "support/short_slice.h"
 #include "support/thread.h"
+#include "support/wait_policy.h"
 
 namespace halay {
 namespace {
 
 using namespace std::chrono_literals;
 
-// A waiting caller spins, then yields its core between looks, then sleeps. The background thread
+// A waiting caller follows its WaitPolicy. The background thread
 // never yields, since a computation that got the core would keep it for a whole time slice. It
 // spins only between the chunks of a batch, where a sleep for each would cost more than their sums.
 // Neither spins where ranks outnumber cores, since the rank that is awaited may need this one.
-constexpr Duration kSpin = 10us;
 constexpr Duration kSpinBetweenChunks = 50us;
-constexpr Duration kYield = 300us;
 constexpr Duration kLongestSleep = 100ms;
 constexpr Duration kBetweenChecks = 50ms;
 constexpr Clock::time_point kNotIdle = Clock::time_point::max();
@@ -78,29 +78,31 @@ bool Driver::drive_until_check(const Done& done, Clock::time_point& idle_since,
   const OwnDoorbell::Use bell(*doorbell_);
   ++callers_;
   bell->stop_listening(Doorbell::kBackground);
+  static thread_local WaitPolicy own_policy;
+  WaitPolicy& policy = own_policy;  // Looked up once.
   Step last;
   std::optional<Clock::time_point> first_sleep;
   bool pauses = false;
   while (!pauses && !done(last)) {
     last = step(*bell, true);
     if (last.moved) {
+      policy.note_progress();
       idle_since = kNotIdle;
       continue;
     }
     const Clock::time_point now = Clock::now();
     idle_since = std::min(idle_since, now);
     const Duration idle = now - idle_since;
-    if (idle < kSpin && may_spin_) {
-      relax();
-    } else if (idle < kYield) {
-      std::this_thread::yield();
-    } else {
+    if (!policy.linger(now, idle, may_spin_)) {
       const std::uint32_t ticket = bell->ticket(Doorbell::kCallers);
       bell->listen(Doorbell::kCallers);
       last = step(*bell, true);
       if (last.moved) idle_since = kNotIdle;
       if (last.moved || done(last)) continue;
-      bell->sleep(Doorbell::kCallers, ticket, sleep_limit(last.polling, idle));
+      {
+        const ShortSlice to_wake_promptly(policy.is_core_busy(now));
+        bell->sleep(Doorbell::kCallers, ticket, sleep_limit(last.polling, idle));
+      }
       if (!interruptible || interruption_check() == nullptr) continue;
       if (!first_sleep) first_sleep = now;
       pauses = Clock::now() - *first_sleep >= kBetweenChecks;

@@ -19,11 +19,20 @@ bool is_over(MPI_Request& request) {
   return MPI_Test(&request, &done, MPI_STATUS_IGNORE) != MPI_SUCCESS || done != 0;
 }
 
+// MPI mostly fails because a rank has died. A supervisor soon says which one, and how.
+std::optional<std::string> await_cause() {
+  static const Clock::time_point deadline = Clock::now() + std::chrono::milliseconds(500);
+  while (is_supervised() && !failure_of_job() && Clock::now() < deadline)
+    std::this_thread::sleep_for(std::chrono::milliseconds(5));
+  return failure_of_job();
+}
+
 }  // namespace
 
 void check(int code, const char* call, int peer) {
   if (code == MPI_SUCCESS) return;
   tell_launcher("broken");
+  if (const auto cause = await_cause()) throw Error(ErrorCode::Aborted, *cause);
   std::array<char, MPI_MAX_ERROR_STRING + 1> text{};
   int length = 0;
   if (MPI_Error_string(code, text.data(), &length) != MPI_SUCCESS) text = {'?'};

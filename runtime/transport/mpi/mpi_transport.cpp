@@ -41,7 +41,11 @@ class MpiTransport final : public Transport {
     MPI_Request request = request_of(transfer);
     int done = 0;
     MPI_Status status;
-    check(MPI_Test(&request, &done, &status), "MPI_Test", transfer.peer);
+    const int code = MPI_Test(&request, &done, &status);
+    // A receive from any rank stays active after it has reported the death of one.
+    if (code != MPI_SUCCESS && transfer.is_receive && request != MPI_REQUEST_NULL)
+      MPI_Cancel(&request);
+    check(code, "MPI_Test", transfer.peer);
     if (done == 0) return false;
     if (transfer.peer == kAnyPeer) {
       int bytes = 0;

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <algorithm>
+#include <thread>
+
+#include "support/backoff.h"
+#include "support/clock.h"
+
+namespace halay {
+
+/// How one thread passes the first moments of a wait for another rank: it spins, then yields its
+/// core between looks, and then sleeps.
+///
+/// A yield to a process that computes, such as a data loader, costs a whole time slice, in which
+/// the other ranks wait too. After such a loss the thread stops yielding, and spins longer instead.
+/// It tries again so rarely that the losses stay under 1% of its time.
+class WaitPolicy {
+ public:
+  /// Passes a moment of a wait that has lasted for `idle`. False if it is time to sleep. Without
+  /// `may_spin`, the awaited rank may need this core.
+  bool linger(Clock::time_point now, Duration idle, bool may_spin) {
+    // Spins that all end in a sleep suggest that the awaited rank is queued for this core.
+    const bool spins_long = is_core_busy(now) && sleeps_in_a_row_ < kMostSleeps;
+    is_spinning_ = may_spin && idle < (spins_long ? kLongSpin : kSpin);
+    if (is_spinning_) {
+      relax();
+      return true;
+    }
+    if (is_core_busy(now) || idle >= kYield) {
+      sleeps_in_a_row_ = std::min(sleeps_in_a_row_ + 1, kMostSleeps);
+      return false;
+    }
+    std::this_thread::yield();
+    const Duration lost = Clock::now() - now;
+    if (lost > kShortestSlice) busy_until_ = now + std::min<Duration>(200 * lost, kLongestPause);
+    return true;
+  }
+
+  bool is_core_busy(Clock::time_point now) const { return now < busy_until_; }
+
+  /// What was awaited has happened.
+  void note_progress() {
+    if (is_spinning_) sleeps_in_a_row_ = 0;
+    is_spinning_ = false;
+  }
+
+ private:
+  static constexpr Duration kSpin = std::chrono::microseconds(10);
+  static constexpr Duration kLongSpin = std::chrono::microseconds(60);
+  static constexpr Duration kYield = std::chrono::microseconds(300);
+  static constexpr Duration kShortestSlice = std::chrono::microseconds(500);
+  static constexpr Duration kLongestPause = std::chrono::seconds(5);
+  static constexpr int kMostSleeps = 8;
+
+  Clock::time_point busy_until_;
+  int sleeps_in_a_row_ = 0;
+  bool is_spinning_ = false;
+};
+
+}  // namespace halay
