@@ -8,6 +8,9 @@ from pathlib import Path
 ORDER = [
     "support",
     "timeline/record",
+    "timeline/report/summary",
+    "timeline/report/findings",
+    "timeline/report/output",
     "timeline/report",
     "runtime/include",
     "runtime/core",

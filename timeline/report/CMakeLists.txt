@@ -1,5 +1,7 @@
-add_executable(halay-report collector.cpp comparison.cpp cost_table.cpp findings.cpp html.cpp
-               json.cpp main.cpp phrases.cpp reader.cpp summary.cpp text.cpp)
+add_executable(halay-report main.cpp
+               summary/collector.cpp summary/cost_table.cpp summary/reader.cpp summary/summary.cpp
+               findings/comparison.cpp findings/findings.cpp
+               output/html.cpp output/json.cpp output/phrases.cpp output/text.cpp)
 target_compile_definitions(halay-report PRIVATE HALAY_VERSION="${PROJECT_VERSION}")
 target_compile_options(halay-report PRIVATE $<$<CONFIG:Release>:-O2>)  # As fast, and sooner built.
 target_link_libraries(halay-report PRIVATE halay_support CLI11::CLI11 nlohmann_json::nlohmann_json)

@@ -7,7 +7,7 @@
 #include <iostream>
 
 #include "support/text.h"
-#include "timeline/report/report.h"
+#include "timeline/report/findings/report.h"
 
 namespace halay::report {
 namespace {

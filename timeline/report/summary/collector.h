@@ -2,8 +2,8 @@
 
 #include <cmath>
 
-#include "timeline/report/gradient_check.h"
-#include "timeline/report/summary.h"
+#include "timeline/report/summary/gradient_check.h"
+#include "timeline/report/summary/summary.h"
 
 namespace halay::report {
 

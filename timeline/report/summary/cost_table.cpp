@@ -1,4 +1,4 @@
-#include "timeline/report/cost_table.h"
+#include "timeline/report/summary/cost_table.h"
 
 namespace halay::report {
 namespace {

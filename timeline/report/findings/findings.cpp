@@ -1,7 +1,7 @@
 // The usual reasons for slow training. docs/report.md lists the thresholds.
 
-#include "timeline/report/report.h"
-#include "timeline/report/units.h"
+#include "timeline/report/findings/report.h"
+#include "timeline/report/summary/units.h"
 
 namespace halay::report {
 namespace {

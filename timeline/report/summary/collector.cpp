@@ -1,4 +1,4 @@
-#include "timeline/report/collector.h"
+#include "timeline/report/summary/collector.h"
 
 #include <span>
 

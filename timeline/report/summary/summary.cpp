@@ -1,7 +1,7 @@
-#include "timeline/report/summary.h"
+#include "timeline/report/summary/summary.h"
 
 #include "support/text.h"
-#include "timeline/report/collector.h"
+#include "timeline/report/summary/collector.h"
 
 namespace halay::report {
 namespace {

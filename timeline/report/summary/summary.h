@@ -7,9 +7,9 @@
 #include <set>
 #include <utility>
 
-#include "timeline/report/cost_table.h"
-#include "timeline/report/reader.h"
-#include "timeline/report/sums.h"
+#include "timeline/report/summary/cost_table.h"
+#include "timeline/report/summary/reader.h"
+#include "timeline/report/summary/sums.h"
 
 namespace halay::report {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "timeline/report/summary.h"
+#include "timeline/report/summary/summary.h"
 
 namespace halay::report {
 

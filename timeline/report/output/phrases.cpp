@@ -1,6 +1,6 @@
-#include "timeline/report/phrases.h"
+#include "timeline/report/output/phrases.h"
 
-#include "timeline/report/units.h"
+#include "timeline/report/summary/units.h"
 
 namespace halay::report {
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "timeline/report/reader.h"
+#include "timeline/report/summary/reader.h"
 
 namespace halay::report {
 

@@ -2,7 +2,7 @@
 
 // What the text and the page both say.
 
-#include "timeline/report/report.h"
+#include "timeline/report/findings/report.h"
 
 namespace halay::report {
 

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "timeline/report/report.h"
+#include "timeline/report/findings/report.h"
 
 namespace halay::report {
 namespace {

@@ -1,4 +1,4 @@
-#include "timeline/report/reader.h"
+#include "timeline/report/summary/reader.h"
 
 #include <nlohmann/json.hpp>
 

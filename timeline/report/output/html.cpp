@@ -1,7 +1,7 @@
 // One page without scripts. Every text from a trace goes through escape().
 
-#include "timeline/report/phrases.h"
-#include "timeline/report/units.h"
+#include "timeline/report/output/phrases.h"
+#include "timeline/report/summary/units.h"
 
 namespace halay::report {
 namespace {

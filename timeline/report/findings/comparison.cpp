@@ -1,5 +1,5 @@
-#include "timeline/report/report.h"
-#include "timeline/report/units.h"
+#include "timeline/report/findings/report.h"
+#include "timeline/report/summary/units.h"
 
 namespace halay::report {
 namespace {
