@@ -2,6 +2,7 @@
 
 #include <halay/runtime.h>
 
+#include "support/language.h"
 #include "torch_ops/ops/custom/dispatch.h"
 
 namespace halay::python {
@@ -49,6 +50,7 @@ void bind_job(py::module_& module) {
 
 // NOLINTNEXTLINE(bugprone-reserved-identifier,misc-use-anonymous-namespace,misc-use-internal-linkage)
 PYBIND11_MODULE(_C, module) {
+  halay::set_program_language(halay::Language::Python);
   halay::python::bind_errors(module);
   halay::python::bind_handles(module);
   halay::python::bind_job(module);

@@ -36,6 +36,11 @@ class PythonOptimizer final : public detail::LocalOptimizer {
     parameters.insert(parameters.end(), tensors_.begin(), tensors_.end());
   }
 
+  std::string class_name() const override {
+    const py::gil_scoped_acquire gil;
+    return py::type::of(local_().attr("inner")).attr("__name__").cast<std::string>();
+  }
+
   std::string name_of(const at::Tensor& parameter) const override {
     const py::gil_scoped_acquire gil;
     return local_().attr("name_of")(parameter).cast<std::string>();
@@ -133,9 +138,10 @@ class Averager {
 std::unique_ptr<Averager> make_averager(py::handle local, int op, bool half, bool encodes,
                                         double predivide, int num_groups,
                                         std::vector<Tensors> groups, bool sparse_as_dense, int set,
-                                        bool check_replicas) {
+                                        bool check_replicas, std::string name) {
   Runtime& runtime = halay::runtime();
-  const OptimizerOptions options{.op = dispatch::to_reduce_op(op),
+  const OptimizerOptions options{.name = std::move(name),
+                                 .op = dispatch::to_reduce_op(op),
                                  .compression = half ? Compression::Fp16 : Compression::None,
                                  .gradient_predivide_factor = predivide,
                                  .num_groups = num_groups,

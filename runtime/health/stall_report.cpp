@@ -5,6 +5,7 @@
 #include <set>
 
 #include "runtime/core/key.h"
+#include "support/language.h"
 #include "support/text.h"
 
 namespace halay {
@@ -148,9 +149,8 @@ std::string describe_stall(const Tree& tree, const Census& census) {
              "Its data is not moving: look for a failed link or, on the GPUs, for a kernel that "
              "never ends.";
     }
-    return text +
-           "Every rank must submit the same names. If ranks run different numbers of steps, call "
-           "halay::join() after the loop.";
+    return text + "Every rank must submit the same names. " +
+           advise_on_early_stop(program_language(), kNewLine);
   }
   return concat(text, kWhySilent);
 }

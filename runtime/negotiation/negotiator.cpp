@@ -4,6 +4,7 @@
 
 #include "runtime/core/key.h"
 #include "support/attributes.h"
+#include "support/language.h"
 #include "support/text.h"
 
 namespace halay {
@@ -408,8 +409,7 @@ Error Negotiator::rank_left(const Proposal& proposal, int gone) const {
   return {ErrorCode::RankLeft,
           concat(format_op(proposal.signature.collective, proposal.key), " needs ",
                  tree_.describe({gone}), ", which has left the job.", kNewLine,
-                 "If ranks run different numbers of steps, all must call halay::join() after the "
-                 "loop.")};
+                 advise_on_early_stop(program_language(), kNewLine))};
 }
 
 void Negotiator::continue_leaving() {

@@ -7,8 +7,10 @@
 #include "runtime/core/launch_environment.h"
 #include "runtime/core/log.h"
 #include "support/cores.h"
+#include "support/language.h"
 #include "support/text.h"
 #include "support/thread.h"
+#include "timeline/record/late_exit.h"
 #include "timeline/record/stages.h"
 
 namespace halay {
@@ -36,6 +38,7 @@ timeline::Args describe_process(const Membership& membership, bool at_init) {
   args.add("machine", membership.machine);
   args.add("fusion_threshold", static_cast<std::int64_t>(membership.settings.fusion_threshold));
   args.add("from_init", at_init ? 1 : 0).add("sees_autograd", timeline::has_probe() ? 1 : 0);
+  args.add("language", name_of(program_language()));
   // These make OpenMP confine the first thread, whose cores then say nothing about the others'.
   if (any_is_set({"OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"})) return args;
   const std::vector<Core> own = allowed_cores(getpid());
@@ -156,13 +159,16 @@ void TimelineService::start_hosts() {
   starting_ = true;
   warned_ = false;
   awaited_ = membership_.place.size;
+  std::error_code ignored;
+  const std::string path = std::filesystem::absolute(order_.path, ignored);
   for (int host = 0; host < membership_.tree.host_count(); ++host) {
-    tell(membership_.tree.ranks_of(host).front(), Tag::Start, order_.max_bytes, order_.at_init);
+    tell(membership_.tree.ranks_of(host).front(), Tag::Start, order_.max_bytes, order_.at_init,
+         path);
   }
 }
 
 void TimelineService::receive_start(Reader& in) {
-  in.fill(order_.max_bytes, order_.at_init);
+  in.fill(order_.max_bytes, order_.at_init, file_path_);
   if (membership_.place.rank == 0) {
     spread_origin(origin_);
     return;
@@ -191,7 +197,7 @@ void TimelineService::spread_origin(Clock::time_point origin) {
   const bool starts = !recorder_->is_on();
   for (const int rank :
        membership_.tree.ranks_of(membership_.tree.host_of(membership_.place.rank))) {
-    tell(rank, Tag::Origin, count_of(origin), starts, order_.max_bytes, order_.at_init);
+    tell(rank, Tag::Origin, count_of(origin), starts, order_.max_bytes, order_.at_init, file_path_);
   }
 }
 
@@ -201,9 +207,11 @@ void TimelineService::receive_origin(Reader& in) {
     recorder_->move_origin(origin);
     return;
   }
-  in.fill(order_.max_bytes, order_.at_init);
+  in.fill(order_.max_bytes, order_.at_init, file_path_);
   recorder_->start(origin, order_.max_bytes / membership_.place.size,
                    describe_process(membership_, order_.at_init));
+  timeline::note_no_late_exit();
+  scheduler_.emplace();
   timeline::start_stages(recorder_);
   said_full_ = false;
   ship();  // So that even the shortest trace names its ranks.
@@ -212,13 +220,20 @@ void TimelineService::receive_origin(Reader& in) {
 
 void TimelineService::tick() {
   if (!recorder_->is_on()) return;
+  if (scheduler_ && !said_full_) scheduler_->sample(*recorder_);
   ship();
   if (finder_ && !pinging_ && !said_full_) ping();
   read_own_mail();
 }
 
 void TimelineService::stop(std::string_view reason) {
+  // Only the ranks of rank 0's machine are sure to see the same file under that path.
+  if (recorder_->is_on() && reason != "error" && membership_.machine == 0) {
+    timeline::note_late_exit_in(file_path_, membership_.place.rank,
+                                recorder_->timestamp(Clock::now()));
+  }
   recorder_->stop(reason, timeline::stop_stages(*recorder_));
+  scheduler_.reset();
   finder_.reset();
 }
 

@@ -7,6 +7,7 @@
 #include "runtime/core/wire.h"
 #include "support/clock.h"
 #include "timeline/record/recorder.h"
+#include "timeline/record/scheduler.h"
 #include "timeline/record/trace_file.h"
 
 namespace halay {
@@ -87,6 +88,8 @@ class TimelineService {
   std::deque<std::string> own_mail_;  // Empty between calls.
   std::optional<int> verdict_ = 0;
   TimelineCommand order_;  // The last one, as far as this rank needs to know it.
+  std::string file_path_;  // Absolute, on rank 0's host.
+  std::optional<timeline::SchedulerSampler> scheduler_;  // While it records.
   bool said_full_ = false;
   bool finished_ = false;
 

@@ -106,7 +106,7 @@ TEST(Threads, WarnOfALateRankAndGoOn) {
 
 TEST(Threads, NameARankThatLeftEarly) {
   Job job(scenario(3, {"early-exit"}));
-  EXPECT_TRUE(succeeds(job, {"which has left the job", "call halay::join()"}));
+  EXPECT_TRUE(succeeds(job, {"which has left the job", "call halay::join()", "share that"}));
   EXPECT_EQ(job.count(R"(caught halay: allreduce "step" needs rank 1 ()"), 2);
 }
 

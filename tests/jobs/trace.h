@@ -29,7 +29,7 @@ struct Trace {
         devices[rank] = event["args"]["name"];
       if (name == "EVENTS_DROPPED") dropped[rank] = event.at("args").at("count");
       if (name == "TIMELINE_END") endings[rank] = event.at("args").at("reason");
-      if (phase == "C") counters[rank].push_back(event.at("args"));
+      if (name == "BYTES_IN_FLIGHT") counters[rank].push_back(event.at("args"));
       if (phase == "X") take_slice(rank, event);
       if (phase != "b" && phase != "e") continue;
       const std::string key = std::to_string(rank) + event.at("id2").dump();

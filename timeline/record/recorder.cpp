@@ -7,7 +7,7 @@ namespace {
 
 constexpr int kIdsOfARow = 1'000'000;
 constexpr std::size_t kMostWaitRows = 1000;
-constexpr std::ptrdiff_t kBytesOfLastNotes = 512;
+constexpr std::ptrdiff_t kBytesOfLastNotes = 640;
 constexpr std::chrono::microseconds kWidestGapInWork{20};
 
 }  // namespace
@@ -17,6 +17,7 @@ void Recorder::start(Time origin, std::size_t max_bytes, Args process) {
   started_ = Time::clock::now();
   clock_ = TraceClock(origin);
   spans_ = dropped_ = 0;
+  recorded_ = {};
   wait_rows_.assign(1, started_);
   has_device_row_ = false;
   lines_.clear();
@@ -35,7 +36,7 @@ void Recorder::stop(std::string_view reason, Args totals) {
   if (!on_) return;
   flush_work();
   if (dropped_ > 1) add_note("EVENTS_DROPPED", Args().add("count", dropped_));
-  add_note("TIMELINE_END", totals.add("reason", reason));
+  add_note("TIMELINE_END", with_counts(totals.add("reason", reason)));
   on_ = false;
 }
 
@@ -51,28 +52,45 @@ Nanoseconds Recorder::timestamp(Time time) const {
 
 // A trace that is full stays so, since later events would give a false picture with gaps.
 template <typename Write>
-void Recorder::record(Time begin, Write write) {
-  if (!on_ || begin < started_) return;
+bool Recorder::record(Time begin, Write write) {
+  if (!on_ || begin < started_) return false;
   if (dropped_ > 0) {
     ++dropped_;
-    return;
+    return false;
   }
   const std::size_t before = lines_.size();
   write();
   room_ -= static_cast<std::ptrdiff_t>(lines_.size() - before);
-  if (room_ >= 0) return;
+  if (room_ >= 0) return lines_.size() > before;
   lines_.resize(before);
   add_note("EVENTS_DROPPED", Args().add("count", ++dropped_));  // In case no end comes.
+  return false;
+}
+
+Args Recorder::with_counts(Args args) const {
+  List counts;
+  for (const std::int64_t count :
+       {recorded_.stages, recorded_.waits, recorded_.tensors, recorded_.batches}) {
+    counts.add(count);
+  }
+  return std::move(args.add("recorded", counts));
 }
 
 void Recorder::stage(const Interval& interval, const Args& args) {
   const std::scoped_lock lock(mutex_);
-  record(interval.begin, [&] { add_slice(kTraining, "training", interval, args); });
+  const bool written = record(interval.begin, [&] {
+    if (interval.name == "STEP" || interval.name == "BACKWARD") {
+      add_slice(kTraining, "training", interval, with_counts(args));
+    } else {
+      add_slice(kTraining, "training", interval, args);
+    }
+  });
+  if (written) ++recorded_.stages;
 }
 
 void Recorder::wait(const Interval& interval, const Args& args) {
   const std::scoped_lock lock(mutex_);
-  record(interval.begin, [&] {
+  const bool written = record(interval.begin, [&] {
     std::size_t free = 0;
     while (free < wait_rows_.size() && wait_rows_[free] > interval.begin) ++free;
     if (free == kMostWaitRows) return;
@@ -84,6 +102,7 @@ void Recorder::wait(const Interval& interval, const Args& args) {
     wait_rows_[free] = interval.end;
     add_slice(row, "blocked", interval, args);
   });
+  if (written) ++recorded_.waits;
 }
 
 void Recorder::work(const Interval& interval, std::uint64_t batch) {
@@ -120,7 +139,7 @@ void Recorder::device_work(const Interval& interval, std::uint64_t batch, int in
 bool Recorder::span(std::string_view category, const Interval& interval, Args args,
                     std::initializer_list<Interval> phases) {
   const std::scoped_lock lock(mutex_);
-  record(interval.begin, [&] {
+  const bool written = record(interval.begin, [&] {
     const auto edge = [&, id = ++spans_](char phase, std::string_view name, Time time) {
       return event(phase, name).add("cat", category).add_local_id(id).add("ts", clock_.at(time));
     };
@@ -133,6 +152,8 @@ bool Recorder::span(std::string_view category, const Interval& interval, Args ar
     }
     edge('e', interval.name, interval.end).end();
   });
+  if (written && category == "tensor") ++recorded_.tensors;
+  if (written && category == "batch") ++recorded_.batches;
   return interval.begin >= started_;
 }
 
@@ -140,6 +161,11 @@ void Recorder::counter(std::string_view name, const Args& series) {
   const std::scoped_lock lock(mutex_);
   const Time now = Time::clock::now();
   record(now, [&] { event('C', name).add("ts", clock_.at(now)).end(series); });
+}
+
+void Recorder::instant(std::string_view name, const Args& args) {
+  const std::scoped_lock lock(mutex_);
+  record(Time::clock::now(), [&] { add_note(name, args); });
 }
 
 bool Recorder::is_full() const {

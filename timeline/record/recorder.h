@@ -35,7 +35,8 @@ class Recorder {
   void move_origin(Time origin);
   Nanoseconds timestamp(Time time) const;
 
-  /// Slices of the training loop. They must nest.
+  /// Slices of the training loop. They must nest. Like the end, a STEP or BACKWARD says how many
+  /// events have come before it, so that a reader can tell if some were filtered out.
   void stage(const Interval& interval, const Args& args);
 
   /// A wait for an op, on any thread, which has just ended.
@@ -54,6 +55,7 @@ class Recorder {
             std::initializer_list<Interval> phases = {});
 
   void counter(std::string_view name, const Args& series);
+  void instant(std::string_view name, const Args& args);
 
   bool is_full() const;
 
@@ -68,8 +70,14 @@ class Recorder {
     std::uint64_t batch;
   };
 
+  struct Counts {
+    std::int64_t stages = 0, waits = 0, tensors = 0, batches = 0;
+  };
+
+  // False if nothing was written.
   template <typename Write>
-  void record(Time begin, Write write);
+  bool record(Time begin, Write write);
+  Args with_counts(Args args) const;
   Event event(char phase, std::string_view name, int row = kTraining);
   void name_row(int row, std::string_view name, Args args = {});
   void add_slice(int row, std::string_view category, const Interval& interval, const Args& args);
@@ -85,6 +93,7 @@ class Recorder {
   std::ptrdiff_t room_ = 0;
   std::int64_t spans_ = 0;
   std::int64_t dropped_ = 0;
+  Counts recorded_;
   std::vector<Time> wait_rows_;  // When each has become free.
   bool has_device_row_ = false;
   std::optional<Work> work_;  // It may yet grow.

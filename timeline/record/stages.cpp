@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <array>
+#include <set>
 #include <utility>
 
 namespace halay::timeline {
@@ -22,6 +23,8 @@ struct Loop {
   StepEnd last_end = StepEnd::Marked;
   std::int64_t stages = 0, steps = 0, epochs = 0, epoch_steps = 0;
   std::int64_t backwards = 0, backwards_before_step = 0;
+  std::int64_t c10d_ops = 0;           // In this stage.
+  std::set<std::string> optimizers{};  // The suffixes that have been named.
 
   Progress progress() const {
     const Probe* probe = stage_probe;
@@ -30,6 +33,7 @@ struct Loop {
 
   void close_stage(Time end = Time::clock::now()) {
     end = std::max(end, stage_begin);
+    if (c10d_ops > 0) stage_args.add("c10d_ops", std::exchange(c10d_ops, 0));
     recorder->stage({kStageNames[static_cast<int>(stage)], std::exchange(stage_begin, end), end},
                     std::exchange(stage_args, {}));
   }
@@ -137,6 +141,19 @@ void leave_backward() {
     loop.close_stage();
     loop.open_stage(Stage::Other);
   });
+}
+
+void count_c10d_op() {
+  with_loop([](Loop& loop) { ++loop.c10d_ops; });
+}
+
+void name_optimizer(const std::string& suffix, const std::function<std::string()>& name) {
+  std::shared_ptr<Recorder> recorder;
+  with_loop([&](Loop& loop) {
+    if (loop.optimizers.insert(suffix).second) recorder = loop.recorder;
+  });
+  // Outside the lock, since `name` may wait for Python's.
+  if (recorder) recorder->instant("OPTIMIZER", Args().add("suffix", suffix).add("name", name()));
 }
 
 void end_step(StepEnd end) {

@@ -3,6 +3,7 @@
 // What the process's training loop is doing, for the timeline that started last. All functions are
 // thread-safe, and do nothing while there is none or in the child of a fork.
 
+#include <functional>
 #include <memory>
 
 #include "timeline/record/recorder.h"
@@ -38,6 +39,13 @@ struct BackwardStart {
 /// False if a backward is running already.
 bool enter_backward(const BackwardStart& start);
 void leave_backward();
+
+/// torch.distributed has begun a collective, whose time Halay cannot see.
+void count_c10d_op();
+
+/// Says which optimizer has the ops whose names end in `suffix`. Only the first call for a suffix
+/// counts in each timeline, and only that one calls `name`.
+void name_optimizer(const std::string& suffix, const std::function<std::string()>& name);
 
 /// Two ends with no backward between them count as one if either comes from an optimizer.
 enum class StepEnd { Marked, ByOptimizer };

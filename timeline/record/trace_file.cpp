@@ -1,10 +1,12 @@
 #include "timeline/record/trace_file.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <system_error>
+#include <tuple>
 #include <utility>
 
 #include "support/thread.h"
@@ -13,6 +15,25 @@ namespace halay::timeline {
 namespace {
 
 constexpr std::string_view kClosing = "\n]\n";
+
+bool lock_soon(int descriptor) {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(2);
+  while (flock(descriptor, LOCK_EX | LOCK_NB) != 0) {
+    if (errno != EWOULDBLOCK || std::chrono::steady_clock::now() > deadline) return false;
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
+  }
+  return true;
+}
+
+void replace_closing(int descriptor, const std::string& text) {
+  const off_t end = lseek(descriptor, -std::ssize(kClosing), SEEK_END);
+  std::string last(kClosing.size(), '\0');
+  if (end <= 1 || pread(descriptor, last.data(), last.size(), end) < 0 || last != kClosing) return;
+  if (pwrite(descriptor, text.data(), text.size(), end) == std::ssize(text)) return;
+  // The disk is full, and the file must stay valid.
+  if (ftruncate(descriptor, end + std::ssize(kClosing)) != 0) return;
+  std::ignore = pwrite(descriptor, kClosing.data(), kClosing.size(), end);
+}
 
 }  // namespace
 
@@ -27,6 +48,7 @@ TraceFile::TraceFile(const std::string& path, std::function<void(const std::stri
     throw std::system_error(error, std::generic_category());
   }
   end_ = 1;
+  flock(descriptor_, LOCK_EX | LOCK_NB);  // Only append_to_finished_trace() needs it.
   writer_ = std::thread([this] { write_until_closed(); });
 }
 
@@ -37,6 +59,7 @@ TraceFile::~TraceFile() {
   }
   changed_.notify_one();
   writer_.join();
+  flock(descriptor_, LOCK_UN);  // The child of a fork may keep the descriptor open.
   close(descriptor_);
 }
 
@@ -84,6 +107,13 @@ bool TraceFile::write_at_end(std::string_view bytes) const {
     if (count > 0) done += static_cast<std::size_t>(count);
   }
   return true;
+}
+
+void append_to_finished_trace(const std::string& path, std::string_view lines) {
+  const int descriptor = open(path.c_str(), O_RDWR | O_CLOEXEC | O_NONBLOCK);
+  if (descriptor < 0) return;
+  if (lock_soon(descriptor)) replace_closing(descriptor, std::string(lines).append(kClosing));
+  close(descriptor);
 }
 
 }  // namespace halay::timeline

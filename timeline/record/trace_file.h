@@ -41,4 +41,8 @@ class TraceFile {
   std::thread writer_;
 };
 
+/// Adds a recorder's lines to the file of a TraceFile, from any process of its host. It waits up to
+/// 2 s for that object's end, and does nothing if the file is still open, gone or not whole.
+void append_to_finished_trace(const std::string& path, std::string_view lines);
+
 }  // namespace halay::timeline

@@ -38,9 +38,13 @@ class Listener {
 
 Context on_operator(const at::RecordFunction& call);
 Context on_backward_node(const at::RecordFunction& call);
+Context on_user_scope(const at::RecordFunction& call);
 
 constinit Listener forward_listener(at::RecordScope::FUNCTION, on_operator);
 constinit Listener backward_listener(at::RecordScope::BACKWARD_FUNCTION, on_backward_node);
+constinit Listener c10d_listener(at::RecordScope::USER_SCOPE, on_user_scope);
+
+constinit std::atomic<std::uint64_t> backward_passes = 0;
 
 struct SharedFinder {
   std::mutex mutex;  // Taken after the lock of the stages.
@@ -71,9 +75,10 @@ bool is_layer(std::string_view name) {
 
 Context on_operator(const at::RecordFunction& call) {
   const std::uint64_t node = at::sequence_number::peek();
-  // A data loader's threads have made no node.
-  if (!is_still_wanted(forward_listener) || node == 0) return nullptr;
+  if (!is_still_wanted(forward_listener)) return nullptr;
   const bool layer = is_layer(call.name());
+  // A data loader's threads have made no node. Nor has a frozen layer before the first backward.
+  if (node == 0 && (!layer || backward_passes > 0)) return nullptr;
   if (!with_finder([&](auto& finder) { return finder.see(node, layer, Clock::now()); })) {
     forward_listener.listen(false);
   }
@@ -82,8 +87,7 @@ Context on_operator(const at::RecordFunction& call) {
 
 timeline::BackwardStart inspect_graph() {
   constexpr unsigned kPassesBetweenCounts = 16;
-  static std::atomic<unsigned> passes = 0;
-  const bool counts = passes++ % kPassesBetweenCounts == 0;
+  const bool counts = backward_passes++ % kPassesBetweenCounts == 0;
   timeline::BackwardStart start{.forward = {}, .threads = at::get_num_threads()};
   std::uint64_t first = UINT64_MAX;
   for (const torch::autograd::Node* node :
@@ -94,7 +98,7 @@ timeline::BackwardStart inspect_graph() {
     if (leaf != nullptr)
       start.gradient_bytes += leaf->variable.numel() * leaf->variable.element_size();
   }
-  start.forward = with_finder([&](auto& finder) { return finder.find(first); });
+  start.forward = with_finder([&](auto& finder) { return finder.find(first, Clock::now()); });
   return start;
 }
 
@@ -110,8 +114,20 @@ Context on_backward_node(const at::RecordFunction& /*call*/) {
     }
     ~End() { run(); }
   };
-  torch::autograd::Engine::get_default_engine().queue_callback(
-      [end = std::make_shared<End>()] { end->run(); });
+  // The second callback runs after all others, such as DDP's wait for its gradients.
+  auto& engine = torch::autograd::Engine::get_default_engine();
+  engine.queue_callback(
+      [&engine, end = std::make_shared<End>()] { engine.queue_callback([end] { end->run(); }); });
+  return nullptr;
+}
+
+// Each back end of torch.distributed reports its collectives under a name like "gloo:all_reduce".
+Context on_user_scope(const at::RecordFunction& call) {
+  if (!is_still_wanted(c10d_listener)) return nullptr;
+  const std::string_view name = call.name();
+  for (const std::string_view backend : {"gloo:", "nccl:", "mpi:", "ucc:", "xccl:"}) {
+    if (name.starts_with(backend)) timeline::count_c10d_op();
+  }
   return nullptr;
 }
 
@@ -121,6 +137,7 @@ constexpr timeline::Probe kProbe{
           with_finder([](auto& finder) { finder.reset(); });
           forward_listener.listen(stage == Stage::Other);
           backward_listener.listen(stage == Stage::Other);
+          c10d_listener.listen(true);
         },
     .on_span =
         [](timeline::Time begin) {

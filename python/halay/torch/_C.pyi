@@ -72,6 +72,7 @@ class Averager:
         sparse_as_dense: bool,
         set_id: int,
         check_replicas: bool,
+        name: str,
         /,
     ) -> None: ...
     def synchronize(self, again: bool, /) -> None: ...

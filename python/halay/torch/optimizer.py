@@ -213,6 +213,7 @@ def DistributedOptimizer(
     process_set: ProcessSet = global_process_set,
     *,
     check_replicas: bool = True,
+    name: str = "",
 ) -> Any:
     """An optimizer of the same class and state, which steps with all ranks' average gradient.
 
@@ -221,8 +222,13 @@ def DistributedOptimizer(
 
     With `check_replicas`, steps raise if the ranks' weights have parted by more than rounding
     explains, and join() brings the ranks that joined early up to date.
+
+    `name` tells it from other optimizers in errors, the timeline and halay-report. All ranks must
+    give the same.
     """
     size()
+    if not isinstance(name, str):
+        raise ValueError(f"name must be a string, not {name!r}")
     if isinstance(optimizer, _DistributedOptimizer):
         optimizer = optimizer._halay.inner
     parameters = parameters_of(optimizer)
@@ -254,6 +260,7 @@ def DistributedOptimizer(
             sparse_as_dense,
             id_of(process_set),
             check_replicas,
+            name,
         )
     )
     average_before_unscaling()

@@ -1,12 +1,16 @@
 #include <sys/resource.h>
+#include <unistd.h>
 
 #include <nlohmann/json.hpp>
 
 #include <csignal>
 #include <random>
 
+#include "support/cores.h"
+#include "support/text.h"
 #include "tests/support/errors.h"
 #include "tests/support/scratch.h"
+#include "timeline/record/scheduler.h"
 #include "timeline/record/stages.h"
 #include "timeline/record/trace_file.h"
 #include "torch_ops/tracing/forward_finder.h"
@@ -108,22 +112,85 @@ TEST(Timeline, TakesTwoOptimizersAfterOneBackwardForOneStep) {
   EXPECT_FALSE(timeline::records_stages());
 }
 
-TEST(Timeline, FindsTheForwardPassAfterLoggingAndBeforeAFrozenLayer) {
-  detail::ForwardFinder finder;
-  // Logging makes nodes 0 to 49, in as many microseconds, and the model's first comes at 1 ms.
-  const auto step = [&](bool frozen) {
-    finder.reset();
+// In each pass, other work makes `nodes` in as many microseconds, and the model's first node comes
+// at 1 ms. A layer may run before it. Backward begins at 3 ms.
+class ForwardPass : public testing::Test {
+ protected:
+  Duration start(int nodes, std::optional<Duration> layer = {}) {
+    finder_.reset();
     bool listens = true;
-    for (int node = 0; node < 50 && listens; ++node)
-      listens = finder.see(node, false, kOrigin + node * 1us);
-    if (listens) finder.see(50, frozen, kOrigin + 500us);
-    if (listens) finder.see(50, true, kOrigin + 1ms);
-    if (listens) finder.see(51, false, kOrigin + 2ms);
-    return finder.find(50).value() - kOrigin;
+    for (int node = 0; node < nodes && listens; ++node)
+      listens = finder_.see(node, false, kOrigin + node * 1us);
+    if (listens && layer) finder_.see(nodes, true, kOrigin + *layer);
+    if (listens) finder_.see(nodes, true, kOrigin + 1ms);
+    if (listens) finder_.see(nodes + 1, false, kOrigin + 2ms);
+    return finder_.find(nodes, kOrigin + 3ms).value() - kOrigin;
+  }
+
+ private:
+  detail::ForwardFinder finder_;
+};
+
+TEST_F(ForwardPass, BeginsAfterLoggingAndBeforeAFrozenLayer) {
+  EXPECT_LT(start(50, 500us), 50us);  // It has yet to learn how long to listen.
+  EXPECT_EQ(start(50, 500us), 500us);
+  EXPECT_EQ(start(50), 1ms);
+}
+
+TEST_F(ForwardPass, LeavesOutAnEvaluation) {
+  for (int pass = 0; pass < 30; ++pass)
+    EXPECT_EQ(pass % 5 == 4 ? start(0, 100us) : start(0), 1ms) << pass;
+  EXPECT_EQ(start(500), 1ms);  // With autograd on.
+}
+
+TEST_F(ForwardPass, KeepsAFrozenPartThatRunsInEveryOtherPass) {
+  for (int pass = 0; pass < 30; pass += 2) {
+    EXPECT_EQ(start(0, 900us), 900us);
+    EXPECT_EQ(start(0), 1ms);
+  }
+  EXPECT_EQ(start(0, 100us), 900us);  // After an evaluation.
+}
+
+TEST(Timeline, GivesTheSchedulersFiguresForTheProcessesOwnCpus) {
+  const Scratch proc;
+  const std::vector<int> own = allowed_cpus(0);
+  const auto write = [&](int ticks, const std::map<int, int>& waited_ms) {
+    std::string stat = "cpu  1 1 1 1\n";
+    for (const int cpu : own)
+      stat += concat("cpu", cpu, ' ', cpu == own[0] ? ticks : 0, " 0 0 9\n");
+    proc.write("stat", concat(stat, "cpu9999 ", 5 * ticks, " 0 0 0\nintr 1\n"));
+    std::filesystem::remove_all(proc / "self");
+    for (const auto& [thread, waited] : waited_ms)
+      proc.write(concat("self/task/", thread, "/schedstat"), concat("5 ", waited, "000000 3\n"));
   };
-  EXPECT_LT(step(false), 50us);  // It has yet to learn how long to listen.
-  EXPECT_EQ(step(false), 1ms);
-  EXPECT_EQ(step(true), 500us);
+  Started recorder;
+  recorder.take();
+  write(0, {{1, 500}, {2, 900}});
+  timeline::SchedulerSampler sampler(proc.path(), kOrigin);
+  // In 100 s, one thread has ended and one has begun.
+  write(static_cast<int>(75 * sysconf(_SC_CLK_TCK)), {{1, 40'500}, {3, 10'000}});
+  sampler.sample(recorder, kOrigin + 1ms);
+  sampler.sample(recorder, kOrigin + 100s);
+  const json events = events_of(recorder);
+  ASSERT_EQ(events.size(), 1);
+  EXPECT_EQ(events[0]["args"], json::parse(R"({"running": 0, "waiting": 50, "longest_waiting": 40,
+      "all_processes": 75})"));
+
+  write(0, {});
+  sampler.sample(recorder, kOrigin + 1h);
+  EXPECT_EQ(recorder.take(), "");
+}
+
+TEST(Timeline, IsExtendedOnlyIfItIsWhole) {
+  const Scratch scratch;
+  timeline::append_to_finished_trace(scratch.write("t.json", "[\n1\n]\n"), ",\n2");
+  EXPECT_EQ(read_file(scratch / "t.json"), "[\n1,\n2\n]\n");
+  for (const std::string other : {"", "[\n]\n", "[\n1,\n2", "the user's notes\n"}) {
+    timeline::append_to_finished_trace(scratch.write("t.json", other), ",\n2");
+    EXPECT_EQ(read_file(scratch / "t.json"), other);
+  }
+  timeline::append_to_finished_trace(scratch / "none.json", ",\n2");
+  EXPECT_FALSE(std::filesystem::exists(scratch / "none.json"));
 }
 
 // This host's clock is an hour ahead and gains 100 ppm, and some messages queue for 50 ms.

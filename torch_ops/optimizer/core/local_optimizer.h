@@ -12,6 +12,9 @@ class LocalOptimizer {
   /// Appends the parameters of all groups. The pointers stay valid until the groups change.
   virtual void list_parameters(std::vector<const at::Tensor*>& parameters) const = 0;
 
+  /// The name of its class, such as "Adam".
+  virtual std::string class_name() const = 0;
+
   /// Empty if it has none.
   virtual std::string name_of(const at::Tensor& parameter) const = 0;
 

@@ -39,6 +39,7 @@ at::Tensor as_update(const Averager::Closure& closure, const auto& step) {
 Averager::Averager(Runtime& runtime, LocalOptimizer& optimizer, const OptimizerOptions& options,
                    Codec codec)
     : context_(runtime, options),
+      optimizer_(optimizer),
       alone_(context_.ranks == 1 || !context_.is_member()),
       exchange_(make_exchange(context_, std::move(codec))),
       checksum_(mix(context_.checksum(), hash_of(exchange_->kind()))),
@@ -56,6 +57,13 @@ Averager::Averager(Runtime& runtime, LocalOptimizer& optimizer, const OptimizerO
 
 double Averager::copies() const {
   return static_cast<double>(voters_) / (context_.options.op == Sum ? 1 : context_.ranks);
+}
+
+void Averager::name_in_timeline() const {
+  if (!timeline::records_stages()) return;
+  timeline::name_optimizer(context_.suffix, [this] {
+    return context_.options.name.empty() ? optimizer_.class_name() : context_.options.name;
+  });
 }
 
 std::span<Parameter> Averager::updated_parameters() {
@@ -160,6 +168,7 @@ std::optional<Error> Averager::refusal(std::span<const Parameter> parameters) co
 }
 
 void Averager::exchange(Trigger trigger) {
+  name_in_timeline();
   const std::span<Parameter> parameters = updated_parameters();
   parameters_.prefetch_gradients();
   observe(parameters);

@@ -51,8 +51,10 @@ class Averager final : GradientWatcher::Listener {
   void note_step(bool was_used = false);
   at::Tensor run_update(const std::function<at::Tensor()>& update);
   double copies() const;
+  void name_in_timeline() const;
 
   OptimizerContext context_;
+  const LocalOptimizer& optimizer_;
   const bool alone_;
   const std::unique_ptr<Exchange> exchange_;
   const std::uint64_t checksum_;   // Of the options, for the other ranks.

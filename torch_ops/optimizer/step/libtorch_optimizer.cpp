@@ -1,5 +1,6 @@
 #include "torch_ops/optimizer/step/libtorch_optimizer.h"
 
+#include <c10/util/Type.h>
 #include <torch/optim/optimizer.h>
 #include <torch/ordered_dict.h>
 
@@ -19,6 +20,15 @@ void LibTorchOptimizer::list_parameters(std::vector<const at::Tensor*>& paramete
   for (const torch::optim::OptimizerParamGroup& group : optimizer_.param_groups()) {
     for (const at::Tensor& parameter : group.params()) parameters.push_back(&parameter);
   }
+}
+
+// "Adam" for torch::optim::Adam, and for halay::Distributed<torch::optim::Adam>.
+std::string LibTorchOptimizer::class_name() const {
+  constexpr std::string_view kWrapper = "halay::Distributed<";
+  std::string name = c10::demangle(typeid(optimizer_).name());
+  if (name.starts_with(kWrapper)) name.erase(0, kWrapper.size());
+  name.resize(std::min(name.find_first_of("<>"), name.size()));
+  return name.substr(name.rfind(':') + 1);
 }
 
 std::string LibTorchOptimizer::name_of(const at::Tensor& parameter) const {

@@ -17,6 +17,7 @@ class LibTorchOptimizer final : public LocalOptimizer {
   torch::optim::Optimizer& get() const { return optimizer_; }
 
   void list_parameters(std::vector<const at::Tensor*>& parameters) const override;
+  std::string class_name() const override;
   std::string name_of(const at::Tensor& parameter) const override;
   std::string learning_rates() const override;
   void broadcast_state(Runtime& runtime, int root, const BroadcastOptions& options) override;

@@ -11,8 +11,8 @@ namespace halay {
 /// `backward_passes_per_step`, the groups and `overlap_bytes`, which only decide when gradients
 /// leave.
 struct OptimizerOptions {
-  /// Tells this optimizer's ops from those of others. Without it, ranks must construct their
-  /// optimizers in the same order.
+  /// Tells this optimizer's ops from those of others, also in halay-report. Without it, ranks must
+  /// construct their optimizers in the same order.
   std::string name{};
   /// Average or Sum of the gradients. With Adasum, each rank steps with its own gradients, and the
   /// changes of the weights are combined.
