@@ -90,6 +90,16 @@ void switch_under_load(const Arguments& /*arguments*/) {
   }
 }
 
+// Rank 1 exits with the given status once the timeline is over.
+void exit_late(const Arguments& arguments) {
+  init();
+  const int own = rank();
+  barrier();
+  if (arguments.at(0) == "stop") stop_timeline();
+  shutdown();
+  if (own == 1) std::exit(std::stoi(arguments.at(1)));
+}
+
 void fences(const Arguments& /*arguments*/) {
   init();
   for (int step = 0; step < 300; ++step) {
@@ -116,9 +126,10 @@ void hang(const Arguments& arguments) {
 }  // namespace
 
 Scenarios timeline_scenarios() {
-  return {{"traced", traced},     {"window", window},
-          {"switches", switches}, {"switch-under-load", switch_under_load},
-          {"fences", fences},     {"hang", hang}};
+  return {{"traced", traced},      {"window", window},
+          {"switches", switches},  {"switch-under-load", switch_under_load},
+          {"fences", fences},      {"hang", hang},
+          {"exit-late", exit_late}};
 }
 
 }  // namespace halay::test

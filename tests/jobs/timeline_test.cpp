@@ -86,7 +86,22 @@ TEST(Timeline, SurvivesTheEndOfAJob) {
     EXPECT_NE(job.status(), 0);
     Trace trace(job.folder() / "timeline.json");
     for (int rank = 0; rank < 3; ++rank) EXPECT_EQ(trace.spans[rank]["before"].size(), 1) << how;
-    EXPECT_EQ(report_on({job.folder() / "timeline.json"})["ranks"], 3);
+    const nlohmann::json report = report_on({job.folder() / "timeline.json"});
+    EXPECT_EQ(report["ranks"], 3);
+    const Ids ids = findings_of(report);
+    EXPECT_TRUE(ids.contains("failed") || ids.contains("unfinished")) << how;
+  }
+}
+
+TEST(Timeline, ShowsAFailureAfterItsEnd) {
+  for (const auto& [end, status] : {std::pair{"shutdown", 7}, {"stop", 7}, {"shutdown", 0}}) {
+    Job job(traced(2, {"exit-late", end, concat(status)}));
+    EXPECT_EQ(job.status(), status);
+    const std::string path = job.folder() / "timeline.json";
+    EXPECT_EQ(Trace(path).endings[1], end);
+    const nlohmann::json report = report_on({path});
+    EXPECT_EQ(findings_of(report).contains("failed"), status != 0) << report;
+    EXPECT_EQ(bool{mentions(report.dump(), {"rank 1 exited with status 7"})}, status != 0);
   }
 }
 

@@ -111,9 +111,11 @@ TEST_F(ReportFiles, GiveTheFiguresThatWereRecorded) {
   EXPECT_DOUBLE_EQ(report["overlap"], 0.75);
   EXPECT_DOUBLE_EQ(report["bus_bytes_per_second"], 1e8);
   EXPECT_DOUBLE_EQ(report["batches"]["fill"], 0.25);
-  EXPECT_EQ(
-      report["tensors"][0],
-      (json{{"name", kOddName}, {"bytes", 3'000'000}, {"transfer_ms", 30}, {"waiting_ms", 15}}));
+  EXPECT_EQ(report["tensors"][0], (json{{"name", kOddName},
+                                        {"optimizer", nullptr},
+                                        {"bytes", 3'000'000},
+                                        {"transfer_ms", 30},
+                                        {"waiting_ms", 15}}));
   EXPECT_EQ(report["tensors"][1]["transfer_ms"], 10);
   EXPECT_EQ(report.at("straggler"), nullptr);
   EXPECT_EQ(findings_of(report), Ids{});

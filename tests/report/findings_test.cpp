@@ -1,18 +1,14 @@
-// Each fault is planted in a run of trainer.cpp. The report must find it, and nothing else.
-//
-// A run that shares its cores with other tests is not a healthy one, so Findings reads traces that
-// were recorded on an idle machine with two cores. HALAY_RECORD_TRACES=1 records them again.
-// LiveFindings shows that today's traces still tell what those do, as far as load cannot change it.
+// Each fault is planted in a run of a trainer. The report must find it, and nothing else.
+// LiveFindings shows that today's traces still tell what the recorded ones do, as far as load
+// cannot change it.
 
 #include <sched.h>
 
-#include <deque>
 #include <fstream>
-#include <regex>
 #include <thread>
 
 #include "tests/jobs/trace.h"
-#include "tests/report/report.h"
+#include "tests/report/findings.h"
 
 namespace halay::test {
 namespace {
@@ -28,48 +24,6 @@ std::string first_cpu() {
 Words pinned_to_one_cpu() {
   return {"env", "OMP_NUM_THREADS=1", "taskset", "-c", first_cpu(), "sh", "-c", "$0; true"};
 }
-
-class Findings : public testing::Test {
- protected:
-  // These return the trace's path.
-  std::string train_now(int ranks, const Words& faults, Words wrapper = {}) {
-    wrapper.insert(wrapper.begin(), {"--timeline", "t.json"});
-    wrapper.emplace_back(HALAY_TRAINER);
-    wrapper.insert(wrapper.end(), faults.begin(), faults.end());
-    Job& job = jobs_.emplace_back(on_ranks(ranks, wrapper));
-    EXPECT_TRUE(succeeds(job));
-    return job.folder() / "t.json";
-  }
-
-  std::string train(int ranks, const Words& faults, const Words& wrapper = {}) {
-    std::string recording = HALAY_SOURCE_DIR "/tests/report/traces/" + std::to_string(ranks);
-    for (const std::string& fault : faults) recording += '.' + fault;
-    recording += wrapper.empty() ? ".json.gz" : ".wrapped.json.gz";
-    if (std::getenv("HALAY_RECORD_TRACES") != nullptr) {
-      // Without the events of single chunks, which are many, and which the report does not read.
-      Job zip({"sh", "-c", R"(grep -v '"cat":"engine"' "$0" | gzip -9n >"$1")",
-               train_now(ranks, faults, wrapper), recording});
-      EXPECT_TRUE(succeeds(zip));
-    }
-    Job& unzip = jobs_.emplace_back(Words{"sh", "-c", R"(gzip -d <"$0" >t.json)", recording});
-    EXPECT_TRUE(succeeds(unzip));
-    return unzip.folder() / "t.json";
-  }
-
-  testing::AssertionResult finds(const Words& traces, const Ids& ids,
-                                 std::initializer_list<std::string_view> words = {}) {
-    report = report_on(traces);
-    const std::string text = Job(report_command(traces)).output();
-    if (findings_of(report) == ids)
-      return mentions(std::regex_replace(text, std::regex("\\s+"), " "), words);
-    return testing::AssertionFailure() << text;
-  }
-
-  nlohmann::json report;
-
- private:
-  std::deque<Job> jobs_;
-};
 
 TEST_F(Findings, AreNoneInAHealthyRun) {
   const std::string one = train(1, {}), two = train(2, {});
@@ -99,6 +53,19 @@ TEST_F(Findings, AreNoneWithAClosureOrWithGradientsAveragedByHand) {
   EXPECT_TRUE(finds({train(2, {"closure"})}, {}, {"12 steps"}));
   EXPECT_GE(report["step"]["backward_ms"], 25);
   EXPECT_TRUE(finds({train(2, {"plain-optimizer", "by-hand"})}, {}, {"each backward pass counts"}));
+}
+
+TEST_F(Findings, AreNoneInHealthyJobsOfOtherStyles) {
+  for (const Words& style : {Words{"computes"},
+                             {"python"},
+                             {"python", "accumulation"},
+                             {"python", "frozen"},
+                             {"python", "long-batches"},
+                             {"python", "two-models"}}) {
+    EXPECT_TRUE(finds({train(2, style)}, {}, {"No findings"})) << style.back();
+    EXPECT_EQ(report["pauses"].size(), 0) << text;
+    EXPECT_LT(report["step"]["other_ms"], 2) << text;
+  }
 }
 
 TEST_F(Findings, NameTheRankThatIsSlower) {
@@ -131,6 +98,27 @@ TEST_F(Findings, SeeTooManyThreadsAndIdleCores) {
   EXPECT_TRUE(finds({train(1, {}, pinned_to_one_cpu())}, {"pinned"}, {"open to rank 0"}));
 }
 
+TEST_F(Findings, BlameOtherProcessesAndNotCommunication) {
+  const Words over_mpi{"env", "HALAY_CPU_OPERATIONS=mpi", "HALAY_CHUNK_BYTES=65536"};
+  EXPECT_TRUE(finds({train(2, {"large-model", "hogs"}, over_mpi)}, {"busy_cores"},
+                    {"Other processes keep ranks 0-1 from their cores"}));
+  EXPECT_GT(report["step"]["communication_ms"], report["step"]["compute_ms"]);
+
+  EXPECT_TRUE(finds({train(2, {"computes", "one-hog"})}, {"busy_cores", "straggler"},
+                    {"keep rank 1 from its cores", "Free its cores"}));
+  EXPECT_TRUE(never_says("same work as the others"));
+  EXPECT_LT(report["by_rank"][0]["cpu"]["without_core"], 0.1);
+  EXPECT_NEAR(report["by_rank"][1]["cpu"]["without_core"], 0.5, 0.1);
+}
+
+TEST_F(Findings, DoNotTakeTheJobsOwnThreadsForOtherProcesses) {
+  EXPECT_TRUE(finds({train(2, {"computes", "own-thread"})}, {"core_waits"}, {"busy threads"}));
+  const std::string crowded = train(4, {"computes"});
+  EXPECT_TRUE(finds({crowded}, {"too_many_threads"}, {"A thread waits for a core for up to"}));
+  const auto of_last_ranks = [](const nlohmann::json& event) { return event["pid"] > 2; };
+  EXPECT_FALSE(findings_of(report_on({without(crowded, of_last_ranks)})).contains("busy_cores"));
+}
+
 TEST_F(Findings, SeeASmallBlockingCollective) {
   EXPECT_TRUE(finds({train(2, {"uneven-passes", "blocking-loss"})}, {"small_collective"},
                     {"<i>loss</i>."}));
@@ -159,13 +147,13 @@ TEST_F(Findings, SeeTimeOutsideTheModel) {
 
 class LiveFindings : public Findings {
  protected:
-  // Each kind of event with each of its arguments. Waits, and rows of gradients that left
+  // Each kind of event with each of its arguments. Waits, samples, and rows of gradients that left
   // during backward, come and go with the load.
   static std::set<std::string> vocabulary_of(const std::string& path) {
     std::set<std::string> words;
     for (const nlohmann::json& event : nlohmann::json::parse(std::ifstream(path))) {
       const std::string name = event.value("name", "");
-      if (name == "BLOCKED" || name.starts_with("grad.")) continue;
+      if (name == "BLOCKED" || name == "CPU_PERCENT" || name.starts_with("grad.")) continue;
       words.insert(name);
       const nlohmann::json args = event.value("args", nlohmann::json::object());
       for (const auto& [key, value] : args.items())
@@ -214,6 +202,13 @@ TEST_F(LiveFindings, SeeTheFaultsThatNeedNoTimes) {
   EXPECT_TRUE(
       findings_of(report_on({train_now(2, {"many-threads"})})).contains("too_many_threads"));
   EXPECT_TRUE(findings_of(report_on({train_now(1, {}, pinned_to_one_cpu())})).contains("pinned"));
+}
+
+// More load only adds to what other processes take.
+TEST_F(LiveFindings, SeeAnotherProcessOnTheRanksCore) {
+  if (!std::ifstream("/proc/self/schedstat")) GTEST_SKIP() << "the kernel keeps no such figures";
+  const std::string trace = train_now(1, {"computes", "hogs"}, {"taskset", "-c", first_cpu()});
+  EXPECT_TRUE(findings_of(report_on({trace})).contains("busy_cores"));
 }
 
 }  // namespace

@@ -2,7 +2,10 @@
 // the computation, so that the machine's load hardly changes the shares.
 
 #include <halay/torch.h>
+#include <sys/prctl.h>
+#include <unistd.h>
 
+#include <csignal>
 #include <set>
 #include <thread>
 
@@ -15,6 +18,25 @@ std::set<std::string> faults;
 
 bool has(const char* fault) {
   return faults.contains(fault);
+}
+
+// For the faults of the scheduler, which sleep would not feel.
+void compute_for(std::chrono::nanoseconds time) {
+  const auto used = [] {
+    timespec now{};
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+    return std::chrono::seconds(now.tv_sec) + std::chrono::nanoseconds(now.tv_nsec);
+  };
+  for (const auto end = used() + time; used() < end;) {
+  }
+}
+
+// Another process on this rank's cores, which ends with it.
+void start_hog() {
+  if (fork() != 0) return;
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  compute_for(20s);
+  _exit(0);
 }
 
 void run_passes(torch::nn::Linear& model) {
@@ -34,6 +56,8 @@ void run_passes(torch::nn::Linear& model) {
       losses.push_back(
           halay::allreduce_async(loss.detach(), {.name = "<i>loss</i>." + std::to_string(pass)}));
       if (has("blocking-loss")) halay::synchronize(losses.back());
+    } else if (has("computes")) {
+      compute_for(25ms);
     } else if (!has("large-model")) {
       sleep_for(15ms);
       output.register_hook([](const torch::Tensor&) { sleep_for(25ms); });
@@ -52,6 +76,13 @@ void log_untidily(torch::nn::Linear& model) {
 
 void train() {
   halay::init();
+  if (has("hogs") || (has("one-hog") && halay::rank() == 1)) start_hog();
+  std::jthread own_thread;
+  if (has("own-thread")) {
+    own_thread = std::jthread([](const std::stop_token& stop) {
+      while (!stop.stop_requested()) compute_for(1ms);
+    });
+  }
   if (has("many-threads"))
     torch::set_num_threads(static_cast<int>(std::thread::hardware_concurrency()));
   const int width = has("large-model") ? 1000 : 30;
@@ -60,6 +91,12 @@ void train() {
   torch::optim::SGD sgd(model->parameters(), 1e-3);
   std::optional<halay::DistributedOptimizer> optimizer;
   if (!has("plain-optimizer")) optimizer.emplace(sgd, model->named_parameters());
+  torch::nn::Linear other(3, 3);
+  std::optional<halay::Distributed<torch::optim::Adam>> second;
+  if (has("two-optimizers")) {
+    halay::broadcast_parameters(*other);
+    second.emplace(other, 1e-3);
+  }
 
   for (int epoch = 0; epoch < 2; ++epoch) {
     const halay::Span span(has("epochs") ? "epoch" : "round");
@@ -77,6 +114,10 @@ void train() {
         continue;
       }
       run_passes(model);
+      if (second) {
+        second->zero_grad();
+        other(torch::ones({1, 3})).sum().backward();
+      }
       if (has("by-hand")) {
         for (const auto& parameter : model->parameters()) halay::allreduce_(parameter.grad());
       }
@@ -85,6 +126,10 @@ void train() {
       } else {
         sgd.step();
       }
+      if (second) second->step();
+      bool stop = has("stops-early") && halay::rank() == 0 && step == 3;
+      if (has("shares-stop")) stop = halay::allreduce(int{stop}, {.op = halay::Max}) > 0;
+      if (stop) return;
       if (has("untidy")) log_untidily(model);
     }
   }

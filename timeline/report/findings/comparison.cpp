@@ -8,6 +8,8 @@ std::string explain_step(const Summary& before, const Summary& after) {
   const double growth = after.step.time() - before.step.time();
   const auto change = [](double time) { return (time < 0 ? "-" : "+") + as_time(std::abs(time)); };
   const double compute = after.step.compute() - before.step.compute();
+  if (!before.sees_all_waits() || !after.sees_all_waits())
+    return concat("A step takes ", as_time(std::abs(growth)), growth < 0 ? " less." : " more.");
   std::string text =
       concat("A step takes ", as_time(std::abs(growth)),
              growth < 0 ? " less: " : " more: ", "compute ", change(compute), ", communication ",
@@ -51,19 +53,22 @@ Comparison compare(Summary baseline, const Summary& summary) {
   } else {
     c.steps_before = more_ranks;
   }
-  c.speed_up = c.step_efficiency * c.steps_before / c.steps_after;
+  // An epoch or a run has its checkpoints and evaluations in it.
+  const double step_before = work.empty() ? before.step.time() : before.step_with_pauses;
+  const double step_after = work.empty() ? summary.step.time() : summary.step_with_pauses;
+  c.speed_up = step_before / step_after * c.steps_before / c.steps_after;
   c.efficiency = c.speed_up / more_ranks;
   c.explanation = explain_step(before, summary) + ' ';
   if (work.empty()) {
     c.explanation +=
-        "The traces show neither whole runs nor whole epochs (a halay::Span named \"epoch\"), so "
-        "each rank's "
-        "step is taken to do the same work in both.";
+        concat("The traces show neither whole runs nor whole epochs (a ", summary.spell("Span"),
+               " named \"epoch\"), so each rank's step is taken to do the same work in both.");
   } else {
     c.explanation +=
         concat(work, " takes ", counted(c.steps_after, "step"), " and ",
-               as_time(c.steps_after * summary.step.time()), ", against ", rounded(c.steps_before),
-               " and ", as_time(c.steps_before * before.step.time()), '.');
+               as_time(c.steps_after * step_after), ", against ", rounded(c.steps_before), " and ",
+               as_time(c.steps_before * step_before),
+               before.pauses.empty() && summary.pauses.empty() ? "." : ", with the pauses.");
   }
   return c;
 }

@@ -82,19 +82,25 @@ std::string key() {
   return html + "</p>\n";
 }
 
-using Steps = std::vector<std::pair<std::string, const Sums*>>;
+struct StepRow {
+  std::string label;
+  const Summary* summary;
+  const Sums* step;
+};
+using Steps = std::vector<StepRow>;
 
 std::string steps_table(const Steps& steps) {
   double longest = 0;
-  for (const auto& [label, step] : steps) longest = std::max(longest, step->time());
+  for (const auto& [label, summary, step] : steps) longest = std::max(longest, step->time());
   std::string html = "<table><tr><th><th>";
   for (const char* title : {"in all", "compute", "communication", "waiting"})
     html += element("th", title, "number");
-  for (const auto& [label, step] : steps) {
+  for (const auto& [label, summary, step] : steps) {
     html += "<tr>" + element("td", label) +
             bar({step->compute(), step->communication(), step->waiting()}, longest) +
             element("td", as_time(step->time()), "number");
-    for (const Part& part : kParts) html += element("td", as_time((step->*part.time)()), "number");
+    for (const Part& part : kParts)
+      html += element("td", describe_part(*summary, *step, part.time), "number");
   }
   return html + "</table>\n";
 }
@@ -112,7 +118,7 @@ std::string ranks_table(const Summary& summary) {
   }
   Steps steps;
   for (const auto& [time, number] : ranks)
-    steps.emplace_back(concat("rank ", number), &summary.ranks.at(number).step);
+    steps.emplace_back(concat("rank ", number), &summary, &summary.ranks.at(number).step);
   return element("h2", is_cut ? concat("The ", kRanksOnPage, " slowest ranks") : "Each rank") +
          steps_table(steps);
 }
@@ -158,16 +164,17 @@ std::string tensors_table(const Summary& summary) {
   std::string html = element("h2", "Costliest tensors") + "<table id=\"tensors\"><tr><th><th>";
   for (const char* title : {"size", "transfer", "waiting"}) html += element("th", title, "number");
   for (std::size_t i = 0; i < std::min(summary.tensors.size(), kTensorsOnPage); ++i) {
-    const auto& [name, cost] = summary.tensors[i];
+    const Cost& cost = summary.tensors[i].cost;
+    const OpName op = summary.optimizers.split(summary.tensors[i].name);
+    const std::string& name = op.plain;
     const bool is_plain = name.size() <= kLongestNameOnPage &&
                           std::ranges::none_of(name, [](unsigned char c) { return c < ' '; });
-    html += "<tr>" +
-            element("td", (is_plain ? name : as_name(name, kLongestNameOnPage)) + note_on(name),
-                    "name") +
-            bar({0, cost.time, cost.waiting}, worst.time + worst.waiting) +
-            element("td", describe_size(cost), "number") +
-            element("td", as_time(cost.time), "number") +
-            element("td", as_time(cost.waiting), "number");
+    html +=
+        "<tr>" +
+        element("td", (is_plain ? name : as_name(name, kLongestNameOnPage)) + note_on(op), "name") +
+        bar({0, cost.time, cost.waiting}, worst.time + worst.waiting) +
+        element("td", describe_size(cost), "number") + element("td", as_time(cost.time), "number") +
+        element("td", describe_waiting(summary, cost), "number");
   }
   return html + "</table>\n";
 }
@@ -182,11 +189,11 @@ std::string to_html(const Report& report) {
   for (const Summary* each : traces_of(report)) {
     html += element("p", concat(each->path, ": ", describe_job(*each)));
     for (const std::string& note : each->notes) html += element("p", note, "note");
-    steps.emplace_back(counted(each->size, "rank"), &each->step);
+    steps.emplace_back(counted(each->size, "rank"), each, &each->step);
   }
 
   html += element("h2", "Findings");
-  if (report.findings.empty()) html += element("p", kNoFindings);
+  if (report.findings.empty()) html += element("p", describe_no_findings(summary));
   for (const Finding& finding : report.findings) {
     html += concat("<div class=\"finding\">", element("h3", finding.title),
                    element("p", finding.evidence), element("p", "Fix: " + finding.fix), "</div>\n");
@@ -194,9 +201,14 @@ std::string to_html(const Report& report) {
 
   html += element("h2", summary.basis == Basis::Whole ? "Time" : "Step time") + key() +
           steps_table(steps);
+  if (!summary.sees_all_waits()) {
+    html += element(
+        "p", "The bars show the waits that the trace lacks as compute or communication.", "note");
+  }
   if (report.comparison) html += element("p", describe_scaling(summary, *report.comparison));
   std::vector<Figure> figures = list_figures(summary);
-  if (summary.backwards > 0) figures.insert(figures.begin(), {"Compute", describe_stages(summary)});
+  if (const std::string stages = describe_stages(summary); !stages.empty())
+    figures.insert(figures.begin(), {"Compute", stages});
   for (const auto& [label, text] : figures)
     html += concat("<p><b>", label, ":</b> ", escape(text), "</p>\n");
   return html + series_chart(summary) + ranks_table(summary) + tensors_table(summary) + "</html>\n";

@@ -36,11 +36,41 @@ Json split(const Sums& step) {
           {"moving_ms", milliseconds(step[Sum::Moving])}};
 }
 
+Json or_null(const std::string& text) {
+  return text.empty() ? Json() : Json(text);
+}
+
+Json describe_cpu(const Sums& step) {
+  if (step[Sum::Sampled] <= 0) return {};
+  return {{"running", step.load(Sum::Running)},
+          {"all_processes", step.load(Sum::AllProcesses)},
+          {"without_core", step.without_core()}};
+}
+
+Json describe_pauses(const Summary& summary) {
+  const std::array places{"",       "between_steps",  "forward",      "backward",
+                          "update", "after_backward", "communication"};
+  Json pauses = Json::array();
+  for (const Pause& pause : summary.pauses) {
+    Json steps = Json::array();
+    for (const double step : pause.steps) steps.push_back(as_integer(step));
+    pauses.push_back({{"steps", std::move(steps)},
+                      {"count", as_integer(pause.count)},
+                      {"time_ms", milliseconds(pause.length)},
+                      {"ranks", pause.ranks},
+                      {"place", or_null(places[static_cast<int>(pause.place)])},
+                      {"span", or_null(pause.span)},
+                      {"warm_up", pause.is_warm_up}});
+  }
+  return pauses;
+}
+
 Json describe(const Summary& summary) {
   Json tensors = Json::array(), spans = Json::array(), ranks = Json::array();
   for (const auto& [name, cost] : summary.tensors) {
     if (tensors.size() == kLinesInJson) break;
     tensors.push_back({{"name", name},
+                       {"optimizer", or_null(summary.optimizers.split(name).optimizer)},
                        {"bytes", as_integer(cost.count > 0 ? cost.bytes / cost.count : 0)},
                        {"transfer_ms", milliseconds(cost.time)},
                        {"waiting_ms", milliseconds(cost.waiting)}});
@@ -52,7 +82,8 @@ Json describe(const Summary& summary) {
   for (const auto& [number, rank] : summary.ranks) {
     ranks.push_back({{"rank", number},
                      {"host", rank.host},
-                     {"step", rank.steps > 0 ? split(rank.step) : Json()}});
+                     {"step", rank.steps > 0 ? split(rank.step) : Json()},
+                     {"cpu", describe_cpu(rank.step)}});
   }
   const double batches = summary.step[Sum::Batches];
   const auto each_batch = [&](Sum sum) { return batches > 0 ? summary.step[sum] / batches : 0; };
@@ -62,11 +93,15 @@ Json describe(const Summary& summary) {
           {"hosts", summary.hosts()},
           {"truncated", summary.reading.end != ReadResult::End::Whole},
           {"dropped_events", as_integer(summary.dropped)},
+          {"filtered", summary.filtered_kinds()},
+          {"sees_all_waits", summary.sees_all_waits()},
+          {"language", summary.language ? Json(name_of(*summary.language)) : Json()},
           {"notes", summary.notes},
           {"basis", bases[static_cast<int>(summary.basis)]},
           {"steps", as_integer(summary.steps)},
           {"steps_per_epoch", or_null(summary.steps_per_epoch)},
           {"step", split(summary.step)},
+          {"pauses", describe_pauses(summary)},
           {"overlap", or_null(summary.overlap())},
           {"bus_bytes_per_second", or_null(summary.bus_bytes_per_second())},
           {"batches",

@@ -34,11 +34,10 @@ std::string step_table(const Report& report) {
   }
   const auto row = [&](const std::string& label, double (Sums::*part)() const) {
     text += padded(label, 28);
-    if (report.comparison)
-      text += concat(std::setw(11), as_time((report.comparison->baseline.step.*part)()));
-    const double time = (summary.step.*part)();
-    text += concat(std::setw(11), as_time(time));
-    if (part != &Sums::time) text += concat(std::setw(6), as_percent(summary.step.share(time)));
+    for (const Summary* each : traces_of(report))
+      text += concat(std::setw(11), describe_part(*each, each->step, part));
+    if (part != &Sums::time && summary.sees_all_waits())
+      text += concat(std::setw(6), as_percent(summary.step.share((summary.step.*part)())));
     text += '\n';
   };
   row(summary.basis == Basis::Whole ? "Time" : "Step time", &Sums::time);
@@ -59,9 +58,10 @@ std::string tensor_table(const Summary& summary) {
              std::setw(10), "size", std::setw(11), "transfer", std::setw(11), "waiting", '\n');
   for (std::size_t i = 0; i < std::min(summary.tensors.size(), kTensorsOnScreen); ++i) {
     const auto& [name, cost] = summary.tensors[i];
-    text +=
-        concat("  ", padded(as_name(name) + note_on(name), 48), std::setw(10), describe_size(cost),
-               std::setw(11), as_time(cost.time), std::setw(11), as_time(cost.waiting), '\n');
+    const OpName op = summary.optimizers.split(name);
+    text += concat("  ", padded(as_name(op.plain) + note_on(op), 48), std::setw(10),
+                   describe_size(cost), std::setw(11), as_time(cost.time), std::setw(11),
+                   describe_waiting(summary, cost), '\n');
   }
   return text + '\n';
 }
@@ -80,7 +80,7 @@ std::string to_text(const Report& report) {
   text += '\n' + tensor_table(report.summary);
   if (report.comparison)
     text += wrap("", describe_scaling(report.summary, *report.comparison)) + '\n';
-  if (report.findings.empty()) return concat(text, kNoFindings, '\n');
+  if (report.findings.empty()) return text + wrap("", describe_no_findings(report.summary));
   text += "Findings\n";
   int number = 0;
   for (const Finding& finding : report.findings) {

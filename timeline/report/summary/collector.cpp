@@ -4,12 +4,13 @@
 
 #include "support/text.h"
 #include "timeline/record/events.h"
+#include "timeline/report/summary/pause_list.h"
 
 namespace halay::report {
 namespace {
 
 constexpr std::uint64_t kEventsBeforeARank = 10'000;
-constexpr std::size_t kMostPoints = 512, kLongestLabel = 256, kLongestName = 4200;
+constexpr std::size_t kLongestLabel = 256, kLongestName = 4200, kLongestError = 400;
 constexpr double kMostCpus = 8192;
 constexpr double kSmallBytes = 4096;
 constexpr std::size_t kMostOpenWaits = 128;
@@ -95,20 +96,23 @@ void Collector::take(const TraceEvent& event) {
     return;
   }
 
+  rank.filter.see(event);
   const std::string_view category = event.own.text("cat");
   const double begin = event.own.number("ts");
   const double length = event.own.number("dur", args.number("duration_us"));
   rank.begin = std::min(rank.begin, begin);
   rank.end = std::max(rank.end, begin + length);
   if (phase == "i") {
-    if (name == "EVENTS_DROPPED") rank.dropped = args.number("count");
-    if (name == "TIMELINE_END") take_end(rank, args);
+    take_instant(rank, name, args);
+  } else if (phase == "C") {
+    if (name == "CPU_PERCENT") take_sample(rank, begin, args);
   } else if (category == "training") {
     take_stage(rank, name, begin + length, length, args);
   } else if (category == "blocked") {
     take_wait(rank, begin, length, args);
   } else if (args.find("duration_us") != nullptr) {  // Else it is a phase inside one of these.
     if (category == "tensor") rank.gradients.see_tensor(name, args);
+    if (args.find("error") != nullptr) take_error(rank, begin + length, args.text("error"));
     if (category == "batch") take_batch(rank, begin, args);
     if (category == "user") take_span(rank, name, args);
   }
@@ -134,9 +138,20 @@ void Collector::take_process(int number, const Fields& args) {
   Machine& machine = whole_.machines[rank.summary.machine];
   mark_cpus(machine.used, args.find("cpus"));
   mark_cpus(machine.offered, args.find("launcher_cpus"));
+  if (const Field* cpus = args.find("cpus")) {
+    rank.summary.cpus = cpus->numbers.size();
+    std::string list;
+    for (const double cpu : cpus->numbers) list += std::to_string(whole_number(cpu)) + ' ';
+    rank.summary.cpus_hash = hash_of(list);
+  }
+  // In a job of both languages, rank 0's counts.
+  for (const Language language : {Language::Cpp, Language::Python}) {
+    if (args.text("language") == name_of(language) && (number == 0 || !whole_.language))
+      whole_.language = language;
+  }
   whole_.fusion_threshold = args.number("fusion_threshold");
   whole_.sees_autograd = args.number("sees_autograd") > 0;
-  from_init_ = args.number("from_init") > 0;
+  whole_.from_init = args.number("from_init") > 0;
 }
 
 void Collector::take_stage(Rank& rank, std::string_view name, double end, double length,
@@ -152,6 +167,11 @@ void Collector::take_stage(Rank& rank, std::string_view name, double end, double
   for (const Wait& wait : std::span(rank.waits.begin(), later)) length -= wait.length;
   rank.waits.erase(rank.waits.begin(), later);
   rank.sums[stage] += std::max(length, 0.0);
+  rank.has_run_model |= stage == Sum::Forward || stage == Sum::Backward;
+  if (stage == Sum::Other && !rank.has_run_model)
+    rank.sums[Sum::BeforeModel] += std::max(length, 0.0);
+  rank.sums[Sum::C10dOps] += args.number("c10d_ops");
+  if (stage == Sum::Other) rank.sums[Sum::C10dOpsOutside] += args.number("c10d_ops");
   rank.summary.threads = std::max(rank.summary.threads, whole_number(args.number("threads")));
   if (stage == Sum::Synchronize) rank.gradients.see_synchronize();
   if (stage != Sum::Backward) return;
@@ -181,14 +201,39 @@ void Collector::take_wait(Rank& rank, double begin, double length, const Fields&
   if (const double last = args.number("last_rank", kMostRanks); waiting > 0 && last < kMostRanks) {
     costs_.add(rank.number, CostTable::Kind::Rank, std::to_string(whole_number(last)),
                {.count = 1, .waiting = waiting});
+    if (waiting > whole_.longest_wait.length)
+      whole_.longest_wait = {rank.number, whole_number(last), waiting, std::string(line_for(name))};
   }
 }
 
-void Collector::take_end(Rank& rank, const Fields& args) {
-  rank.ending = args.text("reason").substr(0, kLongestLabel);
+void Collector::take_instant(Rank& rank, std::string_view name, const Fields& args) {
+  if (name == "EVENTS_DROPPED") rank.dropped = args.number("count");
+  if (name == "EXIT") rank.summary.exit_status = whole_number(args.number("status"));
+  if (name == "OPTIMIZER") whole_.optimizers.add(args.text("suffix"), args.text("name"));
+  if (name == "AFFINITY_CHANGED") rank.summary.cpus = 0;
+  if (name != "TIMELINE_END") return;
+  rank.summary.ending = args.text("reason").substr(0, kLongestLabel);
   rank.all_steps = args.number(rank.basis == Basis::Steps ? "steps" : "backwards");
   epochs_[1] += args.number("epochs");
   epoch_steps_[1] += args.number("epoch_steps");
+}
+
+// A sample covers the time since the one before, and counts for the step in which it ends.
+void Collector::take_sample(Rank& rank, double time, const Fields& args) {
+  const double length = std::max(time - std::exchange(rank.sampled_until, time), 0.0);
+  rank.sums[Sum::Sampled] += length;
+  rank.sums[Sum::Running] += length * args.number("running") / 100;
+  rank.sums[Sum::CoreWait] += length * args.number("waiting") / 100;
+  rank.sums[Sum::LongestCoreWait] += length * args.number("longest_waiting") / 100;
+  rank.sums[Sum::AllProcesses] += length * args.number("all_processes") / 100;
+}
+
+void Collector::take_error(const Rank& rank, double time, std::string_view error) {
+  error = error.substr(0, error.find('\n'));
+  const FailedOp op{rank.number, time, rank.marks > 0 ? rank.marks + 1 : 0,
+                    std::string(error.substr(0, kLongestError))};
+  if (!whole_.last_failed_op || time > whole_.last_failed_op->time) whole_.last_failed_op = op;
+  if (!whole_.left_alone && error.ends_with("which has left the job.")) whole_.left_alone = op;
 }
 
 void Collector::take_batch(Rank& rank, double begin, const Fields& args) {
@@ -225,82 +270,89 @@ void Collector::take_span(const Rank& rank, std::string_view name, const Fields&
 // What comes before the first mark is set-up and warm-up, and what follows the last is the end.
 void Collector::mark(Rank& rank, Basis basis, double time) {
   rank.sums[Sum::Time] = time;
+  rank.has_run_model = false;
+  Sums step = rank.sums - std::exchange(rank.at_last_mark, rank.sums);
   if (std::exchange(rank.basis, basis) != basis) {
     rank.marks = 1;
-    rank.at_first_mark = rank.sums;
-    rank.at_last_mark = rank.sums;
+    rank.steps = {};
     costs_.settle(rank.number, Basis::Whole);
     return;
   }
-  const Sums step = rank.sums - rank.at_last_mark;
-  if (is_much_outside(step, step[Sum::Other])) ++rank.sums[Sum::StepsOutside];
-  rank.at_last_mark = rank.sums;
-  costs_.settle(rank.number, basis);
-  plot(basis, static_cast<std::size_t>(rank.marks++) - 1, step);
-}
-
-void Collector::plot(Basis basis, std::size_t number, const Sums& step) {
+  if (is_much_outside(step, step[Sum::Other])) ++step[Sum::StepsOutside];
+  if (step.share(step.waiting()) >= kNotableShare) ++step[Sum::StepsWaiting];
+  if (step[Sum::BulkBytes] > 0 || step[Sum::C10dOps] > 0) ++step[Sum::StepsReducing];
+  step[Sum::C10dOpsOutside] = std::min(step[Sum::C10dOpsOutside], 1.0);
+  rank.steps.add(++rank.marks, step);
+  costs_.settle(rank.number, basis, bin_of(step.time()));
   if (basis < plotted_) return;
-  if (std::exchange(plotted_, basis) != basis) {
-    points_.clear();
-    whole_.steps_per_point = 1;
-  }
-  while (number / whole_.steps_per_point >= kMostPoints) {
-    std::vector<Point> fewer(kMostPoints / 2);
-    for (std::size_t i = 0; i < points_.size(); ++i) {
-      fewer[i / 2].sums.add(points_[i].sums);
-      fewer[i / 2].count += points_[i].count;
-    }
-    points_ = std::move(fewer);
-    whole_.steps_per_point *= 2;
-  }
-  const std::size_t index = number / whole_.steps_per_point;
-  if (index >= points_.size()) points_.resize(index + 1);
-  points_[index].sums.add(step);
-  ++points_[index].count;
+  if (std::exchange(plotted_, basis) != basis) series_ = {};
+  series_.add(static_cast<std::size_t>(rank.marks) - 2, step);
 }
 
 Summary Collector::finish() {
   if (ranks_.empty()) throw_foreign();
+  // Several backward passes may have been followed by only one step.
+  if (std::ranges::none_of(ranks_,
+                           [&](const auto& rank) { return rank.second.basis == plotted_; })) {
+    plotted_ = Basis::Whole;
+    series_ = {};
+  }
   Summary summary = std::move(whole_);
   summary.basis = plotted_;
-  double steps = 0;
   for (auto& [number, rank] : ranks_) {
     if (rank.misplaced_waits > std::max(rank.all_waits / 2, 2.0)) throw_reordered();
-    RankSummary& own = summary.ranks[number] = std::move(rank.summary);
-    Sums sums = rank.sums;
-    if (plotted_ == Basis::Whole) {
-      sums[Sum::Time] = std::max(rank.end - rank.begin, 0.0);
-      own.steps = 1;
-    } else if (rank.basis == plotted_) {
-      sums = rank.at_last_mark - rank.at_first_mark;
-      own.steps = rank.marks - 1;
-    }
-    if (own.steps > 0) {
-      own.step = sums / own.steps;
-      summary.step.add(sums);
-      steps += own.steps;
-    }
+    summary.endings.insert(rank.summary.ending);
+    summary.ranks[number] = std::move(rank.summary);
     summary.steps = std::max(summary.steps, rank.basis >= plotted_ ? rank.marks : 0);
     summary.backwards = std::max(summary.backwards, rank.backwards);
     summary.dropped += rank.dropped;
     summary.all_steps = std::max({summary.all_steps, summary.steps, rank.all_steps});
     summary.has_gradients |= rank.gradients.has_reduced();
-    summary.endings.insert(rank.ending);
+    summary.handles_model |= rank.gradients.handles_model();
+    summary.filtered |= rank.filter.filtered();
+    summary.has_all_waits &= rank.filter.has_all_waits();
+    summary.c10d_ops = std::max(summary.c10d_ops, rank.sums[Sum::C10dOps]);
+  }
+  std::map<int, const StepHistogram*> histograms;
+  for (const auto& [number, rank] : ranks_) {
+    if (rank.basis == plotted_) histograms[number] = &rank.steps;
+  }
+  summary.pauses = list_pauses(summary, histograms, costs_);
+
+  const Bins usual = bins_without(summary.pauses);
+  StepGroup all;
+  double steps = 0;
+  for (const auto& [number, rank] : ranks_) {
+    StepGroup own;
+    if (plotted_ == Basis::Whole) {
+      own = {rank.sums, 1, {}};
+      own.sums[Sum::Time] = std::max(rank.end - rank.begin, 0.0);
+    } else if (rank.basis == plotted_) {
+      own = rank.steps.in(usual);
+      const StepGroup with_pauses = rank.steps.in(~Bins());
+      all.sums.add(with_pauses.sums);
+      all.count += with_pauses.count;
+      summary.time_in_steps = std::max(summary.time_in_steps, with_pauses.sums.time());
+    }
+    summary.ranks[number].steps = own.count;
+    summary.ranks[number].step = own.mean();
+    summary.step.add(own.sums);
+    steps += own.count;
   }
   summary.step = summary.step / steps;
-  summary.is_whole_run = from_init_ && summary.endings == std::set<std::string>{"shutdown"};
+  summary.step_with_pauses = all.mean().time();
+  summary.is_whole_run = summary.from_init && summary.endings == std::set<std::string>{"shutdown"};
   for (const int source : {0, 1}) {
     if (epochs_[source] >= 1 && epoch_steps_[source] >= 1)
       summary.steps_per_epoch = epoch_steps_[source] / epochs_[source];
   }
-  summary.tensors = for_each_step(costs_.lines(CostTable::Kind::Tensor, plotted_), steps);
-  summary.spans = for_each_step(costs_.lines(CostTable::Kind::Span, plotted_), steps);
-  for (const auto& [name, cost] : costs_.lines(CostTable::Kind::Rank, plotted_)) {
+  summary.tensors = for_each_step(costs_.lines(CostTable::Kind::Tensor, plotted_, usual), steps);
+  summary.spans = for_each_step(costs_.lines(CostTable::Kind::Span, plotted_, usual), steps);
+  for (const auto& [name, cost] : costs_.lines(CostTable::Kind::Rank, plotted_, usual)) {
     summary.blame[std::stoi(name)] = cost;
   }
-  for (const Point& point : points_)
-    summary.series.push_back(point.sums / std::max(point.count, 1.0));
+  summary.series = series_.means();
+  summary.steps_per_point = series_.steps_per_point();
   return summary;
 }
 

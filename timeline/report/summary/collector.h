@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "timeline/report/summary/gradient_check.h"
+#include "timeline/report/summary/step_series.h"
 #include "timeline/report/summary/summary.h"
 
 namespace halay::report {
@@ -36,7 +37,9 @@ class Collector {
     int number = 0;
     RankSummary summary;
     double begin = HUGE_VAL, end = 0;
-    Sums sums, at_first_mark, at_last_mark;
+    Sums sums, at_last_mark;
+    StepHistogram steps;         // Without the first.
+    bool has_run_model = false;  // In this step.
     Basis basis = Basis::Whole;
     double marks = 0, backwards = 0, dropped = 0;
     std::vector<Wait> waits;  // That no stage has claimed yet.
@@ -44,32 +47,29 @@ class Collector {
     double all_waits = 0, misplaced_waits = 0;
     GradientCheck gradients;
     IntervalUnion blocked, moving;
-    std::string ending;
+    FilterCheck filter;
+    double sampled_until = 0;
     double all_steps = 0;
-  };
-
-  struct Point {
-    Sums sums;
-    double count = 0;
   };
 
   void take_process(int number, const Fields& args);
   void take_stage(Rank& rank, std::string_view name, double end, double length, const Fields& args);
   void take_wait(Rank& rank, double begin, double length, const Fields& args);
-  void take_end(Rank& rank, const Fields& args);
+  void take_instant(Rank& rank, std::string_view name, const Fields& args);
+  void take_sample(Rank& rank, double time, const Fields& args);
+  void take_error(const Rank& rank, double time, std::string_view error);
   void take_batch(Rank& rank, double begin, const Fields& args);
   void take_span(const Rank& rank, std::string_view name, const Fields& args);
   void mark(Rank& rank, Basis basis, double time);
-  void plot(Basis basis, std::size_t number, const Sums& step);
 
   std::map<int, Rank> ranks_;
   Summary whole_;
   CostTable costs_;
   std::uint64_t events_ = 0;
-  bool from_init_ = false, had_unknown_rank_ = false;
+  bool had_unknown_rank_ = false;
   std::array<double, 2> epochs_{}, epoch_steps_{};  // By the spans, and by the ranks' totals.
   Basis plotted_ = Basis::Whole;
-  std::vector<Point> points_;
+  StepSeries series_;
 };
 
 }  // namespace halay::report

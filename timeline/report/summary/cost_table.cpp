@@ -4,7 +4,7 @@ namespace halay::report {
 namespace {
 
 constexpr std::size_t kMostNames = 100'000, kMostKeyBytes = std::size_t{16} << 20;
-constexpr std::size_t kMostPending = 500'000;
+constexpr std::size_t kMostPending = 500'000, kMostCells = 300'000;
 
 }  // namespace
 
@@ -17,7 +17,7 @@ Cost& Cost::operator+=(const Cost& other) {
   return *this;
 }
 
-CostTable::CostByBasis& CostTable::find(Kind kind, std::string_view name) {
+CostTable::Cells& CostTable::find(Kind kind, std::string_view name) {
   key_.assign(1, static_cast<char>(kind)).append(name);
   if (const auto known = by_key_.find(key_); known != by_key_.end()) return known->second;
   if (kind != Kind::Rank && (by_key_.size() >= kMostNames || key_bytes_ >= kMostKeyBytes)) {
@@ -32,23 +32,39 @@ void CostTable::add(int rank, Kind kind, std::string_view name, const Cost& cost
   Pending& pending = pending_[rank];
   const auto [entry, is_new] = pending.costs.try_emplace(&find(kind, name));
   entry->second += cost;
-  if (is_new && ++pending_count_ > kMostPending) settle(rank, pending.last);
+  if (is_new && ++pending_count_ > kMostPending) settle(rank, pending.last, pending.last_bin);
 }
 
-void CostTable::settle(int rank, Basis basis) {
+// Beyond the limit, a name's cost goes to the nearest bin that it has.
+Cost& CostTable::cell_of(Cells& cells, Basis basis, int bin) {
+  const auto nearest = std::ranges::min_element(cells, {}, [&](const Cell& cell) {
+    return cell.basis == basis ? std::abs(cell.bin - bin) : kBins;
+  });
+  if (nearest != cells.end() && nearest->basis == basis &&
+      (nearest->bin == bin || cell_count_ >= kMostCells)) {
+    return nearest->cost;
+  }
+  ++cell_count_;
+  cells.push_back({basis, bin, {}});
+  return cells.back().cost;
+}
+
+void CostTable::settle(int rank, Basis basis, int bin) {
   Pending& pending = pending_[rank];
-  for (const auto& [by_basis, cost] : pending.costs) (*by_basis)[static_cast<int>(basis)] += cost;
+  for (const auto& [cells, cost] : pending.costs) cell_of(*cells, basis, bin) += cost;
   pending_count_ -= pending.costs.size();
-  pending = {.costs = decltype(pending.costs)(), .last = basis};
+  pending = {.costs = decltype(pending.costs)(), .last = basis, .last_bin = bin};
 }
 
-std::vector<CostTable::Line> CostTable::lines(Kind kind, Basis basis) {
+std::vector<CostTable::Line> CostTable::lines(Kind kind, Basis basis, const Bins& bins) {
   for (const auto& [rank, pending] : pending_) settle(rank, Basis::Whole);
   std::vector<Line> lines;
-  for (const auto& [key, by_basis] : by_key_) {
+  for (const auto& [key, cells] : by_key_) {
     if (key.front() != static_cast<char>(kind)) continue;
-    Cost cost = by_basis[static_cast<int>(basis)];
-    if (basis == Basis::Whole) (cost += by_basis[1]) += by_basis[2];
+    Cost cost;
+    for (const Cell& cell : cells) {
+      if (basis == Basis::Whole || (cell.basis == basis && bins[cell.bin])) cost += cell.cost;
+    }
     if (cost.count + cost.waiting + cost.small > 0) lines.push_back({key.substr(1), cost});
   }
   return lines;

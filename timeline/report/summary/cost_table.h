@@ -1,10 +1,11 @@
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <string>
 #include <unordered_map>
 #include <vector>
+
+#include "timeline/report/summary/step_histogram.h"
 
 namespace halay::report {
 
@@ -35,24 +36,32 @@ class CostTable {
 
   void add(int rank, Kind kind, std::string_view name, const Cost& cost);
 
-  /// What the rank has pending lies between two marks of that basis.
-  void settle(int rank, Basis basis);
+  /// What the rank has pending lies between two marks of that basis, in a step of that bin.
+  void settle(int rank, Basis basis, int bin = 0);
 
-  /// With Whole, of all times. Names beyond the limits share one line.
-  std::vector<Line> lines(Kind kind, Basis basis);
+  /// Of the steps in `bins`; with Whole, of all times. Names beyond the limits share one line.
+  std::vector<Line> lines(Kind kind, Basis basis, const Bins& bins);
 
  private:
-  using CostByBasis = std::array<Cost, 3>;  // By Basis.
+  struct Cell {
+    Basis basis;
+    int bin;
+    Cost cost;
+  };
+  using Cells = std::vector<Cell>;
 
-  CostByBasis& find(Kind kind, std::string_view name);
+  Cells& find(Kind kind, std::string_view name);
+  Cost& cell_of(Cells& cells, Basis basis, int bin);
 
-  std::unordered_map<std::string, CostByBasis> by_key_;
+  std::unordered_map<std::string, Cells> by_key_;
+  std::size_t cell_count_ = 0;
   std::size_t key_bytes_ = 0;
   std::string key_;
 
   struct Pending {
-    std::unordered_map<CostByBasis*, Cost> costs;
+    std::unordered_map<Cells*, Cost> costs;
     Basis last = Basis::Whole;
+    int last_bin = 0;
   };
   std::unordered_map<int, Pending> pending_;
   std::size_t pending_count_ = 0;

@@ -12,6 +12,7 @@ class GradientCheck {
   void see_tensor(std::string_view name, const Fields& args) {
     if (proven_ || args.find("batch") == nullptr) return;
     const std::string_view collective = args.text("collective"), dtype = args.text("dtype");
+    handles_model_ |= name.starts_with("parameter.") || name.starts_with("grad.");
     const bool early = args.number("early") > 0;
     sent_ |= early || name.starts_with("grad.");
     if (early) return;
@@ -41,6 +42,9 @@ class GradientCheck {
            (expected_ > 0 ? most_in_a_pass_ >= expected_ / 4 : largest_ > kBytesOfAFewNumbers);
   }
 
+  /// Whether the program has given its parameters to Halay, which one with DDP has no need to do.
+  bool handles_model() const { return handles_model_; }
+
  private:
   static constexpr double kBytesOfAFewNumbers = 64;
 
@@ -48,7 +52,7 @@ class GradientCheck {
     return text.find(part) != std::string_view::npos;
   }
 
-  bool proven_ = false, sent_ = false;
+  bool proven_ = false, sent_ = false, handles_model_ = false;
   double expected_ = 0, in_this_pass_ = 0, most_in_a_pass_ = 0, largest_ = 0;
 };
 

@@ -100,6 +100,8 @@ class EventParser final : public nlohmann::json::json_sax_t {
       field_ = event_.own.add(name);
     } else if (in_event_ && in_args_ && depth_ == list_depth_ + 2) {
       field_ = event_.args.add(name);
+    } else if (in_event_ && depth_ == list_depth_ + 2 && name == "local") {
+      field_ = event_.own.add(name);
     }
     return pass();
   }

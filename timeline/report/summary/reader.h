@@ -39,7 +39,7 @@ class Fields {
 };
 
 struct TraceEvent {
-  Fields own;
+  Fields own;  ///< With the `local` of its `id2`.
   Fields args;
 };
 

@@ -2,49 +2,46 @@
 
 #include "support/text.h"
 #include "timeline/report/summary/collector.h"
+#include "timeline/report/summary/notes.h"
 
 namespace halay::report {
-namespace {
 
-void add_notes(Summary& summary) {
-  std::vector<std::string>& notes = summary.notes;
-  if (summary.reading.end != ReadResult::End::Whole) {
-    notes.push_back(concat(
-        "The file is ", summary.reading.end == ReadResult::End::Truncated ? "truncated" : "damaged",
-        " at byte ", summary.reading.stopped_at,
-        ", and this covers what comes before. --mend FILE writes a copy that the viewers open."));
-  } else if (summary.endings.contains("error")) {
-    notes.emplace_back("The job ended with an error.");
-  } else if (summary.endings.contains("")) {
-    notes.emplace_back(
-        "The timeline has no end: the job is still running or was killed, or the disk was full.");
-  }
-  if (std::cmp_less(summary.ranks.size(), summary.size)) {
-    notes.push_back(
-        concat("The file has only ", summary.ranks.size(), " of the ", summary.size, " ranks."));
-  }
-  if (summary.dropped > 0) {
-    notes.push_back(concat("The timeline became full, and lacks the last ",
-                           static_cast<std::uint64_t>(std::min(summary.dropped, 1e18)),
-                           " events or more."));
-  }
-  if (summary.basis == Basis::Whole) {
-    notes.push_back(
-        concat("It has fewer than two steps, so the times are those of the whole trace.",
-               notes.empty() && summary.backwards == 0
-                   ? " A loop without a DistributedOptimizer can call halay::mark_step()."
-                   : ""));
-  } else if (summary.basis == Basis::Backwards) {
-    notes.emplace_back(
-        "No DistributedOptimizer or halay::mark_step() ended a step, so each backward pass counts "
-        "as one.");
-  }
-  if (summary.on_gpus()) {
-    notes.emplace_back("The times of the stages are the host's, which runs ahead of its GPU.");
-  }
+bool Summary::has_failed() const {
+  return endings.contains("error") ||
+         std::ranges::any_of(ranks, [](const auto& rank) { return rank.second.exit_status != 0; });
 }
 
-}  // namespace
+bool Summary::is_clean() const {
+  return reading.end == ReadResult::End::Whole && !has_failed() && !endings.contains("") &&
+         !lacks_ranks() && dropped == 0 && !filtered.any();
+}
+
+// Ranks that train without Halay's help may well meet in another library.
+bool Summary::sees_all_waits() const {
+  if (size < 2) return true;
+  const bool uses_halay = has_gradients || (backwards == 0 && step[Sum::Blocked] > 0);
+  return has_all_waits && !lacks_ranks() && step[Sum::C10dOps] == 0 &&
+         (uses_halay || step[Sum::Synchronize] > 0);
+}
+
+std::vector<std::string> Summary::filtered_kinds() const {
+  std::vector<std::string> kinds;
+  if (filtered.steps || filtered.stages) kinds.emplace_back("stages");
+  if (filtered.waits) kinds.emplace_back("waits");
+  if (filtered.tensors) kinds.emplace_back("tensors");
+  if (filtered.batches) kinds.emplace_back("batches");
+  return kinds;
+}
+
+std::string Summary::in_language(std::string_view cpp, std::string_view python) const {
+  if (language == Language::Python) return std::string(python);
+  if (language == Language::Cpp || !sees_autograd) return std::string(cpp);
+  return concat(cpp, " (in Python: ", python, ')');
+}
+
+std::string Summary::spell(std::string_view name) const {
+  return in_language(halay::spell(Language::Cpp, name), halay::spell(Language::Python, name));
+}
 
 bool Summary::on_gpus() const {
   return std::ranges::any_of(ranks, [](const auto& rank) { return !rank.second.gpu.empty(); });
@@ -59,6 +56,7 @@ int Summary::hosts() const {
 // On GPUs the host does not wait for a batch, so nothing says how much of it the device hid.
 std::optional<double> Summary::overlap() const {
   if (size < 2 || on_gpus() || step[Sum::Moving] <= 0) return std::nullopt;
+  if (!sees_all_waits() || filtered.batches) return std::nullopt;
   return step.hidden() / step[Sum::Moving];
 }
 
@@ -81,7 +79,7 @@ Summary summarize(const std::string& path) {
   Summary summary = collector.finish();
   summary.path = path;
   summary.reading = reading;
-  add_notes(summary);
+  summary.notes = list_notes(summary);
   return summary;
 }
 

@@ -7,7 +7,11 @@
 #include <set>
 #include <utility>
 
+#include "support/language.h"
 #include "timeline/report/summary/cost_table.h"
+#include "timeline/report/summary/filter_check.h"
+#include "timeline/report/summary/optimizer_names.h"
+#include "timeline/report/summary/pauses.h"
 #include "timeline/report/summary/reader.h"
 #include "timeline/report/summary/sums.h"
 
@@ -27,6 +31,28 @@ struct RankSummary {
   std::string gpu;   ///< Its UUID.
   double steps = 0;  ///< How many steps `step` averages. 0 if the rank took too few.
   Sums step;
+
+  /// Its hardware threads: how many, and a hash of their numbers. 0 if unknown, or if they changed.
+  std::size_t cpus = 0;
+  std::uint64_t cpus_hash = 0;
+
+  std::string ending;   ///< The reason in its TIMELINE_END. Empty without one.
+  int exit_status = 0;  ///< If it failed after that.
+};
+
+/// An op that ended with an error.
+struct FailedOp {
+  int rank = 0;
+  double time = 0;
+  double step = 0;    ///< 0 if the rank has ended none.
+  std::string error;  ///< Its first line.
+};
+
+/// One wait for another rank.
+struct LongWait {
+  int rank = 0, last_rank = 0;
+  double length = 0;
+  std::string tensor;
 };
 
 /// The hardware threads of a machine, by number.
@@ -42,19 +68,33 @@ struct Summary {
   std::map<int, RankSummary> ranks;
   std::map<int, Machine> machines;
   double fusion_threshold = 0;
+  std::optional<Language> language;  ///< A trace without it does not show torch.distributed either.
   bool sees_autograd = false;
+  bool from_init = false;
   bool is_whole_run = false;      ///< From init() to the shutdown.
   std::set<std::string> endings;  ///< The ranks' reasons. An empty one for a rank without an end.
   std::vector<std::string> notes;
   double dropped = 0;
+  Filtered filtered;
+  bool has_all_waits = true;  ///< Those for Halay's ops.
+  double c10d_ops = 0;        ///< The most that any rank began.
+  std::optional<FailedOp> last_failed_op;
+  std::optional<FailedOp> left_alone;  ///< The first that needed a rank which had left the job.
 
   Basis basis = Basis::Whole;
-  Sums step;             ///< The mean over ranks and steps; with Whole, all of a rank's time.
+  Sums step;             ///< The mean over ranks and usual steps; with Whole, all of a rank's time.
   double steps = 0;      ///< The most that any rank took, including its first.
   double backwards = 0;  ///< Likewise.
   double all_steps = 0;  ///< With those after the timeline became full.
   std::optional<double> steps_per_epoch;
   bool has_gradients = false;
+  bool handles_model = false;  ///< See GradientCheck.
+
+  std::vector<Pause> pauses;
+  double step_with_pauses = 0;  ///< The mean time of a step, if those count too.
+  double time_in_steps = 0;     ///< The longest that any rank's steps took together, likewise.
+  LongWait longest_wait;
+  OptimizerNames optimizers;
 
   /// For each step of a rank, the costliest first.
   std::vector<CostTable::Line> tensors, spans;
@@ -63,6 +103,20 @@ struct Summary {
   /// The means of runs of `steps_per_point` steps.
   std::vector<Sums> series;
   std::size_t steps_per_point = 1;
+
+  bool has_failed() const;
+  bool lacks_ranks() const { return std::cmp_less(ranks.size(), size); }
+  /// Whether the file is whole, and that of a job which has not failed.
+  bool is_clean() const;
+  /// If not, some of what counts as compute may be waiting or communication.
+  bool sees_all_waits() const;
+  /// "stages", "waits", "tensors" and "batches", as far as some are missing.
+  std::vector<std::string> filtered_kinds() const;
+
+  /// The text for the job's language, or both if that is unknown.
+  std::string in_language(std::string_view cpp, std::string_view python) const;
+  /// The same for one of Halay's own names.
+  std::string spell(std::string_view name) const;
 
   bool on_gpus() const;
   int hosts() const;

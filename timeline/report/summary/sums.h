@@ -5,6 +5,9 @@
 
 namespace halay::report {
 
+/// The share of a step from which a cost is worth a finding.
+inline constexpr double kNotableShare = 0.15;
+
 /// What a rank has spent. Times are microseconds, and a stage's leaves out the time blocked in it.
 enum class Sum {
   Time,
@@ -13,6 +16,7 @@ enum class Sum {
   Synchronize,
   Update,
   Other,
+  BeforeModel,  ///< The part of Other before a step's first forward or backward.
   Blocked,
   Waiting,       ///< The part of Blocked spent waiting for the last rank.
   Small,         ///< The part of Blocked spent on small ops of the user's own.
@@ -25,7 +29,16 @@ enum class Sum {
   Batches,
   BatchBytes,
   BatchTensors,
-  StepsOutside,  ///< How many steps went largely to the stage Other.
+  StepsOutside,     ///< How many steps went largely to the stage Other.
+  StepsWaiting,     ///< In how many the waiting was notable.
+  StepsReducing,    ///< How many had a large batch, or a collective of torch.distributed.
+  C10dOps,          ///< How many collectives torch.distributed began.
+  C10dOpsOutside,   ///< Those in the stage Other; for a step, 1 if it has any.
+  Sampled,          ///< The time that the scheduler's figures cover. Those are the next four.
+  Running,          ///< On a core, added up over the rank's threads.
+  CoreWait,         ///< In a run queue, likewise.
+  LongestCoreWait,  ///< Of the thread that waited longest in each sample.
+  AllProcesses,     ///< What any process ran on the rank's hardware threads.
   kCount,
 };
 
@@ -50,6 +63,14 @@ class Sums {
 
   double time() const { return (*this)[Sum::Time]; }
   double share(double part) const { return time() > 0 ? part / time() : 0; }
+
+  /// One of the scheduler's figures, in hardware threads.
+  double load(Sum sum) const {
+    return (*this)[Sum::Sampled] > 0 ? (*this)[sum] / (*this)[Sum::Sampled] : 0;
+  }
+
+  /// The share of the time in which a thread was ready to run, but had no core.
+  double without_core() const { return std::min(load(Sum::LongestCoreWait), 1.0); }
 
   /// Of the time with a batch under way.
   double hidden() const { return std::max((*this)[Sum::Moving] - communication(), 0.0); }

@@ -1,0 +1,85 @@
+"""What today's timelines of Python jobs tell halay-report, as far as load cannot change it."""
+
+import json
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+SCRIPT = """
+    import os, pathlib, pytest, torch
+    import torch.distributed as dist
+    import halay.torch as hvd
+
+    def train(path, model, *optimizers):
+        hvd.start_timeline(path)
+        for _ in range(5):
+            for optimizer in optimizers:
+                optimizer.zero_grad()
+            model(torch.randn(2, 4)).sum().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+        hvd.stop_timeline()
+
+    def make_model():
+        torch.manual_seed(0)
+        return torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(3)))
+
+    hvd.init()
+    model = make_model()
+    train("alone.json", model, torch.optim.SGD(model.parameters(), 0.1))
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    store = pathlib.Path("store").resolve().as_uri()
+    dist.init_process_group("gloo", store, rank=hvd.rank(), world_size=hvd.size())
+    model = torch.nn.parallel.DistributedDataParallel(make_model())
+    train("ddp.json", model, torch.optim.SGD(model.parameters(), 0.1))
+    dist.destroy_process_group()
+
+    model = make_model()
+    optimizers = [
+        hvd.DistributedOptimizer(torch.optim.SGD(layer.parameters(), 0.1), name=name)
+        for layer, name in zip(model, ("", "", "head"))
+    ]
+    train("three.json", model, *optimizers)
+    with pytest.raises(ValueError, match="name must be a string"):
+        hvd.DistributedOptimizer(optimizers[0], name=2)
+
+    if hvd.rank() == 1:
+        with pytest.raises(hvd.HorovodInternalError, match=r"call hvd.join\\(\\) after") as caught:
+            hvd.barrier()
+    hvd.shutdown()
+
+    # The line that the error recommends makes all ranks stop in the same step.
+    hvd.init()
+    line = hvd.broadcast_object(hvd.rank() and str(caught.value).splitlines()[-1].strip(), 1)
+    for step in range(10):
+        stop = hvd.rank() == 1 and step == 3
+        exec(line)
+        if stop:
+            break
+    print("stopped in", step)
+"""
+
+
+def test_the_report_knows_the_language_the_optimizers_and_ddp(
+    run: Callable[..., subprocess.CompletedProcess[str]], tmp_path: Path
+) -> None:
+    def report(name: str) -> Any:
+        return json.loads(subprocess.check_output(["halay-report", "--json", tmp_path / name]))
+
+    job = run(2, SCRIPT)
+    assert job.returncode == 0, job.stdout
+    assert job.stdout.count("stopped in 3") == 2, job.stdout
+
+    fixes = {finding["id"]: finding["fix"] for finding in report("alone.json")["findings"]}
+    assert "hvd.DistributedOptimizer" in fixes["no_gradients"]
+
+    ddp = report("ddp.json")
+    assert "no_gradients" not in [finding["id"] for finding in ddp["findings"]]
+    assert (ddp["language"], ddp["sees_all_waits"]) == ("python", False)
+    assert "torch.distributed ran" in ddp["notes"][0]
+
+    three = report("three.json")
+    assert three["sees_all_waits"]
+    assert {tensor["optimizer"] for tensor in three["tensors"]} == {"1st SGD", "2nd SGD", "head"}

@@ -1,0 +1,84 @@
+// Jobs that did not end as they should.
+
+#include "timeline/report/findings/finders.h"
+#include "timeline/report/summary/units.h"
+
+namespace halay::report {
+namespace {
+
+std::vector<int> ranks_that_ended(const Summary& summary, std::string_view reason) {
+  std::vector<int> ranks;
+  for (const auto& [number, rank] : summary.ranks) {
+    if (rank.ending == reason) ranks.push_back(number);
+  }
+  return ranks;
+}
+
+std::string describe_failed_op(const FailedOp& op) {
+  std::string error = op.error;
+  std::ranges::replace_if(error, [](unsigned char c) { return c < ' ' || c == 0x7f; }, ' ');
+  return concat("rank ", op.rank, op.step > 0 ? " in step " + fixed(op.step, 0) : "", ": ", error,
+                error.ends_with('.') ? "" : ".");
+}
+
+// A rank that shuts down in a `finally` block leaves the job before its error shows.
+bool has_left_by_choice(const Summary& summary) {
+  if (!summary.left_alone) return false;
+  return std::ranges::none_of(summary.ranks, [&](const auto& rank) {
+    const std::string& error = summary.left_alone->error;
+    return rank.second.exit_status != 0 &&
+           error.find(concat(" needs rank ", rank.first, " (")) != std::string::npos;
+  });
+}
+
+std::string describe_failure(const Summary& summary) {
+  std::string text;
+  if (const std::vector<int> ranks = ranks_that_ended(summary, "error"); !ranks.empty()) {
+    text += concat(" An error, or an exit status other than 0, ended ", format_ranks(ranks), '.');
+  }
+  std::map<int, std::vector<int>> by_status;
+  for (const auto& [number, rank] : summary.ranks) {
+    if (rank.exit_status != 0) by_status[rank.exit_status].push_back(number);
+  }
+  for (const auto& [status, ranks] : by_status) {
+    text += concat(" After the timeline's end, ", format_ranks(ranks), " exited with status ",
+                   status, '.');
+  }
+  if (const std::vector<int> ranks = ranks_that_ended(summary, ""); !ranks.empty()) {
+    text += concat(" The events of ", format_ranks(ranks), " break off without an end.");
+  }
+  if (summary.steps > 0) text += concat(" The trace has ", counted(summary.steps, "step"), '.');
+  if (summary.last_failed_op && !has_left_by_choice(summary)) {
+    text += " The last op that failed did so on " + describe_failed_op(*summary.last_failed_op);
+  }
+  return text.substr(1);
+}
+
+}  // namespace
+
+MaybeFinding find_failure(const Summary& summary, bool is_baseline) {
+  const std::string job = is_baseline ? "The job of " + as_name(summary.path) : "The job";
+  if (summary.has_failed()) {
+    return Finding{"failed", job + " failed", describe_failure(summary),
+                   "Read the first error in the job's output. Ranks that were then ended from "
+                   "outside are not the cause."};
+  }
+  if (!summary.endings.contains("")) return {};
+  return Finding{
+      "unfinished", job + " was killed or is still running, or the file has lost its end",
+      describe_failure(summary),
+      "If the job is over, read its output, and look for a crash, a time limit, a lack of memory "
+      "or a full disk. If it hangs, send SIGUSR1 to halayrun, and each rank says what it waits "
+      "for."};
+}
+
+MaybeFinding find_stopped_early(const Summary& summary) {
+  if (!has_left_by_choice(summary)) return {};
+  const std::string cpp = advise_on_early_stop(Language::Cpp, " ");
+  const std::string python = advise_on_early_stop(Language::Python, " ");
+  return Finding{"stopped_early", "A rank stopped before the others",
+                 "An op failed on " + describe_failed_op(*summary.left_alone),
+                 summary.in_language(cpp, python)};
+}
+
+}  // namespace halay::report
