@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <thread>
+#include <utility>
 
 #include "support/backoff.h"
 #include "support/clock.h"
@@ -19,15 +20,14 @@ class WaitPolicy {
   /// Passes a moment of a wait that has lasted for `idle`. False if it is time to sleep. Without
   /// `may_spin`, the awaited rank may need this core.
   bool linger(Clock::time_point now, Duration idle, bool may_spin) {
-    // Spins that all end in a sleep suggest that the awaited rank is queued for this core.
-    const bool spins_long = is_core_busy(now) && sleeps_in_a_row_ < kMostSleeps;
-    is_spinning_ = may_spin && idle < (spins_long ? kLongSpin : kSpin);
+    is_spinning_ = may_spin && idle < (competes(now) ? kLongSpin : kSpin);
     if (is_spinning_) {
       relax();
       return true;
     }
-    if (is_core_busy(now) || idle >= kYield) {
-      sleeps_in_a_row_ = std::min(sleeps_in_a_row_ + 1, kMostSleeps);
+    if (now < busy_until_ || idle >= kYield) {
+      if (!std::exchange(has_slept_, true))
+        sleeps_in_a_row_ = std::min(sleeps_in_a_row_ + 1, kMostSleeps);
       return false;
     }
     std::this_thread::yield();
@@ -36,12 +36,16 @@ class WaitPolicy {
     return true;
   }
 
-  bool is_core_busy(Clock::time_point now) const { return now < busy_until_; }
+  /// Whether other processes want the core, and it pays to compete for it. It does not if every
+  /// wait ends in a sleep, which suggests that the awaited rank is queued for this core too.
+  bool competes(Clock::time_point now) const {
+    return now < busy_until_ && sleeps_in_a_row_ < kMostSleeps;
+  }
 
   /// What was awaited has happened.
   void note_progress() {
     if (is_spinning_) sleeps_in_a_row_ = 0;
-    is_spinning_ = false;
+    is_spinning_ = has_slept_ = false;
   }
 
  private:
@@ -54,7 +58,7 @@ class WaitPolicy {
 
   Clock::time_point busy_until_;
   int sleeps_in_a_row_ = 0;
-  bool is_spinning_ = false;
+  bool is_spinning_ = false, has_slept_ = false;  // In the current wait.
 };
 
 }  // namespace halay

@@ -3,7 +3,8 @@
     halayrun -np 2 python benchmarks/peers/busy_host.py
 
 The two take turns. A figure is the median of the turns, in microseconds for one sum. A turn has
-one sum, or a series of them, in which the time that a rank is kept from its core shows too.
+one sum, or a series of them, in which the time that a rank is kept from its core shows too. It
+counts from the last rank's start, since ranks may leave the barrier a whole time slice apart.
 """
 
 import contextlib
@@ -43,20 +44,23 @@ def busy_processes(count: int) -> Iterator[None]:
             process.communicate()
 
 
-def time_turn(op: Callable[[], object], sums: int) -> float:
+def time_turn(op: Callable[[], object], sums: int) -> tuple[float, float]:
+    """Its start and its end, on the clock that the ranks of a host share."""
     dist.barrier()
     begin = time.perf_counter()
     for _ in range(sums):
         op()
-    return (time.perf_counter() - begin) / sums * 1e6
+    return begin, time.perf_counter()
 
 
 def compare(floats: int, sums: int, turns: int) -> list[float]:
-    """The slowest rank's times of Halay and of Gloo."""
+    """The times of Halay and of Gloo."""
     values = torch.zeros(floats)
     ops = [lambda: hvd.allreduce_(values, op=hvd.Sum), lambda: dist.all_reduce(values)]
-    times = torch.tensor([[time_turn(op, sums) for op in ops] for _ in range(turns)])
-    return [statistics.median(each) for each in hvd.allreduce(times, op=hvd.Max).T.tolist()]
+    own = [[time_turn(op, sums) for op in ops] for _ in range(turns)]
+    last = hvd.allreduce(torch.tensor(own, dtype=torch.float64), op=hvd.Max)
+    times = (last[..., 1] - last[..., 0]) / sums * 1e6
+    return [statistics.median(each) for each in times.T.tolist()]
 
 
 def main() -> None:

@@ -97,10 +97,13 @@ bool Driver::drive_until_check(const Done& done, Clock::time_point& idle_since,
       const std::uint32_t ticket = bell->ticket(Doorbell::kCallers);
       bell->listen(Doorbell::kCallers);
       last = step(*bell, true);
-      if (last.moved) idle_since = kNotIdle;
+      if (last.moved) {
+        policy.note_progress();
+        idle_since = kNotIdle;
+      }
       if (last.moved || done(last)) continue;
       {
-        const ShortSlice to_wake_promptly(policy.is_core_busy(now));
+        const ShortSlice to_wake_promptly(policy.competes(now));
         bell->sleep(Doorbell::kCallers, ticket, sleep_limit(last.polling, idle));
       }
       if (!interruptible || interruption_check() == nullptr) continue;
