@@ -64,7 +64,7 @@ ORDER = [
 OUTSIDE = {
     "torch_ops": ("support", "timeline/record", "runtime/include"),
     "python": ("support", "timeline/record", "runtime/include", "torch_ops"),
-    "launcher": ("support", "runtime/include", "runtime/core"),
+    "launcher": ("support", "timeline/record", "runtime/include", "runtime/core"),
 }
 
 # Headers that only one file of the product, or the files of one folder, may include.

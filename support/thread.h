@@ -7,6 +7,8 @@
 #include <thread>
 #include <utility>
 
+#include "support/clock.h"
+
 namespace halay {
 
 /// True on Halay's own threads.
@@ -22,17 +24,41 @@ inline void enter_background_thread(const char* name) {
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
 }
 
-/// Runs `work` on a thread of its own. Unlike std::async's, the future can be dropped unfinished.
-template <typename Work>
-auto start_detached(const char* name, Work work) {
-  std::packaged_task<decltype(work())()> task([name, work = std::move(work)]() mutable {
-    enter_background_thread(name);
-    Work once = std::move(work);  // What it holds is freed before the result is ready.
-    return once();
-  });
-  auto result = task.get_future();
-  std::thread(std::move(task)).detach();
-  return result;
-}
+/// Work on a thread of its own. Unlike with std::async, it can be left behind unfinished.
+template <typename Result>
+class Task {
+ public:
+  template <typename Work>
+  Task(const char* name, Work work) {
+    std::packaged_task<Result()> task([name, work = std::move(work)]() mutable {
+      enter_background_thread(name);
+      Work once = std::move(work);  // So that the result does not keep what it holds.
+      return once();
+    });
+    result_ = task.get_future();
+    thread_ = std::thread(std::move(task));
+  }
+  Task(const Task&) = delete;
+  Task& operator=(const Task&) = delete;
+  ~Task() {
+    if (thread_.joinable()) thread_.detach();
+  }
+
+  bool is_done(Duration limit) const {
+    return result_.wait_for(limit) == std::future_status::ready;
+  }
+
+  void wait() const { result_.wait(); }
+
+  /// Waits, and returns or throws what the work did. Only once.
+  Result take() {
+    thread_.join();
+    return result_.get();
+  }
+
+ private:
+  std::future<Result> result_;
+  std::thread thread_;
+};
 
 }  // namespace halay

@@ -24,6 +24,7 @@
 //   stop SIGNAL                halayrun has got this signal, so the rank is to save and end
 //   failure TEXT               the job cannot go on
 //   kill                       the time to save is over
+//   blame CODE TRACED          a rank has failed after that notice, so its timeline must show it
 //   signal SIGNAL              for all of the rank's processes
 // From both:
 //   credit BYTES               that many bytes have been passed on

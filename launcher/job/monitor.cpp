@@ -81,6 +81,8 @@ void Monitor::take_notice(RankState& rank, const StringList& notice) {
     enter(rank, Stage::Started);
   } else if (kind == "finalize" || kind == "finalized") {
     enter(rank, kind == "finalize" ? Stage::InFinalize : Stage::Finalized);
+  } else if (kind == "traced") {
+    rank.traced = notice[1];
   } else if (kind == "error") {
     rank.init_error = notice[1].substr(0, notice[1].find('\n'));
   }
@@ -183,6 +185,11 @@ void Monitor::tick(Duration now) {
   } else {
     say(finding->text);
   }
+}
+
+std::optional<StringList> Monitor::blame_for_timeline() const {
+  if (!blamed_rank_ || ranks_[*blamed_rank_].traced.empty()) return std::nullopt;
+  return StringList{"blame", std::to_string(failure_->code), ranks_[*blamed_rank_].traced};
 }
 
 bool Monitor::has_failed_in_mpis_start() const {

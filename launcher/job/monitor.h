@@ -37,6 +37,9 @@ class Monitor {
   /// Some rank was never started or never left init(), or mpirun has died.
   bool has_failed_in_mpis_start() const;
 
+  /// The order for the supervisors if a rank has failed after the end of its timeline.
+  std::optional<StringList> blame_for_timeline() const;
+
   /// Why no rank has started the timeline `path`, unless one has.
   std::optional<std::string> explain_timeline(const std::string& path) const;
 

@@ -17,6 +17,7 @@ struct RankState {
   Duration stage_since{0};
   int inits = 0;
   std::string init_error{};
+  std::string traced{};  ///< The text of that notice.
   std::optional<Duration> stopped_since{};
   bool is_broken = false;  ///< A connection has failed in it, perhaps by another's end.
   bool has_ended = false;

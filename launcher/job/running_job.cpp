@@ -118,7 +118,10 @@ void RunningJob::release_supervisors() {
     // The rest of a rank's output is worth any wait, unless the user has lost patience.
     return !grace_.is_long_over(now_) || (rank.has_ended && grace_.signal() == 0);
   };
-  if (!released_at_ && std::ranges::none_of(ranks, is_awaited)) released_at_ = now_;
+  if (!released_at_ && std::ranges::none_of(ranks, is_awaited)) {
+    released_at_ = now_;
+    if (const auto order = monitor_.blame_for_timeline()) send_to_all(*order);
+  }
   for (int rank = 0; rank < std::ssize(ranks); ++rank) {
     const bool leaves_early = !is_ending && ranks[rank].is_done && ranks[rank].has_skipped_init();
     if (released_at_ || leaves_early) hub_.close(rank);

@@ -16,6 +16,7 @@
 #include "launcher/supervise/rank_streams.h"
 #include "launcher/supervise/runtime_socket.h"
 #include "launcher/supervise/supervisor_config.h"
+#include "launcher/supervise/timeline_observer.h"
 #include "runtime/core/launch_environment.h"
 #include "runtime/core/supervisor_link.h"
 #include "support/text.h"
@@ -143,8 +144,9 @@ class Supervisor {
 
   void take_notice(const StringList& notice) {
     has_called_init_ = true;
-    for (const char* kind :
-         {"init", "ready", "unready", "error", "timeline", "broken", "finalize", "finalized"}) {
+    if (notice[0] == "traced") traced_ = notice[1];
+    for (const char* kind : {"init", "ready", "unready", "error", "timeline", "traced", "broken",
+                             "finalize", "finalized"}) {
       if (notice[0] == kind) uplink_.send(notice);
     }
   }
@@ -163,6 +165,8 @@ class Supervisor {
     } else if (words[0] == "kill") {
       was_told_ |= !status_;
       process_->kill_all();
+    } else if (words[0] == "blame") {
+      add_failure_to_timeline(traced_, words[2], number);
     } else if (words[0] == "signal") {
       process_->signal_group(number);
     }
@@ -262,6 +266,7 @@ class Supervisor {
   std::optional<RankProcess> process_;
 
   std::optional<int> status_;
+  std::string traced_;
   bool has_called_init_ = false;
   bool was_told_ = false;  // To end, or that the job has failed, while the program still ran.
   bool is_dismissed_ = false;

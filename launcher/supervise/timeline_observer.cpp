@@ -4,12 +4,14 @@
 #include <unistd.h>
 
 #include <cstdlib>
+#include <sstream>
 
 #include "launcher/base/failure.h"
 #include "launcher/supervise/runtime_socket.h"
 #include "runtime/core/processes.h"
 #include "runtime/core/supervisor_link.h"
 #include "support/text.h"
+#include "timeline/record/late_exit.h"
 
 namespace halay::launcher {
 namespace {
@@ -31,7 +33,24 @@ void observe(RuntimeSocket& runtime, pid_t program, const std::string& path) {
   tell_user(explain_missing_timeline(path, has_called_init, has_init_failed));
 }
 
+struct TimelineEnd {
+  int rank = -1;
+  Duration::rep time = 0;
+  std::string path;
+
+  explicit TimelineEnd(const std::string& notice) {
+    std::istringstream fields(notice);
+    std::getline((fields >> rank >> time).ignore(), path, '\0');
+  }
+};
+
 }  // namespace
+
+void add_failure_to_timeline(const std::string& own, const std::string& failed, int code) {
+  const TimelineEnd here(own), there(failed);
+  if (here.rank == 0 && here.path == there.path)
+    timeline::append_exit(here.path, there.rank, Duration(there.time), code);
+}
 
 std::string explain_missing_timeline(const std::string& path, bool has_called_init,
                                      bool has_init_failed) {

@@ -131,7 +131,7 @@ bool meet_other_ranks() {
     shut_down_all();
     announcer().stop();
     if (was_cut_off || std::ranges::any_of(live_engines(), &Engine::was_cut_off)) return false;
-    [[maybe_unused]] static const auto* const mark = new CallMark("MPI_Finalize");
+    CallMark("MPI_Finalize").keep();
     tell_launcher("finalize");
     has_given_up = !wait_in_finalize(mpi::meet_to_finalize, mpi::take_working_ranks);
     return !has_given_up;
@@ -144,11 +144,9 @@ std::atomic<bool> is_finalizing_at_exit = false;
 // The meeting does not cover a rank that stops right after it, or ranks outside init_among's.
 void finalize_at_exit() {
   is_finalizing_at_exit = true;
-  const std::future<void> done = start_detached("halay-finalize", mpi::finalize);
-  const auto is_done = [&](Duration limit) {
-    return done.wait_for(limit) == std::future_status::ready;
-  };
-  if (wait_in_finalize(is_done, nullptr)) {
+  Task<void> task("halay-finalize", mpi::finalize);
+  if (wait_in_finalize([&](Duration limit) { return task.is_done(limit); }, nullptr)) {
+    task.take();
     tell_launcher("finalized");
     return;
   }

@@ -43,7 +43,7 @@ std::shared_ptr<Engine> start_in_child_of_rank(const Members& members,
 struct Start {
   Members members;
   CallMark mark{"init()"};
-  std::future<std::shared_ptr<Engine>> engine;
+  std::optional<Task<std::shared_ptr<Engine>>> task;
 
   std::mutex mutex;  // Guards the next.
   std::string awaited;
@@ -53,7 +53,7 @@ std::shared_ptr<Start> begin_start(const Members& members,
                                    const std::optional<Settings>& settings) {
   auto start = std::make_shared<Start>(members);
   count_start(1);
-  start->engine = start_detached("halay-init", [start, settings] {
+  start->task.emplace("halay-init", [start, settings] {
     const std::unique_ptr<Start, void (*)(Start*)> counted(start.get(),
                                                            [](Start*) { count_start(-1); });
     const auto note = [&](const std::string& awaited) {
@@ -91,9 +91,7 @@ std::shared_ptr<Engine> join_job(const Members& members, const std::optional<Set
   tell_launcher(is_among_all ? "init" : "ready");
   if (!unfinished) unfinished = begin_start(members, settings);
   Start& start = *unfinished;
-  const auto is_done = [&](Duration limit) {
-    return start.engine.wait_for(limit) == std::future_status::ready;
-  };
+  const auto is_done = [&](Duration limit) { return start.task->is_done(limit); };
   const auto awaited = [&] {
     const std::scoped_lock reading(start.mutex);
     return start.awaited;
@@ -105,7 +103,7 @@ std::shared_ptr<Engine> join_job(const Members& members, const std::optional<Set
                limits_for_start(settings));
   const std::shared_ptr<Start> finished = std::move(unfinished);
   tell_launcher(mpi::is_running() ? "ready" : "unready");
-  return finished->engine.get();
+  return finished->task->take();
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <filesystem>
 #include <map>
+#include <mutex>
 
 #include "runtime/core/launch_environment.h"
 #include "runtime/core/processes.h"
@@ -68,10 +69,11 @@ std::vector<LocalRank> find_local_ranks(std::string_view call) {
 // `program &`. The mark is seen by a child that got an older copy of the environment, such as
 // Python's os.environ.
 void claim_rank() {
-  [[maybe_unused]] static const CallMark* const mark = [] {
+  static std::once_flag once;
+  std::call_once(once, [] {
     setenv(kClaimVariable, concat(getpid(), ' ', rank_identity()).c_str(), 1);
-    return new CallMark("rank " + rank_identity());
-  }();
+    CallMark("rank " + rank_identity()).keep();
+  });
 }
 
 bool is_started_by_a_rank() {

@@ -17,6 +17,9 @@ class CallMark {
   CallMark& operator=(const CallMark&) = delete;
   ~CallMark();
 
+  /// Leaves it for as long as the process lives.
+  void keep() { file_ = -1; }
+
  private:
   int file_;
 };

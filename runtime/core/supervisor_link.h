@@ -21,6 +21,7 @@ inline constexpr const char* kObserverSocket = "HALAYRUN_OBSERVER";
 ///   unready             init() has failed before that
 ///   error TEXT          why init() has failed
 ///   timeline            the timeline that the settings ask for has started
+///   traced RANK END PATH a timeline has ended in order; without the text, another has begun
 ///   broken              MPI or NCCL has failed, perhaps only because another rank has
 ///   finalize, finalized MPI_Finalize waits for the other ranks, and no longer does
 void tell_launcher(std::string_view kind, std::string_view text = {}) noexcept;

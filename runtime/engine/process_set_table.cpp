@@ -33,23 +33,24 @@ std::shared_ptr<Group> ProcessSetTable::change(const std::string& call,
   const InterruptionCheck check = interruption_check();
   if (check == nullptr && earlier.call.empty()) return steps();
 
-  auto result = earlier.result;
+  auto task = earlier.task;
   if (earlier.call != call) {
-    result = start_detached("halay-change", [before = earlier.result, steps = std::move(steps)] {
-      if (before.valid()) before.wait();
-      return steps();
-    });
+    task = std::make_shared<Task<std::shared_ptr<Group>>>(
+        "halay-change", [before = earlier.task, steps = std::move(steps)] {
+          if (before) before->wait();
+          return steps();
+        });
   }
   try {
-    while (result.wait_for(std::chrono::milliseconds(50)) != std::future_status::ready) {
+    while (!task->is_done(std::chrono::milliseconds(50))) {
       if (check != nullptr) check();
     }
   } catch (...) {
     lock.lock();
-    interrupted_ = {call, result};
+    interrupted_ = {call, task};
     throw;
   }
-  return result.get();
+  return task->take();
 }
 
 // The members wait for each other while they set up shared memory. They do so on another thread, so

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "runtime/engine/driver.h"
+#include "support/thread.h"
 
 namespace halay {
 
@@ -58,7 +59,7 @@ class ProcessSetTable {
   std::map<int, std::shared_ptr<Group>> sets_;
   struct {
     std::string call;
-    std::shared_future<std::shared_ptr<Group>> result;
+    std::shared_ptr<Task<std::shared_ptr<Group>>> task;
   } interrupted_;
 
   // These are the same on all ranks.

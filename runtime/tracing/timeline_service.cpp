@@ -6,6 +6,7 @@
 
 #include "runtime/core/launch_environment.h"
 #include "runtime/core/log.h"
+#include "runtime/core/supervisor_link.h"
 #include "support/cores.h"
 #include "support/language.h"
 #include "support/text.h"
@@ -211,6 +212,7 @@ void TimelineService::receive_origin(Reader& in) {
   recorder_->start(origin, order_.max_bytes / membership_.place.size,
                    describe_process(membership_, order_.at_init));
   timeline::note_no_late_exit();
+  if (is_supervised()) tell_launcher("traced");
   scheduler_.emplace();
   timeline::start_stages(recorder_);
   said_full_ = false;
@@ -227,10 +229,14 @@ void TimelineService::tick() {
 }
 
 void TimelineService::stop(std::string_view reason) {
-  // Only the ranks of rank 0's machine are sure to see the same file under that path.
-  if (recorder_->is_on() && reason != "error" && membership_.machine == 0) {
-    timeline::note_late_exit_in(file_path_, membership_.place.rank,
-                                recorder_->timestamp(Clock::now()));
+  if (recorder_->is_on() && reason != "error") {
+    const Duration end = recorder_->timestamp(Clock::now());
+    // Only the ranks of rank 0's machine are sure to see the same file under that path.
+    if (is_supervised()) {
+      tell_launcher("traced", concat(membership_.place.rank, ' ', end.count(), ' ', file_path_));
+    } else if (membership_.machine == 0) {
+      timeline::note_late_exit_in(file_path_, membership_.place.rank, end);
+    }
   }
   recorder_->stop(reason, timeline::stop_stages(*recorder_));
   scheduler_.reset();

@@ -22,7 +22,8 @@ TEST(Lint, FailsOnAnIncludeAgainstTheOrderOfTheFolders) {
   EXPECT_TRUE(mentions(lint("runtime/ipc/a.cpp", "runtime/engine/b.h"), {"does not come before"}));
   EXPECT_TRUE(mentions(lint("torch_ops/nn/a.cpp", "runtime/core/b.h"), {"may not see"}));
   EXPECT_TRUE(mentions(lint("runtime/heap/a.cpp", "support/b.h"), {"no place in the order"}));
-  EXPECT_TRUE(mentions(lint("runtime/engine/a.cpp", "#include <mpi.h>", "x"), {"MPI transport"}));
+  EXPECT_TRUE(mentions(lint("runtime/engine/a.cpp", "#include <mpi.h>", "x"),
+                       {"confined to other folders"}));
   EXPECT_TRUE(mentions(
       lint("timeline/record/a.cpp", "#include <halay/types.h>", "runtime/include/halay/types.h"),
       {"does not come before"}));

@@ -97,7 +97,9 @@ void exit_late(const Arguments& arguments) {
   barrier();
   if (arguments.at(0) == "stop") stop_timeline();
   shutdown();
-  if (own == 1) std::exit(std::stoi(arguments.at(1)));
+  const int status = own == 1 ? std::stoi(arguments.at(1)) : 0;
+  if (status > 128) static_cast<void>(raise(status - 128));
+  if (status != 0) std::exit(status);
 }
 
 void fences(const Arguments& /*arguments*/) {

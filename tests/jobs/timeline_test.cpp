@@ -94,14 +94,21 @@ TEST(Timeline, SurvivesTheEndOfAJob) {
 }
 
 TEST(Timeline, ShowsAFailureAfterItsEnd) {
-  for (const auto& [end, status] : {std::pair{"shutdown", 7}, {"stop", 7}, {"shutdown", 0}}) {
-    Job job(traced(2, {"exit-late", end, concat(status)}));
+  for (const auto& [end, status] :
+       {std::pair{"shutdown", 7}, {"stop", 7}, {"shutdown", 137}, {"shutdown", 0}}) {
+    // Without a supervisor, the rank writes it itself.
+    Job job(std::string_view(end) == "stop"
+                ? Words{HALAY_MPIRUN, "--allow-run-as-root", "--oversubscribe", "-np", "2", "-x",
+                        "HALAY_TIMELINE=timeline.json", scenario_program(), "exit-late", end,
+                        concat(status)}
+                : traced(2, {"exit-late", end, concat(status)}));
     EXPECT_EQ(job.status(), status);
     const std::string path = job.folder() / "timeline.json";
     EXPECT_EQ(Trace(path).endings[1], end);
     const nlohmann::json report = report_on({path});
     EXPECT_EQ(findings_of(report).contains("failed"), status != 0) << report;
-    EXPECT_EQ(bool{mentions(report.dump(), {"rank 1 exited with status 7"})}, status != 0);
+    EXPECT_EQ(bool{mentions(report.dump(), {concat("rank 1 exited with status ", status)})},
+              status != 0);
   }
 }
 

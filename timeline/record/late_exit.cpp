@@ -24,15 +24,19 @@ std::atomic<ExitRequest*> exit_request = nullptr;
 void write_exit(int status, void* /*argument*/) {
   const std::unique_ptr<ExitRequest> request(exit_request.exchange(nullptr));
   if (!request || request->process != getpid() || (status & 0xff) == 0) return;
-  std::string line;
-  Event(line, 'i', "EXIT", request->rank + 1, request->rank + 1)
-      .add("s", "p")
-      .add("ts", request->end)
-      .end(Args().add("status", status & 0xff));
-  append_to_finished_trace(request->path, line);
+  append_exit(request->path, request->rank, request->end, status & 0xff);
 }
 
 }  // namespace
+
+void append_exit(const std::string& path, int rank, Nanoseconds end, int status) {
+  std::string line;
+  Event(line, 'i', "EXIT", rank + 1, rank + 1)
+      .add("s", "p")
+      .add("ts", end)
+      .end(Args().add("status", status));
+  append_to_finished_trace(path, line);
+}
 
 void note_late_exit_in(const std::string& path, int rank, Nanoseconds end) {
   [[maybe_unused]] static const int registered = on_exit(write_exit, nullptr);

@@ -9,8 +9,11 @@
 
 namespace halay::timeline {
 
-/// If this process exits with a status other than 0, it adds an EXIT event to the finished trace at
-/// `path`, at the trace's time `end`. This replaces an earlier request.
+/// Adds a rank's EXIT event to the finished trace at `path`, at the trace's time `end`.
+void append_exit(const std::string& path, int rank, Nanoseconds end, int status);
+
+/// If this process exits with a status other than 0, it calls append_exit(). This replaces
+/// an earlier request.
 void note_late_exit_in(const std::string& path, int rank, Nanoseconds end);
 
 /// Withdraws the request.

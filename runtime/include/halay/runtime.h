@@ -211,7 +211,7 @@ void init();
 void init(const Settings& settings);
 
 /// The same for `members` alone, who must all list the same ranks. Throws InvalidArgument for a bad
-/// list or one without the caller, Mismatch if the orders differ, and InvalidUsage if it is running
+/// list or one without the caller, Mismatch if the lists differ, and InvalidUsage if it is running
 /// among other members.
 void init_among(const Members& members, const std::optional<Settings>& settings = {});
 

@@ -281,7 +281,7 @@ def test_the_compile_backend_lets_gradients_leave_during_backward(run, tmp_path)
 
     def start_of(name):
         named = [e for e in events if e.get("name", "").startswith(name) and e.get("ph") in "Xb"]
-        return max(e["ts"] for e in named if e["pid"] == named[0]["pid"])
+        return max(e["ts"] for e in named if e["pid"] == 1)
 
     assert start_of("grad.cut.2.weight") < start_of("cut first layer 1")
     assert start_of("grad.whole.2.weight") > start_of("whole first layer 1")

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <map>
 
+#include "support/language.h"
 #include "support/text.h"
 
 namespace halay::cuda {
@@ -61,7 +62,8 @@ Obstacle find_shared_gpu(std::span<const GpuInfo> gpus, const Tree& tree) {
           concat(tree.describe(ranks), " share GPU ", gpu.index, " (", format_uuid(gpu.uuid), ")");
       first.fix = gpu.visible >= std::ssize(local)
                       ? concat("Rank ", rank, " sees ", gpu.visible,
-                               " GPUs: put each rank's model and tensors on halay::device()")
+                               " GPUs: put each rank's model and tensors on ",
+                               spell(program_language(), "device()"))
                       : concat("That host has ", local.size(), " ranks, and rank ", rank, " sees ",
                                gpu.visible, gpu.visible == 1 ? " GPU" : " GPUs",
                                ": start one rank for each GPU, check CUDA_VISIBLE_DEVICES");

@@ -4,6 +4,7 @@
 
 #include <halay/error.h>
 
+#include "support/language.h"
 #include "support/text.h"
 
 namespace halay::cuda {
@@ -45,7 +46,8 @@ void Device::bind(int index) {
   if (index_ == index) return;
   throw Error(ErrorCode::InvalidArgument,
               concat("the tensor is on GPU ", index, ", but this rank works on GPU ", index_.load(),
-                     ". Start one rank for each GPU, and put its tensors on halay::device()."));
+                     ". Start one rank for each GPU, and put its tensors on ",
+                     spell(program_language(), "device()"), '.'));
 }
 
 const Uuid& Device::uuid() {
