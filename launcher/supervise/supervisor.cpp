@@ -73,6 +73,7 @@ class Supervisor {
     streams_.reset();
     uplink_.send(StringList{"done"});
     while (is_heard() && !is_dismissed_) step();
+    if (cut_off_) end_daemon();
     return code;
   }
 
@@ -116,6 +117,13 @@ class Supervisor {
     if (!uplink_.is_local() || getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
     limit.rlim_cur = std::min<rlim_t>(limit.rlim_cur, config_.open_files);
     setrlimit(RLIMIT_NOFILE, &limit);
+  }
+
+  // The spawner's daemon would wait for the lost host for good. Its other ranks get their time
+  // first.
+  void end_daemon() {
+    while (Clock::now() - *cut_off_ < config_.grace_period + 1s && getppid() == daemon_) step();
+    if (getppid() == daemon_) kill(daemon_, SIGKILL);
   }
 
   bool is_heard() const { return uplink_.is_open() && !cut_off_; }

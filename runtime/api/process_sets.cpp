@@ -122,7 +122,7 @@ bool Runtime::remove_process_set(const ProcessSet& set) {
   const std::string call = concat("remove_process_set(", id, ')');
   engine_->sets().change(call, [engine = engine_, call, group] {
     remove_set(*engine, std::bind_front(run_on, engine), call, *group);
-    return group;
+    return nullptr;
   });
   return true;
 }

@@ -9,6 +9,7 @@
 #include <cstdlib>
 #include <filesystem>
 #include <system_error>
+#include <utility>
 
 #include "support/text.h"
 
@@ -49,7 +50,7 @@ std::optional<std::string> lack_of_descriptors(int count) {
   rlimit limit{};
   getrlimit(RLIMIT_NOFILE, &limit);
   int unused = 0;
-  for (int number = 0; static_cast<rlim_t>(number) < limit.rlim_cur && unused < count; ++number)
+  for (int number = 0; std::cmp_less(number, limit.rlim_cur) && unused < count; ++number)
     unused += fcntl(number, F_GETFD) < 0 ? 1 : 0;
   if (unused == count) return std::nullopt;
   return concat("too few file descriptors: the limit on open files is ", limit.rlim_cur,

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "runtime/core/launch_environment.h"
 #include "runtime/core/local_ranks.h"

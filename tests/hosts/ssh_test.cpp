@@ -325,7 +325,7 @@ INSTANTIATE_TEST_SUITE_P(Hosts, SshThatStaysOpen, testing::Values(all_mpis()[0])
                          testing::PrintToStringParamName());
 
 TEST_P(Ssh, NamesAHostThatIsCutOffInMidStep) {
-  Job job(on_all({"churn", "real"}), {"HALAY_LOST_HOST_TIME_SECONDS=4"});
+  Job job(on_all({"churn", "real"}), {"HALAY_LOST_HOST_TIME_SECONDS=4", "HALAY_GRACE_PERIOD=2"});
   job.await("all ranks are up");
   const pid_t cut_off = job.await_number("rank 3 has pid ");
   const auto start = std::chrono::steady_clock::now();
@@ -335,7 +335,10 @@ TEST_P(Ssh, NamesAHostThatIsCutOffInMidStep) {
   EXPECT_TRUE(mentions(job.last_line(), {"cut off", "for 4 s from rank 3 (testhost3)."}))
       << job.output();
   EXPECT_TRUE(soon(
-      [&] { return processes_on(1).empty() && processes_on(2).empty() && !is_running(cut_off); },
+      [&] {
+        return processes_on(1).empty() && processes_on(2).empty() && !is_running(cut_off) &&
+               find_on(3, is_old() ? "orted" : "prted").empty();
+      },
       20s));
 }
 
