@@ -17,6 +17,7 @@
 //   alive STOPPED              the heartbeat, with "1" while a signal has stopped the rank
 //   NOTICE TEXT                from the runtime; see runtime/core/supervisor_link.h
 //   dismissed                  the spawner is ending the job, and may kill the supervisor
+//   vanished TOLD              the runtime has died without finalizing MPI, and its script goes on
 //   ended STATUS TOLD          as waitpid gives it, and "1" if the rank had been told to end
 //   done                       all output has been sent. The supervisor stays until halayrun closes
 //                              the connection, since a spawner ends the job when one exits.

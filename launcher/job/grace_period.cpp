@@ -36,18 +36,19 @@ bool GracePeriod::is_long_over(Duration now) const {
 }
 
 void GracePeriod::tick(const RankStates& ranks, Duration now) {
-  if (!begin_ || end_ || std::ranges::none_of(ranks, &RankState::is_running)) return;
+  // A rank that has ended may have left processes behind.
+  const auto is_busy = [](const RankState& rank) { return rank.is_connected && !rank.is_done; };
+  const auto can_save = [&](const RankState& rank) { return is_busy(rank) && !rank.stopped_since; };
+  if (!begin_ || end_ || std::ranges::none_of(ranks, is_busy)) return;
   const Duration age = now - *begin_;
-  const auto can_save = [](const RankState& rank) {
-    return rank.is_running() && !rank.stopped_since;
-  };
-  // A stop order continues a stopped rank, but a failure does not.
-  if (signal_ == 0 && std::ranges::none_of(ranks, can_save)) {
+  // A stop order continues a stopped rank, which its next heartbeat shows.
+  if ((signal_ == 0 || age >= 2s) && std::ranges::none_of(ranks, can_save)) {
     end(now);
   } else if (age >= length_) {
-    if (length_ > 0s) {
-      messages_ += concat("halayrun: killing ", name_ranks(ranks, &RankState::is_running),
-                          " after ", in_seconds(length_), ". --grace-period gives more time.\n");
+    const std::string running = name_ranks(ranks, &RankState::is_running);
+    if (length_ > 0s && !running.empty()) {
+      messages_ += concat("halayrun: killing ", running, " after ", in_seconds(length_),
+                          ". --grace-period gives more time.\n");
     }
     end(now);
   } else if (age >= 2s && !std::exchange(has_explained_, true)) {

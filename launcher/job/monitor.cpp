@@ -55,6 +55,13 @@ void Monitor::take(int rank, StringList report, Duration now) {
     if (report[1] == "1" && !state.stopped_since) state.stopped_since = now;
   } else if (kind == "dismissed") {
     state.is_dismissed = true;
+  } else if (kind == "vanished" && ranks_.size() > 1) {
+    const std::string how =
+        "the process that called init() has ended without shutting down, while its script went on.";
+    note_trouble(concat("on ", name(rank), ", ", how));
+    if (report[1] != "1")
+      blame(state.is_broken ? secondary_failure_ : failure_,
+            {EXIT_FAILURE, name(rank) + " failed first: " + how});
   } else if (kind == "ended") {
     take_ending(rank, whole_number(report[1]).value_or(0), report[2] == "1");
   } else if (kind == "done") {
@@ -107,6 +114,9 @@ void Monitor::take_ending(int rank, int status, bool was_told) {
   note_trouble(name(rank) + ' ' + how);
   const Failure failure(status == 0 ? EXIT_FAILURE : exit_code(status),
                         concat(name(rank), ranks_.size() > 1 ? " failed first: it " : " ", how));
+  const int signal = exit_code(status) - 128;
+  if (status != 0 && signal != SIGTERM && signal != SIGINT && signal != SIGHUP && !bad_ending_)
+    bad_ending_ = name(rank) + ' ' + how;
   // A write to a dead peer's socket can raise SIGPIPE.
   const bool is_secondary = state.is_broken || exit_code(status) == 128 + SIGPIPE;
   if (!is_secondary && (!was_told || is_crash(status))) {

@@ -34,6 +34,9 @@ class Monitor {
   /// Why the job cannot go on, as far as is known now. The ranks are told this.
   const std::optional<std::string>& trouble() const { return trouble_; }
 
+  /// The first rank that has ended neither with 0 nor by a signal that asks for that, and how.
+  const std::optional<std::string>& bad_ending() const { return bad_ending_; }
+
   /// Some rank was never started or never left init(), or mpirun has died.
   bool has_failed_in_mpis_start() const;
 
@@ -66,7 +69,7 @@ class Monitor {
   std::string messages_;
   bool has_called_init_ = false, has_timeline_ = false;
 
-  std::optional<std::string> trouble_;
+  std::optional<std::string> trouble_, bad_ending_;
   // The first of each kind of cause, in the order in which they count for the verdict.
   std::optional<Failure> given_up_;
   std::string lost_host_;

@@ -25,6 +25,8 @@ class Relay {
   /// Call after each wait. While ranks `are_saving`, more may pile up, so that they do not block.
   void advance(const Poller& poller, bool are_saving);
 
+  bool are_files_whole() const { return !files_.has_failed(); }
+
   Console& console() { return console_; }
   AsyncWriter& writer() { return writer_; }
 

@@ -72,7 +72,14 @@ void RunningJob::step() {
     // It has missed the orders, and has nothing to save.
     if (report[0] == "hello" && grace_.has_begun()) hub_.send(arrival.rank, Message::of({"kill"}));
   }
-  for (const SpawnerMessage& message : spawner_.receive()) monitor_.take(message);
+  for (const SpawnerMessage& message : spawner_.receive()) {
+    if (message.was_terminated) {
+      if (!is_ignored(SIGTERM)) grace_.take_signal(SIGTERM, now_);
+    } else if (!released_at_ || grace_.signal() == 0) {
+      monitor_.take(message);
+    }
+  }
+  if (!grace_.is_over()) bad_ending_ = monitor_.bad_ending();
   if (const auto status = spawner_.status()) monitor_.take_spawners_end(*status);
   relay_.advance(poller, grace_.has_begun());
 
@@ -142,14 +149,18 @@ int RunningJob::conclude() {
     say(*reason);
   const int error = relay_.writer().error();
   if (error == EPIPE) grace_.take_signal(SIGPIPE, now_);
-  if (grace_.signal() != 0) return EXIT_FAILURE;
+  if (grace_.signal() != 0) {
+    if (bad_ending_) say(*bad_ending_);
+    return EXIT_FAILURE;
+  }
 
   if (error != 0)
     say("some of the output could not be written: " + std::generic_category().message(error));
   const std::optional<Failure> failure = monitor_.verdict();
   if (!failure) {
-    if (error != 0) say("the job itself has succeeded.");
-    return error != 0 ? EXIT_FAILURE : EXIT_SUCCESS;
+    if (error == 0 && relay_.are_files_whole()) return EXIT_SUCCESS;
+    say("the job itself has succeeded, but some of its output is lost.");
+    return EXIT_FAILURE;
   }
   const auto shortage = monitor_.has_failed_in_mpis_start()
                             ? spawner_.find_shortage(/*after_failure=*/true)

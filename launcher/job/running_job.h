@@ -36,6 +36,7 @@ class RunningJob {
   Duration now_{0}, last_tick_{0};
   Clock::time_point last_step_ = Clock::now();
   std::optional<Duration> released_at_;
+  std::optional<std::string> bad_ending_;  // From before any rank was killed.
 };
 
 }  // namespace halay::launcher

@@ -19,6 +19,8 @@ class RankFiles {
   /// Returns a warning the first time that it fails.
   std::optional<std::string> take(const Chunk& chunk);
 
+  bool has_failed() const { return has_failed_; }
+
  private:
   struct File {
     std::string path;

@@ -17,7 +17,8 @@ struct SpawnerMessage {
   };
 
   std::string text;
-  bool is_redundant = false;  ///< It is harmless, or halayrun's last line says it better.
+  bool is_redundant = false;    ///< It is harmless, or halayrun's last line says it better.
+  bool was_terminated = false;  ///< It has got SIGTERM, and leaves the ending to halayrun.
   std::string lost_host{};
   bool lacks_daemon = false;       ///< One could not be started, and its host is not said.
   std::optional<End> aborted{};    ///< By MPI_Abort.

@@ -6,26 +6,50 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <csignal>
-#include <cstdlib>
+#include <filesystem>
+#include <utility>
 
 #include "launcher/base/signal_queue.h"
 #include "runtime/core/processes.h"
+#include "support/text.h"
 
 namespace halay::launcher {
 namespace {
 
-// `field` is one of the masks in /proc/PID/status.
-bool has_signal(pid_t pid, const std::string& field, int signal) {
-  const std::string text = process_file(pid, "status");
-  const std::size_t at = text.find('\n' + field + ':');
-  if (at == std::string::npos) return false;
-  return ((std::strtoull(&text[at + field.size() + 2], nullptr, 16) >> (signal - 1)) & 1) != 0;
+std::string file_of(pid_t pid, int descriptor) {
+  std::error_code ignored;
+  return std::filesystem::read_symlink(concat("/proc/", pid, "/fd/", descriptor), ignored);
+}
+
+// From the runtime's parent up to the program.
+std::vector<pid_t> wrappers_of(pid_t runtime) {
+  std::vector<pid_t> chain = ancestors_of(runtime);
+  const auto supervisor = std::ranges::find(chain, getpid());
+  return {chain.begin(), supervisor == chain.end() ? chain.begin() : supervisor};
+}
+
+// Such a wrapper must keep running, or the runtime's writes would block.
+bool reads_output_of(pid_t wrapper, pid_t runtime) {
+  using std::filesystem::perms;
+  const std::array outputs{file_of(runtime, STDOUT_FILENO), file_of(runtime, STDERR_FILENO)};
+  std::error_code error, ignored;
+  for (std::filesystem::directory_iterator file(concat("/proc/", wrapper, "/fd"), error), end;
+       !error && file != end; file.increment(error)) {
+    const std::string target = std::filesystem::read_symlink(*file, ignored);
+    const perms mode = file->symlink_status(ignored).permissions();
+    const bool only_reads = (mode & perms::owner_write) == perms::none;
+    if (target.ends_with("/ptmx") || (only_reads && std::ranges::count(outputs, target) > 0))
+      return true;
+  }
+  return false;
 }
 
 }  // namespace
 
-RankProcess::RankProcess(const Command& command, const std::function<void()>& prepare) {
+RankProcess::RankProcess(const Command& command, int input, const std::function<void()>& prepare)
+    : input_(file_of(getpid(), input)) {
   prctl(PR_SET_CHILD_SUBREAPER, 1);  // Orphans stay among the descendants.
   const int lifeline = lifeline_.reader.get();
   child_ = spawn(command, SIGKILL, [&] {
@@ -43,14 +67,27 @@ RankProcess::RankProcess(const Command& command, const std::function<void()>& pr
 }
 
 std::optional<int> RankProcess::poll() {
-  int status = 0;
-  for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
-    if (pid == child_ && !status_) status_ = status;
+  if (saver_ != 0 && !status_of(saver_).is_alive()) {
+    saver_ = 0;
+    for (const pid_t pid : wrappers_) kill(pid, SIGTERM);
+    for (const pid_t pid : wrappers_) kill(pid, SIGCONT);
   }
+  int status = 0;
+  pid_t pid = 0;
+  while ((pid = waitpid(-1, &status, WNOHANG | WUNTRACED)) > 0) {
+    if (WIFSTOPPED(status)) {
+      wants_terminal_ |= WSTOPSIG(status) == SIGTTIN || WSTOPSIG(status) == SIGTTOU;
+    } else if (pid == child_ && !status_) {
+      status_ = status;
+    }
+  }
+  is_gone_ = pid < 0;
   return status_;
 }
 
 bool RankProcess::is_stopped(pid_t runtime) const {
+  // Wrappers that ask_to_end() has stopped will go on.
+  if (runtime == 0 && (status_ || saver_ != 0)) return false;
   return status_of(runtime != 0 ? runtime : child_).is_stopped();
 }
 
@@ -60,36 +97,49 @@ bool RankProcess::handles(int signal, pid_t runtime) const {
 }
 
 void RankProcess::ask_to_end(int signal, pid_t runtime) {
-  if (asked_) return;
+  if (std::exchange(has_asked_, true)) return;
   if (handles(SIGTERM, runtime) || !handles(signal, runtime)) signal = SIGTERM;
   if (runtime == 0) {
-    asked_ = descendants_of(getpid());
+    bystanders_.emplace();
   } else {
-    // The scripts above it must not go on to their next command.
-    std::vector<pid_t> chain = ancestors_of(runtime);
-    const auto supervisor = std::ranges::find(chain, getpid());
-    asked_.emplace(std::make_reverse_iterator(supervisor), chain.rend());
-    if (supervisor == chain.end()) asked_->clear();
-    asked_->push_back(runtime);
+    note_bystanders();
+    saver_ = runtime;
+    wrappers_ = wrappers_of(runtime);
+    for (const pid_t pid : wrappers_) {
+      if (!reads_output_of(pid, runtime)) kill(pid, SIGSTOP);
+    }
   }
-  for (const pid_t pid : *asked_) {
+  for (const pid_t pid : runtime != 0 ? std::vector{runtime} : descendants_of(getpid())) {
     kill(pid, has_signal(pid, "SigIgn", signal) ? SIGTERM : signal);
     kill(pid, SIGCONT);
   }
 }
 
-bool RankProcess::is_ending() const {
-  return asked_ && std::ranges::any_of(*asked_, [](pid_t pid) {
-           return status_of(pid).is_alive() && std::ranges::count(ancestors_of(pid), getpid()) > 0;
-         });
+void RankProcess::note_bystanders() {
+  if (bystanders_) return;
+  bystanders_ = descendants_of(getpid());
+  std::erase_if(*bystanders_, [&](pid_t pid) {
+    const std::string input = file_of(pid, STDIN_FILENO);
+    return input.starts_with("pipe:") && input != input_;
+  });
 }
 
-void RankProcess::signal_group(int signal) const {
-  if (!status_) kill(-child_, signal);
+void RankProcess::end_bystanders() {
+  note_bystanders();
+  for (const pid_t pid : descendants_of(getpid())) {
+    if (std::ranges::count(*bystanders_, pid) > 0) kill(pid, SIGTERM);
+  }
+}
+
+void RankProcess::pass_on(int signal, pid_t runtime) const {
+  const bool is_for_all = runtime == 0 || signal == SIGSTOP || signal == SIGCONT;
+  for (const pid_t pid : descendants_of(getpid())) {
+    if (is_for_all || pid == runtime || has_signal(pid, "SigCgt", signal)) kill(pid, signal);
+  }
 }
 
 void RankProcess::kill_all() const {
-  signal_group(SIGKILL);
+  if (!status_) kill(-child_, SIGKILL);
   for (const pid_t pid : descendants_of(getpid())) kill(pid, SIGKILL);
 }
 

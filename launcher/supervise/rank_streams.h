@@ -12,6 +12,9 @@ class RankStreams {
   /// `window` is the first credit. Throws Failure.
   RankStreams(Uplink& uplink, long window, Input input);
 
+  /// What the child will read, until close_childs_ends().
+  int childs_input() const { return in_.reader ? in_.reader.get() : 0; }
+
   /// In the child, before it becomes the program.
   void attach() const;
 

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <csignal>
 #include <optional>
+#include <utility>
 
 #include "launcher/base/environment.h"
 #include "launcher/base/failure.h"
@@ -18,6 +19,7 @@
 #include "launcher/supervise/supervisor_config.h"
 #include "launcher/supervise/timeline_observer.h"
 #include "runtime/core/launch_environment.h"
+#include "runtime/core/processes.h"
 #include "runtime/core/supervisor_link.h"
 #include "support/text.h"
 
@@ -30,8 +32,14 @@ using namespace std::chrono_literals;
 // training to save, so it gets only this long before its SIGTERM.
 constexpr Duration kTimeWithoutInit = 5s;
 
-// How long a program's children, such as a tee, may hold its output open after its end.
-constexpr Duration kOutputAfterSuccess = 5s, kOutputAfterFailure = 1s;
+// How long a program's children, such as a tee, may hold its output open after it has succeeded.
+constexpr Duration kOutputAfterSuccess = 5s;
+
+// How long a script may outlive a runtime that has died before that counts as the rank's failure.
+constexpr Duration kTimeForScript = 500ms;
+
+// How long a scheduler takes to signal every process of a job.
+constexpr Duration kSweep = 100ms;
 
 sigset_t all_signals() {
   sigset_t signals;
@@ -104,7 +112,7 @@ class Supervisor {
                      : rank_ == 0         ? FromHalayrun
                                           : None);
     uplink_.send({"started", machine_name(), binding.description});
-    process_.emplace(command, [&] {
+    process_.emplace(command, streams_->childs_input(), [&] {
       streams_->attach();
       restore_limit();
     });
@@ -152,6 +160,8 @@ class Supervisor {
 
   void take_notice(const StringList& notice) {
     has_called_init_ = true;
+    if (notice[0] == "init" || notice[0] == "ready") is_needed_ = true;
+    if (notice[0] == "unready" || notice[0] == "finalized") is_needed_ = false;
     if (notice[0] == "traced") traced_ = notice[1];
     for (const char* kind : {"init", "ready", "unready", "error", "timeline", "traced", "broken",
                              "finalize", "finalized"}) {
@@ -167,27 +177,63 @@ class Supervisor {
     if (!process_) return;
     if (words[0] == "stop") {
       was_told_ |= !status_;
-      process_->ask_to_end(number, runtime_->process());
+      stop(number);
     } else if (words[0] == "failure") {
       take_failure(words[1]);
     } else if (words[0] == "kill") {
       was_told_ |= !status_;
-      process_->kill_all();
+      if (status_ && !has_finished_ && runtime_->process() == 0 && !process_->is_gone())
+        uplink_.send({"note", "killing the processes that it has left behind."});
+      kill_rank();
     } else if (words[0] == "blame") {
       add_failure_to_timeline(traced_, words[2], number);
     } else if (words[0] == "signal") {
-      process_->signal_group(number);
+      process_->pass_on(number, runtime_->process());
     }
   }
 
   // A rank without a handler must live to get the error from its next op.
   void take_failure(const std::string& text) {
-    if (status_ || failed_at_) return;
+    if (failed_at_ || (status_ && runtime_->process() == 0)) return;
     failed_at_ = Clock::now();
     was_told_ = true;
+    process_->note_bystanders();
     runtime_->tell_of_failure(text);
-    if (process_->handles(SIGTERM, runtime_->process()))
-      process_->ask_to_end(SIGTERM, runtime_->process());
+    if (process_->handles(SIGTERM, runtime_->process())) stop(SIGTERM);
+  }
+
+  void kill_rank() {
+    if (!killed_at_) killed_at_ = Clock::now();
+    process_->kill_all();
+  }
+
+  // What is left by then is stuck in the kernel, or belongs to another user.
+  bool is_past_killing() const { return killed_at_ && Clock::now() - *killed_at_ > 2s; }
+
+  void stop(int signal) {
+    if (stop_signal_ != 0) return;
+    stop_signal_ = signal;
+    stopped_at_ = Clock::now();
+    if (signal != SIGTERM || is_dismissed_) process_->ask_to_end(signal, runtime_->process());
+  }
+
+  // A second SIGTERM could interrupt the save. If this process and its daemon have both got one,
+  // every process has, and the rank gets another only after half of its time.
+  void deliver_sigterm(Clock::time_point now) {
+    if (stop_signal_ != SIGTERM || now - stopped_at_ < kSweep) return;
+    const bool has_it = got_sigterm_ && has_signal(daemon_, "ShdPnd", SIGTERM);
+    if (has_it && now - stopped_at_ < config_.grace_period / 2) return;
+    process_->ask_to_end(SIGTERM, runtime_->process());
+  }
+
+  // The other ranks would wait for a runtime that has died, while its script goes on.
+  void watch_runtime(Clock::time_point now) {
+    if (!is_needed_ || status_ || runtime_->process() != 0) {
+      runtime_seen_at_ = now;
+    } else if (now - runtime_seen_at_ >= kTimeForScript) {
+      is_needed_ = false;
+      uplink_.send({"vanished", was_told_ ? "1" : "0"});
+    }
   }
 
   // Whoever signals a supervisor means its rank.
@@ -201,10 +247,11 @@ class Supervisor {
       was_told_ |= !status_;
     }
     if (!process_ || signal == SIGCHLD || signal == SIGPIPE) return;
+    got_sigterm_ |= signal == SIGTERM;
     if (ends) {
-      process_->ask_to_end(signal, runtime_->process());
+      stop(signal);
     } else {
-      process_->signal_group(signal);
+      process_->pass_on(signal, runtime_->process());
     }
   }
 
@@ -223,30 +270,40 @@ class Supervisor {
       }
     }
     if (!process_) return;
+    deliver_sigterm(now);
+    watch_runtime(now);
+    if (process_->wants_terminal() && !std::exchange(has_named_terminal_, true)) {
+      uplink_.send({"note",
+                    "it has stopped to wait for /dev/tty, which no rank can read. Rank 0 can read "
+                    "the standard input."});
+    }
     if (failed_at_ && now - *failed_at_ >= kTimeWithoutInit && !has_called_init_) {
-      process_->ask_to_end(SIGTERM, 0);
+      stop(SIGTERM);
     }
     const bool is_overdue = cut_off_ ? now - *cut_off_ >= config_.grace_period : !uplink_.is_open();
-    if (is_overdue && !has_finished_) process_->kill_all();
+    if (is_overdue && !has_finished_) kill_rank();
   }
 
-  // A script may end at once on a signal, while the program that it has started is still saving.
+  // A script may end while the program that it has started is still saving.
   int wait_for_end() {
-    while (!status_ || process_->is_ending()) step();
+    while (!status_ || (runtime_->process() != 0 && !is_past_killing())) step();
     return *status_;
   }
 
-  // Time in which halayrun takes no output does not count, so a slow reader loses none.
+  // After a success, time in which halayrun takes no output does not count, so a slow reader loses
+  // none. Otherwise the job is ending, and what is left, such as an upload, gets the grace period.
   void send_last_output(bool has_succeeded) {
     const auto is_worth_it = [&] { return streams_->is_open() && is_heard(); };
-    Duration left = has_succeeded ? kOutputAfterSuccess : kOutputAfterFailure;
-    while (is_worth_it() && left > 0s) {
+    if (!has_succeeded) {
+      process_->end_bystanders();
+      while (!process_->is_gone() && !is_past_killing()) step();
+    }
+    for (Duration left = kOutputAfterSuccess; has_succeeded && is_worth_it() && left > 0s;) {
       const bool counts = !streams_->is_held_back();
       const Clock::time_point before = Clock::now();
       step();
       if (counts) left -= Clock::now() - before;
     }
-    if (!has_succeeded) process_->kill_all();
     // What has been written by now. No pipe holds more than a MiB.
     for (std::size_t bytes = 0; is_worth_it() && bytes < (std::size_t{2} << 20);) {
       const bool is_held_back = streams_->is_held_back();
@@ -276,10 +333,13 @@ class Supervisor {
   std::optional<int> status_;
   std::string traced_;
   bool has_called_init_ = false;
-  bool was_told_ = false;  // To end, or that the job has failed, while the program still ran.
-  bool is_dismissed_ = false;
+  bool was_told_ = false;   // To end, or that the job has failed, while the program still ran.
+  bool is_needed_ = false;  // The runtime has yet to finalize MPI.
+  bool is_dismissed_ = false, got_sigterm_ = false, has_named_terminal_ = false;
+  int stop_signal_ = 0;
+  Clock::time_point stopped_at_, runtime_seen_at_ = Clock::now();
   bool has_finished_ = false;
-  std::optional<Clock::time_point> failed_at_, cut_off_;
+  std::optional<Clock::time_point> failed_at_, cut_off_, killed_at_;
   Clock::time_point last_beat_ = Clock::now();
 };
 

@@ -171,12 +171,13 @@ void at_exit(int status, void* /*argument*/) {
   const std::vector<std::shared_ptr<Engine>> engines = live_engines();
   if (!engines.empty() && engines.front()->membership().place.size > 1) {
     const Membership& membership = engines.front()->membership();
+    // Otherwise the job is ending already, and the grace period is the limit.
     if (interrupted || !failure_of_job()) {
       log(membership.settings.log_level, LogLevel::Error,
           concat(membership.tree.describe({membership.place.rank}), " exits with status ", status,
                  interrupted ? " in the middle of an op" : "", ", which ends the job"));
+      limit_exit(status, kLongestFailingExit);
     }
-    limit_exit(status, kLongestFailingExit);
   }
   if (!interrupted) {
     for (const auto& engine : engines) engine->abandon();

@@ -31,6 +31,13 @@ ProcessStatus status_of(pid_t pid) {
   return status;
 }
 
+bool has_signal(pid_t pid, const std::string& mask, int signal) {
+  const std::string text = process_file(pid, "status");
+  const std::size_t at = text.find('\n' + mask + ':');
+  if (at == std::string::npos) return false;
+  return ((std::strtoull(&text[at + mask.size() + 2], nullptr, 16) >> (signal - 1)) & 1) != 0;
+}
+
 std::vector<pid_t> ancestors_of(pid_t pid) {
   std::vector<pid_t> ancestors;
   while ((pid = status_of(pid).parent) > 0) ancestors.push_back(pid);

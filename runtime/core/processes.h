@@ -27,6 +27,10 @@ struct ProcessStatus {
 
 ProcessStatus status_of(pid_t pid);
 
+/// Whether `signal` is in a mask of /proc/PID/status: "SigCgt" has those with a handler, "SigIgn"
+/// the ignored ones, and "ShdPnd" those that wait while they are blocked.
+bool has_signal(pid_t pid, const std::string& mask, int signal);
+
 /// The process's parent, that one's parent, and so on.
 std::vector<pid_t> ancestors_of(pid_t pid);
 

@@ -65,13 +65,15 @@ volatile std::sig_atomic_t got_signal = 0;
 
 // Trains until the signal that it is given the number of has reached any rank.
 void preempt(const Arguments& arguments) {
-  static_cast<void>(std::signal(std::stoi(arguments.at(0)), [](int) { got_signal = 1; }));
+  static_cast<void>(
+      std::signal(std::stoi(arguments.at(0)), [](int) { got_signal = got_signal + 1; }));
   init();
   barrier();
   if (rank() == 0) say("all ranks are up");
   while (any_rank_has(static_cast<float>(got_signal)) == 0) std::this_thread::sleep_for(10ms);
   save_checkpoint(rank());
   say_sum();
+  if (got_signal > 1) say("the signal came twice");
 }
 
 // Trains until the file that it is given exists.

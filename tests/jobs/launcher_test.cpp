@@ -139,6 +139,11 @@ TEST(Launcher, FailsIfTheOutputCannotBeWritten) {
   Job job({"sh", "-c", R"("$0" -np 2 echo hello >/dev/full)", kHalayrun});
   EXPECT_EQ(job.status(), 1);
   EXPECT_TRUE(mentions(job.output(), {"could not be written: No space left"}));
+  Job copy({"sh", "-c", R"(mkdir -p logs/rank.0; ln -s /dev/full logs/rank.0/stdout;
+                           "$0" -np 1 --output-filename logs echo hello)",
+            kHalayrun});
+  EXPECT_EQ(copy.status(), 1);
+  EXPECT_TRUE(mentions(copy.output(), {"No space left", "some of its output is lost"}));
 }
 
 TEST(Launcher, NamesARankThatNeverCallsInit) {

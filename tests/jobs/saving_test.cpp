@@ -38,15 +38,53 @@ TEST(Saving, SurvivesASigtermToEveryProcess) {
   kill(job.pid(), SIGTERM);
   EXPECT_EQ(job.status(), 128 + SIGTERM);
   EXPECT_EQ(job.count("sum 6"), 3) << job.output();
+  EXPECT_EQ(job.count("twice"), 0);
 }
 
-TEST(Saving, GoesOnBehindAScriptAndSparesTheRanksOtherProcesses) {
-  Job job(on_ranks(
-      2, {"sh", "-c", "\"$0\" preempt 15 | cat; echo the script went on", scenario_program()}));
+TEST(Saving, FollowsASigtermToMpirun) {
+  Job job(scenario(2, {"preempt", std::to_string(SIGTERM)}));
   job.await("all ranks are up");
-  kill(job.pid(), SIGTERM);
+  kill(descendants_of(job.pid()).front(), SIGTERM);
   EXPECT_EQ(job.count("sum 3"), 2) << job.output();
-  EXPECT_EQ(job.count("went on"), 0);
+}
+
+TEST(Saving, GoesOnBehindWrappersWithOneSignalAndWithoutTheirNextCommand) {
+  for (const auto& [script, signal] :
+       {std::pair{R"(sleep 100 & "$0" preempt 15 | (cat; sleep 1.5; echo filtered))", SIGTERM},
+        {R"(timeout 100 "$0" preempt 15 && exit)", SIGTERM},
+        {R"("$0" preempt 15 & trap 'kill $!; wait; exit' TERM; wait)", SIGTERM},
+        {R"("$0" preempt 2)", SIGINT}}) {
+    const std::string command = concat(script, "; echo the script went on");
+    Job job(preceded({"env", "--default-signal"},
+                     on_ranks(2, {"bash", "-c", command, scenario_program()})),
+            {kEndlessGrace});
+    job.await("all ranks are up");
+    kill(job.pid(), SIGUSR1);  // It must not end the wrappers.
+    job.await("halay: rank 1 (");
+    kill(job.pid(), signal);
+    EXPECT_EQ(job.count("sum 3"), 2) << script << '\n' << job.output();
+    EXPECT_EQ(job.count("went on") + job.count("twice"), 0) << script << '\n' << job.output();
+    EXPECT_EQ(job.count("filtered"), mentions(script, {"filtered"}) ? 2 : 0);
+  }
+}
+
+TEST(Saving, IncludesAnUploadThatTheHandlerStartsAndNamesARankThatFailsInIt) {
+  Job job(on_ranks(
+      1,
+      {"sh", "-c", "trap '(sleep 1.5; echo uploaded) & exit 7' TERM; sleep 100 & echo up; wait"}));
+  job.await("up");
+  kill(job.pid(), SIGTERM);
+  EXPECT_EQ(job.count("uploaded"), 1) << job.output();
+  EXPECT_TRUE(mentions(job.last_line(), {"rank 0 (", "exited with code 7"}));
+}
+
+TEST(Saving, FollowsACrashBehindAScriptThatGoesOn) {
+  Job job(on_ranks(3, {"sh", "-c", "\"$0\" outlive kill || until [ -e seen ]; do sleep 0.05; done",
+                       scenario_program()}));
+  job.await("rank 0 has saved");
+  job.folder().write("seen", "");
+  EXPECT_EQ(job.status(), 1);
+  EXPECT_TRUE(mentions(job.last_line(), {"rank 1 (", "the process that called init() has ended"}));
 }
 
 Words stubborn_ranks(const Words& options) {

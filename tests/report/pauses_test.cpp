@@ -122,6 +122,15 @@ class MadeUpPauses : public Findings {
   int files_ = 0;
 };
 
+TEST_F(MadeUpPauses, InARowAreASlowStretch) {
+  for (const int last : {60, 55}) {
+    const std::string trace = make(60, [&](int step, int rank, StepPlan& plan) {
+      if (rank == 1 && step >= 47 && step <= last) plan.other += 60 + step % 3 * 10;
+    });
+    EXPECT_TRUE(finds({trace}, {"slow_stretch"}, {"from step 47 on", "rank 1 takes"}));
+  }
+}
+
 TEST_F(MadeUpPauses, AreFoundInEachStage) {
   for (const auto& [part, place] : {std::pair{&StepPlan::other, "between_steps"},
                                     {&StepPlan::forward, "forward"},

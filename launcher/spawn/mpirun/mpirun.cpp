@@ -13,6 +13,7 @@
 #include "launcher/spawn/mpirun/command.h"
 #include "launcher/spawn/mpirun/messages.h"
 #include "runtime/core/launch_environment.h"
+#include "runtime/core/processes.h"
 #include "runtime/core/resources.h"
 
 namespace halay::launcher {
@@ -80,6 +81,11 @@ class Mpirun final : public Spawner {
     std::vector<SpawnerMessage> messages = parser_.take(text);
     if (has_ended || now - last_text_ > 1s)
       std::ranges::move(parser_.flush(has_ended), std::back_inserter(messages));
+    if (now - last_look_ > 200ms) {
+      last_look_ = now;
+      if (has_signal(pid_, "ShdPnd", SIGTERM))
+        messages.push_back({.text = "", .was_terminated = true});
+    }
     if (has_ended) {
       status_ = status;
       output_ = Descriptor();
@@ -104,7 +110,7 @@ class Mpirun final : public Spawner {
   pid_t pid_ = -1;
   Descriptor output_;
   MpirunMessageParser parser_;
-  Clock::time_point last_text_;
+  Clock::time_point last_text_, last_look_;
   std::optional<Clock::time_point> told_to_end_;
   std::optional<int> status_;
 };

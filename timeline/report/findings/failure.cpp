@@ -33,6 +33,10 @@ bool has_left_by_choice(const Summary& summary) {
 
 std::string describe_failure(const Summary& summary) {
   std::string text;
+  // First, since its error names the rank that has died.
+  if (summary.last_failed_op && !has_left_by_choice(summary)) {
+    text += " The last op that failed did so on " + describe_failed_op(*summary.last_failed_op);
+  }
   if (const std::vector<int> ranks = ranks_that_ended(summary, "error"); !ranks.empty()) {
     text += concat(" An error, or an exit status other than 0, ended ", format_ranks(ranks), '.');
   }
@@ -44,13 +48,11 @@ std::string describe_failure(const Summary& summary) {
     text += concat(" After the timeline's end, ", format_ranks(ranks), " exited with status ",
                    status, '.');
   }
-  if (const std::vector<int> ranks = ranks_that_ended(summary, ""); !ranks.empty()) {
+  if (const std::vector<int> ranks = ranks_that_ended(summary, "");
+      !ranks.empty() && !(summary.has_failed() && has_left_by_choice(summary))) {
     text += concat(" The events of ", format_ranks(ranks), " break off without an end.");
   }
   if (summary.steps > 0) text += concat(" The trace has ", counted(summary.steps, "step"), '.');
-  if (summary.last_failed_op && !has_left_by_choice(summary)) {
-    text += " The last op that failed did so on " + describe_failed_op(*summary.last_failed_op);
-  }
   return text.substr(1);
 }
 
@@ -59,9 +61,10 @@ std::string describe_failure(const Summary& summary) {
 MaybeFinding find_failure(const Summary& summary, bool is_baseline) {
   const std::string job = is_baseline ? "The job of " + as_name(summary.path) : "The job";
   if (summary.has_failed()) {
-    return Finding{"failed", job + " failed", describe_failure(summary),
-                   "Read the first error in the job's output. Ranks that were then ended from "
-                   "outside are not the cause."};
+    return Finding{
+        "failed", job + " failed", describe_failure(summary),
+        "Find the rank that failed first, which halayrun names in its last line, and read its "
+        "output. A rank that was killed, as for a lack of memory, leaves no error of its own."};
   }
   if (!summary.endings.contains("")) return {};
   return Finding{

@@ -128,17 +128,18 @@ MaybeFinding find_too_many_threads(const Summary& summary, ShortOfCores& short_o
       longest = std::max(longest, summary.ranks.at(number).step.without_core());
     }
     if (first) continue;
-    first = {"too_many_threads", "There are more compute threads than cores",
-             concat("On ", as_name(summary.ranks.at(ranks[machine].front()).host), ", ",
-                    counted(count, "thread"), " of ", format_ranks(ranks[machine]),
-                    " take turns on ", counted(cpus, "hardware thread"), '.',
-                    longest > 0 ? concat(" A thread waits for a core for up to ",
-                                         as_percent(longest), " of the time.")
-                                : ""),
-             concat("Start the ranks through halayrun, which shares the cores out, and set neither "
-                    "OMP_NUM_THREADS nor ",
-                    summary.in_language("torch::set_num_threads()", "torch.set_num_threads()"),
-                    ". Run no more ranks than cores.")};
+    first = {
+        "too_many_threads", "There are more compute threads than cores",
+        concat("On ", as_name(summary.ranks.at(ranks[machine].front()).host), ", ",
+               counted(count, "thread"), " of ", format_ranks(ranks[machine]), " take turns on ",
+               counted(cpus, "hardware thread"), '.',
+               longest > 0 ? concat(" A thread waits for a core for up to ", as_percent(longest),
+                                    " of the time.")
+                           : ""),
+        concat("Run no more ranks than cores. Leave it to halayrun to share the cores out: set "
+               "neither "
+               "OMP_NUM_THREADS nor ",
+               summary.in_language("torch::set_num_threads()", "torch.set_num_threads()"), '.')};
   }
   return first;
 }

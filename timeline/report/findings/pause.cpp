@@ -70,6 +70,43 @@ std::string advise_on_pause(const Summary& summary, const Pause& pause) {
           : "");
 }
 
+// Long steps that follow each other are no checkpoints: for a while, every step is slow.
+MaybeFinding find_slow_stretch(const Summary& summary, const std::vector<const Pause*>& pauses) {
+  constexpr std::ptrdiff_t kShortestStretch = 5;
+  std::vector<double> steps;
+  double count = 0, total = 0;
+  for (const Pause* pause : pauses) {
+    steps.insert(steps.end(), pause->steps.begin(), pause->steps.end());
+    count += pause->count;
+    total += pause->total();
+  }
+  std::ranges::sort(steps);
+  // Only the first numbers are kept, and a stray long step may come before the stretch.
+  auto first = steps.begin(), last = first;
+  for (auto begin = steps.begin(); begin != steps.end();) {
+    auto end = std::adjacent_find(begin, steps.end(), [](double a, double b) { return b > a + 1; });
+    if (end != steps.end()) ++end;
+    if (end - begin > last - first) std::tie(first, last) = std::pair(begin, end);
+    begin = end;
+  }
+  const Pause& main = *pauses.front();
+  if (last - first < std::max(kShortestStretch, std::ssize(steps) / 2) ||
+      std::ranges::count_if(
+          main.steps, [&](double step) { return step >= *first && step <= last[-1]; }) < 2) {
+    return {};
+  }
+  return Finding{"slow_stretch",
+                 concat("Every step is slow for a while, from step ", fixed(*first, 0), " on"),
+                 concat("In ", counted(count, "step"), ", ",
+                        main.ranks.empty() ? "the job" : format_ranks(main.ranks),
+                        main.ranks.size() > 1 ? " take " : " takes ", as_time(total / count),
+                        " longer", describe_place(main), ". The other steps take ",
+                        as_time(summary.step.time()), " each."),
+                 concat("See what changed at that step: the data, a phase of the training, or "
+                        "other work on the host. Put ",
+                        summary.spell("Span"), " around each suspect, to see which it is.")};
+}
+
 // Without steps, a pause shows as one wait that outweighs all others.
 MaybeFinding find_one_long_wait(const Summary& summary) {
   const LongWait& wait = summary.longest_wait;
@@ -98,6 +135,7 @@ MaybeFinding find_pause(const Summary& summary) {
     total += pause.total();
   }
   if (total < std::max(kLeastPauseTime, kNotablePauseShare * summary.time_in_steps)) return {};
+  if (MaybeFinding stretch = find_slow_stretch(summary, pauses)) return stretch;
   std::string evidence;
   for (std::size_t i = 0; i < std::min(pauses.size(), kPausesInAFinding); ++i)
     evidence += describe_pause(summary, *pauses[i]) + ' ';
