@@ -8,9 +8,11 @@
 #include <cerrno>
 #include <cstdlib>
 #include <filesystem>
+#include <sstream>
 #include <system_error>
 #include <utility>
 
+#include "runtime/core/processes.h"
 #include "support/text.h"
 
 namespace halay {
@@ -44,6 +46,21 @@ void spare_small_shared_memory(const Job& job) {
   // Open MPI 5 calls the transport "sm", and takes 4's name too.
   if (!any_is_set({"OMPI_MCA_btl_sm_backing_directory"}))
     setenv("OMPI_MCA_btl_vader_backing_directory", folder.c_str(), 0);
+}
+
+void reserve_mpis_shared_memory() {
+  constexpr off_t kUsedBytes = off_t{4} << 20;  // It hands the segment out from its start.
+  const std::string ending = concat('.', detect_job().value_or(Job{}).local_rank.value_or(0));
+  std::istringstream mappings(process_file(getpid(), "maps"));
+  for (std::string path; mappings >> path;) {
+    const bool is_segment =
+        path.starts_with("/dev/shm/sm_segment.") || path.starts_with("/dev/shm/vader_segment.");
+    if (!is_segment || !path.ends_with(ending)) continue;
+    const int file = open(path.c_str(), O_RDWR | O_CLOEXEC);
+    if (file < 0) continue;
+    fallocate(file, FALLOC_FL_KEEP_SIZE, 0, kUsedBytes);
+    close(file);
+  }
 }
 
 std::optional<std::string> lack_of_descriptors(int count) {

@@ -14,6 +14,10 @@ namespace halay {
 /// files instead. Variables that are set stay as they are.
 void spare_small_shared_memory(const Job& job);
 
+/// After MPI has started. Reserves the pages of Open MPI's segment that Halay's messages use, so
+/// that a /dev/shm which fills up later cannot end the rank with SIGBUS.
+void reserve_mpis_shared_memory();
+
 /// What is wrong, unless this process can open `count` more files.
 std::optional<std::string> lack_of_descriptors(int count);
 

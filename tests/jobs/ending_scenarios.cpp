@@ -8,6 +8,7 @@
 
 #include <csignal>
 #include <filesystem>
+#include <fstream>
 #include <thread>
 
 #include "tests/jobs/sum.h"
@@ -131,6 +132,20 @@ void start_children(const Arguments& /*arguments*/) {
   say_sum("after");
 }
 
+// Something takes all that is left of /dev/shm, so a new process set has to use MPI.
+void fill_shared_memory(const Arguments& /*arguments*/) {
+  init();
+  barrier();
+  if (rank() == 0) {
+    std::ofstream file("/dev/shm/full");
+    for (const std::string block(4096, 'x'); file << block;) {
+    }
+  }
+  const ProcessSet set = add_process_set({0, 2});
+  if (set.included()) say("the set's sum ", Total("large", 3'000'000, set).get());
+  for (int i = 0; i < 2000; ++i) Total(concat("traced ", i)).get();
+}
+
 void lack_descriptors(const Arguments& /*arguments*/) {
   const rlimit few{10, 10};
   if (world_rank() == 1) setrlimit(RLIMIT_NOFILE, &few);
@@ -168,6 +183,7 @@ Scenarios ending_scenarios() {
           {"list-differently", list_differently},
           {"retry-init", retry_init},
           {"start-children", start_children},
+          {"fill-shared-memory", fill_shared_memory},
           {"lack-descriptors", lack_descriptors},
           {"interrupt-changes", interrupt_changes}};
 }

@@ -156,6 +156,14 @@ TEST_F(Mounts, WithLittleSharedMemoryStillRunAJob) {
   }
 }
 
+TEST_F(Mounts, WhoseSharedMemoryFillsUpLaterStillRunAJob) {
+  Job job(
+      in_own_view("mount -t tmpfs -o size=80m none /dev/shm", scenario(3, {"fill-shared-memory"})),
+      {"HALAY_TIMELINE=t.json"});
+  EXPECT_TRUE(succeeds(job, {"no shared memory"}));
+  EXPECT_EQ(job.count("the set's sum 4"), 2);
+}
+
 // Ranks cannot see each other's processes here, and so need a segment with a name.
 TEST_F(Mounts, ThatHideTheOtherRanksLeaveNoSegmentBehind) {
   const std::string script = "mount -t tmpfs none /dev/shm; \"$@\"; ls /dev/shm";

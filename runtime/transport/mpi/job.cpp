@@ -113,6 +113,7 @@ std::optional<JobConnection> connect(const Members& members, void (*before_final
                 "with MPI_Init_thread at that level, or leave starting it to halay::init().");
   }
   call_at_finalize(before_finalize);
+  reserve_mpis_shared_memory();
   if (job && job->size != job->local_size) survive_closed_sockets();
 
   int world_size = 0;
