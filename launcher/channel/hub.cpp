@@ -1,5 +1,7 @@
 #include "launcher/channel/hub.h"
 
+#include <utility>
+
 #include <unistd.h>
 
 namespace halay::launcher {

@@ -2,6 +2,7 @@
 
 #include <cerrno>
 #include <cstdlib>
+#include <utility>
 
 #include "launcher/base/failure.h"
 #include "launcher/base/sockets.h"

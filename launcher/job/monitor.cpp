@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <csignal>
+#include <utility>
 
 #include "launcher/base/process.h"
 #include "launcher/hosts/ssh.h"

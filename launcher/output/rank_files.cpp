@@ -3,6 +3,7 @@
 #include <fcntl.h>
 
 #include <filesystem>
+#include <utility>
 
 #include "launcher/base/failure.h"
 #include "support/text.h"

@@ -1,5 +1,7 @@
 #include "runtime/engine/process_set_table.h"
 
+#include <utility>
+
 #include "support/thread.h"
 
 namespace halay {

@@ -1,5 +1,7 @@
 #include "runtime/health/health_monitor.h"
 
+#include <utility>
+
 #include "runtime/core/log.h"
 #include "runtime/health/signals.h"
 

@@ -1,5 +1,7 @@
 #include "runtime/health/watchdog.h"
 
+#include <utility>
+
 #include "support/text.h"
 
 namespace halay {

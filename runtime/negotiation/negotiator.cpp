@@ -1,6 +1,7 @@
 #include "runtime/negotiation/negotiator.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "runtime/core/key.h"
 #include "support/attributes.h"

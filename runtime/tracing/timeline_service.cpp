@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <system_error>
+#include <utility>
 
 #include "runtime/core/launch_environment.h"
 #include "runtime/core/log.h"

@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <set>
+#include <utility>
 
 #include "runtime/transport/mpi/connection.h"
 

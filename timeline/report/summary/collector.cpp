@@ -1,6 +1,7 @@
 #include "timeline/report/summary/collector.h"
 
 #include <span>
+#include <utility>
 
 #include "support/text.h"
 #include "timeline/record/events.h"
