@@ -85,12 +85,15 @@ TEST_P(Streams, KeepTheOpsOfDifferentSetsInOneOrder) {
   Signature in_set = signatures().front();
   in_set.process_set = set.id();
   const Bytes ones = encode(Float32, std::vector<Number>(kCount, 1));
-  for (const bool gated : {false, true}) {
+  // Two kernels that are not ordered may still miss each other on a busy machine, so it tries
+  // often.
+  for (const bool gated : {false, true, true, true, true}) {
     const Buffer first(ones), second(ones);
     second.read();
     std::optional<Gate> gate;
     if (gated && rank() == 0) gate.emplace(held);
     Work of_all = runtime().run(in_place(signatures().front(), first, held));
+    if (gated) std::this_thread::sleep_for(kHeadStart);  // For the first kernel to start.
     if (set.included()) runtime().run(in_place(in_set, second, free)).wait(test_stream());
     if (gated) {
       runtime().run({.signature = {.collective = Collective::Barrier}});
