@@ -228,6 +228,7 @@ class Supervisor {
 
   // The other ranks would wait for a runtime that has died, while its script goes on.
   void watch_runtime(Clock::time_point now) {
+    if (now - runtime_seen_at_ < 50ms) return;  // Not a read of /proc for each piece of output.
     if (!is_needed_ || status_ || runtime_->process() != 0) {
       runtime_seen_at_ = now;
     } else if (now - runtime_seen_at_ >= kTimeForScript) {

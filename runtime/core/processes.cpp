@@ -27,7 +27,7 @@ ProcessStatus status_of(pid_t pid) {
   const std::string text = process_file(pid, "stat");
   std::istringstream fields(text.substr(text.rfind(')') + 1));  // After the program's name.
   ProcessStatus status;
-  fields >> status.state >> status.parent >> status.group;
+  fields >> status.state >> status.parent;
   return status;
 }
 

@@ -19,7 +19,6 @@ std::string process_variable(pid_t pid, std::string_view name);
 struct ProcessStatus {
   char state = 'X';  ///< As ps shows it.
   pid_t parent = 0;
-  pid_t group = 0;
 
   bool is_alive() const { return state != 'X' && state != 'Z'; }
   bool is_stopped() const { return state == 'T' || state == 't'; }

@@ -92,6 +92,12 @@ Words on_ranks(int ranks, const Words& command) {
   return words;
 }
 
+Words under_mpirun(int ranks, const Words& command) {
+  Words words{HALAY_MPIRUN, "--allow-run-as-root", "--oversubscribe", "-np", std::to_string(ranks)};
+  words.insert(words.end(), command.begin(), command.end());
+  return words;
+}
+
 std::string scenario_program() {
   const char* program = std::getenv("HALAY_TEST_SCENARIO");
   return program != nullptr ? program : HALAY_SCENARIO;

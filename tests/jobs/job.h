@@ -60,7 +60,10 @@ class Job {
 /// `halayrun -np RANKS --no-tag-output COMMAND...`
 Words on_ranks(int ranks, const Words& command);
 
-/// The same for one of scenarios.cpp, in the build that HALAY_TEST_SCENARIO names.
+/// `mpirun -np RANKS COMMAND...`
+Words under_mpirun(int ranks, const Words& command);
+
+/// on_ranks() for one of scenarios.cpp, in the build that HALAY_TEST_SCENARIO names.
 Words scenario(int ranks, const Words& arguments);
 std::string scenario_program();
 

@@ -15,16 +15,10 @@ namespace {
 
 constexpr const char* kHalayrun = HALAY_BIN "/halayrun";
 
-Words mpirun(const Words& rest) {
-  Words words{HALAY_MPIRUN, "--allow-run-as-root", "--oversubscribe"};
-  words.insert(words.end(), rest.begin(), rest.end());
-  return words;
-}
-
 TEST(Launcher, EveryWayToStartIsQuiet) {
   for (const Words& command :
-       {scenario(3, {"hello"}), mpirun({"-np", "3", scenario_program(), "hello"}),
-        mpirun({"-np", "3", kHalayrun, scenario_program(), "hello"})}) {
+       {scenario(3, {"hello"}), under_mpirun(3, {scenario_program(), "hello"}),
+        under_mpirun(3, {kHalayrun, scenario_program(), "hello"})}) {
     Job job(command);
     EXPECT_TRUE(succeeds(job));
     EXPECT_EQ(job.count(" of 3 on shm with MPI sum 6\n"), 3);
@@ -54,7 +48,7 @@ TEST(Launcher, ExplainsMistakes) {
   EXPECT_TRUE(refused(on_ranks(2, {}), 2, "no program"));
   EXPECT_TRUE(refused(on_ranks(0, {"true"}), 2, "not in range"));
   EXPECT_TRUE(refused(on_ranks(2, {"--typo", "true"}), 2, "unknown option --typo"));
-  EXPECT_TRUE(refused(mpirun({"-np", "2", kHalayrun, "-np", "2", "true"}), 2, "leave out -np"));
+  EXPECT_TRUE(refused(under_mpirun(2, {kHalayrun, "-np", "2", "true"}), 2, "leave out -np"));
 }
 
 TEST(Launcher, RefusesAnotherMpi) {

@@ -98,9 +98,8 @@ TEST(Timeline, ShowsAFailureAfterItsEnd) {
        {std::pair{"shutdown", 7}, {"stop", 7}, {"shutdown", 137}, {"shutdown", 0}}) {
     // Without a supervisor, the rank writes it itself.
     Job job(std::string_view(end) == "stop"
-                ? Words{HALAY_MPIRUN, "--allow-run-as-root", "--oversubscribe", "-np", "2", "-x",
-                        "HALAY_TIMELINE=timeline.json", scenario_program(), "exit-late", end,
-                        concat(status)}
+                ? under_mpirun(2, {"-x", "HALAY_TIMELINE=timeline.json", scenario_program(),
+                                   "exit-late", end, concat(status)})
                 : traced(2, {"exit-late", end, concat(status)}));
     EXPECT_EQ(job.status(), status);
     const std::string path = job.folder() / "timeline.json";

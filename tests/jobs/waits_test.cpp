@@ -10,12 +10,6 @@
 namespace halay::test {
 namespace {
 
-Words under_mpirun(int ranks, const Words& command) {
-  Words words{HALAY_MPIRUN, "--allow-run-as-root", "--oversubscribe", "-np", std::to_string(ranks)};
-  launcher::append(words, command);
-  return words;
-}
-
 TEST(Init, UnderMpirunNamesTheRankThatIsMissingAndGivesUp) {
   for (const auto& [instead, state] :
        {std::pair{"sleep 100", "has not called it"}, {"kill -STOP $$", "is stopped"}}) {
