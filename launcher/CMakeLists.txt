@@ -1,6 +1,6 @@
 # It links no MPI: it only runs mpirun, and must start fast as each rank's wrapper.
 add_library(halay_launcher STATIC
-            base/descriptor.cpp base/environment.cpp base/failure.cpp base/process.cpp
+            base/descriptor.cpp base/failure.cpp base/process.cpp
             base/signal_queue.cpp base/sockets.cpp base/strings.cpp
             hosts/host_list.cpp hosts/network.cpp hosts/probe.cpp hosts/slurm.cpp hosts/ssh.cpp
             cli/config_file.cpp cli/horovod_flags.cpp cli/input_file.cpp cli/options.cpp

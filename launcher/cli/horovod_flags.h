@@ -2,8 +2,8 @@
 
 #include <span>
 
-#include "launcher/base/environment.h"
 #include "launcher/base/strings.h"
+#include "support/environment.h"
 
 namespace halay::launcher {
 

@@ -1,9 +1,9 @@
 #pragma once
 
-#include "launcher/base/environment.h"
 #include "launcher/base/process.h"
 #include "launcher/base/strings.h"
 #include "launcher/hosts/host_list.h"
+#include "support/environment.h"
 
 namespace halay::launcher {
 

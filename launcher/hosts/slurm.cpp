@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <utility>
 
-#include "launcher/base/environment.h"
 #include "launcher/base/failure.h"
 #include "launcher/base/strings.h"
 #include "launcher/hosts/host_list.h"
 #include "runtime/core/launch_environment.h"
+#include "support/environment.h"
 #include "support/text.h"
 
 namespace halay::launcher {

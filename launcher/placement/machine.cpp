@@ -8,8 +8,8 @@
 #include <set>
 #include <sstream>
 
-#include "launcher/base/environment.h"
 #include "launcher/base/strings.h"
+#include "support/environment.h"
 
 namespace halay::launcher {
 namespace {

@@ -32,18 +32,11 @@ std::vector<pid_t> wrappers_of(pid_t runtime) {
 
 // Such a wrapper must keep running, or the runtime's writes would block.
 bool reads_output_of(pid_t wrapper, pid_t runtime) {
-  using std::filesystem::perms;
   const std::array outputs{file_of(runtime, STDOUT_FILENO), file_of(runtime, STDERR_FILENO)};
-  std::error_code error, ignored;
-  for (std::filesystem::directory_iterator file(concat("/proc/", wrapper, "/fd"), error), end;
-       !error && file != end; file.increment(error)) {
-    const std::string target = std::filesystem::read_symlink(*file, ignored);
-    const perms mode = file->symlink_status(ignored).permissions();
-    const bool only_reads = (mode & perms::owner_write) == perms::none;
-    if (target.ends_with("/ptmx") || (only_reads && std::ranges::count(outputs, target) > 0))
-      return true;
-  }
-  return false;
+  return std::ranges::any_of(open_files_of(wrapper), [&](const OpenFile& file) {
+    return file.target.ends_with("/ptmx") ||
+           (!file.is_writable && std::ranges::count(outputs, file.target) > 0);
+  });
 }
 
 }  // namespace

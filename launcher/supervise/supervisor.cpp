@@ -8,7 +8,6 @@
 #include <optional>
 #include <utility>
 
-#include "launcher/base/environment.h"
 #include "launcher/base/failure.h"
 #include "launcher/base/signal_queue.h"
 #include "launcher/hosts/network.h"
@@ -21,6 +20,7 @@
 #include "runtime/core/launch_environment.h"
 #include "runtime/core/processes.h"
 #include "runtime/core/supervisor_link.h"
+#include "support/environment.h"
 #include "support/text.h"
 
 namespace halay::launcher {

@@ -6,11 +6,13 @@
 #include "runtime/core/local_ranks.h"
 #include "runtime/core/log.h"
 #include "runtime/core/process.h"
+#include "runtime/core/settings_table.h"
 #include "runtime/core/supervisor_link.h"
 #include "runtime/health/job_wait.h"
 #include "runtime/health/signals.h"
 #include "runtime/transport/mpi/job.h"
 #include "runtime/transport/threads/thread_job.h"
+#include "support/environment.h"
 #include "support/text.h"
 #include "support/thread.h"
 
@@ -32,7 +34,7 @@ std::shared_ptr<Engine> start_in_child_of_rank(const Members& members,
   const std::string who = concat("this process was started by rank ", launched_rank().value_or(0));
   if (members != Members{})
     throw Error(ErrorCode::InvalidUsage, who + ", and only the rank itself can join other ranks");
-  Settings settings = given ? *given : Settings::from_environment();
+  Settings settings = given ? *given : settings_at_start();
   if (!given) settings.timeline.clear();  // That file is the job's.
   log(settings.log_level, LogLevel::Warning,
       who + " and is no part of its job, so init() makes it rank 0 of a job of 1.");
@@ -72,15 +74,18 @@ std::shared_ptr<Start> begin_start(const Members& members,
 
 // A bad setting is reported later, by all ranks together.
 Settings limits_for_start(const std::optional<Settings>& given) try {
-  return given ? *given : Settings::from_environment();
+  return given ? *given : settings_at_start();
 } catch (const Error&) {
   return {};
 }
 
-std::shared_ptr<Engine> join_job(const Members& members, const std::optional<Settings>& settings) {
-  static std::mutex mutex;
-  static auto& unfinished = *new std::shared_ptr<Start>;
-  const std::scoped_lock lock(mutex);
+// Open MPI changes the environment early in its start. Until then the program's own code, which may
+// read it, must not run: neither a handler for Ctrl-C, nor what follows an error.
+constexpr Duration kUndisturbedStart = std::chrono::seconds(1);
+
+// `unfinished` keeps a start that this call gives up, for the next call.
+std::shared_ptr<Engine> join_job(std::shared_ptr<Start>& unfinished, const Members& members,
+                                 const std::optional<Settings>& settings) {
   if (unfinished && unfinished->members != members) {
     throw Error(ErrorCode::InvalidUsage,
                 "init_among: an earlier call with other members still waits inside MPI, and cannot "
@@ -89,7 +94,10 @@ std::shared_ptr<Engine> join_job(const Members& members, const std::optional<Set
   // A supervisor knows nothing of members, and so cannot tell who is missing.
   const bool is_among_all = members == Members{};
   tell_launcher(is_among_all ? "init" : "ready");
-  if (!unfinished) unfinished = begin_start(members, settings);
+  if (!unfinished) {
+    unfinished = begin_start(members, settings);
+    unfinished->task->is_done(kUndisturbedStart);
+  }
   Start& start = *unfinished;
   const auto is_done = [&](Duration limit) { return start.task->is_done(limit); };
   const auto awaited = [&] {
@@ -112,12 +120,16 @@ std::shared_ptr<Engine> start_engine(const Members& members,
                                      const std::optional<Settings>& settings) {
   require_original_process();
   report_uncaught_errors();
+  static std::mutex mutex;
+  static auto& unfinished = *new std::shared_ptr<Start>;
+  const std::scoped_lock lock(mutex);
+  if (!unfinished) copy_environment();
   if (detect_job()) {
     if (is_started_by_a_rank()) return start_in_child_of_rank(members, settings);
     claim_rank();
   }
   try {
-    return join_job(members, settings);
+    return join_job(unfinished, members, settings);
   } catch (const Error& error) {
     tell_launcher("error", error.reason());
     throw;

@@ -8,6 +8,7 @@
 #include "runtime/core/process.h"
 #include "runtime/core/supervisor_link.h"
 #include "runtime/engine/engine.h"
+#include "support/environment.h"
 
 namespace halay {
 
@@ -71,8 +72,9 @@ Runtime::Runtime(const Members& members, const std::optional<Settings>& settings
   if (!this->settings().timeline.empty()) tell_launcher("timeline");
 }
 
-Runtime::Runtime(const Settings& settings, const JobConnection& job)
-    : engine_(std::make_shared<Engine>(job.transport, agree_on_membership(job, settings))) {
+Runtime::Runtime(const Settings& settings, const JobConnection& job) {
+  copy_environment();
+  engine_ = std::make_shared<Engine>(job.transport, agree_on_membership(job, settings));
   start_timeline_of_settings();
 }
 

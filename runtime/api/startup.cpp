@@ -20,7 +20,7 @@ Settings read_settings(Bootstrap& world, const std::optional<Settings>& given) {
   Settings settings;
   std::string problem;
   try {
-    settings = given ? *given : Settings::from_environment();
+    settings = given ? *given : settings_at_start();
     check_settings(settings);
     static_cast<void>(Reducer(settings.simd));
   } catch (const Error& error) {

@@ -10,6 +10,7 @@
 #include <cstring>
 
 #include "runtime/core/processes.h"
+#include "support/environment.h"
 
 namespace halay {
 namespace {
@@ -23,25 +24,22 @@ std::optional<int> slurm_local_size() {
 
 }  // namespace
 
-std::optional<int> number_in(const char* variable) {
-  const char* text = std::getenv(variable);
+std::optional<int> number_in(const char* name) {
+  const std::string text = variable(name);
   int value = 0;
-  if (text == nullptr || std::from_chars(text, text + std::strlen(text), value).ec != std::errc{}) {
+  if (std::from_chars(text.data(), text.data() + text.size(), value).ec != std::errc{})
     return std::nullopt;
-  }
   return value;
 }
 
 bool any_is_set(std::initializer_list<const char*> variables) {
-  return std::ranges::any_of(variables, [](const char* name) {
-    const char* value = std::getenv(name);
-    return value != nullptr && *value != '\0';
-  });
+  return std::ranges::any_of(variables, [](const char* name) { return !variable(name).empty(); });
 }
 
-std::vector<int> slurm_counts(const char* variable) {
+std::vector<int> slurm_counts(const char* name) {
   std::vector<int> counts;
-  for (const char* list = std::getenv(variable); list != nullptr && *list != '\0';) {
+  const std::string text = variable(name);
+  for (const char* list = text.c_str(); *list != '\0';) {
     char* rest = nullptr;
     const long count = std::strtol(list, &rest, 10);
     const std::size_t nodes =
@@ -72,9 +70,9 @@ std::optional<int> launched_rank() {
 
 pid_t find_launcher() {
   const bool is_slurms = !any_is_set({"OMPI_COMM_WORLD_RANK", "MPI_LOCALNRANKS"});
-  const char* variable = is_slurms ? "SLURM_LOCALID" : rank_variable();
+  const char* name = is_slurms ? "SLURM_LOCALID" : rank_variable();
   for (const pid_t pid : ancestors_of(getpid())) {
-    if (process_variable(pid, variable).empty()) return pid;
+    if (process_variable(pid, name).empty()) return pid;
   }
   return getppid();
 }
@@ -101,7 +99,7 @@ std::optional<Job> detect_job() {
 
 void keep_local_job_off_network(const Job& job) {
   if (!job.size || job.size != job.local_size) return;
-  if (std::getenv("OMPI_MCA_pml") == nullptr) {
+  if (!any_is_set({"OMPI_MCA_pml"})) {
     setenv("OMPI_MCA_pml", "ob1", 0);
     // UCX is then unused, but would spend 0.4 s on its memory hooks when a wrapped program loads.
     setenv("UCX_MEM_EVENTS", "no", 0);

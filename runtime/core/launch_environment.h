@@ -17,7 +17,7 @@ struct Job {
 };
 
 /// The number that an environment variable starts with, if any.
-std::optional<int> number_in(const char* variable);
+std::optional<int> number_in(const char* name);
 
 bool any_is_set(std::initializer_list<const char*> variables);
 
@@ -26,7 +26,7 @@ inline constexpr std::size_t kMostNodes = 100'000;
 
 /// The number for each node in a variable of Slurm's, which folds repeats: "4(x2),3". Empty if it
 /// is not such a list.
-std::vector<int> slurm_counts(const char* variable);
+std::vector<int> slurm_counts(const char* name);
 
 std::string machine_name();
 

@@ -5,12 +5,12 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <filesystem>
 #include <map>
 #include <mutex>
 
 #include "runtime/core/launch_environment.h"
 #include "runtime/core/processes.h"
+#include "support/environment.h"
 #include "support/text.h"
 
 namespace halay {
@@ -21,20 +21,14 @@ constexpr const char* kClaimVariable = "HALAY_RANK_PROCESS";
 
 bool has_mark(pid_t pid, std::string_view call) {
   const std::string wanted = concat("/memfd:halay ", call, " (deleted)");
-  std::error_code error, ignored;
-  for (std::filesystem::directory_iterator file(concat("/proc/", pid, "/fd"), error), end;
-       !error && file != end; file.increment(error)) {
-    if (std::filesystem::read_symlink(*file, ignored) == wanted) return true;
-  }
-  return false;
+  return std::ranges::count(open_files_of(pid), wanted, &OpenFile::target) > 0;
 }
 
 // Differs for the ranks of a job that a rank has launched.
 std::string rank_identity() {
   std::string values = std::to_string(launched_rank().value_or(-1));
   for (const char* name : {"PMIX_NAMESPACE", "PMI_SIZE", "SLURM_JOB_ID", "SLURM_STEP_ID"}) {
-    const char* value = std::getenv(name);
-    values += concat(' ', value != nullptr ? value : "");
+    values += ' ' + variable(name);
   }
   return std::to_string(hash_of(values));
 }
@@ -78,8 +72,7 @@ void claim_rank() {
 
 bool is_started_by_a_rank() {
   const std::string identity = rank_identity();
-  const char* claim = std::getenv(kClaimVariable);
-  if (claim != nullptr && std::string_view(claim).ends_with(' ' + identity))
+  if (variable(kClaimVariable).ends_with(' ' + identity))
     return number_in(kClaimVariable) != getpid();
   return std::ranges::any_of(ancestors_of(getpid()),
                              [&](pid_t pid) { return has_mark(pid, "rank " + identity); });

@@ -23,6 +23,19 @@ std::string process_variable(pid_t pid, std::string_view name) {
   return {};
 }
 
+std::vector<OpenFile> open_files_of(pid_t pid) {
+  namespace fs = std::filesystem;
+  std::vector<OpenFile> files;
+  std::error_code error, ignored;
+  for (fs::directory_iterator file("/proc/" + std::to_string(pid) + "/fd", error), end;
+       !error && file != end; file.increment(error)) {
+    const fs::perms mode = file->symlink_status(ignored).permissions();
+    files.push_back(
+        {fs::read_symlink(*file, ignored), (mode & fs::perms::owner_write) != fs::perms::none});
+  }
+  return files;
+}
+
 ProcessStatus status_of(pid_t pid) {
   const std::string text = process_file(pid, "stat");
   std::istringstream fields(text.substr(text.rfind(')') + 1));  // After the program's name.

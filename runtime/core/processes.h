@@ -16,6 +16,13 @@ std::string process_file(pid_t pid, const char* name);
 /// A variable as the process was started with it, or nothing.
 std::string process_variable(pid_t pid, std::string_view name);
 
+struct OpenFile {
+  std::string target;  ///< As /proc names it, such as "pipe:[123]".
+  bool is_writable;
+};
+
+std::vector<OpenFile> open_files_of(pid_t pid);
+
 struct ProcessStatus {
   char state = 'X';  ///< As ps shows it.
   pid_t parent = 0;

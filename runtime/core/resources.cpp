@@ -13,18 +13,11 @@
 #include <utility>
 
 #include "runtime/core/processes.h"
+#include "support/environment.h"
 #include "support/text.h"
 
 namespace halay {
 namespace {
-
-// The variables and the order are Open MPI's.
-std::string temporary_folder() {
-  for (const char* name : {"TMPDIR", "TEMP", "TMP"}) {
-    if (any_is_set({name})) return std::getenv(name);
-  }
-  return "/tmp";
-}
 
 // Nothing if the file system does not tell, or has no limit.
 std::optional<std::uintmax_t> free_bytes(const char* folder) {
@@ -36,13 +29,21 @@ std::optional<std::uintmax_t> free_bytes(const char* folder) {
 
 }  // namespace
 
+// The variables and the order are Open MPI's.
+std::string temporary_folder() {
+  for (const char* name : {"TMPDIR", "TEMP", "TMP"}) {
+    if (any_is_set({name})) return variable(name);
+  }
+  return "/tmp";
+}
+
 void spare_small_shared_memory(const Job& job) {
   // Open MPI maps 16 MiB for each rank without reserving them, and Halay takes up to 8.
   const std::uintmax_t wanted = (std::uintmax_t{24} << 20) * job.local_size.value_or(8);
   if (free_bytes("/dev/shm").value_or(wanted) >= wanted) return;
   // The launcher removes its own folder, also after a crash.
-  const char* own = std::getenv("PMIX_SERVER_TMPDIR");
-  const std::string folder = own != nullptr && access(own, W_OK) == 0 ? own : temporary_folder();
+  const std::string own = variable("PMIX_SERVER_TMPDIR");
+  const std::string folder = access(own.c_str(), W_OK) == 0 ? own : temporary_folder();
   // Open MPI 5 calls the transport "sm", and takes 4's name too.
   if (!any_is_set({"OMPI_MCA_btl_sm_backing_directory"}))
     setenv("OMPI_MCA_btl_vader_backing_directory", folder.c_str(), 0);

@@ -10,6 +10,8 @@
 
 namespace halay {
 
+std::string temporary_folder();
+
 /// If /dev/shm is too small for Open MPI's own segments, tells it to keep them with its temporary
 /// files instead. Variables that are set stay as they are.
 void spare_small_shared_memory(const Job& job);

@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "runtime/core/settings_table.h"
+#include "support/environment.h"
 #include "support/text.h"
 
 namespace halay {
@@ -136,22 +137,32 @@ void assign(Settings& settings, const Field& field, const std::string& variable,
               concat(variable, " is ", quote(value), ", but must be ", field.expected));
 }
 
-}  // namespace
-
-Settings Settings::from_environment() {
+template <typename Lookup>
+Settings settings_in(const Lookup& value_of) {
   Settings settings;
   for (const Field& field : all_fields()) {
     for (const char* prefix : {"HALAY_", "HOROVOD_"}) {
-      const std::string variable = prefix + field.name;
-      const char* value = std::getenv(variable.c_str());
-      if (value == nullptr || *value == '\0') continue;
-      assign(settings, field, variable, value);
+      const std::string name = prefix + field.name;
+      const std::string value = value_of(name.c_str());
+      if (value.empty()) continue;
+      assign(settings, field, name, value);
       break;
     }
   }
   // Horovod's word for "no file yet".
   if (settings.timeline == "DYNAMIC") settings.timeline.clear();
   return settings;
+}
+
+}  // namespace
+
+Settings Settings::from_environment() {
+  Variables now = environment();
+  return settings_in([&](const char* name) { return now[name]; });
+}
+
+Settings settings_at_start() {
+  return settings_in(variable);
 }
 
 void check_settings(const Settings& settings) {

@@ -10,6 +10,9 @@ namespace halay {
 
 inline constexpr std::size_t kLeastTimelineBytes = 4096, kMostTimelineBytes = std::size_t{1} << 40;
 
+/// Like Settings::from_environment(), but from the runtime's copy, so that any thread may call it.
+Settings settings_at_start();
+
 /// Throws InvalidSetting if a field that the application set is out of range.
 void check_settings(const Settings& settings);
 

@@ -7,20 +7,19 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
-#include <cstdlib>
-#include <cstring>
 #include <mutex>
+
+#include "support/environment.h"
 
 namespace halay {
 namespace {
 
 constexpr std::size_t kLongestNotice = 4000;
 
-int connect_to_socket_in(const char* variable) {
-  const char* name = std::getenv(variable);
+int connect_to(const std::string& name) {
   sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
-  if (name == nullptr || std::strlen(name) >= sizeof(address.sun_path)) return -1;
-  const char* end = std::copy_n(name, std::strlen(name), address.sun_path + 1);
+  if (name.empty() || name.size() >= sizeof(address.sun_path)) return -1;
+  const char* end = std::ranges::copy(name, address.sun_path + 1).out;
   const int own = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
   const auto size = static_cast<socklen_t>(end - reinterpret_cast<char*>(&address));
   if (connect(own, reinterpret_cast<sockaddr*>(&address), size) == 0) return own;
@@ -29,8 +28,8 @@ int connect_to_socket_in(const char* variable) {
 }
 
 struct SupervisorLink {
-  const int supervisor = connect_to_socket_in(kSupervisorSocket);
-  const int observer = connect_to_socket_in(kObserverSocket);
+  const int supervisor = connect_to(variable(kSupervisorSocket));
+  const int observer = connect_to(variable(kObserverSocket));
 
   std::mutex mutex;  // Guards the rest.
   bool is_open = supervisor >= 0;

@@ -64,6 +64,14 @@ TEST(Start, SharesACoreAmongAllRanksOfTheMachine) {
   EXPECT_EQ(job.count("this rank has 1/3 of a core"), 3) << job.output();
 }
 
+TEST(Start, DoesNotReadTheEnvironmentWhileItChanges) {
+  // The slow start brings a report, which looks for the missing ranks by their variables.
+  Job job(under_mpirun(3, {"env", "FAULTY_SETENV=slow", concat("LD_PRELOAD=", HALAY_FAULTY_SYSTEM),
+                           "HALAY_STALL_CHECK_TIME_SECONDS=0.1", "HALAY_TIMELINE=trace.json",
+                           scenario_program(), "hello"}));
+  EXPECT_TRUE(succeeds(job, {"init() has waited", "rank 2 of 3", "sum 6"}));
+}
+
 TEST(Start, CountsOneCoreIfTheSystemHidesThem) {
   Job job({"env", "FAULTY_CORES=hidden", std::string("LD_PRELOAD=") + HALAY_FAULTY_SYSTEM,
            scenario_program(), "one-core", std::to_string(allowed_cpus(0).front())});

@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "support/environment.h"
+
 namespace halay::test {
 
 /// Changes environment variables, and puts them back at its end.
@@ -18,6 +20,7 @@ class ScopedVariables {
       const auto& [name, value] = before_.back();
       value ? setenv(name.c_str(), value->c_str(), 1) : unsetenv(name.c_str());
     }
+    copy_environment();
   }
 
   /// A null `value` removes it.
@@ -25,6 +28,7 @@ class ScopedVariables {
     const char* old = std::getenv(name.c_str());
     before_.emplace_back(name, old != nullptr ? std::optional<std::string>(old) : std::nullopt);
     value != nullptr ? setenv(name.c_str(), value, 1) : unsetenv(name.c_str());
+    copy_environment();
   }
 
  private:

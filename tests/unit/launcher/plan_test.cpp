@@ -1,12 +1,12 @@
 // From halayrun's command line and config file to the command for mpirun.
 
-#include "launcher/base/environment.h"
 #include "launcher/base/strings.h"
 #include "launcher/cli/horovod_flags.h"
 #include "launcher/spawn/mpirun/command.h"
 #include "launcher/spawn/mpirun/mpi_args.h"
 #include "runtime/core/launch_environment.h"
 #include "runtime/core/settings_table.h"
+#include "support/environment.h"
 #include "tests/support/scratch.h"
 #include "tests/support/variables.h"
 #include "tests/unit/launcher/refusal.h"
