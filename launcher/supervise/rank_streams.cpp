@@ -7,6 +7,12 @@
 #include <cerrno>
 #include <cstdlib>
 
+#include "launcher/base/failure.h"
+#include "launcher/base/process.h"
+#include "launcher/base/signal_queue.h"
+#include "runtime/core/resources.h"
+#include "support/text.h"
+
 namespace halay::launcher {
 namespace {
 
@@ -20,6 +26,21 @@ Pipe make_terminal() {
   cfmakeraw(&mode);
   tcsetattr(slave.get(), TCSANOW, &mode);
   return {std::move(master), std::move(slave)};
+}
+
+// Returns once the copier has left this process's group, which the spawner kills at the end.
+void copy_in_background(const Descriptor& from, const Descriptor& to) {
+  fcntl(from.get(), F_SETFL, 0);
+  Pipe started = make_pipe();
+  spawn({"/bin/cat"}, /*orphan_signal=*/0, [&] {
+    setsid();
+    dup2(from.get(), STDIN_FILENO);
+    dup2(to.get(), STDOUT_FILENO);
+    dup2(open("/dev/null", O_WRONLY | O_CLOEXEC), STDERR_FILENO);  // A terminal ends with an error.
+    block_only(0);
+  });
+  started.writer = Descriptor();
+  while (started.reader) started.reader.read_some();
 }
 
 }  // namespace
@@ -75,6 +96,17 @@ std::size_t RankStreams::relay() {
 void RankStreams::discard_output() {
   is_discarding_ = true;
   credit_ = 1;
+}
+
+std::string RankStreams::divert_to_file() {
+  std::string path = temporary_folder() + "/halayrun-output-XXXXXX";
+  const Descriptor file(mkostemp(path.data(), O_APPEND | O_CLOEXEC));
+  if (!file)
+    throw Failure(EXIT_FAILURE, concat("cannot create ", quote(path), ": ", system_reason()));
+  for (Descriptor* stream : {&out_.reader, &err_.reader}) {
+    if (*stream) copy_in_background(std::exchange(*stream, Descriptor()), file);
+  }
+  return path;
 }
 
 void RankStreams::add_input(const std::string& bytes) {

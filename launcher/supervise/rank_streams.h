@@ -32,6 +32,10 @@ class RankStreams {
   /// For when halayrun is out of reach, so that a rank which is saving does not block.
   void discard_output();
 
+  /// Has the rest of the output appended to a new temporary file, by processes that last as long as
+  /// its writers. Returns the file's path. Throws Failure.
+  std::string divert_to_file();
+
   /// halayrun has no room, so the rank's writes may block.
   bool is_held_back() const { return credit_ <= 0; }
 

@@ -312,14 +312,22 @@ class Supervisor {
       if (more == 0 && !is_held_back) break;
       bytes += more;
     }
-    if (has_succeeded && is_worth_it()) {
-      uplink_.send(
-          {"note",
-           concat("a process that it has started still runs ", in_seconds(kOutputAfterSuccess),
-                  " after its end. Further output of that process is not shown.")});
-    }
+    if (has_succeeded && is_worth_it()) divert_late_output();
     has_finished_ = true;
     if (has_succeeded) process_->release();
+  }
+
+  // The job cannot wait for what may be a server, and a closed pipe would end it at its next write.
+  void divert_late_output() {
+    std::string text =
+        concat("a process that it has started still runs ", in_seconds(kOutputAfterSuccess),
+               " after its end. Further output of that process ");
+    try {
+      text += concat("goes to ", quote(streams_->divert_to_file()), '.');
+    } catch (const Failure& failure) {
+      text += concat("is not kept: ", failure.what());
+    }
+    uplink_.send({"note", text});
   }
 
   const SupervisorConfig config_;

@@ -101,6 +101,25 @@ TEST(Launcher, TagsEachLineAndKeepsACopyForEachRank) {
   }
 }
 
+TEST(Launcher, KeepsTheLateOutputOfAProcessThatARankLeavesBehind) {
+  const Scratch folder;
+  const char* late = R"((echo early; for i in $(seq 600); do [ -e "$0/go" ] || sleep 0.05; done
+                         seq 50000; echo complaint >&2; touch "$0/done") &)";
+  Job job(on_ranks(1, {"sh", "-c", late, folder.path()}), {"TMPDIR=" + folder.path()});
+  ASSERT_TRUE(succeeds(job, {"early\n", "Further output of that process goes to "}));
+  const std::string file = launcher::split(job.last_line(), "\"").at(1);
+  folder.write("go", "");
+  EXPECT_TRUE(soon([&] { return std::filesystem::exists(folder / "done"); }));
+  std::string expected;
+  for (int line = 1; line <= 50'000; ++line) expected += concat(line, '\n');
+  // The two streams may meet anywhere.
+  EXPECT_TRUE(soon([&] {
+    std::string kept = read_file(file);
+    const std::size_t at = kept.find("complaint\n");
+    return at != std::string::npos && kept.erase(at, 10) == expected;
+  }));
+}
+
 TEST(Launcher, PassesAnyBytesInAndOutWithoutTags) {
   const Scratch folder;
   std::string bytes;
