@@ -85,20 +85,21 @@ TEST_P(Streams, KeepTheOpsOfDifferentSetsInOneOrder) {
   Signature in_set = signatures().front();
   in_set.process_set = set.id();
   const Bytes ones = encode(Float32, std::vector<Number>(kCount, 1));
-  // Two kernels that are not ordered may still miss each other on a busy machine, so it tries
-  // often.
+  // Once a barrier has passed, all ranks have submitted the op before it, however late they were.
+  const auto let_kernels_start = [&] {
+    runtime().run({.signature = {.collective = Collective::Barrier}});
+    std::this_thread::sleep_for(kHeadStart);
+  };
+  // On a busy machine a kernel may take longer to start, so it tries several times.
   for (const bool gated : {false, true, true, true, true}) {
     const Buffer first(ones), second(ones);
     second.read();
     std::optional<Gate> gate;
     if (gated && rank() == 0) gate.emplace(held);
     Work of_all = runtime().run(in_place(signatures().front(), first, held));
-    if (gated) std::this_thread::sleep_for(kHeadStart);  // For the first kernel to start.
+    if (gated) let_kernels_start();
     if (set.included()) runtime().run(in_place(in_set, second, free)).wait(test_stream());
-    if (gated) {
-      runtime().run({.signature = {.collective = Collective::Barrier}});
-      std::this_thread::sleep_for(kHeadStart);
-    }
+    if (gated) let_kernels_start();
     EXPECT_TRUE(!gate || gate->open()) << "the host waited for the device";
     of_all.wait(test_stream());
     EXPECT_EQ(decode(Float32, first.read()).back(), Number(size()));
