@@ -6,6 +6,8 @@
 
 #include <cerrno>
 #include <cstdlib>
+#include <filesystem>
+#include <utility>
 
 #include "launcher/base/failure.h"
 #include "launcher/base/process.h"
@@ -32,7 +34,7 @@ Pipe make_terminal() {
 void copy_in_background(const Descriptor& from, const Descriptor& to) {
   fcntl(from.get(), F_SETFL, 0);
   Pipe started = make_pipe();
-  spawn({"/bin/cat"}, /*orphan_signal=*/0, [&] {
+  spawn({find_program("cat")}, /*orphan_signal=*/0, [&] {
     setsid();
     dup2(from.get(), STDIN_FILENO);
     dup2(to.get(), STDOUT_FILENO);
@@ -99,7 +101,7 @@ void RankStreams::discard_output() {
 }
 
 std::string RankStreams::divert_to_file() {
-  std::string path = temporary_folder() + "/halayrun-output-XXXXXX";
+  std::string path = std::filesystem::absolute(temporary_folder()) / "halayrun-output-XXXXXX";
   const Descriptor file(mkostemp(path.data(), O_APPEND | O_CLOEXEC));
   if (!file)
     throw Failure(EXIT_FAILURE, concat("cannot create ", quote(path), ": ", system_reason()));

@@ -324,8 +324,8 @@ class Supervisor {
                " after its end. Further output of that process ");
     try {
       text += concat("goes to ", quote(streams_->divert_to_file()), '.');
-    } catch (const Failure& failure) {
-      text += concat("is not kept: ", failure.what());
+    } catch (const std::exception& error) {
+      text += concat("is not kept: ", error.what());
     }
     uplink_.send({"note", text});
   }

@@ -139,6 +139,14 @@ bool meet_other_ranks() {
   return have_met;
 }
 
+// MPI aborts the process at a call after MPI_Finalize. A start that is inside a blocking call does
+// not halt, hence the limit.
+void halt_unfinished_start() {
+  const Clock::time_point deadline = Clock::now() + std::chrono::seconds(1);
+  while (starts_in_progress > 0 && !mpi::halt_start() && Clock::now() < deadline)
+    std::this_thread::sleep_for(std::chrono::milliseconds(5));
+}
+
 std::atomic<bool> is_finalizing_at_exit = false;
 
 // The meeting does not cover a rank that stops right after it, or ranks outside init_among's.
@@ -243,10 +251,14 @@ void count_start(int change) {
 
 void before_finalize() {
   if (is_finalizing_at_exit) return;
+  watch_for_exit();  // A start that was given up has not come that far.
+  halt_unfinished_start();
   if (starts_in_progress == 0 && meet_other_ranks()) {
     tell_launcher("finalized");
     return;
   }
+  shut_down_all();
+  announcer().stop();
   has_given_up = true;
   if (mpi::finalize_alone()) return;
   limit_exit(EXIT_FAILURE, kLongestFailingExit);

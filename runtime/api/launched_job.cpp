@@ -83,9 +83,9 @@ Settings limits_for_start(const std::optional<Settings>& given) try {
 // read it, must not run: neither a handler for Ctrl-C, nor what follows an error.
 constexpr Duration kUndisturbedStart = std::chrono::seconds(1);
 
-// `unfinished` keeps a start that this call gives up, for the next call.
-std::shared_ptr<Engine> join_job(std::shared_ptr<Start>& unfinished, const Members& members,
-                                 const std::optional<Settings>& settings) {
+std::shared_ptr<Engine> join_job(const Members& members, const std::optional<Settings>& settings) {
+  static auto& unfinished = *new std::shared_ptr<Start>;  // Given up by an earlier call.
+  mpi::require_not_finalized();
   if (unfinished && unfinished->members != members) {
     throw Error(ErrorCode::InvalidUsage,
                 "init_among: an earlier call with other members still waits inside MPI, and cannot "
@@ -121,15 +121,14 @@ std::shared_ptr<Engine> start_engine(const Members& members,
   require_original_process();
   report_uncaught_errors();
   static std::mutex mutex;
-  static auto& unfinished = *new std::shared_ptr<Start>;
   const std::scoped_lock lock(mutex);
-  if (!unfinished) copy_environment();
+  copy_environment();
   if (detect_job()) {
     if (is_started_by_a_rank()) return start_in_child_of_rank(members, settings);
     claim_rank();
   }
   try {
-    return join_job(unfinished, members, settings);
+    return join_job(members, settings);
   } catch (const Error& error) {
     tell_launcher("error", error.reason());
     throw;

@@ -120,6 +120,33 @@ void retry_init(const Arguments& arguments) {
   say_sum();
 }
 
+// Rank 0 raises its limit after a timeout, to the value that the others come with.
+void raise_limit(const Arguments& /*arguments*/) {
+  if (world_rank() == 0) attempt("init", [] { init(); });
+  setenv("HALAY_STALL_SHUTDOWN_TIME_SECONDS", "50", 1);
+  if (world_rank() == 0) close(creat("raised", 0600));
+  while (!std::filesystem::exists("raised")) std::this_thread::sleep_for(10ms);
+  if (world_rank() != 0) std::this_thread::sleep_for(2s);
+  init();
+  say_sum();
+}
+
+// Rank 0 gives up on a start that the others never come to, ends its own MPI, and saves.
+void finalize_after_timeout(const Arguments& arguments) {
+  const std::string& start = arguments.at(0);
+  start_own_mpi();
+  if (start == "second") {
+    init();
+    shutdown();
+  }
+  if (world_rank() != 0) std::this_thread::sleep_for(100s);
+  const Members members{.ranks = start == "list" ? std::vector{0, 1} : std::vector<int>()};
+  attempt("init", [&] { init_among(members); });
+  MPI_Finalize();
+  attempt("the next init", [&] { init_among(members); });
+  save_checkpoint(0);
+}
+
 // Rank 0 runs this program again: as a child, without the variable that the rank has set, and as an
 // orphan.
 void start_children(const Arguments& /*arguments*/) {
@@ -182,6 +209,8 @@ Scenarios ending_scenarios() {
           {"linger", linger},
           {"list-differently", list_differently},
           {"retry-init", retry_init},
+          {"raise-limit", raise_limit},
+          {"finalize-after-timeout", finalize_after_timeout},
           {"start-children", start_children},
           {"fill-shared-memory", fill_shared_memory},
           {"lack-descriptors", lack_descriptors},

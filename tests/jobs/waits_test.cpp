@@ -29,6 +29,25 @@ TEST(Init, CanBeTriedAgainAfterItsTimeout) {
   EXPECT_EQ(job.count("sum 6"), 3);
 }
 
+TEST(Init, TakesTheVariablesAsTheyAreWhenItIsTriedAgain) {
+  Job job(under_mpirun(3, {scenario_program(), "raise-limit"}), stall_limits("1"));
+  EXPECT_TRUE(succeeds(job, {"init caught halay: init() has waited"}));
+  EXPECT_EQ(job.count("sum 6"), 3);
+}
+
+TEST(Init, ThatWasGivenUpLetsTheProgramFinalizeMpiAndSave) {
+  std::list<Job> jobs;
+  for (const char* start : {"first", "second", "list"}) {
+    jobs.emplace_back(under_mpirun(3, {scenario_program(), "finalize-after-timeout", start}),
+                      stall_limits("3"));
+  }
+  for (Job& job : jobs) {
+    EXPECT_EQ(job.status(), 1) << job.output();
+    EXPECT_TRUE(mentions(job.output(), {"init caught halay: init() has waited",
+                                        "called after MPI_Finalize", "rank 0 has saved"}));
+  }
+}
+
 TEST(Init, AmongDifferentListsGivesBothOrNamesWhoIsAwaited) {
   Words settings = stall_limits("6");
   settings.emplace_back("HALAY_GRACE_PERIOD=0");

@@ -3,16 +3,27 @@
 #include <halay/error.h>
 
 #include <array>
+#include <atomic>
 #include <list>
 #include <mutex>
 #include <thread>
 
 #include "runtime/core/supervisor_link.h"
+#include "runtime/transport/mpi/finalize.h"
 #include "support/backoff.h"
 #include "support/text.h"
 
 namespace halay::mpi {
 namespace {
+
+thread_local bool is_start_thread = false;
+std::atomic<bool> start_must_halt = false, start_has_halted = false;
+
+// Unwinding would free what MPI's unfinished requests still use.
+[[noreturn]] void halt_this_thread() {
+  start_has_halted = true;
+  while (true) std::this_thread::sleep_for(std::chrono::hours(1));
+}
 
 bool is_over(MPI_Request& request) {
   int done = 0;
@@ -29,7 +40,17 @@ std::optional<std::string> await_cause() {
 
 }  // namespace
 
+void enter_start_thread() {
+  is_start_thread = true;
+}
+
+bool halt_start() {
+  start_must_halt = true;
+  return start_has_halted;
+}
+
 void check(int code, const char* call, int peer) {
+  if (start_must_halt && is_start_thread) halt_this_thread();
   if (code == MPI_SUCCESS) return;
   tell_launcher("broken");
   if (const auto cause = await_cause()) throw Error(ErrorCode::Aborted, *cause);

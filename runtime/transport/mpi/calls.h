@@ -8,6 +8,9 @@
 
 namespace halay::mpi {
 
+/// The thread that runs connect() says so first. After halt_start(), it never returns from check().
+void enter_start_thread();
+
 /// Throws Aborted, naming `call` and any `peer`, unless `code` is MPI_SUCCESS.
 void check(int code, const char* call, int peer = kAnyPeer);
 

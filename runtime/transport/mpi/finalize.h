@@ -26,6 +26,10 @@ void announce_work();
 /// The ranks that have done so since the last call.
 std::vector<int> take_working_ranks();
 
+/// Has the thread of an unfinished connect() stop for good after its current call of MPI. True once
+/// it has.
+bool halt_start();
+
 /// Makes the MPI_Finalize in progress wait for no other rank. False if this MPI cannot.
 bool finalize_alone();
 

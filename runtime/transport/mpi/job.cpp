@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <array>
 #include <csignal>
-#include <mutex>
 
 #include "runtime/core/launch_environment.h"
 #include "runtime/transport/mpi/connection.h"
@@ -86,12 +85,7 @@ void start_mpi(const Job& job) {
 
 std::optional<JobConnection> connect(const Members& members, void (*before_finalize)(),
                                      const Awaited& awaited) {
-  static std::mutex mutex;
-  const std::scoped_lock lock(mutex);
-  if (ask(MPI_Finalized, "MPI_Finalized")) {
-    throw Error(ErrorCode::InvalidUsage, "init() was called after MPI_Finalize");
-  }
-
+  enter_start_thread();
   const std::optional<Job> job = detect_job();
   if (!ask(MPI_Initialized, "MPI_Initialized")) {
     if (members.communicator) {
@@ -135,6 +129,11 @@ std::optional<JobConnection> connect(const Members& members, void (*before_final
   check(MPI_Comm_size(parent, &size), "MPI_Comm_size");
   check_list(members.ranks, rank, size);
   return connect_over(among(parent, members.ranks, rank, awaited));
+}
+
+void require_not_finalized() {
+  if (ask(MPI_Finalized, "MPI_Finalized"))
+    throw Error(ErrorCode::InvalidUsage, "init() was called after MPI_Finalize");
 }
 
 bool is_running() {

@@ -16,9 +16,13 @@ using Awaited = std::function<void(const std::string&)>;
 /// Connects this rank to `members`, who must all call it. Starts MPI if a launcher started this
 /// process and the application has not done so. With neither, it returns nothing, and MPI stays
 /// untouched. `before_finalize` is called at the start of MPI_Finalize, whoever calls that. Throws
-/// if the ranks cannot work as one job. It blocks without a limit, as MPI's calls do.
+/// if the ranks cannot work as one job. It blocks without a limit, as MPI's calls do, so it needs a
+/// thread of its own. Only one call may run at a time, and none after MPI_Finalize.
 std::optional<JobConnection> connect(const Members& members, void (*before_finalize)(),
                                      const Awaited& awaited);
+
+/// Throws InvalidUsage after MPI_Finalize.
+void require_not_finalized();
 
 /// Whether MPI has been started, and not yet finalized.
 bool is_running();
