@@ -139,8 +139,8 @@ bool meet_other_ranks() {
   return have_met;
 }
 
-// MPI aborts the process at a call after MPI_Finalize. A start that is inside a blocking call does
-// not halt, hence the limit.
+// MPI aborts the process at a call after MPI_Finalize. With another MPI than Open MPI, a start that
+// is inside a blocking call does not halt.
 void halt_unfinished_start() {
   const Clock::time_point deadline = Clock::now() + std::chrono::seconds(1);
   while (starts_in_progress > 0 && !mpi::halt_start() && Clock::now() < deadline)

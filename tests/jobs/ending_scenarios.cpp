@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <ctime>
 #include <filesystem>
 #include <fstream>
 #include <thread>
@@ -144,7 +145,9 @@ void finalize_after_timeout(const Arguments& arguments) {
   attempt("init", [&] { init_among(members); });
   MPI_Finalize();
   attempt("the next init", [&] { init_among(members); });
+  const std::clock_t before = std::clock();
   save_checkpoint(0);
+  if (std::clock() - before > CLOCKS_PER_SEC / 5) say("a thread still runs in MPI");
 }
 
 // Rank 0 runs this program again: as a child, without the variable that the rank has set, and as an

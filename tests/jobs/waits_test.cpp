@@ -45,6 +45,7 @@ TEST(Init, ThatWasGivenUpLetsTheProgramFinalizeMpiAndSave) {
     EXPECT_EQ(job.status(), 1) << job.output();
     EXPECT_TRUE(mentions(job.output(), {"init caught halay: init() has waited",
                                         "called after MPI_Finalize", "rank 0 has saved"}));
+    EXPECT_EQ(job.count("a thread still runs in MPI"), 0);
   }
 }
 

@@ -1,5 +1,6 @@
 #include "runtime/transport/mpi/calls.h"
 
+#include <dlfcn.h>
 #include <halay/error.h>
 
 #include <array>
@@ -20,7 +21,8 @@ thread_local bool is_start_thread = false;
 std::atomic<bool> start_must_halt = false, start_has_halted = false;
 
 // Unwinding would free what MPI's unfinished requests still use.
-[[noreturn]] void halt_this_thread() {
+int halt_if_start_thread() {
+  if (!is_start_thread) return 0;
   start_has_halted = true;
   while (true) std::this_thread::sleep_for(std::chrono::hours(1));
 }
@@ -45,12 +47,17 @@ void enter_start_thread() {
 }
 
 bool halt_start() {
-  start_must_halt = true;
+  if (!start_must_halt.exchange(true)) {
+    // MPI_Comm_create_group blocks. Open MPI calls such a function while it waits, without locks.
+    using Register = int (*)(int (*)());
+    if (const auto add = reinterpret_cast<Register>(dlsym(RTLD_DEFAULT, "opal_progress_register")))
+      add(halt_if_start_thread);
+  }
   return start_has_halted;
 }
 
 void check(int code, const char* call, int peer) {
-  if (start_must_halt && is_start_thread) halt_this_thread();
+  if (start_must_halt) halt_if_start_thread();
   if (code == MPI_SUCCESS) return;
   tell_launcher("broken");
   if (const auto cause = await_cause()) throw Error(ErrorCode::Aborted, *cause);

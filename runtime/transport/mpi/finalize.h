@@ -26,7 +26,7 @@ void announce_work();
 /// The ranks that have done so since the last call.
 std::vector<int> take_working_ranks();
 
-/// Has the thread of an unfinished connect() stop for good after its current call of MPI. True once
+/// Has the thread of an unfinished connect() stop for good. True once
 /// it has.
 bool halt_start();
 
