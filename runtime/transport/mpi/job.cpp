@@ -99,6 +99,7 @@ std::optional<JobConnection> connect(const Members& members, void (*before_final
     }
     start_mpi(*job);
   }
+  call_at_finalize(before_finalize);
   int level = MPI_THREAD_SINGLE;
   check(MPI_Query_thread(&level), "MPI_Query_thread");
   if (level < MPI_THREAD_MULTIPLE) {
@@ -106,7 +107,6 @@ std::optional<JobConnection> connect(const Members& members, void (*before_final
                 "MPI runs without MPI_THREAD_MULTIPLE, which the background thread needs. Start it "
                 "with MPI_Init_thread at that level, or leave starting it to halay::init().");
   }
-  call_at_finalize(before_finalize);
   reserve_mpis_shared_memory();
   if (job && job->size != job->local_size) survive_closed_sockets();
 
