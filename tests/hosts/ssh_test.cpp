@@ -371,6 +371,12 @@ TEST_P(Ssh, LetsRanksSaveAfterASignalOrAFailure) {
   EXPECT_EQ(failed.count("has saved"), 2) << failed.output();
 }
 
+TEST_P(Ssh, ReturnsFromSendsToADeadRank) {
+  Job job(halayrun({"-H", "testhost2,testhost3", GetParam().scenario, "send-to-the-dead"}));
+  expect_end(job, 128 + SIGKILL, "rank 1 (testhost3) failed first");
+  EXPECT_EQ(job.count("MPI has returned"), 1) << job.output().substr(0, 4000);
+}
+
 TEST_P(Ssh, WaitsUnderMpirunForARankThatWorksOnAnotherHost) {
   Words settings = stall_limits("3");
   Words command{"env", "TMPDIR=" + folder.path(), GetParam().mpirun, "--allow-run-as-root",

@@ -6,12 +6,14 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include <array>
 #include <csignal>
 #include <ctime>
 #include <filesystem>
 #include <fstream>
 #include <thread>
 
+#include "runtime/transport/mpi/job.h"
 #include "tests/jobs/sum.h"
 
 namespace halay::test {
@@ -61,6 +63,25 @@ void outlive(const Arguments& arguments) {
   });
   if (owns_mpi) MPI_Finalize();
   save_checkpoint(own);
+}
+
+// Rank 0 sends several messages in a row to a rank whose death MPI has not noticed yet.
+void send_to_the_dead(const Arguments& /*arguments*/) {
+  const auto job = mpi::connect({}, [] {}, [](const std::string&) {});
+  if (world_rank() == 1) {
+    std::this_thread::sleep_for(200ms);
+    static_cast<void>(raise(SIGKILL));
+  }
+  std::this_thread::sleep_for(700ms);
+  static std::array<std::byte, 8> message;
+  attempt("the sender", [&] {
+    for (int i = 0; i < 8; ++i) job.value().transport->send(1, 0, message);
+    Transfer answer = job.value().transport->receive(1, 0, message);
+    for (int i = 0; i < 100 && !job.value().transport->test(answer); ++i)
+      std::this_thread::sleep_for(1ms);
+  });
+  say("MPI has returned");
+  std::_Exit(0);
 }
 
 volatile std::sig_atomic_t got_signal = 0;
@@ -207,6 +228,7 @@ void interrupt_changes(const Arguments& /*arguments*/) {
 
 Scenarios ending_scenarios() {
   return {{"outlive", outlive},
+          {"send-to-the-dead", send_to_the_dead},
           {"preempt", preempt},
           {"train", train},
           {"linger", linger},

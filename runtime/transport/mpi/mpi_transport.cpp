@@ -3,6 +3,7 @@
 #include <bit>
 #include <thread>
 
+#include "runtime/core/launch_environment.h"
 #include "runtime/core/supervisor_link.h"
 #include "runtime/transport/mpi/connection.h"
 
@@ -17,6 +18,23 @@ MPI_Request request_of(const Transfer& transfer) {
   return std::bit_cast<MPI_Request>(static_cast<RequestBits>(transfer.id));
 }
 
+// After a failed write to a dead peer's socket, another send corrupts Open MPI 4's event loop,
+// which then never returns. One turn of that loop in between prevents it.
+bool may_corrupt_event_loop() {
+#if defined(OMPI_MAJOR_VERSION) && OMPI_MAJOR_VERSION < 5
+  const std::optional<Job> job = detect_job();
+  return job && job->size != job->local_size;
+#else
+  return false;
+#endif
+}
+
+void run_event_loop_unless_complete(MPI_Request request) {
+  constexpr int kCallsPerTurn = 8;  // Open MPI's, once its last connection has closed.
+  for (int calls = 0, done = 0; calls < kCallsPerTurn && done == 0; ++calls)
+    check(MPI_Request_get_status(request, &done, MPI_STATUS_IGNORE), "MPI_Request_get_status");
+}
+
 class MpiTransport final : public Transport {
  public:
   explicit MpiTransport(std::shared_ptr<Communicator> comm) : comm_(std::move(comm)) {}
@@ -26,6 +44,7 @@ class MpiTransport final : public Transport {
     check(MPI_Isend(message.data(), static_cast<int>(message.size()), MPI_BYTE, peer, tag,
                     comm_->get(), &request),
           "MPI_Isend", peer);
+    if (guards_sockets_) run_event_loop_unless_complete(request);
     return {std::bit_cast<RequestBits>(request), peer, message.size()};
   }
 
@@ -79,6 +98,7 @@ class MpiTransport final : public Transport {
 
  private:
   std::shared_ptr<Communicator> comm_;
+  const bool guards_sockets_ = may_corrupt_event_loop();
 };
 
 }  // namespace
