@@ -119,7 +119,11 @@ void Monitor::take_ending(int rank, int status, bool was_told) {
   if (status != 0 && signal != SIGTERM && signal != SIGINT && signal != SIGHUP && !bad_ending_)
     bad_ending_ = name(rank) + ' ' + how;
   // A write to a dead peer's socket can raise SIGPIPE.
-  const bool is_secondary = state.is_broken || exit_code(status) == 128 + SIGPIPE;
+  // Open MPI 4 exits with 255 if data was still queued for that socket.
+  const bool spans_hosts =
+      std::ranges::any_of(ranks_, [&](const RankState& other) { return other.host != state.host; });
+  const bool is_secondary = state.is_broken || exit_code(status) == 128 + SIGPIPE ||
+                            (exit_code(status) == 255 && spans_hosts);
   if (!is_secondary && (!was_told || is_crash(status))) {
     if (!failure_) blamed_rank_ = rank;
     blame(failure_, failure);

@@ -67,7 +67,8 @@ class Ssh : public Testbed {
   // Kills all processes of the second host. What mpirun and the other ranks say depends on which
   // program dies first, but halayrun's last line must not.
   void expect_lost_host_if_first_to_die_is(std::string_view program) const {
-    Job job(on_all({"churn", "real"}));
+    // Open MPI 4 ends a rank that has data queued for a dead peer, and then names no lost host.
+    Job job(on_all(is_old() ? Words{"train", "never"} : Words{"churn", "real"}));
     job.await("all ranks are up");
     const auto start = std::chrono::steady_clock::now();
     const std::vector<pid_t> victims = processes_on(2), earliest = find_on(2, program);
@@ -365,8 +366,9 @@ TEST_P(Ssh, LetsRanksSaveAfterASignalOrAFailure) {
   preempted.await("all ranks are up");
   kill(preempted.pid(), SIGTERM);
   EXPECT_EQ(preempted.count("sum 10"), 4) << preempted.output();
-  Job failed(
-      halayrun({"-H", "testhost2,testhost3,testhost1", GetParam().scenario, "outlive", "kill"}));
+  // Open MPI 4 ends a rank that has data queued for a dead peer.
+  Job failed(halayrun({"-H", "testhost2,testhost3,testhost1", GetParam().scenario, "outlive",
+                       is_old() ? "kill-in-small-op" : "kill"}));
   expect_end(failed, 128 + SIGKILL, "rank 1 (testhost3) failed first");
   EXPECT_EQ(failed.count("has saved"), 2) << failed.output();
 }

@@ -41,7 +41,7 @@ float any_rank_has(float flag) {
   return flag;
 }
 
-// Rank 1 fails with a large op in flight, and the others save. With "own-mpi" they do so after
+// Rank 1 fails with an op in flight, and the others save. With "own-mpi" they do so after
 // their own MPI_Finalize.
 void outlive(const Arguments& arguments) {
   const std::string& how = arguments.at(0);
@@ -52,11 +52,11 @@ void outlive(const Arguments& arguments) {
   const int own = rank();
   attempt(concat("rank ", own), [&] {
     for (int step = 0;; ++step) {
-      Total sum("w", 300'000);
+      Total sum("w", how == "kill-in-small-op" ? 1 : 300'000);
       if (own == 1 && step == 5) {
         sum.work.poll();
         if (how == "exit") std::exit(3);
-        static_cast<void>(raise(how == "kill" ? SIGKILL : SIGSTOP));
+        static_cast<void>(raise(how.starts_with("kill") ? SIGKILL : SIGSTOP));
       }
       sum.get();
     }

@@ -85,6 +85,14 @@ TEST_F(Monitored, BrokenRankIsNamedOnlyIfNothingElseHasFailed) {
   EXPECT_EQ(verdict(), "3 rank 2 (b) failed first: it exited with code 3.");
 }
 
+TEST_F(Monitored, RankThatOpenMpi4EndsIsNamedOnlyIfNothingElseHasFailed) {
+  report({0, 1, 2}, {"started"});
+  ends(0, 255 << 8);
+  EXPECT_EQ(verdict(), "255 rank 0 (a) failed first: it exited with code 255.");
+  ends(2, SIGKILL);
+  EXPECT_TRUE(mentions(verdict(), {"137 rank 2 (b) failed first"}));
+}
+
 TEST_F(Monitored, CrashCountsThoughItsCoreDumpTookLong) {
   report({0}, {"broken"});
   ends(0, 1 << 8);
