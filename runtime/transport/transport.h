@@ -42,7 +42,11 @@ class Transport {
   virtual void cancel(Transfer& transfer, const std::shared_ptr<void>& owner) noexcept = 0;
 
   /// Throws if a peer is known to be lost, whether or not a transfer needs it.
-  virtual void check_peers() = 0;
+  void check_peers() { check_among({}); }
+
+  /// The same for only these ranks, or for all if there are none. It may also throw for another
+  /// rank whose loss ends the job.
+  virtual void check_among(std::span<const int> ranks) = 0;
 
   /// Returns after `limit`, or sooner if a transfer may have completed.
   virtual void sleep(Duration limit) = 0;

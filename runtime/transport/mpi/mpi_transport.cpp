@@ -83,7 +83,7 @@ class MpiTransport final : public Transport {
 
   // MPI does not tell when a rank has died, but halayrun does. The delay lets an op finish in which
   // that rank has done its part.
-  void check_peers() override {
+  void check_among(std::span<const int> /*ranks*/) override {
     if (const auto failure = failure_of_job(std::chrono::milliseconds(500)))
       throw Error(ErrorCode::Aborted, *failure);
   }

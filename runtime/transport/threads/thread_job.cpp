@@ -62,9 +62,10 @@ class Network {
     forget(rank, transfer);
   }
 
-  void check_peers(int rank) {
+  void check_among(int rank, std::span<const int> peers) {
     const std::scoped_lock lock(mutex_);
-    check(rank, kAnyPeer);
+    if (peers.empty()) check(rank, kAnyPeer);
+    for (const int peer : peers) check(rank, peer);
   }
 
   void sleep(int rank, Duration limit) {
@@ -192,7 +193,7 @@ class ThreadTransport final : public Transport {
   void cancel(Transfer& transfer, const std::shared_ptr<void>& /*owner*/) noexcept override {
     network_->cancel(rank_, transfer);
   }
-  void check_peers() override { network_->check_peers(rank_); }
+  void check_among(std::span<const int> ranks) override { network_->check_among(rank_, ranks); }
   void sleep(Duration limit) override { network_->sleep(rank_, limit); }
   void abort() noexcept override { network_->abort(rank_); }
 
