@@ -21,6 +21,7 @@ ORDER = [
     "runtime/negotiation",
     "runtime/health",
     "runtime/collectives",
+    "runtime/point_to_point",
     "runtime/backends/reduce",
     "runtime/backends",
     "runtime/backends/shm",

@@ -19,6 +19,7 @@ function(halay_add_runtime_objects target timeline)
   set(sources
       core/local_ranks.cpp core/process.cpp core/tree.cpp
       transport/allgather.cpp transport/bootstrap.cpp transport/channel.cpp
+      transport/subgroup_transport.cpp
       transport/threads/thread_job.cpp
       ipc/doorbell.cpp ipc/host_links.cpp ipc/mailbox.cpp ipc/own_doorbell.cpp
       ipc/ring_connection.cpp ipc/segment.cpp
@@ -29,6 +30,9 @@ function(halay_add_runtime_objects target timeline)
       collectives/allgather.cpp collectives/allreduce.cpp collectives/alltoall.cpp
       collectives/barrier.cpp collectives/broadcast.cpp collectives/fusion.cpp
       collectives/reducescatter.cpp collectives/requests.cpp collectives/rules.cpp
+      collectives/allgather_blocks.cpp collectives/alltoall_blocks.cpp collectives/blocks.cpp
+      collectives/gather_scatter.cpp collectives/reduce.cpp collectives/reducescatter_blocks.cpp
+      point_to_point/matcher.cpp point_to_point/streams.cpp
       backends/chunk_size.cpp backends/chunks.cpp
       backends/adasum/adasum.cpp backends/adasum/cpu_processor.cpp backends/gpu/cuda/choice.cpp
       backends/hierarchical/hierarchical_backend.cpp backends/net/net_backend.cpp
@@ -39,7 +43,7 @@ function(halay_add_runtime_objects target timeline)
       engine/process_set_table.cpp engine/stand_ins.cpp engine/submission_queue.cpp
       engine/unfinished_ops.cpp
       api/instance.cpp api/job_end.cpp api/launched_job.cpp api/process_sets.cpp api/runtime.cpp
-      api/startup.cpp api/timeline.cpp)
+      api/startup.cpp api/subgroup.cpp api/timeline.cpp)
   list(TRANSFORM sources PREPEND ${here}/)
   add_library(${target} OBJECT ${sources})
   target_include_directories(${target} PUBLIC ${PROJECT_SOURCE_DIR} ${here}/include)

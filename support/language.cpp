@@ -39,4 +39,11 @@ std::string advise_on_early_stop(Language language, std::string_view line_break)
                     : "stop = halay::allreduce(int{stop}, {.op = halay::Max}) > 0;");
 }
 
+std::string advise_on_call_order(std::string_view line_break) {
+  return concat(
+      "All ranks of a group must make the same calls in the same order. Look for a call under",
+      line_break,
+      "\"if rank == 0\", a rank that has failed, or ranks with different numbers of batches.");
+}
+
 }  // namespace halay

@@ -22,4 +22,7 @@ std::string spell(Language language, std::string_view name);
 /// What to do when one rank leaves the loop before the others.
 std::string advise_on_early_stop(Language language, std::string_view line_break);
 
+/// The same for torch.distributed, whose ops have no names.
+std::string advise_on_call_order(std::string_view line_break);
+
 }  // namespace halay

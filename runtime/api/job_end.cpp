@@ -43,7 +43,10 @@ std::vector<std::shared_ptr<Engine>> live_engines() {
 
 void shut_down_all() {
   const Uninterruptible in_a_handler;
-  for (const auto& engine : live_engines()) engine->shutdown();
+  // All leave first, since another rank may wait for this one in any of them.
+  const std::vector<std::shared_ptr<Engine>> engines = live_engines();
+  for (const auto& engine : engines) engine->leave();
+  for (const auto& engine : engines) engine->shutdown();
 }
 
 // The job ends only when this process does, and a destructor may be waiting for a thread that is

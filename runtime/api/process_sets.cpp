@@ -102,6 +102,8 @@ void remove_set(Engine& engine, const RunOp& run, const std::string& call, Group
 
 ProcessSet Runtime::add_process_set(std::vector<int> ranks) {
   require_original_process();
+  if (engine_->membership().is_subgroup)
+    throw Error(ErrorCode::InvalidUsage, "a subgroup has no process sets");
   std::ranges::sort(ranks);
   check_members(ranks, place().size);
   const std::string call = concat("add_process_set(", format_ranks(ranks), ')');

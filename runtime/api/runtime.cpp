@@ -43,6 +43,14 @@ void Work::wait(void* stream) {
   if (operation_->done) operation_->done->order(stream);
 }
 
+bool Work::wait_for(std::chrono::milliseconds limit) {
+  return engine_->wait_for(*operation_, limit) && poll();
+}
+
+void Work::on_complete(std::function<void()> notify) {
+  engine_->on_complete(*operation_, std::move(notify));
+}
+
 const std::string& Work::name() const {
   return operation_->key.starts_with('\0') ? operation_->name : operation_->key;
 }
@@ -123,6 +131,14 @@ std::uint64_t Runtime::joins() const {
 
 void Runtime::shutdown() {
   engine_->shutdown();
+}
+
+void Runtime::leave() {
+  engine_->leave();
+}
+
+void Runtime::abort() {
+  engine_->abort();
 }
 
 bool Runtime::running() const {

@@ -130,4 +130,14 @@ Membership agree_on_membership(const JobConnection& job, const std::optional<Set
           std::move(host_name), machine.front(), cores};
 }
 
+Membership membership_among(const Membership& job, const std::vector<int>& ranks) {
+  Membership part = job;
+  part.settings.timeline.clear();
+  part.tree = job.tree.among(ranks);
+  part.place = find_place(
+      part.tree, static_cast<int>(std::ranges::find(ranks, job.place.rank) - ranks.begin()));
+  part.is_guest = part.is_subgroup = true;
+  return part;
+}
+
 }  // namespace halay

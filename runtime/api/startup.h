@@ -11,4 +11,7 @@ namespace halay {
 /// rank's are bad, or ranks differ, all of them throw the same InvalidSetting.
 Membership agree_on_membership(const JobConnection& job, const std::optional<Settings>& given);
 
+/// That of `ranks`, which include this one, as a subgroup. It involves no other rank.
+Membership membership_among(const Membership& job, const std::vector<int>& ranks);
+
 }  // namespace halay

@@ -31,7 +31,7 @@ class AllgatherRules final : public CollectiveRules {
     return std::span(operation.votes).subspan(tensor * size, size);
   }
 
-  Batch::Kind kind() const override { return Batch::Kind::Broadcast; }
+  Batch::Kind kind(const Group& /*members*/) const override { return Batch::Kind::Broadcast; }
 
   void add(Batch& batch, const AgreedTensor& op) const override {
     const bool is_alone_and_even =

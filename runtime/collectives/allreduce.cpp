@@ -7,7 +7,7 @@ namespace {
 
 class AllreduceRules final : public CollectiveRules {
  public:
-  Batch::Kind kind() const override { return Batch::Kind::Allreduce; }
+  Batch::Kind kind(const Group& /*members*/) const override { return Batch::Kind::Allreduce; }
 
   void add(Batch& batch, const AgreedTensor& op) const override {
     Lane& lane = batch.lanes.front();

@@ -104,7 +104,7 @@ class AlltoallRules final : public CollectiveRules {
     return operation.votes;
   }
 
-  Batch::Kind kind() const override { return Batch::Kind::Alltoall; }
+  Batch::Kind kind(const Group& /*members*/) const override { return Batch::Kind::Alltoall; }
 
   void add(Batch& batch, const AgreedTensor& op) const override {
     const OwnRows rows{op.rows};

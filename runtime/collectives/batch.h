@@ -116,6 +116,11 @@ struct Batch {
     if (kind == Kind::Alltoall) incoming.resize(ranks);
   }
 
+  /// In a Reducescatter, whose lanes are as long on one rank as on another.
+  void fit_scatter_bytes() {
+    scatter_bytes = std::ranges::max_element(lanes, {}, &Lane::bytes)->bytes;
+  }
+
   /// In a Broadcast: the lane from that rank, which is made if there is none.
   Lane& lane_from(int source) {
     const auto lane = std::ranges::lower_bound(lanes, source, {}, &Lane::source);

@@ -7,7 +7,7 @@ namespace {
 
 class BroadcastRules final : public CollectiveRules {
  public:
-  Batch::Kind kind() const override { return Batch::Kind::Broadcast; }
+  Batch::Kind kind(const Group& /*members*/) const override { return Batch::Kind::Broadcast; }
 
   void add(Batch& batch, const AgreedTensor& op) const override {
     const int source = op.members->position_of(op.signature->root);

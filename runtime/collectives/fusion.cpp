@@ -25,7 +25,8 @@ struct OpenBatch {
 
 FusionKey fusion_key_of(const AgreedTensor& op) {
   const Signature& s = *op.signature;
-  FusionKey key{op.members, s.device, rules_of(s.collective).kind(), {}, s.unfused ? &s : nullptr};
+  FusionKey key{
+      op.members, s.device, rules_of(s.collective).kind(*op.members), {}, s.unfused ? &s : nullptr};
   if (traits_of(s.collective).reduces) {
     key.reduction = Reduction::of(s, op.tensor.dtype, op.members->size());
   }

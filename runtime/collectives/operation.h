@@ -50,6 +50,8 @@ struct Operation : Proposal {
   std::shared_ptr<void> owner;
   std::vector<Part> parts;
   std::vector<TensorBuffers> others;  ///< Of a grouped op.
+  std::vector<Block> blocks;
+  std::int64_t tag = 0;
   TensorBuffers& buffers(std::size_t index) { return index == 0 ? first : others[index - 1]; }
   /// Of a grouped op: how many of its tensors are in batches that have not got that far.
   std::size_t incomplete = 0, unretired = 0;
@@ -58,6 +60,7 @@ struct Operation : Proposal {
   std::vector<std::shared_ptr<Fence>> ready;
   std::shared_ptr<Fence> done;
 
+  Duration timeout{0};                   ///< See Request::timeout.
   Duration taken{0};                     ///< On the watchdog's clock.
   Clock::time_point submitted, decided;  ///< Only while a timeline is recorded.
   std::int64_t queued_bytes = 0;         ///< What the timeline counts for it until it is decided.

@@ -15,7 +15,7 @@ class ReducescatterRules final : public CollectiveRules {
     return share_bytes(input, members.own, members.size());
   }
 
-  Batch::Kind kind() const override { return Batch::Kind::Reducescatter; }
+  Batch::Kind kind(const Group& /*members*/) const override { return Batch::Kind::Reducescatter; }
 
   void add(Batch& batch, const AgreedTensor& op) const override {
     const std::byte* input = op.input;
@@ -24,7 +24,7 @@ class ReducescatterRules final : public CollectiveRules {
       batch.lanes[peer].append(input, peer == op.members->own ? op.output : nullptr, bytes);
       input += bytes;
     }
-    batch.scatter_bytes = batch.lanes.front().bytes;
+    batch.fit_scatter_bytes();
   }
 };
 

@@ -1,5 +1,6 @@
 #include "runtime/collectives/requests.h"
 
+#include "runtime/collectives/blocks.h"
 #include "runtime/core/key.h"
 #include "support/attributes.h"
 #include "support/text.h"
@@ -31,20 +32,29 @@ void check_tensor(const Request& request, const Group& members, const TensorView
   const Signature& s = request.signature;
   const Traits& traits = traits_of(s.collective);
   const bool empty = tensor.bytes() == 0;
-  const bool gives = !traits.rooted || s.root == members.ranks[members.own];
+  const bool is_root = s.root == members.ranks[members.own];
+  const bool gives =
+      s.collective != Collective::Receive && (!traits.rooted || traits.reduces || is_root);
+  const bool gets = s.collective == Collective::Reduce
+                        ? is_root || reduce_needs_scratch(members.size())
+                        : s.collective != Collective::Send;
   if (traits.uneven && !gives && tensor.shape[0] > 0)
     refuse_request(request, "only the root may have rows");
   const bool has_output =
       traits.uneven
           ? buffers.allocate != nullptr
           : buffers.output != nullptr || rules_of(s.collective).output_bytes(tensor, members) == 0;
-  if (has_output && (empty || !gives || buffers.input != nullptr)) return;
+  if ((has_output || !gets) && (empty || !gives || buffers.input != nullptr)) return;
   refuse_request(request, "its input or output is missing");
 }
 
 std::string problem_of_absence(const Operation& operation) {
   const Signature& s = operation.signature;
   const Traits& traits = traits_of(s.collective);
+  if (traits.in_blocks) {
+    return concat("it has no stand-in, and so cannot run during the join() of ",
+                  format_ranks(operation.absent));
+  }
   if (traits.rooted && std::ranges::binary_search(operation.absent, s.root)) {
     return concat("its root, rank ", s.root, ", is in join() and has no values to give");
   }
@@ -65,6 +75,10 @@ HALAY_FLATTEN void check_buffers(const Request& request, const Group& members) {
     return;
   }
   if (!traits_of(s.collective).has_tensors()) return;
+  if (traits_of(s.collective).in_blocks) {
+    static_cast<const BlockRules&>(rules_of(s.collective)).check_blocks(request, members);
+    return;
+  }
   if (request.group.size() != s.group.size()) {
     refuse_request(request, "its group has another number of buffers than of tensors");
   }
@@ -87,7 +101,16 @@ HALAY_FLATTEN void fill_operation(const Request& request, const Group& members,
   };
   operation.others.resize(signature.group.size());
   take(0, request);
-  for (std::size_t i = 1; i < tensor_count(signature); ++i) take(i, request.group[i - 1]);
+  for (std::size_t i = 1; i < tensor_count(signature); ++i) {
+    if (traits.in_blocks) {
+      take(i, GroupBuffers{});
+    } else {
+      take(i, request.group[i - 1]);
+    }
+  }
+  if (traits.in_blocks) operation.blocks = request.blocks;
+  operation.tag = request.tag;
+  operation.timeout = request.timeout;
 
   operation.votes.clear();
   operation.members = &members;
@@ -124,7 +147,12 @@ void fill_agreed(Operation& operation, std::size_t index, AgreedTensor& agreed) 
   agreed.output = memory.output;
   agreed.bytes = memory.bytes;
   if (memory.input == nullptr) agreed.parts = operation.parts;
-  if (traits_of(s.collective).uneven) agreed.rows = rules_of(s.collective).rows(operation, index);
+  const Traits& traits = traits_of(s.collective);
+  if (traits.uneven || traits.in_blocks)
+    agreed.rows = rules_of(s.collective).rows(operation, index);
+  if (!traits.in_blocks) return;
+  const auto members = static_cast<std::size_t>(operation.members->size());
+  agreed.blocks = std::span(operation.blocks).subspan(index * members, members);
 }
 
 }  // namespace halay

@@ -8,7 +8,7 @@ namespace halay {
 [[gnu::noinline]] void refuse_request(const Request& request, const std::string& reason) {
   const Signature& s = request.signature;
   throw Error(ErrorCode::InvalidArgument,
-              format_op(s.collective, request.name, s.process_set) + ": " + reason);
+              format_op(key_of(s.process_set, request.name), s) + ": " + reason);
 }
 
 void vote_rows(const Request& request, Operation& operation) {

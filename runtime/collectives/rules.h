@@ -18,6 +18,7 @@ struct AgreedTensor {
   std::size_t bytes;  ///< What it counts for in a batch, which is the same on all ranks. Not 0.
   std::span<const std::uint64_t> rows;  ///< See CollectiveRules::rows().
   std::span<const Part> parts{};        ///< Allreduce: if any, instead of `input` and `output`.
+  std::span<const Block> blocks{};
 };
 
 /// All that one collective does differently from the others, in the order in which an op needs it.
@@ -38,7 +39,13 @@ class CollectiveRules {
   /// Why a decided op cannot do without the ranks that have joined, or nothing.
   virtual std::string problem_of_absence(const Operation& /*operation*/) const { return {}; }
 
-  /// Only where ranks may differ in their rows: works out the sizes, and gets the outputs.
+  /// With blocks: in what the votes show the ranks to differ, or nothing.
+  virtual std::string mismatch(const Operation& /*operation*/, const Tree& /*tree*/) const {
+    return {};
+  }
+
+  /// Only with blocks, or where ranks may differ in their rows: works out the sizes, and gets the
+  /// outputs.
   virtual void settle(Operation& /*operation*/) const {}
 
   /// Likewise: the rows that add() needs for one tensor of a settled op.
@@ -48,7 +55,7 @@ class CollectiveRules {
   }
 
   /// The kind of batch that takes its tensors.
-  virtual Batch::Kind kind() const = 0;
+  virtual Batch::Kind kind(const Group& members) const = 0;
 
   virtual void add(Batch& batch, const AgreedTensor& tensor) const = 0;
 
@@ -68,6 +75,11 @@ extern const CollectiveRules& allgather_rules;
 extern const CollectiveRules& barrier_rules;
 extern const CollectiveRules& alltoall_rules;
 extern const CollectiveRules& reducescatter_rules;
+extern const CollectiveRules& reduce_rules;
+extern const CollectiveRules& allgather_blocks_rules;
+extern const CollectiveRules& alltoall_blocks_rules;
+extern const CollectiveRules& reducescatter_blocks_rules;
+extern const CollectiveRules& gather_scatter_rules;
 
 inline const CollectiveRules& rules_of(Collective collective) {
   switch (collective) {
@@ -77,6 +89,14 @@ inline const CollectiveRules& rules_of(Collective collective) {
     case Collective::BroadcastObject: return allgather_rules;
     case Collective::Alltoall: return alltoall_rules;
     case Collective::Reducescatter: return reducescatter_rules;
+    case Collective::Reduce: return reduce_rules;
+    case Collective::AllgatherBlocks: return allgather_blocks_rules;
+    case Collective::AlltoallBlocks: return alltoall_blocks_rules;
+    case Collective::ReducescatterBlocks: return reducescatter_blocks_rules;
+    case Collective::Gather:
+    case Collective::Scatter: return gather_scatter_rules;
+    case Collective::Send:  // These two are not negotiated, and form no batch.
+    case Collective::Receive:
     case Collective::Barrier:
     case Collective::Join: break;
   }

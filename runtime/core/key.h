@@ -35,4 +35,13 @@ inline std::string format_op(Collective collective, std::string_view key) {
   return format_op(collective, name_in(key), set_in(key));
 }
 
+/// How messages and the timeline call an op.
+inline std::string_view shown_name(std::string_view key, const Signature& signature) {
+  return signature.origin.place.empty() ? name_in(key) : signature.origin.place;
+}
+
+inline std::string format_op(std::string_view key, const Signature& signature) {
+  return format_op(signature.collective, shown_name(key, signature), set_in(key));
+}
+
 }  // namespace halay

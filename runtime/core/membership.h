@@ -14,6 +14,9 @@ struct Membership {
   std::string host_name;
   int machine;   ///< The lowest rank on this one, which pretended hosts share.
   double cores;  ///< See Runtime::cores().
+  /// It writes into the timeline of another runtime, as a subgroup does.
+  bool is_guest = false;
+  bool is_subgroup = false;
 };
 
 }  // namespace halay

@@ -20,6 +20,7 @@ struct Reduction {
   }
 
   bool is_scaled() const { return divisor != 1 || prescale != 1 || postscale != 1; }
+  bool is_bitwise() const { return op >= ReduceOp::BitAnd; }
   bool is_real_float() const { return dtype <= DataType::Float64; }
   bool is_16_bit_float() const { return dtype <= DataType::BFloat16; }
   bool is_complex() const { return dtype >= DataType::Complex32; }
@@ -40,7 +41,8 @@ inline Reduction Reduction::of(const Signature& signature, DataType dtype, int r
   if (reduction.op == Adasum && ranks == 1) reduction.op = Sum;
   if (reduction.dtype == DataType::Bool) {
     reduction.dtype = DataType::UInt8;
-    reduction.op = reduction.op == Sum || reduction.op == Max ? Max : Min;
+    if (!reduction.is_bitwise())
+      reduction.op = reduction.op == Sum || reduction.op == Max ? Max : Min;
   }
   if (reduction.op == Sum) {
     if (reduction.dtype == DataType::Complex32) reduction.dtype = DataType::Float16;

@@ -47,7 +47,14 @@ Tree Tree::among(const std::vector<int>& ranks) const {
     if (is_new) names.push_back(host_names_[host_of(rank)]);
     hosts.push_back(number->second);
   }
-  return {std::move(hosts), std::move(names)};
+  Tree part(std::move(hosts), std::move(names));
+  part.in_job_ = in_job(ranks);
+  return part;
+}
+
+std::vector<int> Tree::in_job(std::vector<int> ranks) const {
+  for (int& rank : ranks) rank = in_job(rank);
+  return ranks;
 }
 
 std::string Tree::describe(const std::vector<int>& ranks) const {
@@ -63,7 +70,7 @@ std::string Tree::describe(const std::vector<int>& ranks) const {
     }
     names += (names.empty() ? "" : ", ") + host_names_[host];
   }
-  return concat(format_ranks(ranks), " (", names, ')');
+  return concat(format_ranks(in_job(ranks)), " (", names, ')');
 }
 
 }  // namespace halay

@@ -29,6 +29,10 @@ class Tree {
   /// The tree of only these ranks, numbered by their positions.
   Tree among(const std::vector<int>& ranks) const;
 
+  /// What messages call these ranks. It differs in a tree that among() has made.
+  std::vector<int> in_job(std::vector<int> ranks) const;
+  int in_job(int rank) const { return in_job_.empty() ? rank : in_job_[rank]; }
+
   /// "rank 3 (node7)", or "ranks 2-3 (node7)". Ranks on many hosts get the first few hosts.
   std::string describe(const std::vector<int>& ranks) const;
 
@@ -38,6 +42,7 @@ class Tree {
   std::vector<int> host_of_;
   std::vector<std::string> host_names_;
   std::vector<std::vector<int>> hosts_;
+  std::vector<int> in_job_;
   std::vector<int> parent_;
   std::vector<std::vector<int>> children_;
 };

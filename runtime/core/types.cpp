@@ -55,6 +55,9 @@ std::string_view name_of(ReduceOp op) {
     case ReduceOp::Min: return "Min";
     case ReduceOp::Max: return "Max";
     case ReduceOp::Product: return "Product";
+    case ReduceOp::BitAnd: return "BitAnd";
+    case ReduceOp::BitOr: return "BitOr";
+    case ReduceOp::BitXor: return "BitXor";
   }
   return {};
 }

@@ -8,7 +8,6 @@ void BatchesInFlight::start(const BackendSet& set, Batch batch, std::vector<OpTe
   auto queue = std::ranges::find(queues_, &backend, &BackendQueue::backend);
   if (queue == queues_.end()) queue = queues_.insert(queue, {&set, &backend});
   Entry& entry = queue->entries.emplace_back(Entry{std::move(batch), std::move(tensors)});
-  entry.batch.id = ++batches_;
   if (device == DeviceKind::Cuda) {
     // A group's later batches follow this one on the device.
     for (const OpTensor& tensor : entry.tensors) {

@@ -52,7 +52,6 @@ class BatchesInFlight {
 
   Tracer& tracer_;
   std::deque<BackendQueue> queues_;
-  std::uint64_t batches_ = 0;
 };
 
 }  // namespace halay

@@ -44,6 +44,7 @@ Driver::Step Driver::step(std::unique_lock<std::mutex> driving, Doorbell& bell,
   }
   Step step{.moved = pipeline_->step(taken_, results)};
   if (pipeline_->failure()) {
+    step.failed = true;
     step.in_doubt = !pipeline_->health().all_know_of_failure();
     step.cut_off = pipeline_->is_cut_off();
     queue_.fail(*pipeline_->failure(), results.spoiled);
@@ -66,8 +67,35 @@ Driver::Step Driver::step(std::unique_lock<std::mutex> driving, Doorbell& bell,
   }
   for (Operation* operation : results.completed) operation->end(Operation::kIncomplete);
   if (!results.completed.empty() || (step.moved && step.finished)) bell.ring(Doorbell::kCallers);
+  if (!results.completed.empty() && is_watched_) notify_watchers();
   step.moved |= !results.completed.empty();
   return step;
+}
+
+void Driver::on_complete(const Operation& operation, std::function<void()> notify) {
+  std::unique_lock lock(watchers_mutex_);
+  is_watched_ = true;
+  if (operation.is_complete()) {
+    lock.unlock();
+    notify();
+    return;
+  }
+  watchers_.emplace_back(&operation, std::move(notify));
+  lock.unlock();
+  this->notify(/*is_backlog=*/true);
+}
+
+void Driver::notify_watchers() {
+  std::vector<std::function<void()>> due;
+  {
+    const std::scoped_lock lock(watchers_mutex_);
+    for (auto& [operation, notify] : watchers_) {
+      if (operation->is_complete()) due.push_back(std::exchange(notify, nullptr));
+    }
+    std::erase_if(watchers_, [](const auto& watcher) { return !watcher.second; });
+    is_watched_ = !watchers_.empty();
+  }
+  for (const auto& notify : due) notify();
 }
 
 // False if it has only paused, for the interruption check.
@@ -150,9 +178,9 @@ void Driver::between_steps(const std::function<void(Pipeline&)>& action) {
 void Driver::leave() {
   step(*doorbell_->use(), true);
   between_steps([this](Pipeline& pipeline) {
-    pipeline.leave();
-    leaving_ = true;
+    if (!std::exchange(leaving_, true)) pipeline.leave();
   });
+  step(*doorbell_->use(), true);
 }
 
 void Driver::step_while_moving(Doorbell& bell) {

@@ -25,6 +25,7 @@ class Driver {
     bool polling = false;
     bool lockstep = false;
     bool finished = false;
+    bool failed = false;
     bool in_doubt = false;  ///< It has failed, and not every rank is known to be responsive.
     bool cut_off = false;   ///< See Pipeline::is_cut_off().
   };
@@ -53,6 +54,9 @@ class Driver {
   /// interruption check, which may throw.
   void drive_until(const std::function<bool(const Step&)>& done, bool interruptible = false);
   void drive_until_complete(const Operation& operation);
+
+  /// Calls `notify` once the op is complete, and has the background thread see to it at once.
+  void on_complete(const Operation& operation, std::function<void()> notify);
 
   /// One step, unless another thread is in one.
   void poll();
@@ -86,6 +90,7 @@ class Driver {
     if (!nudged_) nudged_ = true;
     if (dormant_ && dormant_.exchange(false)) doorbell_->use()->wake(Doorbell::kBackground);
   }
+  void notify_watchers();
   void step_while_moving(Doorbell& bell);
   void run_in_background();
 
@@ -98,12 +103,16 @@ class Driver {
   Operations taken_;  // Empty between steps.
   bool leaving_ = false;
 
+  std::mutex watchers_mutex_;  // Guards the next.
+  std::vector<std::pair<const Operation*, std::function<void()>>> watchers_;
+
   // Sequentially consistent, all of them: each side writes one and then reads another.
   std::atomic<int> callers_ = 0;       // Threads that are driving while they wait.
   std::atomic<bool> nudged_ = false;   // The background thread has something to look at,
   std::atomic<bool> urgent_ = false;   // which should not wait for kGather to pass.
   std::atomic<bool> dormant_ = false;  // It will not wake by itself within kGather.
   std::atomic<bool> relays_ = false;   // See Pipeline::relays().
+  std::atomic<bool> is_watched_ = false;
   std::atomic<bool> stopping_ = false;
 
   std::thread background_;

@@ -8,14 +8,16 @@
 
 namespace halay {
 
-Engine::Engine(std::shared_ptr<Transport> transport, Membership membership)
+Engine::Engine(std::shared_ptr<Transport> transport, Membership membership,
+               std::shared_ptr<timeline::Recorder> recorder)
     : membership_(std::move(membership)),
       world_(Group::world(membership_.place.rank, membership_.place.size)),
-      recorder_(std::make_shared<timeline::Recorder>(membership_.place.rank)),
+      recorder_(recorder ? std::move(recorder)
+                         : std::make_shared<timeline::Recorder>(membership_.place.rank)),
       idle_pipeline_(std::make_unique<Pipeline>(std::move(transport), membership_, world_,
                                                 recorder_, doorbell_)),
       cpu_backend_(idle_pipeline_->cpu_backend()),
-      queue_(idle_pipeline_->gpu(), *recorder_),
+      queue_(idle_pipeline_->gpu(), *recorder_, membership_.tree.in_job(membership_.place.rank)),
       driver_(std::move(idle_pipeline_), queue_, doorbell_, /*may_spin=*/membership_.cores >= 1),
       sets_(world_, driver_) {}
 
@@ -71,13 +73,48 @@ bool Engine::poll(const Operation& operation) {
   return operation.is_complete();
 }
 
+bool Engine::wait_for(Operation& operation, Duration limit) {
+  if (operation.is_complete()) return true;
+  require_original_process();
+  operation.speculative.store(false, std::memory_order_relaxed);
+  const Clock::time_point deadline = Clock::now() + limit;
+  driver_.drive_until(
+      [&](const Driver::Step&) { return operation.is_complete() || Clock::now() >= deadline; },
+      /*interruptible=*/true);
+  return operation.is_complete();
+}
+
+void Engine::on_complete(Operation& operation, std::function<void()> notify) {
+  require_original_process();
+  operation.speculative.store(false, std::memory_order_relaxed);
+  driver_.on_complete(operation, std::move(notify));
+}
+
+void Engine::leave() {
+  if (is_forked_child() || CallInProgress::exists()) return;
+  queue_.close();
+  driver_.leave();
+}
+
+void Engine::abort() {
+  require_original_process();
+  driver_.between_steps([](Pipeline& pipeline) {
+    if (pipeline.failure()) return;
+    pipeline.fail_at_next_step(
+        std::make_exception_ptr(Error(ErrorCode::Aborted, "it has called abort()")));
+  });
+  queue_.note_failure_seen();
+  driver_.drive_until([](const Driver::Step& last) { return last.failed || last.finished; });
+  driver_.poll();  // Sends the news.
+}
+
 void Engine::shutdown() {
   if (is_forked_child() || CallInProgress::exists()) return;
   const std::scoped_lock once(shutdown_mutex_);
   if (driver_.is_stopped()) return;
-  queue_.close();
-  driver_.leave();
+  leave();
   const bool all_have_left = wait_for_all_to_leave();
+  if (is_abandoned_ && !all_have_left) return;
   const std::scoped_lock unchanged(changes_mutex_);
   driver_.stop();
   sets_.mark_all_removed();
@@ -91,14 +128,17 @@ bool Engine::wait_for_all_to_leave() {
       [&](const Driver::Step& last) {
         end = last;
         if (last.in_doubt && !deadline) deadline = Clock::now() + kPatienceAfterFailure;
-        return last.finished || last.cut_off || (last.in_doubt && Clock::now() > *deadline);
+        return is_abandoned_ || last.finished || last.cut_off ||
+               (last.in_doubt && Clock::now() > *deadline);
       },
       /*interruptible=*/true);
   was_cut_off_ = end.cut_off;
   if (end.finished && !end.cut_off) return true;
+  if (is_abandoned_) return false;
 
   std::string message =
-      concat("rank ", membership_.place.rank, " shuts down without the others, since some ",
+      concat("rank ", membership_.tree.in_job(membership_.place.rank),
+             " shuts down without the others, since some ",
              end.cut_off ? "cannot be reached" : "have not reacted to the failure");
   if (!queue_.has_application_seen_failure()) {
     driver_.between_steps(
@@ -122,8 +162,11 @@ void Engine::free_pipeline(bool all_have_left) {
 }
 
 void Engine::abandon() {
-  // A shutdown on another thread may wait for ever, and must not hold up a failing process.
-  const std::unique_lock once(shutdown_mutex_, std::try_to_lock);
+  // A shutdown on another thread gives way. If it cannot, it must not hold up a failing process.
+  is_abandoned_ = true;
+  doorbell_->use()->wake(Doorbell::kCallers);
+  const std::unique_lock once(shutdown_mutex_,
+                              std::chrono::system_clock::now() + std::chrono::milliseconds(500));
   if (!once || driver_.is_stopped()) return;
   queue_.close();
   driver_.stop();

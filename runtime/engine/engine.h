@@ -8,8 +8,9 @@ namespace halay {
 /// It starts and ends those parts. Thread-safe.
 class Engine {
  public:
-  /// Every rank must construct it.
-  Engine(std::shared_ptr<Transport> transport, Membership membership);
+  /// Every rank must construct it. A guest gives the recorder of its host.
+  Engine(std::shared_ptr<Transport> transport, Membership membership,
+         std::shared_ptr<timeline::Recorder> recorder = nullptr);
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
   ~Engine();
@@ -19,6 +20,8 @@ class Engine {
   /// Throws only if the op's result was spoiled after it was complete.
   void wait(Operation& operation);
   bool poll(const Operation& operation);
+  bool wait_for(Operation& operation, Duration limit);
+  void on_complete(Operation& operation, std::function<void()> notify);
 
   /// Throws InvalidArgument for a request that is wrong whatever its buffers.
   static void check(const Request& request, const Group& members);
@@ -26,6 +29,12 @@ class Engine {
   /// Held through a join and through a change of the sets or the timeline, which take several
   /// calls. Taken before any other lock.
   std::mutex& changes() { return changes_mutex_; }
+
+  /// Tells the other ranks that this one submits nothing more.
+  void leave();
+
+  /// Fails every op, on all ranks.
+  void abort();
 
   /// Waits for all ranks, and then frees all that the engine has. After a failure that some rank's
   /// application has not got, and so may be stuck, it waits only for kPatienceAfterFailure.
@@ -39,6 +48,7 @@ class Engine {
 
   const Membership& membership() const { return membership_; }
   std::string_view cpu_backend() const { return cpu_backend_; }
+  const std::shared_ptr<timeline::Recorder>& recorder() const { return recorder_; }
   SubmissionQueue& queue() { return queue_; }
   Driver& driver() { return driver_; }
   ProcessSetTable& sets() { return sets_; }
@@ -59,7 +69,8 @@ class Engine {
   Driver driver_;
   ProcessSetTable sets_;
   std::mutex changes_mutex_;
-  std::mutex shutdown_mutex_;
+  std::timed_mutex shutdown_mutex_;
+  std::atomic<bool> is_abandoned_ = false;
   std::atomic<bool> was_cut_off_ = false;
 };
 

@@ -84,10 +84,17 @@ bool Executor::prepare(Operation& operation, const HealthMonitor& health, StepRe
   if (!operation.error && !operation.absent.empty()) operation.error = object_to_absence(operation);
   if (operation.error) return false;
   if (stands_in) stand_ins_.equip(operation);
-  if (!traits_of(signature.collective).uneven) return true;
-  rules_of(signature.collective).settle(operation);
+  const Traits& traits = traits_of(signature.collective);
+  if (!traits.uneven && !traits.in_blocks) return true;
+  const CollectiveRules& rules = rules_of(signature.collective);
+  if (const std::string text = rules.mismatch(operation, membership_.tree); !text.empty()) {
+    operation.error.emplace(ErrorCode::Mismatch,
+                            concat(format_op(operation.key, signature), ": ", text));
+    return false;
+  }
+  rules.settle(operation);
   // A caching allocator may hand out memory that work queued on the caller's stream still uses.
-  if (signature.device == DeviceKind::Cuda && !stands_in) {
+  if (signature.device == DeviceKind::Cuda && traits.uneven && !stands_in) {
     operation.ready.push_back(gpu_->mark_again(operation.stream));
   }
   return true;
@@ -119,8 +126,8 @@ bool Executor::abandon(const Error& cause, StepResults& results) {
     // The application may never call again, and would then keep what it got.
     const Operation& first = *left.spoiled.front();
     log(membership_.settings.log_level, LogLevel::Error,
-        concat("the GPU of rank ", membership_.place.rank, " did not finish ",
-               format_op(first.signature.collective, first.key),
+        concat("the GPU of rank ", membership_.tree.in_job(membership_.place.rank),
+               " did not finish ", format_op(first.key, first.signature),
                ", so its result and all later ones are undefined: ", cause.reason()));
   }
   return left.had_batches;

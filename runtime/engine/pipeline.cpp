@@ -37,18 +37,20 @@ Pipeline::Pipeline(std::shared_ptr<Transport> transport, const Membership& membe
       mailbox_(Channel(transport_, *world_, Traffic::Control), links_,
                std::bind_front(&Pipeline::deliver, this)),
       timeline_(
-          membership, recorder,
+          membership, membership.is_guest ? std::make_shared<timeline::Recorder>(0) : recorder,
           [this](int to, std::string_view bytes) { mailbox_.send(to, Topic::Timeline, bytes); }),
-      tracer_(*recorder, world_->own),
+      tracer_(*recorder, membership.tree.in_job(world_->own)),
       unfinished_(tracer_),
       executor_(std::make_unique<Executor>(membership, unfinished_, tracer_,
                                            [doorbell] { doorbell->use()->ring(); })),
       negotiator_(membership.tree, world_->own, membership.settings.cache_capacity,
                   [this]() -> Proposal& { return executor_->make_stand_in(); }),
+      matcher_(membership.tree, world_->own),
+      streams_(Channel(transport_, *world_, Traffic::PointToPoint), links_),
       health_(membership, *this) {
   executor_->add_set(
       std::make_unique<BackendSet>(world_, context(), [this] { transport_->check_peers(); }));
-  if (world_->own != 0) return;
+  if (world_->own != 0 || membership.is_guest) return;
   log(membership.settings.log_level, LogLevel::Info,
       concat("ranks: ", world_->size(), ", hosts: ", membership.tree.host_count(),
              ", CPU back end: ", cpu_backend(),
@@ -77,6 +79,7 @@ bool Pipeline::step(Operations& submitted, StepResults& results) {
     moved |= mailbox_.progress();
     moved |= timeline_.progress();
     keep_watch(results);  // First, so that a failure is not reported as the departures it causes.
+    moved |= pair_and_move(results);
     moved |= negotiate(results);
     moved |= !failure_ && executor_->progress(results);
     tracer_.update_counter();
@@ -90,6 +93,7 @@ bool Pipeline::step(Operations& submitted, StepResults& results) {
 void Pipeline::leave() {
   leaving_ = true;
   negotiator_.leave();
+  matcher_.leave();
 }
 
 void Pipeline::admit(Operations& submitted) {
@@ -103,13 +107,15 @@ bool Pipeline::take(Operations& submitted) {
   const Operations& all = unfinished_.all();
   const std::size_t first = all.size();
   admit(submitted);
-  last_submitted_ = name_in(all.back()->key);
+  last_submitted_ = shown_name(all.back()->key, all.back()->signature);
   for (std::size_t i = first; i < all.size(); ++i) {
     prefetch_ahead(all, i);
     Operation& operation = *all[i];
     tracer_.admit(operation);
     if (&operation == unfinished_.join()) {
       negotiator_.join(operation);
+    } else if (traits_of(operation.signature.collective).paired) {
+      matcher_.submit(operation);
     } else {
       negotiator_.submit(operation);
     }
@@ -122,6 +128,9 @@ void Pipeline::deliver(int from, Topic topic, std::string_view bytes) {
   switch (topic) {
     case Topic::Negotiation: negotiator_.receive(from, bytes); break;
     case Topic::Watchdog: health_.receive(from, bytes); break;
+    case Topic::PointToPoint:
+      if (!failure_) matcher_.receive(from, bytes);
+      break;
     case Topic::Timeline: timeline_.receive(from, bytes); break;
   }
 }
@@ -134,7 +143,27 @@ void Pipeline::keep_watch(StepResults& results) {
   }
   if (!has_ticked) return;
   timeline_.tick();
+  matcher_.tick();
   transport_->check_peers();
+}
+
+bool Pipeline::pair_and_move(StepResults& results) {
+  bool moved = matcher_.has_output();
+  if (moved || !streams_.is_idle()) {
+    Matcher::Output output = matcher_.flush();
+    for (const Message& message : output.messages)
+      mailbox_.send(message.to, Topic::PointToPoint, message.bytes);
+    for (const Matcher::Match& match : output.matches) {
+      match.operation->running = true;
+      if (tracer_.is_on()) match.operation->decided = Clock::now();
+      streams_.start(match);
+    }
+    moved |= streams_.progress(output.ended);
+    for (Operation* operation : output.ended) unfinished_.end_without_data(*operation, results);
+  }
+  // Once all have left, no rank answers an offer.
+  negotiator_.hold_end(!matcher_.is_idle() || !streams_.is_idle());
+  return moved;
 }
 
 bool Pipeline::negotiate(StepResults& results) {
@@ -153,6 +182,8 @@ void Pipeline::fail(const Error& error, StepResults& results) {
   if (!failure_) {
     failure_ = error;
     negotiator_.withdraw_all();
+    matcher_.withdraw_all();
+    data_abandoned_ |= streams_.abandon();
     data_abandoned_ |= executor_->abandon(error, results);
   }
   if (unfinished_.all().empty()) return;
@@ -198,7 +229,8 @@ void Pipeline::send_health_message(int to, std::string_view bytes) {
 bool Pipeline::needs_polling(bool expecting_messages) const {
   if (mail_broken_) return false;
   if (mailbox_.in_transit() || (expecting_messages && mailbox_.hears_distant_ranks())) return true;
-  return !failure_ && (executor_->needs_polling() || timeline_.needs_polling());
+  return !failure_ &&
+         (executor_->needs_polling() || streams_.needs_polling() || timeline_.needs_polling());
 }
 
 bool Pipeline::close(bool clean, Duration patience) {
@@ -213,6 +245,7 @@ bool Pipeline::close(bool clean, Duration patience) {
 void Pipeline::abandon() noexcept {
   const bool sends = !std::exchange(closing_, true) && !mail_broken_ && tracer_.is_on();
   try {
+    streams_.abandon();
     executor_->stop_backends();
     timeline_.finish("error", sends);
     while (sends && mailbox_.progress()) {

@@ -2,6 +2,7 @@
 
 #include "runtime/engine/executor.h"
 #include "runtime/ipc/mailbox.h"
+#include "runtime/point_to_point/streams.h"
 #include "runtime/tracing/timeline_service.h"
 
 namespace halay {
@@ -48,7 +49,10 @@ class Pipeline final : HealthMonitor::Subject {
   /// True while something is awaited that will not ring the doorbell.
   bool needs_polling(bool expecting_messages) const;
 
-  bool is_in_lockstep() const { return !failure_ && executor_->is_in_lockstep(); }
+  bool is_in_lockstep() const {
+    return !failure_ &&
+           (executor_->is_in_lockstep() || (!streams_.is_idle() && !streams_.needs_polling()));
+  }
 
   /// Set once every op fails.
   const std::optional<Error>& failure() const { return failure_; }
@@ -79,6 +83,7 @@ class Pipeline final : HealthMonitor::Subject {
   void deliver(int from, Topic topic, std::string_view bytes);
   void keep_watch(StepResults& results);
   bool negotiate(StepResults& results);
+  bool pair_and_move(StepResults& results);
   void fail(const Error& error, StepResults& results);
   void fail_by(const std::exception& cause, StepResults& results);
 
@@ -92,6 +97,8 @@ class Pipeline final : HealthMonitor::Subject {
   UnfinishedOps unfinished_;
   std::unique_ptr<Executor> executor_;
   Negotiator negotiator_;
+  Matcher matcher_;
+  Streams streams_;
   HealthMonitor health_;
 
   std::string last_submitted_;

@@ -14,6 +14,7 @@ namespace {
 
 // The bits of a real number, or of a complex one's real part, which comes first.
 std::uint64_t identity_bits(DataType dtype, ReduceOp op) {
+  if (op == ReduceOp::BitAnd) return dtype == DataType::Bool ? 1 : ~std::uint64_t{0};
   if (op != Min && op != Max && op != Product) return 0;
   const auto by_op = [op]<typename T>(T product, T min, T max) {
     if (op == Product) return product;

@@ -26,6 +26,10 @@ SubmissionQueue::Submitted SubmissionQueue::push(const Request& request, const G
   // Only now, so that a refused call uses up no automatic name and ranks stay in step.
   Operation& operation = claim(request);
   fill_operation(request, members, operation);
+  Origin& origin = operation.signature.origin;
+  if (origin.place.empty() && traits_of(request.signature.collective).paired)
+    origin.place = "tag " + std::to_string(request.tag);
+  if (!origin.place.empty()) origin.rank = rank_in_job_;
   joining_ = request.signature.collective == Collective::Join;
   if (recorder_.is_on()) operation.submitted = Clock::now();
   if (ready) operation.ready.push_back(std::move(ready));
@@ -53,7 +57,7 @@ std::shared_ptr<Fence> SubmissionQueue::mark_ready(const Request& request) {
     return ready;
   } catch (const Error& error) {
     throw Error(ErrorCode::InvalidArgument,
-                format_op(request.signature.collective, request.name) + ": " + error.reason());
+                format_op(request.name, request.signature) + ": " + error.reason());
   }
 }
 
@@ -61,7 +65,11 @@ Operation& SubmissionQueue::claim(const Request& request) {
   const int set = request.signature.process_set;
   const bool named = !request.name.empty();
   std::string made;
-  if (!named) made = next_name(set);
+  if (!named && traits_of(request.signature.collective).paired) {
+    made = "paired." + std::to_string(rank_in_job_) + '.' + std::to_string(++paired_);
+  } else if (!named) {
+    made = next_name(set);
+  }
   if (!is_own_key(set, request.name)) made = key_of(set, named ? request.name : made);
   const std::string& key = made.empty() ? request.name : made;
   Operation* operation = operations_.claim(key, /*reusable=*/named);

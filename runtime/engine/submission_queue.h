@@ -21,7 +21,8 @@ class SubmissionQueue {
   };
 
   /// `gpu` is null in a build without CUDA, and must be valid until release().
-  SubmissionQueue(Gpu* gpu, const timeline::Recorder& recorder) : recorder_(recorder), gpu_(gpu) {}
+  SubmissionQueue(Gpu* gpu, const timeline::Recorder& recorder, int rank_in_job)
+      : recorder_(recorder), rank_in_job_(rank_in_job), gpu_(gpu) {}
 
   /// The request must have been checked.
   Submitted push(const Request& request, const Group& members);
@@ -66,6 +67,7 @@ class SubmissionQueue {
   std::shared_ptr<Fence> mark_ready(const Request& request);
 
   const timeline::Recorder& recorder_;
+  const int rank_in_job_;
 
   mutable std::mutex mutex_;  // Guards the members down to the blank line.
   Gpu* gpu_;
@@ -73,6 +75,7 @@ class SubmissionQueue {
   std::size_t queued_bytes_ = 0;
   OperationTable operations_;
   std::map<int, std::uint64_t> unnamed_;  // By set: the ops since the last join.
+  std::uint64_t paired_ = 0;              // Sends and receives, which do not count there.
   bool joining_ = false;
   std::optional<Error> failure_;
 

@@ -1,5 +1,7 @@
 #include "runtime/engine/unfinished_ops.h"
 
+#include <halay/traits.h>
+
 namespace halay {
 
 void UnfinishedOps::end_without_data(Operation& operation, StepResults& results) {
@@ -30,7 +32,13 @@ Workload UnfinishedOps::survey(Duration now) {
   for (Operation* operation : operations_) {
     const bool may_wait = operation == join_ || (operation->speculative && !operation->running);
     if (may_wait) operation->taken = now;
-    workload.oldest = std::max(workload.oldest, now - operation->taken);
+    const Duration age = now - operation->taken;
+    workload.oldest = std::max(workload.oldest, age);
+    if (operation->timeout.count() > 0) {
+      workload.has_timed_out |= age >= operation->timeout;
+    } else {
+      workload.oldest_without_timeout = std::max(workload.oldest_without_timeout, age);
+    }
     workload.is_moving_data |= operation->running;
     workload.is_awaited |= operation->awaited;
   }
@@ -42,8 +50,9 @@ void UnfinishedOps::describe(RankState& state, Duration now) const {
   std::erase(oldest_first, join_);
   std::ranges::sort(oldest_first, {}, &Operation::number);
   for (const Operation* op : oldest_first) {
-    state.add(op->key, op->signature.collective, std::max(now - op->taken, Duration(0)),
-              op->running);
+    const Signature& s = op->signature;
+    state.add({op->key, s.collective, std::max(now - op->taken, Duration(0)), op->running,
+               s.origin.place, traits_of(s.collective).paired ? s.root : kAnyRank});
   }
 }
 

@@ -27,8 +27,8 @@ Watchdog::Limits limits_of(const Settings& settings) {
 HealthMonitor::HealthMonitor(const Membership& membership, Subject& subject)
     : subject_(subject),
       log_level_(membership.settings.log_level),
-      watchdog_(membership.tree, membership.place.rank, limits_of(membership.settings),
-                [this] { return inspect(); }),
+      limits_(limits_of(membership.settings)),
+      watchdog_(membership.tree, membership.place.rank, limits_, [this] { return inspect(); }),
       inquiries_(count_inquiries()) {}
 
 Duration HealthMonitor::awake_at(Clock::time_point time) const {
@@ -44,7 +44,8 @@ void HealthMonitor::look(Clock::time_point time) {
 
   // Ranks that have finished send no heartbeats, while this one may still be moving data.
   if (workload.all_have_left) watchdog_.stop_watching_hosts();
-  watchdog_.tick(awake_, workload.oldest, !workload.patient_call.empty(), findings_);
+  watchdog_.tick(awake_, {workload.oldest, expiry_of(workload), !workload.patient_call.empty()},
+                 findings_);
   watchdog_.look_for_deadlock(awake_ - blocked_since_, findings_);
   if (const unsigned count = count_inquiries(); std::exchange(inquiries_, count) != count) {
     watchdog_.inquire(findings_);
@@ -58,10 +59,18 @@ bool HealthMonitor::is_blocked(const Workload& workload) const {
   return !workload.patient_call.empty() || workload.is_awaited;
 }
 
+Expiry HealthMonitor::expiry_of(const Workload& workload) const {
+  if (workload.has_timed_out) return Expiry::OfOp;
+  const bool is_over =
+      limits_.timeout.count() > 0 && workload.oldest_without_timeout >= limits_.timeout;
+  return is_over ? Expiry::OfSettings : Expiry::None;
+}
+
 RankState HealthMonitor::inspect() const {
   const Workload workload = subject_.survey(awake_);
   RankState state;
   state.patient_call = workload.patient_call;
+  state.expiry = expiry_of(workload);
   state.is_waiting = workload.is_awaited;
   if (is_blocked(workload)) state.blocked = awake_ - blocked_since_;
   subject_.describe(state, awake_);

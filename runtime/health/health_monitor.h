@@ -8,7 +8,9 @@ namespace halay {
 
 /// What a rank is doing, as far as a stall depends on it.
 struct Workload {
-  Duration oldest{0};  ///< The age of the oldest op that should have finished.
+  Duration oldest{0};                  ///< The age of the oldest op that should have finished.
+  Duration oldest_without_timeout{0};  ///< Of those that the settings limit.
+  bool has_timed_out = false;          ///< One of the others has passed its own limit.
   std::uint64_t admitted = 0;
   std::size_t unfinished = 0;
   bool is_moving_data = false;
@@ -72,10 +74,12 @@ class HealthMonitor {
   Duration awake_at(Clock::time_point time) const;
   void look(Clock::time_point time);
   bool is_blocked(const Workload& workload) const;
+  Expiry expiry_of(const Workload& workload) const;
   RankState inspect() const;
 
   Subject& subject_;
   LogLevel log_level_;
+  Watchdog::Limits limits_;
   Watchdog watchdog_;
   Watchdog::Output findings_;
   History history_;

@@ -15,7 +15,8 @@ class History {
   void add(const Round& round, Duration now) {
     for (std::size_t i = round.size() - std::min(round.size(), kLength); i < round.size(); ++i) {
       Entry& entry = entries_[added_++ % kLength];
-      entry.key = round[i]->key;
+      entry.name = shown_name(round[i]->key, round[i]->signature);
+      entry.set = round[i]->signature.process_set;
       entry.collective = round[i]->signature.collective;
       last_ = now;
     }
@@ -28,7 +29,7 @@ class History {
                std::chrono::floor<std::chrono::seconds>(now - last_).count(), " s ago:");
     for (std::size_t back = 1; back <= std::min(added_, kLength); ++back) {
       const Entry& entry = entries_[(added_ - back) % kLength];
-      text += concat(kNewLine, "  ", format_op(entry.collective, entry.key));
+      text += concat(kNewLine, "  ", format_op(entry.collective, entry.name, entry.set));
     }
     return text;
   }
@@ -37,7 +38,8 @@ class History {
   static constexpr std::size_t kLength = 8;
 
   struct Entry {
-    std::string key;
+    std::string name;
+    int set = 0;
     Collective collective{};
   };
 

@@ -1,5 +1,7 @@
 #include "runtime/health/stall_report.h"
 
+#include <halay/traits.h>
+
 #include <algorithm>
 #include <cmath>
 #include <set>
@@ -28,6 +30,9 @@ Attendance take_attendance(const Census& census, const Unfinished& op) {
   const std::uint64_t hash = hash_of(op.key);
   for (int rank = 0; rank < std::ssize(census); ++rank) {
     const std::optional<RankState>& state = census[rank];
+    if (op.peer != kAnyRank && op.peer != rank &&
+        !(state && std::ranges::count(state->hashes, hash) > 0))
+      continue;
     if (!state) {
       ranks.silent.push_back(rank);
     } else if (std::ranges::count(state->hashes, hash) > 0) {
@@ -52,13 +57,15 @@ std::string describe_missing(const Tree& tree, const Census& census, const Unfin
   std::string text = " for ";
   if (!missing.empty()) {
     const std::string& last = census[missing.front()]->last_submitted;
-    text += concat(tree.describe(missing),
-                   missing.size() == 1 ? ", which" : concat(", of which rank ", missing.front()),
-                   last.empty() ? " has submitted nothing yet" : " last submitted " + quote(last));
+    text += concat(
+        tree.describe(missing),
+        missing.size() == 1 ? ", which" : concat(", of which rank ", tree.in_job(missing.front())),
+        last.empty() ? " has submitted nothing yet" : " last submitted " + quote(last));
   }
   if (!silent.empty())
     text += concat(missing.empty() ? "" : ", and for ", describe_silent(tree, silent));
-  return concat(text, "; ", format_ranks(present), present.size() == 1 ? " has it." : " have it.");
+  return concat(text, "; ", format_ranks(tree.in_job(present)),
+                present.size() == 1 ? " has it." : " have it.");
 }
 
 template <typename DescribeOp>
@@ -78,30 +85,31 @@ std::string list_pending(const Tree& tree, const RankState& state, int rank, Des
 
 }  // namespace
 
-void RankState::add(const std::string& key, Collective collective, Duration age, bool running) {
-  hashes.push_back(hash_of(key));
-  if (age == Duration::zero()) return;
-  const auto place = std::ranges::upper_bound(oldest, age, std::greater<>(), &Unfinished::age);
+void RankState::add(Unfinished op) {
+  hashes.push_back(hash_of(op.key));
+  if (op.age == Duration::zero()) return;
+  const auto place = std::ranges::upper_bound(oldest, op.age, std::greater<>(), &Unfinished::age);
   if (place == oldest.end() && oldest.size() == kMostListed) return;
-  oldest.insert(place, {key, collective, age, running});
+  oldest.insert(place, std::move(op));
   if (oldest.size() > kMostListed) oldest.pop_back();
 }
 
 void RankState::write(Writer& out) const {
-  out.put(hashes, last_submitted, patient_call, awaited_in, is_waiting, blocked.count(),
+  out.put(hashes, last_submitted, patient_call, awaited_in, is_waiting, expiry, blocked.count(),
           oldest.size());
-  for (const Unfinished& op : oldest) out.put(op.key, op.collective, op.age.count(), op.running);
+  for (const Unfinished& op : oldest)
+    out.put(op.key, op.collective, op.age.count(), op.running, op.place, op.peer);
 }
 
 RankState RankState::read(Reader& in) {
   RankState state;
   in.fill(state.hashes, state.last_submitted, state.patient_call, state.awaited_in,
-          state.is_waiting);
+          state.is_waiting, state.expiry);
   state.blocked = Duration(in.get<Duration::rep>());
   state.oldest.resize(std::min(in.get<std::size_t>(), kMostListed));
   for (Unfinished& op : state.oldest) {
     Duration::rep age = 0;
-    in.fill(op.key, op.collective, age, op.running);
+    in.fill(op.key, op.collective, age, op.running, op.place, op.peer);
     op.age = Duration(age);
   }
   return state;
@@ -118,7 +126,9 @@ Duration longest_wait(const Census& census) {
 std::string describe_wait(const Unfinished& op) {
   const double seconds = std::chrono::duration<double>(op.age).count();
   const double rounded = seconds < 10 ? std::floor(seconds * 10) / 10 : std::floor(seconds);
-  return concat(format_op(op.collective, op.key), " has waited ", rounded, " s");
+  return concat(op.place.empty() ? format_op(op.collective, op.key)
+                                 : format_op(op.collective, op.place, set_in(op.key)),
+                " has waited ", rounded, " s");
 }
 
 std::string describe_stall(const Tree& tree, const Census& census) {
@@ -149,6 +159,10 @@ std::string describe_stall(const Tree& tree, const Census& census) {
              "Its data is not moving: look for a failed link or, on the GPUs, for a kernel that "
              "never ends.";
     }
+    if (!ops.empty() && traits_of(ops.front()->collective).paired) {
+      return text + "Each send needs a receive with the same tag on its peer, and waits for that.";
+    }
+    if (!ops.empty() && !ops.front()->place.empty()) return text + advise_on_call_order(kNewLine);
     return text + "Every rank must submit the same names. " +
            advise_on_early_stop(program_language(), kNewLine);
   }

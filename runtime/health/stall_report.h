@@ -17,8 +17,13 @@ struct Unfinished {
   std::string key;
   Collective collective;
   Duration age;
-  bool running;  ///< All ranks had it, and its data is moving.
+  bool running;         ///< All ranks had it, and its data is moving.
+  std::string place{};  ///< See Origin.
+  int peer = kAnyRank;  ///< Of a send or a receive.
 };
+
+/// Which limit an op has passed.
+enum class Expiry : std::uint8_t { None, OfSettings, OfOp };
 
 /// One rank's answer when rank 0 asks what everybody is waiting for.
 struct RankState {
@@ -33,7 +38,9 @@ struct RankState {
   bool is_waiting = false;         ///< A thread is blocked on an op.
   Duration blocked{0};  ///< For how long a caller has waited, while no op came, ran or ended.
 
-  void add(const std::string& key, Collective collective, Duration age, bool running);
+  Expiry expiry = Expiry::None;
+
+  void add(Unfinished op);
   void write(Writer& out) const;
   static RankState read(Reader& in);
 };

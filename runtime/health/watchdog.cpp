@@ -24,11 +24,11 @@ Watchdog::Watchdog(const Tree& tree, int rank, Limits limits, std::function<Rank
   }
 }
 
-void Watchdog::tick(Duration now, Duration oldest, bool patient, Output& output) {
+void Watchdog::tick(Duration now, const Waits& waits, Output& output) {
   now_ = now;
-  if (!patient) patient_since_ = now;
+  if (!waits.patient) patient_since_ = now;
   if (limits_.lost_host.count() > 0) watch_hosts(output);
-  if (!failed_) watch_own_ops(oldest, patient, output);
+  if (!failed_) watch_own_ops(waits, output);
   if (!census_.empty() && now_ - census_start_ >= kGrace) finish_census(output);
   if (inquired_ && now_ - *inquired_ >= 3 * kGrace) {
     inquired_.reset();
@@ -72,23 +72,24 @@ void Watchdog::answer_inquiries(const Census& census, Output& output) {
   }
 }
 
-void Watchdog::watch_own_ops(Duration oldest, bool patient, Output& output) {
+void Watchdog::watch_own_ops(const Waits& waits, Output& output) {
+  const auto [oldest, expiry, patient] = waits;
   const Duration since_alert = last_alert_ ? now_ - *last_alert_ : Duration::max();
   if (awaiting_question_) {
     if (since_alert < 2 * kGrace) return;
     awaiting_question_ = false;
-    const bool overdue = is_overdue(oldest);
+    const bool overdue = reached(oldest, limits_.report) || expiry != Expiry::None;
     if (!overdue && !patient) return;
     const RankState own = inspect_();
     complain(concat(overdue ? describe_wait(own.oldest.at(0)) : own.patient_call + " is waiting",
                     ", and ", tree_.describe({0}),
                     " does not respond: it is stopped, swapped out or cut off from the network."),
-             overdue ? oldest : longest_silence(), output);
+             overdue ? expiry : expiry_of_silence(), output);
     return;
   }
 
   const bool report = reached(oldest, limits_.report) && since_alert >= limits_.report;
-  if (!report && !reached(oldest, limits_.timeout) && !is_overdue(now_ - patient_since_)) return;
+  if (!report && expiry == Expiry::None && !is_overdue(now_ - patient_since_)) return;
   last_alert_ = patient_since_ = now_;
   if (rank_ == 0) {
     start_census(output);
@@ -99,10 +100,10 @@ void Watchdog::watch_own_ops(Duration oldest, bool patient, Output& output) {
   awaiting_question_ = true;
 }
 
-Duration Watchdog::longest_silence() const {
+Expiry Watchdog::expiry_of_silence() const {
   Duration longest{0};
   for (const auto& [rank, since] : unanswered_since_) longest = std::max(longest, now_ - since);
-  return longest;
+  return reached(longest, limits_.timeout) ? Expiry::OfSettings : Expiry::None;
 }
 
 void Watchdog::watch_hosts(Output& output) {
@@ -113,7 +114,8 @@ void Watchdog::watch_hosts(Output& output) {
     if (now_ - neighbour.last_heard < limits_.lost_host) continue;
     output.lost.emplace(
         ErrorCode::Aborted,
-        concat("rank ", rank_, " has not heard from ", tree_.describe({neighbour.rank}), " for ",
+        concat("rank ", tree_.in_job(rank_), " has not heard from ",
+               tree_.describe({neighbour.rank}), " for ",
                std::chrono::duration_cast<std::chrono::seconds>(limits_.lost_host).count(),
                " s. That host is down, stopped or cut off, so every op fails."));
     spread_loss(*output.lost, neighbour.rank, output);
@@ -232,23 +234,28 @@ void Watchdog::finish_census(Output& output) {
   const Census census = std::exchange(census_, {});
   answer_inquiries(census, output);
   if (failed_) return;
-  const Duration age = longest_wait(census);
+  Expiry expiry = Expiry::None;
+  for (const std::optional<RankState>& state : census) {
+    if (state) expiry = std::max(expiry, state->expiry);
+  }
   if (quiet_) {
     const std::string text = describe_deadlock(tree_, census, kGrace);
     if (!std::exchange(deadlocked_, !text.empty()) && deadlocked_) output.warnings.push_back(text);
-  } else if (is_overdue(age)) {
-    complain(describe_stall(tree_, census), age, output);
+  } else if (expiry != Expiry::None || reached(longest_wait(census), limits_.report)) {
+    complain(describe_stall(tree_, census), expiry, output);
   } else if (const std::string text = describe_silence(tree_, census); !text.empty()) {
-    complain(text, longest_silence(), output);
+    complain(text, expiry_of_silence(), output);
   }
   if (std::exchange(ask_again_, false) && !failed_) start_census(output);
 }
 
-void Watchdog::complain(const std::string& text, Duration age, Output& output) {
-  if (reached(age, limits_.timeout)) {
-    const Error error(
-        ErrorCode::Timeout,
-        text + "\n       Giving up, as HALAY_STALL_SHUTDOWN_TIME_SECONDS has passed.");
+void Watchdog::complain(const std::string& text, Expiry expiry, Output& output) {
+  if (expiry != Expiry::None) {
+    const Error error(ErrorCode::Timeout,
+                      concat(text, kNewLine, "Giving up, as ",
+                             expiry == Expiry::OfOp ? "the timeout of the call or its group"
+                                                    : "HALAY_STALL_SHUTDOWN_TIME_SECONDS",
+                             " has passed."));
     output.failure = error;
     share_failure(error, output);
     return;

@@ -21,8 +21,8 @@ namespace halay {
 class Watchdog {
  public:
   struct Limits {
-    Duration report{0};  ///< 0 turns each of these off.
-    Duration timeout{0};
+    Duration report{0};   ///< 0 turns each of these off.
+    Duration timeout{0};  ///< For a rank that is silent. Ops come with their Expiry.
     Duration lost_host{0};
   };
 
@@ -44,9 +44,14 @@ class Watchdog {
   /// `tree` must outlive it. `inspect` gives this rank's state. Time starts at 0.
   Watchdog(const Tree& tree, int rank, Limits limits, std::function<RankState()> inspect);
 
-  /// Call several times a second. `oldest` is the age of this rank's oldest unfinished op, and
-  /// `patient` says whether it is in a join or a shutdown.
-  void tick(Duration now, Duration oldest, bool patient, Output& output);
+  struct Waits {
+    Duration oldest{0};  ///< The age of this rank's oldest unfinished op.
+    Expiry expiry = Expiry::None;
+    bool patient = false;  ///< It is in a join or a shutdown.
+  };
+
+  /// Call several times a second.
+  void tick(Duration now, const Waits& waits, Output& output);
 
   /// After a tick. `blocked` is as in this rank's state.
   void look_for_deadlock(Duration blocked, Output& output);
@@ -94,8 +99,8 @@ class Watchdog {
   bool is_overdue(Duration age) const {
     return reached(age, limits_.report) || reached(age, limits_.timeout);
   }
-  void watch_own_ops(Duration oldest, bool patient, Output& output);
-  Duration longest_silence() const;
+  void watch_own_ops(const Waits& waits, Output& output);
+  Expiry expiry_of_silence() const;
   void watch_hosts(Output& output);
   void spread_loss(const Error& error, int from, Output& output);
   void tell_all(const std::string& bytes, Output& output) const;
@@ -105,7 +110,7 @@ class Watchdog {
   void take_inquiry(int from, Output& output);
   void answer_inquiries(const Census& census, Output& output);
   void finish_census(Output& output);
-  void complain(const std::string& text, Duration age, Output& output);
+  void complain(const std::string& text, Expiry expiry, Output& output);
 
   const Tree& tree_;
   int rank_;

@@ -12,13 +12,14 @@ namespace {
 struct LinkRegion {
   Doorbell doorbell;
   RingConnection::Ring to_parent, from_parent;
+  Outbox outbox;
 };
 
 }  // namespace
 
 HostLinks::HostLinks(ChannelBootstrap& world, const Membership& membership,
                      std::shared_ptr<OwnDoorbell> own)
-    : own_(std::move(own)), doorbells_(world.size()) {
+    : own_(std::move(own)), doorbells_(world.size()), outboxes_(world.size()) {
   const Tree& tree = membership.tree;
   const int rank = world.rank();
   doorbells_[rank] = &own_->private_doorbell();
@@ -35,6 +36,7 @@ HostLinks::HostLinks(ChannelBootstrap& world, const Membership& membership,
         reinterpret_cast<LinkRegion*>(segment_->region(static_cast<int>(regions.size())));
     regions[peer] = region;
     doorbells_[peer] = &region->doorbell;
+    outboxes_[peer] = &region->outbox;
   }
   LinkRegion& mine = *regions.at(rank);
   for (const auto& [peer, theirs] : regions) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "runtime/core/membership.h"
+#include "runtime/ipc/outbox.h"
 #include "runtime/ipc/own_doorbell.h"
 #include "runtime/ipc/ring_connection.h"
 #include "runtime/ipc/segment.h"
@@ -23,6 +24,9 @@ class HostLinks {
   /// By rank. Null for other ranks that share no memory with this one.
   const std::vector<Doorbell*>& doorbells() const { return doorbells_; }
 
+  /// Null for a rank that shares no memory with this one.
+  Outbox* outbox_of(int rank) const { return outboxes_[rank]; }
+
   /// To this rank's neighbours in the tree that share its memory.
   std::vector<RingConnection>& rings() { return rings_; }
 
@@ -30,6 +34,7 @@ class HostLinks {
   std::shared_ptr<OwnDoorbell> own_;
   std::unique_ptr<Segment> segment_;
   std::vector<Doorbell*> doorbells_;
+  std::vector<Outbox*> outboxes_;
   std::vector<RingConnection> rings_;
 };
 

@@ -217,7 +217,9 @@ void Negotiator::open(Entry& entry, const Signature& signature, bool reusable) {
   entry.set = roster_.find(signature.process_set);
   if (entry.set == nullptr) throw_unexpected();
   entry.reusable = reusable;
-  if (entry.signature == signature) return;
+  const Origin &known = entry.signature.origin, &given = signature.origin;
+  if (entry.signature == signature && known.place == given.place && known.rank == given.rank)
+    return;
   entry.signature = signature;
   entry.defined = 0;
 }
@@ -259,7 +261,7 @@ void Negotiator::pass_up_if_complete(Slot slot) {
       decide(slot);
       return;
     }
-    return reject(slot, describe_mismatch(names_.name(slot), std::move(variants)));
+    return reject(slot, describe_mismatch(names_.name(slot), std::move(variants), tree_));
   }
   if (entry.defined != names_.generation(slot)) {
     up_.put(Tag::Define, slot, names_.name(slot), entry.signature, entry.reusable);
@@ -407,10 +409,11 @@ bool Negotiator::refuse_if_lacking(Proposal& proposal) {
 }
 
 Error Negotiator::rank_left(const Proposal& proposal, int gone) const {
-  return {ErrorCode::RankLeft,
-          concat(format_op(proposal.signature.collective, proposal.key), " needs ",
-                 tree_.describe({gone}), ", which has left the job.", kNewLine,
-                 advise_on_early_stop(program_language(), kNewLine))};
+  return {ErrorCode::RankLeft, concat(format_op(proposal.key, proposal.signature), " needs ",
+                                      tree_.describe({gone}), ", which has left the job.", kNewLine,
+                                      proposal.signature.origin.place.empty()
+                                          ? advise_on_early_stop(program_language(), kNewLine)
+                                          : advise_on_call_order(kNewLine))};
 }
 
 void Negotiator::continue_leaving() {
@@ -425,7 +428,7 @@ void Negotiator::continue_leaving() {
     if (departure.pending.empty()) ++branches_done_;
     report_departure(departure);
   }
-  if (branches_done_ <= self_) return;
+  if (branches_done_ <= self_ || is_held_) return;
   leaving_ = false;
   if (parent_ < 0) {
     finish();

@@ -78,6 +78,9 @@ class Negotiator {
   /// This rank will submit nothing more. What it has submitted can still complete.
   void leave();
 
+  /// While a rank holds it, none gets to finished().
+  void hold_end(bool is_held) { is_held_ = is_held; }
+
   void receive(int from, std::string_view bytes);
 
   /// What the calls since the last flush have led to.
@@ -213,6 +216,7 @@ class Negotiator {
   int last_to_join_ = -1;
 
   bool leaving_ = false;
+  bool is_held_ = false;
   std::optional<std::size_t> pending_when_reported_;
   int branches_done_ = 0;
   bool finished_ = false;

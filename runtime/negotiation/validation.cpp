@@ -34,10 +34,13 @@ std::string reduction_problem(const Signature& s, DataType dtype) {
     return "prescale and postscale must be finite";
   }
   if (s.op == Adasum && s.collective != Collective::Allreduce) return "only allreduce has Adasum";
+  const bool bitwise = s.op >= ReduceOp::BitAnd;
+  if (bitwise && (s.prescale != 1 || s.postscale != 1)) return "a bitwise op cannot be scaled";
   const bool complex = dtype >= DataType::Complex32;
   if ((complex && (s.op == Min || s.op == Max)) || (dtype == DataType::Bool && s.op == Average) ||
       (dtype == DataType::Complex32 && s.op == Product) ||
-      (dtype > DataType::Float64 && s.op == Adasum)) {
+      (dtype > DataType::Float64 && s.op == Adasum) ||
+      (bitwise && (complex || dtype <= DataType::Float64))) {
     return concat(name_of(s.op), " is not defined for ", name_of(dtype),
                   "; choose another op or convert the tensor");
   }
@@ -67,8 +70,17 @@ std::string problem(const Signature& signature, const Group& members) {
     return concat("the root is ", signature.root, ", which is not among ",
                   format_ranks(members.ranks));
   }
+  const bool is_from_any =
+      signature.collective == Collective::Receive && signature.root == kAnyRank;
+  if (traits.paired && signature.device != DeviceKind::Cpu) return "its buffer must be on the CPU";
+  if (traits.paired && members.id != 0) return "only the global process set has it";
+  if (traits.paired && !is_from_any && members.position_of(signature.root) < 0) {
+    return concat("the peer is ", signature.root, ", which is not among ",
+                  format_ranks(members.ranks));
+  }
   if (signature.group.empty()) return tensor_problem(signature, tensor_of(signature, 0));
-  if (!traits.has_tensors() || signature.collective == Collective::Alltoall) {
+  if (!traits.has_tensors() || traits.paired || signature.collective == Collective::Alltoall ||
+      signature.collective == Collective::AlltoallBlocks || !signature.counts.empty()) {
     return "it has no grouped form";
   }
   for (std::size_t i = 0; i < tensor_count(signature); ++i) {
@@ -105,12 +117,16 @@ constexpr std::array<Aspect, 2> kTensorAspects{{
      [](const Signature& s, std::size_t i) { return format_shape(tensor_of(s, i).shape); }},
 }};
 
-constexpr std::array<Aspect, 6> kOptions{{
+constexpr std::array<Aspect, 7> kOptions{{
     {"op", show_field<&Signature::op>},
     {"prescale", show_field<&Signature::prescale>},
     {"postscale", show_field<&Signature::postscale>},
     {"root", show_field<&Signature::root>},
     {"device", show_field<&Signature::device>},
+    {"block sizes",
+     [](const Signature& s, std::size_t) {
+       return s.counts.empty() ? "all alike" : format_shape(s.counts);
+     }},
     {"unfused", [](const Signature& s, std::size_t) { return concat(std::boolalpha, s.unfused); }},
 }};
 
@@ -129,6 +145,35 @@ std::string describe_aspects(std::span<const Aspect> aspects, const std::vector<
   return differences;
 }
 
+std::string describe_differences(const std::vector<Variant>& variants) {
+  const Signature& first = variants.front().signature;
+  for (const Aspect& kind : kKinds) {
+    if (std::string text = describe_aspects({&kind, 1}, variants); !text.empty()) return text;
+  }
+  std::string text;
+  for (std::size_t i = 0; i < tensor_count(first) && text.empty(); ++i) {
+    text = describe_aspects(kTensorAspects, variants, i);
+    if (!text.empty() && !first.group.empty()) text = concat("tensor ", i, " of the group: ", text);
+  }
+  const std::string options = describe_aspects(kOptions, variants);
+  return concat(text, text.empty() || options.empty() ? "" : "; ", options);
+}
+
+// Each variant has the origin of only one of its ranks.
+std::string describe_origins(const std::vector<Variant>& variants) {
+  const auto place_of = [](const Variant& variant) { return variant.signature.origin.place; };
+  if (std::ranges::count(variants, place_of(variants.front()), place_of) == std::ssize(variants))
+    return {};
+  std::string text;
+  for (const Variant& variant : variants) {
+    const auto& [place, rank] = variant.signature.origin;
+    if (place.empty()) continue;
+    text += text.empty() ? concat('.', kNewLine, "Rank ", rank, " is at ", quote(place))
+                         : concat(", rank ", rank, " at ", quote(place));
+  }
+  return text + '.';
+}
+
 }  // namespace
 
 HALAY_FLATTEN void check_request(std::string_view name, const Signature& signature,
@@ -142,7 +187,9 @@ HALAY_FLATTEN void check_request(std::string_view name, const Signature& signatu
                        " bytes, and the limit is ", kMaxNameBytes));
   }
   if (const std::string text = problem(signature, members); !text.empty()) {
-    throw Error(ErrorCode::InvalidArgument, concat(label(name), ": ", text));
+    throw Error(
+        ErrorCode::InvalidArgument,
+        concat(label(signature.origin.place.empty() ? name : signature.origin.place), ": ", text));
   }
 }
 
@@ -154,7 +201,8 @@ void make_canonical(Signature& signature) {
     signature.prescale = defaults.prescale;
     signature.postscale = defaults.postscale;
   }
-  if (!traits.rooted) signature.root = defaults.root;
+  if (signature.collective == Collective::AlltoallBlocks) signature.shape.assign(1, -1);
+  if (!traits.rooted && !traits.paired) signature.root = defaults.root;
   if (traits.uneven) {
     signature.shape.front() = -1;
     for (TensorType& tensor : signature.group) tensor.shape.front() = -1;
@@ -165,21 +213,15 @@ void make_canonical(Signature& signature) {
   }
 }
 
-std::string describe_mismatch(std::string_view key, std::vector<Variant> variants) {
+std::string describe_mismatch(std::string_view key, std::vector<Variant> variants,
+                              const Tree& tree) {
+  for (auto& [signature, ranks] : variants) {
+    ranks = tree.in_job(std::move(ranks));
+    if (traits_of(signature.collective).rooted) signature.root = tree.in_job(signature.root);
+  }
   std::ranges::sort(variants, {}, [](const Variant& v) { return std::ranges::min(v.ranks); });
-  const Signature& first = variants.front().signature;
-  const std::string label = format_op(first.collective, key) + ": ";
-  for (const Aspect& kind : kKinds) {
-    const std::string text = describe_aspects({&kind, 1}, variants);
-    if (!text.empty()) return label + text;
-  }
-  std::string text;
-  for (std::size_t i = 0; i < tensor_count(first) && text.empty(); ++i) {
-    text = describe_aspects(kTensorAspects, variants, i);
-    if (!text.empty() && !first.group.empty()) text = concat("tensor ", i, " of the group: ", text);
-  }
-  const std::string options = describe_aspects(kOptions, variants);
-  return concat(label, text, text.empty() || options.empty() ? "" : "; ", options);
+  return concat(format_op(key, variants.front().signature), ": ", describe_differences(variants),
+                describe_origins(variants));
 }
 
 }  // namespace halay

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "runtime/core/group.h"
+#include "runtime/core/tree.h"
 
 namespace halay {
 
@@ -26,6 +27,7 @@ struct Variant {
 };
 
 /// Says in which fields two or more variants differ, and who has what.
-std::string describe_mismatch(std::string_view key, std::vector<Variant> variants);
+std::string describe_mismatch(std::string_view key, std::vector<Variant> variants,
+                              const Tree& tree);
 
 }  // namespace halay

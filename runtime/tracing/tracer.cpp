@@ -26,7 +26,7 @@ std::int64_t bytes_of(const OpTensor& entry) {
 }
 
 std::string name_of(const OpTensor& entry) {
-  const std::string_view name = name_in(entry.operation->key);
+  const std::string_view name = shown_name(entry.operation->key, entry.operation->signature);
   if (!entry.grouped) return std::string(name);
   return concat(name, '_', entry.index + 1, "of", tensor_count(entry.operation->signature));
 }
@@ -34,13 +34,15 @@ std::string name_of(const OpTensor& entry) {
 }  // namespace
 
 void Tracer::admit_traced(Operation& operation) {
-  operation.latest = {rank_, recorder_.timestamp(operation.submitted).count()};
+  if (!traits_of(operation.signature.collective).paired)
+    operation.latest = {rank_, recorder_.timestamp(operation.submitted).count()};
   bytes_.queued += operation.queued_bytes = bytes_of(operation);
 }
 
 void Tracer::start(Batch& batch, std::span<const OpTensor> tensors) {
   if (!is_on()) return;
   batch.recorder = &recorder_;
+  batch.id = recorder_.number_batch();
   for (const OpTensor& entry : tensors) bytes_.moving += bytes_of(entry);
   update_counter();
 }
@@ -60,7 +62,8 @@ timeline::Args Tracer::describe(const Operation& operation, std::size_t index) c
     args.add("last_rank", rank);
     args.add("waited_us", Duration(time) - recorder_.timestamp(operation.submitted));
   }
-  if (operation.early) args.add("early", 1);
+  if (traits_of(signature.collective).paired) args.add("tag", operation.tag);
+  if (operation.early && !traits_of(signature.collective).paired) args.add("early", 1);
   if (!traits_of(signature.collective).has_tensors()) return args;
   const TensorView tensor = tensor_of(signature, index);
   return std::move(
@@ -73,7 +76,9 @@ void Tracer::record(const Operation& operation, const Error* error) {
   args.add("bytes", bytes_of(operation));
   if (error != nullptr) args.add("error", error->reason());
   const Clock::time_point now = Clock::now();
-  recorder_.span("tensor", {name_in(operation.key), operation.submitted, now}, std::move(args),
+  recorder_.span("tensor",
+                 {shown_name(operation.key, operation.signature), operation.submitted, now},
+                 std::move(args),
                  {{traits_of(operation.signature.collective).negotiation, operation.submitted,
                    operation.running ? operation.decided : now}});
 }
@@ -126,7 +131,7 @@ void record_wait(timeline::Recorder& recorder, const Operation& operation,
   if (operation.key == kTimelineOp) return;
   const Clock::time_point end = Clock::now();
   timeline::Args args;
-  args.add("tensor", name_in(operation.key));
+  args.add("tensor", shown_name(operation.key, operation.signature));
   args.add("collective", name_of(operation.signature.collective));
   args.add("bytes", bytes_of(operation));
   if (const auto [rank, time] = operation.latest; rank >= 0) {

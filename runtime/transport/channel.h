@@ -8,7 +8,17 @@
 namespace halay {
 
 /// The users of a group's tags. Each has its own, since they keep no common order.
-enum class Traffic { Control, Setup, Cpu, BetweenHosts, GpuSetup, GpuThroughHost, kCount };
+enum class Traffic {
+  Control,
+  Setup,
+  Cpu,
+  BetweenHosts,
+  GpuSetup,
+  GpuThroughHost,
+  PointToPoint,
+  Subgroups,
+  kCount
+};
 
 /// One user's part of a transport: some ranks, which count from 0 here, and kTags tags.
 class Channel {

@@ -107,13 +107,15 @@ void Recorder::wait(const Interval& interval, const Args& args) {
 
 void Recorder::work(const Interval& interval, std::uint64_t batch) {
   const std::scoped_lock lock(mutex_);
+  if (interval.end < worked_until_) return;
+  const Time begin = std::max(interval.begin, std::exchange(worked_until_, interval.end));
   if (work_ && work_->batch == batch && work_->interval.name == interval.name &&
       interval.begin - work_->interval.end <= kWidestGapInWork) {
     work_->interval.end = interval.end;
     return;
   }
   flush_work();
-  work_ = {interval, batch};
+  work_ = {{interval.name, begin, interval.end}, batch};
 }
 
 void Recorder::flush_work() {

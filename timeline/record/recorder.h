@@ -42,7 +42,11 @@ class Recorder {
   /// A wait for an op, on any thread, which has just ended.
   void wait(const Interval& interval, const Args& args);
 
-  /// Work of the engine, one after another. Slices of the same name that nearly touch are merged.
+  /// A number that no other batch of this rank has.
+  std::uint64_t number_batch() { return ++batches_; }
+
+  /// Work of the engine, one after another. What overlaps the slice before, as the work of several
+  /// groups may, is cut off. Slices of the same name that nearly touch are merged.
   /// The name must stay valid.
   void work(const Interval& interval, std::uint64_t batch);
 
@@ -86,6 +90,7 @@ class Recorder {
 
   const int pid_;  // Counts from 1, since Perfetto gives 0 a meaning of its own.
   std::atomic<bool> on_ = false;
+  std::atomic<std::uint64_t> batches_ = 0;
 
   mutable std::mutex mutex_;  // Guards all below, and the changes of on_.
   Time started_;
@@ -97,6 +102,7 @@ class Recorder {
   std::vector<Time> wait_rows_;  // When each has become free.
   bool has_device_row_ = false;
   std::optional<Work> work_;  // It may yet grow.
+  Time worked_until_;
   std::string lines_;
 };
 

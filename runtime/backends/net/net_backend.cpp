@@ -11,9 +11,7 @@ constexpr int kInputTag = 0;
 constexpr int kResultTag = 1;
 constexpr int kPaceTag = 2;
 
-// Open MPI sends up to 64 KiB over TCP at once. A longer message first asks the receiver, and the
-// answer queues behind the receiver's own data, which leaves a slow link idle a fifth of the time.
-constexpr std::size_t kMessageBytes = std::size_t{63} << 10;
+constexpr std::size_t kMessageBytes = Transport::kBulkBytes;
 
 // A rank that only sends hears nothing back, and the transport would store whatever a slow receiver
 // is sent. So one in this many chunks is only over once its receivers have got that far.

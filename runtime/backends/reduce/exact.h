@@ -49,6 +49,12 @@ HALAY_HOST_DEVICE T reduce_integer(const Reduction& r, int ranks, Input input) {
     } else if (r.op == ReduceOp::Product) {
       total =
           static_cast<Wide>(static_cast<UnsignedWide>(total) * static_cast<UnsignedWide>(value));
+    } else if (r.op == ReduceOp::BitAnd) {
+      total &= value;
+    } else if (r.op == ReduceOp::BitOr) {
+      total |= value;
+    } else if (r.op == ReduceOp::BitXor) {
+      total ^= value;
     }
   }
   if (r.postscale == 1) return static_cast<T>(total / r.divisor);

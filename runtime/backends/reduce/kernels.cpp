@@ -138,6 +138,9 @@ class Loop {
   [[gnu::always_inline]] static Values combine(Values total, Values next) {
     if constexpr (Op == ReduceOp::Sum) return total + next;
     if constexpr (Op == ReduceOp::Product) return total * next;
+    if constexpr (Op == ReduceOp::BitAnd) return total & next;
+    if constexpr (Op == ReduceOp::BitOr) return total | next;
+    if constexpr (Op == ReduceOp::BitXor) return total ^ next;
     const Values better = (Op == ReduceOp::Min ? next < total : next > total) ? next : total;
     if constexpr (kFloat) return next != next ? next : better;
     return better;
@@ -209,6 +212,13 @@ void run_integer(const Reduction& reduction, const Operands& operands) {
 }  // namespace
 
 void reduce(const Reduction& reduction, const Operands& operands) {
+  using Bytes = Plain<std::uint8_t>;
+  switch (reduction.op) {
+    case ReduceOp::BitAnd: return Loop<Bytes, ReduceOp::BitAnd>(reduction, operands).run();
+    case ReduceOp::BitOr: return Loop<Bytes, ReduceOp::BitOr>(reduction, operands).run();
+    case ReduceOp::BitXor: return Loop<Bytes, ReduceOp::BitXor>(reduction, operands).run();
+    default: break;
+  }
   switch (reduction.dtype) {
     case DataType::Float16: return run<Float16>(reduction, operands);
     case DataType::BFloat16: return run<BFloat16>(reduction, operands);

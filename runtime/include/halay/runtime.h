@@ -36,13 +36,22 @@ struct GroupBuffers {
   std::function<void*(std::size_t bytes)> allocate{};
 };
 
+/// What a tensor sends to one member, and where it receives that member's. Either may be null if
+/// the collective moves nothing that way. An allgather reads, and a reducescatter writes, only this
+/// rank's own block. Only there may the input and the output overlap, and then they must be equal.
+struct Block {
+  const void* input = nullptr;
+  void* output = nullptr;
+};
+
 /// One collective on plain, contiguous buffers, which must stay valid until it has finished.
 struct Request {
   /// Pairs the op with the other ranks'. At most 4,096 bytes. If empty, ops pair in call order.
   std::string name{};
   Signature signature{};
   const void* input = nullptr;
-  /// In an allreduce or a broadcast it may equal `input`. It may not overlap it otherwise.
+  /// In an allreduce, a reduce or a broadcast it may equal `input`. It may not overlap it
+  /// otherwise.
   void* output = nullptr;
   /// Instead of `output` where the result's size depends on other ranks, as in an allgather and an
   /// alltoall: returns room for it. Runs once, on any thread, and may not call Halay.
@@ -65,6 +74,14 @@ struct Request {
   std::vector<std::int64_t> splits{};
   /// Another request follows at once, and this one should be negotiated together with it.
   bool more_follows = false;
+  /// Instead of `input`, `output` and `group`: for one tensor after another, one for each member.
+  std::vector<Block> blocks{};
+  /// AlltoallBlocks: the elements of each member's input, and then those of each member's output.
+  std::vector<std::int64_t> block_counts{};
+  /// A receive takes the oldest send of its peer that has the same tag.
+  std::int64_t tag = 0;
+  /// Unless 0, it replaces the settings' stall_shutdown_time for this op.
+  std::chrono::milliseconds timeout{0};
 };
 
 /// An op in flight. Dropping it does not cancel the op. Its name is in use until the op has
@@ -87,10 +104,17 @@ class Work {
   /// fails later, the next call throws.
   void wait(void* stream = nullptr);
 
+  /// Blocks until poll() would give true, or for about `limit`. Returns what poll() would.
+  bool wait_for(std::chrono::milliseconds limit);
+
+  /// Calls `notify` once the op is complete, on any thread, even if nobody waits for it. It must be
+  /// quick and may not call Halay. This Work must live until then.
+  void on_complete(std::function<void()> notify);
+
   const std::string& name() const;
 
   /// After wait(): the rows that came from each member, for one tensor after another (allgather,
-  /// alltoall), or the combined votes (barrier).
+  /// alltoall), the combined votes (barrier), or the sender (receive).
   std::span<const std::uint64_t> tally() const;
 
   /// After wait(): the ranks that had joined, and so did not submit the op.
@@ -163,6 +187,15 @@ class Runtime {
   ProcessSet add_process_set(std::vector<int> ranks);
   bool remove_process_set(const ProcessSet& set);
 
+  /// A runtime for only these ranks, which count from 0 there in this order. Only they call it, and
+  /// ranks that share several subgroups make those in the same order. It shares this runtime's
+  /// connections and timeline, but negotiates, fails and shuts down by itself. It has no process
+  /// sets or subgroups, and its messages name ranks as they count here. Throws InvalidArgument for
+  /// a bad list, Mismatch if the lists differ, and Timeout if a member has not come after
+  /// `timeout`.
+  std::unique_ptr<Runtime> subgroup(const std::vector<int>& ranks,
+                                    std::chrono::milliseconds timeout);
+
   /// See halay/timeline.h.
   void start_timeline(const std::string& path, const TimelineOptions& options = {});
   void stop_timeline();
@@ -178,6 +211,12 @@ class Runtime {
   /// ranks that have not got that error within 10 s. It frees the threads, shared memory and GPU
   /// buffers. Also runs at a clean exit.
   void shutdown();
+
+  /// The first half of shutdown(), which does not wait.
+  void leave();
+
+  /// Makes every pending and later op fail with Aborted, on all ranks.
+  void abort();
 
   /// False once shutdown() has begun.
   bool running() const;
@@ -199,6 +238,7 @@ class Runtime {
   void warn(const std::string& message) const;
 
  private:
+  explicit Runtime(std::shared_ptr<Engine> engine) : engine_(std::move(engine)) {}
   static Work run_on(const std::shared_ptr<Engine>& engine, const Request& request);
   void start_timeline_of_settings();
 

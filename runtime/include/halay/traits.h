@@ -17,12 +17,14 @@ struct Traits {
   bool rooted = false;
   bool by_rows = false;  ///< It joins or splits along the first dimension,
   bool uneven = false;   ///< in which ranks may differ, so the result's size is negotiated.
+  bool in_blocks = false;
+  bool paired = false;  ///< It is a send or a receive.
 
   bool has_tensors() const { return !activity.empty(); }
 };
 
 /// In the order of Collective.
-inline constexpr std::array<Traits, 8> kTraits{{
+inline constexpr std::array<Traits, 16> kTraits{{
     {"allreduce", "NEGOTIATE_ALLREDUCE", "_ALLREDUCE", /*reduces=*/true},
     {"broadcast", "NEGOTIATE_BROADCAST", "_BCAST", false, /*rooted=*/true},
     {"allgather", "NEGOTIATE_ALLGATHER", "_ALLGATHER", false, false, true, true},
@@ -30,11 +32,43 @@ inline constexpr std::array<Traits, 8> kTraits{{
     {"alltoall", "NEGOTIATE_ALLTOALL", "_ALLTOALL", false, false, true, true},
     {"reducescatter", "NEGOTIATE_REDUCESCATTER", "_REDUCESCATTER", true, false, /*by_rows=*/true},
     {"broadcast_object", "NEGOTIATE_BROADCAST", "_BCAST", false, true, true, true},
+    {"reduce", "NEGOTIATE_REDUCE", "_REDUCE", /*reduces=*/true, /*rooted=*/true},
+    {.name = "allgather",
+     .negotiation = "NEGOTIATE_ALLGATHER",
+     .activity = "_ALLGATHER",
+     .in_blocks = true},
+    {.name = "alltoall",
+     .negotiation = "NEGOTIATE_ALLTOALL",
+     .activity = "_ALLTOALL",
+     .in_blocks = true},
+    {.name = "reducescatter",
+     .negotiation = "NEGOTIATE_REDUCESCATTER",
+     .activity = "_REDUCESCATTER",
+     .reduces = true,
+     .in_blocks = true},
+    {.name = "gather",
+     .negotiation = "NEGOTIATE_GATHER",
+     .activity = "_GATHER",
+     .rooted = true,
+     .in_blocks = true},
+    {.name = "scatter",
+     .negotiation = "NEGOTIATE_SCATTER",
+     .activity = "_SCATTER",
+     .rooted = true,
+     .in_blocks = true},
+    {.name = "send", .negotiation = "NEGOTIATE_SEND", .activity = "_SEND", .paired = true},
+    {.name = "receive", .negotiation = "NEGOTIATE_RECEIVE", .activity = "_RECEIVE", .paired = true},
     {"join", "JOIN", ""},
 }};
 
 inline const Traits& traits_of(Collective collective) {
   return kTraits[static_cast<std::size_t>(collective)];
+}
+
+/// Whether a Reduce among so many ranks needs an output on all, in which it leaves any values.
+/// Beyond two ranks it runs as an allreduce, so that not all bytes cross the root's link.
+inline bool reduce_needs_scratch(int members) {
+  return members > 2;
 }
 
 /// One of an op's tensors.

@@ -16,17 +16,33 @@ enum class Collective : std::uint8_t {
   Alltoall,
   Reducescatter,
   BroadcastObject,  ///< A broadcast whose first dimension only the root knows. Others give no rows.
+  Reduce,           ///< An allreduce whose result only the root gets.
+  // These five read and write a Block for each member, and all sizes are given in advance.
+  AllgatherBlocks,
+  AlltoallBlocks,
+  ReducescatterBlocks,
+  Gather,
+  Scatter,
+  // These two involve only one other rank.
+  Send,
+  Receive,
   Join,
 };
 
-/// The numbers are Horovod's, and the values of the custom ops' `op` argument.
+/// For a receive that takes a message from whichever rank.
+inline constexpr int kAnyRank = -1;
+
+/// Up to Product, the numbers are Horovod's, and the values of the custom ops' `op` argument.
 enum class ReduceOp : std::uint8_t {
   Average = 0,
   Sum = 1,
   Adasum = 2,
   Min = 3,
   Max = 4,
-  Product = 5
+  Product = 5,
+  BitAnd,
+  BitOr,
+  BitXor,
 };
 
 inline constexpr ReduceOp Average = ReduceOp::Average;
@@ -64,23 +80,36 @@ struct TensorType {
   bool operator==(const TensorType&) const = default;
 };
 
+/// Where a program made a call. Messages and the timeline show that instead of the op's name.
+struct Origin {
+  std::string place{};  ///< Such as "train.py:12". Empty if unknown.
+  int rank = -1;        ///< Of the job. The runtime fills it in.
+
+  /// Ranks may make one call in different places.
+  bool operator==(const Origin& /*other*/) const { return true; }
+};
+
 /// What all ranks must agree on for one op. It serves for validation, as the cached description of
 /// a name and, less the shape, as the key that decides what may be fused.
 struct Signature {
   Collective collective = Collective::Allreduce;
   DataType dtype = DataType::Float32;
-  /// Of the input. Ranks of an allgather or an alltoall may differ in the first dimension.
+  /// Of the input. Ranks of an allgather or an alltoall may differ in the first dimension. With
+  /// blocks it is that of one block, unless there are `counts`.
   std::vector<std::int64_t> shape{};
   ReduceOp op = ReduceOp::Average;  ///< Reductions give postscale * op(prescale * input).
   double prescale = 1;
   double postscale = 1;
-  int root = 0;  ///< Broadcast: a rank of the job, also in a process set.
+  int root = 0;  ///< Or the peer. A rank of the job, also in a process set.
   DeviceKind device = DeviceKind::Cpu;
   int process_set = 0;  ///< The id of the ranks that take part. 0 is the whole job.
   /// A grouped op's tensors after the first. They are agreed on together, and fail together.
   std::vector<TensorType> group{};
   /// It shares a batch with no other op, so its calls of the back end never depend on timing.
   bool unfused = false;
+  /// If the blocks of an allgather or a reducescatter differ: the elements of each member's.
+  std::vector<std::int64_t> counts{};
+  Origin origin{};
 
   bool operator==(const Signature&) const = default;
 };

@@ -49,7 +49,7 @@ class Watchdogs : public testing::Test {
         const RankState state = state_of(ranks.at(rank));
         const Duration oldest = state.oldest.empty() ? 0s : state.oldest[0].age;
         act(rank, [&](Watchdog::Output& output) {
-          dogs_[rank].tick(now_, oldest, !state.patient_call.empty(), output);
+          dogs_[rank].tick(now_, {oldest, state.expiry, !state.patient_call.empty()}, output);
           dogs_[rank].look_for_deadlock(state.blocked, output);
         });
       }
@@ -71,7 +71,8 @@ class Watchdogs : public testing::Test {
     state.patient_call = rank.patient_call;
     state.blocked = now_ - rank.blocked_at.value_or(now_);
     for (const auto& [name, at] : rank.submitted_at)
-      state.add(name, Collective::Allreduce, now_ - at, false);
+      state.add({name, Collective::Allreduce, now_ - at, false});
+    if (!state.oldest.empty() && state.oldest[0].age >= 1800s) state.expiry = Expiry::OfSettings;
     return state;
   }
 

@@ -14,8 +14,9 @@ void Plan::start(const Reduction& reduction, const Lane& lane) {
   piece_ = taken_ = 0;
   const bool drops_nan = reduction.is_real_float() && (reduction.op == Min || reduction.op == Max);
   // NCCL adds float16 in float16, where a sum overflows, and values that are divided first vanish.
-  gathers_ = drops_nan || reduction.is_elementwise() || reduction.dtype == DataType::Float16 ||
-             reduction.dtype == DataType::Int16 || reduction.dtype == DataType::UInt16;
+  gathers_ = drops_nan || reduction.is_elementwise() || reduction.is_bitwise() ||
+             reduction.dtype == DataType::Float16 || reduction.dtype == DataType::Int16 ||
+             reduction.dtype == DataType::UInt16;
   slices_ = gathers_ && ranks_ > 2 && lane.bytes >= kLeastBytesToSlice;
   pack_factor_ = gathers_ ? 1 : reduction.prescale;
   unpack_factor_ = gathers_ ? 1 : reduction.postscale / reduction.divisor;

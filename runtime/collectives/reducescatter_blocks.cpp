@@ -1,0 +1,37 @@
+// Each member gets the reduction of the blocks that all members have for it.
+
+#include "runtime/collectives/blocks.h"
+
+namespace halay {
+namespace {
+
+class ReducescatterBlocksRules final : public BlockRules {
+ public:
+  Batch::Kind kind(const Group& /*members*/) const override { return Batch::Kind::Reducescatter; }
+
+  void add(Batch& batch, const AgreedTensor& op) const override {
+    for (int peer = 0; peer < op.members->size(); ++peer) {
+      const Block& block = op.blocks[peer];
+      batch.lanes[peer].append(input_of(block),
+                               peer == op.members->own ? output_of(block) : nullptr,
+                               block_bytes(*op.signature, op.tensor, peer));
+    }
+    batch.fit_scatter_bytes();
+  }
+
+ private:
+  Use use_of(const Request& request, const Group& members, std::size_t tensor,
+             int member) const override {
+    const bool moves =
+        block_bytes(request.signature, tensor_of(request.signature, tensor), member) > 0;
+    return {moves, moves && member == members.own};
+  }
+};
+
+constexpr ReducescatterBlocksRules kReducescatterBlocksRules;
+
+}  // namespace
+
+constinit const CollectiveRules& reducescatter_blocks_rules = kReducescatterBlocksRules;
+
+}  // namespace halay
