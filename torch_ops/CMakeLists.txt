@@ -22,14 +22,16 @@ add_library(halay_torch SHARED
             optimizer/api/distributed_optimizer.cpp optimizer/api/replicas.cpp
             nn/fused_batch_norm.cpp nn/sync_batch_norm.cpp nn/sync_batch_norm_module.cpp
             data/sampler.cpp
-            tracing/stage_probe.cpp)
+            tracing/stage_probe.cpp
+            c10d/call_site.cpp c10d/callback_pool.cpp c10d/collectives.cpp c10d/group.cpp c10d/op.cpp
+            c10d/operands.cpp c10d/process_group.cpp c10d/work.cpp)
 add_library(halay::torch ALIAS halay_torch)
 set_target_properties(halay_torch PROPERTIES EXPORT_NAME torch
                       VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 target_sources(halay_torch PUBLIC FILE_SET HEADERS BASE_DIRS include FILES
                include/halay/torch.h include/halay/torch/collectives.h
                include/halay/torch/distributed.h include/halay/torch/objects.h
-               include/halay/torch/optimizer.h
+               include/halay/torch/optimizer.h include/halay/torch/process_group.h
                include/halay/torch/replicas.h include/halay/torch/sampler.h
                include/halay/torch/sync_batch_norm.h)
 target_include_directories(halay_torch PRIVATE ${PROJECT_SOURCE_DIR})

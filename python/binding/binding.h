@@ -8,10 +8,12 @@ namespace halay::python {
 
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
+void bind_call_sites(py::module_& module);
 void bind_errors(py::module_& module);
 void bind_handles(py::module_& module);
 void bind_job(py::module_& module);
 void bind_ops(py::module_& module);
 void bind_optimizer(py::module_& module);
+void bind_process_group(py::module_& module);
 
 }  // namespace halay::python

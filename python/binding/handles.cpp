@@ -57,6 +57,7 @@ py::object result_of(const Pending& op) {
     case Pending::Result::One: return py::cast(synchronize(op.op));
     case Pending::Result::Tuple: return py::tuple(py::cast(detail::results_of(op.op)));
     case Pending::Result::Sparse: return py::cast(op.collect(op.op));
+    case Pending::Result::Sender: return py::cast(detail::work_of(op.op).tally().front());
     case Pending::Result::WithSplits: break;
   }
   const dispatch::Tensors outputs = dispatch::outputs_of({Collective::Alltoall}, op.op);

@@ -10,7 +10,7 @@ namespace halay::python {
 
 // Hidden, as pybind11's own types are.
 struct [[gnu::visibility("hidden")]] Pending {
-  enum class Result : std::uint8_t { Inputs, One, Tuple, WithSplits, Sparse };
+  enum class Result : std::uint8_t { Inputs, One, Tuple, WithSplits, Sparse, Sender };
 
   Handle op;
   /// Held here, so that the runtime's thread never frees them, for which it would need the GIL.

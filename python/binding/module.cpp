@@ -56,4 +56,6 @@ PYBIND11_MODULE(_C, module) {
   halay::python::bind_job(module);
   halay::python::bind_ops(module);
   halay::python::bind_optimizer(module);
+  halay::python::bind_call_sites(module);
+  halay::python::bind_process_group(module);
 }

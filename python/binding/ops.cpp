@@ -111,6 +111,16 @@ void bind_ops(py::module_& module) {
         tensor_in(input), {std::move(name), dispatch::to_reduce_op(op), to_process_set(set)});
     return add_handle({sparse.op, std::move(input), Pending::Result::Sparse, {}, sparse.collect});
   });
+  module.def("send", [](py::object input, int to, std::int64_t tag) {
+    free_finished_orphans();
+    Handle op = send_async(tensor_in(input), to, {tag});
+    return add_handle({std::move(op), std::move(input), Pending::Result::Inputs});
+  });
+  module.def("receive", [](py::object output, int from, std::int64_t tag) {
+    free_finished_orphans();
+    Handle op = receive_async(tensor_in(output), from, {tag}).op;
+    return add_handle({std::move(op), std::move(output), Pending::Result::Sender});
+  });
   bind_objects(module);
   module.def(
       "check_replicas",

@@ -78,6 +78,7 @@ from halay.torch.mpi_ops import (
     synchronize,
 )
 from halay.torch.optimizer import DistributedOptimizer
+from halay.torch.point_to_point import receive, receive_async, send, send_async
 from halay.torch.process_sets import (
     ProcessSet,
     add_process_set,
@@ -157,10 +158,14 @@ __all__ = [
     "nccl_built",
     "poll",
     "rank",
+    "receive",
+    "receive_async",
     "reducescatter",
     "reducescatter_async",
     "remove_process_set",
     "rocm_built",
+    "send",
+    "send_async",
     "shutdown",
     "size",
     "sparse_allreduce_async",

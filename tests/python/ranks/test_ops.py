@@ -36,6 +36,24 @@ def test_the_gradient_of_a_sum_may_be_expanded():
     assert_close(x.grad, torch.ones(2, 2))
 
 
+def test_send_and_receive_pair_by_tag():
+    after, before = (RANK + 1) % SIZE, (RANK - 1) % SIZE
+    sends = [hvd.send_async(torch.full((9000,), RANK + tag), after, tag) for tag in (10, 20)]
+    late, early = torch.zeros(9000, dtype=torch.long), torch.zeros(9000, 2, dtype=torch.long)[:, 0]
+    assert hvd.receive(late, tag=20) == before
+    assert hvd.synchronize(hvd.receive_async(early, before, tag=10)) == before
+    for handle in sends:
+        hvd.synchronize(handle)
+    assert late.eq(before + 20).all() and early.eq(before + 10).all()
+    receiving = hvd.receive_async(torch.zeros(2), before)
+    with pytest.raises(hvd.HorovodInternalError, match=r"sends float32 \[3\].* expects float32 \[2\]"):
+        hvd.send(torch.zeros(3), after)
+    with pytest.raises(hvd.HorovodInternalError):
+        hvd.synchronize(receiving)
+    with pytest.raises(ValueError, match=f"the peer is {SIZE}"):
+        hvd.send(late, SIZE)
+
+
 def test_mistakes_are_named():
     with pytest.raises(TypeError, match="expected a tensor, not list"):
         hvd.allreduce_async([1.0])

@@ -149,4 +149,21 @@ at::Tensor sparse_allreduce(const at::Tensor& tensor, const SparseAllreduceOptio
   return synchronize(sparse_allreduce_async(tensor, options));
 }
 
+void send(const at::Tensor& tensor, int to, const MessageOptions& options) {
+  synchronize(send_async(tensor, to, options));
+}
+
+Handle send_async(const at::Tensor& tensor, int to, const MessageOptions& options) {
+  return detail::launch_paired(runtime(), Call(Collective::Send, to, options), tensor);
+}
+
+int receive(const at::Tensor& tensor, int from, const MessageOptions& options) {
+  return synchronize(receive_async(tensor, from, options));
+}
+
+HandleOf<int> receive_async(const at::Tensor& tensor, int from, const MessageOptions& options) {
+  return {detail::launch_paired(runtime(), Call(Collective::Receive, from, options), tensor),
+          [](const Handle& handle) { return static_cast<int>(detail::work_of(handle).tally().front()); }};
+}
+
 }  // namespace halay

@@ -59,6 +59,11 @@ Call::Call(Collective collective, std::int64_t root, const BroadcastOptions& opt
   signature.process_set = options.process_set.id();
 }
 
+Call::Call(Collective collective, int peer, const MessageOptions& options) : Call(collective, "") {
+  signature.root = peer;
+  tag = options.tag;
+}
+
 Call::Call(const AllgatherOptions& options) : Call(Collective::Allgather, options.name) {
   signature.process_set = options.process_set.id();
 }
@@ -74,7 +79,7 @@ at::ScalarType Call::wire_type(at::ScalarType type) const {
 }
 
 std::string Call::label() const {
-  return format_op(signature.collective, name, std::max(signature.process_set, 0));
+  return format_op(signature.collective, signature.origin.place.empty() ? name : signature.origin.place, std::max(signature.process_set, 0));
 }
 
 ProcessSet resolve_set(const Runtime& runtime, const ProcessSet& set) {

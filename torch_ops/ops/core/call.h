@@ -11,6 +11,7 @@ struct Call : Request {
   Call(Collective collective, std::string_view op_name);
   Call(Collective collective, const AllreduceOptions& options);
   Call(Collective collective, std::int64_t root, const BroadcastOptions& options);
+  Call(Collective collective, int peer, const MessageOptions& options);
   explicit Call(const AllgatherOptions& options);
   explicit Call(const AlltoallOptions& options);
 

@@ -264,6 +264,34 @@ Handle launch_async(Runtime& runtime, Call call, at::TensorList inputs, bool in_
   return handle;
 }
 
+Handle launch_paired(Runtime& runtime, Call call, const at::Tensor& tensor) {
+  describe(tensor, call);
+  set_device(at::kCPU, call);
+  const bool sends = call.signature.collective == Collective::Send;
+  if (!sends) check_writable(tensor, call);
+  const bool is_staged = !tensor.is_cpu() || !is_plain(tensor);
+  const at::Tensor buffer = is_staged ? at::empty(tensor.sizes(), at::dtype(tensor.scalar_type()).device(at::kCPU)) : tensor;
+  const auto held = std::make_shared<Buffers>();
+  held->input.hold(buffer.storage());
+  Outcome outcome{.result = tensor};
+  if (!is_staged && (!sends || !held->input.keeps_memory())) outcome.watched = held;
+  if (sends) {
+    const at::AutoDispatchBelowADInplaceOrView no_autograd;
+    if (is_staged) buffer.copy_(tensor);
+    call.input = buffer.const_data_ptr();
+  } else {
+    if (is_staged) outcome.staged = buffer;
+    if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
+    call.output = buffer.mutable_data_ptr();
+  }
+  call.owner = held;
+  call.speculative = true;
+  auto state = std::make_shared<Handle::State>(tensor.device());
+  epilogue_of(*state).outcomes.push_back(std::move(outcome));
+  state->work.emplace(runtime.submit(call));
+  return Handle(std::move(state));
+}
+
 std::vector<at::Tensor> results_of(const Handle& handle) {
   at::Tensor first = synchronize(handle);
   if (!handle.state()->epilogue) return {std::move(first)};
@@ -273,7 +301,7 @@ std::vector<at::Tensor> results_of(const Handle& handle) {
   return results;
 }
 
-const Work& work_of(const Handle& handle) {
+Work& work_of(const Handle& handle) {
   return *handle.state()->work;
 }
 

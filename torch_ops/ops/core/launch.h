@@ -30,10 +30,13 @@ inline at::Tensor run_op(Runtime& runtime, Call&& call, const at::Tensor& input,
 /// Starts `call`, with results that throw on backward where an input needs a gradient.
 Handle launch_async(Runtime& runtime, Call call, at::TensorList inputs, bool in_place);
 
+/// Starts a send or a receive. A tensor on a GPU passes through the host's memory.
+Handle launch_paired(Runtime& runtime, Call call, const at::Tensor& tensor);
+
 /// synchronize(), for all of an op's tensors.
 std::vector<at::Tensor> results_of(const Handle& handle);
 
 /// Of a handle that is not empty.
-const Work& work_of(const Handle& handle);
+Work& work_of(const Handle& handle);
 
 }  // namespace halay::detail

@@ -13,7 +13,7 @@
 namespace halay::detail {
 
 HandleOf<at::Tensor> launch_sparse_allreduce(Runtime& runtime, const at::Tensor& tensor,
-                                             const SparseAllreduceOptions& options) {
+                                             const SparseAllreduceOptions& options, const Request& like) {
   const Call call(Collective::Allreduce,
                   {.name = options.name, .process_set = options.process_set});
   if (!tensor.defined() || !tensor.is_sparse()) {
@@ -36,7 +36,10 @@ HandleOf<at::Tensor> launch_sparse_allreduce(Runtime& runtime, const at::Tensor&
   const at::Tensor values = tensor._values();
   const at::Tensor size = at::empty(sizes, values.options().dtype(at::kByte));
   const at::Tensor op = at::empty({0, static_cast<int>(options.op)}, size.options());
-  return {launch_async(runtime, Call(AllgatherOptions{options.name, options.process_set}),
+  Call gather(AllgatherOptions{options.name, options.process_set});
+  gather.signature.origin = like.signature.origin;
+  gather.timeout = like.timeout;
+  return {launch_async(runtime, std::move(gather),
                        {size, values, tensor._indices().t(), op}, /*in_place=*/false),
           [=, label = call.label()](const Handle& handle) {
             const std::vector<at::Tensor> all = results_of(handle);

@@ -4,8 +4,8 @@
 
 namespace halay::detail {
 
-/// sparse_allreduce_async(), on `runtime`.
+/// sparse_allreduce_async(), on `runtime`. The op gets the origin and the timeout of `like`.
 HandleOf<at::Tensor> launch_sparse_allreduce(Runtime& runtime, const at::Tensor& tensor,
-                                             const SparseAllreduceOptions& options);
+                                             const SparseAllreduceOptions& options, const Request& like = {});
 
 }  // namespace halay::detail

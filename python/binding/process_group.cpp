@@ -1,0 +1,58 @@
+// What halay.distributed needs.
+
+#include <halay/hooks.h>
+#include <halay/torch/process_group.h>
+#include <pybind11/chrono.h>
+
+#include "python/binding/binding.h"
+#include "torch_ops/c10d/call_site.h"
+#include "torch_ops/c10d/callback_pool.h"
+#include "torch_ops/ops/core/objects.h"
+
+namespace halay::python {
+namespace {
+
+Settings settings_without_timeline() {
+  Settings settings = Settings::from_environment();
+  settings.timeline.clear();
+  return settings;
+}
+
+// A thread that takes the GIL from a dying interpreter is ended in a way that aborts C++.
+void stop_calling_python() {
+  dist::stop_callbacks(std::chrono::seconds(5));
+  dist::set_call_site_finder(nullptr);
+}
+
+}  // namespace
+
+void bind_process_group(py::module_& module) {
+  using Timeout = ProcessGroupHalay::Timeout;
+  const py::object base = py::module_::import("torch._C._distributed_c10d").attr("Backend");
+  py::class_<ProcessGroupHalay, ProcessGroupHalay::Pointer>(module, "ProcessGroupHalay", base)
+      .def(py::init([](const c10::intrusive_ptr<c10d::Store>& store, int rank, int size, Timeout timeout, bool is_traced) {
+        std::optional<Settings> settings;
+        if (!is_traced) settings = settings_without_timeline();
+        const py::gil_scoped_release release;
+        return ProcessGroupHalay::create(store, rank, size, timeout, settings);
+      }))
+      .def("new_group", &ProcessGroupHalay::new_group, WithoutGil())
+      .def_property_readonly("options", &ProcessGroupHalay::getBackendOptions)
+      .def("_set_default_timeout", &ProcessGroupHalay::setTimeout)
+      // torch calls it on the ranks outside a new group, which Halay does not need.
+      .def("perform_nocolor_split", [](const ProcessGroupHalay&, const py::object& /*device*/) {});
+
+  module.def("allgather_over_mpi", [](const std::string& text) {
+    const Settings settings = settings_without_timeline();
+    const py::gil_scoped_release release;
+    Runtime runtime(settings);
+    return synchronize(detail::allgather_text(runtime, text, {.name = "halay.store"}));
+  });
+  module.def("end_process", [](int status) {
+    stop_calling_python();
+    end_process(status);
+  }, WithoutGil());
+  py::module_::import("atexit").attr("register")(py::cpp_function(stop_calling_python, WithoutGil()));
+}
+
+}  // namespace halay::python

@@ -1,0 +1,158 @@
+"""Gives torch.distributed what torchrun would, under halayrun, mpirun and srun.
+
+It imports torch only in functions, so that a script can still set its variables before that.
+"""
+
+import fcntl
+import importlib
+import json
+import os
+import re
+import socket
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any, NamedTuple
+from urllib.parse import parse_qs, urlparse
+
+_LOOPBACK = "127.0.0.1"
+_ANY_PORT = "0"  # As MASTER_PORT: the ranks learn the store's address over MPI.
+_SIOCGIFADDR = 0x8915
+
+
+class _Job(NamedTuple):
+    rank: str
+    size: str
+    local_rank: str | None
+    local_size: str | None
+    has_mpi: bool = True
+
+
+def _slurm_local_size() -> str | None:
+    """Slurm folds repeats: "4(x2),3"."""
+    node = int(os.environ.get("SLURM_NODEID", "0"))
+    counts = os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")
+    for tasks, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", counts):
+        node -= int(nodes or 1)
+        if node < 0:
+            return str(tasks)
+    return None
+
+
+def _find_job() -> _Job | None:
+    """In the order of detect_job() in the runtime."""
+    env = os.environ
+    if "TORCHELASTIC_RUN_ID" in env:
+        return None
+    if "OMPI_COMM_WORLD_SIZE" in env:
+        names = "RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"
+        rank, size, local_rank, local_size = (env[f"OMPI_COMM_WORLD_{name}"] for name in names)
+        return _Job(rank, size, local_rank, local_size)
+    if "MPI_LOCALNRANKS" in env:
+        return _Job(env["PMI_RANK"], env["PMI_SIZE"], env["MPI_LOCALRANKID"], env["MPI_LOCALNRANKS"])
+    if "SLURM_STEP_NUM_TASKS" in env:
+        rank, size = env["SLURM_PROCID"], env["SLURM_STEP_NUM_TASKS"]
+        return _Job(rank, size, env.get("SLURM_LOCALID"), _slurm_local_size(), "PMIX_RANK" in env)
+    return None
+
+
+def _slurm_store(job: _Job) -> tuple[str, str]:
+    """The step's first host, and a port that differs from those of the steps and jobs next to it."""
+    hosts = re.sub(r"\[(\d+)[^\]]*\]", r"\1", os.environ["SLURM_STEP_NODELIST"])
+    number = 97 * int(os.environ["SLURM_JOB_ID"]) + int(os.environ["SLURM_STEP_ID"])
+    return _LOOPBACK if job.local_size == job.size else hosts.split(",")[0], str(20000 + number % 9000)
+
+
+def set_variables(*, is_needed: bool = False) -> None:
+    """Sets RANK, WORLD_SIZE and the rest from the launcher's, unless they are set."""
+    job = _find_job()
+    # Such as the shell of `srun --pty bash`, whose scripts may start ranks by themselves.
+    if job is None or (job.size == "1" and "OMPI_COMM_WORLD_SIZE" not in os.environ and not is_needed):
+        return
+    values = {
+        "RANK": job.rank,
+        "WORLD_SIZE": job.size,
+        "LOCAL_RANK": job.local_rank,
+        "LOCAL_WORLD_SIZE": job.local_size,
+    }
+    # Containers often come with a world of one, in which each rank would train alone.
+    is_stale = os.environ.get("WORLD_SIZE") == "1" and job.size != "1" and not is_needed
+    for name, value in values.items():
+        if value is not None and (is_stale or not os.environ.get(name)):
+            os.environ[name] = value
+    store = (_LOOPBACK, _ANY_PORT) if job.has_mpi else _slurm_store(job)
+    for name, value in zip(("MASTER_ADDR", "MASTER_PORT"), store, strict=True):
+        os.environ[name] = os.environ.get(name) or value
+
+
+def _own_addresses() -> list[str]:
+    addresses = []
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        for _, name in socket.if_nameindex():
+            try:
+                answer = fcntl.ioctl(probe, _SIOCGIFADDR, os.fsencode(name).ljust(40, b"\0"))
+            except OSError:  # It has no IPv4 address.
+                continue
+            addresses.append(socket.inet_ntoa(answer[20:24]))
+    return [address for address in addresses if not address.startswith("127.")]
+
+
+def _first_reachable(addresses: list[str], port: int) -> str:
+    for address in addresses:
+        try:
+            socket.create_connection((address, port), timeout=3).close()
+        except OSError:
+            continue
+        return address
+    raise RuntimeError(
+        f"halay: {socket.gethostname()} cannot reach port {port} of rank 0, whose addresses are "
+        f"{addresses}. Set MASTER_ADDR and MASTER_PORT to an address and a port that it can reach."
+    )
+
+
+def _meet_over_mpi(job: _Job, timeout: timedelta) -> Any:
+    """Rank 0 starts a store on a free port, and tells the others where."""
+    from torch.distributed import TCPStore
+
+    from halay.torch import _C
+
+    rank, size = int(job.rank), int(job.size)
+    is_one_host = job.local_size == job.size
+    store, own = None, ""
+    if rank == 0:
+        listener = socket.create_server((_LOOPBACK if is_one_host else "", 0))
+        port = listener.getsockname()[1]
+        store = TCPStore(_LOOPBACK, port, size, True, timeout, False, master_listen_fd=listener.detach())
+        own = json.dumps([[_LOOPBACK] if is_one_host else _own_addresses(), port])
+    answers = _C.allgather_over_mpi(own) if size > 1 else [own]
+    if len(answers) != size:
+        raise RuntimeError("halay: a process that a rank has started needs a MASTER_PORT of its own")
+    addresses, port = json.loads(answers[0])
+    os.environ["MASTER_ADDR"] = _LOOPBACK if is_one_host else _first_reachable(addresses, port)
+    return store or TCPStore(os.environ["MASTER_ADDR"], port, size, False, timeout, False)
+
+
+def extend_rendezvous() -> None:
+    """Makes env://, the default of init_process_group(), work without MASTER_ADDR in an MPI job."""
+    handlers = importlib.import_module("torch.distributed.rendezvous")._rendezvous_handlers
+    from_variables = handlers["env"]
+    if from_variables.__module__ == __name__:
+        return
+
+    def meet(url: str, timeout: timedelta = timedelta(minutes=30), **rest: Any) -> Iterator[Any]:
+        set_variables(is_needed=True)
+        job, given = _find_job(), parse_qs(urlparse(url).query)
+        rank = given.get("rank", [os.environ.get("RANK")])[0]
+        size = given.get("world_size", [os.environ.get("WORLD_SIZE")])[0]
+        if job is not None and job.has_mpi and (rank, size) == (job.rank, job.size):
+            is_local = os.environ["MASTER_ADDR"] in (_LOOPBACK, "localhost")
+            if os.environ["MASTER_PORT"] == _ANY_PORT or (is_local and job.local_size != job.size):
+                yield _meet_over_mpi(job, timeout), int(job.rank), int(job.size)
+                return
+        if os.environ.get("MASTER_PORT") == _ANY_PORT and size != "1":
+            raise ValueError(
+                f"halay: rank {rank} of {size} is not the one that the launcher has started here, "
+                "so it needs MASTER_ADDR and MASTER_PORT"
+            )
+        yield from from_variables(url, timeout=timeout, **rest)
+
+    handlers["env"] = meet

@@ -1,0 +1,86 @@
+"""Runs the process groups that ask for Gloo, NCCL or the default on Halay, once torch is imported."""
+
+import functools
+import importlib.abc
+import importlib.util
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from halay import _launcher
+
+_REPLACED = "gloo", "nccl"
+
+
+def translate(backend: str) -> str:
+    """The name to use for `backend`, which may have one for each device: "cpu:gloo,xpu:xccl"."""
+    import torch
+
+    if backend == "undefined":
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        return "halay" if accelerator is None or accelerator.type == "cuda" else backend
+    if ":" not in backend:
+        return "halay" if backend.lower() in _REPLACED else backend
+    names = {}
+    for device, _, name in (pair.partition(":") for pair in backend.lower().split(",")):
+        names[device] = "halay" if device in ("cpu", "cuda") and name in _REPLACED else name
+    if set(names.values()) == {"halay"}:
+        return "halay"
+    return ",".join(f"{device}:{name}" for device, name in names.items())
+
+
+def _redirect_groups() -> None:
+    from torch.distributed import distributed_c10d as c10d
+
+    make_group = c10d._new_process_group_helper
+    has_told = False
+
+    @functools.wraps(make_group)
+    def make_on_halay(size: int, rank: int, ranks: Any, asked: str, *args: Any, **more: Any) -> Any:
+        nonlocal has_told
+        backend = translate(asked)
+        if backend == asked.lower():
+            return make_group(size, rank, ranks, asked, *args, **more)
+        import halay.distributed  # noqa: F401
+
+        if not has_told and (c10d.get_rank() if ranks else rank) == 0:
+            what = "its default back end" if asked == "undefined" else f'"{asked}"'
+            print(f"halay: torch.distributed runs on Halay instead of {what}", file=sys.stderr)
+            has_told = True
+        return make_group(size, rank, ranks, c10d.Backend(backend), *args, **more)
+
+    c10d._new_process_group_helper = make_on_halay  # type: ignore[assignment]
+    _launcher.extend_rendezvous()
+
+
+class _AfterTorch(importlib.abc.MetaPathFinder):
+    """Finds torch as it would be found otherwise, and redirects its groups after it has loaded."""
+
+    is_searching = False
+
+    def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
+        if name != "torch" or self.is_searching:
+            return None
+        self.is_searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self.is_searching = False
+        if spec is not None and spec.loader is not None:
+            load = spec.loader.exec_module
+
+            def load_and_redirect(module: ModuleType) -> None:
+                load(module)
+                _redirect_groups()
+
+            spec.loader.exec_module = load_and_redirect  # type: ignore[method-assign]
+        return spec
+
+
+def install() -> None:
+    _launcher.set_variables()
+    if "torch" in sys.modules:
+        _redirect_groups()
+    else:
+        sys.meta_path.insert(0, _AfterTorch())

@@ -1,0 +1,257 @@
+"""Groups, futures, errors and the end."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.distributed_c10d import _abort_process_group
+
+
+def total(value, group=None):
+    dist.all_reduce(tensor := torch.tensor(value), group=group)
+    return tensor.item()
+
+
+def here(lines_on=0):
+    return f"test_groups.py:{sys._getframe(1).f_lineno + lines_on}"
+
+
+def meet_without_halay(name, size):
+    store = dist.distributed_c10d._get_default_store()
+    store.add(name, 1)
+    while store.add(name, 0) < size:
+        time.sleep(0.01)
+
+
+@pytest.mark.parametrize("hosts", ["aaaa", "abba"])
+def test_only_members_make_a_group(on_ranks, hosts):
+    def body(rank, size):
+        if rank != 0:
+            odd = dist.new_group([1, 2, 3], use_local_synchronization=True)
+            assert total(rank, odd) == 6
+            if rank != 2:
+                dist.send(torch.ones(9000), 2, odd, tag=rank)
+            else:
+                assert [dist.recv(torch.ones(9000), group=odd, tag=tag) for tag in (3, 1)] == [3, 1]
+            dist.destroy_process_group(odd)
+        lists = [0, 2], [0, 2], [1], [0, 1, 2, 3]
+        groups = [(ranks, dist.new_group(ranks)) for ranks in lists]
+        # Each group has an order of its own.
+        own = [(ranks, group) for ranks, group in groups if rank in ranks][:: 1 if rank else -1]
+        tensors = [torch.tensor(rank + 1) for _ in own]
+        works = [dist.all_reduce(t, group=g, async_op=True) for t, (_, g) in zip(tensors, own, strict=True)]
+        for work, tensor, (ranks, _) in zip(works, tensors, own, strict=True):
+            work.wait()
+            assert tensor == sum(ranks) + len(ranks)
+
+    on_ranks(body, hosts)
+
+
+def test_a_group_keeps_the_order_of_its_list(on_ranks):
+    @on_ranks
+    def _(rank, size):
+        group = dist.group.WORLD._get_backend(torch.device("cpu")).new_group([2, 0, 1], timedelta(minutes=1))
+        outputs = [torch.zeros(1) for _ in range(size)]
+        group.allgather(outputs, torch.tensor([float(rank)])).wait()
+        assert torch.cat(outputs).tolist() == [2, 0, 1]
+
+
+def test_groups_leave_nothing_behind(on_ranks):
+    def count():
+        with open("/proc/self/maps") as maps:
+            segments = maps.read().count("/dev/shm/")
+        return len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd")), segments
+
+    @on_ranks
+    def _(rank, size):
+        before = count()
+        for _ in range(10):
+            group = dist.new_group()
+            assert total(rank, group) == 3
+            dist.destroy_process_group(group)
+        while count() != before:  # They end in the background.
+            time.sleep(0.01)
+
+
+def test_a_new_start_with_the_same_store_and_other_ranks(on_ranks, tmp_path):
+    @on_ranks
+    def _(rank, size):
+        for ranks in [0, 1, 2], [2, 1, 0], [1, 2]:
+            dist.destroy_process_group()
+            if rank not in ranks:
+                return
+            store = dist.FileStore(str(tmp_path / "again"), -1)
+            dist.init_process_group("halay", store=store, rank=ranks.index(rank), world_size=len(ranks))
+            assert total(rank) == sum(ranks)
+            assert total(rank, dist.new_group()) == sum(ranks)
+
+
+def test_futures_complete_without_a_waiter_and_callbacks_may_wait(everywhere):
+    @everywhere
+    def _(rank, size):
+        done, results = threading.Event(), []
+
+        def again(future):
+            (tensor,) = future.value()
+            dist.all_reduce(tensor)
+            results.append(dist.all_reduce(tensor, async_op=True).get_future().wait()[0].clone())
+            done.set()
+
+        tensor = torch.ones(4, 2)[:, 0]
+        if rank == 0:
+            meet_without_halay("attached", size)
+        dist.all_reduce(tensor, async_op=True).get_future().then(again)
+        if rank != 0:
+            meet_without_halay("attached", size)
+        assert done.wait(60)
+        assert results[0].tolist() == [size**3] * 4
+
+
+def test_mismatches_name_both_values_and_lines(everywhere):
+    def error_of(call, *arguments):
+        with pytest.raises(RuntimeError) as caught:
+            call(*arguments)
+        return str(caught.value)
+
+    @everywhere
+    def _(rank, size):
+        odd, x = rank == 1, torch.ones(2, 3)
+        first, second = here(4), here(2)
+        with pytest.raises(RuntimeError) as caught:
+            dist.all_reduce(x.view(3, 2)) if odd else None
+            # On another line.
+            dist.all_reduce(x)
+        for part in "[2, 3]", "[3, 2]", f'is at "{first}", rank 1 at "{second}"':
+            assert part in str(caught.value)
+        assert x.eq(1).all()
+
+        assert "float64" in error_of(dist.broadcast, x.double() if odd else x, 0)
+        assert "Max" in error_of(dist.all_reduce, x, dist.ReduceOp.MAX if odd else dist.ReduceOp.SUM)
+        assert "root 1" in error_of(dist.broadcast, x, int(odd)).replace("has 1", "root 1")
+        text = error_of(lambda: dist.barrier() if odd else dist.reduce(x, 0))
+        assert "barrier" in text and "reduce" in text
+        y = torch.ones(2 if odd else 1)
+        assert "[2]" in error_of(dist.all_gather, [y.clone() for _ in range(size)], y)
+        text = error_of(dist.all_to_all_single, y.repeat(size), y.repeat(size))
+        assert "rank 0 sends 1 elements to rank 1, which expects 2" in text
+        if rank < 2:
+            text = error_of(dist.recv if odd else dist.send, y, 1 - rank)
+            assert "rank 0 sends float32 [1]" in text and "on rank 1 expects float32 [2]" in text
+        future = dist.all_reduce(y, async_op=True).get_future()
+        assert "[2]" in error_of(future.wait)
+        assert total(1.0 if odd else [1.0]) == size
+
+
+def test_messages_of_a_group_name_the_ranks_of_the_job(on_ranks):
+    @on_ranks
+    def _(rank, size):
+        group = dist.new_group([1, 2])
+        if rank > 0:
+            with pytest.raises(RuntimeError, match=r"rank 1 has shape \[1\], rank 2 has \[2\]"):
+                dist.all_reduce(torch.ones(rank), group=group)
+
+
+def test_a_timeout_names_the_missing_rank_and_ends_only_its_group(everywhere):
+    @everywhere
+    def _(rank, size):
+        groups = [dist.new_group() for _ in range(3)]
+        short = timedelta(seconds=0.2)
+        for group in groups[:2]:
+            group._get_backend(torch.device("cpu"))._set_default_timeout(short)
+        calls = (
+            lambda: dist.all_reduce(torch.ones(1), group=groups[0]),
+            lambda: dist.recv(torch.ones(1), 1, groups[1]),
+            lambda: dist.monitored_barrier(groups[2], short),
+        )
+        for call in calls if rank != 1 else ():
+            with pytest.raises(RuntimeError, match=r'(?s)"test_groups.py:\d+" has waited .* for rank 1 .*timeout'):
+                call()
+        assert total(1) == size
+
+
+def test_a_wait_with_a_limit_leaves_the_op_in_flight(on_ranks):
+    @on_ranks
+    def _(rank, size):
+        tensor = torch.ones(1)
+        if rank == 0:
+            work = dist.all_reduce(tensor, async_op=True)
+            with pytest.raises(RuntimeError, match="timed out after 50 ms"):
+                work.wait(timedelta(milliseconds=50))
+            assert not work.is_completed()
+        meet_without_halay("waited", size)
+        if rank != 0:
+            work = dist.all_reduce(tensor, async_op=True)
+        while not work.is_completed():
+            pass
+        assert tensor == size
+
+
+def test_a_group_names_the_member_that_does_not_come(on_ranks):
+    @on_ranks
+    def _(rank, size):
+        if rank == 0:
+            with pytest.raises(RuntimeError, match=r"new group of ranks 0, 2 has waited 0 s for rank 2"):
+                dist.new_group([0, 2], timedelta(seconds=0.1), use_local_synchronization=True)
+        assert total(1) == size
+
+
+def test_abort_fails_the_ops_of_all_ranks(everywhere):
+    @everywhere
+    def _(rank, size):
+        group = dist.new_group()
+        work = dist.irecv(torch.ones(1), group=group)
+        dist.barrier()
+        if rank == 1:
+            _abort_process_group(group)
+        with pytest.raises(RuntimeError, match=r"rank 1 .* has called abort"):
+            work.wait()
+        assert total(1) == size
+
+
+def test_ops_that_need_a_rank_that_has_left_fail(everywhere):
+    @everywhere
+    def _(rank, size):
+        if rank == 1:
+            dist.irecv(torch.ones(1), 0, tag=5)  # Never matched, which must not hold up the exit.
+            return
+        for call in dist.barrier, lambda: dist.send(torch.ones(1), 1), lambda: dist.recv(torch.ones(1), 1):
+            with pytest.raises(RuntimeError, match=r"needs rank 1 .* has left"):
+                call()
+        if size == 3:  # The others can still talk.
+            (dist.send if rank == 0 else dist.recv)(tensor := torch.full((9000,), rank + 1), 2 - rank)
+            assert tensor.eq(1).all()
+
+
+@pytest.mark.parametrize("hosts", ["aaa", "aba"])
+def test_a_killed_rank_fails_only_its_groups(on_ranks, hosts):
+    def body(rank, size):
+        others = dist.new_group([0, 2])
+        dist.barrier()
+        meet_without_halay("ready", size)
+        if rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        with pytest.raises(RuntimeError, match="rank 1"):
+            dist.all_reduce(torch.ones(100_000))
+        assert total(1, others) == 2
+
+    on_ranks(body, hosts, statuses=[0, -signal.SIGKILL, 0])
+
+
+def test_destroying_waits_for_no_rank(on_ranks, tmp_path):
+    @on_ranks
+    def _(rank, size):
+        tensor = torch.ones(200_000)
+        work = dist.all_reduce(tensor, async_op=True) if rank == 1 else None
+        if rank == 1:
+            dist.destroy_process_group()
+            (tmp_path / "destroyed").touch()
+        while not (tmp_path / "destroyed").exists():
+            time.sleep(0.01)
+        (work or dist.all_reduce(tensor, async_op=True)).wait()
+        assert tensor.eq(size).all()

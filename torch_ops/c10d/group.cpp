@@ -1,0 +1,232 @@
+#include "torch_ops/c10d/group.h"
+
+#include <halay/hooks.h>
+#include <halay/traits.h>
+#include <unistd.h>
+
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include "support/thread.h"
+#include "torch_ops/c10d/call_site.h"
+#include "torch_ops/c10d/callback_pool.h"
+#include "torch_ops/ops/core/launch.h"
+#include "torch_ops/ops/core/sparse.h"
+
+namespace halay::dist {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Group::Timeout kLongestTimeout = std::chrono::years(100);
+
+// What the groups of a process share.
+struct AllGroups {
+  // Never destroyed: groups may be static.
+  static AllGroups& get() {
+    static AllGroups* instance = [] {
+      pthread_atfork(nullptr, nullptr, [] { instance = new AllGroups; });
+      return new AllGroups;
+    }();
+    return *instance;
+  }
+
+  std::mutex mutex;  // Guards the rest.
+  std::vector<std::shared_ptr<Task<void>>> closing_timelines;
+  std::vector<std::shared_ptr<Runtime>> kept_until_exit;
+  const Group* last_on_gpu = nullptr;
+  std::shared_ptr<Op> last_gpu_op;
+};
+
+void run_interruption_check() {
+  if (const InterruptionCheck check = interruption_check()) check();
+}
+
+// NCCL's kernels wait for each other across ranks, so the ranks must launch those of different
+// groups in one order. As with torch's own NCCL back end, that is the order of the calls.
+void await_other_groups_on_gpu(const Group* group) {
+  AllGroups& all = AllGroups::get();
+  std::unique_lock lock(all.mutex);
+  const std::shared_ptr<Op> before = all.last_on_gpu != group ? all.last_gpu_op : nullptr;
+  lock.unlock();
+  if (before) before->work().wait_for(kLongestTimeout);
+}
+
+void note_gpu_op(const Group* group, std::shared_ptr<Op> op) {
+  AllGroups& all = AllGroups::get();
+  const std::scoped_lock lock(all.mutex);
+  all.last_on_gpu = group;
+  all.last_gpu_op.swap(op);
+}
+
+void copy_results(const std::vector<StagedResult>& results) {
+  for (const auto& [staged, target] : results) {
+    target.copy_(staged);
+    detail::use_on_current_stream(staged.storage());
+    detail::use_on_current_stream(target.storage());
+  }
+}
+
+}  // namespace
+
+Group::Group(std::shared_ptr<Runtime> job, Timeout timeout)
+    : job_(std::move(job)), runtime_(job_), process_(getpid()), timeout_(timeout) {}
+
+Group::Group(const Group& parent, std::vector<int> ranks, Timeout timeout)
+    : job_(parent.job_),
+      runtime_(job_->subgroup(ranks, timeout > 0ms ? std::min(timeout, kLongestTimeout) : kLongestTimeout)),
+      ranks_(std::move(ranks)),
+      process_(getpid()),
+      timeout_(timeout) {}
+
+Group::Result Group::launch(const Call& call, c10::function_ref<void(Operands&)> fill) {
+  return run(call, [&](Operands& operands) {
+    fill(operands);
+    Request& request = operands.call;
+    // On a GPU the op is in flight for as long as the runtime holds this.
+    request.owner = operands.device.is_cpu() ? std::shared_ptr<void>(operands.pins) : std::make_shared<std::shared_ptr<Pins>>(operands.pins);
+    Op::Parts parts{.work = std::make_shared<Work>(runtime_->submit(request)), .device = operands.device, .pins = operands.pins, .owner = request.owner};
+    if (!operands.staged.empty()) parts.epilogue = std::bind_front(copy_results, std::move(operands.staged));
+    return parts;
+  });
+}
+
+Group::Result Group::launch_sparse_allreduce(const Call& call, const c10d::ReduceOp& op) {
+  return run(call, [&](Operands& operands) {
+    const at::Tensor& tensor = call.outputs.front();
+    operands.set_reduction(op);
+    if (op != c10d::ReduceOp::SUM && op != c10d::ReduceOp::AVG) operands.refuse("a sparse tensor has only SUM and AVG");
+    const HandleOf<at::Tensor> handle = detail::launch_sparse_allreduce(*runtime_, tensor.detach().coalesce(), {.op = operands.call.signature.op}, operands.call);
+    return Op::Parts{.work = {handle.op.state(), &detail::work_of(handle.op)},
+                     .device = tensor.device(),
+                     .epilogue = [handle, tensor] { tensor.copy_(synchronize(handle).coalesce()); }};
+  });
+}
+
+Group::Result Group::run(const Call& call, Submit submit) {
+  const bool is_paired = traits_of(call.collective).paired;
+  const CallSite site = find_call_site();
+  Operands operands(call.collective);
+  Request& request = operands.call;
+  request.signature.origin.place = site.place.empty() ? std::string_view(call.kind.title).substr(sizeof("halay")) : site.place;
+  const Timeout timeout = call.timeout > 0ms ? call.timeout : timeout_.load();
+  // torch's default is also Halay's, and leaves the limit to HALAY_STALL_SHUTDOWN_TIME_SECONDS.
+  if (timeout != kBackendDefaultTimeout) request.timeout = std::clamp(timeout, 0ms, kLongestTimeout);
+  request.speculative = is_paired;
+  request.more_follows = !call.is_async;  // The wait below drives it.
+  if (is_callback_thread()) let_next_callback_start();
+
+  // A send or a receive must never wait for an earlier op, which may be waiting for it.
+  CallWork::Parts parts{.outputs = call.outputs.vec(), .pins = operands.pins};
+  Extents extents;
+  if (!is_paired) {
+    for (const at::Tensor& tensor : call.inputs) extents.push_back(extent_of(tensor, false));
+    for (const at::Tensor& tensor : call.outputs) extents.push_back(extent_of(tensor, true));
+    await_hooks();
+    parts.earlier = await_conflicts(call, extents);
+    if (site.is_in_hook || HookOrder::is_in_turn) parts.hook_order = hook_order_;
+  }
+  const at::TensorList tensors = call.inputs.empty() ? call.outputs : call.inputs;
+  const bool is_on_gpu = !is_paired && !tensors.empty() && tensors.front().defined() && tensors.front().is_cuda();
+  if (is_on_gpu) await_other_groups_on_gpu(this);
+
+  auto work = c10::make_intrusive<CallWork>(rank(), call.kind, tensors);
+  Op::Parts submitted = submit(operands);
+  request.owner = nullptr;
+  submitted.extents = std::move(extents);
+  const bool has_epilogue = submitted.epilogue != nullptr;
+  const auto op = std::make_shared<Op>(std::move(submitted));
+  if (is_on_gpu) {
+    gpu_ = static_cast<unsigned char>(op->device().index());
+    note_gpu_op(this, op);
+  }
+  if (has_epilogue && call.is_async) when_complete(op, [op] { op->wait(); });
+  parts.ops.push_back(op);
+  parts.number = is_paired ? calls_.load() : ++calls_;
+  {
+    const std::scoped_lock lock(mutex_);
+    if (!is_paired && (call.is_async || is_on_gpu)) unsettled_.push_back(op);
+    if (coalesced_) {
+      coalesced_->ops.push_back(op);
+      std::ranges::copy(parts.outputs, std::back_inserter(coalesced_->outputs));
+    }
+  }
+  work->start(std::move(parts));
+  if (!call.is_async) work->wait(kNoTimeout);
+  return work;
+}
+
+void Group::await_hooks() {
+  if (hook_order_->is_free() || is_callback_thread()) return;
+  while (!hook_order_->wait_for(50ms)) run_interruption_check();
+}
+
+// Ops in flight may run in any order, so one that uses another's tensors starts only after that.
+// Returns the ops that a barrier has to wait for.
+Ops Group::await_conflicts(const Call& call, const Extents& extents) {
+  const bool is_barrier = call.collective == Collective::Barrier;
+  Ops earlier;
+  std::vector<std::shared_ptr<Op>> settled;  // Freed outside the lock.
+  {
+    const std::scoped_lock lock(mutex_);
+    for (std::shared_ptr<Op>& op : unsettled_) {
+      if (op->is_settled()) {
+        settled.push_back(std::move(op));
+      } else if (is_barrier || op->conflicts_with(extents)) {
+        earlier.push_back(op);
+      }
+    }
+    std::erase(unsettled_, nullptr);
+  }
+  if (is_barrier && gpu_ < 0) return earlier;
+  for (const auto& op : earlier) op->wait();
+  // As under NCCL, ranks leave a barrier only when every rank's stream has reached it.
+  if (is_barrier) detail::current_torch_stream({at::kCUDA, static_cast<at::DeviceIndex>(gpu_)}).synchronize();
+  return {};
+}
+
+void Group::start_coalescing() {
+  const std::scoped_lock lock(mutex_);
+  if (!coalesced_) coalesced_.emplace();
+}
+
+Group::Result Group::end_coalescing() {
+  auto work = c10::make_intrusive<CallWork>(rank(), CallKind{c10d::OpType::COALESCED, "halay:coalesced"}, at::TensorList());
+  const std::scoped_lock lock(mutex_);
+  work->start(std::exchange(coalesced_, std::nullopt).value_or(CallWork::Parts{}));
+  return work;
+}
+
+void Group::abort() {
+  if (runtime_->running()) runtime_->abort();
+  shutdown();
+}
+
+// Scripts destroy their groups at different times, and also on their way out with an exception.
+// So the wait for the other ranks has a thread of its own.
+void Group::shutdown() {
+  if (is_shut_down_.exchange(true) || getpid() != process_) return;
+  AllGroups& all = AllGroups::get();
+  // The interpreter is ending, and only the exit status tells whether to wait for the others.
+  if (are_callbacks_stopped()) {
+    const std::scoped_lock lock(all.mutex);
+    all.kept_until_exit.push_back(runtime_);
+    return;
+  }
+  runtime_->leave();
+  auto task = std::make_shared<Task<void>>("halay-close", [runtime = runtime_] { runtime->shutdown(); });
+  if (runtime_->settings().timeline.empty()) return;
+  const std::scoped_lock lock(all.mutex);
+  all.closing_timelines.push_back(std::move(task));
+}
+
+void Group::await_timelines() {
+  AllGroups& all = AllGroups::get();
+  std::unique_lock lock(all.mutex);
+  const auto closing = std::exchange(all.closing_timelines, {});
+  lock.unlock();
+  for (const auto& task : closing) {
+    while (!task->is_done(50ms)) run_interruption_check();
+  }
+}
+
+}  // namespace halay::dist

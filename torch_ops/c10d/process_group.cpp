@@ -1,0 +1,116 @@
+// A group's start and end, and its calls that move no tensors between all ranks.
+
+#include <halay/torch/process_group.h>
+
+#include "support/text.h"
+#include "torch_ops/c10d/group.h"
+#include "torch_ops/c10d/store.h"
+
+namespace halay {
+namespace {
+
+using Pointer = ProcessGroupHalay::Pointer;
+using Result = ProcessGroupHalay::Result;
+
+template <typename... Arguments>
+Pointer make_group(Arguments&&... arguments) {
+  return c10::make_intrusive<ProcessGroupHalay>(std::make_shared<dist::Group>(std::forward<Arguments>(arguments)...));
+}
+
+Result launch_paired(dist::Group& group, const dist::Group::Call& call, int peer, int tag) {
+  return group.launch(call, [&](dist::Operands& operands) {
+    const bool sends = call.collective == Collective::Send;
+    const at::Tensor& tensor = operands.only(sends ? call.inputs : call.outputs);
+    operands.describe(tensor);
+    operands.call.signature.root = peer;
+    operands.call.tag = tag;
+    if (sends) {
+      operands.call.input = operands.read(tensor);
+    } else {
+      operands.call.output = operands.write(tensor);
+    }
+  });
+}
+
+}  // namespace
+
+Pointer ProcessGroupHalay::create(Timeout timeout) {
+  dist::Group::await_timelines();
+  return make_group(std::make_shared<Runtime>(), timeout);
+}
+
+Pointer ProcessGroupHalay::create(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size, Timeout timeout, const std::optional<Settings>& settings) {
+  dist::Group::await_timelines();
+  return make_group(std::make_shared<Runtime>(Rendezvous{detail::adapt_store(store), rank, size, timeout}, settings), timeout);
+}
+
+Pointer ProcessGroupHalay::new_group(const std::vector<int>& ranks, Timeout timeout) const {
+  return make_group(*group_, ranks, timeout);
+}
+
+ProcessGroupHalay::ProcessGroupHalay(std::shared_ptr<dist::Group> group) : c10d::Backend(group->rank(), group->size()), group_(std::move(group)) {
+  init();
+}
+
+c10::intrusive_ptr<c10d::Backend> ProcessGroupHalay::split(const c10::intrusive_ptr<c10d::Store>& /*store*/, const std::vector<int>& ranks,
+                                                           const c10::intrusive_ptr<Options>& options) {
+  if (std::ranges::count(ranks, rank_) == 0) return nullptr;
+  std::vector<int> in_job;
+  for (const int rank : ranks) {
+    if (rank < 0 || rank >= size_) throw Error(ErrorCode::InvalidArgument, concat("split: there is no rank ", rank, " in a group of ", size_));
+    in_job.push_back(group_->in_job(rank));
+  }
+  return new_group(in_job, options ? options->timeout : group_->timeout());
+}
+
+c10::intrusive_ptr<c10d::Backend::Options> ProcessGroupHalay::getBackendOptions() {
+  return c10::make_intrusive<Options>(getBackendName(), group_->timeout());
+}
+
+Result ProcessGroupHalay::send(Tensors& tensors, int peer, int tag) {
+  return launch_paired(*group_, {Collective::Send, {c10d::OpType::SEND, "halay:send"}, tensors}, peer, tag);
+}
+
+Result ProcessGroupHalay::recv(Tensors& tensors, int peer, int tag) {
+  return launch_paired(*group_, {Collective::Receive, {c10d::OpType::RECV, "halay:recv"}, {}, tensors}, peer, tag);
+}
+
+Result ProcessGroupHalay::recvAnysource(Tensors& tensors, int tag) {
+  return launch_paired(*group_, {Collective::Receive, {c10d::OpType::RECVANYSOURCE, "halay:recvAnySource"}, {}, tensors}, kAnyRank, tag);
+}
+
+Result ProcessGroupHalay::barrier(const c10d::BarrierOptions& options) {
+  return group_->launch({Collective::Barrier, {c10d::OpType::BARRIER, "halay:barrier"}, {}, {}, options.timeout, options.asyncOp}, [](dist::Operands&) {});
+}
+
+void ProcessGroupHalay::monitoredBarrier(const c10d::BarrierOptions& options, bool /*wait_all_ranks*/) {
+  c10d::BarrierOptions blocking = options;
+  blocking.asyncOp = false;
+  barrier(blocking);
+}
+
+void ProcessGroupHalay::startCoalescing() {
+  group_->start_coalescing();
+}
+
+Result ProcessGroupHalay::endCoalescing() {
+  return group_->end_coalescing();
+}
+
+void ProcessGroupHalay::setTimeout(Timeout timeout) {
+  group_->set_timeout(timeout);
+}
+
+std::uint64_t ProcessGroupHalay::getSequenceNumberForGroup() {
+  return group_->calls();
+}
+
+void ProcessGroupHalay::abort() {
+  group_->abort();
+}
+
+void ProcessGroupHalay::shutdown() {
+  group_->shutdown();
+}
+
+}  // namespace halay
