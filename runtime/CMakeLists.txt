@@ -19,7 +19,11 @@ function(halay_add_runtime_objects target timeline)
   set(sources
       core/local_ranks.cpp core/process.cpp core/tree.cpp
       transport/allgather.cpp transport/bootstrap.cpp transport/channel.cpp
-      transport/threads/thread_job.cpp
+      transport/descriptors.cpp transport/endpoint.cpp transport/lost_peers.cpp
+      transport/start_wait.cpp transport/threads/thread_job.cpp
+      transport/socket/socket_endpoint.cpp transport/socket/socket_transport.cpp
+      transport/socket/stream.cpp transport/store/exchange.cpp transport/store/store_job.cpp
+      transport/ucx/no_ucx.cpp
       ipc/doorbell.cpp ipc/host_links.cpp ipc/mailbox.cpp ipc/own_doorbell.cpp
       ipc/ring_connection.cpp ipc/segment.cpp
       negotiation/name_cache.cpp negotiation/negotiator.cpp negotiation/roster.cpp
@@ -38,6 +42,7 @@ function(halay_add_runtime_objects target timeline)
       engine/executor.cpp engine/hooks.cpp engine/operation_table.cpp engine/pipeline.cpp
       engine/process_set_table.cpp engine/stand_ins.cpp engine/submission_queue.cpp
       engine/unfinished_ops.cpp
+      api/announced_store.cpp api/launcher_choice.cpp
       api/instance.cpp api/job_end.cpp api/launched_job.cpp api/process_sets.cpp api/runtime.cpp
       api/startup.cpp api/timeline.cpp)
   list(TRANSFORM sources PREPEND ${here}/)
@@ -105,7 +110,7 @@ add_library(halay::runtime ALIAS halay_runtime)
 set_target_properties(halay_runtime PROPERTIES EXPORT_NAME runtime
                       VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 target_sources(halay_runtime PUBLIC FILE_SET HEADERS BASE_DIRS include FILES
-               include/halay/cuda.h include/halay/hooks.h include/halay/traits.h
+               include/halay/cuda.h include/halay/hooks.h include/halay/store.h include/halay/traits.h
                include/halay/error.h include/halay/process_set.h include/halay/runtime.h
                include/halay/settings.h include/halay/timeline.h include/halay/types.h)
 target_compile_features(halay_runtime PUBLIC cxx_std_20)

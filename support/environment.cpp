@@ -1,5 +1,6 @@
 #include "support/environment.h"
 
+#include <pthread.h>
 #include <unistd.h>
 
 #include <cstdlib>
@@ -17,6 +18,10 @@ struct EnvironmentCopy {
 
 EnvironmentCopy& environment_copy() {
   static auto* const instance = new EnvironmentCopy;  // Never destroyed: exit handlers use it.
+  // The child of a fork may start a job of its own, and so must not find the mutex locked.
+  constexpr auto unlock = [] { instance->mutex.unlock(); };
+  [[maybe_unused]] static const int registered =
+      pthread_atfork([] { instance->mutex.lock(); }, unlock, unlock);
   return *instance;
 }
 

@@ -22,7 +22,8 @@ add_library(halay_torch SHARED
             optimizer/api/distributed_optimizer.cpp optimizer/api/replicas.cpp
             nn/fused_batch_norm.cpp nn/sync_batch_norm.cpp nn/sync_batch_norm_module.cpp
             data/sampler.cpp
-            tracing/stage_probe.cpp)
+            tracing/stage_probe.cpp
+            c10d/store.cpp)
 add_library(halay::torch ALIAS halay_torch)
 set_target_properties(halay_torch PROPERTIES EXPORT_NAME torch
                       VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
@@ -33,7 +34,7 @@ target_sources(halay_torch PUBLIC FILE_SET HEADERS BASE_DIRS include FILES
                include/halay/torch/replicas.h include/halay/torch/sampler.h
                include/halay/torch/sync_batch_norm.h)
 target_include_directories(halay_torch PRIVATE ${PROJECT_SOURCE_DIR})
-target_link_libraries(halay_torch PUBLIC halay_runtime torch)
+target_link_libraries(halay_torch PUBLIC halay_runtime torch PRIVATE ${CMAKE_DL_LIBS})
 target_compile_options(halay_torch PRIVATE -fno-semantic-interposition -pthread)
 if(TARGET c10_cuda)
   set_source_files_properties(ops/core/stream.cpp

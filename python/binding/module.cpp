@@ -20,6 +20,7 @@ void bind_job(py::module_& module) {
   module.def("shutdown", &halay::shutdown, WithoutGil());
   module.def("is_initialized", &is_initialized);
   module.def("is_homogeneous", &is_homogeneous);
+  module.def("transport", [] { return runtime().transport(); });
   module.def("cuda_built", &cuda_built);
   module.def("nccl_version", &nccl_version);
   module.def("start_timeline", [](const std::string& path) { start_timeline(path); }, WithoutGil());

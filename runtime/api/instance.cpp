@@ -12,19 +12,22 @@ namespace halay {
 namespace {
 
 std::atomic<Runtime*> current = nullptr;
+std::atomic<int> current_generation = 0;  // Of the process that has started it.
+
+struct InitLock : std::mutex {};
 
 }  // namespace
 
 void init_among(const Members& members, const std::optional<Settings>& settings) {
   if (is_initialized() && members == Members{}) return;
-  require_original_process();
-  static std::mutex mutex;
-  const std::scoped_lock lock(mutex);
+  if (is_initialized()) require_generation(current_generation);
+  const std::scoped_lock lock(of_this_process<InitLock>());
   // Never destroyed, so runtime() needs no lock and its result stays valid after a shutdown.
   static auto* const runtimes = new std::list<Runtime>;
   static auto* const running = new Members;
   if (!is_initialized()) {
     current = &runtimes->emplace_back(members, settings);
+    current_generation = fork_generation();
     *running = members;
   } else if (members != Members{} && members != *running) {
     throw Error(ErrorCode::InvalidUsage,

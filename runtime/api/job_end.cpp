@@ -27,9 +27,13 @@ struct Registry {
   Settings settings;                           // Of the newest.
 };
 
+// In the child of a fork, it has only the engines that the child has started.
 Registry& registry() {
-  static auto* const instance = new Registry;  // Never destroyed: exit handlers use it.
-  return *instance;
+  return of_this_process<Registry>();
+}
+
+bool uses_mpi(const Engine& engine) {
+  return engine.membership().transport == TransportKind::Mpi;
 }
 
 std::vector<std::shared_ptr<Engine>> live_engines() {
@@ -130,7 +134,10 @@ bool meet_other_ranks() {
   static const bool have_met = [] {
     shut_down_all();
     announcer().stop();
-    if (was_cut_off || std::ranges::any_of(live_engines(), &Engine::was_cut_off)) return false;
+    const auto blocks = [](const auto& engine) {
+      return uses_mpi(*engine) && engine->was_cut_off();
+    };
+    if (was_cut_off || std::ranges::any_of(live_engines(), blocks)) return false;
     CallMark("MPI_Finalize").keep();
     tell_launcher("finalize");
     has_given_up = !wait_in_finalize(mpi::meet_to_finalize, mpi::take_working_ranks);
@@ -164,11 +171,12 @@ void finalize_at_exit() {
 
 void at_exit(int status, void* /*argument*/) {
   static std::atomic<bool> ran = false;
-  if (is_forked_child() || ran.exchange(true)) return;
+  if ((is_forked_child() && live_engines().empty()) || ran.exchange(true)) return;
   // A signal handler that calls exit() may have interrupted a holder of the engine's locks.
   const bool interrupted = CallInProgress::exists();
   if ((status & 0xff) == 0 && !interrupted) {
     shut_down_all();
+    if (is_forked_child()) return;
     if (mpi::must_finalize() && starts_in_progress == 0 && meet_other_ranks()) finalize_at_exit();
     announcer().stop();
     // The C library goes on with the remaining handlers, and takes the new status.
@@ -200,10 +208,10 @@ void at_exit(int status, void* /*argument*/) {
   try {
     if (std::current_exception()) throw;
   } catch (const Error& error) {
-    if (!is_forked_child()) limit_exit(EXIT_FAILURE, kLongestFailingExit);
+    limit_exit(EXIT_FAILURE, kLongestFailingExit);
     flush_output();
     std::cerr << concat(error.what(), '\n');
-    if (!is_forked_child() && !CallInProgress::exists()) {
+    if (!CallInProgress::exists()) {
       for (const auto& engine : live_engines()) engine->abandon();
     }
     finish_exit(EXIT_FAILURE);
@@ -229,13 +237,13 @@ std::shared_ptr<Engine> keep_until_end(std::unique_ptr<Engine> engine) {
   const Settings& settings = engine->membership().settings;
   const std::optional<Job> job = detect_job();
   const bool has_limit = !settings.stall_check_disable && settings.stall_shutdown_time.count() > 0;
-  if (has_limit && engine->membership().place.size > 1 && job && job->size != job->local_size &&
-      !is_supervised()) {
+  if (has_limit && uses_mpi(*engine) && engine->membership().place.size > 1 && job &&
+      job->size != job->local_size && !is_supervised()) {
     announcer().start(settings.stall_shutdown_time / 4);
   }
   const auto destroy = [](Engine* ended) {
-    if (ended->was_cut_off()) was_cut_off = true;
-    if (!is_forked_child() && !CallInProgress::exists() && !is_failing) delete ended;
+    if (uses_mpi(*ended) && ended->was_cut_off()) was_cut_off = true;
+    if (!ended->is_inherited() && !CallInProgress::exists() && !is_failing) delete ended;
   };
   std::shared_ptr<Engine> shared(engine.release(), destroy);
   const std::scoped_lock lock(registry().mutex);

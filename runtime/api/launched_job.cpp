@@ -1,6 +1,8 @@
 #include "runtime/api/launched_job.h"
 
+#include "runtime/api/announced_store.h"
 #include "runtime/api/job_end.h"
+#include "runtime/api/launcher_choice.h"
 #include "runtime/api/startup.h"
 #include "runtime/core/launch_environment.h"
 #include "runtime/core/local_ranks.h"
@@ -11,6 +13,7 @@
 #include "runtime/health/job_wait.h"
 #include "runtime/health/signals.h"
 #include "runtime/transport/mpi/job.h"
+#include "runtime/transport/store/store_job.h"
 #include "runtime/transport/threads/thread_job.h"
 #include "support/environment.h"
 #include "support/text.h"
@@ -29,9 +32,9 @@ std::shared_ptr<Engine> start_on(std::optional<JobConnection> job,
 }
 
 // MPI would take such a process for the rank itself, and wait for ever for the others.
-std::shared_ptr<Engine> start_in_child_of_rank(const Members& members,
+std::shared_ptr<Engine> start_in_child_of_rank(int rank, const Members& members,
                                                const std::optional<Settings>& given) {
-  const std::string who = concat("this process was started by rank ", launched_rank().value_or(0));
+  const std::string who = concat("this process was started by rank ", rank);
   if (members != Members{})
     throw Error(ErrorCode::InvalidUsage, who + ", and only the rank itself can join other ranks");
   Settings settings = given ? *given : settings_at_start();
@@ -114,17 +117,12 @@ std::shared_ptr<Engine> join_job(const Members& members, const std::optional<Set
   return finished->task->take();
 }
 
-}  // namespace
-
-std::shared_ptr<Engine> start_engine(const Members& members,
+std::shared_ptr<Engine> join_mpi_job(const Members& members,
                                      const std::optional<Settings>& settings) {
-  require_original_process();
-  report_uncaught_errors();
-  static std::mutex mutex;
-  const std::scoped_lock lock(mutex);
-  copy_environment();
+  require_generation(0);
   if (detect_job()) {
-    if (is_started_by_a_rank()) return start_in_child_of_rank(members, settings);
+    if (is_started_by_a_rank())
+      return start_in_child_of_rank(launched_rank().value_or(0), members, settings);
     claim_rank();
   }
   try {
@@ -133,6 +131,66 @@ std::shared_ptr<Engine> start_engine(const Members& members,
     tell_launcher("error", error.reason());
     throw;
   }
+}
+
+// A child of a rank can join only a job for which it has set the variables anew.
+std::shared_ptr<Engine> join_announced_job(const AnnouncedJob& job,
+                                           const std::optional<Settings>& settings) {
+  if (is_started_by_a_rank(job.identity)) {
+    require_generation(0);
+    return start_in_child_of_rank(job.rank, {}, settings);
+  }
+  claim_rank(job.identity);
+  if (job.size == 1) return start_on(std::nullopt, settings);
+  const Settings limits = limits_for_start(settings);
+  return start_on(store::connect(open_announced_store(job, limits), limits, ""), settings);
+}
+
+void check_rendezvous(const Rendezvous& rendezvous) {
+  if (!rendezvous.store) throw Error(ErrorCode::InvalidArgument, "the rendezvous has no store");
+  if (rendezvous.rank < 0 || rendezvous.rank >= rendezvous.size) {
+    throw Error(ErrorCode::InvalidArgument,
+                concat("there is no rank ", rendezvous.rank, " in a job of ", rendezvous.size));
+  }
+}
+
+struct StartLock : std::mutex {};
+
+}  // namespace
+
+std::shared_ptr<Engine> start_engine(const Rendezvous& rendezvous,
+                                     const std::optional<Settings>& settings) {
+  check_rendezvous(rendezvous);
+  report_uncaught_errors();
+  std::string mpi_job;
+  {
+    const std::scoped_lock lock(of_this_process<StartLock>());
+    copy_environment();
+    mpi_job = name_mpi_job(rendezvous.rank, rendezvous.size);
+    const std::optional<AnnouncedJob> announced = find_announced_job();
+    if (announced && !is_started_by_a_rank(announced->identity)) claim_rank(announced->identity);
+  }
+  std::optional<JobConnection> job =
+      store::connect(rendezvous, limits_for_start(settings), mpi_job);
+  if (job) return start_on(std::move(job), settings);
+  const std::scoped_lock lock(of_this_process<StartLock>());
+  return join_mpi_job({}, settings);
+}
+
+std::shared_ptr<Engine> start_engine(const Members& members,
+                                     const std::optional<Settings>& settings) {
+  report_uncaught_errors();
+  const std::scoped_lock lock(of_this_process<StartLock>());
+  copy_environment();
+  const std::optional<AnnouncedJob> announced = find_announced_job();
+  if (!announced) return join_mpi_job(members, settings);
+  if (members == Members{}) return join_announced_job(*announced, settings);
+  // MPI may have been started by the application, with ranks of its own.
+  if (mpi::is_running()) return join_mpi_job(members, settings);
+  throw Error(
+      ErrorCode::InvalidUsage,
+      "init_among: members are ranks of MPI, but WORLD_SIZE and RANK announce a job without "
+      "it. Call init() on all ranks, and add a process set.");
 }
 
 }  // namespace halay

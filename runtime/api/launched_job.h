@@ -14,4 +14,9 @@ namespace halay {
 std::shared_ptr<Engine> start_engine(const Members& members,
                                      const std::optional<Settings>& settings);
 
+/// The same for the ranks that meet through a store. A start that throws leaves nothing behind,
+/// unless the ranks have chosen MPI.
+std::shared_ptr<Engine> start_engine(const Rendezvous& rendezvous,
+                                     const std::optional<Settings>& settings);
+
 }  // namespace halay

@@ -3,7 +3,6 @@
 
 #include <halay/runtime.h>
 
-#include "runtime/core/process.h"
 #include "runtime/engine/engine.h"
 #include "support/text.h"
 
@@ -101,7 +100,7 @@ void remove_set(Engine& engine, const RunOp& run, const std::string& call, Group
 }  // namespace
 
 ProcessSet Runtime::add_process_set(std::vector<int> ranks) {
-  require_original_process();
+  engine_->require_own_process();
   std::ranges::sort(ranks);
   check_members(ranks, place().size);
   const std::string call = concat("add_process_set(", format_ranks(ranks), ')');
@@ -111,7 +110,7 @@ ProcessSet Runtime::add_process_set(std::vector<int> ranks) {
 }
 
 bool Runtime::remove_process_set(const ProcessSet& set) {
-  require_original_process();
+  engine_->require_own_process();
   const int id = set.id();
   if (id <= 0) return false;
   const std::shared_ptr<Group> group = engine_->sets().get(id);

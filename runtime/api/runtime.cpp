@@ -5,7 +5,6 @@
 #include "runtime/api/startup.h"
 #include "runtime/collectives/requests.h"
 #include "runtime/core/log.h"
-#include "runtime/core/process.h"
 #include "runtime/core/supervisor_link.h"
 #include "runtime/engine/engine.h"
 #include "support/environment.h"
@@ -57,19 +56,28 @@ std::span<const int> Work::absent() const {
   return operation_->absent;
 }
 
-Runtime::Runtime() : Runtime({}, std::nullopt) {}
+Runtime::Runtime() : Runtime(Members{}, std::nullopt) {}
 
-Runtime::Runtime(const Settings& settings) : Runtime({}, settings) {}
+Runtime::Runtime(const Settings& settings) : Runtime(Members{}, settings) {}
 
 Runtime::Runtime(const Members& members, const std::optional<Settings>& settings)
     : engine_(start_engine(members, settings)) {
+  finish_start();
+}
+
+Runtime::Runtime(const Rendezvous& rendezvous, const std::optional<Settings>& settings)
+    : engine_(start_engine(rendezvous, settings)) {
+  finish_start();
+}
+
+void Runtime::finish_start() {
   try {
     start_timeline_of_settings();
   } catch (const Error& error) {
     tell_launcher("error", error.reason());
     throw;
   }
-  if (!this->settings().timeline.empty()) tell_launcher("timeline");
+  if (!settings().timeline.empty()) tell_launcher("timeline");
 }
 
 Runtime::Runtime(const Settings& settings, const JobConnection& job) {
@@ -102,13 +110,13 @@ void Runtime::check(const Request& request) const {
 }
 
 std::string Runtime::automatic_name(int process_set) {
-  require_original_process();
+  engine_->require_own_process();
   return engine_->queue().automatic_name(process_set == 0 ? 0
                                                           : engine_->sets().get(process_set)->id);
 }
 
 int Runtime::join(const JoinOptions& options) {
-  require_original_process();
+  engine_->require_own_process();
   std::unique_lock changing(engine_->changes());
   if (options.device >= 0) engine_->queue().bind_gpu(options.device);
   const Work work = run({.name = "halay.join", .signature = {.collective = Collective::Join}});
@@ -147,6 +155,10 @@ const Settings& Runtime::settings() const {
 
 double Runtime::cores() const {
   return engine_->membership().cores;
+}
+
+std::string_view Runtime::transport() const {
+  return name_of(engine_->membership().transport);
 }
 
 std::string_view Runtime::cpu_backend() const {

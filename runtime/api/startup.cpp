@@ -126,8 +126,8 @@ Membership agree_on_membership(const JobConnection& job, const std::optional<Set
       .ranks = tree.size(), .hosts = tree.host_count(), .crowded = any_rank(world, cores < 1)};
   settings.chunk_bytes = choose_chunk_bytes(settings, shape);
   const Place place = find_place(tree, world.rank());
-  return {std::move(settings),  std::move(tree), place,
-          std::move(host_name), machine.front(), cores};
+  return {std::move(settings), std::move(tree), place,   std::move(host_name),
+          machine.front(),     cores,           job.kind};
 }
 
 }  // namespace halay

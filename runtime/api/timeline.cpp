@@ -4,7 +4,6 @@
 
 #include <system_error>
 
-#include "runtime/core/process.h"
 #include "runtime/core/settings_table.h"
 #include "runtime/engine/engine.h"
 #include "support/text.h"
@@ -38,7 +37,7 @@ std::optional<int> await_verdict(Driver& driver) {
 
 // Returns why the file cannot be written, or nothing.
 std::string carry_out(Runtime& runtime, Engine& engine, const TimelineCommand& order) {
-  require_original_process();
+  engine.require_own_process();
   const std::scoped_lock changing(engine.changes());
   bool orders = false;
   {

@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <cstdlib>
 #include <map>
-#include <mutex>
 
 #include "runtime/core/launch_environment.h"
 #include "runtime/core/processes.h"
@@ -25,8 +24,8 @@ bool has_mark(pid_t pid, std::string_view call) {
 }
 
 // Differs for the ranks of a job that a rank has launched.
-std::string rank_identity() {
-  std::string values = std::to_string(launched_rank().value_or(-1));
+std::string rank_identity(const std::string& announced) {
+  std::string values = announced + std::to_string(launched_rank().value_or(-1));
   for (const char* name : {"PMIX_NAMESPACE", "PMI_SIZE", "SLURM_JOB_ID", "SLURM_STEP_ID"}) {
     values += ' ' + variable(name);
   }
@@ -62,16 +61,16 @@ std::vector<LocalRank> find_local_ranks(std::string_view call) {
 // The claim is made in two ways. The variable reaches a child that has lost its parent, as after
 // `program &`. The mark is seen by a child that got an older copy of the environment, such as
 // Python's os.environ.
-void claim_rank() {
-  static std::once_flag once;
-  std::call_once(once, [] {
-    setenv(kClaimVariable, concat(getpid(), ' ', rank_identity()).c_str(), 1);
-    CallMark("rank " + rank_identity()).keep();
-  });
+void claim_rank(const std::string& announced) {
+  const std::string identity = rank_identity(announced);
+  const std::string claim = concat(getpid(), ' ', identity);
+  if (variable(kClaimVariable) == claim) return;
+  setenv(kClaimVariable, claim.c_str(), 1);
+  if (!has_mark(getpid(), "rank " + identity)) CallMark("rank " + identity).keep();
 }
 
-bool is_started_by_a_rank() {
-  const std::string identity = rank_identity();
+bool is_started_by_a_rank(const std::string& announced) {
+  const std::string identity = rank_identity(announced);
   if (variable(kClaimVariable).ends_with(' ' + identity))
     return number_in(kClaimVariable) != getpid();
   return std::ranges::any_of(ancestors_of(getpid()),

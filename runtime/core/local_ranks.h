@@ -33,10 +33,11 @@ struct LocalRank {
 /// The living ranks that this one's launcher has started on this host, in order.
 std::vector<LocalRank> find_local_ranks(std::string_view call);
 
-/// Declares that this process is the rank which its environment describes.
-void claim_rank();
+/// Declares that this process is the rank which its environment describes. In a job without MPI,
+/// `announced` tells the ranks apart.
+void claim_rank(const std::string& announced = {});
 
 /// Whether this process has only inherited that environment, from one that has claimed the rank.
-bool is_started_by_a_rank();
+bool is_started_by_a_rank(const std::string& announced = {});
 
 }  // namespace halay

@@ -2,9 +2,22 @@
 
 #include <halay/runtime.h>
 
+#include <array>
+#include <string_view>
+
 #include "runtime/core/tree.h"
 
 namespace halay {
+
+enum class TransportKind { Mpi, Threads, Socket, Ucx };
+
+/// As Runtime::cpu_backend() spells it: "mpi", or "shm+mpi" beside shared memory.
+inline std::string_view name_of(TransportKind kind, bool beside_shm = false) {
+  constexpr std::array<std::string_view, 4> kNames{"shm+mpi", "shm+threads", "shm+socket",
+                                                   "shm+ucx"};
+  const std::string_view both = kNames.at(static_cast<std::size_t>(kind));
+  return beside_shm ? both : both.substr(both.find('+') + 1);
+}
 
 /// Who is in the job, where, and with which settings.
 struct Membership {
@@ -14,6 +27,7 @@ struct Membership {
   std::string host_name;
   int machine;   ///< The lowest rank on this one, which pretended hosts share.
   double cores;  ///< See Runtime::cores().
+  TransportKind transport = TransportKind::Mpi;
 };
 
 }  // namespace halay

@@ -9,15 +9,14 @@
 namespace halay {
 namespace {
 
-std::atomic<bool> forked = false;
+std::atomic<int> forks = 0;
 std::atomic<ExitHandler> exit_handler = nullptr;
 
 }  // namespace
 
 void install_process_hooks(ExitHandler at_exit) {
   if (exit_handler.exchange(at_exit) != nullptr) return;
-  if (on_exit(at_exit, nullptr) != 0 ||
-      pthread_atfork(nullptr, nullptr, [] { forked = true; }) != 0) {
+  if (on_exit(at_exit, nullptr) != 0 || pthread_atfork(nullptr, nullptr, [] { ++forks; }) != 0) {
     throw Error(ErrorCode::Aborted, "the exit and fork handlers cannot be registered");
   }
 }
@@ -28,12 +27,12 @@ void exit_before_cuda() {
   [[maybe_unused]] static const int registered = on_exit(at_exit, nullptr);
 }
 
-bool is_forked_child() {
-  return forked;
+int fork_generation() {
+  return forks;
 }
 
-void require_original_process() {
-  if (!forked) return;
+void require_generation(int generation) {
+  if (forks == generation) return;
   throw Error(ErrorCode::InvalidUsage,
               "this process is a fork of a rank, and only the rank itself can run collectives");
 }

@@ -40,7 +40,11 @@ ProcessStatus status_of(pid_t pid) {
   const std::string text = process_file(pid, "stat");
   std::istringstream fields(text.substr(text.rfind(')') + 1));  // After the program's name.
   ProcessStatus status;
-  fields >> status.state >> status.parent;
+  long skipped = 0;
+  unsigned flags = 0;
+  fields >> status.state >> status.parent >> skipped >> skipped >> skipped >> skipped >> flags;
+  constexpr unsigned kForkedWithoutExec = 0x40;
+  status.is_fork = (flags & kForkedWithoutExec) != 0;
   return status;
 }
 

@@ -26,6 +26,7 @@ std::vector<OpenFile> open_files_of(pid_t pid);
 struct ProcessStatus {
   char state = 'X';  ///< As ps shows it.
   pid_t parent = 0;
+  bool is_fork = false;  ///< It has not started a program of its own.
 
   bool is_alive() const { return state != 'X' && state != 'Z'; }
   bool is_stopped() const { return state == 'T' || state == 't'; }

@@ -30,6 +30,7 @@ int connect_to(const std::string& name) {
 struct SupervisorLink {
   const int supervisor = connect_to(variable(kSupervisorSocket));
   const int observer = connect_to(variable(kObserverSocket));
+  const pid_t owner = getpid();  // A fork must not speak for the rank, nor take its messages.
 
   std::mutex mutex;  // Guards the rest.
   bool is_open = supervisor >= 0;
@@ -55,6 +56,7 @@ SupervisorLink& supervisor_link() {
 }  // namespace
 
 void tell_launcher(std::string_view kind, std::string_view text) noexcept {
+  if (supervisor_link().owner != getpid()) return;
   std::string notice(kind);
   if (!text.empty()) (notice += ' ') += text.substr(0, kLongestNotice);
   for (const int listener : {supervisor_link().supervisor, supervisor_link().observer}) {
@@ -64,6 +66,7 @@ void tell_launcher(std::string_view kind, std::string_view text) noexcept {
 
 bool is_supervised() {
   SupervisorLink& link = supervisor_link();
+  if (link.owner != getpid()) return false;
   const std::scoped_lock lock(link.mutex);
   link.receive();
   return link.is_open;
@@ -71,6 +74,7 @@ bool is_supervised() {
 
 std::optional<std::string> failure_of_job(Duration age) {
   SupervisorLink& link = supervisor_link();
+  if (link.owner != getpid()) return std::nullopt;
   const std::scoped_lock lock(link.mutex);
   link.receive();
   return Clock::now() - link.heard_at >= age ? link.failure : std::nullopt;

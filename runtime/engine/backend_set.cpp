@@ -14,6 +14,7 @@ BackendSet::BackendSet(std::shared_ptr<const Group> members, const Context& cont
                        const std::function<void()>& while_waiting)
     : members_(std::move(members)),
       tree_(context.membership.tree.among(members_->ranks)),
+      transport_kind_(context.membership.transport),
       reducer_(context.membership.settings.simd),
       flat_(make_flat(context, Traffic::Cpu)) {
   if (context.links.shares_memory() && tree_.host_count() < tree_.size()) {
@@ -98,8 +99,8 @@ Backend& BackendSet::choose(const Batch& batch, DeviceKind device) const {
 
 std::string_view BackendSet::cpu_backend() const {
   if (shm_) return "shm";
-  if (hierarchical_) return "shm+mpi";
-  return members_->size() == 1 ? "local" : "mpi";
+  if (hierarchical_) return name_of(transport_kind_, /*beside_shm=*/true);
+  return members_->size() == 1 ? "local" : name_of(transport_kind_);
 }
 
 void BackendSet::free_cpu_backends() {

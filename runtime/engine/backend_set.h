@@ -42,6 +42,7 @@ class BackendSet {
 
   std::shared_ptr<const Group> members_;
   Tree tree_;  // Of the members, by their positions.
+  TransportKind transport_kind_;
   Reducer reducer_;
   std::unique_ptr<Backend> shm_;           // Only on one host.
   std::unique_ptr<Backend> hierarchical_;  // Only on several.

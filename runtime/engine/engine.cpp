@@ -34,7 +34,7 @@ void Engine::check(const Request& request, const Group& members) {
 }
 
 Operation& Engine::submit(const Request& request, bool will_wait) {
-  require_original_process();
+  require_own_process();
   const CallInProgress call;
   const int set = request.signature.process_set;
   const std::shared_ptr<Group> subset = set == 0 ? nullptr : sets_.get(set);
@@ -50,7 +50,7 @@ void Engine::wait(Operation& operation) {
   if (!operation.is_complete()) {
     operation.speculative.store(false, std::memory_order_relaxed);
     operation.awaited.store(true, std::memory_order_relaxed);
-    require_original_process();
+    require_own_process();
     const bool traced = recorder_->is_on();
     const Clock::time_point begin = traced ? Clock::now() : Clock::time_point{};
     driver_.drive_until_complete(operation);
@@ -66,13 +66,13 @@ void Engine::wait(Operation& operation) {
 
 bool Engine::poll(const Operation& operation) {
   if (operation.is_complete()) return true;
-  require_original_process();
+  require_own_process();
   driver_.poll();
   return operation.is_complete();
 }
 
 void Engine::shutdown() {
-  if (is_forked_child() || CallInProgress::exists()) return;
+  if (is_inherited() || CallInProgress::exists()) return;
   const std::scoped_lock once(shutdown_mutex_);
   if (driver_.is_stopped()) return;
   queue_.close();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "runtime/core/process.h"
 #include "runtime/engine/process_set_table.h"
 
 namespace halay {
@@ -37,6 +38,11 @@ class Engine {
   /// Its shutdown has found that some rank is gone or cannot be reached.
   bool was_cut_off() const { return was_cut_off_; }
 
+  /// This process is a fork of the one that made it, and must leave it alone.
+  bool is_inherited() const { return generation_ != fork_generation(); }
+  /// Throws InvalidUsage if so.
+  void require_own_process() const { require_generation(generation_); }
+
   const Membership& membership() const { return membership_; }
   std::string_view cpu_backend() const { return cpu_backend_; }
   SubmissionQueue& queue() { return queue_; }
@@ -49,6 +55,7 @@ class Engine {
   bool wait_for_all_to_leave();
   void free_pipeline(bool all_have_left);
 
+  const int generation_ = fork_generation();
   const Membership membership_;
   const std::shared_ptr<Group> world_;
   const std::shared_ptr<timeline::Recorder> recorder_;

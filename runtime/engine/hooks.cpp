@@ -9,9 +9,18 @@ namespace {
 
 std::atomic<InterruptionCheck> installed_check = nullptr, installed_after_wait = nullptr;
 std::atomic<void (*)(Runtime&)> installed_after_join = nullptr;
+std::atomic<StoreFactory> installed_store_factory = nullptr;
 thread_local int uninterruptible_scopes = 0;
 
 }  // namespace
+
+void set_store_factory(StoreFactory factory) noexcept {
+  installed_store_factory = factory;
+}
+
+StoreFactory store_factory() {
+  return installed_store_factory;
+}
 
 void set_interruption_check(void (*check)()) {
   installed_check = check;

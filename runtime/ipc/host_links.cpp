@@ -55,7 +55,7 @@ std::unique_ptr<Segment> share_on_every_host(ChannelBootstrap& members, const Tr
   if (problem.empty()) return segment;
   if (members.rank() == 0) {
     log(log_level, LogLevel::Warning,
-        concat("no shared memory, so all ranks use MPI, which is slower. On ", problem, '.',
+        concat("no shared memory, so all ranks send messages, which is slower. On ", problem, '.',
                kNewLine, "In a container, give /dev/shm more room (docker run --shm-size)."));
   }
   return nullptr;

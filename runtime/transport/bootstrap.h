@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "runtime/core/membership.h"
 #include "runtime/transport/transport.h"
 
 namespace halay {
@@ -37,6 +38,7 @@ struct JobConnection {
   std::unique_ptr<Bootstrap> bootstrap;
   std::shared_ptr<Transport> transport;  ///< It counts ranks as the bootstrap does.
   std::string machine;                   ///< The same for the ranks that can share memory.
+  TransportKind kind = TransportKind::Mpi;
 };
 
 /// Bootstrap::allgather(), until next_deadline().

@@ -13,6 +13,13 @@ target_link_libraries(conformance_tests PRIVATE halay::runtime test_ranks ${cuda
 halay_add_rank_tests(conformance conformance_tests BACKENDS shm mpi nccl RANKS 1 2 3 4)
 halay_add_rank_tests(conformance conformance_tests BACKENDS hosts RANKS 3 4 5)
 halay_add_rank_tests(conformance conformance_tests BACKENDS pinned RANKS 2 3)
+# Ranks that meet through a store: over Unix sockets, and between pretended hosts over UCX.
+halay_add_rank_tests(conformance.socket conformance_tests BACKENDS mpi RANKS 3
+                     LABELS conformance ENVIRONMENT HALAY_TEST_STORE=1)
+if(HALAY_WITH_UCX)
+  halay_add_rank_tests(conformance.ucx conformance_tests BACKENDS hosts RANKS 3
+                       LABELS conformance ENVIRONMENT HALAY_TEST_STORE=1)
+endif()
 halay_add_thread_tests(conformance conformance_tests 5 BACKENDS shm hosts)
 add_executable(huge_tests huge_test.cpp)
 target_link_libraries(huge_tests PRIVATE halay::runtime test_ranks ${cuda_library})

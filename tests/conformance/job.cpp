@@ -4,10 +4,13 @@
 #include <mpi.h>
 
 #include <barrier>
+#include <climits>
 
 #include "runtime/core/launch_environment.h"
 #include "runtime/transport/threads/thread_job.h"
+#include "tests/support/folder_store.h"
 #include "tests/support/ranks.h"
+#include "tests/support/scratch.h"
 
 namespace halay::test {
 namespace {
@@ -16,6 +19,21 @@ thread_local int own_rank = 0;
 
 bool uses_threads() {
   return number_in("HALAY_TEST_THREADS").has_value();
+}
+
+bool uses_store() {
+  return any_is_set({"HALAY_TEST_STORE"});
+}
+
+// All starts use one store, so each meets the keys of the one before.
+Rendezvous rendezvous_without_mpi() {
+  unsetenv("PMIX_RANK");  // As under a launcher that cannot start MPI.
+  static const Scratch own;
+  std::string folder = own.path();
+  folder.resize(PATH_MAX);
+  folder = broadcast_beside_halay(folder, 0);
+  folder.resize(folder.find('\0'));
+  return {std::make_shared<FolderStore>(folder), rank(), size()};
 }
 
 // Returns once all threads have called it.
@@ -58,7 +76,14 @@ std::jthread start_thread_of_rank(std::function<void()> body) {
   return start_as(own_rank, std::move(body));
 }
 
+std::string transport_under_test() {
+  if (uses_threads()) return "threads";
+  if (!uses_store()) return "mpi";
+  return backend_under_test() == "hosts" ? "ucx" : "socket";
+}
+
 std::unique_ptr<Runtime> make_runtime(Settings settings) {
+  if (uses_store()) return std::make_unique<Runtime>(rendezvous_without_mpi(), settings);
   if (!uses_threads()) return std::make_unique<Runtime>(settings);
   static std::vector<JobConnection> connections;
   static unsigned jobs = 0;

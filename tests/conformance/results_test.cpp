@@ -18,10 +18,11 @@ std::vector<Number> repeated(Number value, std::size_t count) {
 
 CONFORMANCE_TEST(RunsOnTheBackEndUnderTest) {
   const std::string wanted = backend_under_test();
-  const std::string two_level = size() == 2 ? "mpi" : "shm+mpi";
+  const std::string flat = transport_under_test();
+  const std::string two_level = size() == 2 ? flat : "shm+" + flat;
   EXPECT_EQ(runtime().cpu_backend(), size() == 1         ? "local"
                                      : wanted == "hosts" ? two_level
-                                     : wanted == "mpi"   ? "mpi"
+                                     : wanted == "mpi"   ? flat
                                                          : "shm");
   start_small("", allreduce_of(Float32, {1}, Sum), 0).bytes();
   EXPECT_EQ(runtime().gpu_backend(), wanted == "nccl" ? "nccl" : wanted == "pinned" ? "host" : "");
@@ -177,7 +178,7 @@ CONFORMANCE_TEST(SumsFloat16ThatOverflowsOnlyOnTheWay) {
 }
 
 CONFORMANCE_TEST(AddsBFloat16InFloat32) {
-  if (backend_under_test() == "nccl" || runtime().cpu_backend() == "shm+mpi")
+  if (backend_under_test() == "nccl" || runtime().cpu_backend().starts_with("shm+"))
     GTEST_SKIP() << "rounds more than once";
   std::vector<Number> input = repeated(1, 100);
   for (std::size_t i = rank(); i < input.size(); i += size()) input[i] = 256;

@@ -1,5 +1,6 @@
 # Whole jobs, seen from outside.
-set(scenario_sources ending_scenarios.cpp membership_scenarios.cpp scenarios.cpp timeline_scenarios.cpp)
+set(scenario_sources ending_scenarios.cpp membership_scenarios.cpp scenarios.cpp
+    store_scenarios.cpp timeline_scenarios.cpp)
 list(TRANSFORM scenario_sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 set(scenario_sources ${scenario_sources} PARENT_SCOPE)
 add_executable(scenario ${scenario_sources})
@@ -8,10 +9,12 @@ add_library(test_jobs STATIC job.cpp)
 target_include_directories(test_jobs PUBLIC ${PROJECT_SOURCE_DIR}/runtime/include)
 target_compile_definitions(test_jobs PUBLIC HALAY_BIN="${PROJECT_BINARY_DIR}/bin"
                            HALAY_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
+                           HALAY_WITH_UCX=$<BOOL:${HALAY_WITH_UCX}>
                            HALAY_MPIRUN="${HALAY_MPIRUN}" HALAY_SCENARIO="$<TARGET_FILE:scenario>")
 target_link_libraries(test_jobs PUBLIC GTest::gtest_main nlohmann_json::nlohmann_json)
 add_executable(job_tests faults_test.cpp hangs_test.cpp launcher_test.cpp lifetime_test.cpp
-               lint_test.cpp membership_test.cpp saving_test.cpp timeline_test.cpp waits_test.cpp)
+               lint_test.cpp membership_test.cpp saving_test.cpp store_test.cpp timeline_test.cpp
+               waits_test.cpp)
 if(TARGET halay_example_support)
   target_sources(job_tests PRIVATE benchmarks_test.cpp examples_test.cpp
                  ${PROJECT_SOURCE_DIR}/benchmarks/workload_list.cpp)

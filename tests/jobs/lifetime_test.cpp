@@ -20,10 +20,15 @@ TEST(Start, RefusesToBeOneOfSeveralWorldsOfOne) {
   EXPECT_TRUE(mentions(job.output(), {"started 4 ranks (SLURM_STEP_NUM_TASKS), but MPI sees 1"}));
 }
 
-TEST(Start, RefusesAJobThatOnlyTorchsVariablesAnnounce) {
+TEST(Start, RefusesAnAnnouncedJobWhoseRanksCannotMeet) {
   Job job({scenario_program(), "hello"}, {"WORLD_SIZE=4", "RANK=2"});
   EXPECT_EQ(job.status(), 1);
-  EXPECT_TRUE(mentions(job.output(), {"announce a job of 4 ranks", "halayrun -np 4"}));
+  EXPECT_TRUE(mentions(job.output(),
+                       {"announce a job of 4 ranks", "MASTER_ADDR is not set", "halayrun -np 4"}));
+  Job without_torch({scenario_program(), "hello"},
+                    {"WORLD_SIZE=4", "RANK=2", "MASTER_ADDR=127.0.0.1", "MASTER_PORT=1"});
+  EXPECT_EQ(without_torch.status(), 1);
+  EXPECT_TRUE(mentions(without_torch.output(), {"does not link halay::torch"}));
   for (const char* variable : {"WORLD_SIZE=4", "RANK=0"}) {
     Job alone({scenario_program(), "hello"}, {variable});
     EXPECT_TRUE(succeeds(alone, {"rank 0 of 1"}));

@@ -327,6 +327,7 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): some sc
   };
   scenarios.merge(ending_scenarios());
   scenarios.merge(membership_scenarios());
+  scenarios.merge(store_scenarios());
   scenarios.merge(timeline_scenarios());
   run_scenario(scenarios, argc, argv);
 }

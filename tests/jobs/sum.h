@@ -32,6 +32,7 @@ inline void say_sum(const std::string& name = "") {
 /// Those of the files of these names.
 Scenarios ending_scenarios();
 Scenarios membership_scenarios();
+Scenarios store_scenarios();
 Scenarios timeline_scenarios();
 
 }  // namespace halay::test

@@ -108,7 +108,8 @@ def mpi_built() -> bool:
 
 
 def mpi_enabled() -> bool:
-    return True
+    """False in a job whose ranks have met through a store, as under torchrun."""
+    return not _C.is_initialized() or _C.transport() not in ("socket", "ucx")
 
 
 def cuda_built() -> bool:

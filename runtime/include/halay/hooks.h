@@ -1,11 +1,27 @@
 #pragma once
 
 // Hooks for the layers above the runtime: a language binding, whose signals cannot act while a
-// thread waits here, and the optimizers.
+// thread waits here, the optimizers, and LibTorch's store.
+
+#include <memory>
+#include <string>
 
 namespace halay {
 
+class KeyValueStore;
 class Runtime;
+
+/// Where the ranks of torchrun, or of a launcher like it, meet.
+struct StoreAddress {
+  std::string host;
+  int port = 0;
+  bool is_server = false;  ///< This process has to open the store there.
+};
+
+/// From now on, init() reaches such a store through `factory`, which may block and throw.
+using StoreFactory = std::shared_ptr<KeyValueStore> (*)(const StoreAddress&);
+void set_store_factory(StoreFactory factory) noexcept;
+StoreFactory store_factory();
 
 /// From now on, a thread that has waited a while for an op or a shutdown calls `check` several
 /// times a second, outside the engine. If that throws, so does the wait, and the op stays in

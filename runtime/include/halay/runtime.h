@@ -3,6 +3,7 @@
 #include <halay/error.h>
 #include <halay/process_set.h>
 #include <halay/settings.h>
+#include <halay/store.h>
 #include <halay/timeline.h>
 #include <halay/types.h>
 
@@ -138,6 +139,10 @@ class Runtime {
   Runtime();
   explicit Runtime(const Settings& settings);
   Runtime(const Members& members, const std::optional<Settings>& settings);
+  /// Meets the other ranks through a store. If they are exactly the ranks of one MPI job, it then
+  /// uses MPI. Otherwise it never calls MPI, and also works in the child of a fork. Throws Timeout,
+  /// which names the missing ranks, and Aborted if the store fails or a rank cannot be reached.
+  explicit Runtime(const Rendezvous& rendezvous, const std::optional<Settings>& settings = {});
   /// Over another transport than MPI, for Halay's own front ends and tests. Nothing shuts such a
   /// runtime down at the process's exit.
   Runtime(const Settings& settings, const JobConnection& job);
@@ -189,7 +194,11 @@ class Runtime {
   /// The hardware threads that this rank had at the start. One that it shares counts in part.
   double cores() const;
 
-  /// What reduces CPU buffers: "shm", "mpi", "shm+mpi" or, in a world of one, "local".
+  /// What carries messages: "mpi", "ucx", "socket" or, without any launcher, "threads".
+  std::string_view transport() const;
+
+  /// What reduces CPU buffers: "shm", the transport, both as in "shm+mpi" or, in a world of one,
+  /// "local".
   std::string_view cpu_backend() const;
 
   /// What moves CUDA buffers: "nccl" or "host". Empty until the first such op has run.
@@ -201,12 +210,14 @@ class Runtime {
  private:
   static Work run_on(const std::shared_ptr<Engine>& engine, const Request& request);
   void start_timeline_of_settings();
+  void finish_start();
 
   std::shared_ptr<Engine> engine_;
 };
 
 /// Starts the process-wide runtime, unless it is running. All ranks must call it. An application
-/// that starts MPI itself must ask for MPI_THREAD_MULTIPLE, and finalizes MPI itself.
+/// that starts MPI itself must ask for MPI_THREAD_MULTIPLE, and finalizes MPI itself. Under
+/// torchrun, the ranks meet through its store instead, which needs halay::torch.
 void init();
 void init(const Settings& settings);
 

@@ -32,21 +32,6 @@ void check_list(std::vector<int> ranks, int own, int size) {
                      ", each once, and among them the caller's, ", own));
 }
 
-// torchrun and its like announce a job through these variables, and MPI knows nothing of it.
-void refuse_other_launchers(const Members& members, std::optional<int> mpi_size) {
-  const int announced = number_in("WORLD_SIZE").value_or(1);
-  if (announced <= 1 || !number_in("RANK") || !mpi_size || members != Members{}) return;
-  const bool is_torchrun = any_is_set({"TORCHELASTIC_RUN_ID"});
-  if (*mpi_size > 1 && (!is_torchrun || *mpi_size == announced)) return;
-  throw Error(
-      ErrorCode::InvalidSetting,
-      concat("WORLD_SIZE and RANK announce a job of ", announced, " ranks, as ",
-             is_torchrun ? "torchrun" : "a launcher of torch.distributed",
-             " starts one, but MPI sees ", *mpi_size, ", so the ranks would not train together.",
-             kNewLine, "Start the job with \"halayrun -np ", announced,
-             " python SCRIPT\", or with mpirun or srun. To run alone, unset WORLD_SIZE."));
-}
-
 // The lowest rank that can share memory with this one.
 std::string find_machine(const Communicator& world) {
   MPI_Comm shared = MPI_COMM_NULL;
@@ -92,7 +77,6 @@ std::optional<JobConnection> connect(const Members& members, void (*before_final
       throw Error(ErrorCode::InvalidArgument,
                   "init_among: MPI has not started, so it has no communicator");
     }
-    refuse_other_launchers(members, job ? job->size : 1);
     if (!job) {
       check_list(members.ranks, 0, 1);
       return std::nullopt;
@@ -118,7 +102,6 @@ std::optional<JobConnection> connect(const Members& members, void (*before_final
                        "), but MPI sees 1, so each would train alone. Use the mpirun of the MPI "
                        "that Halay was built with, or srun --mpi=pmix."));
   }
-  refuse_other_launchers(members, world_size);
   MPI_Comm parent = members.communicator ? MPI_Comm_f2c(*members.communicator) : MPI_COMM_WORLD;
   if (parent == MPI_COMM_NULL || parent == MPI_Comm{}) {
     throw Error(ErrorCode::InvalidArgument, "init_among: the communicator is null or unknown");
@@ -132,12 +115,23 @@ std::optional<JobConnection> connect(const Members& members, void (*before_final
 }
 
 void require_not_finalized() {
-  if (ask(MPI_Finalized, "MPI_Finalized"))
-    throw Error(ErrorCode::InvalidUsage, "init() was called after MPI_Finalize");
+  if (is_finalized()) throw Error(ErrorCode::InvalidUsage, "init() was called after MPI_Finalize");
+}
+
+bool is_finalized() {
+  return ask(MPI_Finalized, "MPI_Finalized");
+}
+
+bool suits_launcher() {
+#ifdef OPEN_MPI
+  return any_is_set({"PMIX_RANK"});
+#else
+  return any_is_set({"PMI_RANK", "PMI_ID"});
+#endif
 }
 
 bool is_running() {
-  return ask(MPI_Initialized, "MPI_Initialized") && !ask(MPI_Finalized, "MPI_Finalized");
+  return ask(MPI_Initialized, "MPI_Initialized") && !is_finalized();
 }
 
 std::string describe_library() {

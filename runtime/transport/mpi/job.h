@@ -24,6 +24,11 @@ std::optional<JobConnection> connect(const Members& members, void (*before_final
 /// Throws InvalidUsage after MPI_Finalize.
 void require_not_finalized();
 
+bool is_finalized();
+
+/// Whether the launcher offers what this MPI needs to find the other ranks. A plain srun may not.
+bool suits_launcher();
+
 /// Whether MPI has been started, and not yet finalized.
 bool is_running();
 

@@ -212,7 +212,8 @@ std::vector<JobConnection> connect(int size, const Faults& faults) {
     auto bootstrap = std::make_unique<ChannelBootstrap>(
         Channel(transport, *Group::world(rank, size), Traffic::Setup), Settings(),
         [transport] { transport->check_peers(); });
-    connections.push_back({std::move(bootstrap), transport, "this process"});
+    connections.push_back(
+        {std::move(bootstrap), transport, "this process", TransportKind::Threads});
   }
   return connections;
 }

@@ -1,0 +1,25 @@
+#pragma once
+
+// Which launcher's rank this process is, where the environment speaks of MPI and of
+// torch.distributed. None of this starts MPI.
+
+#include <optional>
+#include <string>
+
+namespace halay {
+
+/// A job that RANK and WORLD_SIZE describe, as torchrun starts one.
+struct AnnouncedJob {
+  int rank;
+  int size;
+  std::string identity;  ///< Differs between any two ranks that may live at once.
+};
+
+/// That job, if init() is to join it and not MPI's.
+std::optional<AnnouncedJob> find_announced_job();
+
+/// A name for the MPI job in which this very process is rank `rank` of `size`, and can use MPI.
+/// Empty if there is none.
+std::string name_mpi_job(int rank, int size);
+
+}  // namespace halay

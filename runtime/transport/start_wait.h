@@ -1,0 +1,34 @@
+#pragma once
+
+#include <halay/settings.h>
+
+#include <functional>
+#include <string>
+
+#include "support/clock.h"
+
+namespace halay {
+
+/// The waits of one start outside MPI, which share a limit.
+class StartWait {
+ public:
+  /// `settings` say when to warn.
+  StartWait(int rank, std::chrono::milliseconds limit, const Settings& settings);
+
+  /// Calls `is_done` until it is true. Warns at the stall time and throws Timeout at the limit,
+  /// both with whom `awaited` names. Also throws what the interruption check throws. Between the
+  /// calls it sleeps, or has `sleep` do so.
+  void until(const std::function<bool()>& is_done, const std::function<std::string()>& awaited,
+             const std::function<void(Duration)>& sleep = nullptr);
+
+ private:
+  using Seconds = std::chrono::duration<double>;
+
+  int rank_;
+  Seconds limit_;
+  Seconds between_warnings_;  // 0 for none.
+  LogLevel log_level_;
+  Seconds waited_{0}, last_warning_{0};
+};
+
+}  // namespace halay

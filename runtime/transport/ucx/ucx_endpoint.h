@@ -1,0 +1,19 @@
+#pragma once
+
+// All that the rest of the runtime knows of UCX.
+
+#include <memory>
+#include <string>
+
+#include "runtime/transport/endpoint.h"
+
+namespace halay::ucx {
+
+/// For a job of `size` ranks on several hosts. Loads UCX, and throws Aborted if that fails. With
+/// `is_one_machine` the hosts are pretended, and the traffic stays on loopback.
+std::unique_ptr<Endpoint> open_endpoint(int size, bool is_one_machine);
+
+/// Its version, or why it cannot be loaded. Empty in a build without UCX.
+std::string describe_library();
+
+}  // namespace halay::ucx
