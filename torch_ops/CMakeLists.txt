@@ -24,7 +24,7 @@ add_library(halay_torch SHARED
             data/sampler.cpp
             tracing/stage_probe.cpp
             c10d/call_site.cpp c10d/callback_pool.cpp c10d/collectives.cpp c10d/group.cpp c10d/op.cpp
-            c10d/operands.cpp c10d/process_group.cpp c10d/work.cpp)
+            c10d/operands.cpp c10d/process_group.cpp c10d/store.cpp c10d/work.cpp)
 add_library(halay::torch ALIAS halay_torch)
 set_target_properties(halay_torch PROPERTIES EXPORT_NAME torch
                       VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
@@ -35,7 +35,7 @@ target_sources(halay_torch PUBLIC FILE_SET HEADERS BASE_DIRS include FILES
                include/halay/torch/replicas.h include/halay/torch/sampler.h
                include/halay/torch/sync_batch_norm.h)
 target_include_directories(halay_torch PRIVATE ${PROJECT_SOURCE_DIR})
-target_link_libraries(halay_torch PUBLIC halay_runtime torch)
+target_link_libraries(halay_torch PUBLIC halay_runtime torch PRIVATE ${CMAKE_DL_LIBS})
 target_compile_options(halay_torch PRIVATE -fno-semantic-interposition -pthread)
 if(TARGET c10_cuda)
   set_source_files_properties(ops/core/stream.cpp

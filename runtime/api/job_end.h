@@ -20,6 +20,9 @@ void watch_for_exit();
 /// Takes an engine, which is then shut down at the end of the process.
 std::shared_ptr<Engine> keep_until_end(std::unique_ptr<Engine> engine);
 
+/// Those that it has taken and that still exist, oldest first.
+std::vector<std::shared_ptr<Engine>> live_engines();
+
 /// Counts the calls of init() that are inside MPI. While there is one, MPI cannot be finalized.
 void count_start(int change);
 

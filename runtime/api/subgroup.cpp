@@ -8,7 +8,6 @@
 #include "runtime/api/job_end.h"
 #include "runtime/api/startup.h"
 #include "runtime/core/log.h"
-#include "runtime/core/process.h"
 #include "runtime/transport/subgroup_transport.h"
 #include "support/backoff.h"
 #include "support/text.h"
@@ -129,7 +128,7 @@ std::vector<SubgroupMember> meet_members(Meeting& meeting, const std::vector<int
 
 std::unique_ptr<Runtime> Runtime::subgroup(const std::vector<int>& ranks,
                                            std::chrono::milliseconds timeout) {
-  require_original_process();
+  engine_->require_own_process();
   const Membership& job = engine_->membership();
   if (job.is_subgroup) throw Error(ErrorCode::InvalidUsage, "a subgroup has no subgroups");
   const std::set<int> sorted(ranks.begin(), ranks.end());

@@ -4,7 +4,6 @@
 
 #include <system_error>
 
-#include "runtime/core/process.h"
 #include "runtime/core/settings_table.h"
 #include "runtime/engine/engine.h"
 #include "support/text.h"
@@ -38,7 +37,10 @@ std::optional<int> await_verdict(Driver& driver) {
 
 // Returns why the file cannot be written, or nothing.
 std::string carry_out(Runtime& runtime, Engine& engine, const TimelineCommand& order) {
-  require_original_process();
+  engine.require_own_process();
+  if (engine.membership().is_guest) {
+    throw Error(ErrorCode::InvalidUsage, "the timeline belongs to the runtime or the process group that was started first");
+  }
   const std::scoped_lock changing(engine.changes());
   bool orders = false;
   {
@@ -66,7 +68,7 @@ std::string carry_out(Runtime& runtime, Engine& engine, const TimelineCommand& o
 }  // namespace
 
 void Runtime::start_timeline_of_settings() {
-  if (settings().timeline.empty()) return;
+  if (settings().timeline.empty() || engine_->membership().is_guest) return;
   const std::string problem =
       carry_out(*this, *engine_, {settings().timeline, settings().timeline_max_bytes, true});
   if (problem.empty()) return;

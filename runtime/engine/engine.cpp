@@ -36,7 +36,7 @@ void Engine::check(const Request& request, const Group& members) {
 }
 
 Operation& Engine::submit(const Request& request, bool will_wait) {
-  require_original_process();
+  require_own_process();
   const CallInProgress call;
   const int set = request.signature.process_set;
   const std::shared_ptr<Group> subset = set == 0 ? nullptr : sets_.get(set);
@@ -52,7 +52,7 @@ void Engine::wait(Operation& operation) {
   if (!operation.is_complete()) {
     operation.speculative.store(false, std::memory_order_relaxed);
     operation.awaited.store(true, std::memory_order_relaxed);
-    require_original_process();
+    require_own_process();
     const bool traced = recorder_->is_on();
     const Clock::time_point begin = traced ? Clock::now() : Clock::time_point{};
     driver_.drive_until_complete(operation);
@@ -68,14 +68,14 @@ void Engine::wait(Operation& operation) {
 
 bool Engine::poll(const Operation& operation) {
   if (operation.is_complete()) return true;
-  require_original_process();
+  require_own_process();
   driver_.poll();
   return operation.is_complete();
 }
 
 bool Engine::wait_for(Operation& operation, Duration limit) {
   if (operation.is_complete()) return true;
-  require_original_process();
+  require_own_process();
   operation.speculative.store(false, std::memory_order_relaxed);
   const Clock::time_point deadline = Clock::now() + limit;
   driver_.drive_until(
@@ -85,19 +85,19 @@ bool Engine::wait_for(Operation& operation, Duration limit) {
 }
 
 void Engine::on_complete(Operation& operation, std::function<void()> notify) {
-  require_original_process();
+  require_own_process();
   operation.speculative.store(false, std::memory_order_relaxed);
   driver_.on_complete(operation, std::move(notify));
 }
 
 void Engine::leave() {
-  if (is_forked_child() || CallInProgress::exists()) return;
+  if (is_inherited() || CallInProgress::exists()) return;
   queue_.close();
   driver_.leave();
 }
 
 void Engine::abort() {
-  require_original_process();
+  require_own_process();
   driver_.between_steps([](Pipeline& pipeline) {
     if (pipeline.failure()) return;
     pipeline.fail_at_next_step(
@@ -109,7 +109,7 @@ void Engine::abort() {
 }
 
 void Engine::shutdown() {
-  if (is_forked_child() || CallInProgress::exists()) return;
+  if (is_inherited() || CallInProgress::exists()) return;
   const std::scoped_lock once(shutdown_mutex_);
   if (driver_.is_stopped()) return;
   leave();

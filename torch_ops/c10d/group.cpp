@@ -31,7 +31,6 @@ struct AllGroups {
   }
 
   std::mutex mutex;  // Guards the rest.
-  std::vector<std::shared_ptr<Task<void>>> closing_timelines;
   std::vector<std::shared_ptr<Runtime>> kept_until_exit;
   const Group* last_on_gpu = nullptr;
   std::shared_ptr<Op> last_gpu_op;
@@ -205,28 +204,15 @@ void Group::abort() {
 // So the wait for the other ranks has a thread of its own.
 void Group::shutdown() {
   if (is_shut_down_.exchange(true) || getpid() != process_) return;
-  AllGroups& all = AllGroups::get();
   // The interpreter is ending, and only the exit status tells whether to wait for the others.
   if (are_callbacks_stopped()) {
+    AllGroups& all = AllGroups::get();
     const std::scoped_lock lock(all.mutex);
     all.kept_until_exit.push_back(runtime_);
     return;
   }
   runtime_->leave();
-  auto task = std::make_shared<Task<void>>("halay-close", [runtime = runtime_] { runtime->shutdown(); });
-  if (runtime_->settings().timeline.empty()) return;
-  const std::scoped_lock lock(all.mutex);
-  all.closing_timelines.push_back(std::move(task));
-}
-
-void Group::await_timelines() {
-  AllGroups& all = AllGroups::get();
-  std::unique_lock lock(all.mutex);
-  const auto closing = std::exchange(all.closing_timelines, {});
-  lock.unlock();
-  for (const auto& task : closing) {
-    while (!task->is_done(50ms)) run_interruption_check();
-  }
+  const Task<void> left_behind("halay-close", [runtime = runtime_] { runtime->shutdown(); });
 }
 
 }  // namespace halay::dist

@@ -27,9 +27,6 @@ class Group {
   Group& operator=(const Group&) = delete;
   ~Group() { shutdown(); }
 
-  /// Before a new job starts: waits until those that are shutting down have closed their timelines.
-  static void await_timelines();
-
   int rank() const { return runtime_->place().rank; }
   int size() const { return runtime_->place().size; }
   int in_job(int rank) const { return ranks_.empty() ? rank : ranks_.at(rank); }

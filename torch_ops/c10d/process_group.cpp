@@ -35,12 +35,10 @@ Result launch_paired(dist::Group& group, const dist::Group::Call& call, int peer
 }  // namespace
 
 Pointer ProcessGroupHalay::create(Timeout timeout) {
-  dist::Group::await_timelines();
   return make_group(std::make_shared<Runtime>(), timeout);
 }
 
 Pointer ProcessGroupHalay::create(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size, Timeout timeout, const std::optional<Settings>& settings) {
-  dist::Group::await_timelines();
   return make_group(std::make_shared<Runtime>(Rendezvous{detail::adapt_store(store), rank, size, timeout}, settings), timeout);
 }
 
