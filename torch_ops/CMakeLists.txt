@@ -23,7 +23,7 @@ add_library(halay_torch SHARED
             nn/fused_batch_norm.cpp nn/sync_batch_norm.cpp nn/sync_batch_norm_module.cpp
             data/sampler.cpp
             tracing/stage_probe.cpp
-            c10d/call_site.cpp c10d/callback_pool.cpp c10d/collectives.cpp c10d/group.cpp c10d/op.cpp
+            c10d/call_site.cpp c10d/callback_pool.cpp c10d/collectives.cpp c10d/communicator.cpp c10d/op.cpp
             c10d/operands.cpp c10d/process_group.cpp c10d/store.cpp c10d/work.cpp)
 add_library(halay::torch ALIAS halay_torch)
 set_target_properties(halay_torch PROPERTIES EXPORT_NAME torch

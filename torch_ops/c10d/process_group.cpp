@@ -3,7 +3,7 @@
 #include <halay/torch/process_group.h>
 
 #include "support/text.h"
-#include "torch_ops/c10d/group.h"
+#include "torch_ops/c10d/communicator.h"
 #include "torch_ops/c10d/store.h"
 
 namespace halay {
@@ -14,10 +14,12 @@ using Result = ProcessGroupHalay::Result;
 
 template <typename... Arguments>
 Pointer make_group(Arguments&&... arguments) {
-  return c10::make_intrusive<ProcessGroupHalay>(std::make_shared<dist::Group>(std::forward<Arguments>(arguments)...));
+  return c10::make_intrusive<ProcessGroupHalay>(
+      std::make_shared<dist::Communicator>(std::forward<Arguments>(arguments)...));
 }
 
-Result launch_paired(dist::Group& group, const dist::Group::Call& call, int peer, int tag) {
+Result launch_paired(dist::Communicator& group, const dist::Communicator::Call& call, int peer,
+                     int tag) {
   return group.launch(call, [&](dist::Operands& operands) {
     const bool sends = call.collective == Collective::Send;
     const at::Tensor& tensor = operands.only(sends ? call.inputs : call.outputs);
@@ -38,24 +40,31 @@ Pointer ProcessGroupHalay::create(Timeout timeout) {
   return make_group(std::make_shared<Runtime>(), timeout);
 }
 
-Pointer ProcessGroupHalay::create(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size, Timeout timeout, const std::optional<Settings>& settings) {
-  return make_group(std::make_shared<Runtime>(Rendezvous{detail::adapt_store(store), rank, size, timeout}, settings), timeout);
+Pointer ProcessGroupHalay::create(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
+                                  Timeout timeout, const std::optional<Settings>& settings) {
+  return make_group(std::make_shared<Runtime>(
+                        Rendezvous{detail::adapt_store(store), rank, size, timeout}, settings),
+                    timeout);
 }
 
 Pointer ProcessGroupHalay::new_group(const std::vector<int>& ranks, Timeout timeout) const {
   return make_group(*group_, ranks, timeout);
 }
 
-ProcessGroupHalay::ProcessGroupHalay(std::shared_ptr<dist::Group> group) : c10d::Backend(group->rank(), group->size()), group_(std::move(group)) {
+ProcessGroupHalay::ProcessGroupHalay(std::shared_ptr<dist::Communicator> group)
+    : c10d::Backend(group->rank(), group->size()), group_(std::move(group)) {
   init();
 }
 
-c10::intrusive_ptr<c10d::Backend> ProcessGroupHalay::split(const c10::intrusive_ptr<c10d::Store>& /*store*/, const std::vector<int>& ranks,
-                                                           const c10::intrusive_ptr<Options>& options) {
+c10::intrusive_ptr<c10d::Backend> ProcessGroupHalay::split(
+    const c10::intrusive_ptr<c10d::Store>& /*store*/, const std::vector<int>& ranks,
+    const c10::intrusive_ptr<Options>& options) {
   if (std::ranges::count(ranks, rank_) == 0) return nullptr;
   std::vector<int> in_job;
   for (const int rank : ranks) {
-    if (rank < 0 || rank >= size_) throw Error(ErrorCode::InvalidArgument, concat("split: there is no rank ", rank, " in a group of ", size_));
+    if (rank < 0 || rank >= size_)
+      throw Error(ErrorCode::InvalidArgument,
+                  concat("split: there is no rank ", rank, " in a group of ", size_));
     in_job.push_back(group_->in_job(rank));
   }
   return new_group(in_job, options ? options->timeout : group_->timeout());
@@ -66,22 +75,34 @@ c10::intrusive_ptr<c10d::Backend::Options> ProcessGroupHalay::getBackendOptions(
 }
 
 Result ProcessGroupHalay::send(Tensors& tensors, int peer, int tag) {
-  return launch_paired(*group_, {Collective::Send, {c10d::OpType::SEND, "halay:send"}, tensors}, peer, tag);
+  return launch_paired(*group_, {Collective::Send, {c10d::OpType::SEND, "halay:send"}, tensors},
+                       peer, tag);
 }
 
 Result ProcessGroupHalay::recv(Tensors& tensors, int peer, int tag) {
-  return launch_paired(*group_, {Collective::Receive, {c10d::OpType::RECV, "halay:recv"}, {}, tensors}, peer, tag);
+  return launch_paired(
+      *group_, {Collective::Receive, {c10d::OpType::RECV, "halay:recv"}, {}, tensors}, peer, tag);
 }
 
 Result ProcessGroupHalay::recvAnysource(Tensors& tensors, int tag) {
-  return launch_paired(*group_, {Collective::Receive, {c10d::OpType::RECVANYSOURCE, "halay:recvAnySource"}, {}, tensors}, kAnyRank, tag);
+  return launch_paired(
+      *group_,
+      {Collective::Receive, {c10d::OpType::RECVANYSOURCE, "halay:recvAnySource"}, {}, tensors},
+      kAnyRank, tag);
 }
 
 Result ProcessGroupHalay::barrier(const c10d::BarrierOptions& options) {
-  return group_->launch({Collective::Barrier, {c10d::OpType::BARRIER, "halay:barrier"}, {}, {}, options.timeout, options.asyncOp}, [](dist::Operands&) {});
+  return group_->launch({Collective::Barrier,
+                         {c10d::OpType::BARRIER, "halay:barrier"},
+                         {},
+                         {},
+                         options.timeout,
+                         options.asyncOp},
+                        [](dist::Operands&) {});
 }
 
-void ProcessGroupHalay::monitoredBarrier(const c10d::BarrierOptions& options, bool /*wait_all_ranks*/) {
+void ProcessGroupHalay::monitoredBarrier(const c10d::BarrierOptions& options,
+                                         bool /*wait_all_ranks*/) {
   c10d::BarrierOptions blocking = options;
   blocking.asyncOp = false;
   barrier(blocking);

@@ -11,7 +11,7 @@
 namespace halay {
 
 namespace dist {
-class Group;
+class Communicator;
 }
 
 /// One process group, for CPU and CUDA tensors. Its collectives pair up in the order of the calls.
@@ -28,13 +28,17 @@ class ProcessGroupHalay final : public c10d::Backend {
   /// each op.
   static Pointer create(Timeout timeout = kBackendDefaultTimeout);
 
-  /// A group of the `size` processes that call it with the same store. The settings are by default those of the environment.
-  static Pointer create(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size, Timeout timeout = kBackendDefaultTimeout, const std::optional<Settings>& settings = {});
+  /// A group of the `size` processes that call it with the same store. The settings are by default
+  /// those of the environment.
+  static Pointer create(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
+                        Timeout timeout = kBackendDefaultTimeout,
+                        const std::optional<Settings>& settings = {});
 
-  /// A group of these ranks, which count as in the first group that create() made. Only they call it.
+  /// A group of these ranks, which count as in the first group that create() made. Only they call
+  /// it.
   Pointer new_group(const std::vector<int>& ranks, Timeout timeout = kBackendDefaultTimeout) const;
 
-  explicit ProcessGroupHalay(std::shared_ptr<dist::Group> group);
+  explicit ProcessGroupHalay(std::shared_ptr<dist::Communicator> group);
 
   // NOLINTBEGIN(readability-const-return-type, readability-identifier-naming): LibTorch's names.
   const std::string getBackendName() const override { return "halay"; }
@@ -42,27 +46,41 @@ class ProcessGroupHalay final : public c10d::Backend {
   Result broadcast(Tensors& tensors, const c10d::BroadcastOptions& options = {}) override;
   Result allreduce(Tensors& tensors, const c10d::AllreduceOptions& options = {}) override;
   Result allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options = {}) override;
-  Result allreduce_coalesced(Tensors& tensors, const c10d::AllreduceCoalescedOptions& options = {}) override;
+  Result allreduce_coalesced(Tensors& tensors,
+                             const c10d::AllreduceCoalescedOptions& options = {}) override;
   Result reduce(Tensors& tensors, const c10d::ReduceOptions& options = {}) override;
 
-  Result allgather(TensorLists& outputs, Tensors& inputs, const c10d::AllgatherOptions& options = {}) override;
-  Result allgather_coalesced(TensorLists& outputs, Tensors& inputs, const c10d::AllgatherOptions& options = {}) override;
-  Result _allgather_base(at::Tensor& output, at::Tensor& input, const c10d::AllgatherOptions& options = {}) override;
-  Result allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs, const c10d::AllgatherOptions& options = {}) override;
+  Result allgather(TensorLists& outputs, Tensors& inputs,
+                   const c10d::AllgatherOptions& options = {}) override;
+  Result allgather_coalesced(TensorLists& outputs, Tensors& inputs,
+                             const c10d::AllgatherOptions& options = {}) override;
+  Result _allgather_base(at::Tensor& output, at::Tensor& input,
+                         const c10d::AllgatherOptions& options = {}) override;
+  Result allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                         const c10d::AllgatherOptions& options = {}) override;
 
-  Result reduce_scatter(Tensors& outputs, TensorLists& inputs, const c10d::ReduceScatterOptions& options = {}) override;
-  Result _reduce_scatter_base(at::Tensor& output, at::Tensor& input, const c10d::ReduceScatterOptions& options = {}) override;
-  Result reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs, const c10d::ReduceScatterOptions& options = {}) override;
+  Result reduce_scatter(Tensors& outputs, TensorLists& inputs,
+                        const c10d::ReduceScatterOptions& options = {}) override;
+  Result _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                              const c10d::ReduceScatterOptions& options = {}) override;
+  Result reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                         const c10d::ReduceScatterOptions& options = {}) override;
 
-  Result gather(TensorLists& outputs, Tensors& inputs, const c10d::GatherOptions& options = {}) override;
+  Result gather(TensorLists& outputs, Tensors& inputs,
+                const c10d::GatherOptions& options = {}) override;
 #if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14
-  Result gather_single(at::Tensor& output, at::Tensor& input, const c10d::GatherOptions& options = {}) override;
+  Result gather_single(at::Tensor& output, at::Tensor& input,
+                       const c10d::GatherOptions& options = {}) override;
 #endif
-  Result scatter(Tensors& outputs, TensorLists& inputs, const c10d::ScatterOptions& options = {}) override;
+  Result scatter(Tensors& outputs, TensorLists& inputs,
+                 const c10d::ScatterOptions& options = {}) override;
 
-  Result alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& options = {}) override;
-  Result alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<std::int64_t>& output_splits,
-                       std::vector<std::int64_t>& input_splits, const c10d::AllToAllOptions& options = {}) override;
+  Result alltoall(Tensors& outputs, Tensors& inputs,
+                  const c10d::AllToAllOptions& options = {}) override;
+  Result alltoall_base(at::Tensor& output, at::Tensor& input,
+                       std::vector<std::int64_t>& output_splits,
+                       std::vector<std::int64_t>& input_splits,
+                       const c10d::AllToAllOptions& options = {}) override;
 
   Result send(Tensors& tensors, int peer, int tag) override;
   Result recv(Tensors& tensors, int peer, int tag) override;
@@ -77,7 +95,8 @@ class ProcessGroupHalay final : public c10d::Backend {
   Result endCoalescing() override;
 
   bool supportsSplitting() const override { return true; }
-  c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>& store, const std::vector<int>& ranks,
+  c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>& store,
+                                          const std::vector<int>& ranks,
                                           const c10::intrusive_ptr<Options>& options) override;
   c10::intrusive_ptr<Options> getBackendOptions() override;
 
@@ -90,11 +109,12 @@ class ProcessGroupHalay final : public c10d::Backend {
   void abort() override;
 
   /// Leaves the group, without waiting. Ops that are in flight still finish. Its memory and threads
-  /// are freed once all its ranks have left, and the process's clean exit waits for that. The destructor calls it too.
+  /// are freed once all its ranks have left, and the process's clean exit waits for that. The
+  /// destructor calls it too.
   void shutdown() override;
 
  private:
-  std::shared_ptr<dist::Group> group_;
+  std::shared_ptr<dist::Communicator> group_;
 };
 
 }  // namespace halay

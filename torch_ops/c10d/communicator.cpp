@@ -1,4 +1,4 @@
-#include "torch_ops/c10d/group.h"
+#include "torch_ops/c10d/communicator.h"
 
 #include <halay/hooks.h>
 #include <halay/traits.h>
@@ -17,7 +17,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Group::Timeout kLongestTimeout = std::chrono::years(100);
+constexpr Communicator::Timeout kLongestTimeout = std::chrono::years(100);
 
 // What the groups of a process share.
 struct AllGroups {
@@ -32,7 +32,7 @@ struct AllGroups {
 
   std::mutex mutex;  // Guards the rest.
   std::vector<std::shared_ptr<Runtime>> kept_until_exit;
-  const Group* last_on_gpu = nullptr;
+  const Communicator* last_on_gpu = nullptr;
   std::shared_ptr<Op> last_gpu_op;
 };
 
@@ -42,7 +42,7 @@ void run_interruption_check() {
 
 // NCCL's kernels wait for each other across ranks, so the ranks must launch those of different
 // groups in one order. As with torch's own NCCL back end, that is the order of the calls.
-void await_other_groups_on_gpu(const Group* group) {
+void await_other_groups_on_gpu(const Communicator* group) {
   AllGroups& all = AllGroups::get();
   std::unique_lock lock(all.mutex);
   const std::shared_ptr<Op> before = all.last_on_gpu != group ? all.last_gpu_op : nullptr;
@@ -50,7 +50,7 @@ void await_other_groups_on_gpu(const Group* group) {
   if (before) before->work().wait_for(kLongestTimeout);
 }
 
-void note_gpu_op(const Group* group, std::shared_ptr<Op> op) {
+void note_gpu_op(const Communicator* group, std::shared_ptr<Op> op) {
   AllGroups& all = AllGroups::get();
   const std::scoped_lock lock(all.mutex);
   all.last_on_gpu = group;
@@ -67,49 +67,63 @@ void copy_results(const std::vector<StagedResult>& results) {
 
 }  // namespace
 
-Group::Group(std::shared_ptr<Runtime> job, Timeout timeout)
+Communicator::Communicator(std::shared_ptr<Runtime> job, Timeout timeout)
     : job_(std::move(job)), runtime_(job_), process_(getpid()), timeout_(timeout) {}
 
-Group::Group(const Group& parent, std::vector<int> ranks, Timeout timeout)
+Communicator::Communicator(const Communicator& parent, std::vector<int> ranks, Timeout timeout)
     : job_(parent.job_),
-      runtime_(job_->subgroup(ranks, timeout > 0ms ? std::min(timeout, kLongestTimeout) : kLongestTimeout)),
+      runtime_(job_->subgroup(
+          ranks, timeout > 0ms ? std::min(timeout, kLongestTimeout) : kLongestTimeout)),
       ranks_(std::move(ranks)),
       process_(getpid()),
       timeout_(timeout) {}
 
-Group::Result Group::launch(const Call& call, c10::function_ref<void(Operands&)> fill) {
+Communicator::Result Communicator::launch(const Call& call,
+                                          c10::function_ref<void(Operands&)> fill) {
   return run(call, [&](Operands& operands) {
     fill(operands);
     Request& request = operands.call;
     // On a GPU the op is in flight for as long as the runtime holds this.
-    request.owner = operands.device.is_cpu() ? std::shared_ptr<void>(operands.pins) : std::make_shared<std::shared_ptr<Pins>>(operands.pins);
-    Op::Parts parts{.work = std::make_shared<Work>(runtime_->submit(request)), .device = operands.device, .pins = operands.pins, .owner = request.owner};
-    if (!operands.staged.empty()) parts.epilogue = std::bind_front(copy_results, std::move(operands.staged));
+    request.owner = operands.device.is_cpu()
+                        ? std::shared_ptr<void>(operands.pins)
+                        : std::make_shared<std::shared_ptr<Pins>>(operands.pins);
+    Op::Parts parts{.work = std::make_shared<Work>(runtime_->submit(request)),
+                    .device = operands.device,
+                    .pins = operands.pins,
+                    .owner = request.owner};
+    if (!operands.staged.empty())
+      parts.epilogue = std::bind_front(copy_results, std::move(operands.staged));
     return parts;
   });
 }
 
-Group::Result Group::launch_sparse_allreduce(const Call& call, const c10d::ReduceOp& op) {
+Communicator::Result Communicator::launch_sparse_allreduce(const Call& call,
+                                                           const c10d::ReduceOp& op) {
   return run(call, [&](Operands& operands) {
     const at::Tensor& tensor = call.outputs.front();
     operands.set_reduction(op);
-    if (op != c10d::ReduceOp::SUM && op != c10d::ReduceOp::AVG) operands.refuse("a sparse tensor has only SUM and AVG");
-    const HandleOf<at::Tensor> handle = detail::launch_sparse_allreduce(*runtime_, tensor.detach().coalesce(), {.op = operands.call.signature.op}, operands.call);
-    return Op::Parts{.work = {handle.op.state(), &detail::work_of(handle.op)},
-                     .device = tensor.device(),
-                     .epilogue = [handle, tensor] { tensor.copy_(synchronize(handle).coalesce()); }};
+    if (op != c10d::ReduceOp::SUM && op != c10d::ReduceOp::AVG)
+      operands.refuse("a sparse tensor has only SUM and AVG");
+    const HandleOf<at::Tensor> handle = detail::launch_sparse_allreduce(
+        *runtime_, tensor.detach().coalesce(), {.op = operands.call.signature.op}, operands.call);
+    return Op::Parts{
+        .work = {handle.op.state(), &detail::work_of(handle.op)},
+        .device = tensor.device(),
+        .epilogue = [handle, tensor] { tensor.copy_(synchronize(handle).coalesce()); }};
   });
 }
 
-Group::Result Group::run(const Call& call, Submit submit) {
+Communicator::Result Communicator::run(const Call& call, Submit submit) {
   const bool is_paired = traits_of(call.collective).paired;
   const CallSite site = find_call_site();
   Operands operands(call.collective);
   Request& request = operands.call;
-  request.signature.origin.place = site.place.empty() ? std::string_view(call.kind.title).substr(sizeof("halay")) : site.place;
+  request.signature.origin.place =
+      site.place.empty() ? std::string_view(call.kind.title).substr(sizeof("halay")) : site.place;
   const Timeout timeout = call.timeout > 0ms ? call.timeout : timeout_.load();
   // torch's default is also Halay's, and leaves the limit to HALAY_STALL_SHUTDOWN_TIME_SECONDS.
-  if (timeout != kBackendDefaultTimeout) request.timeout = std::clamp(timeout, 0ms, kLongestTimeout);
+  if (timeout != kBackendDefaultTimeout)
+    request.timeout = std::clamp(timeout, 0ms, kLongestTimeout);
   request.speculative = is_paired;
   request.more_follows = !call.is_async;  // The wait below drives it.
   if (is_callback_thread()) let_next_callback_start();
@@ -125,7 +139,8 @@ Group::Result Group::run(const Call& call, Submit submit) {
     if (site.is_in_hook || HookOrder::is_in_turn) parts.hook_order = hook_order_;
   }
   const at::TensorList tensors = call.inputs.empty() ? call.outputs : call.inputs;
-  const bool is_on_gpu = !is_paired && !tensors.empty() && tensors.front().defined() && tensors.front().is_cuda();
+  const bool is_on_gpu =
+      !is_paired && !tensors.empty() && tensors.front().defined() && tensors.front().is_cuda();
   if (is_on_gpu) await_other_groups_on_gpu(this);
 
   auto work = c10::make_intrusive<CallWork>(rank(), call.kind, tensors);
@@ -154,14 +169,14 @@ Group::Result Group::run(const Call& call, Submit submit) {
   return work;
 }
 
-void Group::await_hooks() {
+void Communicator::await_hooks() {
   if (hook_order_->is_free() || is_callback_thread()) return;
   while (!hook_order_->wait_for(50ms)) run_interruption_check();
 }
 
 // Ops in flight may run in any order, so one that uses another's tensors starts only after that.
 // Returns the ops that a barrier has to wait for.
-Ops Group::await_conflicts(const Call& call, const Extents& extents) {
+Ops Communicator::await_conflicts(const Call& call, const Extents& extents) {
   const bool is_barrier = call.collective == Collective::Barrier;
   Ops earlier;
   std::vector<std::shared_ptr<Op>> settled;  // Freed outside the lock.
@@ -179,30 +194,32 @@ Ops Group::await_conflicts(const Call& call, const Extents& extents) {
   if (is_barrier && gpu_ < 0) return earlier;
   for (const auto& op : earlier) op->wait();
   // As under NCCL, ranks leave a barrier only when every rank's stream has reached it.
-  if (is_barrier) detail::current_torch_stream({at::kCUDA, static_cast<at::DeviceIndex>(gpu_)}).synchronize();
+  if (is_barrier)
+    detail::current_torch_stream({at::kCUDA, static_cast<at::DeviceIndex>(gpu_)}).synchronize();
   return {};
 }
 
-void Group::start_coalescing() {
+void Communicator::start_coalescing() {
   const std::scoped_lock lock(mutex_);
   if (!coalesced_) coalesced_.emplace();
 }
 
-Group::Result Group::end_coalescing() {
-  auto work = c10::make_intrusive<CallWork>(rank(), CallKind{c10d::OpType::COALESCED, "halay:coalesced"}, at::TensorList());
+Communicator::Result Communicator::end_coalescing() {
+  auto work = c10::make_intrusive<CallWork>(
+      rank(), CallKind{c10d::OpType::COALESCED, "halay:coalesced"}, at::TensorList());
   const std::scoped_lock lock(mutex_);
   work->start(std::exchange(coalesced_, std::nullopt).value_or(CallWork::Parts{}));
   return work;
 }
 
-void Group::abort() {
+void Communicator::abort() {
   if (runtime_->running()) runtime_->abort();
   shutdown();
 }
 
 // Scripts destroy their groups at different times, and also on their way out with an exception.
 // So the wait for the other ranks has a thread of its own.
-void Group::shutdown() {
+void Communicator::shutdown() {
   if (is_shut_down_.exchange(true) || getpid() != process_) return;
   // The interpreter is ending, and only the exit status tells whether to wait for the others.
   if (are_callbacks_stopped()) {

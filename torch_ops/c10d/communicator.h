@@ -5,7 +5,7 @@
 namespace halay::dist {
 
 /// A process group's runtime, and the order among its calls. Thread-safe.
-class Group {
+class Communicator {
  public:
   using Timeout = std::chrono::milliseconds;
   using Result = c10::intrusive_ptr<c10d::Work>;
@@ -20,12 +20,12 @@ class Group {
   };
 
   /// A group of all of the runtime's ranks.
-  Group(std::shared_ptr<Runtime> job, Timeout timeout);
+  Communicator(std::shared_ptr<Runtime> job, Timeout timeout);
   /// A group of these ranks of the job of `parent`.
-  Group(const Group& parent, std::vector<int> ranks, Timeout timeout);
-  Group(const Group&) = delete;
-  Group& operator=(const Group&) = delete;
-  ~Group() { shutdown(); }
+  Communicator(const Communicator& parent, std::vector<int> ranks, Timeout timeout);
+  Communicator(const Communicator&) = delete;
+  Communicator& operator=(const Communicator&) = delete;
+  ~Communicator() { shutdown(); }
 
   int rank() const { return runtime_->place().rank; }
   int size() const { return runtime_->place().size; }
@@ -63,7 +63,7 @@ class Group {
   std::atomic<bool> is_shut_down_ = false;
   const std::shared_ptr<HookOrder> hook_order_ = std::make_shared<HookOrder>();
 
-  std::mutex mutex_;  // Guards the rest.
+  std::mutex mutex_;                            // Guards the rest.
   std::vector<std::shared_ptr<Op>> unsettled_;  // Collectives, oldest first.
   std::optional<CallWork::Parts> coalesced_;
 };
