@@ -50,6 +50,10 @@ void Work::on_complete(std::function<void()> notify) {
   engine_->on_complete(*operation_, std::move(notify));
 }
 
+std::shared_ptr<Fence> Work::end_on_device() const {
+  return operation_->is_complete() ? operation_->done : nullptr;
+}
+
 const std::string& Work::name() const {
   return operation_->key.starts_with('\0') ? operation_->name : operation_->key;
 }

@@ -32,6 +32,7 @@ SubmissionQueue::Submitted SubmissionQueue::push(const Request& request, const G
   if (!origin.place.empty()) origin.rank = rank_in_job_;
   joining_ = request.signature.collective == Collective::Join;
   if (recorder_.is_on()) operation.submitted = Clock::now();
+  if (ready && request.follows) operation.ready.push_back(request.follows);
   if (ready) operation.ready.push_back(std::move(ready));
   queue_.push_back(&operation);
   operation.holds.store(Operation::kAllHolds, std::memory_order_relaxed);  // The lock publishes it.

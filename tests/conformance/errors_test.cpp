@@ -88,7 +88,7 @@ CONFORMANCE_TEST(RefusesWhatHasNoMeaningWithoutTellingOtherRanks) {
                     refused(allreduce_of(dtype, {1}, op), "is not defined for"));
       }
     }
-    EXPECT_TRUE(refused(allreduce_of(Float32, {1}, static_cast<ReduceOp>(6)), "no reduction op"));
+    EXPECT_TRUE(refused(allreduce_of(Float32, {1}, static_cast<ReduceOp>(9)), "no reduction op"));
     EXPECT_TRUE(refused(allreduce_of(Int32, {1}, Adasum), "Adasum is not defined for int32"));
     EXPECT_TRUE(refused(reducescatter_of(Float32, {1}, Adasum), "only allreduce"));
     EXPECT_TRUE(refused(reducescatter_of(Float32, {}, Sum), "scalar"));

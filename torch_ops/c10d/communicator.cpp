@@ -1,5 +1,6 @@
 #include "torch_ops/c10d/communicator.h"
 
+#include <c10/core/StreamGuard.h>
 #include <halay/hooks.h>
 #include <halay/traits.h>
 #include <unistd.h>
@@ -9,6 +10,7 @@
 #include "support/thread.h"
 #include "torch_ops/c10d/call_site.h"
 #include "torch_ops/c10d/callback_pool.h"
+#include "torch_ops/c10d/gpu_order.h"
 #include "torch_ops/ops/core/launch.h"
 #include "torch_ops/ops/core/sparse.h"
 
@@ -19,42 +21,25 @@ using namespace std::chrono_literals;
 
 constexpr Communicator::Timeout kLongestTimeout = std::chrono::years(100);
 
-// What the groups of a process share.
-struct AllGroups {
-  // Never destroyed: groups may be static.
-  static AllGroups& get() {
-    static AllGroups* instance = [] {
-      pthread_atfork(nullptr, nullptr, [] { instance = new AllGroups; });
-      return new AllGroups;
-    }();
-    return *instance;
-  }
-
-  std::mutex mutex;  // Guards the rest.
-  std::vector<std::shared_ptr<Runtime>> kept_until_exit;
-  const Communicator* last_on_gpu = nullptr;
-  std::shared_ptr<Op> last_gpu_op;
-};
+void keep_until_exit(std::shared_ptr<Runtime> runtime) {
+  static std::mutex mutex;
+  static auto* const kept = new std::vector<std::shared_ptr<Runtime>>;
+  const std::scoped_lock lock(mutex);
+  kept->push_back(std::move(runtime));
+}
 
 void run_interruption_check() {
   if (const InterruptionCheck check = interruption_check()) check();
 }
 
-// NCCL's kernels wait for each other across ranks, so the ranks must launch those of different
-// groups in one order. As with torch's own NCCL back end, that is the order of the calls.
-void await_other_groups_on_gpu(const Communicator* group) {
-  AllGroups& all = AllGroups::get();
-  std::unique_lock lock(all.mutex);
-  const std::shared_ptr<Op> before = all.last_on_gpu != group ? all.last_gpu_op : nullptr;
-  lock.unlock();
-  if (before) before->work().wait_for(kLongestTimeout);
-}
-
-void note_gpu_op(const Communicator* group, std::shared_ptr<Op> op) {
-  AllGroups& all = AllGroups::get();
-  const std::scoped_lock lock(all.mutex);
-  all.last_on_gpu = group;
-  all.last_gpu_op.swap(op);
+// Torch's allocator must see the tensor's new memory on the stream that the caller had.
+void copy_sparse_result(const HandleOf<at::Tensor>& handle, const at::Tensor& tensor,
+                        std::optional<c10::Stream> callers) {
+  {
+    const c10::OptionalStreamGuard guard(callers);
+    tensor.copy_(synchronize(handle).coalesce());
+  }
+  if (callers) detail::wait_for_stream(*callers);
 }
 
 void copy_results(const std::vector<StagedResult>& results) {
@@ -106,10 +91,11 @@ Communicator::Result Communicator::launch_sparse_allreduce(const Call& call,
       operands.refuse("a sparse tensor has only SUM and AVG");
     const HandleOf<at::Tensor> handle = detail::launch_sparse_allreduce(
         *runtime_, tensor.detach().coalesce(), {.op = operands.call.signature.op}, operands.call);
-    return Op::Parts{
-        .work = {handle.op.state(), &detail::work_of(handle.op)},
-        .device = tensor.device(),
-        .epilogue = [handle, tensor] { tensor.copy_(synchronize(handle).coalesce()); }};
+    std::optional<c10::Stream> stream;
+    if (tensor.is_cuda()) stream = detail::current_torch_stream(tensor.device());
+    return Op::Parts{.work = {handle.op.state(), &detail::work_of(handle.op)},
+                     .device = tensor.device(),
+                     .epilogue = std::bind_front(copy_sparse_result, handle, tensor, stream)};
   });
 }
 
@@ -141,7 +127,7 @@ Communicator::Result Communicator::run(const Call& call, Submit submit) {
   const at::TensorList tensors = call.inputs.empty() ? call.outputs : call.inputs;
   const bool is_on_gpu =
       !is_paired && !tensors.empty() && tensors.front().defined() && tensors.front().is_cuda();
-  if (is_on_gpu) await_other_groups_on_gpu(this);
+  if (is_on_gpu) request.follows = GpuOrder::get().await_other_groups(runtime_.get());
 
   auto work = c10::make_intrusive<CallWork>(rank(), call.kind, tensors);
   Op::Parts submitted = submit(operands);
@@ -151,7 +137,7 @@ Communicator::Result Communicator::run(const Call& call, Submit submit) {
   const auto op = std::make_shared<Op>(std::move(submitted));
   if (is_on_gpu) {
     gpu_ = static_cast<unsigned char>(op->device().index());
-    note_gpu_op(this, op);
+    GpuOrder::get().add(runtime_.get(), op);
   }
   if (has_epilogue && call.is_async) when_complete(op, [op] { op->wait(); });
   parts.ops.push_back(op);
@@ -223,9 +209,7 @@ void Communicator::shutdown() {
   if (is_shut_down_.exchange(true) || getpid() != process_) return;
   // The interpreter is ending, and only the exit status tells whether to wait for the others.
   if (are_callbacks_stopped()) {
-    AllGroups& all = AllGroups::get();
-    const std::scoped_lock lock(all.mutex);
-    all.kept_until_exit.push_back(runtime_);
+    keep_until_exit(runtime_);
     return;
   }
   runtime_->leave();

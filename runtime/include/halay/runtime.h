@@ -18,6 +18,7 @@
 namespace halay {
 
 class Engine;
+class Fence;
 struct JobConnection;
 struct Operation;
 
@@ -83,6 +84,8 @@ struct Request {
   std::int64_t tag = 0;
   /// Unless 0, it replaces the settings' stall_shutdown_time for this op.
   std::chrono::milliseconds timeout{0};
+  /// For CUDA buffers: Work::end_on_device() of another runtime's op, which this one has to follow.
+  std::shared_ptr<Fence> follows{};
 };
 
 /// An op in flight. Dropping it does not cancel the op. Its name is in use until the op has
@@ -111,6 +114,9 @@ class Work {
   /// Calls `notify` once the op is complete, on any thread, even if nobody waits for it. It must be
   /// quick and may not call Halay. This Work must live until then.
   void on_complete(std::function<void()> notify);
+
+  /// Null unless the op is complete and has work on a GPU.
+  std::shared_ptr<Fence> end_on_device() const;
 
   const std::string& name() const;
 

@@ -39,6 +39,7 @@ HandleOf<at::Tensor> launch_sparse_allreduce(Runtime& runtime, const at::Tensor&
   Call gather(AllgatherOptions{options.name, options.process_set});
   gather.signature.origin = like.signature.origin;
   gather.timeout = like.timeout;
+  gather.follows = like.follows;
   return {launch_async(runtime, std::move(gather),
                        {size, values, tensor._indices().t(), op}, /*in_place=*/false),
           [=, label = call.label()](const Handle& handle) {
