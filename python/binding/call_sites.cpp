@@ -44,6 +44,8 @@ dist::CallSite find_in_stack() {
     if (is_innermost && torch::autograd::get_current_graph_task_id() >= 0) {
       site.is_in_hook = !is_torch || !file.substr(folders().torch.size()).starts_with("autograd/");
     }
+    // A rank that has joined runs the hooks outside backward.
+    site.is_in_hook |= is_torch && file.find("/ddp_comm_hooks/") != std::string_view::npos;
     const bool is_library = is_torch || file.starts_with('<') ||
                             std::ranges::any_of(folders().libraries, [&](const std::string& each) { return file.starts_with(each); });
     if (!is_library || (!is_torch && site.place.empty())) {

@@ -1,7 +1,5 @@
 #include "runtime/engine/backend_set.h"
 
-#include <numeric>
-
 #include "runtime/backends/adasum/adasum.h"
 #include "runtime/backends/hierarchical/hierarchical_backend.h"
 #include "runtime/backends/local_backend.h"
@@ -34,12 +32,11 @@ std::unique_ptr<Backend> BackendSet::with_adasum(std::unique_ptr<Backend> backen
 
 std::unique_ptr<Backend> BackendSet::make_flat(const Context& context, Traffic traffic) const {
   if (members_->size() == 1) return std::make_unique<LocalBackend>(reducer_);
-  std::vector<int> ring;
-  for (int host = 0; host < tree_.host_count(); ++host) {
-    ring.insert(ring.end(), tree_.ranks_of(host).begin(), tree_.ranks_of(host).end());
-  }
+  std::vector<std::vector<int>> hosts;
+  hosts.reserve(tree_.host_count());
+  for (int host = 0; host < tree_.host_count(); ++host) hosts.push_back(tree_.ranks_of(host));
   return with_adasum(std::make_unique<NetBackend>(Channel(context.transport, *members_, traffic),
-                                                  std::move(ring), reducer_,
+                                                  std::move(hosts), reducer_,
                                                   context.membership.settings.chunk_bytes));
 }
 
@@ -77,11 +74,11 @@ void BackendSet::share_memory(const Context& context, const std::function<void()
   }
   std::unique_ptr<Backend> between_hosts;
   if (memory.rank == 0) {
-    std::vector<int> ring(leaders.size());
-    std::iota(ring.begin(), ring.end(), 0);
+    std::vector<std::vector<int>> hosts(leaders.size());
+    for (int host = 0; host < std::ssize(hosts); ++host) hosts[host] = {host};
     between_hosts = std::make_unique<NetBackend>(
         Channel(context.transport, *members_, Traffic::BetweenHosts).among(leaders),
-        std::move(ring), reducer_, chunk);
+        std::move(hosts), reducer_, chunk);
   }
   auto within_host = std::make_unique<ShmBackend>(memory, reducer_, local_chunk, "SHM_ALLREDUCE");
   memory.offset = slots;

@@ -14,8 +14,11 @@ import traceback
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
+import halay.distributed  # noqa: F401
 import halay.torch as hvd
 
 os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
@@ -184,7 +187,40 @@ def beside_ddp():
     assert ours[2] <= 1.05 * ddp[2], "Halay takes more memory than DDP"
 
 
+def as_a_back_end(wrap):
+    torch.distributed.init_process_group("halay", device_id=DEVICE if ON_GPU else None)
+    try:
+        model = make_model()
+        forward = wrap(model)
+        optimizer = momentum(model)
+        for step in range(STEPS):
+            optimizer.zero_grad()
+            loss_of(forward, batches(step)[RANK]).backward()
+            optimizer.step()
+        trained, weights = make_model(), model.state_dict()
+        trained.load_state_dict({k: getattr(v, "full_tensor", v.clone)() for k, v in weights.items()})
+    finally:
+        torch.distributed.destroy_process_group()
+    require_one_process(trained)
+
+
+def ddp_on_halay():
+    as_a_back_end(lambda model: nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.01))
+
+
+def fsdp2_on_halay():
+    def shard(model):
+        # Two dimensions, so that the mesh makes groups of its own.
+        mesh = init_device_mesh(DEVICE.type, (1, SIZE), mesh_dim_names=("copies", "shards"))
+        for module in (*model[::2], model):
+            fully_shard(module, mesh=mesh)
+        return model
+
+    as_a_back_end(shard)
+
+
 CASES = [amp, amp_and_a_fused_optimizer, objects_with_tensors, beside_ddp, the_compile_backend]
+CASES += [ddp_on_halay, fsdp2_on_halay]
 failed = False
 for case in CASES + ([a_captured_backward, reduce_overhead] if ON_GPU else []):
     try:

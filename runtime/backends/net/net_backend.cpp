@@ -28,16 +28,23 @@ bool has_one_source(const Batch& batch) {
 
 }  // namespace
 
-NetBackend::NetBackend(Channel channel, std::vector<int> ring, Reducer reducer,
+NetBackend::NetBackend(Channel channel, std::vector<std::vector<int>> hosts, Reducer reducer,
                        std::size_t chunk_bytes)
     : channel_(std::move(channel)),
       rank_(channel_.rank()),
       size_(channel_.size()),
-      ring_(std::move(ring)),
+      hosts_(std::move(hosts)),
       place_in_ring_(size_),
+      host_of_(size_),
       reducer_(reducer, rank_, size_),
       chunk_bytes_(chunk_bytes) {
-  for (int place = 0; place < size_; ++place) place_in_ring_[ring_[place]] = place;
+  for (int host = 0; host < std::ssize(hosts_); ++host) {
+    for (const int rank : hosts_[host]) {
+      host_of_[rank] = host;
+      place_in_ring_[rank] = static_cast<int>(ring_.size());
+      ring_.push_back(rank);
+    }
+  }
   for (std::size_t i = 0; i < kSlots; ++i) slots_.emplace_back(channel_.transport());
 }
 
@@ -77,10 +84,8 @@ void NetBackend::process(Slot& slot) {
     case Batch::Kind::Alltoall: unpack_rows(slot); break;
     case Batch::Kind::Broadcast:
     case Batch::Kind::Allgather:
-      for (const int child : slot.children) {
-        send(slot.buffers->result.data(), slot.chunk.range.size(), child, kResultTag, slot);
-      }
-      slot.children.clear();
+      for (const auto [to, at, bytes] : slot.forwards) send(slot.buffers->result.data() + at, bytes, to, kResultTag, slot);
+      slot.forwards.clear();
       break;
   }
 }
@@ -184,17 +189,27 @@ void NetBackend::post_gather(Slot& slot) {
   for (const Lane& lane : lanes) {
     const std::size_t bytes = range.within(lane).size();
     if (bytes == 0) continue;
+    const int relay = relay_of(lane.source, host_of_[rank_]);
     if (lane.source == rank_) {
       pack(lane, range, part);
       for (int step = 1; step < size_; ++step) {
         const int peer = (rank_ + step) % size_;
+        if (host_of_[peer] != host_of_[rank_] && relay_of(rank_, host_of_[peer]) != peer) continue;
         send(part, bytes, peer, kInputTag, slot);
         await_pace(peer, slot);
       }
       pass_through(lane, range);
-    } else {
-      receive(part, bytes, lane.source, kInputTag, slot.rest);
+    } else if (relay == rank_) {
+      receive(part, bytes, lane.source, kInputTag, slot.inputs);
       report_pace(lane.source, slot);
+      for (const int peer : hosts_[host_of_[rank_]]) {
+        if (peer == rank_) continue;
+        slot.forwards.push_back({peer, static_cast<std::size_t>(part - slot.buffers->result.data()), bytes});
+        await_pace(peer, slot);
+      }
+    } else {
+      receive(part, bytes, relay, relay == lane.source ? kInputTag : kResultTag, slot.rest);
+      report_pace(relay, slot);
     }
     part += bytes;
   }
@@ -214,12 +229,12 @@ void NetBackend::post_broadcast(Slot& slot) {
   const auto levels = static_cast<std::size_t>(std::bit_width(size_ - 1U));
   int parent = place - 1;
   if (chunks + size_ - 2 < chunks * levels) {
-    if (place + 1 < size_) slot.children.push_back(rank_at(place + 1));
+    if (place + 1 < size_) slot.forwards.push_back({rank_at(place + 1), 0, range.size()});
   } else {
     const int span = place == 0 ? static_cast<int>(std::bit_ceil(0U + size_)) : place & -place;
     parent = place - span;
     for (int step = span / 2; step > 0; step /= 2) {
-      if (place + step < size_) slot.children.push_back(rank_at(place + step));
+      if (place + step < size_) slot.forwards.push_back({rank_at(place + step), 0, range.size()});
     }
   }
 
@@ -231,7 +246,13 @@ void NetBackend::post_broadcast(Slot& slot) {
     receive(result, range.size(), rank_at(parent), kResultTag, slot.inputs);
   }
   if (place != 0) report_pace(rank_at(parent), slot);
-  for (const int child : slot.children) await_pace(child, slot);
+  for (const Forward& forward : slot.forwards) await_pace(forward.to, slot);
+}
+
+// The rank that gives the others of `host` the lane of `source`. On its own host, that is the source.
+int NetBackend::relay_of(int source, int host) const {
+  const int local_rank = place_in_ring_[source] - place_in_ring_[hosts_[host_of_[source]].front()];
+  return hosts_[host][local_rank % hosts_[host].size()];
 }
 
 // All ranks count the same chunks.

@@ -13,13 +13,13 @@ namespace halay {
 /// An allreduce is a direct reduce-scatter and then an allgather: rank i gets everybody's slice i,
 /// combines them in rank order and sends the result to all. So each rank sends 2(N-1)/N of the
 /// data, and no sum depends on an element's position. A lone lane is broadcast down a binomial
-/// tree, or if it is long around a ring, which crosses each link once. Other lanes go straight to
+/// tree, or if it is long around a ring, which crosses each link once. Several such lanes go to one rank of each other host, which passes them on. Other lanes go straight to
 /// their receivers. The transport only ever sees this class's own buffers, so after a failure a
 /// late message cannot reach a tensor.
 class NetBackend final : public Backend {
  public:
-  /// `ring` lists all ranks so that those of a host are next to each other.
-  NetBackend(Channel channel, std::vector<int> ring, Reducer reducer, std::size_t chunk_bytes);
+  /// `hosts` lists the ranks of each host.
+  NetBackend(Channel channel, std::vector<std::vector<int>> hosts, Reducer reducer, std::size_t chunk_bytes);
 
   /// The timeline's name for it, which is Horovod's.
   std::string_view name() const override { return "MPI"; }
@@ -36,6 +36,12 @@ class NetBackend final : public Backend {
     std::vector<std::byte> result;
   };
 
+  // A part of a slot's result that this rank passes on, once it has arrived.
+  struct Forward {
+    int to;
+    std::size_t at, bytes;
+  };
+
   struct Slot {
     explicit Slot(Transport& transport) : inputs(transport, buffers), rest(transport, buffers) {}
 
@@ -43,7 +49,7 @@ class NetBackend final : public Backend {
     std::shared_ptr<Buffers> buffers = std::make_shared<Buffers>();
     TransferList inputs;  // What process() waits for.
     TransferList rest;
-    std::vector<int> children;  // To whom this rank passes a broadcast on.
+    std::vector<Forward> forwards;
   };
 
   // A chunk's three stages.
@@ -59,6 +65,7 @@ class NetBackend final : public Backend {
   void post_gather(Slot& slot);
   void post_broadcast(Slot& slot);
 
+  int relay_of(int source, int host) const;
   void report_pace(int sender, Slot& slot);
   void await_pace(int receiver, Slot& slot);
   void send(const std::byte* data, std::size_t bytes, int to, int tag, Slot& slot);
@@ -67,8 +74,9 @@ class NetBackend final : public Backend {
   Channel channel_;
   int rank_;
   int size_;
-  std::vector<int> ring_;
-  std::vector<int> place_in_ring_;  // By rank.
+  std::vector<std::vector<int>> hosts_;
+  std::vector<int> ring_;  // One host after another.
+  std::vector<int> place_in_ring_, host_of_;  // By rank.
   RangeReducer reducer_;
   std::size_t chunk_bytes_;
   ChunkQueue queue_;
