@@ -78,6 +78,8 @@ CONFINED: dict[str, str | tuple[str, ...]] = {
     "runtime/transport/mpi/connection.h": "runtime/transport/mpi",
     "runtime/transport/mpi/job.h": ("runtime/transport/mpi", "runtime/api"),
     "runtime/transport/mpi/finalize.h": ("runtime/transport/mpi", "runtime/api"),
+    "ucp/api/ucp.h": "runtime/transport/ucx/library.h",
+    "runtime/transport/ucx/library.h": "runtime/transport/ucx",
     "launcher/spawn/mpirun/command.h": "launcher/spawn/mpirun",
     "launcher/spawn/mpirun/messages.h": "launcher/spawn/mpirun",
     "launcher/spawn/mpirun/mpi_args.h": "launcher/spawn/mpirun",

@@ -23,7 +23,6 @@ function(halay_add_runtime_objects target timeline)
       transport/start_wait.cpp transport/threads/thread_job.cpp
       transport/socket/socket_endpoint.cpp transport/socket/socket_transport.cpp
       transport/socket/stream.cpp transport/store/exchange.cpp transport/store/store_job.cpp
-      transport/ucx/no_ucx.cpp
       ipc/doorbell.cpp ipc/host_links.cpp ipc/mailbox.cpp ipc/own_doorbell.cpp
       ipc/ring_connection.cpp ipc/segment.cpp
       negotiation/name_cache.cpp negotiation/negotiator.cpp negotiation/roster.cpp
@@ -45,12 +44,23 @@ function(halay_add_runtime_objects target timeline)
       api/announced_store.cpp api/launcher_choice.cpp
       api/instance.cpp api/job_end.cpp api/launched_job.cpp api/process_sets.cpp api/runtime.cpp
       api/startup.cpp api/timeline.cpp)
+  if(HALAY_WITH_UCX)
+    list(APPEND sources transport/ucx/library.cpp transport/ucx/own_files.cpp
+         transport/ucx/ucx_endpoint.cpp transport/ucx/ucx_transport.cpp transport/ucx/worker.cpp)
+  else()
+    list(APPEND sources transport/ucx/no_ucx.cpp)
+  endif()
   list(TRANSFORM sources PREPEND ${here}/)
   add_library(${target} OBJECT ${sources})
+  if(HALAY_WITH_UCX)
+    cmake_path(GET UCX_LIBRARY PARENT_PATH ucx_folder)
+    target_include_directories(${target} SYSTEM PRIVATE ${UCX_INCLUDE_DIR})
+    target_compile_definitions(${target} PRIVATE HALAY_UCX_FOLDER="${ucx_folder}")
+  endif()
   target_include_directories(${target} PUBLIC ${PROJECT_SOURCE_DIR} ${here}/include)
   target_compile_definitions(${target} PRIVATE HALAY_VERSION="${PROJECT_VERSION}")
   target_compile_options(${target} PRIVATE -ffp-contract=off -fno-semantic-interposition)
-  target_link_libraries(${target} PUBLIC ${timeline} halay_job Threads::Threads rt)
+  target_link_libraries(${target} PUBLIC ${timeline} halay_job Threads::Threads rt ${CMAKE_DL_LIBS})
 
   set(instruction_sets baseline)
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
@@ -98,6 +108,10 @@ set_target_properties(halay_gpu PROPERTIES UNITY_BUILD OFF)  # Tests replace sin
 # For programs that take the runtime's objects, and use no GPU.
 add_library(halay_no_gpu STATIC EXCLUDE_FROM_ALL backends/gpu/no_cuda.cpp backends/gpu/nccl/no_nccl.cpp)
 target_include_directories(halay_no_gpu PRIVATE ${PROJECT_SOURCE_DIR} include)
+
+# So that lint sees it.
+add_library(halay_no_ucx OBJECT EXCLUDE_FROM_ALL transport/ucx/no_ucx.cpp)
+target_include_directories(halay_no_ucx PRIVATE ${PROJECT_SOURCE_DIR} include)
 
 add_library(halay_build_report OBJECT api/build_report.cpp)
 target_link_libraries(halay_build_report PRIVATE halay_core)

@@ -9,6 +9,7 @@
 #include "runtime/backends/gpu/nccl/nccl_backend.h"
 #include "runtime/backends/reduce/reducer.h"
 #include "runtime/transport/mpi/job.h"
+#include "runtime/transport/ucx/ucx_endpoint.h"
 #include "support/text.h"
 
 namespace halay {
@@ -22,11 +23,13 @@ std::string item(std::string_view name, std::string_view details) {
 
 std::string describe_build() {
   const CudaInventory cuda = take_cuda_inventory();
+  const std::string ucx = ucx::describe_library();
   std::string text = concat(
       "Halay " HALAY_VERSION "\n\nFrameworks:\n", item("LibTorch", HALAY_TORCH_VERSION),
       "\nCPU operations:\n",
       item("Shared memory", concat('(', Reducer(Simd::Auto).instruction_set(), " kernels)")),
-      item("MPI", concat('(', mpi::describe_library(), ')')), "\nGPU operations:\n",
+      item("MPI", concat('(', mpi::describe_library(), ')')),
+      item("UCX", ucx.empty() ? "" : concat('(', ucx, ')')), "\nGPU operations:\n",
       item("NCCL", nccl_built() ? cuda::format_nccl_version(cuda::nccl_version()) +
                                       " (kernels for " HALAY_CUDA_ARCHITECTURES ")"
                                 : ""),

@@ -2,6 +2,7 @@
 
 #include <halay/settings.h>
 
+#include <algorithm>
 #include <functional>
 #include <string>
 
@@ -20,6 +21,9 @@ class StartWait {
   /// calls it sleeps, or has `sleep` do so.
   void until(const std::function<bool()>& is_done, const std::function<std::string()>& awaited,
              const std::function<void(Duration)>& sleep = nullptr);
+
+  /// Lowers the limit, if more than `rest` is left of it.
+  void leave_at_most(Duration rest) { limit_ = std::min<Seconds>(limit_, waited_ + rest); }
 
  private:
   using Seconds = std::chrono::duration<double>;

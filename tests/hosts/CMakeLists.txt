@@ -1,5 +1,5 @@
 # Jobs on hosts that are network namespaces, with the build's Open MPI and with Debian's 4.1.
-add_executable(host_tests slurm_test.cpp ssh_test.cpp testbed.cpp)
+add_executable(host_tests slurm_test.cpp ucx_test.cpp ssh_test.cpp testbed.cpp)
 target_link_libraries(host_tests PRIVATE halay_launcher test_jobs)
 if(HALAY_TORCH)
   target_compile_definitions(host_tests PRIVATE HALAY_TORCH_TESTS="$<TARGET_FILE:torch_tests>")

@@ -1,4 +1,4 @@
-// Ranks that meet through a store: `store-NAME FOLDER RANK SIZE [ARGS...]`.
+// Ranks that meet through a store: `store-NAME FOLDER RANK SIZE [TIMEOUT_MS]`.
 
 #include <fcntl.h>
 #include <mpi.h>
@@ -21,7 +21,10 @@ Rendezvous rendezvous_in(const std::string& folder, int rank, int size) {
 }
 
 Rendezvous rendezvous_of(const Arguments& arguments) {
-  return rendezvous_in(arguments.at(0), std::stoi(arguments.at(1)), std::stoi(arguments.at(2)));
+  Rendezvous own =
+      rendezvous_in(arguments.at(0), std::stoi(arguments.at(1)), std::stoi(arguments.at(2)));
+  if (arguments.size() > 3) own.timeout = std::chrono::milliseconds(std::stoi(arguments[3]));
+  return own;
 }
 
 float sum_on(Runtime& runtime, std::int64_t count = 1) {
@@ -102,6 +105,15 @@ void store_kill(const Arguments& arguments) {
   }
 }
 
+// Runs until it fails.
+void store_loop(const Arguments& arguments) {
+  Runtime runtime(rendezvous_of(arguments));
+  say_hello_on(runtime);
+  attempt("the loop", [&] {
+    while (true) sum_on(runtime, 1 << 20);
+  });
+}
+
 // Each rank forks a child, and the children form a job in reverse order.
 void store_fork(const Arguments& arguments) {
   const Rendezvous own = rendezvous_of(arguments);
@@ -131,6 +143,7 @@ Scenarios store_scenarios() {
   return {{"store-hello", store_hello},
           {"store-again", store_again},
           {"store-kill", store_kill},
+          {"store-loop", store_loop},
           {"store-fork", store_fork}};
 }
 

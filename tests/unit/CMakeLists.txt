@@ -6,11 +6,12 @@ add_executable(unit_tests
                runtime/environment_test.cpp runtime/fusion_test.cpp runtime/gpu_test.cpp
                runtime/negotiator_test.cpp runtime/operation_table_test.cpp runtime/reducer_test.cpp
                runtime/ring_connection_test.cpp runtime/net_backend_test.cpp
-               runtime/transport_test.cpp
+               runtime/store_test.cpp runtime/store_transport_test.cpp runtime/transport_test.cpp
                runtime/watchdog_test.cpp)
 target_link_libraries(unit_tests PRIVATE halay_core halay_mpi halay_no_gpu halay_launcher test_values
                       GTest::gtest_main nlohmann_json::nlohmann_json)
-target_compile_definitions(unit_tests PRIVATE HALAY_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+target_compile_definitions(unit_tests PRIVATE HALAY_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
+                           HALAY_WITH_UCX=$<BOOL:${HALAY_WITH_UCX}>)
 if(TARGET halay_example_support)
   find_package(ZLIB REQUIRED)
   target_sources(unit_tests PRIVATE examples/data_test.cpp)

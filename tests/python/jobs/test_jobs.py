@@ -192,23 +192,6 @@ def test_communicators_make_a_job_and_a_set(run):
     ]
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", "variables", "torchrun under halayrun"])
-def test_a_job_that_mpi_does_not_know_is_refused(launcher, tmp_path):
-    script = tmp_path / "script.py"
-    script.write_text("import halay.torch as hvd; hvd.init(); print('size', hvd.size())")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command = {
-        "torchrun": torchrun,
-        "variables": ["env", "WORLD_SIZE=2", "RANK=1", sys.executable],
-        "torchrun under halayrun": ["halayrun", "-np", "1", *torchrun],
-    }[launcher]
-    job = subprocess.run([*command, script], capture_output=True, text=True, timeout=200)
-    assert job.returncode != 0
-    assert "halayrun -np 2 python" in job.stderr
-    assert "size" not in job.stdout
-
-
 def test_an_optimizer_of_an_earlier_job_is_refused_and_a_new_one_is_right(run):
     job = run(
         3,
