@@ -143,14 +143,13 @@ void UcxTransport::release(void* request) {
   ucp_.request_free(request);
 }
 
-Transfer UcxTransport::track(ucs_status_ptr_t request, Transfer transfer) {
+Transfer UcxTransport::track_send(ucs_status_ptr_t request, Transfer transfer) {
   if (UCS_PTR_IS_ERR(request)) {
-    if (transfer.is_receive) check(UCS_PTR_STATUS(request), "ucp_tag_recv_nbx");
     note_failure(links_[transfer.peer], UCS_PTR_STATUS(request));
     close_failed_links();
     return transfer;
   }
-  if (request != nullptr) requests_[request] = {transfer.is_receive};
+  if (request != nullptr) requests_[request] = {};
   transfer.id = std::bit_cast<std::uintptr_t>(request);
   return transfer;
 }
@@ -160,9 +159,9 @@ Transfer UcxTransport::send(int peer, int tag, std::span<const std::byte> messag
   const Transfer transfer{kFailedAtOnce, peer, message.size()};
   if (lost_.contains(peer)) return transfer;
   const ucp_request_param_t options = for_host_memory();
-  return track(ucp_.tag_send_nbx(links_[peer].endpoint, message.data(), message.size(),
-                                 own_sender_bits_ | static_cast<ucp_tag_t>(tag), &options),
-               transfer);
+  return track_send(ucp_.tag_send_nbx(links_[peer].endpoint, message.data(), message.size(),
+                                      own_sender_bits_ | static_cast<ucp_tag_t>(tag), &options),
+                    transfer);
 }
 
 Transfer UcxTransport::flush(int peer) {
@@ -170,19 +169,25 @@ Transfer UcxTransport::flush(int peer) {
   const Transfer transfer{kFailedAtOnce, peer};
   if (lost_.contains(peer)) return transfer;
   const ucp_request_param_t options{};
-  return track(ucp_.ep_flush_nbx(links_[peer].endpoint, &options), transfer);
+  return track_send(ucp_.ep_flush_nbx(links_[peer].endpoint, &options), transfer);
 }
 
 Transfer UcxTransport::receive(int peer, int tag, std::span<std::byte> room) {
   const Call call(*this);
-  const Transfer transfer{kFailedAtOnce, peer, room.size(), /*is_receive=*/true};
-  if (!worker_) return transfer;
+  return start_receive(peer, tag, room);
+}
+
+Transfer UcxTransport::start_receive(int peer, int tag, std::span<std::byte> room) {
+  if (!worker_) return {kFailedAtOnce, peer, room.size(), /*is_receive=*/true};
   const bool from_any = peer == kAnyPeer;
   const ucp_request_param_t options = for_host_memory(UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
-  return track(ucp_.tag_recv_nbx(worker_->get(), room.data(), room.size(),
-                                 sender_bits(from_any ? 0 : peer) | static_cast<ucp_tag_t>(tag),
-                                 from_any ? ~kSenderBits : ~ucp_tag_t{0}, &options),
-               transfer);
+  void* const request =
+      ucp_.tag_recv_nbx(worker_->get(), room.data(), room.size(),
+                        sender_bits(from_any ? 0 : peer) | static_cast<ucp_tag_t>(tag),
+                        from_any ? ~kSenderBits : ~ucp_tag_t{0}, &options);
+  if (UCS_PTR_IS_ERR(request)) check(UCS_PTR_STATUS(request), "ucp_tag_recv_nbx");
+  requests_[request] = {/*is_receive=*/true, tag, room};
+  return {std::bit_cast<std::uintptr_t>(request), peer, room.size(), /*is_receive=*/true};
 }
 
 bool UcxTransport::test(Transfer& transfer) {
@@ -222,22 +227,22 @@ bool UcxTransport::test_receive(Transfer& transfer) {
     }
   }
   if (status == UCS_INPROGRESS) return false;
+  const PendingRequest asked = requests_.at(request);
   release(request);
-  const int sender = transfer.peer != kAnyPeer
-                         ? transfer.peer
-                         : static_cast<int>(message.sender_tag >> kSenderShift);
-  if (status == UCS_OK) {
-    transfer.peer = sender;
+  if (status == UCS_OK || status == UCS_ERR_MESSAGE_TRUNCATED) {
+    transfer.peer = static_cast<int>(message.sender_tag >> kSenderShift);
     transfer.bytes = message.length;
-    return true;
+    if (status == UCS_OK) return true;
+    throw Error(ErrorCode::Aborted,
+                concat("a message from ", lost_.describe(transfer.peer), " is too long"));
   }
-  if (is_lost) throw lost_.error_for(sender);
-  const std::string name =
-      sender >= 0 && sender < std::ssize(links_) ? lost_.describe(sender) : "a rank";
-  throw Error(ErrorCode::Aborted, status == UCS_ERR_MESSAGE_TRUNCATED
-                                      ? concat("a message from ", name, " is too long")
-                                      : concat(name, " is lost in the middle of a message (UCX: ",
-                                               ucp_.status_string(status), ')'));
+  if (transfer.peer == kAnyPeer) {  // Its sender is lost, but another may still send.
+    transfer = start_receive(kAnyPeer, asked.tag, asked.room);
+    return false;
+  }
+  note_failure(links_[transfer.peer], status);
+  close_failed_links();
+  throw lost_.error_for(transfer.peer);
 }
 
 void UcxTransport::cancel(Transfer& transfer, const std::shared_ptr<void>& owner) noexcept {

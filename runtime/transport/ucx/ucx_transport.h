@@ -44,6 +44,8 @@ class UcxTransport final : public Transport {
 
   struct PendingRequest {
     bool is_receive = false;
+    int tag = 0;  // These two are a receive's.
+    std::span<std::byte> room{};
     std::shared_ptr<void> owner{};  // Of the buffer, once the transfer is cancelled.
   };
 
@@ -51,7 +53,8 @@ class UcxTransport final : public Transport {
 
   // The rest needs the lock.
   void open_link(int peer, const std::string& address);
-  Transfer track(ucs_status_ptr_t request, Transfer transfer);
+  Transfer track_send(ucs_status_ptr_t request, Transfer transfer);
+  Transfer start_receive(int peer, int tag, std::span<std::byte> room);
   bool progress();
   void note_failure(Link& link, ucs_status_t status);
   void close_failed_links();

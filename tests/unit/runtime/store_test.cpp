@@ -1,6 +1,7 @@
 #include <gtest/gtest.h>
 #include <halay/hooks.h>
 
+#include <algorithm>
 #include <thread>
 
 #include "runtime/transport/store/exchange.h"

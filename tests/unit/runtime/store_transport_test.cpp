@@ -2,8 +2,11 @@
 
 #include <gtest/gtest.h>
 
+#include <array>
+#include <atomic>
 #include <numeric>
 #include <thread>
+#include <utility>
 
 #include "runtime/transport/store/store_job.h"
 #include "tests/support/errors.h"
@@ -128,8 +131,9 @@ TEST_P(StoreTransport, BlamesOnlyTheLostRankAndDeliversWhatItSent) {
   Transfer never_taken = send(1, 2, 0, large), never_finished = send(2, 0, 3, large);
   Transfer any = receive(0, kAnyPeer, 1, room);
   const Clock::time_point start = Clock::now();
+  Transfer broken_off = send(2, 0, 1, large);
   ranks[2]->abort();
-  ranks[2]->cancel(never_finished, nullptr);
+  for (Transfer* transfer : {&never_finished, &broken_off}) ranks[2]->cancel(*transfer, nullptr);
 
   for (const int rank : {0, 1}) {
     EXPECT_TRUE(fails(ErrorCode::Aborted, {"rank 2 (a) is lost"},
