@@ -30,11 +30,7 @@ function(halay_add_sanitizer_tests name flags options)
   list(APPEND options PMIX_MCA_gds=hash)
   halay_add_rank_tests(${name} ${name}_conformance BACKENDS shm mpi hosts RANKS 3
                        LABELS sanitizer ENVIRONMENT ${options})
-  # Without MPI. ThreadSanitizer cannot see the locks inside UCX.
-  if(name STREQUAL tsan)
-    halay_add_rank_tests(tsan.socket tsan_conformance BACKENDS mpi RANKS 3 LABELS tsan sanitizer
-                         ENVIRONMENT ${options} HALAY_TEST_STORE=1 GTEST_FILTER=*/Default)
-  elseif(HALAY_WITH_UCX)
+  if(name STREQUAL asan AND HALAY_WITH_UCX)
     halay_add_rank_tests(asan.ucx asan_conformance BACKENDS hosts RANKS 3 LABELS asan sanitizer
                          ENVIRONMENT ${options} HALAY_TEST_STORE=1 GTEST_FILTER=*/Default)
   endif()

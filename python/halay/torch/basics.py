@@ -108,8 +108,8 @@ def mpi_built() -> bool:
 
 
 def mpi_enabled() -> bool:
-    """False in a job whose ranks have met through a store, as under torchrun."""
-    return not _C.is_initialized() or _C.transport() not in ("socket", "ucx")
+    """False in a job that runs without MPI: under torchrun, or without any launcher."""
+    return not _C.is_initialized() or _C.transport() == "mpi"
 
 
 def cuda_built() -> bool:
