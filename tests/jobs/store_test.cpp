@@ -89,7 +89,7 @@ INSTANTIATE_TEST_SUITE_P(Over, StoreJob,
 TEST(StoreVote, ChoosesMpiOnlyIfAllAreItsVeryRanks) {
   const Scratch store;
   const auto with_rank = [&](const std::string& rank) {
-    return on_ranks(2, {"sh", "-c", concat("exec \"$0\" store-hello \"$1\" $((", rank, ")) 2"),
+    return on_ranks(2, {"sh", "-c", concat(R"(exec "$0" store-hello "$1" $(()", rank, ")) 2"),
                         scenario_program(), store.path()});
   };
   Job same(with_rank("PMIX_RANK"));

@@ -26,9 +26,7 @@ class SocketTransport final : public Transport {
   Transfer send(int peer, int tag, std::span<const std::byte> message) override {
     const std::scoped_lock lock(mutex_);
     if (peer == rank_) {
-      // NOLINTNEXTLINE(modernize-avoid-c-arrays)
-      Arrival copy{tag, message.size(),
-                   std::make_unique_for_overwrite<std::byte[]>(message.size())};
+      Arrival copy = Arrival::with_room(tag, message.size());
       std::ranges::copy(message, copy.bytes.get());
       deliver(peer, std::move(copy));
       return {0, peer, message.size()};

@@ -76,9 +76,7 @@ std::optional<Arrival> MessageStream::read() {
   if (has_ended_) return std::nullopt;
   if (!incoming_) {
     if (!fill(std::as_writable_bytes(std::span(&header_, 1)))) return std::nullopt;
-    // NOLINTNEXTLINE(modernize-avoid-c-arrays)
-    auto bytes = std::make_unique_for_overwrite<std::byte[]>(header_.length);
-    incoming_ = Arrival{static_cast<int>(header_.tag), header_.length, std::move(bytes)};
+    incoming_ = Arrival::with_room(static_cast<int>(header_.tag), header_.length);
   }
   if (!fill({incoming_->bytes.get(), incoming_->length})) return std::nullopt;
   return std::exchange(incoming_, std::nullopt);

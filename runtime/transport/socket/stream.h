@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "runtime/transport/descriptors.h"
@@ -17,6 +18,11 @@ struct Arrival {
   int tag = 0;
   std::size_t length = 0;
   std::unique_ptr<std::byte[]> bytes;  // NOLINT(modernize-avoid-c-arrays): it needs no zeros.
+
+  static Arrival with_room(int tag, std::size_t length) {
+    // NOLINTNEXTLINE(modernize-avoid-c-arrays)
+    return {tag, length, std::make_unique_for_overwrite<std::byte[]>(length)};
+  }
 };
 
 /// Tagged messages over one nonblocking stream socket. Not thread-safe.

@@ -39,6 +39,7 @@ class StoreTransport : public testing::TestWithParam<std::string> {
 
   void TearDown() override {
     std::vector<std::jthread> threads;
+    threads.reserve(ranks.size());
     for (auto& transport : ranks) threads.emplace_back([&] { transport.reset(); });
   }
 
