@@ -46,11 +46,13 @@ class CallWork final : public c10d::Work {
  private:
   std::exception_ptr wait_for_ops();
   void complete_future();
+  void await_future();
   at::Device device() const;
 
   Parts parts_;
   std::once_flag finished_, future_made_;
   c10::intrusive_ptr<c10::ivalue::Future> future_;
+  std::atomic<bool> has_future_ = false;
 };
 
 /// Runs `task` on a callback thread once the op is complete, on a GPU under a stream of its own.
