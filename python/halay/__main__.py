@@ -18,7 +18,9 @@ def main() -> None:
     joined = options.pop().removesuffix("halay") or options.pop()
     options += [joined[:-1]] if joined != "-m" else []
     if sys.flags.ignore_environment or sys.flags.no_site:
-        sys.exit("halay: python -m halay needs PYTHONPATH and site, so it cannot run with -E, -I or -S")
+        sys.exit(
+            "halay: python -m halay needs PYTHONPATH and site, so it cannot run with -E, -I or -S"
+        )
     package = os.path.dirname(os.path.abspath(__file__))
     folders = [os.path.join(package, "_site"), os.environ.get("PYTHONPATH", "")]
     if os.path.dirname(package) == os.getcwd():  # The script itself would not find it there.

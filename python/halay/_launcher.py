@@ -9,14 +9,19 @@ import json
 import os
 import re
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, NamedTuple
 from urllib.parse import parse_qs, urlparse
 
 _LOOPBACK = "127.0.0.1"
 _ANY_PORT = "0"  # As MASTER_PORT: the ranks learn the store's address over MPI.
+_SET_FOR = (
+    "_HALAY_VARIABLES_SET_FOR"  # Tells a rank's children whose variables they have inherited.
+)
 _SIOCGIFADDR = 0x8915
+
+_Handler = Callable[..., Iterator[Any]]
 
 
 class _Job(NamedTuple):
@@ -48,7 +53,9 @@ def _find_job() -> _Job | None:
         rank, size, local_rank, local_size = (env[f"OMPI_COMM_WORLD_{name}"] for name in names)
         return _Job(rank, size, local_rank, local_size)
     if "MPI_LOCALNRANKS" in env:
-        return _Job(env["PMI_RANK"], env["PMI_SIZE"], env["MPI_LOCALRANKID"], env["MPI_LOCALNRANKS"])
+        return _Job(
+            env["PMI_RANK"], env["PMI_SIZE"], env["MPI_LOCALRANKID"], env["MPI_LOCALNRANKS"]
+        )
     if "SLURM_STEP_NUM_TASKS" in env:
         rank, size = env["SLURM_PROCID"], env["SLURM_STEP_NUM_TASKS"]
         return _Job(rank, size, env.get("SLURM_LOCALID"), _slurm_local_size(), "PMIX_RANK" in env)
@@ -56,17 +63,31 @@ def _find_job() -> _Job | None:
 
 
 def _slurm_store(job: _Job) -> tuple[str, str]:
-    """The step's first host, and a port that differs from those of the steps and jobs next to it."""
+    """The step's first host, and a port other than those of the steps and jobs next to it."""
     hosts = re.sub(r"\[(\d+)[^\]]*\]", r"\1", os.environ["SLURM_STEP_NODELIST"])
     number = 97 * int(os.environ["SLURM_JOB_ID"]) + int(os.environ["SLURM_STEP_ID"])
-    return _LOOPBACK if job.local_size == job.size else hosts.split(",")[0], str(20000 + number % 9000)
+    return _LOOPBACK if job.local_size == job.size else hosts.split(",")[0], str(
+        20000 + number % 9000
+    )
+
+
+def _default_store(job: _Job) -> tuple[str, str]:
+    if not job.has_mpi:
+        return _slurm_store(job)
+    if job.size != "1":
+        return _LOOPBACK, _ANY_PORT
+    # The only rank may start ranks of its own, which have no MPI to learn a port over.
+    with socket.create_server((_LOOPBACK, 0)) as probe:
+        return _LOOPBACK, str(probe.getsockname()[1])
 
 
 def set_variables(*, is_needed: bool = False) -> None:
     """Sets RANK, WORLD_SIZE and the rest from the launcher's, unless they are set."""
     job = _find_job()
     # Such as the shell of `srun --pty bash`, whose scripts may start ranks by themselves.
-    if job is None or (job.size == "1" and "OMPI_COMM_WORLD_SIZE" not in os.environ and not is_needed):
+    if job is None or (
+        job.size == "1" and "OMPI_COMM_WORLD_SIZE" not in os.environ and not is_needed
+    ):
         return
     values = {
         "RANK": job.rank,
@@ -74,13 +95,19 @@ def set_variables(*, is_needed: bool = False) -> None:
         "LOCAL_RANK": job.local_rank,
         "LOCAL_WORLD_SIZE": job.local_size,
     }
-    # Containers often come with a world of one, in which each rank would train alone.
-    is_stale = os.environ.get("WORLD_SIZE") == "1" and job.size != "1" and not is_needed
+    # Containers often come with a world of one, in which each rank would train alone. But a script
+    # that sets one, for itself or for a process that it starts, means it.
+    place = f"{job.rank} of {job.size}"
+    is_stale = (
+        os.environ.get("WORLD_SIZE") == "1"
+        and job.size != "1"
+        and os.environ.get(_SET_FOR) != place
+    )
+    os.environ[_SET_FOR] = place
     for name, value in values.items():
         if value is not None and (is_stale or not os.environ.get(name)):
             os.environ[name] = value
-    store = (_LOOPBACK, _ANY_PORT) if job.has_mpi else _slurm_store(job)
-    for name, value in zip(("MASTER_ADDR", "MASTER_PORT"), store, strict=True):
+    for name, value in zip(("MASTER_ADDR", "MASTER_PORT"), _default_store(job), strict=True):
         os.environ[name] = os.environ.get(name) or value
 
 
@@ -121,38 +148,56 @@ def _meet_over_mpi(job: _Job, timeout: timedelta) -> Any:
     if rank == 0:
         listener = socket.create_server((_LOOPBACK if is_one_host else "", 0))
         port = listener.getsockname()[1]
-        store = TCPStore(_LOOPBACK, port, size, True, timeout, False, master_listen_fd=listener.detach())
+        store = TCPStore(
+            _LOOPBACK, port, size, True, timeout, False, master_listen_fd=listener.detach()
+        )
         own = json.dumps([[_LOOPBACK] if is_one_host else _own_addresses(), port])
     answers = _C.allgather_over_mpi(own) if size > 1 else [own]
     if len(answers) != size:
-        raise RuntimeError("halay: a process that a rank has started needs a MASTER_PORT of its own")
+        raise RuntimeError(
+            "halay: a process that a rank has started needs a MASTER_PORT of its own"
+        )
     addresses, port = json.loads(answers[0])
     os.environ["MASTER_ADDR"] = _LOOPBACK if is_one_host else _first_reachable(addresses, port)
     return store or TCPStore(os.environ["MASTER_ADDR"], port, size, False, timeout, False)
 
 
-def extend_rendezvous() -> None:
-    """Makes env://, the default of init_process_group(), work without MASTER_ADDR in an MPI job."""
-    handlers = importlib.import_module("torch.distributed.rendezvous")._rendezvous_handlers
-    from_variables = handlers["env"]
-    if from_variables.__module__ == __name__:
-        return
+def _needs_mpi_to_meet(
+    job: _Job, rank: str | None, size: str | None, host: str | None, port: str
+) -> bool:
+    if job.has_mpi and (rank, size) == (job.rank, job.size):
+        return port == _ANY_PORT or (
+            host in (_LOOPBACK, "localhost") and job.local_size != job.size
+        )
+    if port == _ANY_PORT and size != "1":
+        raise ValueError(
+            f"halay: rank {rank} of {size} is not the one that the launcher has started here, "
+            "so it needs MASTER_ADDR and MASTER_PORT"
+        )
+    return False
 
+
+def _extended(meet_as_torch_does: _Handler) -> _Handler:
     def meet(url: str, timeout: timedelta = timedelta(minutes=30), **rest: Any) -> Iterator[Any]:
-        set_variables(is_needed=True)
-        job, given = _find_job(), parse_qs(urlparse(url).query)
-        rank = given.get("rank", [os.environ.get("RANK")])[0]
-        size = given.get("world_size", [os.environ.get("WORLD_SIZE")])[0]
-        if job is not None and job.has_mpi and (rank, size) == (job.rank, job.size):
-            is_local = os.environ["MASTER_ADDR"] in (_LOOPBACK, "localhost")
-            if os.environ["MASTER_PORT"] == _ANY_PORT or (is_local and job.local_size != job.size):
-                yield _meet_over_mpi(job, timeout), int(job.rank), int(job.size)
-                return
-        if os.environ.get("MASTER_PORT") == _ANY_PORT and size != "1":
-            raise ValueError(
-                f"halay: rank {rank} of {size} is not the one that the launcher has started here, "
-                "so it needs MASTER_ADDR and MASTER_PORT"
-            )
-        yield from from_variables(url, timeout=timeout, **rest)
+        job, parts = _find_job(), urlparse(url)
+        given = {name: values[0] for name, values in parse_qs(parts.query).items()}
+        host, port = parts.hostname, parts.netloc.rpartition(":")[2]
+        if parts.scheme == "env":
+            set_variables(is_needed=True)
+            host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT", "")
+        rank = given.get("rank", os.environ.get("RANK"))
+        size = given.get("world_size", os.environ.get("WORLD_SIZE"))
+        if job is not None and _needs_mpi_to_meet(job, rank, size, host, port):
+            yield _meet_over_mpi(job, timeout), int(job.rank), int(job.size)
+        else:
+            yield from meet_as_torch_does(url, timeout=timeout, **rest)
 
-    handlers["env"] = meet
+    return meet
+
+
+def extend_rendezvous() -> None:
+    """Makes init_process_group() work without MASTER_ADDR and MASTER_PORT in an MPI job."""
+    handlers = importlib.import_module("torch.distributed.rendezvous")._rendezvous_handlers
+    for scheme in "env", "tcp":  # Scripts also put a tcp:// address together from those variables.
+        if handlers[scheme].__module__ != __name__:
+            handlers[scheme] = _extended(handlers[scheme])

@@ -1,4 +1,4 @@
-"""Runs the process groups that ask for Gloo, NCCL or the default on Halay, once torch is imported."""
+"""Runs process groups that ask for Gloo, NCCL or the default on Halay, once torch is imported."""
 
 import functools
 import importlib.abc
@@ -31,6 +31,10 @@ def translate(backend: str) -> str:
 
 
 def _redirect_groups() -> None:
+    import torch.distributed
+
+    if not torch.distributed.is_available():
+        return
     from torch.distributed import distributed_c10d as c10d
 
     make_group = c10d._new_process_group_helper
@@ -46,9 +50,17 @@ def _redirect_groups() -> None:
 
         if not has_told and (c10d.get_rank() if ranks else rank) == 0:
             what = "its default back end" if asked == "undefined" else f'"{asked}"'
-            print(f"halay: torch.distributed runs on Halay instead of {what}", file=sys.stderr)
+            print(
+                f"halay: torch.distributed runs on Halay instead of {what}\n",
+                end="",
+                file=sys.stderr,
+            )
             has_told = True
-        return make_group(size, rank, ranks, c10d.Backend(backend), *args, **more)
+        group, store = make_group(size, rank, ranks, c10d.Backend(backend), *args, **more)
+        # Scripts choose their device by get_backend(), and refuse names that they do not know.
+        if group in c10d._world.pg_map:
+            c10d._world.pg_map[group] = asked, c10d._world.pg_map[group][1]
+        return group, store
 
     c10d._new_process_group_helper = make_on_halay  # type: ignore[assignment]
     _launcher.extend_rendezvous()

@@ -1,4 +1,4 @@
-"""`python -m halay` puts this folder on PYTHONPATH, so that every Python process runs this first."""
+"""`python -m halay` puts this folder on PYTHONPATH, so every Python process runs this first."""
 
 import importlib.machinery
 import importlib.util
