@@ -8,8 +8,14 @@ set(environment PYTHONDONTWRITEBYTECODE=1 PYTHONPATH=${PROJECT_BINARY_DIR}/pytho
     TORCHINDUCTOR_CACHE_DIR=${caches}/inductor HALAY_STALL_SHUTDOWN_TIME_SECONDS=200)
 
 function(halay_add_python_test name processors)
-  add_test(NAME python.${name} COMMAND ${ARGN} WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
-  set_tests_properties(python.${name} PROPERTIES TIMEOUT 900 COST 100 LABELS python PROCESSORS ${processors}
+  set(label python)
+  if(name MATCHES "^external")
+    set(label external)
+    set(only_on_request CONFIGURATIONS external)
+  endif()
+  add_test(NAME python.${name} COMMAND ${ARGN} ${only_on_request}
+           WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
+  set_tests_properties(python.${name} PROPERTIES TIMEOUT 900 COST 100 LABELS ${label} PROCESSORS ${processors}
                        SKIP_REGULAR_EXPRESSION "\n[0-9]+ skipped in " ENVIRONMENT "${environment}"
                        ENVIRONMENT_MODIFICATION PATH=path_list_prepend:${PROJECT_BINARY_DIR}/bin)
 endfunction()
@@ -27,3 +33,21 @@ set_tests_properties(python.horovod_results PROPERTIES RUN_SERIAL ON SKIP_RETURN
                      FIXTURES_SETUP horovod)
 halay_add_python_test(beside_horovod 3 ${pytest} jobs/test_beside_horovod.py)
 set_tests_properties(python.beside_horovod PROPERTIES FIXTURES_REQUIRED horovod)
+
+set(by_default ${pytest} -m "not external")
+halay_add_python_test(distributed.interface 4 ${by_default} distributed/test_collectives.py
+                      distributed/test_groups.py)
+halay_add_python_test(distributed.clients 4 ${by_default} distributed/test_clients.py
+                      distributed/test_endings.py)
+halay_add_python_test(distributed.launchers 3 ${by_default} distributed/test_launchers.py
+                      distributed/test_unedited.py)
+
+# Only `ctest -C external` runs these. Two of them install packages, and one downloads a model.
+list(SUBLIST pytest 1 -1 pytest_arguments)
+set(with_packages ${Python_EXECUTABLE} distributed/external/environment.py ${pytest_arguments})
+halay_add_python_test(external.pytorch_suite 4 ${with_packages}
+                      distributed/external/test_pytorch_suite.py)
+halay_add_python_test(external.frameworks 4 ${with_packages}
+                      distributed/external/test_frameworks.py)
+halay_add_python_test(external.variants 4 ${pytest} -m external distributed
+                      --ignore=distributed/external)

@@ -48,7 +48,15 @@ def cases():
 
 
 def test_every_reduce_op_and_dtype(everywhere):
-    dtypes = torch.half, torch.bfloat16, torch.double, torch.int8, torch.int16, torch.long, torch.bool
+    dtypes = (
+        torch.half,
+        torch.bfloat16,
+        torch.double,
+        torch.int8,
+        torch.int16,
+        torch.long,
+        torch.bool,
+    )
 
     @everywhere
     def _(rank, size):
@@ -153,7 +161,9 @@ def test_an_input_may_overlap_its_output(everywhere):
         for at in rank, (rank + 1) % size:
             whole = values(rank, shape)
             all_gather_single(whole.view(-1), whole[at])
-            same(whole, torch.stack([values(r, shape)[(r + at - rank) % size] for r in range(size)]))
+            same(
+                whole, torch.stack([values(r, shape)[(r + at - rank) % size] for r in range(size)])
+            )
             whole = values(rank, shape)
             reduce_scatter_single(whole[at], whole.view(-1))
             same(whole[at], sum(values(r, shape)[rank] for r in range(size)))
@@ -182,7 +192,9 @@ def test_coalesced_forms(everywhere):
                     dist.all_reduce(tensor, ReduceOp.AVG)
             same(tensors, [sum(values(r, *kind) for r in range(size)) for kind in kinds])
         outputs = [[blank(*kind) for kind in kinds] for _ in range(size)]
-        dist.group.WORLD.allgather_coalesced(outputs, [values(rank, *kind) for kind in kinds]).wait()
+        dist.group.WORLD.allgather_coalesced(
+            outputs, [values(rank, *kind) for kind in kinds]
+        ).wait()
         same(outputs, [[values(r, *kind) for kind in kinds] for r in range(size)])
 
 
@@ -217,7 +229,10 @@ def test_sends_with_tags_and_from_any_rank(everywhere):
         after, before = (rank + 1) % size, (rank - 1) % size
         for shape, lay_out in cases():
             inboxes = [lay_out(blank(shape)) for _ in range(3)]
-            sends = [dist.P2POp(dist.isend, lay_out(values(rank, shape, to=i)), after, tag=i % 2) for i in range(3)]
+            sends = [
+                dist.P2POp(dist.isend, lay_out(values(rank, shape, to=i)), after, tag=i % 2)
+                for i in range(3)
+            ]
             # Against the order of the sends, except within one tag.
             receives = [dist.P2POp(dist.irecv, inboxes[i], before, tag=i % 2) for i in (1, 0, 2)]
             for work in dist.batch_isend_irecv(sends + receives):
@@ -255,7 +270,9 @@ def test_bad_arguments_are_refused_and_use_up_no_turn(on_ranks):
             "must have 12 elements": lambda: all_gather_single(torch.ones(11), x),
             "must have one dtype": lambda: all_gather_single(torch.ones(12).long(), x),
             "4 rows do not divide among 3": lambda: dist.all_to_all_single(x.clone(), x),
-            "must not be negative": lambda: dist.all_to_all_single(x.clone(), x, [5, -1, 0], [4, 0, 0]),
+            "must not be negative": lambda: dist.all_to_all_single(
+                x.clone(), x, [5, -1, 0], [4, 0, 0]
+            ),
             "the root is 3": lambda: dist.group.WORLD.broadcast(x, 3),
             "the peer is 3": lambda: dist.group.WORLD.send([x], 3, 0),
             "after expand": lambda: dist.all_reduce(x.expand(2, 4)),

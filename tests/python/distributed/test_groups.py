@@ -45,7 +45,10 @@ def test_only_members_make_a_group(on_ranks, hosts):
         # Each group has an order of its own.
         own = [(ranks, group) for ranks, group in groups if rank in ranks][:: 1 if rank else -1]
         tensors = [torch.tensor(rank + 1) for _ in own]
-        works = [dist.all_reduce(t, group=g, async_op=True) for t, (_, g) in zip(tensors, own, strict=True)]
+        works = [
+            dist.all_reduce(t, group=g, async_op=True)
+            for t, (_, g) in zip(tensors, own, strict=True)
+        ]
         for work, tensor, (ranks, _) in zip(works, tensors, own, strict=True):
             work.wait()
             assert tensor == sum(ranks) + len(ranks)
@@ -56,7 +59,9 @@ def test_only_members_make_a_group(on_ranks, hosts):
 def test_a_group_keeps_the_order_of_its_list(on_ranks):
     @on_ranks
     def _(rank, size):
-        group = dist.group.WORLD._get_backend(torch.device("cpu")).new_group([2, 0, 1], timedelta(minutes=1))
+        group = dist.group.WORLD._get_backend(torch.device("cpu")).new_group(
+            [2, 0, 1], timedelta(minutes=1)
+        )
         outputs = [torch.zeros(1) for _ in range(size)]
         group.allgather(outputs, torch.tensor([float(rank)])).wait()
         assert torch.cat(outputs).tolist() == [2, 0, 1]
@@ -87,7 +92,9 @@ def test_a_new_start_with_the_same_store_and_other_ranks(on_ranks, tmp_path):
             if rank not in ranks:
                 return
             store = dist.FileStore(str(tmp_path / "again"), -1)
-            dist.init_process_group("halay", store=store, rank=ranks.index(rank), world_size=len(ranks))
+            dist.init_process_group(
+                "halay", store=store, rank=ranks.index(rank), world_size=len(ranks)
+            )
             assert total(rank) == sum(ranks)
             assert total(rank, dist.new_group()) == sum(ranks)
 
@@ -132,7 +139,9 @@ def test_mismatches_name_both_values_and_lines(everywhere):
         assert x.eq(1).all()
 
         assert "float64" in error_of(dist.broadcast, x.double() if odd else x, 0)
-        assert "Max" in error_of(dist.all_reduce, x, dist.ReduceOp.MAX if odd else dist.ReduceOp.SUM)
+        assert "Max" in error_of(
+            dist.all_reduce, x, dist.ReduceOp.MAX if odd else dist.ReduceOp.SUM
+        )
         assert "root 1" in error_of(dist.broadcast, x, int(odd)).replace("has 1", "root 1")
         text = error_of(lambda: dist.barrier() if odd else dist.reduce(x, 0))
         assert "barrier" in text and "reduce" in text
@@ -170,7 +179,9 @@ def test_a_timeout_names_the_missing_rank_and_ends_only_its_group(everywhere):
             lambda: dist.monitored_barrier(groups[2], short),
         )
         for call in calls if rank != 1 else ():
-            with pytest.raises(RuntimeError, match=r'(?s)"test_groups.py:\d+" has waited .* for rank 1 .*timeout'):
+            with pytest.raises(
+                RuntimeError, match=r'(?s)"test_groups.py:\d+" has waited .* for rank 1 .*timeout'
+            ):
                 call()
         assert total(1) == size
 
@@ -196,7 +207,9 @@ def test_a_group_names_the_member_that_does_not_come(on_ranks):
     @on_ranks
     def _(rank, size):
         if rank == 0:
-            with pytest.raises(RuntimeError, match=r"new group of ranks 0, 2 has waited 0 s for rank 2"):
+            with pytest.raises(
+                RuntimeError, match=r"new group of ranks 0, 2 has waited 0 s for rank 2"
+            ):
                 dist.new_group([0, 2], timedelta(seconds=0.1), use_local_synchronization=True)
         assert total(1) == size
 
@@ -220,11 +233,17 @@ def test_ops_that_need_a_rank_that_has_left_fail(everywhere):
         if rank == 1:
             dist.irecv(torch.ones(1), 0, tag=5)  # Never matched, which must not hold up the exit.
             return
-        for call in dist.barrier, lambda: dist.send(torch.ones(1), 1), lambda: dist.recv(torch.ones(1), 1):
+        for call in (
+            dist.barrier,
+            lambda: dist.send(torch.ones(1), 1),
+            lambda: dist.recv(torch.ones(1), 1),
+        ):
             with pytest.raises(RuntimeError, match=r"needs rank 1 .* has left"):
                 call()
         if size == 3:  # The others can still talk.
-            (dist.send if rank == 0 else dist.recv)(tensor := torch.full((9000,), rank + 1), 2 - rank)
+            (dist.send if rank == 0 else dist.recv)(
+                tensor := torch.full((9000,), rank + 1), 2 - rank
+            )
             assert tensor.eq(1).all()
 
 
