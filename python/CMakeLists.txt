@@ -6,14 +6,15 @@ set(modules __init__.py _C.pyi _grad_scaler.py _job.py _local.py _optimizer_stat
     optimizer.py point_to_point.py process_sets.py sync_batch_norm.py timeline.py)
 list(TRANSFORM modules PREPEND torch/)
 foreach(module IN LISTS modules ITEMS __init__.py __main__.py _launcher.py _redirect.py
-        _site/sitecustomize.py distributed.py py.typed)
+        _loaders.py _site/sitecustomize.py distributed.py py.typed)
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/halay/${module} ${package}/${module} SYMBOLIC)
 endforeach()
 configure_file(halay/_build.py.in ${package}/_build.py @ONLY)
 
 Python_add_library(halay_python MODULE WITH_SOABI
                    binding/call_sites.cpp binding/errors.cpp binding/handles.cpp binding/module.cpp
-                   binding/ops.cpp binding/optimizer.cpp binding/process_group.cpp)
+                   binding/ops.cpp binding/optimizer.cpp binding/process_group.cpp
+                   binding/script_inspector.cpp)
 set_target_properties(halay_python PROPERTIES OUTPUT_NAME _C DEFINE_SYMBOL ""
                       LIBRARY_OUTPUT_DIRECTORY ${package}/torch)
 target_include_directories(halay_python PRIVATE ${PROJECT_SOURCE_DIR})

@@ -1,7 +1,8 @@
 # A function, like the runtime's, so that the tests can build copies under sanitizers.
 function(halay_add_timeline target)
   set(here ${CMAKE_CURRENT_FUNCTION_LIST_DIR})
-  set(sources events.cpp late_exit.cpp recorder.cpp scheduler.cpp stages.cpp trace_file.cpp)
+  set(sources events.cpp late_exit.cpp link.cpp recorder.cpp scheduler.cpp stages.cpp
+      trace_file.cpp)
   list(TRANSFORM sources PREPEND ${here}/record/)
   add_library(${target} STATIC ${sources})
   target_include_directories(${target} PUBLIC ${PROJECT_SOURCE_DIR})

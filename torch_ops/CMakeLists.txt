@@ -22,7 +22,7 @@ add_library(halay_torch SHARED
             optimizer/api/distributed_optimizer.cpp optimizer/api/replicas.cpp
             nn/fused_batch_norm.cpp nn/sync_batch_norm.cpp nn/sync_batch_norm_module.cpp
             data/sampler.cpp
-            tracing/stage_probe.cpp
+            tracing/scope_probe.cpp tracing/script_inspector.cpp tracing/stage_probe.cpp
             c10d/call_site.cpp c10d/callback_pool.cpp c10d/collectives.cpp c10d/communicator.cpp c10d/op.cpp
             c10d/operands.cpp c10d/process_group.cpp c10d/store.cpp c10d/work.cpp)
 add_library(halay::torch ALIAS halay_torch)

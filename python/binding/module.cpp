@@ -2,6 +2,7 @@
 
 #include <halay/runtime.h>
 
+#include "python/binding/script_inspector.h"
 #include "support/language.h"
 #include "torch_ops/ops/custom/dispatch.h"
 
@@ -59,4 +60,5 @@ PYBIND11_MODULE(_C, module) {
   halay::python::bind_optimizer(module);
   halay::python::bind_call_sites(module);
   halay::python::bind_process_group(module);
+  halay::python::bind_script_inspector(module);
 }

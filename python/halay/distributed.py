@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from halay import _launcher
+from halay import _launcher, _loaders
 from halay.torch import _C
 from halay.torch._C import ProcessGroupHalay
 
@@ -71,6 +71,7 @@ def _library_folders() -> list[str]:
 
 
 _C.find_call_sites(os.path.join(os.path.dirname(torch.__file__), ""), _library_folders())
+_C.describe_loaders_with(_loaders.describe_current)
 _launcher.set_variables()
 _launcher.extend_rendezvous()
 register()

@@ -5,6 +5,7 @@
 #include "runtime/core/log.h"
 #include "runtime/core/process.h"
 #include "support/text.h"
+#include "timeline/record/stages.h"
 
 namespace halay {
 
@@ -43,6 +44,9 @@ Operation& Engine::submit(const Request& request, bool will_wait) {
   const Group& members = subset ? *subset : *world_;
   check(request, members);
   check_buffers(request, members);
+  // The timeline of another runtime must not take a process group's waits for compute.
+  if (timeline::records_stages() && !recorder_->is_on() && !request.signature.origin.place.empty())
+    timeline::count_c10d_op();
   const auto [operation, is_backlog] = queue_.push(request, members);
   if (!will_wait && !request.more_follows) driver_.notify(is_backlog);
   return operation;
@@ -77,16 +81,24 @@ bool Engine::wait_for(Operation& operation, Duration limit) {
   if (operation.is_complete()) return true;
   require_own_process();
   operation.speculative.store(false, std::memory_order_relaxed);
-  const Clock::time_point deadline = Clock::now() + limit;
+  const Clock::time_point begin = Clock::now(), deadline = begin + limit;
   driver_.drive_until(
       [&](const Driver::Step&) { return operation.is_complete() || Clock::now() >= deadline; },
       /*interruptible=*/true);
-  return operation.is_complete();
+  if (!operation.is_complete()) return false;
+  if (recorder_->is_on()) record_wait(*recorder_, operation, begin);
+  return true;
 }
 
 void Engine::on_complete(Operation& operation, std::function<void()> notify) {
   require_own_process();
   operation.speculative.store(false, std::memory_order_relaxed);
+  if (recorder_->is_on()) {
+    notify = [this, &operation, notify = std::move(notify)] {
+      record_future_wait(*recorder_, operation);
+      notify();
+    };
+  }
   driver_.on_complete(operation, std::move(notify));
 }
 

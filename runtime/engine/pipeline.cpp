@@ -39,7 +39,7 @@ Pipeline::Pipeline(std::shared_ptr<Transport> transport, const Membership& membe
       timeline_(
           membership, membership.is_guest ? std::make_shared<timeline::Recorder>(0) : recorder,
           [this](int to, std::string_view bytes) { mailbox_.send(to, Topic::Timeline, bytes); }),
-      tracer_(*recorder, membership.tree.in_job(world_->own)),
+      tracer_(*recorder, membership.tree, world_->own),
       unfinished_(tracer_),
       executor_(std::make_unique<Executor>(membership, unfinished_, tracer_,
                                            [doorbell] { doorbell->use()->ring(); })),

@@ -11,6 +11,8 @@ void UnfinishedOps::end_without_data(Operation& operation, StepResults& results)
     all_joined_ = false;
     results.join_ended = true;
   }
+  if (tracer_.is_on() && !operation.error && traits_of(operation.signature.collective).paired)
+    tracer_.end_pair(operation);
   tracer_.release(operation);
   tracer_.record(operation, operation.error ? &*operation.error : nullptr);
   results.completed.push_back(&operation);

@@ -215,6 +215,7 @@ void TimelineService::receive_origin(Reader& in) {
   timeline::note_no_late_exit();
   if (is_supervised()) tell_launcher("traced");
   scheduler_.emplace();
+  if (membership_.tree.host_count() > 1) link_.emplace();
   timeline::start_stages(recorder_);
   said_full_ = false;
   ship();  // So that even the shortest trace names its ranks.
@@ -239,7 +240,10 @@ void TimelineService::stop(std::string_view reason) {
       timeline::note_late_exit_in(file_path_, membership_.place.rank, end);
     }
   }
-  recorder_->stop(reason, timeline::stop_stages(*recorder_));
+  timeline::Args totals = timeline::stop_stages(*recorder_);
+  if (link_) link_->describe(totals);
+  recorder_->stop(reason, std::move(totals));
+  link_.reset();
   scheduler_.reset();
   finder_.reset();
 }

@@ -6,6 +6,7 @@
 #include "runtime/core/membership.h"
 #include "runtime/core/wire.h"
 #include "support/clock.h"
+#include "timeline/record/link.h"
 #include "timeline/record/recorder.h"
 #include "timeline/record/scheduler.h"
 #include "timeline/record/trace_file.h"
@@ -90,6 +91,7 @@ class TimelineService {
   TimelineCommand order_;  // The last one, as far as this rank needs to know it.
   std::string file_path_;  // Absolute, on rank 0's host.
   std::optional<timeline::SchedulerSampler> scheduler_;  // While it records.
+  std::optional<timeline::LinkFinder> link_;             // Likewise, in a job of several hosts.
   bool said_full_ = false;
   bool finished_ = false;
 

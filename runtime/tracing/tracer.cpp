@@ -2,8 +2,12 @@
 
 #include <halay/traits.h>
 
+#include <numeric>
+#include <set>
+
 #include "runtime/core/key.h"
 #include "support/text.h"
+#include "timeline/record/stages.h"
 
 namespace halay {
 namespace {
@@ -13,22 +17,49 @@ constexpr std::size_t kMostBytesOfNames = std::size_t{1} << 20;
 // From the signature, since a complete op's group may be cleared at any moment.
 std::int64_t bytes_of(const Operation& operation) {
   const Signature& signature = operation.signature;
+  const Traits& traits = traits_of(signature.collective);
   std::size_t bytes = operation.first.bytes;
+  // A signature has the shape of one block, and each tensor has as many blocks as the first.
+  const std::size_t blocks =
+      traits.in_blocks && tensor_count(signature) > 1
+          ? std::max<std::size_t>(bytes / std::max<std::size_t>(tensor_of(signature, 0).bytes(), 1),
+                                  1)
+          : 1;
   for (std::size_t i = 1; i < tensor_count(signature); ++i) {
     const TensorView tensor = tensor_of(signature, i);
-    bytes += traits_of(signature.collective).uneven ? tensor.row_bytes() : tensor.bytes();
+    bytes += traits.uneven ? tensor.row_bytes() : blocks * tensor.bytes();
   }
   return static_cast<std::int64_t>(bytes);
 }
 
 std::int64_t bytes_of(const OpTensor& entry) {
-  return static_cast<std::int64_t>(entry.operation->buffers(entry.index).bytes);
+  Operation& operation = *entry.operation;
+  if (operation.signature.collective != Collective::AlltoallBlocks)
+    return static_cast<std::int64_t>(operation.buffers(entry.index).bytes);
+  // Its buffers count the largest block for each member. Its votes begin with what this rank sends.
+  const auto sent = std::span(operation.votes).first(operation.members->size());
+  return static_cast<std::int64_t>(std::reduce(sent.begin(), sent.end()) *
+                                   size_of(operation.signature.dtype));
 }
 
 std::string name_of(const OpTensor& entry) {
   const std::string_view name = shown_name(entry.operation->key, entry.operation->signature);
-  if (!entry.grouped) return std::string(name);
+  if (!entry.grouped || !entry.operation->signature.origin.place.empty()) return std::string(name);
   return concat(name, '_', entry.index + 1, "of", tensor_count(entry.operation->signature));
+}
+
+timeline::Args describe_wait(const timeline::Recorder& recorder, const Operation& operation,
+                             Clock::time_point begin, Clock::time_point end) {
+  timeline::Args args;
+  args.add("tensor", shown_name(operation.key, operation.signature));
+  args.add("collective", name_of(operation.signature.collective));
+  args.add("bytes", bytes_of(operation));
+  if (const auto [rank, time] = operation.latest; rank >= 0) {
+    args.add("last_rank", rank);
+    args.add("waiting_us",
+             std::min<Duration>(Duration(time) - recorder.timestamp(begin), end - begin));
+  }
+  return args;
 }
 
 }  // namespace
@@ -37,6 +68,20 @@ void Tracer::admit_traced(Operation& operation) {
   if (!traits_of(operation.signature.collective).paired)
     operation.latest = {rank_, recorder_.timestamp(operation.submitted).count()};
   bytes_.queued += operation.queued_bytes = bytes_of(operation);
+}
+
+void Tracer::end_pair(Operation& operation) const {
+  const bool sends = operation.signature.collective == Collective::Send;
+  const int peer = sends ? operation.signature.root : static_cast<int>(operation.votes.front());
+  const Clock::time_point paired = operation.running ? operation.decided : Clock::now();
+  operation.latest = {tree_.in_job(peer), recorder_.timestamp(paired).count()};
+}
+
+int Tracer::count_hosts(const Group& members) const {
+  if (members.size() == tree_.size()) return tree_.host_count();
+  std::set<int> hosts;
+  for (const int rank : members.ranks) hosts.insert(tree_.host_of(rank));
+  return static_cast<int>(hosts.size());
 }
 
 void Tracer::start(Batch& batch, std::span<const OpTensor> tensors) {
@@ -48,9 +93,8 @@ void Tracer::start(Batch& batch, std::span<const OpTensor> tensors) {
 }
 
 void Tracer::record_counter() {
+  recorder_.add_bytes_in_flight(bytes_.queued - counted_.queued, bytes_.moving - counted_.moving);
   counted_ = bytes_;
-  recorder_.counter("BYTES_IN_FLIGHT",
-                    timeline::Args().add("queued", bytes_.queued).add("moving", bytes_.moving));
 }
 
 timeline::Args Tracer::describe(const Operation& operation, std::size_t index) const {
@@ -59,7 +103,7 @@ timeline::Args Tracer::describe(const Operation& operation, std::size_t index) c
   args.add("collective", name_of(signature.collective));
   if (signature.process_set != 0) args.add("process_set", signature.process_set);
   if (const auto [rank, time] = operation.latest; rank >= 0) {
-    args.add("last_rank", rank);
+    args.add(traits_of(signature.collective).paired ? "peer" : "last_rank", rank);
     args.add("waited_us", Duration(time) - recorder_.timestamp(operation.submitted));
   }
   if (traits_of(signature.collective).paired) args.add("tag", operation.tag);
@@ -76,11 +120,15 @@ void Tracer::record(const Operation& operation, const Error* error) {
   args.add("bytes", bytes_of(operation));
   if (error != nullptr) args.add("error", error->reason());
   const Clock::time_point now = Clock::now();
-  recorder_.span("tensor",
-                 {shown_name(operation.key, operation.signature), operation.submitted, now},
-                 std::move(args),
-                 {{traits_of(operation.signature.collective).negotiation, operation.submitted,
-                   operation.running ? operation.decided : now}});
+  const Clock::time_point decided = operation.running ? operation.decided : now;
+  const Traits& traits = traits_of(operation.signature.collective);
+  const bool has_moved = traits.paired && operation.running && error == nullptr;
+  if (has_moved) args.add("moving_us", now - decided);
+  recorder_.span(
+      "tensor", {shown_name(operation.key, operation.signature), operation.submitted, now},
+      std::move(args),
+      {{traits.negotiation, operation.submitted, decided},
+       {has_moved ? traits.activity.substr(1) : "", decided, has_moved ? now : decided}});
 }
 
 void Tracer::finish(const Batch& batch, std::string_view backend,
@@ -121,6 +169,7 @@ void Tracer::finish(const Batch& batch, std::string_view backend,
   timeline::Args args;
   args.add("batch", id).add("collective", name_of(first.signature.collective));
   args.add("members", first.members->size()).add("bytes", bytes).add("count", count);
+  if (const int hosts = count_hosts(*first.members); hosts > 1) args.add("hosts", hosts);
   args.add("tensors", names).add("sizes", sizes);
   recorder_.span("batch", {"FUSED_BATCH", batch.started, end}, std::move(args),
                  {{activity, batch.started, end}});
@@ -130,16 +179,16 @@ void record_wait(timeline::Recorder& recorder, const Operation& operation,
                  Clock::time_point begin) {
   if (operation.key == kTimelineOp) return;
   const Clock::time_point end = Clock::now();
-  timeline::Args args;
-  args.add("tensor", shown_name(operation.key, operation.signature));
-  args.add("collective", name_of(operation.signature.collective));
-  args.add("bytes", bytes_of(operation));
-  if (const auto [rank, time] = operation.latest; rank >= 0) {
-    args.add("last_rank", rank);
-    args.add("waiting_us",
-             std::min<Duration>(Duration(time) - recorder.timestamp(begin), end - begin));
-  }
-  recorder.wait({"BLOCKED", begin, end}, args);
+  recorder.wait({"BLOCKED", begin, end}, describe_wait(recorder, operation, begin, end));
+}
+
+void record_future_wait(timeline::Recorder& recorder, const Operation& operation) {
+  const Clock::time_point end = Clock::now();
+  const std::optional<Clock::time_point> since = timeline::claim_future_wait(end);
+  if (!since) return;
+  const Clock::time_point begin = std::max(*since, operation.submitted);
+  recorder.wait({"BLOCKED", begin, end},
+                describe_wait(recorder, operation, begin, end).add("future", 1));
 }
 
 }  // namespace halay

@@ -3,6 +3,7 @@
 #include <span>
 
 #include "runtime/collectives/operation.h"
+#include "runtime/core/tree.h"
 #include "timeline/record/recorder.h"
 
 namespace halay {
@@ -13,7 +14,9 @@ inline constexpr std::string_view kTimelineOp = "halay.timeline";
 /// What the timeline says about ops and batches. Only the engine's driver calls it.
 class Tracer {
  public:
-  Tracer(timeline::Recorder& recorder, int rank) : recorder_(recorder), rank_(rank) {}
+  /// `rank` is that in `tree`, which must outlive this.
+  Tracer(timeline::Recorder& recorder, const Tree& tree, int rank)
+      : recorder_(recorder), tree_(tree), rank_(tree.in_job(rank)) {}
 
   bool is_on() const { return recorder_.is_on(); }
 
@@ -33,13 +36,17 @@ class Tracer {
     join.latest = {static_cast<int>(join.votes.front()), recorder_.timestamp(Clock::now()).count()};
   }
 
+  /// Before a send or a receive is recorded. It has waited for its peer until the two were paired.
+  void end_pair(Operation& operation) const;
+
   /// Before a back end gets the batch.
   void start(Batch& batch, std::span<const OpTensor> tensors);
 
   /// A batch whose results are there, and its ops.
   void finish(const Batch& batch, std::string_view backend, std::span<const OpTensor> tensors);
 
-  /// An op that ended without moving data: a barrier, an empty tensor or, if given, an error.
+  /// An op that ended outside a batch: a barrier, an empty tensor, a send, a receive or, if given,
+  /// an error.
   void record(const Operation& operation, const Error* error);
 
   /// Records the bytes in flight, if they have changed.
@@ -57,13 +64,19 @@ class Tracer {
   void admit_traced(Operation& operation);
   void record_counter();
   timeline::Args describe(const Operation& operation, std::size_t index) const;
+  int count_hosts(const Group& members) const;
 
   timeline::Recorder& recorder_;
-  int rank_;
+  const Tree& tree_;
+  int rank_;  // In the job.
   Bytes bytes_, counted_;
 };
 
 /// A caller's wait from `begin` until now, for an op that is complete. Thread-safe.
 void record_wait(timeline::Recorder& recorder, const Operation& operation, Clock::time_point begin);
+
+/// For an op with a future, which has just become complete: backward's wait for it, if there is
+/// one. Thread-safe.
+void record_future_wait(timeline::Recorder& recorder, const Operation& operation);
 
 }  // namespace halay

@@ -6,9 +6,14 @@ namespace halay::timeline {
 namespace {
 
 constexpr int kIdsOfARow = 1'000'000;
-constexpr std::size_t kMostWaitRows = 1000;
+constexpr std::size_t kMostWaitRows = 1000, kMostDeviceRows = 100;
 constexpr std::ptrdiff_t kBytesOfLastNotes = 640;
 constexpr std::chrono::microseconds kWidestGapInWork{20};
+
+// The first row that is free at that time, or else the number of a new one.
+std::size_t find_free_row(const std::vector<Time>& rows, Time time) {
+  return std::ranges::find_if(rows, [&](Time free) { return free <= time; }) - rows.begin();
+}
 
 }  // namespace
 
@@ -19,7 +24,7 @@ void Recorder::start(Time origin, std::size_t max_bytes, Args process) {
   spans_ = dropped_ = 0;
   recorded_ = {};
   wait_rows_.assign(1, started_);
-  has_device_row_ = false;
+  device_rows_.clear();
   lines_.clear();
   process.add("name", "rank " + std::to_string(pid_ - 1)).add("halay_format", kFormatVersion);
   event('M', "process_name").end(process);
@@ -91,8 +96,7 @@ void Recorder::stage(const Interval& interval, const Args& args) {
 void Recorder::wait(const Interval& interval, const Args& args) {
   const std::scoped_lock lock(mutex_);
   const bool written = record(interval.begin, [&] {
-    std::size_t free = 0;
-    while (free < wait_rows_.size() && wait_rows_[free] > interval.begin) ++free;
+    const std::size_t free = find_free_row(wait_rows_, interval.begin);
     if (free == kMostWaitRows) return;
     const int row = free == 0 ? kWaits : kMoreWaits + static_cast<int>(free) - 1;
     if (free == wait_rows_.size()) {
@@ -131,10 +135,16 @@ void Recorder::device_work(const Interval& interval, std::uint64_t batch, int in
                            std::string_view uuid) {
   const std::scoped_lock lock(mutex_);
   record(interval.begin, [&] {
-    if (!std::exchange(has_device_row_, true)) {
-      name_row(kDevice, "GPU " + std::to_string(index), Args().add("uuid", uuid));
+    const std::size_t free = find_free_row(device_rows_, interval.begin);
+    if (free == kMostDeviceRows) return;
+    const int row = free == 0 ? kDevice : kMoreDevices + static_cast<int>(free) - 1;
+    if (free == device_rows_.size()) {
+      device_rows_.emplace_back();
+      name_row(row, "GPU " + std::to_string(index) + (free == 0 ? "" : ", another group"),
+               Args().add("uuid", uuid));
     }
-    add_slice(kDevice, "gpu", interval, Args().add("batch", static_cast<std::int64_t>(batch)));
+    device_rows_[free] = interval.end;
+    add_slice(row, "gpu", interval, Args().add("batch", static_cast<std::int64_t>(batch)));
   });
 }
 
@@ -157,6 +167,18 @@ bool Recorder::span(std::string_view category, const Interval& interval, Args ar
   if (written && category == "tensor") ++recorded_.tensors;
   if (written && category == "batch") ++recorded_.batches;
   return interval.begin >= started_;
+}
+
+void Recorder::add_bytes_in_flight(std::int64_t queued, std::int64_t moving) {
+  const std::scoped_lock lock(mutex_);
+  queued_bytes_ += queued;
+  moving_bytes_ += moving;
+  const Time now = Time::clock::now();
+  record(now, [&] {
+    event('C', "BYTES_IN_FLIGHT")
+        .add("ts", clock_.at(now))
+        .end(Args().add("queued", queued_bytes_).add("moving", moving_bytes_));
+  });
 }
 
 void Recorder::counter(std::string_view name, const Args& series) {

@@ -50,13 +50,16 @@ class Recorder {
   /// The name must stay valid.
   void work(const Interval& interval, std::uint64_t batch);
 
-  /// Work of the rank's GPU, one after another.
+  /// Work of the rank's GPU. What overlaps, as the work of several groups may, gets further rows.
   void device_work(const Interval& interval, std::uint64_t batch, int index, std::string_view uuid);
 
   /// A span that may overlap others, with `phases` inside it, one after another. Phases that took
   /// no time are left out. `args` get its `duration_us`. False if it began before start().
   bool span(std::string_view category, const Interval& interval, Args args,
             std::initializer_list<Interval> phases = {});
+
+  /// Changes the counter BYTES_IN_FLIGHT, which adds up all engines that share this recorder.
+  void add_bytes_in_flight(std::int64_t queued, std::int64_t moving);
 
   void counter(std::string_view name, const Args& series);
   void instant(std::string_view name, const Args& args);
@@ -67,7 +70,7 @@ class Recorder {
   std::string take();
 
  private:
-  enum Row : int { kTraining, kWaits, kEngine, kDevice, kMoreWaits };
+  enum Row : int { kTraining, kWaits, kEngine, kDevice, kMoreWaits, kMoreDevices = 2000 };
 
   struct Work {
     Interval interval;
@@ -99,9 +102,9 @@ class Recorder {
   std::int64_t spans_ = 0;
   std::int64_t dropped_ = 0;
   Counts recorded_;
-  std::vector<Time> wait_rows_;  // When each has become free.
-  bool has_device_row_ = false;
-  std::optional<Work> work_;  // It may yet grow.
+  std::vector<Time> wait_rows_, device_rows_;         // When each has become free.
+  std::int64_t queued_bytes_ = 0, moving_bytes_ = 0;  // These also count while it is off.
+  std::optional<Work> work_;                          // It may yet grow.
   Time worked_until_;
   std::string lines_;
 };

@@ -9,8 +9,8 @@
 namespace halay::timeline {
 namespace {
 
-constexpr std::array<std::string_view, 5> kStageNames{"OTHER", "FORWARD", "BACKWARD", "SYNCHRONIZE",
-                                                      "UPDATE"};
+constexpr std::array<std::string_view, 6> kStageNames{"OTHER",       "FORWARD", "BACKWARD",
+                                                      "SYNCHRONIZE", "UPDATE",  "UPDATE"};
 
 std::atomic<bool> stages_on = false;
 std::atomic<const Probe*> stage_probe = nullptr;
@@ -25,6 +25,9 @@ struct Loop {
   std::int64_t backwards = 0, backwards_before_step = 0;
   std::int64_t c10d_ops = 0;           // In this stage.
   std::set<std::string> optimizers{};  // The suffixes that have been named.
+  std::set<std::string, std::less<>> c10d_uses{};
+  bool is_in_plain_update = false;
+  std::optional<Time> future_wait{};  // The part since then belongs to no op yet.
 
   Progress progress() const {
     const Probe* probe = stage_probe;
@@ -50,6 +53,13 @@ struct Loop {
     stage_begin = begin + Nanoseconds(1);
     backwards_before_step = backwards;
     open_stage(Stage::Other);
+  }
+
+  void close_step(StepEnd end) {
+    last_end = end;
+    close_stage();
+    recorder->stage({"STEP", step_begin, stage_begin}, Args().add("step", ++steps));
+    open_step(stage_begin);
   }
 };
 
@@ -121,13 +131,14 @@ bool enter_backward(const BackwardStart& start) {
   bool entered = false;
   with_loop([&](Loop& loop) {
     if (loop.stage == Stage::Backward) return;
-    if (start.forward && loop.stage == Stage::Other) {
+    if (start.forward && (loop.stage == Stage::Other || loop.stage == Stage::PlainUpdate)) {
       loop.close_stage(*start.forward);
       loop.stage = Stage::Forward;
     }
     loop.close_stage();
     loop.stage_args.add("threads", start.threads);
     if (start.gradient_bytes > 0) loop.stage_args.add("gradient_bytes", start.gradient_bytes);
+    if (!start.place.empty()) loop.stage_args.add("place", start.place);
     loop.open_stage(Stage::Backward);
     ++loop.backwards;
     entered = true;
@@ -137,7 +148,57 @@ bool enter_backward(const BackwardStart& start) {
 
 void leave_backward() {
   with_loop([&](Loop& loop) {
+    const bool synchronizes =
+        std::exchange(loop.future_wait, std::nullopt) && loop.stage == Stage::Synchronize;
+    if (loop.stage != Stage::Backward && !synchronizes) return;
+    loop.close_stage();
+    loop.open_stage(loop.is_in_plain_update ? Stage::PlainUpdate : Stage::Other);
+  });
+}
+
+void begin_future_wait(bool ends_backward) {
+  with_loop([&](Loop& loop) {
     if (loop.stage != Stage::Backward) return;
+    if (ends_backward) {
+      loop.close_stage();
+      loop.open_stage(Stage::Synchronize);
+    }
+    loop.future_wait = Time::clock::now();
+  });
+}
+
+void end_future_wait() {
+  with_loop([](Loop& loop) {
+    if (loop.stage == Stage::Backward) loop.future_wait.reset();
+  });
+}
+
+std::optional<Time> claim_future_wait(Time now) {
+  std::optional<Time> begin;
+  with_loop([&](Loop& loop) {
+    if (loop.future_wait && *loop.future_wait < now) begin = std::exchange(loop.future_wait, now);
+  });
+  return begin;
+}
+
+bool enter_plain_update() {
+  bool entered = false;
+  with_loop([&](Loop& loop) {
+    if (loop.stage != Stage::Other || loop.is_in_plain_update) return;
+    loop.close_stage();
+    loop.open_stage(Stage::PlainUpdate);
+    entered = loop.is_in_plain_update = true;
+  });
+  return entered;
+}
+
+void leave_plain_update() {
+  with_loop([](Loop& loop) {
+    if (!std::exchange(loop.is_in_plain_update, false) || loop.stage != Stage::PlainUpdate) return;
+    if (loop.backwards > loop.backwards_before_step) {
+      loop.close_step(StepEnd::ByOptimizer);
+      return;
+    }
     loop.close_stage();
     loop.open_stage(Stage::Other);
   });
@@ -145,6 +206,14 @@ void leave_backward() {
 
 void count_c10d_op() {
   with_loop([](Loop& loop) { ++loop.c10d_ops; });
+}
+
+void note_c10d_use(std::string_view part) {
+  with_loop([&](Loop& loop) {
+    if (loop.c10d_uses.contains(part)) return;
+    loop.c10d_uses.emplace(part);
+    loop.recorder->instant("TORCH_DISTRIBUTED", Args().add("uses", part));
+  });
 }
 
 void name_optimizer(const std::string& suffix, const std::function<std::string()>& name) {
@@ -160,11 +229,7 @@ void end_step(StepEnd end) {
   with_loop([&](Loop& loop) {
     const bool repeats = loop.backwards > 0 && loop.backwards == loop.backwards_before_step;
     if (repeats && (end == StepEnd::ByOptimizer || loop.last_end == StepEnd::ByOptimizer)) return;
-    loop.last_end = end;
-    loop.close_stage();
-    loop.recorder->stage({"STEP", loop.step_begin, loop.stage_begin},
-                         Args().add("step", ++loop.steps));
-    loop.open_step(loop.stage_begin);
+    loop.close_step(end);
   });
 }
 
@@ -174,13 +239,13 @@ Progress progress_now() {
   return progress;
 }
 
-void record_span(std::string_view name, const Progress& begin) {
+void record_span(std::string_view name, const Progress& begin, Args args) {
   with_loop([&](Loop& loop) {
     const Progress end = loop.progress();
     const std::int64_t steps = end.steps - begin.steps;
     const bool outside = end.changes == begin.changes && loop.stage == Stage::Other;
     if (!loop.recorder->span("user", {name, begin.time, end.time},
-                             Args().add("steps", steps).add("outside", outside ? 1 : 0)))
+                             args.add("steps", steps).add("outside", outside ? 1 : 0)))
       return;
     if (const Probe* probe = stage_probe; probe != nullptr && outside) probe->on_span(begin.time);
     if (name != "epoch" || steps == 0) return;

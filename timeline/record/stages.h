@@ -10,7 +10,8 @@
 
 namespace halay::timeline {
 
-enum class Stage { Other, Forward, Backward, Synchronize, Update };
+/// PlainUpdate is the step of an optimizer that is not Halay's. Its closure may run the model.
+enum class Stage { Other, Forward, Backward, Synchronize, Update, PlainUpdate };
 
 void start_stages(std::shared_ptr<Recorder> recorder);
 /// Returns the loop's totals, which count on while the timeline is full.
@@ -35,13 +36,31 @@ struct BackwardStart {
   std::optional<Time> forward;
   int threads = 0;
   std::int64_t gradient_bytes = 0;  ///< 0 if unknown.
+  std::string place{};              ///< The script's file and line. Empty if unknown.
 };
 /// False if a backward is running already.
 bool enter_backward(const BackwardStart& start);
 void leave_backward();
 
-/// torch.distributed has begun a collective, whose time Halay cannot see.
+/// Between these two, backward waits for the futures of ops, which no runtime sees as a wait.
+/// If nothing is left of backward but that, it is the stage Synchronize.
+void begin_future_wait(bool ends_backward);
+void end_future_wait();
+
+/// For an op with a future that is complete `now`: since when backward has waited for it, if at
+/// all.
+std::optional<Time> claim_future_wait(Time now);
+
+/// The step of a plain optimizer, which ends the training step if a backward has run. False, and
+/// not to be left, if it lies within another optimizer's step or within backward.
+bool enter_plain_update();
+void leave_plain_update();
+
+/// torch.distributed has begun a collective, whose time this timeline cannot see.
 void count_c10d_op();
+
+/// Says that the program uses this part of torch.distributed. Each timeline records it once.
+void note_c10d_use(std::string_view part);
 
 /// Says which optimizer has the ops whose names end in `suffix`. Only the first call for a suffix
 /// counts in each timeline, and only that one calls `name`.
@@ -72,6 +91,6 @@ struct Progress {
 Progress progress_now();
 
 /// A user's span from `begin` until now.
-void record_span(std::string_view name, const Progress& begin);
+void record_span(std::string_view name, const Progress& begin, Args args = {});
 
 }  // namespace halay::timeline

@@ -7,6 +7,7 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "support/thread.h"
+#include "timeline/record/stages.h"
 #include "torch_ops/c10d/call_site.h"
 #include "torch_ops/c10d/callback_pool.h"
 #include "torch_ops/ops/core/launch.h"
@@ -68,7 +69,9 @@ void copy_results(const std::vector<StagedResult>& results) {
 }  // namespace
 
 Communicator::Communicator(std::shared_ptr<Runtime> job, Timeout timeout)
-    : job_(std::move(job)), runtime_(job_), process_(getpid()), timeout_(timeout) {}
+    : job_(std::move(job)), runtime_(job_), process_(getpid()), timeout_(timeout) {
+  timeline::note_c10d_use("process_group");
+}
 
 Communicator::Communicator(const Communicator& parent, std::vector<int> ranks, Timeout timeout)
     : job_(parent.job_),

@@ -7,6 +7,7 @@
 
 #include "support/text.h"
 #include "torch_ops/c10d/callback_pool.h"
+#include "torch_ops/tracing/stage_probe.h"
 
 namespace halay::dist {
 namespace {
@@ -17,7 +18,9 @@ c10::Stream callback_stream(at::Device device) {
   const c10::impl::VirtualGuardImpl gpu(device.type());
   gpu.setDevice(device);
   const auto known = streams.find(device.index());
-  return known != streams.end() ? known->second : streams.emplace(device.index(), gpu.getStreamFromGlobalPool(device)).first->second;
+  return known != streams.end()
+             ? known->second
+             : streams.emplace(device.index(), gpu.getStreamFromGlobalPool(device)).first->second;
 }
 
 }  // namespace
@@ -34,7 +37,8 @@ void when_complete(const std::shared_ptr<Op>& op, std::function<void()> task) {
 }
 
 CallWork::CallWork(int rank, CallKind kind, at::TensorList inputs)
-    : c10d::Work(rank, kind.type, at::hasCallbacks() ? kind.title : nullptr, at::hasCallbacks() ? std::optional(inputs.vec()) : std::nullopt) {}
+    : c10d::Work(rank, kind.type, at::hasCallbacks() ? kind.title : nullptr,
+                 at::hasCallbacks() ? std::optional(inputs.vec()) : std::nullopt) {}
 
 at::Device CallWork::device() const {
   return parts_.ops.empty() ? at::kCPU : parts_.ops.back()->device();
@@ -55,11 +59,15 @@ std::exception_ptr CallWork::wait_for_ops() {
 
 bool CallWork::wait(std::chrono::milliseconds timeout) {
   if (timeout > kNoTimeout) {
-    const auto deadline = Clock::now() + std::min<std::chrono::milliseconds>(timeout, std::chrono::years(100));
+    const auto deadline =
+        Clock::now() + std::min<std::chrono::milliseconds>(timeout, std::chrono::years(100));
     for (const Ops* ops : {&parts_.ops, &parts_.earlier}) {
       for (const auto& op : *ops) {
-        if (op->work().wait_for(std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now()))) continue;
-        throw Error(ErrorCode::Timeout, concat("wait() has timed out after ", timeout.count(), " ms. The op is still in flight."));
+        if (op->work().wait_for(
+                std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now())))
+          continue;
+        throw Error(ErrorCode::Timeout, concat("wait() has timed out after ", timeout.count(),
+                                               " ms. The op is still in flight."));
       }
     }
   }
@@ -69,16 +77,20 @@ bool CallWork::wait(std::chrono::milliseconds timeout) {
 
 bool CallWork::isCompleted() {
   const auto is_complete = [](const auto& op) { return op->work().poll(); };
-  if (!std::ranges::all_of(parts_.ops, is_complete) || !std::ranges::all_of(parts_.earlier, is_complete)) return false;
+  if (!std::ranges::all_of(parts_.ops, is_complete) ||
+      !std::ranges::all_of(parts_.earlier, is_complete))
+    return false;
   // On a GPU this orders the current stream, which a caller that only polls relies on.
   wait_for_ops();
   return true;
 }
 
 int CallWork::sourceRank() const {
-  if (opType_ != c10d::OpType::RECV && opType_ != c10d::OpType::RECVANYSOURCE) return c10d::Work::sourceRank();
+  if (opType_ != c10d::OpType::RECV && opType_ != c10d::OpType::RECVANYSOURCE)
+    return c10d::Work::sourceRank();
   const std::span<const std::uint64_t> sender = parts_.ops.front()->work().tally();
-  if (sender.empty()) throw Error(ErrorCode::InvalidUsage, "the sender is unknown until wait() has returned");
+  if (sender.empty())
+    throw Error(ErrorCode::InvalidUsage, "the sender is unknown until wait() has returned");
   return static_cast<int>(sender.front());
 }
 
@@ -91,8 +103,10 @@ c10::intrusive_ptr<c10::ivalue::Future> CallWork::getFuture() {
       complete_future();
       return;
     }
+    detail::expect_future_wait();
     HookOrder::Turn turn = parts_.hook_order ? HookOrder::take_turn(parts_.hook_order) : nullptr;
-    when_complete(parts_.ops.back(), [self = c10::intrusive_ptr<CallWork>::reclaim_copy(this), turn = std::move(turn)]() mutable {
+    when_complete(parts_.ops.back(), [self = c10::intrusive_ptr<CallWork>::reclaim_copy(this),
+                                      turn = std::move(turn)]() mutable {
       HookOrder::is_in_turn = turn != nullptr;
       self->complete_future();
       HookOrder::is_in_turn = false;

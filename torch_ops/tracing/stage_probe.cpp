@@ -2,6 +2,8 @@
 // LibTorch reports each operator to a callback. That costs time, so a callback is there only until
 // it has seen enough.
 
+#include "torch_ops/tracing/stage_probe.h"
+
 #include <ATen/Parallel.h>
 #include <ATen/SequenceNumber.h>
 #include <ATen/record_function.h>
@@ -10,41 +12,26 @@
 
 #include "timeline/record/stages.h"
 #include "torch_ops/tracing/forward_finder.h"
+#include "torch_ops/tracing/listener.h"
+#include "torch_ops/tracing/scope_probe.h"
+#include "torch_ops/tracing/script_inspector.h"
 
 namespace halay {
 namespace {
 
+using detail::Listener;
 using timeline::Stage;
-using Context = std::unique_ptr<at::ObserverContext>;
-
-class Listener {
- public:
-  constexpr Listener(at::RecordScope scope, Context (*callback)(const at::RecordFunction&)) noexcept
-      : scope_(scope), callback_(callback) {}
-
-  void listen(bool wanted) {
-    if (!wanted) {
-      if (const at::CallbackHandle handle = handle_.exchange(0)) at::removeCallback(handle);
-    } else if (handle_ == 0) {
-      handle_ = at::addGlobalCallback(at::RecordFunctionCallback(callback_).scopes({scope_}));
-    }
-  }
-
- private:
-  at::RecordScope scope_;
-  Context (*callback_)(const at::RecordFunction&);
-  std::atomic<at::CallbackHandle> handle_ = 0;
-};
+using Context = Listener::Context;
 
 Context on_operator(const at::RecordFunction& call);
 Context on_backward_node(const at::RecordFunction& call);
-Context on_user_scope(const at::RecordFunction& call);
 
 constinit Listener forward_listener(at::RecordScope::FUNCTION, on_operator);
 constinit Listener backward_listener(at::RecordScope::BACKWARD_FUNCTION, on_backward_node);
-constinit Listener c10d_listener(at::RecordScope::USER_SCOPE, on_user_scope);
 
 constinit std::atomic<std::uint64_t> backward_passes = 0;
+// Graph tasks. A reentrant checkpoint runs further ones within that of the backward pass.
+constinit std::atomic<int> outermost_task = -1, task_with_futures = -1;
 
 struct SharedFinder {
   std::mutex mutex;  // Taken after the lock of the stages.
@@ -62,20 +49,13 @@ auto with_finder(Action action) {
   return action(shared_finder().finder);
 }
 
-// A timeline may end in an exit handler, when LibTorch is gone. So listeners leave by themselves.
-bool is_still_wanted(Listener& listener) {
-  if (timeline::records_stages()) return true;
-  listener.listen(false);
-  return false;
-}
-
 bool is_layer(std::string_view name) {
   return name == "aten::linear" || name == "aten::convolution" || name == "aten::embedding";
 }
 
 Context on_operator(const at::RecordFunction& call) {
   const std::uint64_t node = at::sequence_number::peek();
-  if (!is_still_wanted(forward_listener)) return nullptr;
+  if (!forward_listener.is_still_wanted()) return nullptr;
   const bool layer = is_layer(call.name());
   // A data loader's threads have made no node. Nor has a frozen layer before the first backward.
   if (node == 0 && (!layer || backward_passes > 0)) return nullptr;
@@ -98,14 +78,17 @@ timeline::BackwardStart inspect_graph() {
     if (leaf != nullptr)
       start.gradient_bytes += leaf->variable.numel() * leaf->variable.element_size();
   }
+  const detail::ScriptInspector* inspector = detail::script_inspector();
+  if (counts && inspector != nullptr) start.place = inspector->find_place();
   start.forward = with_finder([&](auto& finder) { return finder.find(first, Clock::now()); });
   return start;
 }
 
 Context on_backward_node(const at::RecordFunction& /*call*/) {
-  if (!is_still_wanted(backward_listener)) return nullptr;
+  if (!backward_listener.is_still_wanted()) return nullptr;
   if (torch::autograd::get_current_graph_task_id() < 0) return nullptr;
   if (!timeline::enter_backward(inspect_graph())) return nullptr;
+  outermost_task = torch::autograd::get_current_graph_task_id();
   // A backward that throws destroys its callbacks without calling them.
   struct End {
     bool done = false;
@@ -121,23 +104,14 @@ Context on_backward_node(const at::RecordFunction& /*call*/) {
   return nullptr;
 }
 
-// Each back end of torch.distributed reports its collectives under a name like "gloo:all_reduce".
-Context on_user_scope(const at::RecordFunction& call) {
-  if (!is_still_wanted(c10d_listener)) return nullptr;
-  const std::string_view name = call.name();
-  for (const std::string_view backend : {"gloo:", "nccl:", "mpi:", "ucc:", "xccl:"}) {
-    if (name.starts_with(backend)) timeline::count_c10d_op();
-  }
-  return nullptr;
-}
-
 constexpr timeline::Probe kProbe{
     .on_stage =
         [](Stage stage) {
           with_finder([](auto& finder) { finder.reset(); });
-          forward_listener.listen(stage == Stage::Other);
-          backward_listener.listen(stage == Stage::Other);
-          c10d_listener.listen(true);
+          const bool may_run_model = stage == Stage::Other || stage == Stage::PlainUpdate;
+          forward_listener.listen(may_run_model);
+          backward_listener.listen(may_run_model);
+          detail::watch_user_scopes();
         },
     .on_span =
         [](timeline::Time begin) {
@@ -151,4 +125,18 @@ constexpr timeline::Probe kProbe{
 }();
 
 }  // namespace
+
+// DDP queues its own callback only after it has got its last future, so that one runs between
+// these.
+void detail::expect_future_wait() {
+  if (!timeline::records_stages()) return;
+  const int task = torch::autograd::get_current_graph_task_id();
+  if (task < 0 || task_with_futures.exchange(task) == task) return;
+  auto& engine = torch::autograd::Engine::get_default_engine();
+  engine.queue_callback([&engine, task] {
+    timeline::begin_future_wait(/*ends_backward=*/task == outermost_task);
+    engine.queue_callback(timeline::end_future_wait);
+  });
+}
+
 }  // namespace halay
