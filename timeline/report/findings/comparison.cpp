@@ -61,7 +61,7 @@ Comparison compare(Summary baseline, const Summary& summary) {
   c.explanation = explain_step(before, summary) + ' ';
   if (work.empty()) {
     c.explanation +=
-        concat("The traces show neither whole runs nor whole epochs (a ", summary.spell("Span"),
+        concat("The traces show neither whole runs nor whole epochs (a ", summary.spell_span(),
                " named \"epoch\"), so each rank's step is taken to do the same work in both.");
   } else {
     c.explanation +=

@@ -61,18 +61,23 @@ std::string describe_failure(const Summary& summary) {
 MaybeFinding find_failure(const Summary& summary, bool is_baseline) {
   const std::string job = is_baseline ? "The job of " + as_name(summary.path) : "The job";
   if (summary.has_failed()) {
-    return Finding{
-        "failed", job + " failed", describe_failure(summary),
-        "Find the rank that failed first, which halayrun names in its last line, and read its "
-        "output. A rank that was killed, as for a lack of memory, leaves no error of its own."};
+    return Finding{"failed", job + " failed", describe_failure(summary),
+                   concat("Find the rank that failed first, which ",
+                          summary.speaks_torch() ? "torchrun names as the root cause, and halayrun"
+                                                 : "halayrun names",
+                          " in its last line, and read its "
+                          "output. A rank that was killed, as for a lack of memory, leaves no "
+                          "error of its own.")};
   }
   if (!summary.endings.contains("")) return {};
-  return Finding{
-      "unfinished", job + " was killed or is still running, or the file has lost its end",
-      describe_failure(summary),
-      "If the job is over, read its output, and look for a crash, a time limit, a lack of memory "
-      "or a full disk. If it hangs, send SIGUSR1 to halayrun, and each rank says what it waits "
-      "for."};
+  return Finding{"unfinished",
+                 job + " was killed or is still running, or the file has lost its end",
+                 describe_failure(summary),
+                 concat("If the job is over, read its output, and look for a crash, a time limit, "
+                        "a lack of memory "
+                        "or a full disk. If it hangs, send SIGUSR1 to ",
+                        summary.speaks_torch() ? "a rank, and it" : "halayrun, and each rank",
+                        " says what it waits for.")};
 }
 
 MaybeFinding find_stopped_early(const Summary& summary) {
@@ -81,7 +86,12 @@ MaybeFinding find_stopped_early(const Summary& summary) {
   const std::string python = advise_on_early_stop(Language::Python, " ");
   return Finding{"stopped_early", "A rank stopped before the others",
                  "An op failed on " + describe_failed_op(*summary.left_alone),
-                 summary.in_language(cpp, python)};
+                 summary.speaks_torch()
+                     ? "If ranks have different numbers of batches, put the loop under "
+                       "DistributedDataParallel's join(), or use a DistributedSampler, which gives "
+                       "all the same number. If one rank decides to stop early, share that "
+                       "decision with dist.all_reduce() before any rank breaks."
+                     : summary.in_language(cpp, python)};
 }
 
 }  // namespace halay::report

@@ -26,12 +26,14 @@ MaybeFinding find_too_many_threads(const Summary& summary, ShortOfCores& short_o
 /// For waits that neither of those two explains.
 MaybeFinding find_core_waits(const Summary& summary, ShortOfCores& short_of_cores);
 MaybeFinding find_pinned(const Summary& summary);
+MaybeFinding find_few_threads(const Summary& summary);
 
 MaybeFinding find_pause(const Summary& summary);
 
 MaybeFinding find_straggler(const Summary& summary, const ShortOfCores& short_of_cores,
                             std::optional<int>& straggler);
 MaybeFinding find_outside(const Summary& summary);
+MaybeFinding find_slow_link(const Summary& summary, const ShortOfCores& short_of_cores);
 MaybeFinding find_bound_by_communication(const Report& report, const ShortOfCores& short_of_cores);
 MaybeFinding find_small_collective(const Summary& summary, const ShortOfCores& short_of_cores);
 

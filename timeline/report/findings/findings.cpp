@@ -21,10 +21,12 @@ Report make_report(Summary summary, std::optional<Comparison> comparison) {
   add(find_too_many_threads(s, short_of_cores));
   add(find_core_waits(s, short_of_cores));
   add(find_pinned(s));
+  add(find_few_threads(s));
   // Without steps, the figures cannot leave a pause out.
   if (add(find_pause(s)) && s.basis == Basis::Whole) return report;
   add(find_straggler(s, short_of_cores, report.straggler));
   add(find_outside(s));
+  add(find_slow_link(s, short_of_cores));
   add(find_bound_by_communication(report, short_of_cores));
   if (!report.straggler) add(find_small_collective(s, short_of_cores));
   return report;

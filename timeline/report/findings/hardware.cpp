@@ -71,6 +71,21 @@ bool is_crowded_by_others(const CoreGroup& group) {
   return group.others >= std::max(kNotableShare, group.waiting / 5);
 }
 
+std::string advise_on_threads(const Summary& summary, double cpus, std::size_t ranks) {
+  if (!summary.speaks_torch()) {
+    return concat(
+        "Run no more ranks than cores. Leave it to halayrun to share the cores out: set neither "
+        "OMP_NUM_THREADS nor ",
+        summary.in_language("torch::set_num_threads()", "torch.set_num_threads()"), '.');
+  }
+  const double share = std::floor(cpus / static_cast<double>(ranks));
+  if (share < 1)
+    return "Run no more ranks than cores: lower torchrun's --nproc-per-node, or mp.spawn's nprocs.";
+  return concat("Give each rank its share of the cores, with OMP_NUM_THREADS=", fixed(share, 0),
+                " or torch.set_num_threads(", fixed(share, 0),
+                "). Without either, each process of mp.spawn takes all cores.");
+}
+
 }  // namespace
 
 MaybeFinding find_busy_cores(const Summary& summary, ShortOfCores& short_of_cores) {
@@ -128,18 +143,14 @@ MaybeFinding find_too_many_threads(const Summary& summary, ShortOfCores& short_o
       longest = std::max(longest, summary.ranks.at(number).step.without_core());
     }
     if (first) continue;
-    first = {
-        "too_many_threads", "There are more compute threads than cores",
-        concat("On ", as_name(summary.ranks.at(ranks[machine].front()).host), ", ",
-               counted(count, "thread"), " of ", format_ranks(ranks[machine]), " take turns on ",
-               counted(cpus, "hardware thread"), '.',
-               longest > 0 ? concat(" A thread waits for a core for up to ", as_percent(longest),
-                                    " of the time.")
-                           : ""),
-        concat("Run no more ranks than cores. Leave it to halayrun to share the cores out: set "
-               "neither "
-               "OMP_NUM_THREADS nor ",
-               summary.in_language("torch::set_num_threads()", "torch.set_num_threads()"), '.')};
+    first = {"too_many_threads", "There are more compute threads than cores",
+             concat("On ", as_name(summary.ranks.at(ranks[machine].front()).host), ", ",
+                    counted(count, "thread"), " of ", format_ranks(ranks[machine]),
+                    " take turns on ", counted(cpus, "hardware thread"), '.',
+                    longest > 0 ? concat(" A thread waits for a core for up to ",
+                                         as_percent(longest), " of the time.")
+                                : ""),
+             advise_on_threads(summary, cpus, ranks[machine].size())};
   }
   return first;
 }
@@ -176,12 +187,50 @@ MaybeFinding find_pinned(const Summary& summary) {
   }
   if (pinned.empty()) return {};
   const RankSummary& first = summary.ranks.at(pinned.front());
-  return Finding{"pinned", "A rank is pinned to one core while others stand idle",
-                 concat("Only one core is open to ", pinned.size() > 1 ? "each of " : "",
-                        format_ranks(pinned), ". On ", as_name(first.host), ", no rank may use ",
-                        counted(idle[first.machine], "hardware thread"), " that the launcher has."),
-                 "Start the ranks through halayrun, which shares all cores out, or give mpirun "
-                 "--bind-to none."};
+  return Finding{
+      "pinned", "A rank is pinned to one core while others stand idle",
+      concat("Only one core is open to ", pinned.size() > 1 ? "each of " : "", format_ranks(pinned),
+             ". On ", as_name(first.host), ", no rank may use ",
+             counted(idle[first.machine], "hardware thread"), " that the launcher has."),
+      summary.speaks_torch()
+          ? "Remove the taskset, numactl or os.sched_setaffinity() that binds the ranks. If mpirun "
+            "or srun starts them or their torchrun, give it --bind-to none or --cpus-per-task."
+          : "Start the ranks through halayrun, which shares all cores out, or give mpirun "
+            "--bind-to none."};
+}
+
+// Only a job whose gradients go through Halay is known to compute on CPUs.
+MaybeFinding find_few_threads(const Summary& summary) {
+  if (!summary.uses.process_group || !summary.has_gradients || summary.on_gpus() ||
+      summary.lacks_ranks())
+    return {};
+  const Sums& step = summary.step;
+  if (step.share(step[Sum::Forward] + step[Sum::Backward] + step[Sum::Update]) < 0.5) return {};
+  std::map<int, std::vector<int>> by_machine;
+  for (const auto& [number, rank] : summary.ranks) by_machine[rank.machine].push_back(number);
+  for (const auto& [machine, ranks] : by_machine) {
+    const RankSummary& first = summary.ranks.at(ranks.front());
+    const auto is_alike = [&](int number) {
+      const RankSummary& rank = summary.ranks.at(number);
+      return rank.threads == first.threads && rank.cpus > 0;
+    };
+    if (first.threads == 0 || !std::ranges::all_of(ranks, is_alike)) continue;
+    const auto cpus =
+        static_cast<double>(std::ranges::count(summary.machines.at(machine).used, true));
+    const double cores = cpus * first.cores / static_cast<double>(first.cpus);
+    const double share = std::floor(cores / static_cast<double>(ranks.size()));
+    // A data loader's workers, or other jobs, may be using the rest.
+    if (share < 2 * first.threads || first.step.load(Sum::AllProcesses) > 0.75 * first.cores)
+      continue;
+    return Finding{"few_threads", "The ranks compute on too few threads, and cores stand idle",
+                   concat("On ", as_name(first.host), ", ", ranks.size() > 1 ? "each of " : "",
+                          format_ranks(ranks), " computes on ", counted(first.threads, "thread"),
+                          ", and there are ", counted(cores, "core"), " to use."),
+                   concat("Set OMP_NUM_THREADS=", fixed(share, 0),
+                          ", or as many as a container's CPU quota allows. torchrun sets it to 1 "
+                          "if it is unset and there are several ranks.")};
+  }
+  return {};
 }
 
 MaybeFinding find_shared_gpu(const Summary& summary) {
@@ -195,10 +244,13 @@ MaybeFinding find_shared_gpu(const Summary& summary) {
         "shared_gpu", "Several ranks share one GPU",
         concat("The GPU ", as_name(gpu), " serves ", format_ranks(ranks),
                ", which take turns on it."),
-        concat("Put the model and the data on ",
-               summary.in_language("halay::device(), not on torch::kCUDA",
-                                   R"(torch.device("cuda", hvd.local_rank()), not on "cuda")"),
-               ". Start one rank for each GPU, and see that CUDA_VISIBLE_DEVICES hides none.")};
+        summary.speaks_torch()
+            ? R"(Call torch.cuda.set_device(int(os.environ["LOCAL_RANK"])) first, and put the model and the data on that device, not on "cuda:0". Give torchrun one rank for each GPU, and see that CUDA_VISIBLE_DEVICES hides none.)"
+            : concat(
+                  "Put the model and the data on ",
+                  summary.in_language("halay::device(), not on torch::kCUDA",
+                                      R"(torch.device("cuda", hvd.local_rank()), not on "cuda")"),
+                  ". Start one rank for each GPU, and see that CUDA_VISIBLE_DEVICES hides none.")};
   }
   return {};
 }

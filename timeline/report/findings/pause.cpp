@@ -61,7 +61,7 @@ std::string advise_on_pause(const Summary& summary, const Pause& pause) {
     return "Look at the network, and at the ops of that step in the timeline.";
   return concat(
       pause.span.empty()
-          ? concat("Put ", summary.spell("Span"), " around each suspect, to see which it is. ")
+          ? concat("Put ", summary.spell_span(), " around each suspect, to see which it is. ")
           : "",
       "If it is a checkpoint, write it less often, or from a copy on another thread. If it is an "
       "evaluation, run it less often, and give each rank a share of it.",
@@ -104,7 +104,7 @@ MaybeFinding find_slow_stretch(const Summary& summary, const std::vector<const P
                         as_time(summary.step.time()), " each."),
                  concat("See what changed at that step: the data, a phase of the training, or "
                         "other work on the host. Put ",
-                        summary.spell("Span"), " around each suspect, to see which it is.")};
+                        summary.spell_span(), " around each suspect, to see which it is.")};
 }
 
 // Without steps, a pause shows as one wait that outweighs all others.
@@ -113,13 +113,16 @@ MaybeFinding find_one_long_wait(const Summary& summary) {
   if (wait.length < kLeastPauseTime || !summary.has_all_waits) return {};
   const Sums& all = summary.ranks.at(wait.rank).step;
   if (wait.length < all.waiting() / 2 || all.share(wait.length) < kNotableShare) return {};
-  return Finding{"pause", "The job pauses once, for " + as_time(wait.length),
-                 concat("Rank ", wait.rank, " waits that long for rank ", wait.last_rank,
-                        " in one op, ", as_name(summary.optimizers.split(wait.tensor).plain),
-                        ", which is ", as_percent(all.share(wait.length)), " of the time."),
-                 concat("See what rank ", wait.last_rank,
-                        " does before that op. If the loop calls ", summary.spell("mark_step()"),
-                        ", the report can give the step, and judge the other steps.")};
+  return Finding{
+      "pause", "The job pauses once, for " + as_time(wait.length),
+      concat("Rank ", wait.rank, " waits that long for rank ", wait.last_rank, " in one op, ",
+             as_name(summary.optimizers.split(wait.tensor).plain), ", which is ",
+             as_percent(all.share(wait.length)), " of the time."),
+      concat("See what rank ", wait.last_rank, " does before that op.",
+             summary.speaks_torch()
+                 ? ""
+                 : concat(" If the loop calls ", summary.spell("mark_step()"),
+                          ", the report can give the step, and judge the other steps."))};
 }
 
 }  // namespace

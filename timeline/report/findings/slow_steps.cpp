@@ -7,6 +7,8 @@ namespace halay::report {
 namespace {
 
 constexpr double kLeastLag = 200;  // Microseconds.
+// Shares of a link's speed. The headers of TCP take about 5%.
+constexpr double kFullLink = 0.85, kSlowLink = 0.6;
 
 std::string of_step(const Summary& summary, const Sums& step, double time) {
   return concat(as_time(time), summary.basis == Basis::Whole ? " in all" : " a step", " (",
@@ -22,6 +24,66 @@ double time_without_cores(const Summary& summary, const ShortOfCores& ranks) {
   double share = 0;
   for (const int rank : ranks) share += summary.ranks.at(rank).step.without_core();
   return share * summary.step.time();
+}
+
+// People divide a tensor's size by its time, and compare that with the link's speed.
+std::string explain_link_rate(const Summary& summary, double rate) {
+  const Sums& step = summary.step;
+  const double of_tensors = step[Sum::LinkPayload] / step[Sum::LinkTime] * 1e6;
+  if (of_tensors > 0.9 * rate) return {};
+  return concat(" The tensors' size over their time is only ", as_bit_rate(of_tensors),
+                ", because an allreduce among N hosts makes each send 2(N-1)/N times its bytes.");
+}
+
+std::string describe_link_use(const Summary& summary) {
+  const std::optional<double> rate = summary.link_bytes_per_second();
+  if (!rate) return {};
+  const std::optional<Link> link = summary.slowest_link();
+  return concat(
+      " A host sends ", as_bit_rate(*rate), " meanwhile",
+      link && *rate >= kFullLink * link->bytes_per_second ? ", so its link is full." : ".",
+      explain_link_rate(summary, *rate));
+}
+
+std::string advise_on_communication(const Summary& summary) {
+  if (!summary.speaks_torch()) {
+    return concat(
+        "Compute more for each reduction, with a larger batch or by accumulation over several "
+        "backward passes. Between hosts, give the optimizer ",
+        summary.in_language(".compression = halay::Compression::Fp16",
+                            "compression=hvd.Compression.fp16"),
+        '.');
+  }
+  if (summary.uses.fsdp) {
+    return "Compute more for each collective, with a larger batch. If memory allows, give "
+           "fully_shard() reshard_after_forward=False, and accumulate over several passes with "
+           "set_requires_gradient_sync(False). A MixedPrecisionPolicy with bfloat16 halves the "
+           "bytes.";
+  }
+  return "Compute more for each reduction, with a larger batch, or by accumulation with all passes "
+         "but the last under DistributedDataParallel's no_sync(). Between hosts, halve the bytes "
+         "with model.register_comm_hook(None, default_hooks.fp16_compress_hook).";
+}
+
+std::string advise_on_small_op(const Summary& summary, std::string_view name) {
+  if (name.starts_with("sync_batch_norm")) {
+    return "SyncBatchNorm makes ranks meet twice in each layer. Unless a rank's batch is tiny, "
+           "use plain batch norm.";
+  }
+  if (!summary.speaks_torch()) {
+    return "If it is a loss or a metric, add it up on each rank and reduce it every hundred "
+           "steps, or use the _async form and wait in the next step. If these are gradients, let "
+           "a DistributedOptimizer fuse them. A loop needs no barrier().";
+  }
+  if (name.starts_with("broadcast at ")) {
+    return "If each rank can work the value out, as from the step's number or a shared seed, drop "
+           "the broadcast. Otherwise send it every hundred steps, or pass async_op=True and wait "
+           "in the next step. If that line calls the model, these are its buffers: give "
+           "DistributedDataParallel broadcast_buffers=False.";
+  }
+  return "If it is a loss or a metric, add it up on each rank and reduce it every hundred steps, "
+         "or pass async_op=True and wait in the next step. If these are gradients, let "
+         "DistributedDataParallel put them into buckets. A loop needs no dist.barrier().";
 }
 
 }  // namespace
@@ -85,6 +147,33 @@ MaybeFinding find_straggler(const Summary& summary, const ShortOfCores& short_of
                  "processes, fewer cores, a slow disk or a throttled GPU."};
 }
 
+MaybeFinding find_slow_link(const Summary& summary, const ShortOfCores& short_of_cores) {
+  // A shorter transfer shows the latency more than the bandwidth.
+  constexpr double kLeastBytes = 256 << 10, kLeastTime = 1000;
+  const Sums& step = summary.step;
+  const std::optional<double> rate = summary.link_bytes_per_second();
+  const std::optional<Link> link = summary.slowest_link();
+  if (!rate || !link || !summary.has_all_waits || summary.filtered.batches) return {};
+  const double batches = std::max(step[Sum::Batches], 1.0);
+  if (step[Sum::LinkPayload] < kLeastBytes * batches || step[Sum::LinkTime] < kLeastTime) return {};
+  const double used = *rate / link->bytes_per_second;
+  const double lost =
+      step[Sum::LinkTime] * (1 - used) - time_without_cores(summary, short_of_cores);
+  if (used > kSlowLink || step.share(std::min(lost, step.communication())) < kNotableShare)
+    return {};
+  return Finding{
+      "slow_link",
+      concat("Data moves between the hosts at ", as_percent(used), " of the link's speed"),
+      concat("While large batches move, a host sends ", as_bit_rate(*rate), ". The interface ",
+             as_name(link->name), " reports ", as_bit_rate(link->bytes_per_second),
+             ". They move for ", of_step(summary, step, step[Sum::LinkTime]), '.',
+             explain_link_rate(summary, *rate)),
+      "Measure the path with iperf3 --bidir, since an allreduce sends and receives at once. If "
+      "that is no faster, the limit is the network's: a slower switch or host, a cloud's cap, "
+      "other traffic, or a virtual interface that reports more than it has. If it is faster, leave "
+      "each host a free core to move the data, and check that this is the fastest interface."};
+}
+
 MaybeFinding find_bound_by_communication(const Report& report, const ShortOfCores& short_of_cores) {
   const Summary& summary = report.summary;
   const Sums& step = summary.step;
@@ -104,6 +193,11 @@ MaybeFinding find_bound_by_communication(const Report& report, const ShortOfCore
   } else if (step[Sum::Backward] > 0) {
     evidence += concat(", and backward itself ", as_time(step[Sum::Backward]));
   }
+  if (summary.speaks_torch() && step[Sum::Synchronize] > 0) {
+    evidence +=
+        concat(". DistributedDataParallel waits for the reduction inside backward()",
+               at_place(summary.backward_place), ", so a timer around that call shows both");
+  }
   const bool rivals_backward = step[Sum::Backward] > 0 && cost >= step[Sum::Backward] / 2;
   if (step.share(cost) < (rivals_backward ? 0.2 : 1.0 / 3)) {
     // NCCL's kernels also run while they wait for a slow rank.
@@ -116,16 +210,12 @@ MaybeFinding find_bound_by_communication(const Report& report, const ShortOfCore
   if (step[Sum::Batches] <= 0 ||
       (summary.basis == Basis::Whole && step[Sum::Batches] < kLeastRepeats))
     return {};
-  return Finding{
-      "communication_bound",
-      "The job is bound by communication, so more ranks will not shorten backward",
-      concat(evidence, ". Each rank exchanges ", as_bytes(step[Sum::BatchBytes]),
-             summary.basis == Basis::Whole ? " in all." : " in a step."),
-      concat("Compute more for each reduction, with a larger batch or by accumulation over several "
-             "backward passes. Between hosts, give the optimizer ",
-             summary.in_language(".compression = halay::Compression::Fp16",
-                                 "compression=hvd.Compression.fp16"),
-             '.')};
+  return Finding{"communication_bound",
+                 "The job is bound by communication, so more ranks will not shorten backward",
+                 concat(evidence, ". Each rank exchanges ", as_bytes(step[Sum::BatchBytes]),
+                        summary.basis == Basis::Whole ? " in all." : " in a step.",
+                        describe_link_use(summary)),
+                 advise_on_communication(summary)};
 }
 
 MaybeFinding find_small_collective(const Summary& summary, const ShortOfCores& short_of_cores) {
@@ -137,18 +227,12 @@ MaybeFinding find_small_collective(const Summary& summary, const ShortOfCores& s
   }
   const auto worst =
       std::ranges::max_element(summary.tensors, {}, [](const auto& t) { return t.cost.small; });
-  return Finding{
-      "small_collective",
-      "A small blocking collective in the loop makes the ranks wait for each other",
-      concat("Ranks are blocked for ", of_step(summary, step, step[Sum::Small]), " in ",
-             counted(step[Sum::SmallOps], "op"), " of 4 KiB or less, most of all in ",
-             as_name(worst->name), '.'),
-      worst->name.starts_with("sync_batch_norm")
-          ? "SyncBatchNorm makes ranks meet twice in each layer. Unless a rank's batch is tiny, "
-            "use plain batch norm."
-          : "If it is a loss or a metric, add it up on each rank and reduce it every hundred "
-            "steps, or use the _async form and wait in the next step. If these are gradients, let "
-            "a DistributedOptimizer fuse them. A loop needs no barrier()."};
+  return Finding{"small_collective",
+                 "A small blocking collective in the loop makes the ranks wait for each other",
+                 concat("Ranks are blocked for ", of_step(summary, step, step[Sum::Small]), " in ",
+                        counted(step[Sum::SmallOps], "op"), " of 4 KiB or less, most of all in ",
+                        as_name(worst->name), '.'),
+                 advise_on_small_op(summary, worst->name)};
 }
 
 // On GPUs the host may wait for the device anywhere, and a wait that the trace does not show may
@@ -187,11 +271,12 @@ MaybeFinding find_outside(const Summary& summary) {
                                as_time(in_span))
                       : "",
              '.'),
-      concat(is_known || step[Sum::Update] > 0
-                 ? ""
+      concat(is_known || step[Sum::Update] > 0 ? ""
+             : summary.speaks_torch()
+                 ? "That includes your optimizer's step. "
                  : "Without a DistributedOptimizer, that includes your optimizer's step. ",
              is_known ? ""
-                      : concat("Put ", summary.spell("Span"),
+                      : concat("Put ", summary.spell_span(),
                                " around each suspect, to see which it is. "),
              "If it is the loading of data, give the data loader ",
              summary.in_language("workers()", "num_workers"),

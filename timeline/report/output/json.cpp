@@ -47,6 +47,15 @@ Json describe_cpu(const Sums& step) {
           {"without_core", step.without_core()}};
 }
 
+Json describe_link_between_hosts(const Summary& summary) {
+  const std::optional<double> rate = summary.link_bytes_per_second();
+  if (!rate) return {};
+  const std::optional<Link> link = summary.slowest_link();
+  return {{"bytes_per_second", *rate},
+          {"interface", link ? Json(link->name) : Json()},
+          {"reported_bytes_per_second", link ? Json(link->bytes_per_second) : Json()}};
+}
+
 Json describe_pauses(const Summary& summary) {
   const std::array places{"",       "between_steps",  "forward",      "backward",
                           "update", "after_backward", "communication"};
@@ -104,6 +113,7 @@ Json describe(const Summary& summary) {
           {"pauses", describe_pauses(summary)},
           {"overlap", or_null(summary.overlap())},
           {"bus_bytes_per_second", or_null(summary.bus_bytes_per_second())},
+          {"link", describe_link_between_hosts(summary)},
           {"batches",
            {{"per_step", batches},
             {"tensors", each_batch(Sum::BatchTensors)},

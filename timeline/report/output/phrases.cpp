@@ -24,6 +24,15 @@ std::string describe_bandwidth(const Summary& summary) {
   return sees_all_data(summary) ? "none" : "unknown";
 }
 
+std::string describe_link(const Summary& summary, double rate) {
+  const std::optional<Link> link = summary.slowest_link();
+  return concat(
+      "a host sends ", as_bit_rate(rate), " while data moves",
+      link ? concat(": ", as_percent(rate / link->bytes_per_second), " of the ",
+                    as_bit_rate(link->bytes_per_second), " that ", as_name(link->name), " reports")
+           : "");
+}
+
 std::string describe_batches(const Summary& summary) {
   const Sums& step = summary.step;
   const double batches = step[Sum::Batches];
@@ -81,6 +90,8 @@ std::vector<Figure> list_figures(const Summary& summary) {
   std::vector<Figure> figures{{"Overlap", describe_overlap(summary)},
                               {"Bus bandwidth", describe_bandwidth(summary)},
                               {"Fused batches", describe_batches(summary)}};
+  if (const std::optional<double> rate = summary.link_bytes_per_second())
+    figures.insert(figures.end() - 1, {"Between hosts", describe_link(summary, *rate)});
   if (summary.step[Sum::Sampled] > 0) {
     figures.push_back(
         {"Scheduler", concat("a rank waits for a core ", as_percent(summary.step.without_core()),

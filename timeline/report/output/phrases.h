@@ -32,7 +32,7 @@ struct Figure {
   std::string text;
 };
 
-/// Overlap, bus bandwidth, batches, and the waits for a core.
+/// Overlap, bus bandwidth, the link between hosts, batches, and the waits for a core.
 std::vector<Figure> list_figures(const Summary& summary);
 
 /// "forward 1 ms, backward 2 ms, ...", or nothing if the trace has no backward.

@@ -30,19 +30,38 @@ void mark_cpus(std::vector<bool>& cpus, const Field* list) {
   }
 }
 
-std::string_view line_for(std::string_view name) {
-  return name.starts_with("unnamed.") ? "(unnamed)" : name.substr(0, kLongestName);
+// Such as "train.py:12", which is what the ops of torch.distributed are named after.
+bool is_place_in_script(std::string_view name) {
+  const std::size_t colon = name.find_last_not_of("0123456789");
+  return colon != std::string_view::npos && colon + 1 < name.size() &&
+         name.substr(0, colon + 1).ends_with(".py:");
+}
+
+// One line of a script may make several kinds of collective, as FSDP's backward does.
+std::string line_for(std::string_view name, const Fields& args) {
+  if (name.starts_with("unnamed.")) return "(unnamed)";
+  name = name.substr(0, kLongestName);
+  if (!is_place_in_script(name)) return std::string(name);
+  return concat(args.text("collective").substr(0, kLongestLabel), " at ", name);
 }
 
 bool is_halays_own(std::string_view name) {
-  return name.starts_with("optimizer.") || name.starts_with("grad.") || name.starts_with("halay.");
+  return !is_place_in_script(name) && (name.starts_with("optimizer.") ||
+                                       name.starts_with("grad.") || name.starts_with("halay."));
 }
 
 // What each rank's link carries for each byte of the op, as NCCL's tests count it.
 double bus_factor(std::string_view collective, double members) {
   if (members < 2) return 0;
-  if (collective.starts_with("broadcast")) return 1;
+  if (collective.starts_with("broadcast") || collective == "reduce") return 1;
   return (collective == "allreduce" ? 2 : 1) * (members - 1) / members;
+}
+
+// A member's share of what its host must send for each byte of the op. The ranks of a host can
+// combine their data first, except in an alltoall.
+double link_factor(std::string_view collective, double members, double hosts) {
+  const double sharing = collective == "alltoall" ? 1 : std::max(members / hosts, 1.0);
+  return bus_factor(collective, hosts) / sharing;
 }
 
 Sum sum_for_stage(std::string_view name) {
@@ -114,6 +133,7 @@ void Collector::take(const TraceEvent& event) {
   } else if (args.find("duration_us") != nullptr) {  // Else it is a phase inside one of these.
     if (category == "tensor") rank.gradients.see_tensor(name, args);
     if (args.find("error") != nullptr) take_error(rank, begin + length, args.text("error"));
+    if (args.find("peer") != nullptr) take_paired(rank, name, begin + length, args);
     if (category == "batch") take_batch(rank, begin, args);
     if (category == "user") take_span(rank, name, args);
   }
@@ -177,6 +197,9 @@ void Collector::take_stage(Rank& rank, std::string_view name, double end, double
   if (stage == Sum::Synchronize) rank.gradients.see_synchronize();
   if (stage != Sum::Backward) return;
   ++rank.backwards;
+  rank.loaders.see_backward();
+  if (whole_.backward_place.empty())
+    whole_.backward_place = args.text("place").substr(0, kLongestLabel);
   rank.gradients.see_backward(args.number("gradient_bytes"));
   if (rank.basis != Basis::Steps) mark(rank, Basis::Backwards, end);
 }
@@ -185,7 +208,9 @@ void Collector::take_wait(Rank& rank, double begin, double length, const Fields&
   const std::string_view name = args.text("tensor");
   const double blocked = rank.blocked.add(begin, length);
   const double waiting = std::clamp(args.number("waiting_us") - (length - blocked), 0.0, blocked);
-  const bool small = args.number("bytes") <= kSmallBytes && !is_halays_own(name);
+  const bool is_bucket = args.number("future") > 0;
+  if (is_bucket) rank.gradients.see_future_wait();
+  const bool small = args.number("bytes") <= kSmallBytes && !is_halays_own(name) && !is_bucket;
   if (rank.waits.size() < kMostOpenWaits) rank.waits.emplace_back();
   rank.waits.back() = {begin + length, rank.waits.back().length + blocked};
   ++rank.all_waits;
@@ -197,13 +222,13 @@ void Collector::take_wait(Rank& rank, double begin, double length, const Fields&
     rank.sums[Sum::SmallWaiting] += waiting;
     ++rank.sums[Sum::SmallOps];
   }
-  costs_.add(rank.number, CostTable::Kind::Tensor, line_for(name),
+  costs_.add(rank.number, CostTable::Kind::Tensor, line_for(name, args),
              {.waiting = waiting, .small = small ? blocked : 0});
   if (const double last = args.number("last_rank", kMostRanks); waiting > 0 && last < kMostRanks) {
     costs_.add(rank.number, CostTable::Kind::Rank, std::to_string(whole_number(last)),
                {.count = 1, .waiting = waiting});
     if (waiting > whole_.longest_wait.length)
-      whole_.longest_wait = {rank.number, whole_number(last), waiting, std::string(line_for(name))};
+      whole_.longest_wait = {rank.number, whole_number(last), waiting, line_for(name, args)};
   }
 }
 
@@ -211,10 +236,21 @@ void Collector::take_instant(Rank& rank, std::string_view name, const Fields& ar
   if (name == "EVENTS_DROPPED") rank.dropped = args.number("count");
   if (name == "EXIT") rank.summary.exit_status = whole_number(args.number("status"));
   if (name == "OPTIMIZER") whole_.optimizers.add(args.text("suffix"), args.text("name"));
+  whole_.has_distributed_optimizer |= name == "OPTIMIZER";
+  if (name == "TORCH_DISTRIBUTED") {
+    whole_.uses.process_group |= args.text("uses") == "process_group";
+    whole_.uses.ddp |= args.text("uses") == "ddp";
+    whole_.uses.fsdp |= args.text("uses") == "fsdp";
+  }
   if (name == "AFFINITY_CHANGED") rank.summary.cpus = 0;
   if (name != "TIMELINE_END") return;
   rank.summary.ending = args.text("reason").substr(0, kLongestLabel);
   rank.all_steps = args.number(rank.basis == Basis::Steps ? "steps" : "backwards");
+  // RDMA bypasses an interface's counters, so the busiest one may have carried only chatter.
+  if (args.number("link_bytes") > rank.sums[Sum::LinkBytes] / 2) {
+    rank.summary.link = {std::string(args.text("link").substr(0, kLongestLabel)),
+                         args.number("link_mbits") * 1e6 / 8};
+  }
   epochs_[1] += args.number("epochs");
   epoch_steps_[1] += args.number("epoch_steps");
 }
@@ -247,18 +283,40 @@ void Collector::take_batch(Rank& rank, double begin, const Fields& args) {
     rank.sums[Sum::BulkBytes] += on_bus;
     rank.sums[Sum::BulkTime] += time;
   }
+  if (const double hosts = args.number("hosts"); hosts > 1 && bytes > kSmallBytes) {
+    rank.sums[Sum::LinkTime] += rank.between_hosts.add(begin, args.number("duration_us"));
+    rank.sums[Sum::LinkBytes] +=
+        bytes * link_factor(args.text("collective"), args.number("members"), hosts);
+    rank.sums[Sum::LinkPayload] += bytes;
+  }
   rank.sums[Sum::BatchBytes] += bytes;
   rank.sums[Sum::BatchTensors] += args.number("count");
   ++rank.sums[Sum::Batches];
   const Field *names = args.find("tensors"), *sizes = args.find("sizes");
   if (names == nullptr || sizes == nullptr || bytes < 1) return;
   for (std::size_t i = 0; i < std::min(names->texts.size(), sizes->numbers.size()); ++i) {
-    costs_.add(rank.number, CostTable::Kind::Tensor, line_for(names->texts[i]),
+    costs_.add(rank.number, CostTable::Kind::Tensor, line_for(names->texts[i], args),
                {.count = 1, .bytes = sizes->numbers[i], .time = time * sizes->numbers[i] / bytes});
   }
 }
 
-void Collector::take_span(const Rank& rank, std::string_view name, const Fields& args) {
+// A link carries both directions at once, so of two ops that move together only one counts.
+void Collector::take_paired(Rank& rank, std::string_view name, double end, const Fields& args) {
+  ++rank.sums[Sum::PairedOps];
+  const double length = args.number("moving_us"), bytes = args.number("bytes");
+  const double time = length > 0 ? rank.moving.add(end - length, length) : 0;
+  costs_.add(rank.number, CostTable::Kind::Tensor, line_for(name, args),
+             {.count = 1, .bytes = bytes, .time = time});
+  if (time <= 0) return;
+  rank.sums[Sum::Moving] += time;
+  rank.sums[Sum::BusBytes] += bytes * time / length;
+  if (bytes <= kSmallBytes) return;
+  rank.sums[Sum::BulkBytes] += bytes * time / length;
+  rank.sums[Sum::BulkTime] += time;
+}
+
+void Collector::take_span(Rank& rank, std::string_view name, const Fields& args) {
+  if (name == "DataLoader") rank.loaders.see_batch(args);
   if (const double steps = args.number("steps"); name == "epoch" && steps > 0) {
     ++epochs_[0];
     epoch_steps_[0] += steps;
@@ -303,6 +361,7 @@ Summary Collector::finish() {
   for (auto& [number, rank] : ranks_) {
     if (rank.misplaced_waits > std::max(rank.all_waits / 2, 2.0)) throw_reordered();
     summary.endings.insert(rank.summary.ending);
+    rank.summary.whole_loader = rank.loaders.loader();
     summary.ranks[number] = std::move(rank.summary);
     summary.steps = std::max(summary.steps, rank.basis >= plotted_ ? rank.marks : 0);
     summary.backwards = std::max(summary.backwards, rank.backwards);

@@ -46,7 +46,8 @@ class Collector {
     double stages_until = 0;
     double all_waits = 0, misplaced_waits = 0;
     GradientCheck gradients;
-    IntervalUnion blocked, moving;
+    LoaderCheck loaders;
+    IntervalUnion blocked, moving, between_hosts;
     FilterCheck filter;
     double sampled_until = 0;
     double all_steps = 0;
@@ -59,7 +60,8 @@ class Collector {
   void take_sample(Rank& rank, double time, const Fields& args);
   void take_error(const Rank& rank, double time, std::string_view error);
   void take_batch(Rank& rank, double begin, const Fields& args);
-  void take_span(const Rank& rank, std::string_view name, const Fields& args);
+  void take_paired(Rank& rank, std::string_view name, double end, const Fields& args);
+  void take_span(Rank& rank, std::string_view name, const Fields& args);
   void mark(Rank& rank, Basis basis, double time);
 
   std::map<int, Rank> ranks_;

@@ -27,6 +27,9 @@ class GradientCheck {
     }
   }
 
+  /// DDP has waited for a bucket, however far a hook has compressed it.
+  void see_future_wait() { proven_ = true; }
+
   /// What hooks send early counts only if an optimizer then waits for it.
   void see_synchronize() { proven_ |= sent_; }
 

@@ -48,8 +48,9 @@ void note_unseen_waits(const Summary& summary, Notes& notes) {
   if (summary.sees_all_waits()) return;
   if (summary.c10d_ops > 0) {
     notes.push_back(concat("torch.distributed ran ", counted(summary.c10d_ops, "collective"),
-                           " on a rank, as it does for DDP. The timeline cannot time those, so "
-                           "their waiting and communication are part of the stages."));
+                           " on a rank that the timeline cannot time, so their waiting and "
+                           "communication are part of the stages. It can time those of the back "
+                           "end \"halay\", in a job that starts with HALAY_TIMELINE."));
   } else if (summary.filtered.any() || summary.lacks_ranks() || summary.has_gradients) {
     notes.emplace_back("The file may lack waits, so it cannot tell how long the ranks wait.");
   } else {
@@ -63,10 +64,14 @@ void note_how_steps_count(const Summary& summary, Notes& notes) {
   if (summary.basis == Basis::Whole) {
     notes.push_back(
         concat("It has fewer than two steps, so the times are those of the whole trace.",
-               summary.is_clean() && summary.backwards == 0
+               summary.is_clean() && summary.backwards == 0 && !summary.speaks_torch()
                    ? concat(" A loop without a DistributedOptimizer can call ",
                             summary.spell("mark_step()"), '.')
                    : ""));
+  } else if (summary.basis == Basis::Backwards && !summary.filtered.stages &&
+             summary.speaks_torch()) {
+    notes.emplace_back(
+        "No optimizer of torch.optim was seen to step, so each backward pass counts as a step.");
   } else if (summary.basis == Basis::Backwards && !summary.filtered.stages) {
     notes.push_back(concat("No DistributedOptimizer or ", summary.spell("mark_step()"),
                            " ended a step, so each backward pass counts as one."));

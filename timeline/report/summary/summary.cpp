@@ -19,7 +19,8 @@ bool Summary::is_clean() const {
 // Ranks that train without Halay's help may well meet in another library.
 bool Summary::sees_all_waits() const {
   if (size < 2) return true;
-  const bool uses_halay = has_gradients || (backwards == 0 && step[Sum::Blocked] > 0);
+  const bool uses_halay =
+      has_gradients || uses.process_group || (backwards == 0 && step[Sum::Blocked] > 0);
   return has_all_waits && !lacks_ranks() && step[Sum::C10dOps] == 0 &&
          (uses_halay || step[Sum::Synchronize] > 0);
 }
@@ -31,6 +32,14 @@ std::vector<std::string> Summary::filtered_kinds() const {
   if (filtered.tensors) kinds.emplace_back("tensors");
   if (filtered.batches) kinds.emplace_back("batches");
   return kinds;
+}
+
+bool Summary::speaks_torch() const {
+  return uses.process_group && language == Language::Python && !has_distributed_optimizer;
+}
+
+std::string Summary::spell_span() const {
+  return speaks_torch() ? "torch.profiler.record_function" : spell("Span");
 }
 
 std::string Summary::in_language(std::string_view cpp, std::string_view python) const {
@@ -65,6 +74,20 @@ std::optional<double> Summary::bus_bytes_per_second() const {
     return step[Sum::BulkBytes] / step[Sum::BulkTime] * 1e6;
   if (step[Sum::BusBytes] <= 0 || step[Sum::Moving] <= 0) return std::nullopt;
   return step[Sum::BusBytes] / step[Sum::Moving] * 1e6;
+}
+
+std::optional<double> Summary::link_bytes_per_second() const {
+  if (step[Sum::LinkBytes] <= 0 || step[Sum::LinkTime] <= 0 || lacks_ranks()) return std::nullopt;
+  return step[Sum::LinkBytes] * size / hosts() / step[Sum::LinkTime] * 1e6;
+}
+
+std::optional<Link> Summary::slowest_link() const {
+  std::optional<Link> slowest;
+  for (const auto& [number, rank] : ranks) {
+    if (!rank.link || rank.link->bytes_per_second <= 0) continue;
+    if (!slowest || rank.link->bytes_per_second < slowest->bytes_per_second) slowest = rank.link;
+  }
+  return slowest;
 }
 
 std::optional<double> Summary::batch_fill() const {

@@ -10,6 +10,7 @@
 #include "support/language.h"
 #include "timeline/report/summary/cost_table.h"
 #include "timeline/report/summary/filter_check.h"
+#include "timeline/report/summary/loader_check.h"
 #include "timeline/report/summary/optimizer_names.h"
 #include "timeline/report/summary/pauses.h"
 #include "timeline/report/summary/reader.h"
@@ -23,6 +24,18 @@ inline bool is_much_outside(const Sums& step, double time) {
   return time >= std::max(kLeastTime, kShare * step.time());
 }
 
+/// The network interface that carried most of a host's data.
+struct Link {
+  std::string name;
+  double bytes_per_second = 0;  ///< As the system reports it. 0 if it does not.
+};
+
+/// What a script uses of torch.distributed.
+struct TorchDistributed {
+  bool process_group = false;  ///< One of Halay's.
+  bool ddp = false, fsdp = false;
+};
+
 struct RankSummary {
   std::string host;
   int machine = 0;
@@ -35,6 +48,9 @@ struct RankSummary {
   /// Its hardware threads: how many, and a hash of their numbers. 0 if unknown, or if they changed.
   std::size_t cpus = 0;
   std::uint64_t cpus_hash = 0;
+
+  std::optional<Link> link;  ///< Only if it has carried the bytes of the batches between hosts.
+  std::optional<WholeLoader> whole_loader;
 
   std::string ending;   ///< The reason in its TIMELINE_END. Empty without one.
   int exit_status = 0;  ///< If it failed after that.
@@ -70,6 +86,9 @@ struct Summary {
   double fusion_threshold = 0;
   std::optional<Language> language;  ///< A trace without it does not show torch.distributed either.
   bool sees_autograd = false;
+  TorchDistributed uses;
+  bool has_distributed_optimizer = false;
+  std::string backward_place;  ///< The script's line. Empty if unknown.
   bool from_init = false;
   bool is_whole_run = false;      ///< From init() to the shutdown.
   std::set<std::string> endings;  ///< The ranks' reasons. An empty one for a rank without an end.
@@ -113,6 +132,10 @@ struct Summary {
   /// "stages", "waits", "tensors" and "batches", as far as some are missing.
   std::vector<std::string> filtered_kinds() const;
 
+  /// Whether advice is to be in the words of torch.distributed, and not in Halay's own.
+  bool speaks_torch() const;
+  /// What marks a span in the job's code.
+  std::string spell_span() const;
   /// The text for the job's language, or both if that is unknown.
   std::string in_language(std::string_view cpp, std::string_view python) const;
   /// The same for one of Halay's own names.
@@ -122,6 +145,10 @@ struct Summary {
   int hosts() const;
   std::optional<double> overlap() const;
   std::optional<double> bus_bytes_per_second() const;
+  /// What a host must send, over the time in which large batches move between hosts.
+  std::optional<double> link_bytes_per_second() const;
+  /// The slowest of the hosts' links that report a speed.
+  std::optional<Link> slowest_link() const;
   std::optional<double> batch_fill() const;
 };
 

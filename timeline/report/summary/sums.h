@@ -26,6 +26,10 @@ enum class Sum {
   BusBytes,
   BulkTime,  ///< These two leave out small batches, which would only show the latency.
   BulkBytes,
+  LinkTime,     ///< Like BulkTime, for batches between hosts.
+  LinkBytes,    ///< The rank's share of what its host must send for them.
+  LinkPayload,  ///< The size of their tensors.
+  PairedOps,    ///< Sends and receives.
   Batches,
   BatchBytes,
   BatchTensors,

@@ -38,6 +38,12 @@ inline std::string as_bytes(double bytes) {
   return rounded(bytes) + " GB";
 }
 
+/// As networks are rated.
+inline std::string as_bit_rate(double bytes_per_second) {
+  const double megabits = bytes_per_second * 8 / 1e6;
+  return megabits < 999.5 ? rounded(megabits) + " Mbit/s" : rounded(megabits / 1e3) + " Gbit/s";
+}
+
 inline std::string as_percent(double share) {
   return fixed(100 * share, share > 0 && share < 0.0095 ? 1 : 0) + '%';
 }
@@ -55,6 +61,11 @@ inline std::string as_name(std::string_view name, std::size_t most = 44) {
   while (head > 0 && continues(head)) --head;
   while (tail < name.size() && continues(tail)) ++tail;
   return quote(concat(name.substr(0, head), "...", name.substr(tail)));
+}
+
+/// ` at "train.py:12"`, or nothing for an unknown place.
+inline std::string at_place(std::string_view place) {
+  return place.empty() ? "" : " at " + as_name(place);
 }
 
 }  // namespace halay::report
