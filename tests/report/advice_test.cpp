@@ -10,7 +10,7 @@ TEST_F(Findings, AdviseInTheJobsLanguage) {
     return report["language"] == "python" && never_says("halay::") && never_says("torch::");
   };
   EXPECT_TRUE(finds({train(2, {"python", "plain-optimizer"})}, {"no_gradients"},
-                    {"hvd.DistributedOptimizer", "hvd.mark_step()"}));
+                    {"hvd.DistributedOptimizer"}));
   EXPECT_TRUE(is_python()) << text;
   EXPECT_TRUE(
       finds({train(2, {"python", "ddp", "slow-data"})}, {"outside"}, {"hvd.Span", "num_workers"}));

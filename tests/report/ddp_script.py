@@ -35,7 +35,7 @@ class Model(torch.nn.Module):
 def take_turns(number):
     """Work whose length varies, but which adds up to the same on all ranks."""
     if "uneven" in words and (number + rank) % 2 == 0:
-        time.sleep(2 * SECONDS)
+        time.sleep(6 * SECONDS)
 
 
 if "many-threads" in words:

@@ -83,3 +83,56 @@ def test_the_report_knows_the_language_the_optimizers_and_ddp(
     three = report("three.json")
     assert three["sees_all_waits"]
     assert {tensor["optimizer"] for tensor in three["tensors"]} == {"1st SGD", "2nd SGD", "head"}
+
+
+BOTH = """
+    import os, torch
+    import torch.distributed as dist
+    import halay.distributed
+    import halay.torch as hvd
+
+    def train(*starts, window=None):
+        for start in starts:
+            start()
+        if window:
+            hvd.start_timeline(window)
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1024))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(5):
+            model(torch.randn(2, 4)).sum().backward()
+            hvd.allreduce(torch.ones(1), name="loss")
+            optimizer.step()
+        hvd.stop_timeline() if window else dist.barrier()
+        dist.destroy_process_group()
+        hvd.shutdown()
+
+    def start_group():
+        dist.init_process_group("halay")
+
+    os.environ["HALAY_HOST_ID"] = os.environ["RANK"]
+    train(hvd.init, start_group, window="window.json")
+    os.environ["HALAY_TIMELINE"] = "hvd-first.json"
+    train(hvd.init, start_group)
+    os.environ["HALAY_TIMELINE"] = "group-first.json"
+    train(start_group, hvd.init)
+"""
+
+
+def test_hvd_and_a_process_group_share_one_timeline(
+    run: Callable[..., subprocess.CompletedProcess[str]], tmp_path: Path
+) -> None:
+    def report(name: str) -> Any:
+        return json.loads(subprocess.check_output(["halay-report", "--json", tmp_path / name]))
+
+    job = run(2, BOTH)
+    assert job.returncode == 0, job.stdout
+    for both in report("hvd-first.json"), report("group-first.json"):
+        assert (both["steps"], both["sees_all_waits"]) == (5, True)
+        assert {tensor["name"].split()[0] for tensor in both["tensors"]} >= {"loss", "allreduce"}
+        assert both["link"]["bytes_per_second"] > 0
+        assert not {"failed", "unfinished"} & {finding["id"] for finding in both["findings"]}
+
+    # A window is only that of hvd's runtime.
+    window = report("window.json")
+    assert (window["steps"], window["sees_all_waits"]) == (5, False)
+    assert "no_gradients" not in [finding["id"] for finding in window["findings"]]
