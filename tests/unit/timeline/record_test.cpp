@@ -10,6 +10,7 @@
 #include "support/text.h"
 #include "tests/support/errors.h"
 #include "tests/support/scratch.h"
+#include "timeline/record/link.h"
 #include "timeline/record/scheduler.h"
 #include "timeline/record/stages.h"
 #include "timeline/record/trace_file.h"
@@ -179,6 +180,47 @@ TEST(Timeline, GivesTheSchedulersFiguresForTheProcessesOwnCpus) {
   write(0, {});
   sampler.sample(recorder, kOrigin + 1h);
   EXPECT_EQ(recorder.take(), "");
+}
+
+TEST(Timeline, NamesTheInterfaceThatCarriedMost) {
+  const Scratch net;
+  const auto set = [&](const std::string& name, int sent, int received, int speed) {
+    std::filesystem::create_directories(net / (name + "/statistics"));
+    net.write(name + "/statistics/tx_bytes", std::to_string(sent));
+    net.write(name + "/statistics/rx_bytes", std::to_string(received));
+    net.write(name + "/speed", std::to_string(speed));
+  };
+  set("lo", 0, 0, -1);
+  set("eth0", 9000, 9000, 1000);
+  set("eth1", 10, 10, 25'000);
+  const timeline::LinkFinder finder(net.path());
+  const auto describe = [&] {
+    Started recorder;
+    timeline::Args args;
+    finder.describe(args);
+    recorder.instant("end", args);
+    return events_of(recorder).back().value("args", json());
+  };
+  set("lo", 9000, 9000, -1);
+  EXPECT_EQ(describe(), json());
+  set("eth0", 9100, 9100, 1000);
+  set("eth1", 20, 510, 25'000);
+  EXPECT_EQ(describe(), json::parse(R"({"link": "eth1", "link_bytes": 500, "link_mbits": 25000})"));
+  set("eth0", 9900, 9100, -1);
+  EXPECT_EQ(describe(), json::parse(R"({"link": "eth0", "link_bytes": 900})"));
+}
+
+TEST(Timeline, GivesOverlappingWorkOfAGpuFurtherRows) {
+  Started recorder;
+  recorder.device_work({"first", kOrigin, kOrigin + 2us}, 1, 0, "GPU-a");
+  recorder.device_work({"beside", kOrigin + 1us, kOrigin + 3us}, 2, 0, "GPU-a");
+  recorder.device_work({"after", kOrigin + 2us, kOrigin + 4us}, 3, 0, "GPU-a");
+  std::map<std::string, int> rows;
+  for (const json& event : events_of(recorder)) {
+    if (event["ph"] == "X") rows[event["name"]] = event["tid"];
+  }
+  EXPECT_EQ(rows, (std::map<std::string, int>{
+                      {"first", 3'000'001}, {"beside", 2'000'000'001}, {"after", 3'000'001}}));
 }
 
 TEST(Timeline, IsExtendedOnlyIfItIsWhole) {

@@ -79,7 +79,8 @@ std::string advise_on_small_op(const Summary& summary, std::string_view name) {
     return "If each rank can work the value out, as from the step's number or a shared seed, drop "
            "the broadcast. Otherwise send it every hundred steps, or pass async_op=True and wait "
            "in the next step. If that line calls the model, these are its buffers: give "
-           "DistributedDataParallel broadcast_buffers=False.";
+           "DistributedDataParallel forward_sync_buffers=False, or broadcast_buffers=False with an "
+           "older torch.";
   }
   return "If it is a loss or a metric, add it up on each rank and reduce it every hundred steps, "
          "or pass async_op=True and wait in the next step. If these are gradients, let "
