@@ -26,16 +26,13 @@ class Model(torch.nn.Module):
 
     def forward(self, inputs):
         output = self.layer(inputs)
-        time.sleep(SECONDS * (4 if "straggler" in words and rank == 1 else 1))
+        forward, backward = 4 if "straggler" in words and rank == 1 else 1, 2
+        if "uneven" in words:  # The passes vary, but add up to the same on all ranks.
+            forward, backward = (1, 4) if (step + rank) % 2 else (4, 1)
+        time.sleep(forward * SECONDS)
         if output.requires_grad:
-            output.register_hook(lambda _: time.sleep(2 * SECONDS))
+            output.register_hook(lambda _: time.sleep(backward * SECONDS))
         return output.square().mean()
-
-
-def take_turns(number):
-    """Work whose length varies, but which adds up to the same on all ranks."""
-    if "uneven" in words and (number + rank) % 2 == 0:
-        time.sleep(6 * SECONDS)
 
 
 if "many-threads" in words:
@@ -63,12 +60,11 @@ for epoch in range(2):
         if "slow-data" in words:
             with torch.profiler.record_function("augment"):
                 time.sleep(3 * SECONDS)
-        take_turns(step)
-        if "broadcast" in words:
-            dist.broadcast(torch.tensor(step), 0)
-        take_turns(step + 1)
         optimizer.zero_grad()
-        model(inputs).backward()
+        loss = model(inputs)
+        if "broadcast" in words:
+            dist.broadcast(loss.detach().clone(), 0)
+        loss.backward()
         optimizer.step()
         if (epoch, step, rank) == (0, 4, 1) and "raises" in words:
             raise RuntimeError("a bug in the script")

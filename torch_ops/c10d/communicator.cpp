@@ -160,7 +160,9 @@ Communicator::Result Communicator::run(const Call& call, Submit submit) {
 
 void Communicator::await_hooks() {
   if (hook_order_->is_free() || is_callback_thread()) return;
+  timeline::begin_future_wait(/*ends_backward=*/false);
   while (!hook_order_->wait_for(50ms)) run_interruption_check();
+  timeline::end_future_wait();
 }
 
 // Ops in flight may run in any order, so one that uses another's tensors starts only after that.

@@ -139,7 +139,7 @@ def test_a_broadcast_of_one_number_in_each_step(trace):
     report = Report(trace("2.uneven.broadcast"))
     report.finds("small_collective", "drop the broadcast", "async_op=True")
     assert names_a_line(report, "small_collective", "broadcast at")
-    Report(trace("2.uneven")).finds("outside")  # The uneven work itself, which costs no waiting.
+    Report(trace("2.uneven")).finds_nothing()
 
 
 def test_all_ranks_on_one_gpu(trace):

@@ -1,6 +1,7 @@
 """What today's timelines of torch.distributed scripts show, as far as load cannot change it."""
 
 import json
+import os
 import runpy
 import sys
 import time
@@ -16,6 +17,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 torch.optim.SGD([torch.zeros(1)], 1)  # Its imports take seconds, which each fork would repeat.
 
@@ -102,6 +104,55 @@ def test_the_faults_that_need_no_times_are_found_with_their_lines(traced):
     assert "the whole data set" in finding and place_of("enumerate(loader)") in finding
 
 
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+def test_threads_and_binding_are_seen(traced):
+    assert "too_many_threads" in Report(traced(script("quick", "many-threads")).path).findings
+
+    def pinned(rank, size):
+        dist.destroy_process_group()  # The timeline notes the cores at its start.
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+        dist.init_process_group("halay", store=dist.HashStore(), rank=0, world_size=1)
+        script("quick")(rank, size)
+
+    assert "pinned" in Report(traced(pinned, "a").path).findings
+
+
+def test_a_loader_tells_whether_ranks_have_the_same_data_without_loading_any(traced):
+    class Files(Dataset):
+        def __init__(self, names):
+            self.names, self.loads = names, 0
+
+        def __len__(self):
+            return len(self.names)
+
+        def __getitem__(self, index):
+            self.loads += 1
+            return index
+
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return iter(range(4))
+
+    def body(rank, size):
+        same, own = Files(["a", "b"]), Files([f"a{rank}", f"b{rank}"])
+        for loader in (
+            DataLoader(same, shuffle=True),
+            DataLoader(own),
+            DataLoader(TensorDataset(torch.arange(8) * rank)),
+            DataLoader(same, sampler=[0, 1]),
+            DataLoader(Stream()),
+        ):
+            next(iter(loader))
+        assert (same.loads, own.loads) == (2, 1)
+
+    trace = traced(body)
+    first, second = (
+        [span.get("whole_data") for span in trace.args(rank, name="DataLoader")] for rank in (0, 1)
+    )
+    assert [a == b for a, b in zip(first[:3], second[:3], strict=True)] == [True, False, False]
+    assert None not in first[:3] and first[3:] == [None, None]
+
+
 def test_a_script_that_fails_leaves_a_whole_trace(traced):
     trace = traced(script("quick", "raises"), statuses=[1, 1])
     assert trace.stages(0).startswith("FBSU." * 5)
@@ -140,6 +191,30 @@ def test_the_wait_of_ddp_names_the_rank_that_came_last(traced, tmp_path, style):
     (wait,) = (each for each in traced(body).args(0, name="BLOCKED") if "future" in each)
     assert (wait["last_rank"], wait["collective"]) == (1, "allreduce")
     assert wait["waiting_us"] > 0
+
+
+def test_a_hook_that_waits_for_the_bucket_before_is_blocked_in_backward(traced, tmp_path):
+    def body(rank, size):
+        def hook(state, bucket):
+            if rank == 0 and bucket.index() == 1:
+                (tmp_path / f"step{step}").touch()
+            return fp16_compress_hook(state, bucket)
+
+        model = DistributedDataParallel(make_model(), bucket_cap_mb=1e-5)
+        model.register_comm_hook(None, hook)
+        for step in range(4):  # The first has only one bucket.
+            loss = loss_of(model)
+            while rank == 1 and step > 0 and not (tmp_path / f"step{step}").exists():
+                time.sleep(0.01)
+            loss.backward()
+
+    trace = traced(body)
+    waits = [each for each in trace.of(0, name="BLOCKED") if "future" in each["args"]]
+    assert any(
+        0 < wait["ts"] - stage["ts"] < stage["dur"] and wait["args"]["last_rank"] == 1
+        for wait in waits
+        for stage in trace.of(0, name="BACKWARD")
+    )
 
 
 def test_each_style_of_update_ends_one_step(traced):
