@@ -8,6 +8,7 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "support/thread.h"
+#include "timeline/record/stages.h"
 #include "torch_ops/c10d/call_site.h"
 #include "torch_ops/c10d/callback_pool.h"
 #include "torch_ops/c10d/gpu_order.h"
@@ -53,7 +54,9 @@ void copy_results(const std::vector<StagedResult>& results) {
 }  // namespace
 
 Communicator::Communicator(std::shared_ptr<Runtime> job, Timeout timeout)
-    : job_(std::move(job)), runtime_(job_), process_(getpid()), timeout_(timeout) {}
+    : job_(std::move(job)), runtime_(job_), process_(getpid()), timeout_(timeout) {
+  timeline::note_c10d_use("process_group");
+}
 
 Communicator::Communicator(const Communicator& parent, std::vector<int> ranks, Timeout timeout)
     : job_(parent.job_),
@@ -157,7 +160,9 @@ Communicator::Result Communicator::run(const Call& call, Submit submit) {
 
 void Communicator::await_hooks() {
   if (hook_order_->is_free() || is_callback_thread()) return;
+  timeline::begin_future_wait(/*ends_backward=*/false);
   while (!hook_order_->wait_for(50ms)) run_interruption_check();
+  timeline::end_future_wait();
 }
 
 // Ops in flight may run in any order, so one that uses another's tensors starts only after that.

@@ -7,6 +7,7 @@
 
 #include "support/text.h"
 #include "torch_ops/c10d/callback_pool.h"
+#include "torch_ops/tracing/stage_probe.h"
 
 namespace halay::dist {
 namespace {
@@ -111,6 +112,7 @@ c10::intrusive_ptr<c10::ivalue::Future> CallWork::getFuture() {
       complete_future();
       return;
     }
+    detail::expect_future_wait();
     HookOrder::Turn turn = parts_.hook_order ? HookOrder::take_turn(parts_.hook_order) : nullptr;
     when_complete(parts_.ops.back(), [self = c10::intrusive_ptr<CallWork>::reclaim_copy(this),
                                       turn = std::move(turn)]() mutable {
