@@ -41,6 +41,8 @@ halay_add_python_test(distributed.clients 4 ${by_default} distributed/test_clien
                       distributed/test_endings.py)
 halay_add_python_test(distributed.launchers 3 ${by_default} distributed/test_launchers.py
                       distributed/test_unedited.py)
+halay_add_python_test(distributed.report 3 ${by_default} distributed/test_findings.py
+                      distributed/test_traces.py)
 
 # Only `ctest -C external` runs these. Two of them install packages, and one downloads a model.
 list(SUBLIST pytest 1 -1 pytest_arguments)
