@@ -6,7 +6,7 @@ set(modules __init__.py _C.pyi _grad_scaler.py _job.py _local.py _optimizer_stat
     optimizer.py point_to_point.py process_sets.py sync_batch_norm.py timeline.py)
 list(TRANSFORM modules PREPEND torch/)
 foreach(module IN LISTS modules ITEMS __init__.py __main__.py _launcher.py _redirect.py
-        _site/sitecustomize.py distributed.py py.typed)
+        _site/sitecustomize.py _stores.py distributed.py py.typed)
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/halay/${module} ${package}/${module} SYMBOLIC)
 endforeach()
 configure_file(halay/_build.py.in ${package}/_build.py @ONLY)

@@ -14,6 +14,8 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 from urllib.parse import parse_qs, urlparse
 
+from halay import _stores
+
 _LOOPBACK = "127.0.0.1"
 _ANY_PORT = "0"  # As MASTER_PORT: the ranks learn the store's address over MPI.
 _SET_FOR = (
@@ -190,7 +192,7 @@ def _extended(meet_as_torch_does: _Handler) -> _Handler:
         if job is not None and _needs_mpi_to_meet(job, rank, size, host, port):
             yield _meet_over_mpi(job, timeout), int(job.rank), int(job.size)
         else:
-            yield from meet_as_torch_does(url, timeout=timeout, **rest)
+            yield from _stores.offer(*next(meet_as_torch_does(url, timeout=timeout, **rest)))
 
     return meet
 

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from halay import _launcher
+from halay import _launcher, _stores
 from halay.torch import _C
 from halay.torch._C import ProcessGroupHalay
 
@@ -32,9 +32,8 @@ def _create(options: Any, _options_of_other_backends: object) -> ProcessGroupHal
     _end_with_forked_process()
     # Jobs that run side by side cannot share the timeline's file.
     is_traced = not ranks or len(ranks) == dist.get_world_size()
-    return ProcessGroupHalay(
-        options.store, options.group_rank, options.group_size, options.timeout, is_traced
-    )
+    store = (None if ranks else _stores.claim()) or options.store
+    return ProcessGroupHalay(store, options.group_rank, options.group_size, options.timeout, is_traced)
 
 
 def _default_backend() -> ProcessGroupHalay | None:

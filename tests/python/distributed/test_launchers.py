@@ -100,12 +100,14 @@ def test_forked_processes(on_ranks, tmp_path, port, store):
 
 def test_new_starts_on_the_same_port(on_ranks, port):
     def body(rank, size):
-        for start in range(10):
+        for start, backend in enumerate(["halay"] * 4 + ["cpu:gloo,cuda:halay"] * 2 + ["halay", "gloo"]):
             dist.init_process_group(
-                "halay", f"tcp://127.0.0.1:{port}", timedelta(seconds=10), size, rank
+                backend, f"tcp://127.0.0.1:{port}", timedelta(seconds=10), size, rank
             )
             dist.all_reduce(total := torch.tensor(start))
-            assert total == start * size
+            # Gloo would hang on the keys of an earlier world.
+            dist.all_reduce(total, group=dist.new_group(None, timedelta(seconds=10), "gloo"))
+            assert total == start * size**2
             time.sleep(0.03 * (rank == start % size))
             dist.destroy_process_group()
 
