@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from halay import _launcher, _stores
+from halay import _launcher, _loaders, _stores
 from halay.torch import _C
 from halay.torch._C import ProcessGroupHalay
 
@@ -33,7 +33,9 @@ def _create(options: Any, _options_of_other_backends: object) -> ProcessGroupHal
     # Jobs that run side by side cannot share the timeline's file.
     is_traced = not ranks or len(ranks) == dist.get_world_size()
     store = (None if ranks else _stores.claim()) or options.store
-    return ProcessGroupHalay(store, options.group_rank, options.group_size, options.timeout, is_traced)
+    return ProcessGroupHalay(
+        store, options.group_rank, options.group_size, options.timeout, is_traced
+    )
 
 
 def _default_backend() -> ProcessGroupHalay | None:
@@ -70,6 +72,7 @@ def _library_folders() -> list[str]:
 
 
 _C.find_call_sites(os.path.join(os.path.dirname(torch.__file__), ""), _library_folders())
+_C.describe_loaders_with(_loaders.describe_current)
 _launcher.set_variables()
 _launcher.extend_rendezvous()
 register()

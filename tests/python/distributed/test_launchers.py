@@ -100,7 +100,9 @@ def test_forked_processes(on_ranks, tmp_path, port, store):
 
 def test_new_starts_on_the_same_port(on_ranks, port):
     def body(rank, size):
-        for start, backend in enumerate(["halay"] * 4 + ["cpu:gloo,cuda:halay"] * 2 + ["halay", "gloo"]):
+        for start, backend in enumerate(
+            ["halay"] * 4 + ["cpu:gloo,cuda:halay"] * 2 + ["halay", "gloo"]
+        ):
             dist.init_process_group(
                 backend, f"tcp://127.0.0.1:{port}", timedelta(seconds=10), size, rank
             )
