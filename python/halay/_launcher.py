@@ -140,7 +140,7 @@ def _first_reachable(addresses: list[str], port: int) -> str:
 
 def _meet_over_mpi(job: _Job, timeout: timedelta) -> Any:
     """Rank 0 starts a store on a free port, and tells the others where."""
-    from torch.distributed import TCPStore
+    from torch._C._distributed_c10d import TCPStore
 
     from halay.torch import _C
 

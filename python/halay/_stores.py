@@ -27,7 +27,7 @@ def _own() -> _Stores:
 
 def offer(store: Any, rank: int, size: int) -> Iterator[tuple[Any, int, int]]:
     """The end of a rendezvous that has opened a TCP store."""
-    from torch.distributed import PrefixStore
+    from torch._C._distributed_c10d import PrefixStore
 
     own = _own()
     own.kept, own.offered = None, (store, rank, size)

@@ -46,7 +46,9 @@ def test_send_and_receive_pair_by_tag():
         hvd.synchronize(handle)
     assert late.eq(before + 20).all() and early.eq(before + 10).all()
     receiving = hvd.receive_async(torch.zeros(2), before)
-    with pytest.raises(hvd.HorovodInternalError, match=r"sends float32 \[3\].* expects float32 \[2\]"):
+    with pytest.raises(
+        hvd.HorovodInternalError, match=r"sends float32 \[3\].* expects float32 \[2\]"
+    ):
         hvd.send(torch.zeros(3), after)
     with pytest.raises(hvd.HorovodInternalError):
         hvd.synchronize(receiving)

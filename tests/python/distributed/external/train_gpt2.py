@@ -78,6 +78,7 @@ def with_trainer(model, rows, ranks):
         per_device_train_batch_size=JOINT_BATCH // ranks,
         num_train_epochs=1,
         train_sampling_strategy="sequential",
+        logging_steps=1,  # Otherwise its loss is that of one rank.
         optim="sgd",
         learning_rate=RATE,
         max_grad_norm=0,
