@@ -26,7 +26,9 @@ import halay.distributed  # noqa: F401
 Step = Callable[[], object]
 REDUCTIONS = "all_reduce", "reduce_scatter", "reduce"
 CALLS = (*REDUCTIONS, "broadcast", "all_gather", "all_gather_list", "all_to_all", "gather", "scatter", "send")  # fmt: skip
-STEPS = tuple(f"{wrapper}-{model.removeprefix('train-')}" for wrapper in ("ddp", "fsdp2") for model in TRAIN)
+STEPS = tuple(
+    f"{wrapper}-{model.removeprefix('train-')}" for wrapper in ("ddp", "fsdp2") for model in TRAIN
+)
 TURNS = 7
 
 
@@ -51,8 +53,12 @@ def make_call(name: str, size: int, group: Any) -> Step:
         "all_gather": lambda: all_gather(whole, part, group),
         "all_gather_list": lambda: dist.all_gather(parts, part, group),
         "all_to_all": lambda: dist.all_to_all_single(other, whole, group=group),
-        "gather": lambda: [dist.gather(part, parts if r == rank else None, r, group) for r in roots],
-        "scatter": lambda: [dist.scatter(part, parts if r == rank else None, r, group) for r in roots],
+        "gather": lambda: [
+            dist.gather(part, parts if r == rank else None, r, group) for r in roots
+        ],
+        "scatter": lambda: [
+            dist.scatter(part, parts if r == rank else None, r, group) for r in roots
+        ],
         "send": there_and_back,
     }
     return calls[name]
@@ -62,7 +68,9 @@ def make_step(name: str, group: Any) -> Step:
     wrapper, _, kind = name.partition("-")
     layers, width, batch, _ = TRAIN[f"train-{kind}"]
     torch.manual_seed(0)
-    blocks = [torch.nn.Sequential(torch.nn.Linear(width, width), torch.nn.ReLU()) for _ in range(layers)]
+    blocks = [
+        torch.nn.Sequential(torch.nn.Linear(width, width), torch.nn.ReLU()) for _ in range(layers)
+    ]
     for block in blocks:
         torch.nn.init.kaiming_normal_(block.get_parameter("0.weight"))  # No denormal numbers.
     model: torch.nn.Module = torch.nn.Sequential(*blocks)
@@ -111,10 +119,18 @@ def target_of(name: str, size: int, is_one_host: bool) -> float:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("names", nargs="*", default=[*CALLS, *STEPS], help=", ".join((*CALLS, *STEPS)))
-    parser.add_argument("--sizes", default=f"4,{1 << 16},{1 << 20},{1 << 24},{1 << 27}", help="in bytes")
-    parser.add_argument("--seconds", type=float, default=0.5, help="for each call; a step gets 6 times that")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument(
+        "names", nargs="*", default=[*CALLS, *STEPS], help=", ".join((*CALLS, *STEPS))
+    )
+    parser.add_argument(
+        "--sizes", default=f"4,{1 << 16},{1 << 20},{1 << 24},{1 << 27}", help="in bytes"
+    )
+    parser.add_argument(
+        "--seconds", type=float, default=0.5, help="for each call; a step gets 6 times that"
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - {*CALLS, *STEPS}:
         parser.error(f"unknown: {', '.join(unknown)}")
@@ -128,13 +144,20 @@ def main() -> int:
     missed = 0
     for name in arguments.names:
         for size in [0] if name in STEPS else map(int, arguments.sizes.split(",")):
-            steps = [make_call(name, size, group) if size else make_step(name, group) for group in groups]
+            steps = [
+                make_call(name, size, group) if size else make_step(name, group) for group in groups
+            ]
             own, gloo = in_turns(steps, arguments.seconds * (1 if size else 6))
             target = target_of(name, size, is_one_host)
             missed += gloo / own < target
-            verdict = f"{gloo / own:6.2f}x, target {target}x{'' if gloo / own >= target else '  MISSED'}"
+            verdict = (
+                f"{gloo / own:6.2f}x, target {target}x{'' if gloo / own >= target else '  MISSED'}"
+            )
             if dist.get_rank() == 0:
-                print(f"{name:16}{size or '':>10}  Halay {own:10,.1f}  Gloo {gloo:10,.1f} {verdict}", flush=True)
+                print(
+                    f"{name:16}{size or '':>10}  Halay {own:10,.1f}  Gloo {gloo:10,.1f} {verdict}",
+                    flush=True,
+                )
     dist.destroy_process_group()
     return 1 if missed else 0
 

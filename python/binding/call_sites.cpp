@@ -47,7 +47,9 @@ dist::CallSite find_in_stack() {
     // A rank that has joined runs the hooks outside backward.
     site.is_in_hook |= is_torch && file.find("/ddp_comm_hooks/") != std::string_view::npos;
     const bool is_library = is_torch || file.starts_with('<') ||
-                            std::ranges::any_of(folders().libraries, [&](const std::string& each) { return file.starts_with(each); });
+                            std::ranges::any_of(folders().libraries, [&](const std::string& each) {
+                              return file.starts_with(each);
+                            });
     if (!is_library || (!is_torch && site.place.empty())) {
       site.place = file.substr(file.rfind('/') + 1);
       site.place += ':' + std::to_string(PyFrame_GetLineNumber(frame));

@@ -30,7 +30,8 @@ void bind_process_group(py::module_& module) {
   using Timeout = ProcessGroupHalay::Timeout;
   const py::object base = py::module_::import("torch._C._distributed_c10d").attr("Backend");
   py::class_<ProcessGroupHalay, ProcessGroupHalay::Pointer>(module, "ProcessGroupHalay", base)
-      .def(py::init([](const c10::intrusive_ptr<c10d::Store>& store, int rank, int size, Timeout timeout, bool is_traced) {
+      .def(py::init([](const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
+                       Timeout timeout, bool is_traced) {
         std::optional<Settings> settings;
         if (!is_traced) settings = settings_without_timeline();
         const py::gil_scoped_release release;
@@ -48,11 +49,15 @@ void bind_process_group(py::module_& module) {
     Runtime runtime(settings);
     return synchronize(detail::allgather_text(runtime, text, {.name = "halay.store"}));
   });
-  module.def("end_process", [](int status) {
-    stop_calling_python();
-    end_process(status);
-  }, WithoutGil());
-  py::module_::import("atexit").attr("register")(py::cpp_function(stop_calling_python, WithoutGil()));
+  module.def(
+      "end_process",
+      [](int status) {
+        stop_calling_python();
+        end_process(status);
+      },
+      WithoutGil());
+  py::module_::import("atexit").attr("register")(
+      py::cpp_function(stop_calling_python, WithoutGil()));
 }
 
 }  // namespace halay::python

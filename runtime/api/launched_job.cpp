@@ -37,7 +37,8 @@ std::shared_ptr<timeline::Recorder> share_timeline(Membership& membership, Boots
     }
   }
   membership.is_guest = any_rank(ranks, writer != nullptr);
-  return writer && writer->membership().place.rank == membership.place.rank ? writer->recorder() : nullptr;
+  return writer && writer->membership().place.rank == membership.place.rank ? writer->recorder()
+                                                                            : nullptr;
 }
 
 std::shared_ptr<Engine> start_on(std::optional<JobConnection> job,
@@ -47,7 +48,8 @@ std::shared_ptr<Engine> start_on(std::optional<JobConnection> job,
   listen_for_inquiries();
   Membership membership = agree_on_membership(*job, settings);
   std::shared_ptr<timeline::Recorder> recorder = share_timeline(membership, *job->bootstrap);
-  return keep_until_end(std::make_unique<Engine>(job->transport, std::move(membership), std::move(recorder)));
+  return keep_until_end(
+      std::make_unique<Engine>(job->transport, std::move(membership), std::move(recorder)));
 }
 
 // MPI would take such a process for the rank itself, and wait for ever for the others.

@@ -39,7 +39,8 @@ std::optional<int> await_verdict(Driver& driver) {
 std::string carry_out(Runtime& runtime, Engine& engine, const TimelineCommand& order) {
   engine.require_own_process();
   if (engine.membership().is_guest) {
-    throw Error(ErrorCode::InvalidUsage, "the timeline belongs to the runtime or the process group that was started first");
+    throw Error(ErrorCode::InvalidUsage,
+                "the timeline belongs to the runtime or the process group that was started first");
   }
   const std::scoped_lock changing(engine.changes());
   bool orders = false;

@@ -13,13 +13,21 @@ namespace {
 using namespace std::chrono_literals;
 
 Request send_of(const Bytes& bytes, int to, std::int64_t tag = 0) {
-  return {.signature = {.collective = Collective::Send, .dtype = DataType::UInt8, .shape = {std::ssize(bytes)}, .root = to},
-          .input = bytes.data(), .tag = tag};
+  return {.signature = {.collective = Collective::Send,
+                        .dtype = DataType::UInt8,
+                        .shape = {std::ssize(bytes)},
+                        .root = to},
+          .input = bytes.data(),
+          .tag = tag};
 }
 
 Request receive_of(Bytes& room, int from, std::int64_t tag = 0) {
-  return {.signature = {.collective = Collective::Receive, .dtype = DataType::UInt8, .shape = {std::ssize(room)}, .root = from},
-          .output = room.data(), .tag = tag};
+  return {.signature = {.collective = Collective::Receive,
+                        .dtype = DataType::UInt8,
+                        .shape = {std::ssize(room)},
+                        .root = from},
+          .output = room.data(),
+          .tag = tag};
 }
 
 // In an offer, in one piece, and in more pieces than can be under way.
@@ -28,12 +36,14 @@ constexpr std::array<std::size_t, 5> kMessageLengths{0, 2048, 2049, 32'768, 600'
 Bytes message_of(int from, int to, std::size_t index) {
   std::minstd_rand random(1 + from + 10 * to + 100 * index);
   Bytes bytes(kMessageLengths[index]);
-  for (std::size_t at = 0; at < bytes.size(); at += 61) bytes[at] = static_cast<std::byte>(random());
+  for (std::size_t at = 0; at < bytes.size(); at += 61)
+    bytes[at] = static_cast<std::byte>(random());
   return bytes;
 }
 
 std::int64_t sum_in(Runtime& group, std::int64_t value) {
-  group.run({.signature = allreduce_of(DataType::Int64, {}, Sum), .input = &value, .output = &value});
+  group.run(
+      {.signature = allreduce_of(DataType::Int64, {}, Sum), .input = &value, .output = &value});
   return value;
 }
 
@@ -49,15 +59,17 @@ CONFORMANCE_TEST(MessagesOfOnePeerAndTagKeepTheirOrder) {
   // Half of the ranks receive first, so that offers both meet receives and wait for them.
   for (const bool sends : {rank() % 2 == 0, rank() % 2 != 0}) {
     for_each_message([&](int peer, std::size_t index, int tag) {
-      works.push_back(runtime().submit(sends ? send_of(sent.emplace_back(message_of(rank(), peer, index)), peer, tag)
-                                             : receive_of(received.emplace_back(kMessageLengths[index]), peer, tag)));
+      works.push_back(runtime().submit(
+          sends ? send_of(sent.emplace_back(message_of(rank(), peer, index)), peer, tag)
+                : receive_of(received.emplace_back(kMessageLengths[index]), peer, tag)));
     });
   }
   EXPECT_EQ(sum_in(runtime(), 1), size());  // They use up no automatic name.
   for (Work& work : works) work.wait();
   auto next = received.begin();
   for_each_message([&](int peer, std::size_t index, int /*tag*/) {
-    EXPECT_TRUE(*next++ == message_of(peer, rank(), index)) << "message " << index << " of rank " << peer;
+    EXPECT_TRUE(*next++ == message_of(peer, rank(), index))
+        << "message " << index << " of rank " << peer;
   });
 }
 
@@ -68,15 +80,17 @@ CONFORMANCE_TEST(AReceiveFromAnyRankTellsTheSenderAndAMismatchReachesBoth) {
   std::vector<int> senders;
   for (int i = 0; rank() == last && i < last; ++i) {
     Bytes room(kMessageLengths[3]);
-    senders.push_back(static_cast<int>(runtime().run(receive_of(room, kAnyRank, 7)).tally().front()));
+    senders.push_back(
+        static_cast<int>(runtime().run(receive_of(room, kAnyRank, 7)).tally().front()));
     EXPECT_TRUE(room == message_of(senders.back(), last, 3));
   }
   EXPECT_EQ(std::set(senders.begin(), senders.end()).size(), senders.size());
 
   Bytes room(rank() == 0 ? 5 : 6, std::byte{9});
   if (rank() != 0 && rank() != last) return;
-  EXPECT_TRUE(fails(ErrorCode::Mismatch, {"rank 0 sends uint8 [5]", "expects uint8 [6]"},
-                    [&] { runtime().run(rank() == 0 ? send_of(room, last) : receive_of(room, 0)); }));
+  EXPECT_TRUE(fails(ErrorCode::Mismatch, {"rank 0 sends uint8 [5]", "expects uint8 [6]"}, [&] {
+    runtime().run(rank() == 0 ? send_of(room, last) : receive_of(room, 0));
+  }));
   EXPECT_EQ(std::ranges::count(room, std::byte{9}), std::ssize(room));
 }
 
@@ -103,8 +117,10 @@ CONFORMANCE_TEST(ASubgroupCountsItsRanksInTheOrderOfItsList) {
   EXPECT_TRUE(room == message_of(before, 0, 4));
 
   if (rank() == 0) return;
-  EXPECT_TRUE(fails(ErrorCode::RankLeft, {"needs rank 0 "}, [&] { group->run(receive_of(room, members - 1)); }));
-  EXPECT_TRUE(fails(ErrorCode::RankLeft, {"needs rank 0 "}, [&] { group->run(send_of(room, members - 1)); }));
+  EXPECT_TRUE(fails(ErrorCode::RankLeft, {"needs rank 0 "},
+                    [&] { group->run(receive_of(room, members - 1)); }));
+  EXPECT_TRUE(fails(ErrorCode::RankLeft, {"needs rank 0 "},
+                    [&] { group->run(send_of(room, members - 1)); }));
 }
 
 }  // namespace

@@ -198,7 +198,9 @@ def as_a_back_end(wrap):
             loss_of(forward, batches(step)[RANK]).backward()
             optimizer.step()
         trained, weights = make_model(), model.state_dict()
-        trained.load_state_dict({k: getattr(v, "full_tensor", v.clone)() for k, v in weights.items()})
+        trained.load_state_dict(
+            {k: getattr(v, "full_tensor", v.clone)() for k, v in weights.items()}
+        )
     finally:
         torch.distributed.destroy_process_group()
     require_one_process(trained)

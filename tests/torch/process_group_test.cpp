@@ -31,7 +31,8 @@ class ProcessGroups : public testing::Test {
     return torch::zeros({values.size(1), values.size(0)}, values.options()).t().copy_(values);
   }
 
-  static ProcessGroupHalay::Result add_up(ProcessGroupHalay& group, const Tensor& tensor, const c10d::ReduceOp& op = c10d::ReduceOp::SUM) {
+  static ProcessGroupHalay::Result add_up(ProcessGroupHalay& group, const Tensor& tensor,
+                                          const c10d::ReduceOp& op = c10d::ReduceOp::SUM) {
     Tensors tensors{tensor};
     c10d::AllreduceOptions options;
     options.reduceOp = op;
@@ -150,7 +151,8 @@ TEST_F(ProcessGroups, FollowTheCallersStreamWithoutBlockingTheHost) {
       const Tensor tensor = blank({30, 30}), seen = blank({30, 30});
       cuda.getStream(device()).synchronize();
       c10::StreamGuard guard(cuda.getStreamFromGlobalPool(device()));
-      const auto gate = is_gated ? std::make_unique<Gate>(detail::current_stream(device())) : nullptr;
+      const auto gate =
+          is_gated ? std::make_unique<Gate>(detail::current_stream(device())) : nullptr;
       const auto work = add_up(*world(), tensor.copy_(values));
       guard.reset_stream(cuda.getStreamFromGlobalPool(device()));
       if (uses_future) {

@@ -1,8 +1,8 @@
 #pragma once
 
-// The threads that complete futures, and so run the application's callbacks. A callback may wait for
-// another future, so the pool grows: tasks start in order, each once the one before has ended, has
-// started an op or has run for a millisecond.
+// The threads that complete futures, and so run the application's callbacks. A callback may wait
+// for another future, so the pool grows: tasks start in order, each once the one before has ended,
+// has started an op or has run for a millisecond.
 
 #include <functional>
 

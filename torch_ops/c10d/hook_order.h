@@ -9,9 +9,9 @@ namespace halay::dist {
 
 /// Keeps the collectives of communication hooks in one order on all ranks.
 ///
-/// A hook such as PowerSGD starts further collectives in its futures' callbacks, while backward goes on
-/// to the next bucket. Which of the two calls first would differ from rank to rank. So a new call waits
-/// until the futures of earlier hooks have run their callbacks. Thread-safe.
+/// A hook such as PowerSGD starts further collectives in its futures' callbacks, while backward
+/// goes on to the next bucket. Which of the two calls first would differ from rank to rank. So a
+/// new call waits until the futures of earlier hooks have run their callbacks. Thread-safe.
 class HookOrder {
  public:
   /// Until it is dropped, wait_for() blocks.

@@ -35,12 +35,14 @@ std::exception_ptr Op::wait() {
 void Op::finish() {
   bool has_stayed = true;
   if (const std::shared_ptr<Pins> pins = parts_.pins.lock()) {
-    for (auto& [pin, is_written] : *pins) has_stayed &= pin.end() || (!is_written && pin.keeps_memory());
+    for (auto& [pin, is_written] : *pins)
+      has_stayed &= pin.end() || (!is_written && pin.keeps_memory());
   }
   if (error_) return;
   if (!has_stayed) {
     throw Error(ErrorCode::InvalidUsage,
-                "a tensor got other memory while its op was in flight, as by resize_() or share_memory_(), so it has no result. Call wait() first.");
+                "a tensor got other memory while its op was in flight, as by resize_() or "
+                "share_memory_(), so it has no result. Call wait() first.");
   }
   if (!parts_.epilogue) return;
   if (launched_on_) {
@@ -57,7 +59,8 @@ bool Op::is_settled() const {
 
 bool Op::conflicts_with(const Extents& extents) const {
   return std::ranges::any_of(parts_.extents, [&](const Extent& own) {
-    return std::ranges::any_of(extents, [&](const Extent& other) { return own.conflicts_with(other); });
+    return std::ranges::any_of(extents,
+                               [&](const Extent& other) { return own.conflicts_with(other); });
   });
 }
 

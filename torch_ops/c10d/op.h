@@ -15,7 +15,7 @@ class Op {
     at::Device device = at::kCPU;
     Extents extents{};
     std::weak_ptr<Pins> pins{};
-    std::weak_ptr<void> owner{};       ///< The runtime drops it once the buffers are no longer in use.
+    std::weak_ptr<void> owner{};  ///< The runtime drops it once the buffers are no longer in use.
     std::function<void()> epilogue{};  ///< Puts the results into the caller's tensors.
   };
 

@@ -18,9 +18,13 @@ bool is_small_float(at::ScalarType type) {
 }  // namespace
 
 Extent extent_of(const at::Tensor& tensor, bool is_written) {
-  if (!tensor.defined() || !detail::has_memory(tensor) || tensor.numel() == 0) return {0, 0, is_written};
+  if (!tensor.defined() || !detail::has_memory(tensor) || tensor.numel() == 0)
+    return {0, 0, is_written};
   const auto begin = reinterpret_cast<std::uintptr_t>(tensor.const_data_ptr());
-  return {begin, begin + at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize()), is_written};
+  return {
+      begin,
+      begin + at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize()),
+      is_written};
 }
 
 void Operands::set_reduction(const c10d::ReduceOp& op) {
@@ -41,7 +45,8 @@ void Operands::set_reduction(const c10d::ReduceOp& op) {
   const auto* factor = static_cast<const c10d::NCCLPreMulSumSupplement*>(op.supplement_.get());
   if (factor == nullptr) refuse("PREMUL_SUM has no factor");
   own = Sum;
-  factor_ = factor->tensor_factor.defined() ? factor->tensor_factor.detach().reshape({}) : at::scalar_tensor(factor->double_factor, at::kDouble);
+  factor_ = factor->tensor_factor.defined() ? factor->tensor_factor.detach().reshape({})
+                                            : at::scalar_tensor(factor->double_factor, at::kDouble);
 }
 
 void Operands::describe(const at::Tensor& tensor) {
@@ -55,9 +60,11 @@ void Operands::describe(const at::Tensor& tensor) {
   check(tensor);
   const auto dtype = detail::data_type_of(is_small_float(wire_type_) ? at::kByte : wire_type_);
   if (!dtype) refuse(concat("tensors of type ", type_, " cannot be sent"));
-  if (factor_.defined() && at::isIntegralType(type_, /*includeBool=*/true)) refuse(concat("PREMUL_SUM is not defined for ", name_of(*dtype)));
+  if (factor_.defined() && at::isIntegralType(type_, /*includeBool=*/true))
+    refuse(concat("PREMUL_SUM is not defined for ", name_of(*dtype)));
   // Scripts mix tensor(0.) and tensor([0.]), which no result can tell apart.
-  std::vector<std::int64_t> shape = tensor.dim() == 0 ? std::vector<std::int64_t>{1} : tensor.sizes().vec();
+  std::vector<std::int64_t> shape =
+      tensor.dim() == 0 ? std::vector<std::int64_t>{1} : tensor.sizes().vec();
   if (!is_first) {
     signature.group.push_back({*dtype, std::move(shape)});
     return;
@@ -73,20 +80,30 @@ void Operands::describe(const at::Tensor& tensor) {
 
 void Operands::check(const at::Tensor& tensor) const {
   if (!tensor.defined()) refuse("the tensor is undefined");
-  if (tensor.layout() != at::kStrided || tensor.is_nested()) refuse("the tensor is sparse or nested; only all_reduce takes a sparse COO tensor");
-  if (!tensor.is_cpu() && !tensor.is_cuda()) refuse("the tensor is on " + tensor.device().str() + ", and must be on cpu or cuda");
-  if (tensor.device() != device) refuse(concat("its tensors must be on one device, and are on ", device, " and ", tensor.device()));
-  if (tensor.scalar_type() != type_) refuse(concat("its inputs and outputs must have one dtype, and have ", type_, " and ", tensor.scalar_type()));
-  if (!detail::has_memory(tensor) && !tensor._is_zerotensor()) refuse("the tensor has no memory of its own, or its storage has been freed");
+  if (tensor.layout() != at::kStrided || tensor.is_nested())
+    refuse("the tensor is sparse or nested; only all_reduce takes a sparse COO tensor");
+  if (!tensor.is_cpu() && !tensor.is_cuda())
+    refuse("the tensor is on " + tensor.device().str() + ", and must be on cpu or cuda");
+  if (tensor.device() != device)
+    refuse(
+        concat("its tensors must be on one device, and are on ", device, " and ", tensor.device()));
+  if (tensor.scalar_type() != type_)
+    refuse(concat("its inputs and outputs must have one dtype, and have ", type_, " and ",
+                  tensor.scalar_type()));
+  if (!detail::has_memory(tensor) && !tensor._is_zerotensor())
+    refuse("the tensor has no memory of its own, or its storage has been freed");
   detail::refuse_forward_mode(tensor, call);
 }
 
 bool Operands::is_direct(const at::Tensor& tensor) const {
-  return detail::is_plain(tensor) && wire_type_ == type_ && (device.is_cpu() || call.signature.device == DeviceKind::Cuda);
+  return detail::is_plain(tensor) && wire_type_ == type_ &&
+         (device.is_cpu() || call.signature.device == DeviceKind::Cuda);
 }
 
 at::Tensor Operands::empty_like(const at::Tensor& tensor) const {
-  return at::empty(tensor.sizes(), at::dtype(wire_type_).device(call.signature.device == DeviceKind::Cuda ? device : at::kCPU));
+  return at::empty(
+      tensor.sizes(),
+      at::dtype(wire_type_).device(call.signature.device == DeviceKind::Cuda ? device : at::kCPU));
 }
 
 at::Tensor Operands::copy_of(const at::Tensor& tensor) const {
@@ -104,7 +121,9 @@ std::byte* Operands::write(const at::Tensor& tensor) {
   check(tensor);
   if (!is_direct(tensor)) {
     if (at::has_internal_overlap(tensor) == at::MemOverlap::Yes) {
-      refuse("several elements of the output share one place in memory, as after expand(); clone() it");
+      refuse(
+          "several elements of the output share one place in memory, as after expand(); clone() "
+          "it");
     }
     staged.push_back({empty_like(tensor), tensor});
     return hold(staged.back().staged);
@@ -119,9 +138,11 @@ const std::byte* Operands::read(const at::Tensor& tensor, const void* in_place) 
   check(tensor);
   const auto is_overwritten = [&] {
     const Extent extent = extent_of(tensor, false);
-    return tensor.const_data_ptr() != in_place && std::ranges::any_of(written_, [&](const Extent& each) { return each.overlaps(extent); });
+    return tensor.const_data_ptr() != in_place &&
+           std::ranges::any_of(written_, [&](const Extent& each) { return each.overlaps(extent); });
   };
-  return hold(is_direct(tensor) && !factor_.defined() && !is_overwritten() ? tensor : copy_of(tensor));
+  return hold(is_direct(tensor) && !factor_.defined() && !is_overwritten() ? tensor
+                                                                           : copy_of(tensor));
 }
 
 GroupBuffers Operands::update(const at::Tensor& tensor) {

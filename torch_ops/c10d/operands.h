@@ -14,7 +14,9 @@ struct Extent {
   bool is_written;
 
   bool overlaps(const Extent& other) const { return begin < other.end && other.begin < end; }
-  bool conflicts_with(const Extent& other) const { return overlaps(other) && (is_written || other.is_written); }
+  bool conflicts_with(const Extent& other) const {
+    return overlaps(other) && (is_written || other.is_written);
+  }
 };
 using Extents = c10::SmallVector<Extent, 2>;
 
@@ -59,12 +61,15 @@ class Operands {
   std::byte* scratch(const at::Tensor& like);
 
   /// The tensor's bytes as they travel.
-  std::size_t bytes_of(const at::Tensor& tensor) const { return tensor.numel() * at::elementSize(wire_type_); }
+  std::size_t bytes_of(const at::Tensor& tensor) const {
+    return tensor.numel() * at::elementSize(wire_type_);
+  }
 
   /// The one element of a list that torch.distributed could fill for several devices.
   template <typename List>
   const auto& only(const List& list) const {
-    if (list.size() != 1) refuse("it takes one tensor or list on each rank, and got " + std::to_string(list.size()));
+    if (list.size() != 1)
+      refuse("it takes one tensor or list on each rank, and got " + std::to_string(list.size()));
     return list[0];
   }
 

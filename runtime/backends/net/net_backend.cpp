@@ -84,7 +84,8 @@ void NetBackend::process(Slot& slot) {
     case Batch::Kind::Alltoall: unpack_rows(slot); break;
     case Batch::Kind::Broadcast:
     case Batch::Kind::Allgather:
-      for (const auto [to, at, bytes] : slot.forwards) send(slot.buffers->result.data() + at, bytes, to, kResultTag, slot);
+      for (const auto [to, at, bytes] : slot.forwards)
+        send(slot.buffers->result.data() + at, bytes, to, kResultTag, slot);
       slot.forwards.clear();
       break;
   }
@@ -204,7 +205,8 @@ void NetBackend::post_gather(Slot& slot) {
       report_pace(lane.source, slot);
       for (const int peer : hosts_[host_of_[rank_]]) {
         if (peer == rank_) continue;
-        slot.forwards.push_back({peer, static_cast<std::size_t>(part - slot.buffers->result.data()), bytes});
+        slot.forwards.push_back(
+            {peer, static_cast<std::size_t>(part - slot.buffers->result.data()), bytes});
         await_pace(peer, slot);
       }
     } else {
@@ -249,7 +251,8 @@ void NetBackend::post_broadcast(Slot& slot) {
   for (const Forward& forward : slot.forwards) await_pace(forward.to, slot);
 }
 
-// The rank that gives the others of `host` the lane of `source`. On its own host, that is the source.
+// The rank that gives the others of `host` the lane of `source`. On its own host, that is the
+// source.
 int NetBackend::relay_of(int source, int host) const {
   const int local_rank = place_in_ring_[source] - place_in_ring_[hosts_[host_of_[source]].front()];
   return hosts_[host][local_rank % hosts_[host].size()];

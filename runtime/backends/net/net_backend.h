@@ -13,13 +13,15 @@ namespace halay {
 /// An allreduce is a direct reduce-scatter and then an allgather: rank i gets everybody's slice i,
 /// combines them in rank order and sends the result to all. So each rank sends 2(N-1)/N of the
 /// data, and no sum depends on an element's position. A lone lane is broadcast down a binomial
-/// tree, or if it is long around a ring, which crosses each link once. Several such lanes go to one rank of each other host, which passes them on. Other lanes go straight to
-/// their receivers. The transport only ever sees this class's own buffers, so after a failure a
-/// late message cannot reach a tensor.
+/// tree, or if it is long around a ring, which crosses each link once. Several such lanes go to one
+/// rank of each other host, which passes them on. Other lanes go straight to their receivers. The
+/// transport only ever sees this class's own buffers, so after a failure a late message cannot
+/// reach a tensor.
 class NetBackend final : public Backend {
  public:
   /// `hosts` lists the ranks of each host.
-  NetBackend(Channel channel, std::vector<std::vector<int>> hosts, Reducer reducer, std::size_t chunk_bytes);
+  NetBackend(Channel channel, std::vector<std::vector<int>> hosts, Reducer reducer,
+             std::size_t chunk_bytes);
 
   /// The timeline's name for it, which is Horovod's.
   std::string_view name() const override { return "MPI"; }
@@ -75,7 +77,7 @@ class NetBackend final : public Backend {
   int rank_;
   int size_;
   std::vector<std::vector<int>> hosts_;
-  std::vector<int> ring_;  // One host after another.
+  std::vector<int> ring_;                     // One host after another.
   std::vector<int> place_in_ring_, host_of_;  // By rank.
   RangeReducer reducer_;
   std::size_t chunk_bytes_;

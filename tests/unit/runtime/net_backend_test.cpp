@@ -31,7 +31,10 @@ TEST(NetBackend, StopsASenderWhoseReceiverFallsBehind) {
         if (has_second_source) batch.lane_from(1).append(&small.at(rank), &small.at(rank), 1);
       }
       const Channel channel(job[rank].transport, *Group::world(rank, 2), Traffic::Cpu);
-      backends.emplace_back(channel, std::vector<std::vector<int>>{{0}, {1}}, Reducer(Simd::Auto), kChunk).start(batch);
+      backends
+          .emplace_back(channel, std::vector<std::vector<int>>{{0}, {1}}, Reducer(Simd::Auto),
+                        kChunk)
+          .start(batch);
     }
 
     backends[1].progress();

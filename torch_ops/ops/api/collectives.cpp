@@ -163,7 +163,9 @@ int receive(const at::Tensor& tensor, int from, const MessageOptions& options) {
 
 HandleOf<int> receive_async(const at::Tensor& tensor, int from, const MessageOptions& options) {
   return {detail::launch_paired(runtime(), Call(Collective::Receive, from, options), tensor),
-          [](const Handle& handle) { return static_cast<int>(detail::work_of(handle).tally().front()); }};
+          [](const Handle& handle) {
+            return static_cast<int>(detail::work_of(handle).tally().front());
+          }};
 }
 
 }  // namespace halay

@@ -79,7 +79,9 @@ at::ScalarType Call::wire_type(at::ScalarType type) const {
 }
 
 std::string Call::label() const {
-  return format_op(signature.collective, signature.origin.place.empty() ? name : signature.origin.place, std::max(signature.process_set, 0));
+  return format_op(signature.collective,
+                   signature.origin.place.empty() ? name : signature.origin.place,
+                   std::max(signature.process_set, 0));
 }
 
 ProcessSet resolve_set(const Runtime& runtime, const ProcessSet& set) {

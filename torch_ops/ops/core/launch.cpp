@@ -270,7 +270,9 @@ Handle launch_paired(Runtime& runtime, Call call, const at::Tensor& tensor) {
   const bool sends = call.signature.collective == Collective::Send;
   if (!sends) check_writable(tensor, call);
   const bool is_staged = !tensor.is_cpu() || !is_plain(tensor);
-  const at::Tensor buffer = is_staged ? at::empty(tensor.sizes(), at::dtype(tensor.scalar_type()).device(at::kCPU)) : tensor;
+  const at::Tensor buffer =
+      is_staged ? at::empty(tensor.sizes(), at::dtype(tensor.scalar_type()).device(at::kCPU))
+                : tensor;
   const auto held = std::make_shared<Buffers>();
   held->input.hold(buffer.storage());
   Outcome outcome{.result = tensor};

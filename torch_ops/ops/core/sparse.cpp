@@ -13,7 +13,8 @@
 namespace halay::detail {
 
 HandleOf<at::Tensor> launch_sparse_allreduce(Runtime& runtime, const at::Tensor& tensor,
-                                             const SparseAllreduceOptions& options, const Request& like) {
+                                             const SparseAllreduceOptions& options,
+                                             const Request& like) {
   const Call call(Collective::Allreduce,
                   {.name = options.name, .process_set = options.process_set});
   if (!tensor.defined() || !tensor.is_sparse()) {
@@ -40,8 +41,8 @@ HandleOf<at::Tensor> launch_sparse_allreduce(Runtime& runtime, const at::Tensor&
   gather.signature.origin = like.signature.origin;
   gather.timeout = like.timeout;
   gather.follows = like.follows;
-  return {launch_async(runtime, std::move(gather),
-                       {size, values, tensor._indices().t(), op}, /*in_place=*/false),
+  return {launch_async(runtime, std::move(gather), {size, values, tensor._indices().t(), op},
+                       /*in_place=*/false),
           [=, label = call.label()](const Handle& handle) {
             const std::vector<at::Tensor> all = results_of(handle);
             for (const at::Tensor& part : all) use_on_current_stream(part.storage());

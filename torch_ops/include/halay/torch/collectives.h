@@ -184,14 +184,15 @@ at::Tensor sparse_allreduce(const at::Tensor& tensor, const SparseAllreduceOptio
 HandleOf<at::Tensor> sparse_allreduce_async(const at::Tensor& tensor,
                                             const SparseAllreduceOptions& options = {});
 
-/// Only the two ranks take part. A send waits for a receive into a tensor of the same shape and dtype.
-/// Neither has a gradient.
+/// Only the two ranks take part. A send waits for a receive into a tensor of the same shape and
+/// dtype. Neither has a gradient.
 void send(const at::Tensor& tensor, int to, const MessageOptions& options = {});
 Handle send_async(const at::Tensor& tensor, int to, const MessageOptions& options = {});
 
 /// Fills `tensor`, and gives the rank that has sent it.
 int receive(const at::Tensor& tensor, int from = kAnyRank, const MessageOptions& options = {});
-HandleOf<int> receive_async(const at::Tensor& tensor, int from = kAnyRank, const MessageOptions& options = {});
+HandleOf<int> receive_async(const at::Tensor& tensor, int from = kAnyRank,
+                            const MessageOptions& options = {});
 
 /// This rank's GPU, which it also makes the calling thread's current one, or else the CPU. Warns
 /// once if the machine has GPUs that this LibTorch cannot use.
