@@ -25,7 +25,8 @@ import halay.distributed  # noqa: F401
 
 Step = Callable[[], object]
 REDUCTIONS = "all_reduce", "reduce_scatter", "reduce"
-CALLS = (*REDUCTIONS, "broadcast", "all_gather", "all_gather_list", "all_to_all", "gather", "scatter", "send")  # fmt: skip
+COPIES = "broadcast", "all_gather", "all_gather_list", "all_to_all", "gather", "scatter"
+CALLS = *REDUCTIONS, *COPIES, "send"
 STEPS = tuple(
     f"{wrapper}-{model.removeprefix('train-')}" for wrapper in ("ddp", "fsdp2") for model in TRAIN
 )
