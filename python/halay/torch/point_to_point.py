@@ -24,5 +24,5 @@ def receive_async(tensor: Tensor, source_rank: int | None = None, tag: int = 0) 
 
 
 def receive(tensor: Tensor, source_rank: int | None = None, tag: int = 0) -> int:
-    """Fills `tensor` from the oldest send with that tag, by default any rank's. Gives the sender."""
+    """Fills `tensor` from the oldest send with that tag, by default any rank's. Gives its rank."""
     return cast(int, _C.synchronize(receive_async(tensor, source_rank, tag)))
