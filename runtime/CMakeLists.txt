@@ -47,7 +47,7 @@ function(halay_add_runtime_objects target timeline)
       engine/unfinished_ops.cpp
       api/announced_store.cpp api/launcher_choice.cpp
       api/instance.cpp api/job_end.cpp api/launched_job.cpp api/process_sets.cpp api/runtime.cpp
-      api/startup.cpp api/subgroup.cpp api/timeline.cpp)
+      api/startup.cpp api/subgroup.cpp api/subgroup_meeting.cpp api/timeline.cpp)
   if(HALAY_WITH_UCX)
     list(APPEND sources transport/ucx/library.cpp transport/ucx/own_files.cpp
          transport/ucx/ucx_endpoint.cpp transport/ucx/ucx_transport.cpp transport/ucx/worker.cpp)

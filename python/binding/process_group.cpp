@@ -56,8 +56,16 @@ void bind_process_group(py::module_& module) {
         end_process(status);
       },
       WithoutGil());
+  // Other exit handlers may still wait for futures. atexit drops their arguments once all have run,
+  // and also when a forked child clears them unrun.
+  static bool is_exiting = false;
+  const py::capsule after_all_handlers(+[] {
+    if (!is_exiting) return;
+    const py::gil_scoped_release release;
+    stop_calling_python();
+  });
   py::module_::import("atexit").attr("register")(
-      py::cpp_function(stop_calling_python, WithoutGil()));
+      py::cpp_function([](const py::object&) { is_exiting = true; }), after_all_handlers);
 }
 
 }  // namespace halay::python

@@ -11,7 +11,7 @@ namespace {
 PyObject* loader_describer = nullptr;  // Never released. It is set once, and read under the GIL.
 
 std::string find_place_in_script() {
-  return dist::find_call_site().place;
+  return dist::find_call_site();
 }
 
 void describe_current_loader(timeline::Args& args) {

@@ -26,6 +26,13 @@ def register() -> None:
 
 
 def _create(options: Any, _options_of_other_backends: object) -> ProcessGroupHalay:
+    try:
+        return _make_backend(options)
+    except _C.HorovodInternalError as error:
+        raise dist.DistBackendError(*error.args) from None
+
+
+def _make_backend(options: Any) -> ProcessGroupHalay:
     ranks = list(options.global_ranks_in_group)
     if ranks and (world := _default_backend()) is not None:
         return world.new_group(ranks, options.timeout)
@@ -52,7 +59,8 @@ _exit_at_once = os._exit
 
 
 def _exit_of_forked_process(status: int) -> NoReturn:
-    if sys._getframe(1).f_globals["__name__"].startswith("multiprocessing."):
+    caller = sys._getframe().f_back
+    if caller is not None and caller.f_globals.get("__name__", "").startswith("multiprocessing."):
         _C.end_process(status)
     _exit_at_once(status)
 

@@ -42,8 +42,13 @@ void Work::wait(void* stream) {
   if (operation_->done) operation_->done->order(stream);
 }
 
-bool Work::wait_for(std::chrono::milliseconds limit) {
-  return engine_->wait_for(*operation_, limit) && poll();
+bool Work::await(std::optional<std::chrono::milliseconds> limit) {
+  if (limit) {
+    engine_->wait_for(*operation_, *limit);
+  } else {
+    engine_->wait(*operation_);
+  }
+  return poll();
 }
 
 void Work::on_complete(std::function<void()> notify) {
@@ -147,6 +152,11 @@ void Runtime::shutdown() {
 
 void Runtime::leave() {
   engine_->leave();
+}
+
+void Runtime::when_deserted(std::function<void()> action) {
+  engine_->driver().between_steps(
+      [&](Pipeline& pipeline) { pipeline.when_deserted(std::move(action)); });
 }
 
 void Runtime::abort() {

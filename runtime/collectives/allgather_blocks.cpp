@@ -33,7 +33,7 @@ class AllgatherBlocksRules final : public BlockRules {
     }
   }
 
- private:
+ protected:
   Use use_of(const Request& request, const Group& members, std::size_t tensor,
              int member) const override {
     const bool moves =

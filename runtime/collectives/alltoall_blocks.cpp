@@ -103,7 +103,7 @@ class AlltoallBlocksRules final : public BlockRules {
     batch.scatter_bytes += op.rows.back() * element;
   }
 
- private:
+ protected:
   Use use_of(const Request& request, const Group& members, std::size_t /*tensor*/,
              int member) const override {
     return {request.block_counts[member] > 0, request.block_counts[members.size() + member] > 0};

@@ -18,7 +18,7 @@ class GatherScatterRules final : public BlockRules {
     batch.scatter_bytes += bytes;
   }
 
- private:
+ protected:
   static Use use_with(const Signature& signature, const Group& members, int peer) {
     const int root = members.position_of(signature.root);
     if (signature.collective == Collective::Gather) return {peer == root, members.own == root};

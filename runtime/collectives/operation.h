@@ -40,6 +40,7 @@ struct Operation : Proposal {
   std::atomic<bool> speculative = false;  ///< Until somebody waits for it. Publishes nothing.
   std::atomic<bool> spoiled = false;      ///< A failure came between its completion and its end.
   std::atomic<bool> awaited = false;      ///< A thread is blocked on it.
+  std::atomic<Clock::time_point> spared_until{};  ///< It does not time out before.
   bool running = false;
   bool early = false;        ///< It was speculative at first.
   std::uint64_t number = 0;  ///< In the order of submission.

@@ -19,7 +19,7 @@ class ReducescatterBlocksRules final : public BlockRules {
     batch.fit_scatter_bytes();
   }
 
- private:
+ protected:
   Use use_of(const Request& request, const Group& members, std::size_t tensor,
              int member) const override {
     const bool moves =

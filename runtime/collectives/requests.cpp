@@ -121,6 +121,7 @@ HALAY_FLATTEN void fill_operation(const Request& request, const Group& members,
   operation.speculative.store(request.speculative, std::memory_order_relaxed);
   operation.spoiled.store(false, std::memory_order_relaxed);
   operation.awaited.store(false, std::memory_order_relaxed);
+  operation.spared_until.store({}, std::memory_order_relaxed);
   operation.running = false;
   operation.early = request.speculative;
   operation.owner = request.owner;

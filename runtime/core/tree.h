@@ -31,6 +31,7 @@ class Tree {
 
   /// What messages call these ranks. It differs in a tree that among() has made.
   std::vector<int> in_job(std::vector<int> ranks) const;
+  bool is_part() const { return !in_job_.empty(); }
   int in_job(int rank) const { return in_job_.empty() ? rank : in_job_[rank]; }
 
   /// "rank 3 (node7)", or "ranks 2-3 (node7)". Ranks on many hosts get the first few hosts.

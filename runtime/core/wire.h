@@ -55,7 +55,7 @@ class Writer {
 
   void write(const Signature& s) {
     put(s.collective, s.dtype, s.shape, s.op, s.prescale, s.postscale, s.root, s.device,
-        s.process_set, s.group, s.unfused, s.counts, s.origin.place, s.origin.rank);
+        s.process_set, s.group, s.unfused, s.counts, s.stands_for, s.origin.place, s.origin.rank);
   }
 
   void write(const TensorType& tensor) { put(tensor.dtype, tensor.shape); }
@@ -122,7 +122,7 @@ class Reader {
 
   void read(Signature& s) {
     fill(s.collective, s.dtype, s.shape, s.op, s.prescale, s.postscale, s.root, s.device,
-         s.process_set, s.group, s.unfused, s.counts, s.origin.place, s.origin.rank);
+         s.process_set, s.group, s.unfused, s.counts, s.stands_for, s.origin.place, s.origin.rank);
   }
 
   void read(TensorType& tensor) { fill(tensor.dtype, tensor.shape); }

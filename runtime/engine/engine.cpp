@@ -77,17 +77,14 @@ bool Engine::poll(const Operation& operation) {
   return operation.is_complete();
 }
 
-bool Engine::wait_for(Operation& operation, Duration limit) {
-  if (operation.is_complete()) return true;
+void Engine::wait_for(Operation& operation, Duration limit) {
+  if (operation.is_complete()) return;
   require_own_process();
-  operation.speculative.store(false, std::memory_order_relaxed);
-  const Clock::time_point begin = Clock::now(), deadline = begin + limit;
+  const Clock::time_point deadline = Clock::now() + limit;
+  operation.spared_until = deadline;
   driver_.drive_until(
       [&](const Driver::Step&) { return operation.is_complete() || Clock::now() >= deadline; },
       /*interruptible=*/true);
-  if (!operation.is_complete()) return false;
-  if (recorder_->is_on()) record_wait(*recorder_, operation, begin);
-  return true;
 }
 
 void Engine::on_complete(Operation& operation, std::function<void()> notify) {
@@ -146,7 +143,8 @@ bool Engine::wait_for_all_to_leave() {
       /*interruptible=*/true);
   was_cut_off_ = end.cut_off;
   if (end.finished && !end.cut_off) return true;
-  if (is_abandoned_) return false;
+  // A subgroup loses no rank that its job does not, and that says so.
+  if (is_abandoned_ || (membership_.is_subgroup && end.cut_off)) return false;
 
   std::string message =
       concat("rank ", membership_.tree.in_job(membership_.place.rank),

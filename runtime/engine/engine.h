@@ -21,7 +21,7 @@ class Engine {
   /// Throws only if the op's result was spoiled after it was complete.
   void wait(Operation& operation);
   bool poll(const Operation& operation);
-  bool wait_for(Operation& operation, Duration limit);
+  void wait_for(Operation& operation, Duration limit);
   void on_complete(Operation& operation, std::function<void()> notify);
 
   /// Throws InvalidArgument for a request that is wrong whatever its buffers.

@@ -144,6 +144,9 @@ void Pipeline::keep_watch(StepResults& results) {
   if (!has_ticked) return;
   timeline_.tick();
   matcher_.tick();
+  if (!negotiator_.is_deserted() || !unfinished_.all().empty()) last_company_ = health_.now();
+  if (on_desertion_ && health_.now() - last_company_ > std::chrono::seconds(2))
+    std::exchange(on_desertion_, nullptr)();
   transport_->check_peers();
 }
 

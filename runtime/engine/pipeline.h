@@ -40,6 +40,11 @@ class Pipeline final : HealthMonitor::Subject {
   /// For an exception from work that was done outside a step.
   void fail_at_next_step(std::exception_ptr cause) { outside_error_ = std::move(cause); }
 
+  /// See Runtime::when_deserted().
+  void when_deserted(std::function<void()> action) { on_desertion_ = std::move(action); }
+
+  std::optional<int> departed() { return negotiator_.departed(); }
+
   /// This rank will submit nothing more.
   void leave();
 
@@ -102,6 +107,8 @@ class Pipeline final : HealthMonitor::Subject {
   HealthMonitor health_;
 
   std::string last_submitted_;
+  std::function<void()> on_desertion_;
+  Duration last_company_{0};
   bool leaving_ = false;
   bool closing_ = false;
 

@@ -36,9 +36,10 @@ Workload UnfinishedOps::survey(Duration now) {
     if (may_wait) operation->taken = now;
     const Duration age = now - operation->taken;
     workload.oldest = std::max(workload.oldest, age);
+    const bool is_spared = operation->spared_until.load() > Clock::now();
     if (operation->timeout.count() > 0) {
-      workload.has_timed_out |= age >= operation->timeout;
-    } else {
+      workload.has_timed_out |= !is_spared && age >= operation->timeout;
+    } else if (!is_spared) {
       workload.oldest_without_timeout = std::max(workload.oldest_without_timeout, age);
     }
     workload.is_moving_data |= operation->running;

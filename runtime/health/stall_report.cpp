@@ -37,7 +37,8 @@ Attendance take_attendance(const Census& census, const Unfinished& op) {
       ranks.silent.push_back(rank);
     } else if (std::ranges::count(state->hashes, hash) > 0) {
       ranks.present.push_back(rank);
-    } else if (std::ranges::count(state->awaited_in, set_in(op.key)) > 0) {
+    } else if (traits_of(op.collective).paired ||
+               std::ranges::count(state->awaited_in, set_in(op.key)) > 0) {
       if (op.running) {
         ranks.present.push_back(rank);
       } else {
@@ -60,7 +61,10 @@ std::string describe_missing(const Tree& tree, const Census& census, const Unfin
     text += concat(
         tree.describe(missing),
         missing.size() == 1 ? ", which" : concat(", of which rank ", tree.in_job(missing.front())),
-        last.empty() ? " has submitted nothing yet" : " last submitted " + quote(last));
+        census[missing.front()]->patient_call == "join()" ? " is in join()"
+        : last.empty()                                    ? " has submitted nothing yet"
+                                                          : " last submitted " + quote(last));
+    if (tree.is_part()) text += " in the group of " + format_ranks(tree.in_job(tree.subtree(0)));
   }
   if (!silent.empty())
     text += concat(missing.empty() ? "" : ", and for ", describe_silent(tree, silent));

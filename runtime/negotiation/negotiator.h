@@ -92,6 +92,14 @@ class Negotiator {
   /// Every rank has left and has nothing pending.
   bool finished() const { return finished_; }
 
+  /// Only ever on rank 0: all others have left and have nothing pending, but this one has not left.
+  bool is_deserted() const {
+    return parent_ < 0 && self_ > 0 && branches_done_ == self_ && !pending_when_reported_;
+  }
+
+  /// A rank that is known to have left, if any.
+  std::optional<int> departed() { return roster_.find(0)->announced.lacking(""); }
+
   std::size_t cached_names() const { return names_.size(); }
 
  private:

@@ -112,7 +112,9 @@ constexpr std::array<Aspect, 2> kKinds{{
 
 constexpr std::array<Aspect, 2> kTensorAspects{{
     {"dtype",
-     [](const Signature& s, std::size_t i) { return std::string(name_of(tensor_of(s, i).dtype)); }},
+     [](const Signature& s, std::size_t i) {
+       return s.stands_for.empty() ? std::string(name_of(tensor_of(s, i).dtype)) : s.stands_for;
+     }},
     {"shape",
      [](const Signature& s, std::size_t i) { return format_shape(tensor_of(s, i).shape); }},
 }};

@@ -7,6 +7,9 @@
 
 namespace halay {
 
+// NOLINTBEGIN(misc-no-recursion): an offer to this rank itself leads to one answer, and that to
+// none.
+
 template <typename... Values>
 void Matcher::tell(int to, const Values&... values) {
   std::string bytes = Writer().put(values...).take();
@@ -90,9 +93,11 @@ void Matcher::take_offer(Offer offer) {
 
 void Matcher::pair(Operation& receive, const Offer& offer) {
   const Signature &own = receive.signature, &theirs = offer.signature;
-  if (own.dtype != theirs.dtype || own.shape != theirs.shape) {
+  if (own.dtype != theirs.dtype || own.stands_for != theirs.stands_for ||
+      own.shape != theirs.shape) {
     const auto describe = [](const Signature& s) {
-      return concat(name_of(s.dtype), ' ', format_shape(s.shape));
+      return concat(s.stands_for.empty() ? name_of(s.dtype) : s.stands_for, ' ',
+                    format_shape(s.shape));
     };
     const Error error(ErrorCode::Mismatch,
                       concat(format_op("", theirs), ": rank ", tree_.in_job(offer.from), " sends ",
@@ -140,6 +145,8 @@ void Matcher::refuse_for_leaving(const Offer& offer) {
   const Error error = rank_left(offer.signature, {rank_});
   tell(offer.from, Tag::Refuse, offer.send, error.code(), std::string_view(error.reason()));
 }
+
+// NOLINTEND(misc-no-recursion)
 
 void Matcher::fail_hopeless_receives() {
   const bool have_others_left = std::cmp_equal(left_.size() - left_.count(rank_) + 1, tree_.size());

@@ -16,8 +16,12 @@ constexpr int kTagsPerSubgroup = static_cast<int>(Traffic::kCount) * Channel::kT
 
 class SubgroupTransport final : public Transport {
  public:
-  SubgroupTransport(std::shared_ptr<Transport> whole, std::vector<SubgroupMember> members, int own)
-      : whole_(std::move(whole)), members_(std::move(members)), own_(own) {
+  SubgroupTransport(std::shared_ptr<Transport> whole, std::vector<SubgroupMember> members, int own,
+                    std::function<void()> check)
+      : whole_(std::move(whole)),
+        members_(std::move(members)),
+        own_(own),
+        check_(std::move(check)) {
     for (const SubgroupMember& member : members_) ranks_.push_back(member.rank);
   }
 
@@ -42,6 +46,7 @@ class SubgroupTransport final : public Transport {
   }
 
   void check_among(std::span<const int> ranks) override {
+    check_();
     if (ranks.empty()) whole_->check_among(ranks_);
     for (const int rank : ranks) whole_->check_among({&ranks_[rank], 1});
   }
@@ -60,6 +65,7 @@ class SubgroupTransport final : public Transport {
   std::vector<SubgroupMember> members_;
   std::vector<int> ranks_;
   int own_;
+  std::function<void()> check_;
 };
 
 }  // namespace
@@ -72,8 +78,10 @@ int reserve_subgroup_tags() {
 }
 
 std::shared_ptr<Transport> make_subgroup_transport(std::shared_ptr<Transport> whole,
-                                                   std::vector<SubgroupMember> members, int own) {
-  return std::make_shared<SubgroupTransport>(std::move(whole), std::move(members), own);
+                                                   std::vector<SubgroupMember> members, int own,
+                                                   std::function<void()> check) {
+  return std::make_shared<SubgroupTransport>(std::move(whole), std::move(members), own,
+                                             std::move(check));
 }
 
 }  // namespace halay

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "runtime/transport/transport.h"
@@ -16,8 +17,9 @@ struct SubgroupMember {
 };
 
 /// A view of `whole` in which only `members` exist, and count from 0. This rank is member `own`. It
-/// has the tags of one Group.
+/// has the tags of one Group. Each check of its peers also calls `check`, which may throw.
 std::shared_ptr<Transport> make_subgroup_transport(std::shared_ptr<Transport> whole,
-                                                   std::vector<SubgroupMember> members, int own);
+                                                   std::vector<SubgroupMember> members, int own,
+                                                   std::function<void()> check);
 
 }  // namespace halay

@@ -5,17 +5,22 @@
 namespace halay::dist {
 namespace {
 
-std::atomic<CallSite (*)()> call_site_finder = nullptr;
+std::atomic<const CallSiteFinder*> call_site_finder = nullptr;
 
 }  // namespace
 
-void set_call_site_finder(CallSite (*finder)()) {
+void set_call_site_finder(const CallSiteFinder* finder) {
   call_site_finder = finder;
 }
 
-CallSite find_call_site() {
-  const auto finder = call_site_finder.load();
-  return finder != nullptr ? finder() : CallSite{};
+std::string find_call_site() {
+  const CallSiteFinder* finder = call_site_finder;
+  return finder != nullptr ? finder->find_place() : "";
+}
+
+bool is_in_chaining_hook() {
+  const CallSiteFinder* finder = call_site_finder;
+  return finder != nullptr && finder->is_in_chaining_hook();
 }
 
 }  // namespace halay::dist

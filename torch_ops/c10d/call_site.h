@@ -1,19 +1,24 @@
 #pragma once
 
+// Who has called the back end, as far as a language binding can tell.
+
 #include <string>
 
 namespace halay::dist {
 
-/// Who has called the back end.
-struct CallSite {
-  std::string place;  ///< The file and line of the user's script, or empty.
-  /// A script's own code runs during backward, as a communication hook of DDP does.
-  bool is_in_hook = false;
+/// Both run on the caller's thread.
+struct CallSiteFinder {
+  std::string (*find_place)();
+  bool (*is_in_chaining_hook)();
 };
 
-/// For a language binding. `finder` runs in each call, on the caller's thread.
-void set_call_site_finder(CallSite (*finder)());
+/// `finder` must stay valid. Null for none.
+void set_call_site_finder(const CallSiteFinder* finder);
 
-CallSite find_call_site();
+/// The file and line of the user's script, or nothing.
+std::string find_call_site();
+
+/// Whether the caller is a communication hook of DDP whose callbacks may start collectives.
+bool is_in_chaining_hook();
 
 }  // namespace halay::dist

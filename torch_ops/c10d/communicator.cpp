@@ -12,6 +12,7 @@
 #include "torch_ops/c10d/call_site.h"
 #include "torch_ops/c10d/callback_pool.h"
 #include "torch_ops/c10d/gpu_order.h"
+#include "torch_ops/c10d/ops_in_flight.h"
 #include "torch_ops/ops/core/launch.h"
 #include "torch_ops/ops/core/sparse.h"
 
@@ -56,6 +57,7 @@ void copy_results(const std::vector<StagedResult>& results) {
 Communicator::Communicator(std::shared_ptr<Runtime> job, Timeout timeout)
     : job_(std::move(job)), runtime_(job_), process_(getpid()), timeout_(timeout) {
   timeline::note_c10d_use("process_group");
+  let_others_exit();
 }
 
 Communicator::Communicator(const Communicator& parent, std::vector<int> ranks, Timeout timeout)
@@ -64,7 +66,22 @@ Communicator::Communicator(const Communicator& parent, std::vector<int> ranks, T
           ranks, timeout > 0ms ? std::min(timeout, kLongestTimeout) : kLongestTimeout)),
       ranks_(std::move(ranks)),
       process_(getpid()),
-      timeout_(timeout) {}
+      timeout_(timeout) {
+  let_others_exit();
+}
+
+// A script may run rank 0 itself, and then wait for the processes of the other ranks, which wait
+// for it at their exit. So a rank that is left alone leaves too. Under MPI all exit together
+// anyway.
+void Communicator::let_others_exit() {
+  if (runtime_->transport() == "mpi") return;
+  runtime_->when_deserted([known = std::weak_ptr(runtime_), is_deserted = is_deserted_] {
+    *is_deserted = true;
+    const Task<void> left_behind("halay-close", [known] {
+      if (const std::shared_ptr<Runtime> runtime = known.lock()) runtime->shutdown();
+    });
+  });
+}
 
 Communicator::Result Communicator::launch(const Call& call,
                                           c10::function_ref<void(Operands&)> fill) {
@@ -104,11 +121,16 @@ Communicator::Result Communicator::launch_sparse_allreduce(const Call& call,
 
 Communicator::Result Communicator::run(const Call& call, Submit submit) {
   const bool is_paired = traits_of(call.collective).paired;
-  const CallSite site = find_call_site();
+  std::string place = find_call_site();
   Operands operands(call.collective);
   Request& request = operands.call;
-  request.signature.origin.place =
-      site.place.empty() ? std::string_view(call.kind.title).substr(sizeof("halay")) : site.place;
+  if (place.empty()) place = std::string_view(call.kind.title).substr(sizeof("halay"));
+  request.signature.origin.place = std::move(place);
+  if (*is_deserted_) {
+    throw Error(
+        ErrorCode::RankLeft,
+        operands.call.label() + " needs the other ranks of its group, which have all left the job");
+  }
   const Timeout timeout = call.timeout > 0ms ? call.timeout : timeout_.load();
   // torch's default is also Halay's, and leaves the limit to HALAY_STALL_SHUTDOWN_TIME_SECONDS.
   if (timeout != kBackendDefaultTimeout)
@@ -125,7 +147,7 @@ Communicator::Result Communicator::run(const Call& call, Submit submit) {
     for (const at::Tensor& tensor : call.outputs) extents.push_back(extent_of(tensor, true));
     await_hooks();
     parts.earlier = await_conflicts(call, extents);
-    if (site.is_in_hook || HookOrder::is_in_turn) parts.hook_order = hook_order_;
+    parts.hook_order = hook_order_;
   }
   const at::TensorList tensors = call.inputs.empty() ? call.outputs : call.inputs;
   const bool is_on_gpu =
@@ -135,7 +157,6 @@ Communicator::Result Communicator::run(const Call& call, Submit submit) {
   auto work = c10::make_intrusive<CallWork>(rank(), call.kind, tensors);
   Op::Parts submitted = submit(operands);
   request.owner = nullptr;
-  submitted.extents = std::move(extents);
   const bool has_epilogue = submitted.epilogue != nullptr;
   const auto op = std::make_shared<Op>(std::move(submitted));
   if (is_on_gpu) {
@@ -145,9 +166,10 @@ Communicator::Result Communicator::run(const Call& call, Submit submit) {
   if (has_epilogue && call.is_async) when_complete(op, [op] { op->wait(); });
   parts.ops.push_back(op);
   parts.number = is_paired ? calls_.load() : ++calls_;
+  if (!is_paired && (call.is_async || is_on_gpu))
+    OpsInFlight::get().add(runtime_.get(), op, extents);
   {
     const std::scoped_lock lock(mutex_);
-    if (!is_paired && (call.is_async || is_on_gpu)) unsettled_.push_back(op);
     if (coalesced_) {
       coalesced_->ops.push_back(op);
       std::ranges::copy(parts.outputs, std::back_inserter(coalesced_->outputs));
@@ -165,23 +187,12 @@ void Communicator::await_hooks() {
   timeline::end_future_wait();
 }
 
-// Ops in flight may run in any order, so one that uses another's tensors starts only after that.
-// Returns the ops that a barrier has to wait for.
+// Returns the ops that a barrier has yet to wait for.
 Ops Communicator::await_conflicts(const Call& call, const Extents& extents) {
   const bool is_barrier = call.collective == Collective::Barrier;
-  Ops earlier;
-  std::vector<std::shared_ptr<Op>> settled;  // Freed outside the lock.
-  {
-    const std::scoped_lock lock(mutex_);
-    for (std::shared_ptr<Op>& op : unsettled_) {
-      if (op->is_settled()) {
-        settled.push_back(std::move(op));
-      } else if (is_barrier || op->conflicts_with(extents)) {
-        earlier.push_back(op);
-      }
-    }
-    std::erase(unsettled_, nullptr);
-  }
+  OpsInFlight& in_flight = OpsInFlight::get();
+  Ops earlier =
+      is_barrier ? in_flight.of_group(runtime_.get()) : in_flight.in_conflict_with(extents);
   if (is_barrier && gpu_ < 0) return earlier;
   for (const auto& op : earlier) op->wait();
   // As under NCCL, ranks leave a barrier only when every rank's stream has reached it.

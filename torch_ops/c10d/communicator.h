@@ -51,6 +51,7 @@ class Communicator {
   using Submit = c10::function_ref<Op::Parts(Operands&)>;
 
   Result run(const Call& call, Submit submit);
+  void let_others_exit();
   void await_hooks();
   Ops await_conflicts(const Call& call, const Extents& extents);
 
@@ -61,10 +62,10 @@ class Communicator {
   std::atomic<std::uint64_t> calls_ = 0;
   std::atomic<int> gpu_ = -1;  // Once it has used one.
   std::atomic<bool> is_shut_down_ = false;
+  const std::shared_ptr<std::atomic<bool>> is_deserted_ = std::make_shared<std::atomic<bool>>();
   const std::shared_ptr<HookOrder> hook_order_ = std::make_shared<HookOrder>();
 
-  std::mutex mutex_;                            // Guards the rest.
-  std::vector<std::shared_ptr<Op>> unsettled_;  // Collectives, oldest first.
+  std::mutex mutex_;  // Guards the next.
   std::optional<CallWork::Parts> coalesced_;
 };
 

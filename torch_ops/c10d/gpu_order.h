@@ -21,7 +21,7 @@ class GpuOrder {
     const std::vector<std::shared_ptr<Op>> launching =
         group == last_group_ ? std::vector<std::shared_ptr<Op>>() : launching_;
     lock.unlock();
-    for (const auto& op : launching) op->work().wait_for(std::chrono::years(100));
+    for (const auto& op : launching) op->work().await();
     lock.lock();
     forget_launched();
     return end_;

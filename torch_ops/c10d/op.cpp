@@ -57,11 +57,4 @@ bool Op::is_settled() const {
   return work().is_complete() && !has_epilogue_ && (device().is_cpu() || parts_.owner.expired());
 }
 
-bool Op::conflicts_with(const Extents& extents) const {
-  return std::ranges::any_of(parts_.extents, [&](const Extent& own) {
-    return std::ranges::any_of(extents,
-                               [&](const Extent& other) { return own.conflicts_with(other); });
-  });
-}
-
 }  // namespace halay::dist

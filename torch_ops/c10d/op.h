@@ -13,7 +13,6 @@ class Op {
   struct Parts {
     std::shared_ptr<Work> work;
     at::Device device = at::kCPU;
-    Extents extents{};
     std::weak_ptr<Pins> pins{};
     std::weak_ptr<void> owner{};  ///< The runtime drops it once the buffers are no longer in use.
     std::function<void()> epilogue{};  ///< Puts the results into the caller's tensors.
@@ -30,8 +29,6 @@ class Op {
 
   /// Nothing is left to wait for, on any stream.
   bool is_settled() const;
-
-  bool conflicts_with(const Extents& extents) const;
 
  private:
   void finish();

@@ -1,10 +1,11 @@
 #include "torch_ops/c10d/operands.h"
 
-#include <ATen/EmptyTensor.h>
 #include <ATen/MemoryOverlap.h>
 #include <halay/traits.h>
 
 #include "support/text.h"
+#include "support/thread.h"
+#include "torch_ops/c10d/callback_pool.h"
 #include "torch_ops/ops/core/launch.h"
 
 namespace halay::dist {
@@ -17,14 +18,16 @@ bool is_small_float(at::ScalarType type) {
 
 }  // namespace
 
-Extent extent_of(const at::Tensor& tensor, bool is_written) {
-  if (!tensor.defined() || !detail::has_memory(tensor) || tensor.numel() == 0)
-    return {0, 0, is_written};
-  const auto begin = reinterpret_cast<std::uintptr_t>(tensor.const_data_ptr());
-  return {
-      begin,
-      begin + at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize()),
-      is_written};
+// Freeing a tensor can call Python, as one made from a NumPy array does. The engine's thread must
+// not wait for that, and nobody may do it once the interpreter is ending.
+std::shared_ptr<Pins> make_pins() {
+  return {new Pins, [](Pins* pins) {
+            if (are_callbacks_stopped() || (is_background_thread && !is_callback_thread())) {
+              post_callback([pins] { delete pins; });
+            } else {
+              delete pins;
+            }
+          }};
 }
 
 void Operands::set_reduction(const c10d::ReduceOp& op) {
@@ -62,6 +65,11 @@ void Operands::describe(const at::Tensor& tensor) {
   if (!dtype) refuse(concat("tensors of type ", type_, " cannot be sent"));
   if (factor_.defined() && at::isIntegralType(type_, /*includeBool=*/true))
     refuse(concat("PREMUL_SUM is not defined for ", name_of(*dtype)));
+  if (is_small_float(type_)) {
+    signature.stands_for +=
+        concat(is_first ? "" : concat(" (tensor ", signature.group.size() + 1, ") "),
+               c10::getDtypeNames(type_).first);
+  }
   // Scripts mix tensor(0.) and tensor([0.]), which no result can tell apart.
   std::vector<std::int64_t> shape =
       tensor.dim() == 0 ? std::vector<std::int64_t>{1} : tensor.sizes().vec();

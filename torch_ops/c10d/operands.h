@@ -3,31 +3,18 @@
 #include <forward_list>
 #include <torch/csrc/distributed/c10d/Types.hpp>
 
+#include "torch_ops/c10d/extent.h"
 #include "torch_ops/ops/core/call.h"
 #include "torch_ops/ops/core/pin.h"
 
 namespace halay::dist {
-
-/// The memory of one of the caller's tensors that an op uses.
-struct Extent {
-  std::uintptr_t begin, end;
-  bool is_written;
-
-  bool overlaps(const Extent& other) const { return begin < other.end && other.begin < end; }
-  bool conflicts_with(const Extent& other) const {
-    return overlaps(other) && (is_written || other.is_written);
-  }
-};
-using Extents = c10::SmallVector<Extent, 2>;
-
-/// Empty for a tensor without memory of its own.
-Extent extent_of(const at::Tensor& tensor, bool is_written);
 
 struct Pinned {
   detail::Pin pin;
   bool is_written = false;
 };
 using Pins = std::forward_list<Pinned>;
+std::shared_ptr<Pins> make_pins();
 
 /// A result that the runtime cannot write into the caller's tensor directly.
 struct StagedResult {
@@ -77,7 +64,7 @@ class Operands {
 
   detail::Call call;
   at::Device device = at::kCPU;  ///< Of the caller's tensors.
-  std::shared_ptr<Pins> pins = std::make_shared<Pins>();
+  std::shared_ptr<Pins> pins = make_pins();
   std::vector<StagedResult> staged;
 
  private:

@@ -18,6 +18,15 @@ Pointer make_group(Arguments&&... arguments) {
       std::make_shared<dist::Communicator>(std::forward<Arguments>(arguments)...));
 }
 
+// A runtime keeps its store in case this rank hosts it, and ends in the background. But a group's
+// store is its caller's to keep, who must know when its port is free again.
+struct BorrowedStore final : KeyValueStore {
+  std::shared_ptr<KeyValueStore> store;
+
+  void set(const std::string& key, const std::string& value) override { store->set(key, value); }
+  std::optional<std::string> find(const std::string& key) override { return store->find(key); }
+};
+
 Result launch_paired(dist::Communicator& group, const dist::Communicator::Call& call, int peer,
                      int tag) {
   return group.launch(call, [&](dist::Operands& operands) {
@@ -42,9 +51,11 @@ Pointer ProcessGroupHalay::create(Timeout timeout) {
 
 Pointer ProcessGroupHalay::create(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
                                   Timeout timeout, const std::optional<Settings>& settings) {
-  return make_group(std::make_shared<Runtime>(
-                        Rendezvous{detail::adapt_store(store), rank, size, timeout}, settings),
-                    timeout);
+  const auto borrowed = std::make_shared<BorrowedStore>();
+  borrowed->store = detail::adapt_store(store);
+  auto runtime = std::make_shared<Runtime>(Rendezvous{borrowed, rank, size, timeout}, settings);
+  borrowed->store = nullptr;
+  return make_group(std::move(runtime), timeout);
 }
 
 Pointer ProcessGroupHalay::new_group(const std::vector<int>& ranks, Timeout timeout) const {
@@ -105,6 +116,7 @@ void ProcessGroupHalay::monitoredBarrier(const c10d::BarrierOptions& options,
                                          bool /*wait_all_ranks*/) {
   c10d::BarrierOptions blocking = options;
   blocking.asyncOp = false;
+  if (blocking.timeout == Timeout(0)) blocking.timeout = Timeout(1);
   barrier(blocking);
 }
 

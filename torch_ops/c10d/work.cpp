@@ -6,6 +6,7 @@
 #include <map>
 
 #include "support/text.h"
+#include "torch_ops/c10d/call_site.h"
 #include "torch_ops/c10d/callback_pool.h"
 #include "torch_ops/tracing/stage_probe.h"
 
@@ -63,8 +64,7 @@ bool CallWork::wait(std::chrono::milliseconds timeout) {
         Clock::now() + std::min<std::chrono::milliseconds>(timeout, std::chrono::years(100));
     for (const Ops* ops : {&parts_.ops, &parts_.earlier}) {
       for (const auto& op : *ops) {
-        if (op->work().wait_for(
-                std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now())))
+        if (op->work().await(std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now())))
           continue;
         throw Error(ErrorCode::Timeout, concat("wait() has timed out after ", timeout.count(),
                                                " ms. The op is still in flight."));
@@ -108,12 +108,13 @@ c10::intrusive_ptr<c10::ivalue::Future> CallWork::getFuture() {
     if (!device().is_cpu()) devices.push_back(device());
     future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), devices);
     has_future_ = true;
-    if (parts_.ops.empty() || c10d::Work::isCompleted()) {
+    if (parts_.ops.empty() || c10d::Work::isCompleted() || are_callbacks_stopped()) {
       complete_future();
       return;
     }
     detail::expect_future_wait();
-    HookOrder::Turn turn = parts_.hook_order ? HookOrder::take_turn(parts_.hook_order) : nullptr;
+    const bool is_ordered = parts_.hook_order && (HookOrder::is_in_turn || is_in_chaining_hook());
+    HookOrder::Turn turn = is_ordered ? HookOrder::take_turn(parts_.hook_order) : nullptr;
     when_complete(parts_.ops.back(), [self = c10::intrusive_ptr<CallWork>::reclaim_copy(this),
                                       turn = std::move(turn)]() mutable {
       HookOrder::is_in_turn = turn != nullptr;

@@ -21,7 +21,7 @@ class CallWork final : public c10d::Work {
     Ops earlier{};  ///< It waits for these too, but their errors are not its own.
     std::vector<at::Tensor> outputs{};
     std::shared_ptr<Pins> pins{};
-    std::shared_ptr<HookOrder> hook_order{};  ///< Only if a hook has made the call.
+    std::shared_ptr<HookOrder> hook_order{};  ///< Only for a collective.
     std::uint64_t number = 0;
   };
 

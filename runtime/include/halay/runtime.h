@@ -108,8 +108,9 @@ class Work {
   /// fails later, the next call throws.
   void wait(void* stream = nullptr);
 
-  /// Blocks until poll() would give true, or for about `limit`. Returns what poll() would.
-  bool wait_for(std::chrono::milliseconds limit);
+  /// Blocks until poll() would give true, and returns what that would. With a `limit` it waits only
+  /// about that long, and meanwhile the op does not time out.
+  bool await(std::optional<std::chrono::milliseconds> limit = {});
 
   /// Calls `notify` once the op is complete, on any thread, even if nobody waits for it. It must be
   /// quick and may not call Halay. This Work must live until then.
@@ -225,6 +226,10 @@ class Runtime {
 
   /// The first half of shutdown(), which does not wait.
   void leave();
+
+  /// On rank 0, calls `action` once all other ranks have been waiting for it in shutdown() for 2 s,
+  /// with no op left. It runs on any thread, must be quick and may not call Halay.
+  void when_deserted(std::function<void()> action);
 
   /// Makes every pending and later op fail with Aborted, on all ranks.
   void abort();

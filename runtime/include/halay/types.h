@@ -109,6 +109,8 @@ struct Signature {
   bool unfused = false;
   /// If the blocks of an allgather or a reducescatter differ: the elements of each member's.
   std::vector<std::int64_t> counts{};
+  /// The names of the tensors' types that have no DataType, and travel as another.
+  std::string stands_for{};
   Origin origin{};
 
   bool operator==(const Signature&) const = default;

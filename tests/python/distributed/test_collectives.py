@@ -221,6 +221,13 @@ def test_ops_on_one_tensor_run_in_the_order_of_their_calls(everywhere):
             dist.barrier()
             expected = size**2 * sum(values(r, (300_000,)) for r in range(size))
             same(whole, expected.expand(size, -1))
+        groups = dist.group.WORLD, dist.new_group()
+        for tensor in values(rank, (300_000,)), values(rank, (300_000,)).to_sparse():
+            for work in [
+                dist.all_reduce(tensor, group=g, async_op=True) for g in (*groups, groups[1])
+            ]:
+                work.wait()
+            same(tensor.to_dense(), expected)
 
 
 def test_sends_with_tags_and_from_any_rank(everywhere):

@@ -16,6 +16,8 @@ CLEAN = [
     "ops_that_never_match",
     "callback_that_waits",
     "daemon_thread_that_waits",
+    "ops_on_numpy_arrays",
+    "future_in_an_exit_handler",
 ]
 CAUSE = "ValueError: the real cause"
 # The status of rank 1, and the end of its traceback.
@@ -45,6 +47,10 @@ def ending(tmp_path_factory):
 def test_a_program_may_end_without_waiting(ending, name):
     statuses, outputs = ending(name)
     assert statuses == [0, 0, 0], outputs
+
+
+def test_an_exit_handler_may_wait_for_futures(ending):
+    assert ending("future_in_an_exit_handler")[1] == ["sums 3.0 3.0\n"] * 3
 
 
 @pytest.mark.parametrize("name", FAILING)

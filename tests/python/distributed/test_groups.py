@@ -1,5 +1,6 @@
 """Groups, futures, errors and the end."""
 
+import multiprocessing
 import os
 import signal
 import sys
@@ -10,6 +11,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.distributed_c10d import _abort_process_group
 
 
@@ -154,6 +156,10 @@ def test_mismatches_name_both_values_and_lines(everywhere):
             assert "rank 0 sends float32 [1]" in text and "on rank 1 expects float32 [2]" in text
         future = dist.all_reduce(y, async_op=True).get_future()
         assert "[2]" in error_of(future.wait)
+        small = x.to(torch.float8_e5m2 if odd else torch.float8_e4m3fn)
+        assert "rank 1 has dtype float8_e5m2" in error_of(dist.broadcast, small, 0).replace(
+            "1 has f", "1 has dtype f"
+        )
         assert total(1.0 if odd else [1.0]) == size
 
 
@@ -203,15 +209,101 @@ def test_a_wait_with_a_limit_leaves_the_op_in_flight(on_ranks):
         assert tensor == size
 
 
-def test_a_group_names_the_member_that_does_not_come(on_ranks):
+def test_a_wait_may_have_a_longer_limit_than_its_group(on_ranks):
     @on_ranks
     def _(rank, size):
+        dist.group.WORLD._get_backend(torch.device("cpu"))._set_default_timeout(
+            timedelta(seconds=0.1)
+        )
+        time.sleep(0.5 * rank)
+        dist.all_reduce(tensor := torch.ones(1), async_op=True).wait(timedelta(seconds=60))
+        assert tensor == size
+
+
+def test_a_group_names_the_member_that_does_not_come_and_later_ones_work(everywhere):
+    @everywhere
+    def _(rank, size):
+        world, short = dist.group.WORLD._get_backend(torch.device("cpu")), timedelta(seconds=0.3)
+        for absent in size - 1, 0:
+            for _ in range(2 if rank != absent else 0):
+                with pytest.raises(
+                    RuntimeError, match=r"group of ranks 0-. has waited . s for rank"
+                ) as caught:
+                    world.new_group([*range(size)], short)
+                assert rank != 0 or f"for rank {absent} " in str(caught.value)
+            dist.barrier()
+            assert total(1, dist.new_group()) == size
+        with pytest.raises(RuntimeError, match="different lists"):
+            world.new_group([*range(size)][:: 1 if rank else -1], timedelta(seconds=60))
+        assert total(1, dist.new_group()) == size
+        if rank != size - 1:
+            with pytest.raises(RuntimeError, match=rf"needs rank {size - 1} .* has left"):
+                dist.new_group()
+
+
+def test_a_rank_may_wait_for_the_processes_of_the_others(on_ranks, tmp_path):
+    def join(rank):
+        dist.init_process_group("halay", f"file://{tmp_path}/family", rank=rank, world_size=3)
+        assert total(1) == total(1, dist.new_group()) == 3
+
+    def body(rank, size):
+        fork = multiprocessing.get_context("fork")
+        children = [fork.Process(target=join, args=(each,)) for each in (1, 2)]
+        for child in children:
+            child.start()
+        join(0)
+        for child in children:
+            child.join()
+        assert [child.exitcode for child in children] == [0, 0]
+        with pytest.raises(RuntimeError, match="have all left"):
+            dist.barrier()
+
+    on_ranks(body, "a", backend=None)
+
+
+def test_only_ops_that_share_memory_hold_each_other_up(on_ranks):
+    """Rank 1 makes its calls only after rank 0 has made them all."""
+
+    def plain_hook(parameter):
+        futures.append(dist.all_reduce(parameter.grad, async_op=True).get_future())
+
+    futures = []
+
+    def body(rank, size):
+        matrix, model = torch.ones(5, 6), torch.nn.Linear(2, 2)
+        for parameter in model.parameters():
+            parameter.register_post_accumulate_grad_hook(plain_hook)
+        if rank == 1:
+            dist.recv(torch.ones(1), 0)
+        works = [dist.all_reduce(part, async_op=True) for part in matrix.split(2, dim=1)]
+        model(torch.ones(2)).sum().backward()
         if rank == 0:
-            with pytest.raises(
-                RuntimeError, match=r"new group of ranks 0, 2 has waited 0 s for rank 2"
-            ):
-                dist.new_group([0, 2], timedelta(seconds=0.1), use_local_synchronization=True)
-        assert total(1) == size
+            dist.send(torch.ones(1), 1)
+        for each in works + futures:
+            each.wait()
+        assert matrix.eq(2).all() and model.bias.grad.eq(2).all()
+
+    on_ranks(body, "aa")
+
+
+def test_the_default_hooks_of_ddp_do_not_hold_up_backward(on_ranks):
+    """Rank 1 starts its backward only once rank 0 has got to its first layer."""
+
+    def body(rank, size):
+        model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(5)))
+        ddp = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.01)
+        ddp.register_comm_hook(None, default_hooks.fp16_compress_hook)
+        for _ in range(2):
+            ddp(torch.ones(64)).sum().backward()
+        loss = ddp(torch.ones(64)).sum()
+        if rank == 0:
+            model[0].bias.register_hook(lambda _: dist.send(torch.ones(1), 1))
+        else:
+            dist.recv(torch.ones(1), 0)
+        loss.backward()
+        assert model[4].bias.grad.eq(3).all()
+
+    on_ranks(body, "aa")
 
 
 def test_abort_fails_the_ops_of_all_ranks(everywhere):

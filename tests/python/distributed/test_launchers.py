@@ -112,6 +112,7 @@ def test_new_starts_on_the_same_port(on_ranks, port):
             assert total == start * size**2
             time.sleep(0.03 * (rank == start % size))
             dist.destroy_process_group()
+            time.sleep(0.03 * (rank == start // 2))
 
     on_ranks(body, backend=None)
 

@@ -3,6 +3,7 @@
 The ranks are forks, so that torch is imported once, but they end as any Python program does.
 """
 
+import atexit
 import gc
 import os
 import signal
@@ -11,12 +12,17 @@ import threading
 import time
 from pathlib import Path
 
+import numpy
 import torch
 import torch._dynamo  # DDP would import it in each rank.
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-import halay.distributed  # noqa: F401
+# Registered before Halay's own handlers, so it runs after them.
+at_the_very_end = []
+atexit.register(lambda: [action() for action in at_the_very_end])
+
+import halay.distributed  # noqa: E402, F401
 
 SIZE = 3
 
@@ -51,6 +57,22 @@ def callback_that_waits(rank):
 def daemon_thread_that_waits(rank):
     threading.Thread(target=dist.recv, args=[torch.ones(1)], daemon=True).start()
     time.sleep(0.1 * (rank + 1))
+
+
+def ops_on_numpy_arrays(rank):
+    time.sleep(0.2 * (rank == 2))
+    dist.all_reduce(torch.from_numpy(numpy.ones(100_000)), async_op=True)
+    dist.irecv(torch.from_numpy(numpy.ones(1)), tag=rank)
+
+
+def future_in_an_exit_handler(rank):
+    def finish():
+        later = dist.all_reduce(torch.ones(1), async_op=True).get_future()
+        print("sums", earlier.wait()[0].item(), later.wait()[0].item(), file=sys.stderr)
+
+    time.sleep(0.1 * rank)
+    earlier = dist.all_reduce(torch.ones(1), async_op=True).get_future()
+    at_the_very_end.append(finish)
 
 
 def exception(rank):
