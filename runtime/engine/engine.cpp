@@ -165,7 +165,8 @@ void Engine::free_pipeline(bool all_have_left) {
   try {
     is_clean = all_have_left && pipeline->close(!was_adding_a_set, kPatienceAfterFailure);
   } catch (const Error& error) {
-    log(membership_.settings.log_level, LogLevel::Error, error.reason());
+    if (!membership_.is_subgroup)
+      log(membership_.settings.log_level, LogLevel::Error, error.reason());
   }
   if (!is_clean) pipeline->abandon();
   queue_.release();

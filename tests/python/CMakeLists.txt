@@ -4,7 +4,8 @@ set(caches ${CMAKE_CURRENT_BINARY_DIR})
 if(DEFINED ENV{HALAY_DEV_STATE})
   set(caches $ENV{HALAY_DEV_STATE})
 endif()
-set(environment PYTHONDONTWRITEBYTECODE=1 PYTHONPATH=${PROJECT_BINARY_DIR}/python
+# torch's TCP store looks up the name of each address, which takes 5 s if a packet is lost.
+set(environment "RES_OPTIONS=timeout:1 attempts:1" PYTHONDONTWRITEBYTECODE=1 PYTHONPATH=${PROJECT_BINARY_DIR}/python
     TORCHINDUCTOR_CACHE_DIR=${caches}/inductor HALAY_STALL_SHUTDOWN_TIME_SECONDS=200)
 
 function(halay_add_python_test name processors)

@@ -104,11 +104,11 @@ def test_new_starts_on_the_same_port(on_ranks, port):
             ["halay"] * 4 + ["cpu:gloo,cuda:halay"] * 2 + ["halay", "gloo"]
         ):
             dist.init_process_group(
-                backend, f"tcp://127.0.0.1:{port}", timedelta(seconds=10), size, rank
+                backend, f"tcp://127.0.0.1:{port}", timedelta(seconds=60), size, rank
             )
             dist.all_reduce(total := torch.tensor(start))
             # Gloo would hang on the keys of an earlier world.
-            dist.all_reduce(total, group=dist.new_group(None, timedelta(seconds=10), "gloo"))
+            dist.all_reduce(total, group=dist.new_group(None, timedelta(seconds=60), "gloo"))
             assert total == start * size**2
             time.sleep(0.03 * (rank == start % size))
             dist.destroy_process_group()
