@@ -35,7 +35,7 @@ std::exception_ptr Op::wait() {
 void Op::finish() {
   bool has_stayed = true;
   if (const std::shared_ptr<Pins> pins = parts_.pins.lock()) {
-    for (auto& [pin, is_written] : *pins)
+    for (auto& [pin, is_written, device] : *pins)
       has_stayed &= pin.end() || (!is_written && pin.keeps_memory());
   }
   if (error_) return;

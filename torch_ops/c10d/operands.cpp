@@ -1,6 +1,7 @@
 #include "torch_ops/c10d/operands.h"
 
 #include <ATen/MemoryOverlap.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <halay/traits.h>
 
 #include "support/text.h"
@@ -16,6 +17,13 @@ bool is_small_float(at::ScalarType type) {
   return at::isFloatingType(type) && at::elementSize(type) == 1;
 }
 
+// A thread that has yet to select a GPU would make a context on GPU 0.
+void free_on_their_device(Pins* pins) {
+  if (!pins->empty() && pins->front().device.is_cuda())
+    c10::impl::VirtualGuardImpl(at::kCUDA).setDevice(pins->front().device);
+  delete pins;
+}
+
 }  // namespace
 
 // Freeing a tensor can call Python, as one made from a NumPy array does. The engine's thread must
@@ -23,7 +31,7 @@ bool is_small_float(at::ScalarType type) {
 std::shared_ptr<Pins> make_pins() {
   return {new Pins, [](Pins* pins) {
             if (are_callbacks_stopped() || (is_background_thread && !is_callback_thread())) {
-              post_callback([pins] { delete pins; });
+              post_callback([pins] { free_on_their_device(pins); });
             } else {
               delete pins;
             }
@@ -122,6 +130,7 @@ at::Tensor Operands::copy_of(const at::Tensor& tensor) const {
 
 std::byte* Operands::hold(const at::Tensor& tensor) {
   pins->emplace_front().pin.hold(tensor.storage());
+  pins->front().device = tensor.device();
   return static_cast<std::byte*>(tensor.mutable_data_ptr());
 }
 

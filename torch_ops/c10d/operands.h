@@ -12,6 +12,7 @@ namespace halay::dist {
 struct Pinned {
   detail::Pin pin;
   bool is_written = false;
+  at::Device device = at::kCPU;
 };
 using Pins = std::forward_list<Pinned>;
 std::shared_ptr<Pins> make_pins();
