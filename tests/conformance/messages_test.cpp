@@ -1,5 +1,6 @@
 // Sends, receives and subgroups.
 
+#include <algorithm>
 #include <atomic>
 #include <deque>
 #include <random>
