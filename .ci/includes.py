@@ -30,6 +30,7 @@ ORDER = [
     "runtime/backends/shm",
     "runtime/backends/net",
     "runtime/backends/hierarchical",
+    "runtime/backends/eager",
     "runtime/backends/adasum",
     "runtime/backends/gpu/cuda",
     "runtime/backends/gpu/nccl",

@@ -19,7 +19,7 @@ function(halay_add_runtime_objects target timeline)
   set(sources
       core/local_ranks.cpp core/process.cpp core/tree.cpp
       transport/allgather.cpp transport/bootstrap.cpp transport/channel.cpp
-      transport/subgroup_transport.cpp
+      transport/fabric.cpp transport/subgroup_transport.cpp
       transport/descriptors.cpp transport/endpoint.cpp transport/lost_peers.cpp
       transport/start_wait.cpp transport/threads/thread_job.cpp
       transport/socket/socket_endpoint.cpp transport/socket/socket_transport.cpp
@@ -27,7 +27,7 @@ function(halay_add_runtime_objects target timeline)
       ipc/doorbell.cpp ipc/host_links.cpp ipc/mailbox.cpp ipc/own_doorbell.cpp
       ipc/ring_connection.cpp ipc/segment.cpp
       negotiation/name_cache.cpp negotiation/negotiator.cpp negotiation/roster.cpp
-      negotiation/validation.cpp
+      negotiation/cargo.cpp negotiation/validation.cpp
       health/health_monitor.cpp health/job_wait.cpp health/signals.cpp health/stall_report.cpp
       health/watchdog.cpp
       collectives/allgather.cpp collectives/allreduce.cpp collectives/alltoall.cpp
@@ -35,10 +35,12 @@ function(halay_add_runtime_objects target timeline)
       collectives/reducescatter.cpp collectives/requests.cpp collectives/rules.cpp
       collectives/allgather_blocks.cpp collectives/alltoall_blocks.cpp collectives/blocks.cpp
       collectives/gather_scatter.cpp collectives/reduce.cpp collectives/reducescatter_blocks.cpp
+      collectives/splits.cpp
       point_to_point/matcher.cpp point_to_point/streams.cpp
       backends/chunk_size.cpp backends/chunks.cpp
       backends/adasum/adasum.cpp backends/adasum/cpu_processor.cpp backends/gpu/cuda/choice.cpp
-      backends/hierarchical/hierarchical_backend.cpp backends/net/net_backend.cpp
+      backends/eager/eager.cpp backends/hierarchical/hierarchical_backend.cpp
+      backends/hierarchical/routes.cpp backends/net/net_backend.cpp
       backends/reduce/reducer.cpp backends/shm/shm_backend.cpp
       tracing/timeline_service.cpp tracing/tracer.cpp
       engine/backend_set.cpp engine/batches_in_flight.cpp engine/driver.cpp engine/engine.cpp

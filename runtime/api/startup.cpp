@@ -10,6 +10,7 @@
 #include "runtime/core/settings_table.h"
 #include "runtime/core/wire.h"
 #include "runtime/transport/allgather.h"
+#include "runtime/transport/fabric.h"
 #include "support/cores.h"
 #include "support/text.h"
 
@@ -126,8 +127,10 @@ Membership agree_on_membership(const JobConnection& job, const std::optional<Set
       .ranks = tree.size(), .hosts = tree.host_count(), .crowded = any_rank(world, cores < 1)};
   settings.chunk_bytes = choose_chunk_bytes(settings, shape);
   const Place place = find_place(tree, world.rank());
-  return {std::move(settings), std::move(tree), place,   std::move(host_name),
-          machine.front(),     cores,           job.kind};
+  const bool uses_network = job.kind == TransportKind::Ucx || std::ssize(machine) < world.size();
+  const bool is_over_tcp = uses_network && any_rank(world, !has_fast_fabric());
+  return {std::move(settings), std::move(tree), place,    std::move(host_name),
+          machine.front(),     cores,           job.kind, is_over_tcp};
 }
 
 Membership membership_among(const Membership& job, const std::vector<int>& ranks) {

@@ -13,7 +13,7 @@ std::size_t choose_chunk_bytes(const Settings& settings, const JobShape& job) {
   constexpr std::size_t kSlice = std::size_t{32} << 10, kUsual = std::size_t{256} << 10;
   if (settings.chunk_bytes != 0) return std::max(settings.chunk_bytes, kCutBytes);
   if (settings.cpu_operations != CpuOperations::Shm || job.hosts > 1) {
-    return std::clamp(kSlice * job.hosts, kUsual, 4 * kUsual);
+    return std::clamp(kSlice * job.ranks, kUsual, 8 * kUsual);
   }
   return job.crowded ? kUsual : std::min(kSlice * job.ranks, kUsual);
 }

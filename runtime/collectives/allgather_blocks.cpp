@@ -19,6 +19,12 @@ class AllgatherBlocksRules final : public BlockRules {
     }
   }
 
+  std::span<const std::byte> outgoing(const Operation& operation, int /*member*/) const override {
+    const Signature& s = operation.signature;
+    const int own = operation.members->own;
+    return {input_of(operation.blocks[own]), block_bytes(s, tensor_of(s, 0), own)};
+  }
+
   Batch::Kind kind(const Group& /*members*/) const override { return Batch::Kind::Broadcast; }
 
   void add(Batch& batch, const AgreedTensor& op) const override {

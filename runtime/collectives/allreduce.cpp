@@ -10,6 +10,7 @@ class AllreduceRules final : public CollectiveRules {
   Batch::Kind kind(const Group& /*members*/) const override { return Batch::Kind::Allreduce; }
 
   void add(Batch& batch, const AgreedTensor& op) const override {
+    batch.root.reset();
     Lane& lane = batch.lanes.front();
     if (op.parts.empty()) lane.append(op.input, op.output, op.bytes);
     for (const Part& part : op.parts) {

@@ -1,40 +1,14 @@
 // Each member sends some of its rows to each member.
-//
-// The votes are a word with each member's rows, and then a row of splits for each member, which is
-// zero or missing where a member splits evenly. Settling replaces them by the words of OwnRows.
+// The op's `counts` are the rows for each member.
 
 #include <numeric>
 
 #include "runtime/collectives/rules.h"
+#include "runtime/collectives/splits.h"
 #include "support/text.h"
 
 namespace halay {
 namespace {
-
-// What this rank receives from each member, what it sends to each, and then the most that any
-// member sends to another.
-struct OwnRows {
-  std::span<const std::uint64_t> words;
-
-  std::span<const std::uint64_t> received() const { return words.first(words.size() / 2); }
-  std::span<const std::uint64_t> sent() const {
-    return words.subspan(words.size() / 2, words.size() / 2);
-  }
-  std::uint64_t most() const { return words.back(); }
-};
-
-// The rows from `source` to each member, from the votes.
-std::vector<std::uint64_t> splits_of(const Operation& operation, int source) {
-  const auto size = static_cast<std::size_t>(operation.members->size());
-  const std::span<const std::uint64_t> votes = operation.votes;
-  const std::size_t first = size + source * size;
-  if (first < votes.size()) {
-    const auto splits = votes.subspan(first, size);
-    if (std::ranges::max(splits) > 0) return {splits.begin(), splits.end()};
-  }
-  std::vector<std::uint64_t> even(size, votes[source] / size);
-  return even;
-}
 
 class AlltoallRules final : public CollectiveRules {
  public:
@@ -59,19 +33,28 @@ class AlltoallRules final : public CollectiveRules {
   }
 
   void vote(const Request& request, Operation& operation) const override {
-    vote_rows(request, operation);
-    if (request.splits.empty()) return;
-    const auto size = static_cast<std::size_t>(operation.members->size());
-    operation.votes.resize(size + operation.members->own * size);
-    operation.votes.insert(operation.votes.end(), request.splits.begin(), request.splits.end());
+    const int size = operation.members->size();
+    if (request.splits.empty()) {
+      operation.counts.assign(size, request.signature.shape.front() / size);
+    } else {
+      operation.counts = request.splits;
+    }
+    vote_splits(operation.counts, {}, operation);
+  }
+
+  std::span<const std::byte> outgoing(const Operation& operation, int member) const override {
+    const std::size_t row_bytes = tensor_of(operation.signature, 0).row_bytes();
+    const auto before = std::span(operation.counts).first(member);
+    return {operation.first.input + std::reduce(before.begin(), before.end()) * row_bytes,
+            operation.counts[member] * row_bytes};
   }
 
   std::string problem_of_absence(const Operation& operation) const override {
     const Group& members = *operation.members;
-    for (int source = 0; source < members.size(); ++source) {
-      const std::vector<std::uint64_t> splits = splits_of(operation, source);
-      for (const int rank : operation.absent) {
-        if (splits[members.position_of(rank)] == 0) continue;
+    for (const int rank : operation.absent) {
+      const std::vector<std::uint64_t> rows = counts_for(operation, members.position_of(rank));
+      for (int source = 0; source < members.size(); ++source) {
+        if (rows[source] == 0) continue;
         return concat("rank ", members.ranks[source], " has rows for rank ", rank,
                       ", which is in join() and would lose them");
       }
@@ -80,23 +63,11 @@ class AlltoallRules final : public CollectiveRules {
   }
 
   void settle(Operation& operation) const override {
-    const Group& members = *operation.members;
-    std::vector<std::uint64_t> words;
-    words.reserve(2 * members.size() + 1);
-    std::uint64_t most = 0;
-    for (int source = 0; source < members.size(); ++source) {
-      const std::vector<std::uint64_t> splits = splits_of(operation, source);
-      words.push_back(splits[members.own]);
-      most = std::max(most, std::ranges::max(splits));
-    }
-    const std::uint64_t received = std::reduce(words.begin(), words.end());
-    std::ranges::copy(splits_of(operation, members.own), std::back_inserter(words));
-    words.push_back(most);
-    operation.votes = std::move(words);
-
+    const OwnCounts rows = settle_splits(operation.counts, operation);
     const std::size_t row_bytes = tensor_of(operation.signature, 0).row_bytes();
-    operation.first.bytes = most * members.size() * row_bytes;
-    allocate_output(operation, 0, received * row_bytes);
+    operation.first.bytes = rows.most() * operation.members->size() * row_bytes;
+    allocate_output(operation, 0,
+                    std::reduce(rows.received().begin(), rows.received().end()) * row_bytes);
   }
 
   std::span<const std::uint64_t> rows(const Operation& operation,
@@ -107,7 +78,7 @@ class AlltoallRules final : public CollectiveRules {
   Batch::Kind kind(const Group& /*members*/) const override { return Batch::Kind::Alltoall; }
 
   void add(Batch& batch, const AgreedTensor& op) const override {
-    const OwnRows rows{op.rows};
+    const OwnCounts rows{op.rows};
     const std::size_t row_bytes = op.tensor.row_bytes();
     const std::byte* input = op.input;
     std::byte* output = op.output;
@@ -122,7 +93,7 @@ class AlltoallRules final : public CollectiveRules {
   }
 
   std::span<const std::uint64_t> tally(const Operation& operation) const override {
-    return OwnRows{operation.votes}.received();
+    return OwnCounts{operation.votes}.received();
   }
 };
 

@@ -1,46 +1,12 @@
 // Each member sends a block to each member, and says how many elements it expects from each.
-//
-// The votes begin with a word for each member: 1 more than its count, if all of its blocks have the
-// same. A member whose blocks differ has 0 there, and its `block_counts` in a row further on.
-// Settling replaces the votes by this rank's `block_counts`, and then the largest count of any
-// member.
+// The op's `counts` are the elements for each member.
 
 #include "runtime/collectives/blocks.h"
+#include "runtime/collectives/splits.h"
 #include "support/text.h"
 
 namespace halay {
 namespace {
-
-class Counts {
- public:
-  explicit Counts(const Operation& operation)
-      : votes_(operation.votes), size_(operation.members->size()) {}
-
-  static std::size_t row_of(std::size_t member, std::size_t size) {
-    return size + member * 2 * size;
-  }
-
-  std::uint64_t sent(int from, int to) const { return count(from, to); }
-  std::uint64_t expected(int from, int to) const { return count(to, size_ + from); }
-
-  bool are_all_alike() const {
-    return votes_.size() == size_ && std::cmp_equal(std::ranges::count(votes_, votes_[0]), size_);
-  }
-
-  std::uint64_t largest() const {
-    const std::uint64_t most =
-        std::max<std::uint64_t>(std::ranges::max(votes_.first(size_)), 1) - 1;
-    return votes_.size() == size_ ? most : std::max(most, std::ranges::max(votes_.subspan(size_)));
-  }
-
- private:
-  std::uint64_t count(int member, std::size_t index) const {
-    return votes_[member] > 0 ? votes_[member] - 1 : votes_[row_of(member, size_) + index];
-  }
-
-  std::span<const std::uint64_t> votes_;
-  std::size_t size_;
-};
 
 class AlltoallBlocksRules final : public BlockRules {
  public:
@@ -53,54 +19,46 @@ class AlltoallBlocksRules final : public BlockRules {
   }
 
   void vote(const Request& request, Operation& operation) const override {
-    const std::vector<std::int64_t>& counts = request.block_counts;
-    const Group& members = *operation.members;
-    operation.votes.resize(members.size());
-    if (std::ranges::count(counts, counts[0]) == std::ssize(counts)) {
-      operation.votes[members.own] = counts[0] + 1;
-      return;
-    }
-    operation.votes.resize(Counts::row_of(members.own, members.size()));
-    operation.votes.insert(operation.votes.end(), counts.begin(), counts.end());
+    const int size = operation.members->size();
+    operation.counts.assign(request.block_counts.begin(), request.block_counts.begin() + size);
+    vote_splits(operation.counts, std::span(request.block_counts).subspan(size), operation);
+  }
+
+  std::span<const std::byte> outgoing(const Operation& operation, int member) const override {
+    return {input_of(operation.blocks[member]),
+            operation.counts[member] * size_of(operation.signature.dtype)};
   }
 
   std::string mismatch(const Operation& operation, const Tree& tree) const override {
-    const Counts counts(operation);
-    if (counts.are_all_alike()) return {};
+    if (operation.cargo.imbalance == 0) return {};
     const Group& members = *operation.members;
-    for (int from = 0; from < members.size(); ++from) {
-      for (int to = 0; to < members.size(); ++to) {
-        if (counts.sent(from, to) == counts.expected(from, to)) continue;
-        return concat("rank ", tree.in_job(members.ranks[from]), " sends ", counts.sent(from, to),
+    for (int to = 0; to < members.size(); ++to) {
+      const std::vector<std::uint64_t> sent = counts_for(operation, to);
+      const std::vector<std::uint64_t> expected = counts_for(operation, to, /*expected=*/true);
+      for (int from = 0; from < members.size(); ++from) {
+        if (sent[from] == expected[from]) continue;
+        return concat("rank ", tree.in_job(members.ranks[from]), " sends ", sent[from],
                       " elements to rank ", tree.in_job(members.ranks[to]), ", which expects ",
-                      counts.expected(from, to));
+                      expected[from]);
       }
     }
     return {};
   }
 
   void settle(Operation& operation) const override {
-    const Counts counts(operation);
-    const int size = operation.members->size(), own = operation.members->own;
-    std::vector<std::uint64_t> words(2 * size + 1);
-    for (int peer = 0; peer < size; ++peer) {
-      words[peer] = counts.sent(own, peer);
-      words[size + peer] = counts.expected(peer, own);
-    }
-    words.back() = counts.largest();
-    operation.first.bytes = words.back() * size * size_of(operation.signature.dtype);
-    operation.votes = std::move(words);
+    operation.first.bytes = settle_splits(operation.counts, operation).most() *
+                            operation.members->size() * size_of(operation.signature.dtype);
   }
 
   Batch::Kind kind(const Group& /*members*/) const override { return Batch::Kind::Alltoall; }
 
   void add(Batch& batch, const AgreedTensor& op) const override {
     const std::size_t element = size_of(op.tensor.dtype);
-    const int size = op.members->size();
-    for (int peer = 0; peer < size; ++peer) {
-      exchange(batch, op, peer, op.rows[peer] * element, op.rows[size + peer] * element);
+    const OwnCounts counts{op.rows};
+    for (int peer = 0; peer < op.members->size(); ++peer) {
+      exchange(batch, op, peer, counts.sent()[peer] * element, counts.received()[peer] * element);
     }
-    batch.scatter_bytes += op.rows.back() * element;
+    batch.scatter_bytes += counts.most() * element;
   }
 
  protected:

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "runtime/core/reduction.h"
@@ -39,6 +40,11 @@ struct Lane {
     if (size == 0) return;
     pieces.push_back({input, output, bytes, size});
     bytes += size;
+  }
+
+  void clear() {
+    pieces.clear();
+    bytes = 0;
   }
 
   /// Calls `visit` with what lies in [begin, end) of each piece, with offsets from `begin`.
@@ -83,8 +89,8 @@ struct Batch {
   std::uint64_t id = 0;
   timeline::Recorder* recorder = nullptr;  ///< Only if the timeline is to show it.
   Reduction reduction;                     ///< Only if it reduces().
-  /// For a reduction of per-host means: how many ranks each source stands for.
-  const int* weights = nullptr;
+  /// In an Allreduce: the only rank that needs the result, if there is one.
+  std::optional<int> root;
   std::vector<Lane> lanes;
   /// By source. This rank's own is empty, since its lane to itself has the outputs.
   std::vector<Lane> incoming;
@@ -98,8 +104,9 @@ struct Batch {
   Clock::time_point started;  ///< Only with a recorder.
   Clock::time_point ended;    ///< Likewise, and only on a device.
 
+  static bool scatters(Kind kind) { return kind == Kind::Alltoall || kind == Kind::Reducescatter; }
+  bool scatters() const { return scatters(kind); }
   bool reduces() const { return kind == Kind::Allreduce || kind == Kind::Reducescatter; }
-  bool scatters() const { return kind == Kind::Alltoall || kind == Kind::Reducescatter; }
   bool is_adasum() const { return kind == Kind::Allreduce && reduction.op == Adasum; }
 
   /// For a step of another batch, under whose number the timeline shows it.
@@ -114,6 +121,17 @@ struct Batch {
     if (kind == Kind::Allreduce) lanes.resize(1);
     if (scatters()) lanes.resize(ranks);
     if (kind == Kind::Alltoall) incoming.resize(ranks);
+  }
+
+  /// Empties a batch that has finished, and lays it out again. Lanes that stay keep their room.
+  void reuse(Kind new_kind, int ranks) {
+    state = State::Running;
+    scatter_bytes = 0;
+    root.reset();
+    if (new_kind == Kind::Broadcast) lanes.clear();
+    for (Lane& lane : lanes) lane.clear();
+    for (Lane& lane : incoming) lane.clear();
+    lay_out(new_kind, ranks);
   }
 
   /// In a Reducescatter, whose lanes are as long on one rank as on another.

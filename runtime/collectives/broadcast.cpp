@@ -7,6 +7,12 @@ namespace {
 
 class BroadcastRules final : public CollectiveRules {
  public:
+  std::span<const std::byte> outgoing(const Operation& operation, int member) const override {
+    const Group& members = *operation.members;
+    if (members.ranks[members.own] != operation.signature.root) return {};
+    return CollectiveRules::outgoing(operation, member);
+  }
+
   Batch::Kind kind(const Group& /*members*/) const override { return Batch::Kind::Broadcast; }
 
   void add(Batch& batch, const AgreedTensor& op) const override {

@@ -45,6 +45,15 @@ bool are_fused_alike(const AgreedTensor& a, const AgreedTensor& b) {
 
 }  // namespace
 
+void fill_batch(Batch& batch, const AgreedTensor& op) {
+  const FusionKey key = fusion_key_of(op);
+  batch.reuse(key.kind, op.members->size());
+  batch.reduction = key.reduction;
+  batch.recorder = nullptr;
+  batch.started = {};
+  rules_of(op.signature->collective).add(batch, op);
+}
+
 std::vector<Fused> fuse(std::span<const AgreedTensor> round, std::size_t threshold) {
   std::vector<Fused> batches;
   std::vector<OpenBatch> open;

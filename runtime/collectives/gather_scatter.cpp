@@ -7,6 +7,11 @@ namespace {
 
 class GatherScatterRules final : public BlockRules {
  public:
+  std::span<const std::byte> outgoing(const Operation& operation, int member) const override {
+    if (!use_with(operation.signature, *operation.members, member).input) return {};
+    return {input_of(operation.blocks[member]), tensor_of(operation.signature, 0).bytes()};
+  }
+
   Batch::Kind kind(const Group& /*members*/) const override { return Batch::Kind::Alltoall; }
 
   void add(Batch& batch, const AgreedTensor& op) const override {

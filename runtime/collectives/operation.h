@@ -52,6 +52,7 @@ struct Operation : Proposal {
   std::vector<Part> parts;
   std::vector<TensorBuffers> others;  ///< Of a grouped op.
   std::vector<Block> blocks;
+  std::vector<std::int64_t> counts;  ///< Of an alltoall: see its rules.
   std::int64_t tag = 0;
   TensorBuffers& buffers(std::size_t index) { return index == 0 ? first : others[index - 1]; }
   /// Of a grouped op: how many of its tensors are in batches that have not got that far.

@@ -15,6 +15,14 @@ class ReducescatterRules final : public CollectiveRules {
     return share_bytes(input, members.own, members.size());
   }
 
+  std::span<const std::byte> outgoing(const Operation& operation, int member) const override {
+    const TensorView tensor = tensor_of(operation.signature, 0);
+    const std::int64_t size = operation.members->size(), rows = tensor.shape[0];
+    const std::int64_t first = rows / size * member + std::min<std::int64_t>(rows % size, member);
+    return {operation.first.input + first * tensor.row_bytes(),
+            share_bytes(tensor, member, operation.members->size())};
+  }
+
   Batch::Kind kind(const Group& /*members*/) const override { return Batch::Kind::Reducescatter; }
 
   void add(Batch& batch, const AgreedTensor& op) const override {

@@ -7,6 +7,11 @@ namespace {
 
 class ReducescatterBlocksRules final : public BlockRules {
  public:
+  std::span<const std::byte> outgoing(const Operation& operation, int member) const override {
+    const Signature& s = operation.signature;
+    return {input_of(operation.blocks[member]), block_bytes(s, tensor_of(s, 0), member)};
+  }
+
   Batch::Kind kind(const Group& /*members*/) const override { return Batch::Kind::Reducescatter; }
 
   void add(Batch& batch, const AgreedTensor& op) const override {

@@ -113,6 +113,8 @@ HALAY_FLATTEN void fill_operation(const Request& request, const Group& members,
   operation.timeout = request.timeout;
 
   operation.votes.clear();
+  operation.cargo.clear();
+  operation.runs_alone = false;
   operation.members = &members;
   rules_of(signature.collective).vote(request, operation);
   make_canonical(signature);

@@ -33,8 +33,14 @@ class CollectiveRules {
     return input.bytes();
   }
 
-  /// Gives the op this rank's votes, which the negotiation combines with OR.
+  /// Gives the op this rank's votes, which the negotiation combines with OR, and its splits.
   virtual void vote(const Request& /*request*/, Operation& /*operation*/) const {}
+
+  /// What an op of one tensor gives to another member, before the negotiation. Unless its kind of
+  /// batch scatters, that is the same for all.
+  virtual std::span<const std::byte> outgoing(const Operation& operation, int /*member*/) const {
+    return {operation.first.input, operation.first.bytes};
+  }
 
   /// Why a decided op cannot do without the ranks that have joined, or nothing.
   virtual std::string problem_of_absence(const Operation& /*operation*/) const { return {}; }

@@ -28,6 +28,7 @@ struct Membership {
   int machine;   ///< The lowest rank on this one, which pretended hosts share.
   double cores;  ///< See Runtime::cores().
   TransportKind transport = TransportKind::Mpi;
+  bool is_over_tcp = false;  ///< For some ranks, as far as they can tell.
   /// It writes into the timeline of another runtime, as a subgroup does.
   bool is_guest = false;
   bool is_subgroup = false;

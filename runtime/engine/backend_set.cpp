@@ -1,12 +1,21 @@
 #include "runtime/engine/backend_set.h"
 
 #include "runtime/backends/adasum/adasum.h"
-#include "runtime/backends/hierarchical/hierarchical_backend.h"
+#include "runtime/backends/chunk_size.h"
 #include "runtime/backends/local_backend.h"
 #include "runtime/backends/net/net_backend.h"
 #include "runtime/backends/shm/shm_backend.h"
+#include "runtime/transport/fabric.h"
 
 namespace halay {
+namespace {
+
+BulkChannel bulk_channel(const BackendSet::Context& context, const Group& members,
+                         Traffic traffic) {
+  return {Channel(context.transport, members, traffic), bulk_bytes(context.membership.is_over_tcp)};
+}
+
+}  // namespace
 
 BackendSet::BackendSet(std::shared_ptr<const Group> members, const Context& context,
                        const std::function<void()>& while_waiting)
@@ -14,9 +23,13 @@ BackendSet::BackendSet(std::shared_ptr<const Group> members, const Context& cont
       tree_(context.membership.tree.among(members_->ranks)),
       transport_kind_(context.membership.transport),
       reducer_(context.membership.settings.simd),
+      eager_(*members_, tree_, reducer_),
       flat_(make_flat(context, Traffic::Cpu)) {
   if (context.links.shares_memory() && tree_.host_count() < tree_.size()) {
     share_memory(context, while_waiting);
+  } else if (tree_.host_count() == tree_.size() && tree_.size() > 2) {
+    make_hierarchical(context, {std::make_unique<LocalBackend>(reducer_),
+                                std::make_unique<LocalBackend>(reducer_)});
   }
   if (context.gpu != nullptr) {
     device_ = context.gpu->open(*members_, tree_,
@@ -35,9 +48,16 @@ std::unique_ptr<Backend> BackendSet::make_flat(const Context& context, Traffic t
   std::vector<std::vector<int>> hosts;
   hosts.reserve(tree_.host_count());
   for (int host = 0; host < tree_.host_count(); ++host) hosts.push_back(tree_.ranks_of(host));
-  return with_adasum(std::make_unique<NetBackend>(Channel(context.transport, *members_, traffic),
+  return with_adasum(std::make_unique<NetBackend>(bulk_channel(context, *members_, traffic),
                                                   std::move(hosts), reducer_,
                                                   context.membership.settings.chunk_bytes));
+}
+
+void BackendSet::make_hierarchical(const Context& context,
+                                   HierarchicalBackend::WithinHost within_host) {
+  hierarchical_ = std::make_unique<HierarchicalBackend>(
+      std::move(within_host), bulk_channel(context, *members_, Traffic::BetweenHosts), tree_,
+      reducer_, context.membership.settings.chunk_bytes);
 }
 
 void BackendSet::share_memory(const Context& context, const std::function<void()>& while_waiting) {
@@ -46,13 +66,12 @@ void BackendSet::share_memory(const Context& context, const std::function<void()
   const int local_size = static_cast<int>(local.size());
   const bool is_one_host = tree_.host_count() == 1;
 
-  // The segment has the slots of the shm back end, and then the buffers of the hierarchical one.
+  // The segment has the slots of the shm back end, or of the two within a hierarchical one.
   const std::size_t chunk = settings.chunk_bytes;
   const std::size_t local_chunk =
-      is_one_host ? chunk : HierarchicalBackend::local_chunk_bytes(chunk, local_size);
+      is_one_host ? chunk : std::min(chunk, choose_chunk_bytes({}, {.ranks = local_size}));
   const std::size_t slots = ShmBackend::region_bytes(local_chunk, local_size);
-  const std::size_t buffers =
-      is_one_host ? 0 : HierarchicalBackend::region_bytes(chunk, local_size);
+  const std::size_t buffers = is_one_host ? 0 : slots;
   ChannelBootstrap setup(Channel(context.transport, *members_, Traffic::Setup), settings,
                          while_waiting);
   HostMemory memory{
@@ -67,36 +86,27 @@ void BackendSet::share_memory(const Context& context, const std::function<void()
     return;
   }
 
-  std::vector<int> leaders, host_sizes;
-  for (int host = 0; host < tree_.host_count(); ++host) {
-    leaders.push_back(tree_.ranks_of(host).front());
-    host_sizes.push_back(static_cast<int>(tree_.ranks_of(host).size()));
-  }
-  std::unique_ptr<Backend> between_hosts;
-  if (memory.rank == 0) {
-    std::vector<std::vector<int>> hosts(leaders.size());
-    for (int host = 0; host < std::ssize(hosts); ++host) hosts[host] = {host};
-    between_hosts = std::make_unique<NetBackend>(
-        Channel(context.transport, *members_, Traffic::BetweenHosts).among(leaders),
-        std::move(hosts), reducer_, chunk);
-  }
-  auto within_host = std::make_unique<ShmBackend>(memory, reducer_, local_chunk, "SHM_ALLREDUCE");
+  auto collect = std::make_unique<ShmBackend>(memory, reducer_, local_chunk);
   memory.offset = slots;
-  hierarchical_ =
-      std::make_unique<HierarchicalBackend>(std::move(within_host), std::move(between_hosts),
-                                            std::move(memory), std::move(host_sizes), chunk);
+  make_hierarchical(
+      context, {std::move(collect), std::make_unique<ShmBackend>(memory, reducer_, local_chunk)});
 }
 
 Backend& BackendSet::choose(const Batch& batch, DeviceKind device) const {
   if (device == DeviceKind::Cuda) return *device_;
   if (shm_) return *shm_;
-  if (hierarchical_ && HierarchicalBackend::takes(batch)) return *hierarchical_;
+  if (hierarchical_ && hierarchical_->takes(batch)) return *hierarchical_;
   return *flat_;
+}
+
+void BackendSet::finish_eagerly(const Batch& batch, const Cargo& cargo) {
+  eager_.finish(batch, cargo, /*in_two_levels=*/hierarchical_ && hierarchical_->takes(batch));
 }
 
 std::string_view BackendSet::cpu_backend() const {
   if (shm_) return "shm";
-  if (hierarchical_) return name_of(transport_kind_, /*beside_shm=*/true);
+  if (hierarchical_ && tree_.host_count() < tree_.size())
+    return name_of(transport_kind_, /*beside_shm=*/true);
   return members_->size() == 1 ? "local" : name_of(transport_kind_);
 }
 

@@ -1,6 +1,8 @@
 #pragma once
 
+#include "runtime/backends/eager/eager.h"
 #include "runtime/backends/gpu/gpu.h"
+#include "runtime/backends/hierarchical/hierarchical_backend.h"
 #include "runtime/backends/reduce/reducer.h"
 #include "runtime/ipc/host_links.h"
 
@@ -27,6 +29,9 @@ class BackendSet {
 
   Backend& choose(const Batch& batch, DeviceKind device) const;
 
+  /// Gives the batch of one eager op the bits that the chosen back end would.
+  void finish_eagerly(const Batch& batch, const Cargo& cargo);
+
   /// Whether the back end waits only for other cores, and not for a network or a device.
   bool is_lockstep(const Backend& backend) const { return &backend == shm_.get(); }
 
@@ -38,15 +43,17 @@ class BackendSet {
  private:
   std::unique_ptr<Backend> with_adasum(std::unique_ptr<Backend> backend) const;
   std::unique_ptr<Backend> make_flat(const Context& context, Traffic traffic) const;
+  void make_hierarchical(const Context& context, HierarchicalBackend::WithinHost within_host);
   void share_memory(const Context& context, const std::function<void()>& while_waiting);
 
   std::shared_ptr<const Group> members_;
   Tree tree_;  // Of the members, by their positions.
   TransportKind transport_kind_;
   Reducer reducer_;
-  std::unique_ptr<Backend> shm_;           // Only on one host.
-  std::unique_ptr<Backend> hierarchical_;  // Only on several.
-  std::unique_ptr<Backend> flat_;          // For whatever those two do not take.
+  EagerFinisher eager_;
+  std::unique_ptr<Backend> shm_;                       // Only on one host.
+  std::unique_ptr<HierarchicalBackend> hierarchical_;  // Only on several.
+  std::unique_ptr<Backend> flat_;                      // For whatever those two do not take.
   std::unique_ptr<Backend> device_;
 };
 

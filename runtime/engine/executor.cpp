@@ -59,8 +59,14 @@ void Executor::start(const Round& round, const HealthMonitor& health, StepResult
     operation.running = operation.unretired > 0;
     operation.decided = std::max(now, operation.submitted);  // A stand-in is younger.
     tracer_.release(operation);
-    if (!operation.running) unfinished_.end_without_data(operation, results);
+    if (!operation.running) {
+      unfinished_.end_without_data(operation, results);
+    } else if (is_eager(operation)) {
+      finish_eagerly(operation, results);
+    }
+    if (operation.cargo.eager_ranks > 0) operation.cargo.payloads.clear();
   }
+  if (agreed_.empty()) return;
 
   for (Fused& fused : fuse(agreed_, membership_.settings.fusion_threshold)) {
     std::vector<OpTensor> tensors;
@@ -69,6 +75,24 @@ void Executor::start(const Round& round, const HealthMonitor& health, StepResult
     in_flight_.start(*set_of(agreed_[fused.positions.front()].members->id), std::move(fused.batch),
                      std::move(tensors));
   }
+}
+
+// Takes the op's one tensor off the round's lists again.
+void Executor::finish_eagerly(Operation& operation, StepResults& results) {
+  BackendSet& set = *set_of(operation.members->id);
+  const std::span tensor(&launched_.back(), 1);
+  fill_batch(eager_, agreed_.back());
+  tracer_.start(eager_, tensor);
+  {
+    const Phase phase("EAGER_FINISH", eager_);
+    set.finish_eagerly(eager_, operation.cargo);
+  }
+  if (eager_.recorder != nullptr)
+    tracer_.finish(eager_, set.choose(eager_, DeviceKind::Cpu).name(), tensor);
+  launched_.pop_back();
+  agreed_.pop_back();
+  results.completed.push_back(&operation);
+  unfinished_.retire(operation, results);
 }
 
 // False if the op has failed.

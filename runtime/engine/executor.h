@@ -56,6 +56,7 @@ class Executor {
  private:
   BackendSet* set_of(int id) const;
   bool prepare(Operation& operation, const HealthMonitor& health, StepResults& results);
+  void finish_eagerly(Operation& operation, StepResults& results);
 
   const Membership& membership_;
   UnfinishedOps& unfinished_;
@@ -65,7 +66,8 @@ class Executor {
   std::vector<std::unique_ptr<BackendSet>> sets_;
   BatchesInFlight in_flight_;
 
-  // These three only lend a step their room.
+  // These four only lend a step their room.
+  Batch eager_;
   std::vector<AgreedTensor> agreed_;
   std::vector<OpTensor> launched_;
   Operations finished_;

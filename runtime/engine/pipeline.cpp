@@ -5,6 +5,7 @@
 
 #include "runtime/core/key.h"
 #include "runtime/core/log.h"
+#include "runtime/transport/fabric.h"
 #include "support/text.h"
 
 namespace halay {
@@ -35,7 +36,7 @@ Pipeline::Pipeline(std::shared_ptr<Transport> transport, const Membership& membe
       transport_(std::move(transport)),
       links_(link_host(transport_, *world_, membership, doorbell)),
       mailbox_(Channel(transport_, *world_, Traffic::Control), links_,
-               std::bind_front(&Pipeline::deliver, this)),
+               frame_bytes(membership.is_over_tcp), std::bind_front(&Pipeline::deliver, this)),
       timeline_(
           membership, membership.is_guest ? std::make_shared<timeline::Recorder>(0) : recorder,
           [this](int to, std::string_view bytes) { mailbox_.send(to, Topic::Timeline, bytes); }),
@@ -46,7 +47,8 @@ Pipeline::Pipeline(std::shared_ptr<Transport> transport, const Membership& membe
       negotiator_(membership.tree, world_->own, membership.settings.cache_capacity,
                   [this]() -> Proposal& { return executor_->make_stand_in(); }),
       matcher_(membership.tree, world_->own),
-      streams_(Channel(transport_, *world_, Traffic::PointToPoint), links_),
+      streams_(Channel(transport_, *world_, Traffic::PointToPoint), links_,
+               bulk_bytes(membership.is_over_tcp)),
       health_(membership, *this) {
   executor_->add_set(
       std::make_unique<BackendSet>(world_, context(), [this] { transport_->check_peers(); }));
@@ -117,6 +119,10 @@ bool Pipeline::take(Operations& submitted) {
     } else if (traits_of(operation.signature.collective).paired) {
       matcher_.submit(operation);
     } else {
+      // Others that are on their way may be fused with it, which is cheaper than a flight for each.
+      const bool is_only_one = all.size() == 1;
+      operation.runs_alone = is_only_one || (operation.early && all.size() == first + 1);
+      if (is_only_one && !operation.early) send_eagerly(operation, membership_.tree);
       negotiator_.submit(operation);
     }
   }

@@ -11,12 +11,11 @@ namespace {
 // A frame's first byte is its topic, plus this if the message goes on in the next frame.
 constexpr char kContinued = 0x40;
 
-constexpr std::size_t kFrameBytes = Transport::kEagerBytes;
 constexpr int kFramesPerCall = 64;
 
 }  // namespace
 
-Mailbox::Mailbox(Channel world, HostLinks& links, Deliver deliver)
+Mailbox::Mailbox(Channel world, HostLinks& links, std::size_t frame_bytes, Deliver deliver)
     : world_(std::move(world)),
       doorbells_(links.doorbells()),
       rings_(links.rings()),
@@ -25,7 +24,7 @@ Mailbox::Mailbox(Channel world, HostLinks& links, Deliver deliver)
         deliver_(from, static_cast<Topic>(topic), bytes);
       }),
       distant_(std::ranges::count(doorbells_, nullptr) > 0),
-      inbox_(std::make_shared<std::string>(kFrameBytes, '\0')) {}
+      inbox_(std::make_shared<std::string>(frame_bytes, '\0')) {}
 
 Mailbox::~Mailbox() {
   if (receive_) world_.transport().cancel(*receive_, inbox_);
@@ -38,8 +37,11 @@ void Mailbox::send(int to, Topic topic, std::string_view bytes) {
     ring->send(static_cast<std::uint8_t>(topic), bytes);
     return;
   }
+  // Only an op's data gains from long frames.
+  const bool is_long = topic == Topic::Negotiation && doorbells_[to] == nullptr;
+  const std::size_t frame_bytes = is_long ? inbox_->size() : Transport::kEagerBytes;
   while (!bytes.empty()) {
-    const std::string_view part = bytes.substr(0, kFrameBytes - 1);
+    const std::string_view part = bytes.substr(0, frame_bytes - 1);
     bytes.remove_prefix(part.size());
     const int header = static_cast<int>(topic) | (bytes.empty() ? 0 : kContinued);
     auto frame = std::make_shared<std::string>(1, static_cast<char>(header));

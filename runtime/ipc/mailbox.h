@@ -20,8 +20,9 @@ class Mailbox {
  public:
   using Deliver = std::function<void(int from, Topic topic, std::string_view bytes)>;
 
-  /// `world` has all ranks of the job. `links` must outlive it.
-  Mailbox(Channel world, HostLinks& links, Deliver deliver);
+  /// `world` has all ranks of the job. `links` must outlive it. `frame_bytes` is the length that
+  /// the transport sends eagerly to a rank that shares no memory with this one.
+  Mailbox(Channel world, HostLinks& links, std::size_t frame_bytes, Deliver deliver);
   Mailbox(const Mailbox&) = delete;
   Mailbox& operator=(const Mailbox&) = delete;
   ~Mailbox();

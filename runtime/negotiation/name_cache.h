@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <unordered_map>
@@ -29,6 +30,12 @@ class NameCache {
 
   /// The same, without a look-up if the name is still where this cache last set `hint` to.
   Slot acquire(std::string_view name, Hint& hint);
+
+  /// The name's slot, if it has one.
+  std::optional<Slot> find(std::string_view name) const {
+    const auto found = slots_.find(name);
+    return found == slots_.end() ? std::nullopt : std::optional(found->second);
+  }
 
   /// Makes a busy slot idle, or frees it if the name will not come again.
   void release(Slot slot, bool reusable);

@@ -1,6 +1,7 @@
 #include "runtime/negotiation/negotiator.h"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 #include "runtime/core/key.h"
@@ -25,6 +26,11 @@ void unite(std::vector<int>& ranks, const std::vector<int>& more) {
   std::ranges::sort(ranks);
 }
 
+void add_votes(std::vector<std::uint64_t>& votes, const std::vector<std::uint64_t>& more) {
+  if (votes.size() < more.size()) votes.resize(more.size());
+  for (std::size_t i = 0; i < more.size(); ++i) votes[i] |= more[i];
+}
+
 Departure read_departure(Reader& in) {
   Departure departure{};
   in.fill(departure.rank, departure.pending);
@@ -37,16 +43,24 @@ Departure read_departure(Reader& in) {
 
 }  // namespace
 
-void Negotiator::Notes::take(Notes& other) {
-  if (other.empty()) return;
-  unite(absent, other.absent);
-  if (other.latest.time > latest.time) latest = other.latest;
-  other = {};
+void Negotiator::Notes::clear() {
+  absent.clear();
+  latest = {};
+  cargo.clear();
 }
 
-void Negotiator::Notes::write(Writer& out) const {
+void Negotiator::Notes::take(Notes& other) {
+  if (other.empty()) return;
+  if (!other.absent.empty()) unite(absent, other.absent);
+  if (other.latest.time > latest.time) latest = other.latest;
+  cargo.take(other.cargo);
+  other.clear();
+}
+
+void Negotiator::Notes::write(Writer& out, const Cargo::Route& route) const {
   if (!absent.empty()) out.put(Tag::Absent, absent);
   if (latest.rank >= 0) out.put(Tag::Latest, latest.rank, latest.time);
+  if (!cargo.empty()) cargo.write(out.put(Tag::Cargo), route);
 }
 
 Negotiator::Negotiator(const Tree& tree, int rank, std::size_t cache_capacity, MakeStandIn stand_in)
@@ -82,6 +96,8 @@ HALAY_FLATTEN void Negotiator::submit(Proposal& proposal) {
   entries_[slot].own = &proposal;
   if (Arrival& latest = entries_[slot].notes.latest; proposal.latest.time > latest.time)
     latest = proposal.latest;
+  if (!proposal.cargo.empty()) entries_[slot].notes.cargo.take(proposal.cargo);
+  if (proposal.runs_alone && parent_ < 0 && self_ > 0) lone_.push_back(slot);
   ++own_pending_;
   arrive(slot, self_, proposal.signature, proposal.reusable, proposal.votes, {});
 }
@@ -98,6 +114,7 @@ void Negotiator::leave() {
 void Negotiator::withdraw_all() {
   for (Entry& entry : entries_) entry.own = nullptr;
   own_pending_ = 0;
+  lone_.clear();
   join_ = nullptr;
   open_round_.clear();
   refused_.clear();
@@ -119,6 +136,7 @@ Negotiator::Output Negotiator::flush() {
   // A rank that stands in must not be counted as gone.
   if (leaving_ && join_ == nullptr) continue_leaving();
   if (parent_ < 0) end_round();
+  if (!lone_.empty() && !promise_ && joined_.empty()) decide_in_advance();
   Output output{.messages = {}, .rounds = std::exchange(rounds_, {})};
   if (!up_.empty()) output.messages.push_back({parent_, up_.take()});
   for (Child& child : children_) {
@@ -129,25 +147,38 @@ Negotiator::Output Negotiator::flush() {
 }
 
 void Negotiator::receive_from_child(int branch, Reader& in) {
-  switch (const auto tag = in.get<Tag>()) {
-    case Tag::Define: {
-      std::vector<Definition>& definitions = children_[branch].definitions;
-      const auto slot = in.get<Slot>();
-      if (slot >= definitions.size()) definitions.resize(std::size_t{slot} + 1);
-      Definition& definition = definitions[slot];
-      in.fill(definition.key, definition.signature, definition.reusable);
-      definition.hint = {};
-      return;
-    }
-    case Tag::Absent: return in.fill(notes_.absent);
-    case Tag::Latest: return in.fill(notes_.latest.rank, notes_.latest.time);
+  const auto tag = in.get<Tag>();
+  if (receive_note(tag, in)) return;
+  if (tag == Tag::Define) {
+    std::vector<Definition>& definitions = children_[branch].definitions;
+    const auto slot = in.get<Slot>();
+    if (slot >= definitions.size()) definitions.resize(std::size_t{slot} + 1);
+    Definition& definition = definitions[slot];
+    in.fill(definition.key, definition.signature, definition.reusable);
+    definition.hint = {};
+    return;
+  }
+  ++children_[branch].reports;
+  if (tag == Tag::Ready || tag == Tag::Conflict) receive_ready(branch, tag, in);
+  if (promise_ && promise_->branch == branch) promise_.reset();
+  switch (tag) {
     case Tag::Ready:
-    case Tag::Conflict: return receive_ready(branch, tag, in);
+    case Tag::Conflict: return;
     case Tag::Joined:
     case Tag::Left: return note_idle(tag, in.get<int>());
     case Tag::Leaving: return report_departure(read_departure(in));
     case Tag::Done: ++branches_done_; return;
     default: throw_unexpected();
+  }
+}
+
+// False if the tag is not that of a note.
+bool Negotiator::receive_note(Tag tag, Reader& in) {
+  switch (tag) {
+    case Tag::Absent: in.fill(notes_.absent); return true;
+    case Tag::Latest: in.fill(notes_.latest.rank, notes_.latest.time); return true;
+    case Tag::Cargo: notes_.cargo.read(in); return true;
+    default: return false;
   }
 }
 
@@ -164,6 +195,7 @@ HALAY_FLATTEN void Negotiator::receive_ready(int branch, Tag tag, Reader& in) {
 
   Definition& definition = children_[branch].definitions.at(child_slot);
   const Slot slot = acquire(definition.key, definition.hint);
+  ++children_[branch].undecided;
   entries_[slot].child_slots[branch] = child_slot;
   entries_[slot].notes.take(notes_);
   arrive(slot, branch, definition.signature, definition.reusable, votes, std::move(variants));
@@ -176,10 +208,11 @@ NameCache::Slot Negotiator::acquire(const std::string& key, NameCache::Hint& hin
 }
 
 void Negotiator::receive_from_parent(Reader& in) {
-  switch (in.get<Tag>()) {
-    case Tag::Absent: return in.fill(notes_.absent);
-    case Tag::Latest: return in.fill(notes_.latest.rank, notes_.latest.time);
+  const auto tag = in.get<Tag>();
+  if (receive_note(tag, in)) return;
+  switch (tag) {
     case Tag::Run: return receive_decision(in.get<Slot>(), in);
+    case Tag::RunIfNext: return receive_condition(in);
     case Tag::StandIn: return receive_stand_in(in);
     case Tag::Reject: {
       const auto slot = in.get<Slot>();
@@ -208,9 +241,57 @@ void Negotiator::receive_stand_in(Reader& in) {
 HALAY_FLATTEN void Negotiator::receive_decision(Slot slot, Reader& in) {
   Entry& entry = entries_.at(slot);
   in.fill(entry.votes);
-  if (!entry.notes.empty()) entry.notes = {};
-  entry.notes.take(notes_);
+  // The decision has the notes of all ranks, less the cargo's items that came from this subtree.
+  Notes& notes = entry.notes;
+  notes.absent.clear();
+  notes.latest = {};
+  notes.cargo.eager_ranks = 0;
+  notes.cargo.imbalance = 0;
+  notes.take(notes_);
   decide(slot);
+}
+
+void Negotiator::receive_condition(Reader& in) {
+  in.fill(condition_.report, condition_.key, condition_.signature, condition_.votes);
+  condition_.notes.clear();
+  condition_.notes.take(notes_);
+  if (condition_.report > reports_) return;
+  if (const std::optional<Slot> slot = names_.find(condition_.key))
+    decide_if_condition_holds(*slot);
+}
+
+void Negotiator::decide_if_condition_holds(Slot slot) {
+  Entry& entry = entries_[slot];
+  if (!entry.passed || entry.report != condition_.report || !entry.dissent.empty() ||
+      names_.name(slot) != condition_.key || entry.signature != condition_.signature) {
+    return;
+  }
+  add_votes(entry.votes, condition_.votes);
+  entry.notes.take(condition_.notes);
+  decide(slot);
+  end_round();
+}
+
+void Negotiator::decide_in_advance() {
+  // Only the child can tell whether the splits balance, so it would need them all.
+  constexpr std::size_t kMostSplits = 128;
+  for (auto slot = lone_.begin(); slot != lone_.end(); ++slot) {
+    const Entry& entry = entries_[*slot];
+    const Mask missing = entry.set->awaited & ~entry.arrived;
+    if (!std::has_single_bit(missing) || !entry.dissent.empty() ||
+        entry.notes.cargo.splits.size() > kMostSplits) {
+      continue;
+    }
+    const int branch = std::countr_zero(missing);
+    Child& child = children_[branch];
+    if (child.undecided > 0) continue;
+    entry.notes.write(child.out, {roster_, branch});
+    child.out.put(Tag::RunIfNext, child.reports + 1, names_.name(*slot), entry.signature,
+                  entry.votes);
+    promise_ = {*slot, branch};
+    lone_.erase(slot);
+    return;
+  }
 }
 
 void Negotiator::open(Entry& entry, const Signature& signature, bool reusable) {
@@ -238,8 +319,7 @@ void Negotiator::arrive(Slot slot, int branch, const Signature& signature, bool 
   if (variants.empty()) entry.agreeing |= bit;
   for (Variant& variant : variants) merge(entry.dissent, std::move(variant));
 
-  if (entry.votes.size() < votes.size()) entry.votes.resize(votes.size());
-  for (std::size_t i = 0; i < votes.size(); ++i) entry.votes[i] |= votes[i];
+  add_votes(entry.votes, votes);
   pass_up_if_complete(slot);
 }
 
@@ -257,33 +337,45 @@ void Negotiator::pass_up_if_complete(Slot slot) {
   }
 
   if (parent_ < 0) {
-    if (variants.empty()) {
+    if (!variants.empty()) {
+      reject(slot, describe_mismatch(names_.name(slot), std::move(variants), tree_));
+    } else if (promise_ && promise_->slot == slot) {
+      end_round();
+      decide(slot, promise_->branch);
+      end_round();
+    } else {
       decide(slot);
-      return;
     }
-    return reject(slot, describe_mismatch(names_.name(slot), std::move(variants), tree_));
+    return;
   }
   if (entry.defined != names_.generation(slot)) {
     up_.put(Tag::Define, slot, names_.name(slot), entry.signature, entry.reusable);
     entry.defined = names_.generation(slot);
   }
-  notes.write(up_);
+  notes.write(up_, {roster_, Roster::kOutside});
+  entry.report = reports_ + 1;
   if (variants.empty()) {
-    up_.put(Tag::Ready, slot, entry.votes);
+    report(Tag::Ready, slot, entry.votes);
+    decide_if_condition_holds(slot);
     return;
   }
-  up_.put(Tag::Conflict, slot, variants.size());
+  report(Tag::Conflict, slot, variants.size());
   for (const Variant& variant : variants) up_.put(variant.signature, variant.ranks);
 }
 
-void Negotiator::decide(Slot slot) {
+// `knowing_branch` has come to the decision by itself.
+void Negotiator::decide(Slot slot, int knowing_branch) {
   Entry& entry = entries_[slot];
   if (entry.set == nullptr) throw_unexpected();
-  const Mask involved = entry.set->involved;
+  const Mask involved =
+      entry.set->involved & ~(knowing_branch == kNoBranch ? 0 : 1U << knowing_branch);
+  Cargo& cargo = entry.notes.cargo;
+  const bool is_eager = cargo.eager_ranks == std::ssize(entry.set->ranks);
+  const bool needs_all_splits = cargo.imbalance != 0 || !entry.notes.absent.empty();
   for (int branch = 0; branch < self_; ++branch) {
     if ((involved >> branch & 1) == 0) continue;
     Writer& out = children_[branch].out;
-    entry.notes.write(out);
+    entry.notes.write(out, {roster_, branch, is_eager, needs_all_splits});
     if ((entry.arrived >> branch & 1) != 0) {
       out.put(Tag::Run, entry.child_slots[branch], entry.votes);
     } else {
@@ -302,6 +394,7 @@ void Negotiator::decide(Slot slot) {
     own->votes.swap(entry.votes);
     own->absent = entry.notes.absent;
     own->latest = entry.notes.latest;
+    if (!cargo.empty()) std::swap(own->cargo, cargo);
     open_round_.push_back(own);
   }
   close(slot);
@@ -328,11 +421,16 @@ Proposal* Negotiator::take_own(Entry& entry) {
 
 void Negotiator::close(Slot slot) {
   Entry& entry = entries_[slot];
+  for (int branch = 0; branch < self_; ++branch) {
+    if ((entry.arrived >> branch & 1) != 0) --children_[branch].undecided;
+  }
+  if (!lone_.empty()) std::erase(lone_, slot);
+  if (promise_ && promise_->slot == slot) promise_.reset();
   entry.arrived = entry.agreeing = 0;
   entry.passed = false;
   entry.votes.clear();
   entry.dissent.clear();
-  if (!entry.notes.empty()) entry.notes = {};
+  entry.notes.clear();
   entry.set = nullptr;
   names_.release(slot, entry.reusable);
 }
@@ -353,7 +451,7 @@ void Negotiator::note_idle(Tag why, int rank) {
     for (Slot slot = 0; slot < entries_.size(); ++slot) pass_up_if_complete(slot);
   }
   if (parent_ >= 0) {
-    up_.put(why, rank);
+    report(why, rank);
     return;
   }
   if (why == Tag::Joined) {
@@ -386,7 +484,7 @@ void Negotiator::report_departure(const Departure& departure) {
     announce_departure(departure);
     return;
   }
-  up_.put(Tag::Leaving, departure.rank, departure.pending);
+  report(Tag::Leaving, departure.rank, departure.pending);
 }
 
 // This follows, in the root's order, every decision that the rank had seen when it wrote its list.
@@ -434,7 +532,7 @@ void Negotiator::continue_leaving() {
     finish();
     return;
   }
-  up_.put(Tag::Done);
+  report(Tag::Done);
 }
 
 void Negotiator::finish() {

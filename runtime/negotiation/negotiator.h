@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "runtime/core/wire.h"
+#include "runtime/negotiation/cargo.h"
 #include "runtime/negotiation/name_cache.h"
 #include "runtime/negotiation/roster.h"
 #include "runtime/negotiation/validation.h"
@@ -35,6 +36,11 @@ struct Proposal {
   std::vector<int> absent{};
   /// In: this rank's. Out: the latest of all members'.
   Arrival latest{};
+  /// In: what this rank sends along. Out: the sums, and at least the items that are for this rank.
+  /// With `absent` members or an imbalance, it has all splits.
+  Cargo cargo{};
+  /// In: the op would gain nothing from fusion, so it may be decided in advance.
+  bool runs_alone = false;
 };
 
 /// Proposals that were decided together. Apart from those with an error, every rank gets the same
@@ -47,6 +53,11 @@ using Round = std::vector<Proposal*>;
 /// then decides, and the decision flows back down. Each rank numbers names for itself and teaches
 /// its parent the numbers, and the parent answers in the child's numbers. So caches never have to
 /// agree, and an eviction cannot race with a message: a pending name keeps its number.
+///
+/// When an op lacks only one child, the root decides it in advance: "if your next report is that
+/// this op is ready, it runs, in a round of its own". Both ends judge that same report by the same
+/// rule, so it needs no answer, and two ranks agree on an op with one message each. The order holds
+/// since the root does this only while it owes that child no other decision.
 class Negotiator {
  public:
   struct Output {
@@ -118,8 +129,10 @@ class Negotiator {
     // Both ways, before the op that they belong to.
     Absent,
     Latest,
+    Cargo,
     // Down.
     Run,
+    RunIfNext,
     StandIn,
     Reject,
     EndOfRound,
@@ -132,10 +145,12 @@ class Negotiator {
   struct Notes {
     std::vector<int> absent;
     Arrival latest;
+    Cargo cargo;
 
-    bool empty() const { return absent.empty() && latest.rank < 0; }
+    bool empty() const { return absent.empty() && latest.rank < 0 && cargo.empty(); }
+    void clear();
     void take(Notes& other);
-    void write(Writer& out) const;
+    void write(Writer& out, const Cargo::Route& route) const;
   };
 
   // What is known of one name in this subtree.
@@ -143,7 +158,8 @@ class Negotiator {
     Signature signature;        // Of the first branch to arrive.
     std::uint64_t defined = 0;  // The generation for which the parent has `signature`.
     bool reusable = true;
-    bool passed = false;  // It waits for the parent's decision.
+    bool passed = false;       // It waits for the parent's decision.
+    std::uint64_t report = 0;  // The number of the report that passed it.
     Mask arrived = 0;
     Mask agreeing = 0;
     Roster::Set* set = nullptr;  // Only while a branch has arrived.
@@ -166,12 +182,39 @@ class Negotiator {
     int rank;
     std::vector<Definition> definitions;
     Writer out;
+    std::uint64_t reports = 0;  // How many have come from it.
+    int undecided = 0;          // The entries at which it has arrived.
   };
+
+  // A decision in advance, as the root remembers it until the child's next report.
+  struct Promise {
+    Slot slot;
+    int branch;
+  };
+
+  // The same, as the child has received it.
+  struct Condition {
+    std::uint64_t report = 0;  // The one that it is about. 0 for none.
+    std::string key;
+    Signature signature;
+    std::vector<std::uint64_t> votes;
+    Notes notes;
+  };
+
+  static constexpr int kNoBranch = -1;
 
   void receive_from_child(int branch, Reader& in);
   void receive_from_parent(Reader& in);
   void receive_ready(int branch, Tag tag, Reader& in);
   void receive_stand_in(Reader& in);
+  void receive_condition(Reader& in);
+  bool receive_note(Tag tag, Reader& in);
+
+  template <typename... Values>
+  void report(const Values&... values) {
+    ++reports_;
+    up_.put(values...);
+  }
 
   Slot acquire(const std::string& key, NameCache::Hint& hint);
   void open(Entry& entry, const Signature& signature, bool reusable);
@@ -179,7 +222,9 @@ class Negotiator {
               const std::vector<std::uint64_t>& votes, std::vector<Variant> variants);
   void pass_up_if_complete(Slot slot);
   void receive_decision(Slot slot, Reader& in);
-  void decide(Slot slot);
+  void decide(Slot slot, int knowing_branch = kNoBranch);
+  void decide_in_advance();
+  void decide_if_condition_holds(Slot slot);
   void reject(Slot slot, const std::string& reason);
   Proposal* take_own(Entry& entry);
   void close(Slot slot);
@@ -207,6 +252,7 @@ class Negotiator {
   int self_;  // This rank's branch.
   std::vector<Child> children_;
   Writer up_;
+  std::uint64_t reports_ = 0;
 
   NameCache names_;
   std::vector<Entry> entries_;  // By slot.
@@ -217,6 +263,10 @@ class Negotiator {
   Notes notes_;        // As just received.
   Round refused_;
   std::vector<Round> rounds_;
+
+  std::vector<Slot> lone_;  // At the root: its own open ops that run alone, oldest first.
+  std::optional<Promise> promise_;
+  Condition condition_;
 
   MakeStandIn stand_in_;
   Proposal* join_ = nullptr;

@@ -3,11 +3,6 @@
 #include <numeric>
 
 namespace halay {
-namespace {
-
-constexpr std::uint8_t kOutside = 31;  // A bit that no mask has.
-
-}  // namespace
 
 Roster::Roster(const Tree& tree, int rank)
     : self_(static_cast<int>(tree.children(rank).size())), branch_of_(tree.size(), kOutside) {

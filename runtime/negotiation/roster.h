@@ -20,6 +20,7 @@ class Roster {
  public:
   using Mask = std::uint32_t;
   static constexpr int kMaxChildren = 2 * Tree::kMaxFanout;
+  static constexpr int kOutside = 31;  ///< A bit that no mask has.
 
   struct Set {
     std::vector<int> ranks;                      ///< In rising order.
@@ -36,6 +37,9 @@ class Roster {
 
   /// The rank's own branch.
   int self() const { return self_; }
+
+  /// kOutside for a rank that is not this one or below it.
+  int branch_of(int rank) const { return branch_of_[rank]; }
 
   void add(int id, std::vector<int> ranks);
   void remove(int id) { sets_.erase(id); }
@@ -65,7 +69,7 @@ class Roster {
   void await_all(Set& set) const;
 
   int self_;
-  std::vector<std::uint8_t> branch_of_;  // By rank. kOutside for one that is not below this one.
+  std::vector<std::uint8_t> branch_of_;
   std::map<int, Set> sets_;
 };
 

@@ -60,7 +60,7 @@ bool Streams::move_over_transport(Queue& queue, bool sends) {
   const std::size_t before = queue.posted + queue.moved;
   while (queue.pieces.size() < kPiecesInFlight && queue.posted < memory.bytes) {
     if (idle_buffers_.empty())
-      idle_buffers_.push_back(std::make_shared<std::vector<std::byte>>(Transport::kBulkBytes));
+      idle_buffers_.push_back(std::make_shared<std::vector<std::byte>>(piece_bytes_));
     const Buffer buffer = idle_buffers_.back();
     const std::span room(buffer->data(), std::min(buffer->size(), memory.bytes - queue.posted));
     if (sends) std::memcpy(room.data(), memory.input + queue.posted, room.size());

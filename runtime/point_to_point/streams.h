@@ -12,8 +12,11 @@ namespace halay {
 /// so after a failure a late message cannot reach a tensor.
 class Streams {
  public:
-  /// `links` must outlive it.
-  Streams(Channel channel, const HostLinks& links) : channel_(std::move(channel)), links_(links) {}
+  /// `links` must outlive it. No message is longer than `message_bytes`.
+  Streams(Channel channel, const HostLinks& links, std::size_t message_bytes)
+      : channel_(std::move(channel)),
+        links_(links),
+        piece_bytes_(std::min(message_bytes, kLongestPiece)) {}
   Streams(const Streams&) = delete;
   Streams& operator=(const Streams&) = delete;
   ~Streams() { abandon(); }
@@ -30,6 +33,8 @@ class Streams {
   bool abandon();
 
  private:
+  static constexpr std::size_t kLongestPiece = std::size_t{256} << 10;
+
   using Buffer = std::shared_ptr<std::vector<std::byte>>;
 
   struct Piece {
@@ -49,6 +54,7 @@ class Streams {
 
   Channel channel_;
   const HostLinks& links_;
+  std::size_t piece_bytes_;
   std::map<std::pair<int, bool>, Queue>
       queues_;  // By peer, and whether this rank sends. None is empty.
   std::vector<Buffer> idle_buffers_;

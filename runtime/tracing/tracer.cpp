@@ -36,8 +36,8 @@ std::int64_t bytes_of(const OpTensor& entry) {
   Operation& operation = *entry.operation;
   if (operation.signature.collective != Collective::AlltoallBlocks)
     return static_cast<std::int64_t>(operation.buffers(entry.index).bytes);
-  // Its buffers count the largest block for each member. Its votes begin with what this rank sends.
-  const auto sent = std::span(operation.votes).first(operation.members->size());
+  // Its buffers count the largest block for each member.
+  const std::vector<std::int64_t>& sent = operation.counts;
   return static_cast<std::int64_t>(std::reduce(sent.begin(), sent.end()) *
                                    size_of(operation.signature.dtype));
 }

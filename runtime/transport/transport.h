@@ -28,11 +28,6 @@ class Transport {
   /// A message up to this length arrives without further calls by its sender.
   static constexpr std::size_t kEagerBytes = 3968;
 
-  /// The length in which many bytes travel best. Open MPI sends up to 64 KiB over TCP at once. A
-  /// longer message first asks the receiver, and the answer queues behind the receiver's own data,
-  /// which leaves a slow link idle a fifth of the time.
-  static constexpr std::size_t kBulkBytes = std::size_t{63} << 10;
-
   virtual ~Transport() = default;
 
   /// The memory is in use until test() has returned true. A message has less than 2 GiB.

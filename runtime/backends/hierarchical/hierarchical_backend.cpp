@@ -3,59 +3,36 @@
 namespace halay {
 namespace {
 
-std::size_t slice_bytes(std::size_t chunk_bytes, int ranks) {
-  return Range{0, chunk_bytes}.slice_bytes(ranks);
+void append_range(const Lane& from, Range range, Lane& to) {
+  from.for_each(range.begin, range.end,
+                [&](const Piece& piece) { to.append(piece.input, piece.output, piece.bytes); });
 }
 
-// A host's sum of 16-bit floats could overflow or lose bits on its way to an Average, so hosts
-// exchange their means, and weigh them by their sizes.
-bool exchanges_means(const Reduction& reduction) {
-  return reduction.is_16_bit_float() && reduction.divisor > 1;
-}
-
-// What a host passes on has the tensor's type. Its mean always fits, but its sum need not.
-bool may_overflow_on_a_host(const Reduction& reduction) {
-  if (reduction.dtype != DataType::Float16) return false;
-  if (reduction.op == Min || reduction.op == Max) return false;
-  return reduction.divisor == 1 || reduction.prescale != 1;
-}
-
-// Readies a step for the next chunk. Its lanes keep their room.
-void reuse(Batch& step, Batch::Kind kind, std::size_t lanes, const Batch& whole) {
-  step.kind = kind;
-  step.state = Batch::State::Running;
-  step.reduction = whole.reduction;
-  step.count_as(whole);
-  step.lanes.resize(lanes);
-  for (Lane& lane : step.lanes) {
-    lane.pieces.clear();
-    lane.bytes = 0;
-  }
+bool is_over(const Batch& step) {
+  return step.state == Batch::State::Finished;
 }
 
 }  // namespace
 
-std::size_t HierarchicalBackend::region_bytes(std::size_t chunk_bytes, int local_ranks) {
-  return sizeof(Counts) + kSlots * slice_bytes(chunk_bytes, local_ranks);
+HierarchicalBackend::HierarchicalBackend(WithinHost within_host, BulkChannel channel,
+                                         const Tree& tree, Reducer reducer, std::size_t chunk_bytes)
+    : channel_(std::move(channel)),
+      routes_(tree),
+      rank_(channel_.rank()),
+      host_(tree.host_of(rank_)),
+      sum_(tree),
+      reducer_(reducer),
+      chunk_bytes_(chunk_bytes),
+      sources_(tree.host_count()),
+      within_host_(std::move(within_host)) {
+  for (std::size_t i = 0; i < kSlots; ++i) slots_.emplace_back(channel_.transport());
 }
 
-std::size_t HierarchicalBackend::local_chunk_bytes(std::size_t chunk_bytes, int local_ranks) {
-  return slice_bytes(chunk_bytes, local_ranks) * local_ranks;
+bool HierarchicalBackend::takes(const Batch& batch) const {
+  if (batch.reduces() && !TwoLevelSum::suits(batch.reduction)) return false;
+  if (!has_one_level()) return true;
+  return batch.root || (batch.kind == Batch::Kind::Broadcast && batch.lanes.size() > 1);
 }
-
-bool HierarchicalBackend::takes(const Batch& batch) {
-  return batch.kind == Batch::Kind::Allreduce && !batch.is_adasum() &&
-         !batch.reduction.is_elementwise() && !may_overflow_on_a_host(batch.reduction);
-}
-
-HierarchicalBackend::HierarchicalBackend(std::unique_ptr<Backend> within_host,
-                                         std::unique_ptr<Backend> between_hosts, HostMemory memory,
-                                         std::vector<int> host_sizes, std::size_t chunk_bytes)
-    : within_host_(std::move(within_host)),
-      between_hosts_(std::move(between_hosts)),
-      memory_(std::move(memory)),
-      host_sizes_(std::move(host_sizes)),
-      chunk_bytes_(chunk_bytes) {}
 
 bool HierarchicalBackend::progress() {
   constexpr int kRoundsPerCall = 8;
@@ -65,93 +42,228 @@ bool HierarchicalBackend::progress() {
 }
 
 bool HierarchicalBackend::advance() {
-  Counts& own = counts(memory_.rank);
-  bool moved = start_within_host();
-  moved |= within_host_->progress();
-  moved |= publish_finished(&Slot::within_host, reduced_, started_, own.reduced);
-  if (between_hosts_) {
-    moved |= start_between_hosts();
-    moved |= between_hosts_->progress();
-    moved |= publish_finished(&Slot::between_hosts, exchanged_, sent_, own.exchanged);
+  const auto count_steps = [this] { return started_ + sent_ + combined_ + delivered_ + finished_; };
+  const std::uint64_t before = count_steps();
+  if (!queue_.empty() && started_ - finished_ < kSlots) {
+    slot_of(started_).number = started_;
+    begin(slot_of(started_++));
   }
-  moved |= drain();
-  return moved;
+  bool moved = within_host_.collect->progress();
+  if (sent_ < started_ && is_over(slot_of(sent_).local)) send_inputs(slot_of(sent_++));
+  if (combined_ < sent_ && slot_of(combined_).inputs.test())
+    combine_and_spread(slot_of(combined_++));
+  if (delivered_ < combined_ && slot_of(delivered_).results.test()) deliver(slot_of(delivered_++));
+  moved |= within_host_.deliver->progress();
+  if (Slot& slot = slot_of(finished_);
+      finished_ < delivered_ && is_over(slot.local) && slot.sends.test()) {
+    if (slot.chunk.last) slot.chunk.batch->state = Batch::State::Finished;
+    ++finished_;
+  }
+  return moved || count_steps() != before;
 }
 
-bool HierarchicalBackend::start_within_host() {
-  if (queue_.empty() || started_ - drained_ == kSlots) return false;
-  const auto drained = [this](int rank) { return counts(rank).drained.load(); };
-  if (started_ >= kSlots && !memory_.others_have_passed(started_ - kSlots, drained)) return false;
-
-  Slot& slot = slots_[started_ % kSlots];
-  slot.chunk = queue_.pop(chunk_bytes_);
-  Batch& whole = *slot.chunk.batch;
-  const Phase marks_the_start(Phase::kPack, whole, /*shown=*/false);
-  Batch& step = slot.within_host;
-  reuse(step, Batch::Kind::Reducescatter, memory_.size(), whole);
-  step.reduction.divisor = exchanges_means(whole.reduction) ? memory_.size() : 1;
-  step.reduction.postscale = 1;
-  for (int rank = 0; rank < memory_.size(); ++rank) {
-    const Range range = slot.chunk.range.slice(rank, memory_.size());
-    std::byte* sum = slice(rank, started_);
-    whole.lanes.front().for_each(range.begin, range.end, [&](const Piece& piece) {
-      step.lanes[rank].append(piece.input, sum + piece.offset, piece.bytes);
-    });
+void HierarchicalBackend::begin(Slot& slot) {
+  slot.chunk = queue_.pop(chunk_bytes_ / queue_.front().lanes.size());
+  const Phase marks_the_start(Phase::kPack, *slot.chunk.batch, /*shown=*/false);
+  slot.local.count_as(slot.batch());
+  slot.local.state = Batch::State::Finished;
+  slot.shares.clear();
+  slot.carried.clear();
+  if (slot.batch().kind == Batch::Kind::Alltoall) {
+    begin_alltoall(slot);
+    return;
   }
-  step.scatter_bytes = step.lanes.front().bytes;
-  within_host_->start(step);
-  ++started_;
-  return true;
+  lay_out(slot);
+  post_receives(slot);
+  if (slot.batch().reduces()) collect(slot);
 }
 
-bool HierarchicalBackend::start_between_hosts() {
-  const auto reduced = [this](int rank) { return counts(rank).reduced.load(); };
-  if (sent_ == reduced_ || !memory_.others_have_passed(sent_, reduced)) return false;
-
-  Slot& slot = slots_[sent_ % kSlots];
-  const Batch& whole = *slot.chunk.batch;
-  Batch& step = slot.between_hosts;
-  reuse(step, Batch::Kind::Allreduce, 1, whole);
-  step.reduction.prescale = 1;
-  step.weights = exchanges_means(whole.reduction) ? host_sizes_.data() : nullptr;
-  for (int rank = 0; rank < memory_.size(); ++rank) {
-    std::byte* sum = slice(rank, sent_);
-    step.lanes.front().append(sum, sum, slot.chunk.range.slice(rank, memory_.size()).size());
+void HierarchicalBackend::lay_out(Slot& slot) {
+  routes_.divide(slot.chunk, slot.shares);
+  std::size_t bytes = 0;
+  for (const Share& share : slot.shares) {
+    if (routes_.carrier(slot.batch(), share, host_) != rank_) continue;
+    slot.carried.push_back({share, bytes});
+    bytes += share.range.size();
   }
-  between_hosts_->start(step);
-  ++sent_;
-  return true;
+  if (slot.batch().reduces()) room_in(slot.buffers->inputs, bytes);
+  if (!slot.batch().scatters()) room_in(slot.buffers->results, bytes);
 }
 
-// Counts the chunks whose `step` has finished, and tells the host's other ranks.
-bool HierarchicalBackend::publish_finished(Batch Slot::* step, std::uint64_t& finished,
-                                           std::uint64_t started, HostMemory::Count& count) {
-  const std::uint64_t before = finished;
-  while (finished < started && (slots_[finished % kSlots].*step).state == Batch::State::Finished) {
-    ++finished;
-  }
-  if (finished != before) memory_.publish(count, finished);
-  return finished != before;
+// Whether the owner sends `share` to that host, which is not its own.
+bool HierarchicalBackend::needs_result(const Batch& batch, const Share& share, int host) const {
+  if (!batch.reduces()) return tree_.host_of(share.lane->source) != host;
+  return !batch.scatters() && (!batch.root || tree_.host_of(*batch.root) == host);
 }
 
-bool HierarchicalBackend::drain() {
-  if (drained_ == reduced_ || counts(0).exchanged <= drained_) return false;
-  const Chunk& chunk = slots_[drained_ % kSlots].chunk;
-  {
-    const Phase phase(Phase::kUnpack, *chunk.batch);
-    for (int rank = 0; rank < memory_.size(); ++rank) {
-      unpack(chunk.batch->lanes.front(), chunk.range.slice(rank, memory_.size()),
-             slice(rank, drained_));
+// In a reduction, a rank owns one share at most.
+void HierarchicalBackend::post_receives(Slot& slot) {
+  const Batch& batch = slot.batch();
+  for (const auto& [share, at] : slot.carried) {
+    const std::size_t bytes = share.range.size();
+    if (share.owner != rank_) {
+      if (needs_result(batch, share, host_))
+        receive(slot, &slot.buffers->results[at], bytes, share.owner, BulkChannel::kResult);
+    } else if (batch.reduces()) {
+      std::byte* rows = room_in(slot.buffers->received, bytes * tree_.host_count());
+      for (int host = 0; host < tree_.host_count(); ++host) {
+        if (host == host_) continue;
+        receive(slot, rows + host * bytes, bytes, routes_.carrier(batch, share, host),
+                BulkChannel::kInput);
+      }
+    } else if (share.lane->source != rank_) {
+      receive(slot, &slot.buffers->results[at], bytes, share.lane->source, BulkChannel::kInput);
     }
   }
-  if (chunk.last) chunk.batch->state = Batch::State::Finished;
-  memory_.publish(counts(memory_.rank).drained, ++drained_);
-  return true;
 }
 
-std::byte* HierarchicalBackend::slice(int rank, std::uint64_t chunk) const {
-  return memory_.region(rank) + sizeof(Counts) +
-         chunk % kSlots * slice_bytes(chunk_bytes_, memory_.size());
+void HierarchicalBackend::collect(Slot& slot) {
+  Batch& step = slot.local;
+  step.reuse(Batch::Kind::Reducescatter, static_cast<int>(local_ranks_.size()));
+  step.reduction = sum_.within(host_, slot.batch().reduction);
+  for (const Share& share : slot.shares) {
+    const int carrier = routes_.carrier(slot.batch(), share, host_);
+    Lane& lane = step.lanes[routes_.local_rank(carrier)];
+    share.lane->for_each(share.range.begin, share.range.end, [&](const Piece& piece) {
+      lane.append(piece.input, carrier == rank_ ? &slot.buffers->inputs[lane.bytes] : nullptr,
+                  piece.bytes);
+    });
+  }
+  step.fit_scatter_bytes();
+  within_host_.collect->start(step);
+}
+
+void HierarchicalBackend::send_inputs(Slot& slot) {
+  Batch& batch = *slot.chunk.batch;
+  if (batch.kind == Batch::Kind::Alltoall) send_alltoall(slot);
+  for (const auto& [share, at] : slot.carried) {
+    if (!batch.reduces() && share.lane->source != rank_) continue;
+    std::byte* data = &(batch.reduces() ? slot.buffers->inputs : slot.buffers->results)[at];
+    if (!batch.reduces()) {
+      const Phase phase(Phase::kPack, batch);
+      pack(*share.lane, share.range, data);
+    }
+    if (share.owner != rank_)
+      send(slot, data, share.range.size(), share.owner, BulkChannel::kInput);
+  }
+}
+
+void HierarchicalBackend::combine_and_spread(Slot& slot) {
+  const Batch& batch = slot.batch();
+  if (batch.kind == Batch::Kind::Alltoall) end_alltoall(slot);
+  for (const Carried& carried : slot.carried) {
+    const Share& share = carried.share;
+    if (share.owner != rank_) continue;
+    if (batch.reduces()) combine(slot, carried);
+    // Each host starts with its next neighbour, so that none is everybody's first target.
+    for (int step = 1; step < tree_.host_count(); ++step) {
+      const int host = (host_ + step) % tree_.host_count();
+      if (!needs_result(batch, share, host)) continue;
+      send(slot, &slot.buffers->results[carried.at], share.range.size(),
+           routes_.carrier(batch, share, host), BulkChannel::kResult);
+    }
+  }
+}
+
+void HierarchicalBackend::combine(Slot& slot, const Carried& own) {
+  Batch& batch = *slot.chunk.batch;
+  const Phase phase(batch.scatters() ? "MPI_REDUCESCATTER" : "MPI_ALLREDUCE", batch);
+  const Range range = own.share.range;
+  const auto reduce = [&](std::size_t offset, std::byte* output, std::size_t bytes) {
+    for (int host = 0; host < tree_.host_count(); ++host) {
+      sources_[host] = host == host_ ? &slot.buffers->inputs[own.at + offset]
+                                     : &slot.buffers->received[host * range.size() + offset];
+    }
+    reducer_(sum_.between_hosts(batch.reduction), {.sources = sources_.data(),
+                                                   .source_count = tree_.host_count(),
+                                                   .weights = sum_.weights(batch.reduction),
+                                                   .output = output,
+                                                   .bytes = bytes});
+  };
+  if (batch.scatters()) {
+    own.share.lane->for_each(range.begin, range.end,
+                             [&](const Piece& p) { reduce(p.offset, p.output, p.bytes); });
+  } else {
+    reduce(0, &slot.buffers->results[own.at], range.size());
+  }
+}
+
+void HierarchicalBackend::deliver(Slot& slot) {
+  const Batch& batch = slot.batch();
+  if (batch.scatters() || (batch.root && tree_.host_of(*batch.root) != host_)) return;
+  Batch& step = slot.local;
+  step.reuse(Batch::Kind::Broadcast, static_cast<int>(local_ranks_.size()));
+  for (const Share& share : slot.shares) {
+    const int carrier = routes_.carrier(batch, share, host_);
+    Lane& lane = step.lane_from(routes_.local_rank(carrier));
+    share.lane->for_each(share.range.begin, share.range.end, [&](const Piece& piece) {
+      // A source gives its tensor, so that it writes nothing where that is also its output.
+      const bool is_source = !batch.reduces() && share.lane->source == rank_;
+      const std::byte* input = is_source ? piece.input : nullptr;
+      if (carrier == rank_ && !is_source) input = &slot.buffers->results[lane.bytes];
+      lane.append(input, piece.output, piece.bytes);
+    });
+  }
+  within_host_.deliver->start(step);
+}
+
+// The buffers have a row for each rank.
+void HierarchicalBackend::begin_alltoall(Slot& slot) {
+  const Batch& batch = slot.batch();
+  const Range range = slot.chunk.range;
+  std::byte* received = room_in(slot.buffers->received, range.size() * tree_.size());
+  for (int peer = 0; peer < tree_.size(); ++peer) {
+    if (tree_.host_of(peer) == host_) continue;
+    receive(slot, received + peer * range.size(), range.within(batch.incoming[peer]).size(), peer,
+            BulkChannel::kInput);
+  }
+
+  Batch& step = slot.local;
+  step.reuse(Batch::Kind::Alltoall, static_cast<int>(local_ranks_.size()));
+  step.scatter_bytes = range.size();
+  for (const int peer : local_ranks_) {
+    append_range(batch.lanes[peer], range, step.lanes[routes_.local_rank(peer)]);
+    append_range(batch.incoming[peer], range, step.incoming[routes_.local_rank(peer)]);
+  }
+  within_host_.collect->start(step);
+}
+
+void HierarchicalBackend::send_alltoall(Slot& slot) {
+  Batch& batch = *slot.chunk.batch;
+  const Range range = slot.chunk.range;
+  const Phase phase(Phase::kPack, batch);
+  std::byte* rows = room_in(slot.buffers->inputs, range.size() * tree_.size());
+  for (int step = 1; step < tree_.size(); ++step) {
+    const int peer = (rank_ + step) % tree_.size();
+    if (tree_.host_of(peer) == host_) continue;
+    std::byte* row = rows + peer * range.size();
+    pack(batch.lanes[peer], range, row);
+    send(slot, row, range.within(batch.lanes[peer]).size(), peer, BulkChannel::kInput);
+  }
+}
+
+void HierarchicalBackend::end_alltoall(Slot& slot) {
+  Batch& batch = *slot.chunk.batch;
+  const Range range = slot.chunk.range;
+  const Phase phase(Phase::kUnpack, batch);
+  for (int peer = 0; peer < tree_.size(); ++peer) {
+    if (tree_.host_of(peer) == host_) continue;
+    unpack(batch.incoming[peer], range, &slot.buffers->received[peer * range.size()]);
+  }
+}
+
+void HierarchicalBackend::send(Slot& slot, const std::byte* data, std::size_t bytes, int to,
+                               BulkChannel::Tag tag) {
+  if (bytes == 0) return;
+  channel_.send(data, bytes, to, tag, slot.sends);
+  channel_.await_pace(slot.number, to, slot.sends);
+}
+
+void HierarchicalBackend::receive(Slot& slot, std::byte* data, std::size_t bytes, int from,
+                                  BulkChannel::Tag tag) {
+  if (bytes == 0) return;
+  channel_.receive(data, bytes, from, tag, tag == BulkChannel::kInput ? slot.inputs : slot.results);
+  channel_.report_pace(slot.number, from, slot.sends);
 }
 
 }  // namespace halay

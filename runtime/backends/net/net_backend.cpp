@@ -5,22 +5,7 @@
 namespace halay {
 namespace {
 
-// Each kind of message is sent and received in the order of the chunks, which pairs them up. So a
-// kind that is sent in post() cannot share its tag with one that is sent in process().
-constexpr int kInputTag = 0;
-constexpr int kResultTag = 1;
-constexpr int kPaceTag = 2;
-
-constexpr std::size_t kMessageBytes = Transport::kBulkBytes;
-
-// A rank that only sends hears nothing back, and the transport would store whatever a slow receiver
-// is sent. So one in this many chunks is only over once its receivers have got that far.
-constexpr std::uint64_t kChunksPerPace = 64;
-
-std::byte* room(std::vector<std::byte>& buffer, std::size_t bytes) {
-  if (buffer.size() < bytes) buffer.resize(bytes);
-  return buffer.data();
-}
+using enum BulkChannel::Tag;
 
 bool has_one_source(const Batch& batch) {
   return batch.kind == Batch::Kind::Broadcast && batch.lanes.size() == 1;
@@ -28,7 +13,7 @@ bool has_one_source(const Batch& batch) {
 
 }  // namespace
 
-NetBackend::NetBackend(Channel channel, std::vector<std::vector<int>> hosts, Reducer reducer,
+NetBackend::NetBackend(BulkChannel channel, std::vector<std::vector<int>> hosts, Reducer reducer,
                        std::size_t chunk_bytes)
     : channel_(std::move(channel)),
       rank_(channel_.rank()),
@@ -85,7 +70,7 @@ void NetBackend::process(Slot& slot) {
     case Batch::Kind::Broadcast:
     case Batch::Kind::Allgather:
       for (const auto [to, at, bytes] : slot.forwards)
-        send(slot.buffers->result.data() + at, bytes, to, kResultTag, slot);
+        channel_.send(slot.buffers->result.data() + at, bytes, to, kResult, slot.rest);
       slot.forwards.clear();
       break;
   }
@@ -114,18 +99,18 @@ void NetBackend::finish(Slot& slot) {
 void NetBackend::post_allreduce(Slot& slot) {
   const Range range = slot.chunk.range;
   const std::size_t own_bytes = range.slice(rank_, size_).size();
-  std::byte* sent = room(slot.buffers->sent, range.size());
-  std::byte* received = room(slot.buffers->received, own_bytes * size_);
-  std::byte* result = room(slot.buffers->result, range.size());
+  std::byte* sent = room_in(slot.buffers->sent, range.size());
+  std::byte* received = room_in(slot.buffers->received, own_bytes * size_);
+  std::byte* result = room_in(slot.buffers->result, range.size());
   // Each rank starts with its next neighbour, so that no rank is everybody's first target.
   for (int step = 1; step < size_; ++step) {
     const int peer = (rank_ + step) % size_;
     const Range slice = range.slice(peer, size_);
     const std::size_t at = slice.begin - range.begin;
-    receive(received + peer * own_bytes, own_bytes, peer, kInputTag, slot.inputs);
-    receive(result + at, slice.size(), peer, kResultTag, slot.rest);
+    channel_.receive(received + peer * own_bytes, own_bytes, peer, kInput, slot.inputs);
+    channel_.receive(result + at, slice.size(), peer, kResult, slot.rest);
     pack(slot.chunk.batch->lanes.front(), slice, sent + at);
-    send(sent + at, slice.size(), peer, kInputTag, slot);
+    channel_.send(sent + at, slice.size(), peer, kInput, slot.rest);
   }
 }
 
@@ -138,25 +123,25 @@ void NetBackend::reduce_slice(Slot& slot) {
   for (int peer = 0; peer < size_; ++peer) {
     reducer_.set_source(peer, slot.buffers->received.data() + peer * own.size());
   }
-  reducer_.run(batch.reduction, batch.weights, batch.lanes.front(), own, RangeReducer::Into::Both,
+  reducer_.run(batch.reduction, nullptr, batch.lanes.front(), own, RangeReducer::Into::Both,
                result);
   for (int step = 1; step < size_; ++step) {
-    send(result, own.size(), (rank_ + step) % size_, kResultTag, slot);
+    channel_.send(result, own.size(), (rank_ + step) % size_, kResult, slot.rest);
   }
 }
 
 void NetBackend::post_scatter(Slot& slot) {
   const Batch& batch = *slot.chunk.batch;
   const Range range = slot.chunk.range;
-  std::byte* sent = room(slot.buffers->sent, range.size() * size_);
-  std::byte* received = room(slot.buffers->received, range.size() * size_);
+  std::byte* sent = room_in(slot.buffers->sent, range.size() * size_);
+  std::byte* received = room_in(slot.buffers->received, range.size() * size_);
   for (int step = 1; step < size_; ++step) {
     const int peer = (rank_ + step) % size_;
     const std::size_t at = peer * range.size();
     const Lane& incoming = batch.reduces() ? batch.lanes[rank_] : batch.incoming[peer];
-    receive(received + at, range.within(incoming).size(), peer, kInputTag, slot.inputs);
+    channel_.receive(received + at, range.within(incoming).size(), peer, kInput, slot.inputs);
     pack(batch.lanes[peer], range, sent + at);
-    send(sent + at, range.within(batch.lanes[peer]).size(), peer, kInputTag, slot);
+    channel_.send(sent + at, range.within(batch.lanes[peer]).size(), peer, kInput, slot.rest);
     if (range.within(incoming).size() > 0) report_pace(peer, slot);
     if (range.within(batch.lanes[peer]).size() > 0) await_pace(peer, slot);
   }
@@ -186,7 +171,7 @@ void NetBackend::unpack_rows(Slot& slot) {
 void NetBackend::post_gather(Slot& slot) {
   const std::vector<Lane>& lanes = slot.chunk.batch->lanes;
   const Range range = slot.chunk.range;
-  std::byte* part = room(slot.buffers->result, range.size() * lanes.size());
+  std::byte* part = room_in(slot.buffers->result, range.size() * lanes.size());
   for (const Lane& lane : lanes) {
     const std::size_t bytes = range.within(lane).size();
     if (bytes == 0) continue;
@@ -196,12 +181,12 @@ void NetBackend::post_gather(Slot& slot) {
       for (int step = 1; step < size_; ++step) {
         const int peer = (rank_ + step) % size_;
         if (host_of_[peer] != host_of_[rank_] && relay_of(rank_, host_of_[peer]) != peer) continue;
-        send(part, bytes, peer, kInputTag, slot);
+        channel_.send(part, bytes, peer, kInput, slot.rest);
         await_pace(peer, slot);
       }
       pass_through(lane, range);
     } else if (relay == rank_) {
-      receive(part, bytes, lane.source, kInputTag, slot.inputs);
+      channel_.receive(part, bytes, lane.source, kInput, slot.inputs);
       report_pace(lane.source, slot);
       for (const int peer : hosts_[host_of_[rank_]]) {
         if (peer == rank_) continue;
@@ -210,7 +195,7 @@ void NetBackend::post_gather(Slot& slot) {
         await_pace(peer, slot);
       }
     } else {
-      receive(part, bytes, relay, relay == lane.source ? kInputTag : kResultTag, slot.rest);
+      channel_.receive(part, bytes, relay, relay == lane.source ? kInput : kResult, slot.rest);
       report_pace(relay, slot);
     }
     part += bytes;
@@ -240,12 +225,12 @@ void NetBackend::post_broadcast(Slot& slot) {
     }
   }
 
-  std::byte* result = room(slot.buffers->result, range.size());
+  std::byte* result = room_in(slot.buffers->result, range.size());
   if (place == 0) {
     pack(lane, range, result);
     pass_through(lane, range);
   } else {
-    receive(result, range.size(), rank_at(parent), kResultTag, slot.inputs);
+    channel_.receive(result, range.size(), rank_at(parent), kResult, slot.inputs);
   }
   if (place != 0) report_pace(rank_at(parent), slot);
   for (const Forward& forward : slot.forwards) await_pace(forward.to, slot);
@@ -256,28 +241,6 @@ void NetBackend::post_broadcast(Slot& slot) {
 int NetBackend::relay_of(int source, int host) const {
   const int local_rank = place_in_ring_[source] - place_in_ring_[hosts_[host_of_[source]].front()];
   return hosts_[host][local_rank % hosts_[host].size()];
-}
-
-// All ranks count the same chunks.
-void NetBackend::report_pace(int sender, Slot& slot) {
-  if (posted_ % kChunksPerPace == 0) slot.rest.add(channel_.send(sender, kPaceTag, {}));
-}
-
-void NetBackend::await_pace(int receiver, Slot& slot) {
-  if (posted_ % kChunksPerPace == 0) slot.rest.add(channel_.receive(receiver, kPaceTag, {}));
-}
-
-void NetBackend::send(const std::byte* data, std::size_t bytes, int to, int tag, Slot& slot) {
-  for (std::size_t at = 0; at < bytes; at += kMessageBytes) {
-    slot.rest.add(channel_.send(to, tag, {data + at, std::min(bytes - at, kMessageBytes)}));
-  }
-}
-
-void NetBackend::receive(std::byte* data, std::size_t bytes, int from, int tag,
-                         TransferList& transfers) {
-  for (std::size_t at = 0; at < bytes; at += kMessageBytes) {
-    transfers.add(channel_.receive(from, tag, {data + at, std::min(bytes - at, kMessageBytes)}));
-  }
 }
 
 }  // namespace halay

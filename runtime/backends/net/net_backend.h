@@ -4,7 +4,7 @@
 
 #include "runtime/backends/backend.h"
 #include "runtime/backends/chunks.h"
-#include "runtime/transport/channel.h"
+#include "runtime/backends/net/bulk_channel.h"
 
 namespace halay {
 
@@ -20,7 +20,7 @@ namespace halay {
 class NetBackend final : public Backend {
  public:
   /// `hosts` lists the ranks of each host.
-  NetBackend(Channel channel, std::vector<std::vector<int>> hosts, Reducer reducer,
+  NetBackend(BulkChannel channel, std::vector<std::vector<int>> hosts, Reducer reducer,
              std::size_t chunk_bytes);
 
   /// The timeline's name for it, which is Horovod's.
@@ -68,12 +68,10 @@ class NetBackend final : public Backend {
   void post_broadcast(Slot& slot);
 
   int relay_of(int source, int host) const;
-  void report_pace(int sender, Slot& slot);
-  void await_pace(int receiver, Slot& slot);
-  void send(const std::byte* data, std::size_t bytes, int to, int tag, Slot& slot);
-  void receive(std::byte* data, std::size_t bytes, int from, int tag, TransferList& transfers);
+  void report_pace(int sender, Slot& slot) { channel_.report_pace(posted_, sender, slot.rest); }
+  void await_pace(int receiver, Slot& slot) { channel_.await_pace(posted_, receiver, slot.rest); }
 
-  Channel channel_;
+  BulkChannel channel_;
   int rank_;
   int size_;
   std::vector<std::vector<int>> hosts_;

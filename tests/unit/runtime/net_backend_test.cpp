@@ -32,8 +32,8 @@ TEST(NetBackend, StopsASenderWhoseReceiverFallsBehind) {
       }
       const Channel channel(job[rank].transport, *Group::world(rank, 2), Traffic::Cpu);
       backends
-          .emplace_back(channel, std::vector<std::vector<int>>{{0}, {1}}, Reducer(Simd::Auto),
-                        kChunk)
+          .emplace_back(BulkChannel(channel, kChunk), std::vector<std::vector<int>>{{0}, {1}},
+                        Reducer(Simd::Auto), kChunk)
           .start(batch);
     }
 

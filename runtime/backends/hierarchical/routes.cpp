@@ -1,0 +1,103 @@
+#include "runtime/backends/hierarchical/routes.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace halay {
+namespace {
+
+// A shorter share would cost more as a message than it saves on a link.
+constexpr std::size_t kLeastShareBytes = 4096;
+
+// Calls `visit` with the index and range of up to `most` nearly equal slices.
+void for_each_slice(Range range, int most, const auto& visit) {
+  const auto count =
+      static_cast<int>(std::clamp<std::size_t>(range.size() / kLeastShareBytes, 1, most));
+  for (int index = 0; index < count; ++index) {
+    if (const Range slice = range.slice(index, count); slice.size() > 0) visit(index, slice);
+  }
+}
+
+}  // namespace
+
+Routes::Routes(Tree tree)
+    : tree_(std::move(tree)), local_rank_(tree_.size()), serial_(tree_.size()) {
+  for (int host = 0, serial = 0; host < tree_.host_count(); ++host) {
+    for (int local = 0; const int rank : tree_.ranks_of(host)) {
+      local_rank_[rank] = local++;
+      serial_[rank] = serial++;
+    }
+  }
+}
+
+// Where hosts are alike, it is the rank with the same local rank.
+int Routes::proxy(int rank, int host) const {
+  if (tree_.host_of(rank) == host) return rank;
+  const std::vector<int>& ranks = tree_.ranks_of(host);
+  return ranks[serial_[rank] % ranks.size()];
+}
+
+int Routes::carrier(const Batch& batch, const Share& share, int host) const {
+  if (!batch.reduces() && tree_.host_of(share.lane->source) == host) return share.lane->source;
+  return proxy(share.owner, host);
+}
+
+void Routes::divide(const Chunk& chunk, std::vector<Share>& shares) const {
+  shares.clear();
+  const Batch& batch = *chunk.batch;
+  if (batch.kind == Batch::Kind::Allreduce) {
+    divide_allreduce(chunk, shares);
+  } else if (batch.kind == Batch::Kind::Reducescatter) {
+    for (int rank = 0; rank < tree_.size(); ++rank) {
+      const Range range = chunk.range.within(batch.lanes[rank]);
+      if (range.size() > 0) shares.push_back({&batch.lanes[rank], range, rank});
+    }
+  } else {
+    divide_copies(chunk, shares);
+  }
+}
+
+// Each host owns equally much, however many ranks it has. If only a root needs the result, its link
+// would carry both the inputs of its own part and the results of the others. So among two hosts it
+// owns everything, and among more, nothing.
+void Routes::divide_allreduce(const Chunk& chunk, std::vector<Share>& shares) const {
+  const int hosts = tree_.host_count();
+  int first = 0, owners = hosts;
+  if (const std::optional<int> root = chunk.batch->root) {
+    first = tree_.host_of(*root) + (hosts == 2 ? 0 : 1);
+    owners = hosts - 1;
+  }
+  for_each_slice(chunk.range, owners, [&](int index, Range of_host) {
+    const std::vector<int>& ranks = tree_.ranks_of((first + index) % hosts);
+    for_each_slice(of_host, static_cast<int>(ranks.size()), [&](int local, Range range) {
+      shares.push_back({&chunk.batch->lanes.front(), range, ranks[local]});
+    });
+  });
+}
+
+// Whether some host, in sending its lanes to every other, would send clearly more than the most
+// that any has to receive.
+bool Routes::is_skewed(const Chunk& chunk) const {
+  std::vector<std::size_t> bytes(tree_.host_count());
+  for (const Lane& lane : chunk.batch->lanes)
+    bytes[tree_.host_of(lane.source)] += chunk.range.within(lane).size();
+  const auto [least, most] = std::ranges::minmax(bytes);
+  const std::size_t received = std::reduce(bytes.begin(), bytes.end()) - least;
+  return most * (bytes.size() - 1) > received + received / 16;
+}
+
+// A skewed lane is scattered among the other hosts, which pass their slices on. Then no host sends
+// more than some other has to receive.
+void Routes::divide_copies(const Chunk& chunk, std::vector<Share>& shares) const {
+  const int hosts = tree_.host_count();
+  const bool is_relayed = hosts > 2 && is_skewed(chunk);
+  int turn = 0;
+  for (const Lane& lane : chunk.batch->lanes) {
+    for_each_slice(chunk.range.within(lane), is_relayed ? hosts - 1 : 1, [&](int, Range range) {
+      const int host = (tree_.host_of(lane.source) + 1 + turn++ % (hosts - 1)) % hosts;
+      shares.push_back({&lane, range, is_relayed ? proxy(lane.source, host) : lane.source});
+    });
+  }
+}
+
+}  // namespace halay
