@@ -17,6 +17,15 @@ namespace halay {
 /// It tries again so rarely that the losses stay under 1% of its time.
 class WaitPolicy {
  public:
+  /// Passes one of a wait's first moments, which are too short to read the clock in. False after
+  /// those, when it is time for linger().
+  bool spin_briefly(bool may_spin) {
+    if (!may_spin || brief_spins_ == kBriefSpins) return false;
+    ++brief_spins_;
+    is_spinning_ = true;
+    return true;
+  }
+
   /// Passes a moment of a wait that has lasted for `idle`. False if it is time to sleep. Without
   /// `may_spin`, the awaited rank may need this core.
   bool linger(Clock::time_point now, Duration idle, bool may_spin) {
@@ -46,6 +55,7 @@ class WaitPolicy {
   void note_progress() {
     if (is_spinning_) sleeps_in_a_row_ = 0;
     is_spinning_ = has_slept_ = false;
+    brief_spins_ = 0;
   }
 
  private:
@@ -55,9 +65,11 @@ class WaitPolicy {
   static constexpr Duration kShortestSlice = std::chrono::microseconds(500);
   static constexpr Duration kLongestPause = std::chrono::seconds(5);
   static constexpr int kMostSleeps = 8;
+  static constexpr int kBriefSpins = 16;
 
   Clock::time_point busy_until_;
   int sleeps_in_a_row_ = 0;
+  int brief_spins_ = 0;
   bool is_spinning_ = false, has_slept_ = false;  // In the current wait.
 };
 

@@ -30,6 +30,12 @@ class Writer {
   bool empty() const { return bytes_.empty(); }
   std::string take() { return std::exchange(bytes_, {}); }
 
+  /// The same, and goes on in the room of `used`.
+  std::string trade(std::string used) {
+    used.clear();
+    return std::exchange(bytes_, std::move(used));
+  }
+
  private:
   template <typename T>
     requires std::is_integral_v<T> || std::is_enum_v<T>
@@ -44,6 +50,9 @@ class Writer {
 
   void write(std::string_view text) {
     write(text.size());
+    // With room to spare, or the next few values would make it copy a long text again.
+    if (const std::size_t size = bytes_.size() + text.size(); size > bytes_.capacity())
+      bytes_.reserve(size + 256);
     bytes_ += text;
   }
 

@@ -118,6 +118,7 @@ bool Driver::drive_until_check(const Done& done, Clock::time_point& idle_since,
       idle_since = kNotIdle;
       continue;
     }
+    if (policy.spin_briefly(may_spin_)) continue;
     const Clock::time_point now = Clock::now();
     idle_since = std::min(idle_since, now);
     const Duration idle = now - idle_since;

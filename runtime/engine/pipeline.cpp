@@ -36,10 +36,12 @@ Pipeline::Pipeline(std::shared_ptr<Transport> transport, const Membership& membe
       transport_(std::move(transport)),
       links_(link_host(transport_, *world_, membership, doorbell)),
       mailbox_(Channel(transport_, *world_, Traffic::Control), links_,
-               frame_bytes(membership.is_over_tcp), std::bind_front(&Pipeline::deliver, this)),
-      timeline_(
-          membership, membership.is_guest ? std::make_shared<timeline::Recorder>(0) : recorder,
-          [this](int to, std::string_view bytes) { mailbox_.send(to, Topic::Timeline, bytes); }),
+               bulk_bytes(membership.is_over_tcp), std::bind_front(&Pipeline::deliver, this)),
+      timeline_(membership,
+                membership.is_guest ? std::make_shared<timeline::Recorder>(0) : recorder,
+                [this](int to, std::string_view bytes) {
+                  mailbox_.send(to, Topic::Timeline, std::string(bytes));
+                }),
       tracer_(*recorder, membership.tree, world_->own),
       unfinished_(tracer_),
       executor_(std::make_unique<Executor>(membership, unfinished_, tracer_,
@@ -78,7 +80,7 @@ bool Pipeline::step(Operations& submitted, StepResults& results) {
   try {
     bool moved = take(submitted);
     if (outside_error_) std::rethrow_exception(std::exchange(outside_error_, nullptr));
-    moved |= mailbox_.progress();
+    moved |= mailbox_.progress(frames_to_take(/*has_new_op=*/moved));
     moved |= timeline_.progress();
     keep_watch(results);  // First, so that a failure is not reported as the departures it causes.
     moved |= pair_and_move(results);
@@ -92,6 +94,13 @@ bool Pipeline::step(Operations& submitted, StepResults& results) {
   }
 }
 
+// Several ops gain from being decided together. A lone one should first be sent, and later be
+// finished as soon as its message has come.
+int Pipeline::frames_to_take(bool has_new_op) const {
+  if (unfinished_.all().size() != 1) return Mailbox::kFramesPerCall;
+  return has_new_op ? 0 : 1;
+}
+
 void Pipeline::leave() {
   leaving_ = true;
   negotiator_.leave();
@@ -99,7 +108,7 @@ void Pipeline::leave() {
 }
 
 void Pipeline::admit(Operations& submitted) {
-  const Duration now = health_.now();
+  const Duration now = health_.soon();
   for (Operation* operation : submitted) unfinished_.admit(*operation, now);
   submitted.clear();
 }
@@ -160,8 +169,8 @@ bool Pipeline::pair_and_move(StepResults& results) {
   bool moved = matcher_.has_output();
   if (moved || !streams_.is_idle()) {
     Matcher::Output output = matcher_.flush();
-    for (const Message& message : output.messages)
-      mailbox_.send(message.to, Topic::PointToPoint, message.bytes);
+    for (Message& message : output.messages)
+      mailbox_.send(message.to, Topic::PointToPoint, std::move(message.bytes));
     for (const Matcher::Match& match : output.matches) {
       match.operation->running = true;
       if (tracer_.is_on()) match.operation->decided = Clock::now();
@@ -176,9 +185,9 @@ bool Pipeline::pair_and_move(StepResults& results) {
 }
 
 bool Pipeline::negotiate(StepResults& results) {
-  const Negotiator::Output decisions = negotiator_.flush();
-  for (const Message& message : decisions.messages) {
-    mailbox_.send(message.to, Topic::Negotiation, message.bytes);
+  Negotiator::Output& decisions = negotiator_.flush();
+  for (Message& message : decisions.messages) {
+    mailbox_.send(message.to, Topic::Negotiation, std::move(message.bytes));
   }
   for (const Round& round : decisions.rounds) {
     health_.remember(round);
@@ -232,7 +241,7 @@ void Pipeline::describe(RankState& state, Duration now) const {
 }
 
 void Pipeline::send_health_message(int to, std::string_view bytes) {
-  mailbox_.send(to, Topic::Watchdog, bytes);
+  mailbox_.send(to, Topic::Watchdog, std::string(bytes));
 }
 
 bool Pipeline::needs_polling(bool expecting_messages) const {

@@ -85,6 +85,7 @@ class Pipeline final : HealthMonitor::Subject {
 
   void admit(Operations& submitted);
   bool take(Operations& submitted);
+  int frames_to_take(bool has_new_op) const;
   void deliver(int from, Topic topic, std::string_view bytes);
   void keep_watch(StepResults& results);
   bool negotiate(StepResults& results);

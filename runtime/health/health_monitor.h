@@ -3,6 +3,7 @@
 #include "runtime/core/membership.h"
 #include "runtime/health/history.h"
 #include "runtime/health/watchdog.h"
+#include "support/coarse_clock.h"
 
 namespace halay {
 
@@ -41,11 +42,13 @@ class HealthMonitor {
   /// The time since the start, less any time in which this process was suspended.
   Duration now() const { return awake_at(Clock::now()); }
 
+  /// Cheaper than now(), and up to kCoarseLag later.
+  Duration soon() const { return awake_at(coarse_now() + kCoarseLag); }
+
   /// Looks at the rank, if it is time to. False if it is not.
   bool tick() {
-    const Clock::time_point time = Clock::now();
-    if (time - last_tick_ < kTick) return false;
-    look(time);
+    if (coarse_now() - last_tick_ < kTick) return false;
+    look(Clock::now());
     return true;
   }
 

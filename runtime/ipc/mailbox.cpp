@@ -8,14 +8,14 @@
 namespace halay {
 namespace {
 
-// A frame's first byte is its topic, plus this if the message goes on in the next frame.
+// A frame's last byte is its topic, plus this if the message goes on in the next frame.
 constexpr char kContinued = 0x40;
 
-constexpr int kFramesPerCall = 64;
+constexpr std::size_t kLongestFrame = std::size_t{72} << 10;
 
 }  // namespace
 
-Mailbox::Mailbox(Channel world, HostLinks& links, std::size_t frame_bytes, Deliver deliver)
+Mailbox::Mailbox(Channel world, HostLinks& links, std::size_t message_bytes, Deliver deliver)
     : world_(std::move(world)),
       doorbells_(links.doorbells()),
       rings_(links.rings()),
@@ -24,41 +24,51 @@ Mailbox::Mailbox(Channel world, HostLinks& links, std::size_t frame_bytes, Deliv
         deliver_(from, static_cast<Topic>(topic), bytes);
       }),
       distant_(std::ranges::count(doorbells_, nullptr) > 0),
-      inbox_(std::make_shared<std::string>(frame_bytes, '\0')) {}
+      inbox_(std::make_shared<std::string>(world_.size() == 2 && distant_
+                                               ? std::min(message_bytes, kLongestFrame)
+                                               : Transport::kEagerBytes,
+                                           '\0')) {}
 
 Mailbox::~Mailbox() {
   if (receive_) world_.transport().cancel(*receive_, inbox_);
   for (Frame& frame : sends_) world_.transport().cancel(frame.transfer, frame.bytes);
 }
 
-void Mailbox::send(int to, Topic topic, std::string_view bytes) {
+void Mailbox::send(int to, Topic topic, std::string&& bytes) {
   const auto ring = std::ranges::find(rings_, to, &RingConnection::peer);
   if (ring != rings_.end() && topic != Topic::Timeline) {
     ring->send(static_cast<std::uint8_t>(topic), bytes);
     return;
   }
-  // Only an op's data gains from long frames.
-  const bool is_long = topic == Topic::Negotiation && doorbells_[to] == nullptr;
-  const std::size_t frame_bytes = is_long ? inbox_->size() : Transport::kEagerBytes;
-  while (!bytes.empty()) {
-    const std::string_view part = bytes.substr(0, frame_bytes - 1);
-    bytes.remove_prefix(part.size());
-    const int header = static_cast<int>(topic) | (bytes.empty() ? 0 : kContinued);
-    auto frame = std::make_shared<std::string>(1, static_cast<char>(header));
-    *frame += part;
-    const Transfer transfer = world_.send(to, 0, std::as_bytes(std::span(*frame)));
-    sends_.push_back({std::move(frame), transfer});
-    ++sent_[to];
-    if (doorbells_[to] != nullptr) ++doorbells_[to]->frames;
+  const std::size_t room = inbox_->size() - 1;
+  const int kind = static_cast<int>(topic);
+  if (bytes.size() > room) {
+    for (std::size_t at = 0; at < bytes.size(); at += room) {
+      const std::string_view part = std::string_view(bytes).substr(at, room);
+      std::string frame;
+      frame.reserve(part.size() + 1);
+      send_frame(to, std::move(frame += part), kind | (at + room < bytes.size() ? kContinued : 0));
+    }
+  } else if (!bytes.empty()) {
+    send_frame(to, std::move(bytes), kind);
   }
   if (doorbells_[to] != nullptr) doorbells_[to]->ring();
   complete_sends();
 }
 
-bool Mailbox::progress() {
+void Mailbox::send_frame(int to, std::string bytes, int kind) {
+  bytes += static_cast<char>(kind);
+  auto frame = std::make_shared<std::string>(std::move(bytes));
+  const Transfer transfer = world_.send(to, 0, std::as_bytes(std::span(*frame)));
+  sends_.push_back({std::move(frame), transfer});
+  ++sent_[to];
+  if (doorbells_[to] != nullptr) ++doorbells_[to]->frames;
+}
+
+bool Mailbox::progress(int most_frames) {
   bool moved = !sends_.empty() && complete_sends();
   for (RingConnection& ring : rings_) moved |= ring.progress(deliver_from_ring_);
-  for (int frames = 0; frames < kFramesPerCall; ++frames) {
+  for (int frames = 0; frames < most_frames; ++frames) {
     if (!(distant_ || announced()) || !receive_frame()) break;
     moved = true;
   }
@@ -94,11 +104,13 @@ bool Mailbox::receive_frame() {
   ++received_;
   if (doorbells_[from] != nullptr) ++near_received_;
 
-  const char header = inbox_->front();
-  const auto topic = static_cast<Topic>(header & ~kContinued);
-  const std::string_view part = std::string_view(*inbox_).substr(1, transfer.bytes - 1);
-  if ((header & kContinued) != 0) {
-    partial_[from] += part;
+  const std::string_view part(inbox_->data(), transfer.bytes - 1);
+  const char kind = (*inbox_)[part.size()];
+  const auto topic = static_cast<Topic>(kind & ~kContinued);
+  if ((kind & kContinued) != 0) {
+    std::string& start = partial_[from];
+    if (start.empty()) start.reserve(2 * part.size());
+    start += part;
   } else if (auto start = partial_.extract(from)) {
     deliver_(from, topic, start.mapped() += part);
   } else {

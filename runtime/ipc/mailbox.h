@@ -14,23 +14,27 @@ enum class Topic : std::uint8_t { Negotiation, Watchdog, Timeline, PointToPoint 
 /// each pair, except that the timeline's bulk may fall behind the other topics.
 ///
 /// Neighbours in the tree that share memory have a RingConnection. All else travels as frames that
-/// the transport sends eagerly, so a stopped sender cannot hold up the receiver. A rank of the same
-/// host also gets its doorbell rung, which lets it sleep rather than poll the transport.
+/// the transport sends eagerly, so a stopped sender cannot keep the receiver from hearing others.
+/// In a job of two ranks there are no others, so frames are long enough for an op's data. A rank of
+/// the same host also gets its doorbell rung, which lets it sleep rather than poll the transport.
 class Mailbox {
  public:
+  static constexpr int kFramesPerCall = 64;
+
   using Deliver = std::function<void(int from, Topic topic, std::string_view bytes)>;
 
-  /// `world` has all ranks of the job. `links` must outlive it. `frame_bytes` is the length that
-  /// the transport sends eagerly to a rank that shares no memory with this one.
-  Mailbox(Channel world, HostLinks& links, std::size_t frame_bytes, Deliver deliver);
+  /// `world` has all ranks of the job. `links` must outlive it. No frame is longer than
+  /// `message_bytes`.
+  Mailbox(Channel world, HostLinks& links, std::size_t message_bytes, Deliver deliver);
   Mailbox(const Mailbox&) = delete;
   Mailbox& operator=(const Mailbox&) = delete;
   ~Mailbox();
 
-  void send(int to, Topic topic, std::string_view bytes);
+  void send(int to, Topic topic, std::string&& bytes);
 
-  /// Delivers what has arrived, and completes sends. False if nothing happened.
-  bool progress();
+  /// Delivers what has arrived, and completes sends. False if nothing happened. Each look at the
+  /// transport can cost a system call, so a caller in a hurry limits the frames that it takes.
+  bool progress(int most_frames = kFramesPerCall);
 
   /// Some senders cannot ring the doorbell.
   bool hears_distant_ranks() const { return distant_; }
@@ -49,6 +53,7 @@ class Mailbox {
   };
 
   bool announced() const { return doorbells_[world_.rank()]->frames.load() > near_received_; }
+  void send_frame(int to, std::string bytes, int kind);
   bool complete_sends();
   bool receive_frame();
 

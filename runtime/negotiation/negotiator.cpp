@@ -132,18 +132,26 @@ void Negotiator::receive(int from, std::string_view bytes) {
   while (!in.empty()) receive_from_child(static_cast<int>(child - children_.begin()), in);
 }
 
-Negotiator::Output Negotiator::flush() {
+Negotiator::Output& Negotiator::flush() {
+  if (!output_.messages.empty()) spare_message_ = std::move(output_.messages.back().bytes);
+  if (!output_.rounds.empty()) spare_round_ = std::move(output_.rounds.back());
+  spare_round_.clear();
+  output_.messages.clear();
+  output_.rounds.clear();
+
   // A rank that stands in must not be counted as gone.
   if (leaving_ && join_ == nullptr) continue_leaving();
   if (parent_ < 0) end_round();
   if (!lone_.empty() && !promise_ && joined_.empty()) decide_in_advance();
-  Output output{.messages = {}, .rounds = std::exchange(rounds_, {})};
-  if (!up_.empty()) output.messages.push_back({parent_, up_.take()});
-  for (Child& child : children_) {
-    if (!child.out.empty()) output.messages.push_back({child.rank, child.out.take()});
-  }
-  if (!refused_.empty()) output.rounds.push_back(std::exchange(refused_, {}));
-  return output;
+  output_.rounds.swap(rounds_);
+  const auto send = [this](int to, Writer& out) {
+    if (!out.empty())
+      output_.messages.push_back({to, out.trade(std::exchange(spare_message_, {}))});
+  };
+  send(parent_, up_);
+  for (Child& child : children_) send(child.rank, child.out);
+  if (!refused_.empty()) output_.rounds.push_back(std::exchange(refused_, {}));
+  return output_;
 }
 
 void Negotiator::receive_from_child(int branch, Reader& in) {
@@ -441,7 +449,7 @@ void Negotiator::end_round() {
     if ((in_round_ >> branch & 1) != 0) children_[branch].out.put(Tag::EndOfRound);
   }
   in_round_ = 0;
-  rounds_.push_back(std::exchange(open_round_, {}));
+  rounds_.push_back(std::exchange(open_round_, std::exchange(spare_round_, {})));
 }
 
 // The ops that only waited for `rank` go up first, so all are decided before the join ends.

@@ -94,8 +94,9 @@ class Negotiator {
 
   void receive(int from, std::string_view bytes);
 
-  /// What the calls since the last flush have led to.
-  Output flush();
+  /// What the calls since the last flush have led to. It is valid until the next, which uses its
+  /// room again.
+  Output& flush();
 
   /// Forgets this rank's pending proposals, so that their owner may free them.
   void withdraw_all();
@@ -263,6 +264,9 @@ class Negotiator {
   Notes notes_;        // As just received.
   Round refused_;
   std::vector<Round> rounds_;
+  Output output_;
+  Round spare_round_;
+  std::string spare_message_;
 
   std::vector<Slot> lone_;  // At the root: its own open ops that run alone, oldest first.
   std::optional<Promise> promise_;

@@ -2,9 +2,8 @@
 
 // What depends on whether the ranks talk over TCP, or over a faster network or memory.
 
+#include <cstddef>
 #include <filesystem>
-
-#include "runtime/transport/transport.h"
 
 namespace halay {
 
@@ -19,11 +18,6 @@ inline constexpr std::size_t kTcpMessageBytes = std::size_t{63} << 10;
 /// The longest message of a tensor's bytes.
 inline std::size_t bulk_bytes(bool is_over_tcp) {
   return is_over_tcp ? kTcpMessageBytes : std::size_t{1} << 30;
-}
-
-/// The longest message that arrives without further calls by its sender.
-inline std::size_t frame_bytes(bool is_over_tcp) {
-  return is_over_tcp ? kTcpMessageBytes : Transport::kEagerBytes;
 }
 
 }  // namespace halay

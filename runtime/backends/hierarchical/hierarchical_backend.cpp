@@ -80,13 +80,17 @@ void HierarchicalBackend::begin(Slot& slot) {
 
 void HierarchicalBackend::lay_out(Slot& slot) {
   routes_.divide(slot.chunk, slot.shares);
-  std::size_t bytes = 0;
+  std::size_t bytes = 0, row_bytes = 0;
   for (const Share& share : slot.shares) {
     if (routes_.carrier(slot.batch(), share, host_) != rank_) continue;
-    slot.carried.push_back({share, bytes});
+    slot.carried.push_back({share, bytes, row_bytes});
     bytes += share.range.size();
+    if (share.owner == rank_) row_bytes += share.range.size() * tree_.host_count();
   }
-  if (slot.batch().reduces()) room_in(slot.buffers->inputs, bytes);
+  if (slot.batch().reduces()) {
+    room_in(slot.buffers->inputs, bytes);
+    room_in(slot.buffers->received, row_bytes);
+  }
   if (!slot.batch().scatters()) room_in(slot.buffers->results, bytes);
 }
 
@@ -96,16 +100,15 @@ bool HierarchicalBackend::needs_result(const Batch& batch, const Share& share, i
   return !batch.scatters() && (!batch.root || tree_.host_of(*batch.root) == host);
 }
 
-// In a reduction, a rank owns one share at most.
 void HierarchicalBackend::post_receives(Slot& slot) {
   const Batch& batch = slot.batch();
-  for (const auto& [share, at] : slot.carried) {
+  for (const auto& [share, at, rows_at] : slot.carried) {
     const std::size_t bytes = share.range.size();
     if (share.owner != rank_) {
       if (needs_result(batch, share, host_))
         receive(slot, &slot.buffers->results[at], bytes, share.owner, BulkChannel::kResult);
     } else if (batch.reduces()) {
-      std::byte* rows = room_in(slot.buffers->received, bytes * tree_.host_count());
+      std::byte* rows = &slot.buffers->received[rows_at];
       for (int host = 0; host < tree_.host_count(); ++host) {
         if (host == host_) continue;
         receive(slot, rows + host * bytes, bytes, routes_.carrier(batch, share, host),
@@ -136,7 +139,7 @@ void HierarchicalBackend::collect(Slot& slot) {
 void HierarchicalBackend::send_inputs(Slot& slot) {
   Batch& batch = *slot.chunk.batch;
   if (batch.kind == Batch::Kind::Alltoall) send_alltoall(slot);
-  for (const auto& [share, at] : slot.carried) {
+  for (const auto& [share, at, rows_at] : slot.carried) {
     if (!batch.reduces() && share.lane->source != rank_) continue;
     std::byte* data = &(batch.reduces() ? slot.buffers->inputs : slot.buffers->results)[at];
     if (!batch.reduces()) {
@@ -171,8 +174,9 @@ void HierarchicalBackend::combine(Slot& slot, const Carried& own) {
   const Range range = own.share.range;
   const auto reduce = [&](std::size_t offset, std::byte* output, std::size_t bytes) {
     for (int host = 0; host < tree_.host_count(); ++host) {
-      sources_[host] = host == host_ ? &slot.buffers->inputs[own.at + offset]
-                                     : &slot.buffers->received[host * range.size() + offset];
+      sources_[host] = host == host_
+                           ? &slot.buffers->inputs[own.at + offset]
+                           : &slot.buffers->received[own.rows_at + host * range.size() + offset];
     }
     reducer_(sum_.between_hosts(batch.reduction), {.sources = sources_.data(),
                                                    .source_count = tree_.host_count(),

@@ -52,6 +52,7 @@ class HierarchicalBackend final : public Backend {
   struct Carried {
     Share share;
     std::size_t at;
+    std::size_t rows_at;  // In `received`, if this rank reduces it: a row for each host.
   };
 
   struct Slot {

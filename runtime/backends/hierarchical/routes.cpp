@@ -20,26 +20,31 @@ void for_each_slice(Range range, int most, const auto& visit) {
 
 }  // namespace
 
-Routes::Routes(Tree tree)
-    : tree_(std::move(tree)), local_rank_(tree_.size()), serial_(tree_.size()) {
-  for (int host = 0, serial = 0; host < tree_.host_count(); ++host) {
-    for (int local = 0; const int rank : tree_.ranks_of(host)) {
-      local_rank_[rank] = local++;
-      serial_[rank] = serial++;
-    }
+Routes::Routes(Tree tree) : tree_(std::move(tree)), local_rank_(tree_.size()) {
+  for (int host = 0; host < tree_.host_count(); ++host) {
+    int local = 0;
+    for (const int rank : tree_.ranks_of(host)) local_rank_[rank] = local++;
+    most_local_ranks_ = std::max(most_local_ranks_, local);
   }
 }
 
-// Where hosts are alike, it is the rank with the same local rank.
-int Routes::proxy(int rank, int host) const {
-  if (tree_.host_of(rank) == host) return rank;
+int Routes::on_rail(int rail, int host) const {
   const std::vector<int>& ranks = tree_.ranks_of(host);
-  return ranks[serial_[rank] % ranks.size()];
+  return ranks[rail % ranks.size()];
 }
 
 int Routes::carrier(const Batch& batch, const Share& share, int host) const {
   if (!batch.reduces() && tree_.host_of(share.lane->source) == host) return share.lane->source;
-  return proxy(share.owner, host);
+  return tree_.host_of(share.owner) == host ? share.owner : on_rail(share.rail, host);
+}
+
+// A rank of a smaller host takes several rails, so that all ranks of a larger one carry for it.
+void Routes::add_shares(const Lane& lane, Range range, int owner,
+                        std::vector<Share>& shares) const {
+  const auto beside = static_cast<int>(tree_.ranks_of(tree_.host_of(owner)).size());
+  for_each_slice(range, (most_local_ranks_ + beside - 1) / beside, [&](int index, Range slice) {
+    shares.push_back({&lane, slice, owner, local_rank_[owner] + index * beside});
+  });
 }
 
 void Routes::divide(const Chunk& chunk, std::vector<Share>& shares) const {
@@ -48,10 +53,8 @@ void Routes::divide(const Chunk& chunk, std::vector<Share>& shares) const {
   if (batch.kind == Batch::Kind::Allreduce) {
     divide_allreduce(chunk, shares);
   } else if (batch.kind == Batch::Kind::Reducescatter) {
-    for (int rank = 0; rank < tree_.size(); ++rank) {
-      const Range range = chunk.range.within(batch.lanes[rank]);
-      if (range.size() > 0) shares.push_back({&batch.lanes[rank], range, rank});
-    }
+    for (int rank = 0; rank < tree_.size(); ++rank)
+      add_shares(batch.lanes[rank], chunk.range.within(batch.lanes[rank]), rank, shares);
   } else {
     divide_copies(chunk, shares);
   }
@@ -70,7 +73,7 @@ void Routes::divide_allreduce(const Chunk& chunk, std::vector<Share>& shares) co
   for_each_slice(chunk.range, owners, [&](int index, Range of_host) {
     const std::vector<int>& ranks = tree_.ranks_of((first + index) % hosts);
     for_each_slice(of_host, static_cast<int>(ranks.size()), [&](int local, Range range) {
-      shares.push_back({&chunk.batch->lanes.front(), range, ranks[local]});
+      add_shares(chunk.batch->lanes.front(), range, ranks[local], shares);
     });
   });
 }
@@ -95,7 +98,8 @@ void Routes::divide_copies(const Chunk& chunk, std::vector<Share>& shares) const
   for (const Lane& lane : chunk.batch->lanes) {
     for_each_slice(chunk.range.within(lane), is_relayed ? hosts - 1 : 1, [&](int, Range range) {
       const int host = (tree_.host_of(lane.source) + 1 + turn++ % (hosts - 1)) % hosts;
-      shares.push_back({&lane, range, is_relayed ? proxy(lane.source, host) : lane.source});
+      add_shares(lane, range, is_relayed ? on_rail(local_rank_[lane.source], host) : lane.source,
+                 shares);
     });
   }
 }

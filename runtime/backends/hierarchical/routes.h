@@ -13,6 +13,9 @@ struct Share {
   Range range;
   /// The rank that sums it, or that sends it to the other hosts.
   int owner;
+  /// Chooses its carrier on the other hosts. Where hosts are alike, that has the owner's local
+  /// rank.
+  int rail;
 };
 
 /// Cuts a chunk into shares, so that no host's link carries more than it must, and says which rank
@@ -35,14 +38,15 @@ class Routes {
   int carrier(const Batch& batch, const Share& share, int host) const;
 
  private:
-  int proxy(int rank, int host) const;
+  int on_rail(int rail, int host) const;
+  void add_shares(const Lane& lane, Range range, int owner, std::vector<Share>& shares) const;
   bool is_skewed(const Chunk& chunk) const;
   void divide_allreduce(const Chunk& chunk, std::vector<Share>& shares) const;
   void divide_copies(const Chunk& chunk, std::vector<Share>& shares) const;
 
   Tree tree_;
   std::vector<int> local_rank_;
-  std::vector<int> serial_;  // By rank: its position when the hosts' ranks follow each other.
+  int most_local_ranks_ = 0;
 };
 
 }  // namespace halay

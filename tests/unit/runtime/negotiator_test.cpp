@@ -32,8 +32,8 @@ struct Rank {
 
 class World {
  public:
-  World(Tree shape, std::size_t cache_capacity, unsigned seed)
-      : tree(std::move(shape)), random_(seed) {
+  World(Tree shape, std::size_t cache_capacity, unsigned seed, bool some_run_alone = false)
+      : tree(std::move(shape)), some_run_alone_(some_run_alone), random_(seed) {
     for (int rank = 0; rank < tree.size(); ++rank) {
       ranks.push_back({Negotiator(tree, rank, cache_capacity, [this, rank]() -> Proposal& {
         return ranks[rank].stand_ins.emplace_back();
@@ -44,6 +44,7 @@ class World {
   void plan(int rank, const std::string& name, std::int64_t extent,
             std::vector<std::uint64_t> votes = {}, bool reusable = true) {
     ranks[rank].proposals.push_back({name, {.shape = {extent}}, std::move(votes), reusable, {}});
+    ranks[rank].proposals.back().runs_alone = some_run_alone_ && random_() % 2 == 0;
   }
 
   /// Lets things happen in random order until nothing more can.
@@ -125,15 +126,17 @@ class World {
     });
   }
 
+  bool some_run_alone_;
   std::mt19937 random_;
   Network network_;
 };
 
 World random_world(std::mt19937& random) {
   const auto draw = [&](int most) { return static_cast<int>(random() % most) + 1; };
-  const int size = draw(13), per_host = draw(5), fanout = draw(4);
+  const int size = draw(random() % 2 == 0 ? 3 : 13), per_host = draw(5), fanout = draw(4);
   const auto capacity = std::array<std::size_t, 4>{0, 1, 4, 100}.at(random() % 4);
-  return {make_tree(size, per_host, fanout), capacity, static_cast<unsigned>(random())};
+  return {make_tree(size, per_host, fanout), capacity, static_cast<unsigned>(random()),
+          /*some_run_alone=*/true};
 }
 
 void expect_same_rounds_and_an_end(const World& world) {
@@ -292,6 +295,87 @@ TEST(Negotiator, RunsEachSetsOpsInOneOrderWithJoinedRanksStandingIn) {
         EXPECT_EQ(shared_rounds(rank, other), shared_rounds(other, rank));
     }
   }
+}
+
+TEST(Negotiator, BringsEachRankThePayloadsAndSplitsThatAreForIt) {
+  for (unsigned seed = 0; seed < 200 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937 random(seed);
+    World world = random_world(random);
+    const int size = world.tree.size();
+    constexpr int kOps = 12;
+    for (int rank = 0; rank < size; ++rank) {
+      for (int op = 0; op < kOps; ++op) {
+        world.plan(rank, concat("t", op % 2), 1);
+        Cargo& cargo = world.ranks[rank].proposals.back().cargo;
+        cargo.eager_ranks = 1;
+        cargo.payloads.push_back({rank, Payload::kToAll, concat(op, " from ", rank)});
+        for (int target = 0; target < size; ++target) {
+          cargo.payloads.push_back({rank, target, concat(op, " from ", rank, " to ", target)});
+          cargo.splits.push_back({rank, target, 1000U * op + 20U * rank + target});
+        }
+      }
+    }
+    world.run(/*leave=*/true);
+
+    expect_same_rounds_and_an_end(world);
+    for (int rank = 0; rank < size; ++rank) {
+      for (int op = 0; op < kOps; ++op) {
+        const Cargo& cargo = world.ranks[rank].proposals[op].cargo;
+        std::multiset<std::string> found, expected;
+        for (const Payload& payload : cargo.payloads) {
+          if (payload.target == Payload::kToAll || payload.target == rank)
+            found.insert(payload.bytes);
+        }
+        for (const Split& split : cargo.splits) {
+          if (split.target == rank) found.insert(concat(split.count));
+        }
+        for (int source = 0; source < size; ++source) {
+          expected.insert({concat(op, " from ", source), concat(op, " from ", source, " to ", rank),
+                           concat(1000 * op + 20 * source + rank)});
+        }
+        EXPECT_EQ(found, expected);
+        EXPECT_EQ(cargo.eager_ranks, size);
+      }
+    }
+  }
+}
+
+TEST(Negotiator, DecidesAmongTwoRanksWithOneMessageEachThatMayCross) {
+  const Tree tree = make_tree(2, 1);
+  Negotiator root(tree, 0, 4), child(tree, 1, 4);
+  for (const std::int64_t extent : {5, 5, 6}) {
+    Proposal ours{.key = "name", .signature = {.shape = {extent}}, .votes = {1}, .error = {}};
+    ours.runs_alone = true;
+    Proposal theirs = ours;
+    theirs.votes = {2};
+    root.submit(ours);
+    child.submit(theirs);
+    const std::string down = root.flush().messages.at(0).bytes;
+    const std::string up = child.flush().messages.at(0).bytes;
+    root.receive(1, up);
+    child.receive(0, down);
+    for (const auto& [negotiator, proposal] : {std::pair(&root, &ours), {&child, &theirs}}) {
+      const Negotiator::Output output = negotiator->flush();
+      EXPECT_TRUE(output.messages.empty());
+      EXPECT_EQ(output.rounds, std::vector<Round>(1, Round{proposal}));
+      EXPECT_EQ(proposal->votes, std::vector<std::uint64_t>{3});
+    }
+  }
+}
+
+TEST(Negotiator, SendsARankWithoutChildrenOnlyItsOwnSplits) {
+  const auto traffic_of_last_rank = [](int size) {
+    World world(make_tree(size, 8), 32, 1);
+    for (int rank = 0; rank < size; ++rank) {
+      world.plan(rank, "alltoall", 1);
+      for (int target = 0; target < size; ++target)
+        world.ranks[rank].proposals.back().cargo.splits.push_back({rank, target, 1});
+    }
+    world.run(/*leave=*/false);
+    return world.ranks.back().traffic;
+  };
+  EXPECT_LE(traffic_of_last_rank(128), 4 * traffic_of_last_rank(32));
 }
 
 // The bytes at the busiest rank for one step of 20 tensors, after two steps to warm up.
