@@ -86,6 +86,7 @@ struct Batch {
   };
 
   Kind kind = Kind::Allreduce;
+  bool is_eager = false;  ///< Its data has come with the negotiation.
   std::uint64_t id = 0;
   timeline::Recorder* recorder = nullptr;  ///< Only if the timeline is to show it.
   Reduction reduction;                     ///< Only if it reduces().

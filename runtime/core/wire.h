@@ -18,6 +18,8 @@ struct Message {
   std::string bytes;
 };
 
+inline constexpr auto kBitsOfOne = std::bit_cast<std::uint64_t>(1.0);
+
 /// Appends values to a message. Numbers take one byte for each seven bits.
 class Writer {
  public:
@@ -45,8 +47,10 @@ class Writer {
     bytes_ += static_cast<char>(rest);
   }
 
-  // Swapped, so that round numbers are short.
-  void write(double value) { write(__builtin_bswap64(std::bit_cast<std::uint64_t>(value))); }
+  // Swapped, so that round numbers are short. 1 takes a single byte.
+  void write(double value) {
+    write(__builtin_bswap64(std::bit_cast<std::uint64_t>(value) ^ kBitsOfOne));
+  }
 
   void write(std::string_view text) {
     write(text.size());
@@ -64,7 +68,7 @@ class Writer {
 
   void write(const Signature& s) {
     put(s.collective, s.dtype, s.shape, s.op, s.prescale, s.postscale, s.root, s.device,
-        s.process_set, s.group, s.unfused, s.counts, s.stands_for, s.origin.place, s.origin.rank);
+        s.process_set, s.group, s.unfused, s.counts, s.stands_for, s.origin.place, s.origin.rank + 1);
   }
 
   void write(const TensorType& tensor) { put(tensor.dtype, tensor.shape); }
@@ -111,7 +115,7 @@ class Reader {
   }
 
   void read(double& value) {
-    value = std::bit_cast<double>(__builtin_bswap64(get<std::uint64_t>()));
+    value = std::bit_cast<double>(__builtin_bswap64(get<std::uint64_t>()) ^ kBitsOfOne);
   }
 
   void read(std::string& text) {
@@ -132,6 +136,7 @@ class Reader {
   void read(Signature& s) {
     fill(s.collective, s.dtype, s.shape, s.op, s.prescale, s.postscale, s.root, s.device,
          s.process_set, s.group, s.unfused, s.counts, s.stands_for, s.origin.place, s.origin.rank);
+    --s.origin.rank;  // So that -1 is short.
   }
 
   void read(TensorType& tensor) { fill(tensor.dtype, tensor.shape); }

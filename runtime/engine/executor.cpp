@@ -82,6 +82,7 @@ void Executor::finish_eagerly(Operation& operation, StepResults& results) {
   BackendSet& set = *set_of(operation.members->id);
   const std::span tensor(&launched_.back(), 1);
   fill_batch(eager_, agreed_.back());
+  eager_.is_eager = true;
   tracer_.start(eager_, tensor);
   {
     const Phase phase("EAGER_FINISH", eager_);

@@ -170,6 +170,7 @@ void Tracer::finish(const Batch& batch, std::string_view backend,
   args.add("batch", id).add("collective", name_of(first.signature.collective));
   args.add("members", first.members->size()).add("bytes", bytes).add("count", count);
   if (const int hosts = count_hosts(*first.members); hosts > 1) args.add("hosts", hosts);
+  if (batch.is_eager) args.add("eager", 1);
   args.add("tensors", names).add("sizes", sizes);
   recorder_.span("batch", {"FUSED_BATCH", batch.started, end}, std::move(args),
                  {{activity, batch.started, end}});

@@ -279,11 +279,13 @@ void Collector::take_batch(Rank& rank, double begin, const Fields& args) {
   rank.sums[Sum::Moving] += time;
   const double on_bus = bytes * bus_factor(args.text("collective"), args.number("members"));
   rank.sums[Sum::BusBytes] += on_bus;
-  if (bytes > kSmallBytes) {
+  // An eager batch's data has travelled before it began.
+  const bool shows_a_rate = bytes > kSmallBytes && args.number("eager") == 0;
+  if (shows_a_rate) {
     rank.sums[Sum::BulkBytes] += on_bus;
     rank.sums[Sum::BulkTime] += time;
   }
-  if (const double hosts = args.number("hosts"); hosts > 1 && bytes > kSmallBytes) {
+  if (const double hosts = args.number("hosts"); hosts > 1 && shows_a_rate) {
     rank.sums[Sum::LinkTime] += rank.between_hosts.add(begin, args.number("duration_us"));
     rank.sums[Sum::LinkBytes] +=
         bytes * link_factor(args.text("collective"), args.number("members"), hosts);
