@@ -28,6 +28,7 @@ ORDER = [
     "runtime/backends/reduce",
     "runtime/backends",
     "runtime/backends/shm",
+    "runtime/backends/direct",
     "runtime/backends/net",
     "runtime/backends/hierarchical",
     "runtime/backends/eager",

@@ -26,6 +26,7 @@ function(halay_add_runtime_objects target timeline)
       transport/socket/stream.cpp transport/store/exchange.cpp transport/store/store_job.cpp
       ipc/doorbell.cpp ipc/host_links.cpp ipc/mailbox.cpp ipc/own_doorbell.cpp
       ipc/ring_connection.cpp ipc/segment.cpp
+      ipc/arena.cpp ipc/peer_arenas.cpp
       negotiation/name_cache.cpp negotiation/negotiator.cpp negotiation/roster.cpp
       negotiation/cargo.cpp negotiation/validation.cpp
       health/health_monitor.cpp health/job_wait.cpp health/signals.cpp health/stall_report.cpp
@@ -42,12 +43,13 @@ function(halay_add_runtime_objects target timeline)
       backends/eager/eager.cpp backends/hierarchical/hierarchical_backend.cpp
       backends/hierarchical/routes.cpp backends/net/net_backend.cpp
       backends/reduce/reducer.cpp backends/shm/shm_backend.cpp
+      backends/direct/direct_backend.cpp backends/direct/offer.cpp
       tracing/timeline_service.cpp tracing/tracer.cpp
       engine/backend_set.cpp engine/batches_in_flight.cpp engine/driver.cpp engine/engine.cpp
       engine/executor.cpp engine/hooks.cpp engine/operation_table.cpp engine/pipeline.cpp
       engine/process_set_table.cpp engine/stand_ins.cpp engine/submission_queue.cpp
       engine/unfinished_ops.cpp
-      api/announced_store.cpp api/launcher_choice.cpp
+      api/announced_store.cpp api/launcher_choice.cpp api/shared_memory.cpp
       api/instance.cpp api/job_end.cpp api/launched_job.cpp api/process_sets.cpp api/runtime.cpp
       api/startup.cpp api/subgroup.cpp api/subgroup_meeting.cpp api/timeline.cpp)
   if(HALAY_WITH_UCX)
@@ -132,7 +134,8 @@ set_target_properties(halay_runtime PROPERTIES EXPORT_NAME runtime
 target_sources(halay_runtime PUBLIC FILE_SET HEADERS BASE_DIRS include FILES
                include/halay/cuda.h include/halay/hooks.h include/halay/store.h include/halay/traits.h
                include/halay/error.h include/halay/process_set.h include/halay/runtime.h
-               include/halay/settings.h include/halay/timeline.h include/halay/types.h)
+               include/halay/settings.h include/halay/shared_memory.h
+               include/halay/timeline.h include/halay/types.h)
 target_compile_features(halay_runtime PUBLIC cxx_std_20)
 target_link_libraries(halay_runtime PRIVATE halay_core halay_gpu halay_mpi halay_build_report)
 target_link_options(halay_runtime PRIVATE LINKER:--no-undefined LINKER:-Bsymbolic-functions)

@@ -2,6 +2,7 @@
 
 #include "runtime/backends/adasum/adasum.h"
 #include "runtime/backends/chunk_size.h"
+#include "runtime/backends/direct/direct_backend.h"
 #include "runtime/backends/local_backend.h"
 #include "runtime/backends/net/net_backend.h"
 #include "runtime/backends/shm/shm_backend.h"
@@ -66,12 +67,13 @@ void BackendSet::share_memory(const Context& context, const std::function<void()
   const int local_size = static_cast<int>(local.size());
   const bool is_one_host = tree_.host_count() == 1;
 
-  // The segment has the slots of the shm back end, or of the two within a hierarchical one.
+  // The segment has the slots of the shm back end, and then the direct one's part. On several hosts
+  // it has the slots of the two within a hierarchical one.
   const std::size_t chunk = settings.chunk_bytes;
   const std::size_t local_chunk =
       is_one_host ? chunk : std::min(chunk, choose_chunk_bytes({}, {.ranks = local_size}));
   const std::size_t slots = ShmBackend::region_bytes(local_chunk, local_size);
-  const std::size_t buffers = is_one_host ? 0 : slots;
+  const std::size_t buffers = is_one_host ? DirectBackend::region_bytes() : slots;
   ChannelBootstrap setup(Channel(context.transport, *members_, Traffic::Setup), settings,
                          while_waiting);
   HostMemory memory{
@@ -82,7 +84,12 @@ void BackendSet::share_memory(const Context& context, const std::function<void()
     memory.doorbells.push_back(context.links.doorbells()[members_->ranks[member]]);
   }
   if (is_one_host) {
-    shm_ = with_adasum(std::make_unique<ShmBackend>(std::move(memory), reducer_, chunk));
+    shm_ = with_adasum(std::make_unique<ShmBackend>(memory, reducer_, chunk));
+    if (std::optional<PeerArenas> arenas = PeerArenas::connect(setup)) {
+      memory.offset = slots;
+      shm_ = std::make_unique<DirectBackend>(std::move(shm_), std::move(memory), std::move(*arenas),
+                                             reducer_);
+    }
     return;
   }
 

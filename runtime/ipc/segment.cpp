@@ -17,16 +17,6 @@ namespace {
 
 constexpr const char* kDifferentFolders = "the ranks of its host have different /dev/shm folders";
 
-std::size_t whole_pages(std::size_t bytes) {
-  const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
-  return (bytes + page - 1) / page * page;
-}
-
-std::string identity_of(const std::string& path) {
-  struct stat status{};
-  return stat(path.c_str(), &status) == 0 ? concat(status.st_dev, ':', status.st_ino) : "";
-}
-
 // Closes a descriptor, also if a wait for the other ranks throws.
 class Descriptor {
  public:
@@ -80,6 +70,16 @@ int open_named(Bootstrap& host, Descriptor& file) {
 }
 
 }  // namespace
+
+std::size_t whole_pages(std::size_t bytes) {
+  const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+  return (bytes + page - 1) / page * page;
+}
+
+std::string identity_of(const std::string& path) {
+  struct stat status{};
+  return stat(path.c_str(), &status) == 0 ? concat(status.st_dev, ':', status.st_ino) : "";
+}
 
 Segment::Segment(Bootstrap& host, std::size_t region_bytes)
     : stride_(whole_pages(region_bytes)), bytes_(stride_ * host.size()) {

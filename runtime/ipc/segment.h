@@ -7,6 +7,12 @@
 
 namespace halay {
 
+/// Rounds up.
+std::size_t whole_pages(std::size_t bytes);
+
+/// Tells a file from all others of the host. Empty if there is none at `path`.
+std::string identity_of(const std::string& path);
+
 /// Zeroed memory that the ranks of one host share, with a page-aligned region for each. Its file
 /// has no name, or loses it as soon as all have opened it, so a crash leaves nothing in /dev/shm.
 class Segment {

@@ -2,7 +2,7 @@
 set(conformance_sources collectives_test.cpp errors_test.cpp
     fixture.cpp job.cpp simulation_test.cpp join_test.cpp messages_test.cpp ordering_test.cpp
     parts_test.cpp results_test.cpp sets_test.cpp
-    stress_test.cpp trial.cpp)
+    shared_memory_test.cpp stress_test.cpp trial.cpp)
 if(HALAY_WITH_CUDA)
   list(APPEND conformance_sources streams_test.cpp)
 endif()
