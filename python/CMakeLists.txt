@@ -3,7 +3,7 @@ set(package ${CMAKE_CURRENT_BINARY_DIR}/halay)
 file(MAKE_DIRECTORY ${package}/torch ${package}/_site)
 set(modules __init__.py _C.pyi _grad_scaler.py _job.py _local.py _optimizer_state.py _tracing.py
     _transfer.py _version_check.py basics.py compiler.py compression.py functions.py mpi_ops.py
-    optimizer.py point_to_point.py process_sets.py sync_batch_norm.py timeline.py)
+    optimizer.py point_to_point.py process_sets.py shared_memory.py sync_batch_norm.py timeline.py)
 list(TRANSFORM modules PREPEND torch/)
 foreach(module IN LISTS modules ITEMS __init__.py __main__.py _launcher.py _redirect.py
         _loaders.py _site/sitecustomize.py _stores.py distributed.py py.typed)
@@ -14,7 +14,7 @@ configure_file(halay/_build.py.in ${package}/_build.py @ONLY)
 Python_add_library(halay_python MODULE WITH_SOABI
                    binding/call_sites.cpp binding/errors.cpp binding/handles.cpp binding/module.cpp
                    binding/ops.cpp binding/optimizer.cpp binding/process_group.cpp
-                   binding/script_inspector.cpp)
+                   binding/blocking.cpp binding/script_inspector.cpp)
 set_target_properties(halay_python PROPERTIES OUTPUT_NAME _C DEFINE_SYMBOL ""
                       LIBRARY_OUTPUT_DIRECTORY ${package}/torch)
 target_include_directories(halay_python PRIVATE ${PROJECT_SOURCE_DIR})

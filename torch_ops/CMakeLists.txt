@@ -1,10 +1,11 @@
 add_library(halay_torch SHARED
             ops/core/autograd_node.cpp ops/core/call.cpp ops/core/error_translator.cpp
             ops/core/launch.cpp ops/core/objects.cpp ops/core/pin.cpp ops/core/sparse.cpp
-            ops/core/stream.cpp
+            ops/core/fresh_memory.cpp ops/core/plain_run.cpp ops/core/stream.cpp
             ops/custom/adjoint.cpp ops/custom/autograd.cpp ops/custom/dispatch.cpp
             ops/custom/library.cpp
             ops/api/collectives.cpp ops/api/device.cpp ops/api/objects.cpp
+            ops/api/shared_tensors.cpp
             optimizer/core/agreement.cpp optimizer/core/context.cpp
             optimizer/watch/backward_hooks.cpp optimizer/watch/gradient_status.cpp
             optimizer/watch/gradient_watcher.cpp optimizer/watch/parameter_list.cpp
@@ -33,7 +34,7 @@ target_sources(halay_torch PUBLIC FILE_SET HEADERS BASE_DIRS include FILES
                include/halay/torch/distributed.h include/halay/torch/objects.h
                include/halay/torch/optimizer.h include/halay/torch/process_group.h
                include/halay/torch/replicas.h include/halay/torch/sampler.h
-               include/halay/torch/sync_batch_norm.h)
+               include/halay/torch/shared_memory.h include/halay/torch/sync_batch_norm.h)
 target_include_directories(halay_torch PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(halay_torch PUBLIC halay_runtime torch PRIVATE ${CMAKE_DL_LIBS})
 target_compile_options(halay_torch PRIVATE -fno-semantic-interposition -pthread)

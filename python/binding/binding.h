@@ -8,6 +8,10 @@ namespace halay::python {
 
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
+/// Makes it Python's current exception, as pybind11 does for the functions that it has bound.
+void raise_in_python(const std::exception_ptr& thrown);
+
+void bind_blocking(py::module_& module);
 void bind_call_sites(py::module_& module);
 void bind_errors(py::module_& module);
 void bind_handles(py::module_& module);

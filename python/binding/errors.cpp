@@ -30,6 +30,19 @@ void set_python_error(const Error& error) {
   PyErr_Format(exception_type(error.code()), "%s", error.what());
 }
 
+// Throws any other exception on.
+void translate_own(std::exception_ptr thrown) {
+  try {
+    std::rethrow_exception(std::move(thrown));
+  } catch (const Error& error) {
+    set_python_error(error);
+  } catch (python_error& error) {
+    error.restore();
+  } catch (const c10::Error&) {
+    torch::translate_exception_to_python(std::current_exception());
+  }
+}
+
 // Throws Python's current exception in the one form that the dispatcher and autograd pass on
 // unchanged. Needs the GIL.
 [[noreturn]] void throw_python_error() {
@@ -57,6 +70,14 @@ void park_other_threads() {
 
 }  // namespace
 
+void raise_in_python(const std::exception_ptr& thrown) {
+  try {
+    translate_own(thrown);
+  } catch (const std::exception&) {
+    torch::translate_exception_to_python(thrown);
+  }
+}
+
 void bind_errors(py::module_& module) {
   internal_error = PyErr_NewExceptionWithDoc(
       "halay.torch.HorovodInternalError",
@@ -69,17 +90,7 @@ void bind_errors(py::module_& module) {
   module.attr("HorovodInternalError") = py::handle(internal_error);
   module.attr("UsageError") = py::handle(usage_error);
 
-  py::register_local_exception_translator([](std::exception_ptr thrown) {
-    try {
-      std::rethrow_exception(std::move(thrown));
-    } catch (const Error& error) {
-      set_python_error(error);
-    } catch (python_error& error) {
-      error.restore();
-    } catch (const c10::Error&) {
-      torch::translate_exception_to_python(std::current_exception());
-    }
-  });
+  py::register_local_exception_translator(translate_own);
   detail::set_error_translator([](const Error& error) {
     const py::gil_scoped_acquire gil;
     set_python_error(error);

@@ -30,6 +30,11 @@ std::deque<Pending>& orphans() {
   return *all;
 }
 
+std::vector<std::shared_ptr<void>>& interrupted() {
+  static auto* const all = new std::vector<std::shared_ptr<void>>;
+  return *all;
+}
+
 std::int64_t last_number = 0;
 
 void drop_handle(PyObject* handle) {
@@ -98,6 +103,10 @@ bool is_ready(std::int64_t number) {
 
 }  // namespace
 
+void keep_until_unused(std::shared_ptr<void> owner) {
+  interrupted().push_back(std::move(owner));
+}
+
 // Those that are still in flight go to the back, and a long list is searched a part at a time.
 void free_finished_orphans() {
   constexpr std::size_t kMaxChecks = 64;
@@ -106,6 +115,11 @@ void free_finished_orphans() {
     Pending op = std::move(orphans().front());
     orphans().pop_front();
     if (!detail::work_of(op.op).is_complete()) orphans().push_back(std::move(op));
+  }
+  if (interrupted().empty()) return;
+  // Taken out first, since freeing memory can run Python, which may come here again.
+  for (const std::shared_ptr<void>& owner : std::exchange(interrupted(), {})) {
+    if (owner.use_count() > 1) keep_until_unused(owner);
   }
 }
 

@@ -24,6 +24,9 @@ struct [[gnu::visibility("hidden")]] Pending {
 /// An int, as in Horovod, but of a subclass whose end frees the op's tensors.
 py::object add_handle(Pending op);
 
+/// Holds the memory of an interrupted blocking op, so that the runtime's thread does not free it.
+void keep_until_unused(std::shared_ptr<void> owner);
+
 /// Frees the tensors and names of finished ops whose handles were dropped while they were in
 /// flight.
 void free_finished_orphans();

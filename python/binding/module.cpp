@@ -57,6 +57,7 @@ PYBIND11_MODULE(_C, module) {
   halay::python::bind_handles(module);
   halay::python::bind_job(module);
   halay::python::bind_ops(module);
+  halay::python::bind_blocking(module);
   halay::python::bind_optimizer(module);
   halay::python::bind_call_sites(module);
   halay::python::bind_process_group(module);

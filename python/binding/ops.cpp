@@ -3,6 +3,7 @@
 
 #include <halay/torch/objects.h>
 #include <halay/torch/replicas.h>
+#include <halay/torch/shared_memory.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/ordered_dict.h>
 
@@ -79,6 +80,18 @@ void bind_objects(py::module_& module) {
   });
 }
 
+void bind_shared_memory(py::module_& module) {
+  module.def(
+      "empty_shared",
+      [](const std::vector<std::int64_t>& sizes, at::ScalarType type) {
+        return empty_shared(sizes, at::dtype(type));
+      },
+      WithoutGil());
+  module.def("move_to_shared_", [](py::handle tensor) { move_to_shared_(tensor_in(tensor)); });
+  module.def("in_shared_memory",
+             [](py::handle tensor) { return in_shared_memory(tensor_in(tensor)); });
+}
+
 }  // namespace
 
 void bind_ops(py::module_& module) {
@@ -122,6 +135,7 @@ void bind_ops(py::module_& module) {
     return add_handle({std::move(op), std::move(output), Pending::Result::Sender});
   });
   bind_objects(module);
+  bind_shared_memory(module);
   module.def(
       "check_replicas",
       [](const std::vector<std::pair<std::string, at::Tensor>>& tensors, std::string name,

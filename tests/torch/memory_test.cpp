@@ -79,6 +79,32 @@ TEST(Memory, ThatMovesUnderAnOpInPlaceIsAnErrorOnThatRankAlone) {
   }
 }
 
+TEST(Memory, ThatIsSharedIsReducedInPlaceThroughAView) {
+  const Tensor whole = empty_shared({2, kCount}).copy_(own({2, kCount}).cpu());
+  EXPECT_TRUE(in_shared_memory(whole[1]));
+  allreduce_(whole[1], {.op = Sum});
+  EXPECT_TRUE(close(whole[0], own({2, kCount}).cpu()[0]));
+  EXPECT_TRUE(close(whole[1], sum_of({2, kCount}).cpu()[1]));
+  EXPECT_TRUE(close(allgather(whole[0]), values_of_all({2, kCount}).cpu().select(1, 0).flatten()));
+}
+
+TEST(Memory, ThatIsSharedOutlivesItsTensorToo) {
+  for (const Change& change : moves()) {
+    Tensor x = move_to_shared_(own({kCount}).cpu().clone());
+    const Handle handle = start_late([&] { return allgather_async(x); }, [&] { change(x); });
+    EXPECT_TRUE(close(synchronize(handle), values_of_all({kCount}).cpu().flatten()));
+  }
+}
+
+TEST(Memory, ThatCannotBeSharedIsRefused) {
+  EXPECT_TRUE(fails(ErrorCode::InvalidArgument, {"empty_shared", "on the CPU"},
+                    [] { empty_shared({1}, torch::kMeta); }));
+  EXPECT_TRUE(fails(ErrorCode::InvalidArgument, {"negative"}, [] { empty_shared({2, -1}); }));
+  float value = 0;
+  EXPECT_TRUE(fails(ErrorCode::InvalidArgument, {"cannot move"},
+                    [&] { move_to_shared_(torch::from_blob(&value, {1})); }));
+}
+
 TEST(Memory, OnAGpuCannotBeResizedUntilTheOpIsSynchronized) {
   if (!uses_gpu()) GTEST_SKIP() << "needs a GPU";
   const Tensor x = own({kCount});

@@ -7,6 +7,7 @@
 #include "support/text.h"
 #include "support/thread.h"
 #include "torch_ops/c10d/callback_pool.h"
+#include "torch_ops/ops/core/fresh_memory.h"
 #include "torch_ops/ops/core/launch.h"
 
 namespace halay::dist {
@@ -117,7 +118,7 @@ bool Operands::is_direct(const at::Tensor& tensor) const {
 }
 
 at::Tensor Operands::empty_like(const at::Tensor& tensor) const {
-  return at::empty(
+  return detail::fresh_tensor(
       tensor.sizes(),
       at::dtype(wire_type_).device(call.signature.device == DeviceKind::Cuda ? device : at::kCPU));
 }

@@ -85,6 +85,7 @@ from halay.torch.process_sets import (
     global_process_set,
     remove_process_set,
 )
+from halay.torch.shared_memory import empty_shared, in_shared_memory, move_to_shared_
 from halay.torch.sync_batch_norm import SyncBatchNorm
 from halay.torch.timeline import Span, mark_step
 
@@ -134,6 +135,7 @@ __all__ = [
     "cuda_built",
     "ddl_built",
     "device",
+    "empty_shared",
     "global_process_set",
     "gloo_built",
     "gloo_enabled",
@@ -145,6 +147,7 @@ __all__ = [
     "grouped_allreduce_async_",
     "grouped_reducescatter",
     "grouped_reducescatter_async",
+    "in_shared_memory",
     "init",
     "is_homogeneous",
     "is_initialized",
@@ -152,6 +155,7 @@ __all__ = [
     "local_rank",
     "local_size",
     "mark_step",
+    "move_to_shared_",
     "mpi_built",
     "mpi_enabled",
     "mpi_threads_supported",

@@ -11,6 +11,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from halay.torch import _C
 from halay.torch._job import job
@@ -24,6 +25,8 @@ from halay.torch.process_sets import remove_process_set as remove_process_set
 
 Average, Sum, Adasum, Min, Max, Product = range(6)
 
+# A blocking op first takes the short way, through one of _C's try_ functions. That gives None
+# unless the tensor is contiguous and on the CPU, and neither autograd nor a mode follows it.
 _ops = torch.ops.halay
 _Tensors = Iterable[Tensor]
 _Splits = Tensor | Sequence[int] | None
@@ -134,6 +137,12 @@ def allreduce(
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     """Combines the tensors of all ranks, by default to their average."""
+    if average is None and compression is Compression.none and not is_dynamo_compiling():
+        result = _C.try_allreduce(
+            tensor, name, process_set.process_set_id, op, prescale_factor, postscale_factor
+        )
+        if result is not None:
+            return result
     op = _reduction(average, op)
     sent, context = compression.compress(tensor)
     result = _ops.allreduce.default(
@@ -151,6 +160,12 @@ def allreduce_(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
+    if average is None and not is_dynamo_compiling():
+        result = _C.try_allreduce_(
+            tensor, name, process_set.process_set_id, op, prescale_factor, postscale_factor
+        )
+        if result is not None:
+            return result
     rest = _reduction(average, op), prescale_factor, postscale_factor, process_set
     if torch.compiler.is_compiling():
         return _overwrite(tensor, allreduce(tensor.detach(), None, name, Compression.none, *rest))
@@ -284,6 +299,10 @@ def allgather(
     tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Tensor:
     """Joins the tensors of all ranks along the first dimension, in which they may differ."""
+    if not is_dynamo_compiling():
+        result = _C.try_allgather(tensor, name, process_set.process_set_id)
+        if result is not None:
+            return result
     tensor = _scaled(_with_rows(tensor), process_set, -1)
     return cast(
         Tensor, _ops.allgather.default(tensor, _named("allgather", name), id_of(process_set))
@@ -318,6 +337,10 @@ def broadcast(
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     """The root's tensor. All pass the same shape and dtype. The root is a rank of the whole job."""
+    if not is_dynamo_compiling():
+        result = _C.try_broadcast(tensor, name, process_set.process_set_id, root_rank)
+        if result is not None:
+            return result
     tensor, name = _scaled(tensor, process_set, -1), _named("broadcast", name)
     return cast(Tensor, _ops.broadcast.default(tensor, root_rank, name, id_of(process_set)))
 
@@ -328,6 +351,10 @@ def broadcast_(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
+    if not is_dynamo_compiling():
+        result = _C.try_broadcast_(tensor, name, process_set.process_set_id, root_rank)
+        if result is not None:
+            return result
     if torch.compiler.is_compiling():
         return _overwrite(tensor, broadcast(tensor.detach(), root_rank, name, process_set))
     return cast(Tensor, _C.synchronize(broadcast_async_(tensor, root_rank, name, process_set)))
@@ -361,6 +388,10 @@ def alltoall(
 
     With `splits`, the result is a pair, whose second has the number of rows from each member.
     """
+    if splits is None and not is_dynamo_compiling():
+        result = _C.try_alltoall(tensor, name, process_set.process_set_id)
+        if result is not None:
+            return result
     rows, device = _split_rows(splits)
     output, received = _ops.alltoall.default(
         tensor, _named("alltoall", name), rows, id_of(process_set)
@@ -387,6 +418,12 @@ def reducescatter(
     postscale_factor: float = 1.0,
 ) -> Tensor:
     """This rank's rows of what allreduce would give. Lower ranks get any rows left over."""
+    if compression is Compression.none and not is_dynamo_compiling():
+        result = _C.try_reducescatter(
+            tensor, name, process_set.process_set_id, op, prescale_factor, postscale_factor
+        )
+        if result is not None:
+            return result
     name = _named("reducescatter", name)
     sent, context = compression.compress(_scaled(tensor, process_set, 1))
     result = _ops.reducescatter.default(

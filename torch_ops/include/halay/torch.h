@@ -9,5 +9,6 @@
 #include <halay/torch/optimizer.h>
 #include <halay/torch/replicas.h>
 #include <halay/torch/sampler.h>
+#include <halay/torch/shared_memory.h>
 #include <halay/torch/sync_batch_norm.h>
 #include <torch/torch.h>

@@ -19,7 +19,7 @@ bool needs_dispatcher(at::TensorList tensors) {
   });
 }
 
-at::Tensor run_one(Call call, const at::Tensor& tensor, bool in_place) {
+at::Tensor run_one(Call&& call, const at::Tensor& tensor, bool in_place) {
   if (!needs_dispatcher(tensor)) {
     return detail::run_op(runtime(), std::move(call), tensor, in_place);
   }

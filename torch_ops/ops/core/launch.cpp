@@ -13,6 +13,8 @@
 
 #include "support/text.h"
 #include "torch_ops/ops/core/autograd_node.h"
+#include "torch_ops/ops/core/fresh_memory.h"
+#include "torch_ops/ops/core/plain_run.h"
 #include "torch_ops/ops/core/pool_allocator.h"
 
 namespace halay {
@@ -95,12 +97,8 @@ at::Tensor synchronize(const Handle& handle) {
   Handle::State& state = *handle.state();
   state.work->wait(detail::current_stream(state.device));
   if (state.epilogue) state.finish(*state.epilogue);
-  if (!state.pin.end() || (state.epilogue && state.epilogue->input_moved)) {
-    throw Error(ErrorCode::InvalidUsage,
-                concat("the tensor of ", quote(state.work->name()),
-                       " got other memory while the op was in flight, as by resize_() or "
-                       "share_memory_(), so it has no result. Call synchronize() first."));
-  }
+  if (!state.pin.end() || (state.epilogue && state.epilogue->input_moved))
+    detail::refuse_moved(*state.work);
   if (!state.epilogue) return state.result;
   return state.epilogue->outcomes.empty() ? at::Tensor() : state.epilogue->outcomes.front().result;
 }
@@ -120,20 +118,9 @@ std::function<void*(std::size_t)> allocator_for(at::Device device,
   return [device, stream, buffers](std::size_t bytes) {
     if (stream) c10::impl::VirtualGuardImpl(device.type()).setDevice(device);
     const c10::OptionalStreamGuard guard(stream);
-    buffers->output =
-        c10::Storage(c10::Storage::use_byte_size_t(), static_cast<std::int64_t>(bytes),
-                     c10::GetAllocator(device.type()), /*resizable=*/true);
+    buffers->output = fresh_storage(bytes, device.type());
     return buffers->output.mutable_data();
   };
-}
-
-at::DimVector result_sizes(const Runtime& runtime, const at::Tensor& input, const Call& call) {
-  at::DimVector sizes(input.sizes());
-  if (call.signature.collective != Collective::Reducescatter) return sizes;
-  runtime.check(call);
-  const ProcessSet set = runtime.process_set(call.signature.process_set);
-  sizes[0] = scattered_rows(sizes[0], set.rank(), set.size());
-  return sizes;
 }
 
 // Points `to`, which is the call or one of its group, at memory that `held` keeps.
@@ -154,13 +141,13 @@ Outcome attach(const Runtime& runtime, const at::Tensor& input, bool in_place, c
     const at::DimVector sizes = result_sizes(runtime, input, call);
     const bool overwrites =
         in_place || (copied && call.signature.collective != Collective::Reducescatter);
-    const at::Tensor target = overwrites ? source : at::empty(sizes, source.options());
+    const at::Tensor target = overwrites ? source : fresh_tensor(sizes, source.options());
     held->output = target.storage();
     to.output = target.mutable_data_ptr();
     if (in_place) {
       outcome.result = input;
     } else {
-      outcome.result = converted ? at::empty(sizes, input.options()) : target;
+      outcome.result = converted ? fresh_tensor(sizes, input.options()) : target;
     }
     if (!outcome.result.is_same(target)) outcome.staged = target;
   }
@@ -245,8 +232,36 @@ bool is_plain(const at::Tensor& tensor) {
 
 at::Tensor plain_copy(const at::Tensor& tensor, std::optional<at::ScalarType> type) {
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
-  return at::empty(tensor.sizes(), tensor.options().dtype(type.value_or(tensor.scalar_type())))
+  return fresh_tensor(tensor.sizes(), tensor.options().dtype(type.value_or(tensor.scalar_type())))
       .copy_(tensor);
+}
+
+at::DimVector result_sizes(const Runtime& runtime, const at::Tensor& input, const Call& call) {
+  at::DimVector sizes(input.sizes());
+  if (call.signature.collective != Collective::Reducescatter) return sizes;
+  if (call.signature.process_set == 0 && !sizes.empty()) {
+    sizes[0] = scattered_rows(sizes[0], runtime.place().rank, runtime.place().size);
+    return sizes;
+  }
+  runtime.check(call);
+  const ProcessSet set = runtime.process_set(call.signature.process_set);
+  sizes[0] = scattered_rows(sizes[0], set.rank(), set.size());
+  return sizes;
+}
+
+void refuse_moved(const Work& work) {
+  throw Error(ErrorCode::InvalidUsage,
+              concat("the tensor of ", quote(work.name()),
+                     " got other memory while the op was in flight, as by resize_() or "
+                     "share_memory_(), so it has no result. Call synchronize() first."));
+}
+
+at::Tensor run_op(Runtime& runtime, Call&& call, const at::Tensor& input, bool in_place) {
+  if (call.compression != Compression::None || !suits_plain_run(input))
+    return synchronize(run_blocking(runtime, std::move(call), input, in_place));
+  if (!in_place) return run_plain(runtime, call, input, Target::NewTensor).output;
+  run_plain(runtime, call, input, Target::InPlace);
+  return input;
 }
 
 Handle run_blocking(Runtime& runtime, Call call, at::TensorList inputs, bool in_place) {
@@ -271,7 +286,7 @@ Handle launch_paired(Runtime& runtime, Call call, const at::Tensor& tensor) {
   if (!sends) check_writable(tensor, call);
   const bool is_staged = !tensor.is_cpu() || !is_plain(tensor);
   const at::Tensor buffer =
-      is_staged ? at::empty(tensor.sizes(), at::dtype(tensor.scalar_type()).device(at::kCPU))
+      is_staged ? fresh_tensor(tensor.sizes(), at::dtype(tensor.scalar_type()).device(at::kCPU))
                 : tensor;
   const auto held = std::make_shared<Buffers>();
   held->input.hold(buffer.storage());

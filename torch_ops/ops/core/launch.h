@@ -19,13 +19,17 @@ struct Buffers {
   c10::Storage output{};
 };
 
+/// For an op whose result's size does not depend on other ranks.
+at::DimVector result_sizes(const Runtime& runtime, const at::Tensor& input, const Call& call);
+
+/// Throws InvalidUsage for an op whose tensor has got other memory meanwhile.
+[[noreturn]] void refuse_moved(const Work& work);
+
 /// Runs `call` on `inputs` until it is complete, without recording anything for autograd.
 Handle run_blocking(Runtime& runtime, Call call, at::TensorList inputs, bool in_place);
 
 /// The same for one tensor. Returns the result.
-inline at::Tensor run_op(Runtime& runtime, Call&& call, const at::Tensor& input, bool in_place) {
-  return synchronize(run_blocking(runtime, std::move(call), input, in_place));
-}
+at::Tensor run_op(Runtime& runtime, Call&& call, const at::Tensor& input, bool in_place);
 
 /// Starts `call`, with results that throw on backward where an input needs a gradient.
 Handle launch_async(Runtime& runtime, Call call, at::TensorList inputs, bool in_place);

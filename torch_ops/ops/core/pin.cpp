@@ -2,6 +2,7 @@
 
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/COW.h>
+#include <halay/shared_memory.h>
 #include <pthread.h>
 
 #include <array>
@@ -21,13 +22,15 @@ class Pin::Table {
   // Replaces the default deleter of memory that has been pinned, also after the pin has ended.
   static void free_unless_pinned(void* data) {
     Table& table = get();
-    std::unique_lock lock(table.mutex);
-    if (Pin* pin = table.find(data)) {
-      pin->must_release_ = true;
-      return;
-    }
-    lock.unlock();
-    table.default_deleter(data);
+    if (!table.leave_to_pins(data)) table.default_deleter(data);
+  }
+
+  // False if the memory has no pin that could free it later.
+  bool leave_to_pins(const void* data) {
+    const std::scoped_lock lock(mutex);
+    Pin* pin = find(data);
+    if (pin != nullptr) pin->must_release_ = true;
+    return pin != nullptr;
   }
 
   Pin* find(const void* key) {
@@ -63,6 +66,10 @@ class Pin::Table {
   std::array<Pin*, std::size_t{1} << kBits> chains_{};
 };
 
+void Pin::free_shared_unless_pinned(void* data) {
+  if (!Table::get().leave_to_pins(data)) free_shared_memory(data);
+}
+
 void Pin::hold(const c10::Storage& storage) {
   storage_ = storage;
   if (c10::impl::cow::is_cow_data_ptr(storage.data_ptr())) storage.mutable_data();
@@ -73,8 +80,9 @@ void Pin::hold(const c10::Storage& storage) {
 
   Table& table = Table::get();
   const std::scoped_lock lock(table.mutex);
+  is_shared_memory_ = memory.get_deleter() == free_shared_unless_pinned;
   keeps_memory_ =
-      memory.get_deleter() == Table::free_unless_pinned ||
+      is_shared_memory_ || memory.get_deleter() == Table::free_unless_pinned ||
       (memory.get_context() == data_ &&
        memory.compare_exchange_deleter(table.default_deleter, Table::free_unless_pinned));
   if (!keeps_memory_ && storage.resizable()) {
@@ -107,6 +115,9 @@ void Pin::leave(std::unique_lock<std::mutex>& lock) {
   if (!must_release_) return;
   if (Pin* successor = table.find(key)) {
     successor->must_release_ = true;
+  } else if (is_shared_memory_) {
+    lock.unlock();
+    free_shared_memory(data_);
   } else if (keeps_memory_) {
     lock.unlock();
     table.default_deleter(data_);

@@ -9,9 +9,9 @@ namespace halay::detail {
 /// Keeps the memory that a storage has now valid for an op. Holding the storage is not enough,
 /// since resize_() and share_memory_() give it other memory and free the old.
 ///
-/// Memory of the default CPU allocator is freed only after its last pin has ended. Other allocators
-/// know their blocks by the deleter, which must therefore stay. Such a storage cannot be resized
-/// while it is pinned. Thread-safe.
+/// Memory of the default CPU allocator and of empty_shared() is freed only after its last pin has
+/// ended. Other allocators know their blocks by the deleter, which must therefore stay. Such a
+/// storage cannot be resized while it is pinned. Thread-safe.
 class Pin {
  public:
   Pin() = default;
@@ -29,6 +29,9 @@ class Pin {
   /// moved meanwhile.
   bool end();
 
+  /// The deleter for what allocate_shared_memory() returns.
+  static void free_shared_unless_pinned(void* data);
+
  private:
   class Table;
 
@@ -44,6 +47,7 @@ class Pin {
   const void* key_ = nullptr;
   // The last pin of that key must free the memory, or else make the storage resizable again.
   bool must_release_ = false;
+  bool is_shared_memory_ = false;
   std::optional<bool> stayed_;
 };
 
