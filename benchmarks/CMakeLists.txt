@@ -16,8 +16,8 @@ if(NOT HALAY_TORCH)
 endif()
 # The reports need no LibTorch: workloads.h and cases.h hide the tensors from them.
 add_library(halay_bench_reports OBJECT
-            bare_mpi.cpp bench.cpp costs.cpp suite.cpp sweep.cpp timing.cpp tuning.cpp
-            workload_list.cpp)
+            bare_mpi.cpp bench.cpp chart.cpp costs.cpp points.cpp suite.cpp sweep.cpp timing.cpp
+            tuning.cpp workload_list.cpp)
 target_link_libraries(halay_bench_reports PUBLIC halay_example_support
                       PRIVATE CLI11::CLI11 MPI::MPI_CXX nlohmann_json::nlohmann_json)
 halay_add_torch_program(halay-bench cases.cpp workloads.cpp)

@@ -14,7 +14,11 @@ bool can_run(halay::Collective collective, halay::DataType dtype, std::size_t by
 
 void barrier();
 void sum(void* data, std::size_t bytes, halay::DataType dtype);
-void broadcast(void* data, std::size_t bytes, int root);
-void allgather(const void* own, std::size_t own_bytes, void* all);
+
+/// Runs a collective as the sweep does. The root is rank 0, and a send goes from it to the last
+/// rank. `bytes` are those of the largest buffer. An allreduce, a reduce, a broadcast and a send
+/// work in place, on `output`.
+void run(halay::Collective collective, halay::DataType dtype, const void* input, void* output,
+         std::size_t bytes);
 
 }  // namespace bench::mpi

@@ -32,13 +32,11 @@ CLI::Option* add_choice(CLI::App& app, const std::string& option, const std::vec
 }  // namespace
 
 int main(int argc, char** argv) try {
-  using enum halay::Collective;
   using enum halay::DataType;
-  bench::SweepOptions sweep{.collectives = {Allreduce, Broadcast, Allgather},
+  bench::SweepOptions sweep{.collectives = bench::sweepable_collectives(),
                             .dtypes = {Float32, BFloat16, Int64},
                             .sizes = {4, 1 << 10, 1 << 16, 1 << 20, 1 << 24},
-                            .seconds = 0.3,
-                            .json = false};
+                            .seconds = 0.3};
   std::vector<bench::Workload> workloads = bench::all_workloads();
   bool suite = false, costs = false, tuning = false;
 
@@ -50,7 +48,7 @@ int main(int argc, char** argv) try {
       add_choice(app, "--dtypes", bench::sweepable_dtypes(), name_of, sweep.dtypes)
           ->description("Default: float32,bfloat16,int64"),
       app.add_option("--sizes", sweep.sizes,
-                     "Bytes of the result, up to 16GiB. Default: 4,1KiB,64KiB,1MiB,16MiB")
+                     "Bytes of the largest tensor, up to 16GiB. Default: 4,1KiB,64KiB,1MiB,16MiB")
           ->delimiter(',')
           ->check(CLI::Range(std::size_t{1}, std::size_t{16} << 30).description(""))
           ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description("")),
@@ -58,7 +56,13 @@ int main(int argc, char** argv) try {
           ->check(CLI::Range(0.0, 3600.0))
           ->check([](const std::string& text) {
             return std::isnan(std::strtod(text.c_str(), nullptr)) ? "is not a number" : "";
-          })};
+          }),
+      app.add_flag("--no-mpi", sweep.without_mpi, "Do not time MPI's own collectives"),
+      app.add_option("--svg", sweep.svg, "Draw the sweep's first dtype in this file")};
+  app.add_option("--also-draw", sweep.also_draw,
+                 "Files that the --json of benchmarks/peers/collectives.py or strongest wrote")
+      ->delimiter(',')
+      ->needs(sweep_options.back());
   const std::array reports{
       app.add_flag("--suite", suite, "Instead of the sweep: the workloads of the peer comparison"),
       app.add_flag("--costs", costs, "Instead of the sweep: overheads, idle load and memory"),

@@ -2,7 +2,7 @@
 
 #include <halay/types.h>
 
-#include <string>
+#include <vector>
 
 #include "benchmarks/timing.h"
 
@@ -10,7 +10,7 @@ namespace bench {
 
 /// One line of the sweep: a collective on tensors whose values differ by rank and by position.
 struct Case {
-  std::size_t bytes;  ///< Of the result.
+  std::size_t bytes;  ///< Of the largest tensor.
   Step reset;         ///< Gives the tensors their first values again.
   Step with_halay;
   Step with_mpi;  ///< Empty where MPI cannot do it.
@@ -21,7 +21,11 @@ struct Case {
 /// The dtypes that LibTorch can also compute with, which the checks need.
 std::vector<halay::DataType> sweepable_dtypes();
 
-/// `bytes` is rounded up to whole elements, and for an allgather to equally many for each rank.
+/// The root is rank 0, and a send goes from it to the last rank. A world of one has no send.
+std::vector<halay::Collective> sweepable_collectives();
+
+/// `bytes` is rounded up to whole elements and, where ranks get shares, to equally many for each.
+/// A barrier ignores it.
 Case make_case(halay::Collective collective, halay::DataType dtype, std::size_t bytes);
 
 }  // namespace bench

@@ -16,7 +16,10 @@ struct SweepOptions {
   std::vector<halay::DataType> dtypes;
   std::vector<std::size_t> sizes;
   double seconds;  ///< About how long each line takes.
-  bool json;
+  bool json = false;
+  bool without_mpi = false;
+  std::string svg{};  ///< Unless empty, rank 0 draws the first dtype in this file.
+  std::vector<std::string> also_draw{};  ///< Files with the figures of other libraries.
 };
 
 /// Time and bandwidths of each collective, dtype and size, beside bare MPI and memcpy.
