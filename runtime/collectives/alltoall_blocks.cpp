@@ -32,17 +32,19 @@ class AlltoallBlocksRules final : public BlockRules {
   std::string mismatch(const Operation& operation, const Tree& tree) const override {
     if (operation.cargo.imbalance == 0) return {};
     const Group& members = *operation.members;
+    std::string text;
+    int first_sender = members.size();
     for (int to = 0; to < members.size(); ++to) {
       const std::vector<std::uint64_t> sent = counts_for(operation, to);
       const std::vector<std::uint64_t> expected = counts_for(operation, to, /*expected=*/true);
-      for (int from = 0; from < members.size(); ++from) {
-        if (sent[from] == expected[from]) continue;
-        return concat("rank ", tree.in_job(members.ranks[from]), " sends ", sent[from],
-                      " elements to rank ", tree.in_job(members.ranks[to]), ", which expects ",
-                      expected[from]);
-      }
+      const auto from = static_cast<int>(std::ranges::mismatch(sent, expected).in1 - sent.begin());
+      if (from >= first_sender) continue;
+      first_sender = from;
+      text = concat("rank ", tree.in_job(members.ranks[from]), " sends ", sent[from],
+                    " elements to rank ", tree.in_job(members.ranks[to]), ", which expects ",
+                    expected[from]);
     }
-    return {};
+    return text;
   }
 
   void settle(Operation& operation) const override {

@@ -180,7 +180,8 @@ bool Pipeline::pair_and_move(StepResults& results) {
     for (Operation* operation : output.ended) unfinished_.end_without_data(*operation, results);
   }
   // Once all have left, no rank answers an offer.
-  negotiator_.hold_end(!matcher_.is_idle() || !streams_.is_idle());
+  negotiator_.hold_end(!matcher_.is_idle() || !streams_.is_idle(),
+                       matcher_.has_sends() || !streams_.is_idle());
   return moved;
 }
 

@@ -175,6 +175,7 @@ void Negotiator::receive_from_child(int branch, Reader& in) {
     case Tag::Joined:
     case Tag::Left: return note_idle(tag, in.get<int>());
     case Tag::Leaving: return report_departure(read_departure(in));
+    case Tag::Gone: return note_gone(in.get<int>());
     case Tag::Done: ++branches_done_; return;
     default: throw_unexpected();
   }
@@ -232,6 +233,7 @@ void Negotiator::receive_from_parent(Reader& in) {
       return end_join(last, in.get<int>());
     }
     case Tag::Departed: return announce_departure(read_departure(in));
+    case Tag::Deserted: return announce_desertion(in.get<int>());
     case Tag::Finish: return finish();
     default: throw_unexpected();
   }
@@ -534,6 +536,7 @@ void Negotiator::continue_leaving() {
     if (departure.pending.empty()) ++branches_done_;
     report_departure(departure);
   }
+  if (own_pending_ == 0 && !has_more_to_give_ && !std::exchange(is_gone_, true)) note_gone(rank_);
   if (branches_done_ <= self_ || is_held_) return;
   leaving_ = false;
   if (parent_ < 0) {
@@ -541,6 +544,26 @@ void Negotiator::continue_leaving() {
     return;
   }
   report(Tag::Done);
+}
+
+void Negotiator::note_gone(int rank) {
+  if (parent_ >= 0) {
+    report(Tag::Gone, rank);
+    return;
+  }
+  gone_.insert(rank);
+  if (std::ssize(gone_) != tree_.size() - 1) return;
+  int last = 0;
+  while (gone_.contains(last)) ++last;
+  announce_desertion(last);
+}
+
+void Negotiator::announce_desertion(int rank) {
+  if (rank == rank_) {
+    is_deserted_ = true;
+  } else {
+    children_.at(roster_.branch_of(rank)).out.put(Tag::Deserted, rank);
+  }
 }
 
 void Negotiator::finish() {

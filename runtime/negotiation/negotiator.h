@@ -89,8 +89,12 @@ class Negotiator {
   /// This rank will submit nothing more. What it has submitted can still complete.
   void leave();
 
-  /// While a rank holds it, none gets to finished().
-  void hold_end(bool is_held) { is_held_ = is_held; }
+  /// While a rank holds it, none gets to finished(). One that `has_more_to_give` does not count for
+  /// is_deserted() either.
+  void hold_end(bool is_held, bool has_more_to_give) {
+    is_held_ = is_held;
+    has_more_to_give_ = has_more_to_give;
+  }
 
   void receive(int from, std::string_view bytes);
 
@@ -104,10 +108,8 @@ class Negotiator {
   /// Every rank has left and has nothing pending.
   bool finished() const { return finished_; }
 
-  /// Only ever on rank 0: all others have left and have nothing pending, but this one has not left.
-  bool is_deserted() const {
-    return parent_ < 0 && self_ > 0 && branches_done_ == self_ && !pending_when_reported_;
-  }
+  /// All other ranks have left and have nothing pending, but this one has not left.
+  bool is_deserted() const { return is_deserted_ && !pending_when_reported_; }
 
   /// A rank that is known to have left, if any.
   std::optional<int> departed() { return roster_.find(0)->announced.lacking(""); }
@@ -126,6 +128,7 @@ class Negotiator {
     Joined,
     Left,
     Leaving,
+    Gone,
     Done,
     // Both ways, before the op that they belong to.
     Absent,
@@ -139,6 +142,7 @@ class Negotiator {
     EndOfRound,
     EndOfJoin,
     Departed,
+    Deserted,
     Finish,
   };
 
@@ -239,6 +243,8 @@ class Negotiator {
   void announce_departure(const Departure& departure);
   bool refuse_if_lacking(Proposal& proposal);
   void continue_leaving();
+  void note_gone(int rank);
+  void announce_desertion(int rank);
   void finish();
 
   template <typename... Values>
@@ -278,7 +284,10 @@ class Negotiator {
   int last_to_join_ = -1;
 
   bool leaving_ = false;
-  bool is_held_ = false;
+  bool is_held_ = false, has_more_to_give_ = false;
+  bool is_gone_ = false;  // It has left, and has said that it has nothing more for any rank.
+  std::set<int> gone_;    // At the root.
+  bool is_deserted_ = false;
   std::optional<std::size_t> pending_when_reported_;
   int branches_done_ = 0;
   bool finished_ = false;

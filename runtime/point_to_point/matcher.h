@@ -46,6 +46,7 @@ class Matcher {
   void withdraw_all();
 
   bool is_idle() const { return sends_.empty() && receives_.empty(); }
+  bool has_sends() const { return !sends_.empty(); }
   bool has_output() const {
     return !output_.messages.empty() || !output_.matches.empty() || !output_.ended.empty();
   }

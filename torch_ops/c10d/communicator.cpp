@@ -70,7 +70,7 @@ Communicator::Communicator(const Communicator& parent, std::vector<int> ranks, T
   let_others_exit();
 }
 
-// A script may run rank 0 itself, and then wait for the processes of the other ranks, which wait
+// A script may run one rank itself, and then wait for the processes of the other ranks, which wait
 // for it at their exit. So a rank that is left alone leaves too. Under MPI all exit together
 // anyway.
 void Communicator::let_others_exit() {

@@ -227,8 +227,8 @@ class Runtime {
   /// The first half of shutdown(), which does not wait.
   void leave();
 
-  /// On rank 0, calls `action` once all other ranks have been waiting for it in shutdown() for 2 s,
-  /// with no op left. It runs on any thread, must be quick and may not call Halay.
+  /// Calls `action` once all other ranks have been waiting for this one in shutdown() for 2 s, with
+  /// no op left but receives. It runs on any thread, must be quick and may not call Halay.
   void when_deserted(std::function<void()> action);
 
   /// Makes every pending and later op fail with Aborted, on all ranks.

@@ -241,17 +241,20 @@ def test_a_group_names_the_member_that_does_not_come_and_later_ones_work(everywh
                 dist.new_group()
 
 
-def test_a_rank_may_wait_for_the_processes_of_the_others(on_ranks, tmp_path):
+@pytest.mark.parametrize("parent", [0, 2])
+def test_a_rank_may_wait_for_the_processes_of_the_others(on_ranks, tmp_path, parent):
     def join(rank):
         dist.init_process_group("halay", f"file://{tmp_path}/family", rank=rank, world_size=3)
         assert total(1) == total(1, dist.new_group()) == 3
+        if rank == 1:
+            dist.irecv(torch.ones(1), parent)
 
     def body(rank, size):
         fork = multiprocessing.get_context("fork")
-        children = [fork.Process(target=join, args=(each,)) for each in (1, 2)]
+        children = [fork.Process(target=join, args=(each,)) for each in {0, 1, 2} - {parent}]
         for child in children:
             child.start()
-        join(0)
+        join(parent)
         for child in children:
             child.join()
         assert [child.exitcode for child in children] == [0, 0]
