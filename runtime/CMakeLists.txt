@@ -28,7 +28,7 @@ function(halay_add_runtime_objects target timeline)
       ipc/ring_connection.cpp ipc/segment.cpp
       ipc/arena.cpp ipc/peer_arenas.cpp
       negotiation/name_cache.cpp negotiation/negotiator.cpp negotiation/roster.cpp
-      negotiation/cargo.cpp negotiation/validation.cpp
+      negotiation/cargo.cpp negotiation/notes.cpp negotiation/validation.cpp
       health/health_monitor.cpp health/job_wait.cpp health/signals.cpp health/stall_report.cpp
       health/watchdog.cpp
       collectives/allgather.cpp collectives/allreduce.cpp collectives/alltoall.cpp

@@ -21,11 +21,6 @@ void merge(std::vector<Variant>& variants, Variant variant) {
   }
 }
 
-void unite(std::vector<int>& ranks, const std::vector<int>& more) {
-  ranks.insert(ranks.end(), more.begin(), more.end());
-  std::ranges::sort(ranks);
-}
-
 void add_votes(std::vector<std::uint64_t>& votes, const std::vector<std::uint64_t>& more) {
   if (votes.size() < more.size()) votes.resize(more.size());
   for (std::size_t i = 0; i < more.size(); ++i) votes[i] |= more[i];
@@ -42,26 +37,6 @@ Departure read_departure(Reader& in) {
 }
 
 }  // namespace
-
-void Negotiator::Notes::clear() {
-  absent.clear();
-  latest = {};
-  cargo.clear();
-}
-
-void Negotiator::Notes::take(Notes& other) {
-  if (other.empty()) return;
-  if (!other.absent.empty()) unite(absent, other.absent);
-  if (other.latest.time > latest.time) latest = other.latest;
-  cargo.take(other.cargo);
-  other.clear();
-}
-
-void Negotiator::Notes::write(Writer& out, const Cargo::Route& route) const {
-  if (!absent.empty()) out.put(Tag::Absent, absent);
-  if (latest.rank >= 0) out.put(Tag::Latest, latest.rank, latest.time);
-  if (!cargo.empty()) cargo.write(out.put(Tag::Cargo), route);
-}
 
 Negotiator::Negotiator(const Tree& tree, int rank, std::size_t cache_capacity, MakeStandIn stand_in)
     : tree_(tree),
@@ -156,7 +131,10 @@ Negotiator::Output& Negotiator::flush() {
 
 void Negotiator::receive_from_child(int branch, Reader& in) {
   const auto tag = in.get<Tag>();
-  if (receive_note(tag, in)) return;
+  if (tag == Tag::Notes) {
+    notes_.read(in);
+    return;
+  }
   if (tag == Tag::Define) {
     std::vector<Definition>& definitions = children_[branch].definitions;
     const auto slot = in.get<Slot>();
@@ -181,14 +159,8 @@ void Negotiator::receive_from_child(int branch, Reader& in) {
   }
 }
 
-// False if the tag is not that of a note.
-bool Negotiator::receive_note(Tag tag, Reader& in) {
-  switch (tag) {
-    case Tag::Absent: in.fill(notes_.absent); return true;
-    case Tag::Latest: in.fill(notes_.latest.rank, notes_.latest.time); return true;
-    case Tag::Cargo: notes_.cargo.read(in); return true;
-    default: return false;
-  }
+void Negotiator::write_notes(const Notes& notes, Writer& out, const Cargo::Route& route) {
+  if (!notes.empty()) notes.write(out.put(Tag::Notes), route);
 }
 
 HALAY_FLATTEN void Negotiator::receive_ready(int branch, Tag tag, Reader& in) {
@@ -217,9 +189,8 @@ NameCache::Slot Negotiator::acquire(const std::string& key, NameCache::Hint& hin
 }
 
 void Negotiator::receive_from_parent(Reader& in) {
-  const auto tag = in.get<Tag>();
-  if (receive_note(tag, in)) return;
-  switch (tag) {
+  switch (in.get<Tag>()) {
+    case Tag::Notes: return notes_.read(in);
     case Tag::Run: return receive_decision(in.get<Slot>(), in);
     case Tag::RunIfNext: return receive_condition(in);
     case Tag::StandIn: return receive_stand_in(in);
@@ -251,13 +222,8 @@ void Negotiator::receive_stand_in(Reader& in) {
 HALAY_FLATTEN void Negotiator::receive_decision(Slot slot, Reader& in) {
   Entry& entry = entries_.at(slot);
   in.fill(entry.votes);
-  // The decision has the notes of all ranks, less the cargo's items that came from this subtree.
-  Notes& notes = entry.notes;
-  notes.absent.clear();
-  notes.latest = {};
-  notes.cargo.eager_ranks = 0;
-  notes.cargo.imbalance = 0;
-  notes.take(notes_);
+  entry.notes.forget_sums();
+  entry.notes.take(notes_);
   decide(slot);
 }
 
@@ -295,7 +261,7 @@ void Negotiator::decide_in_advance() {
     const int branch = std::countr_zero(missing);
     Child& child = children_[branch];
     if (child.undecided > 0) continue;
-    entry.notes.write(child.out, {roster_, branch});
+    write_notes(entry.notes, child.out, {roster_, branch});
     child.out.put(Tag::RunIfNext, child.reports + 1, names_.name(*slot), entry.signature,
                   entry.votes);
     promise_ = {*slot, branch};
@@ -340,7 +306,7 @@ void Negotiator::pass_up_if_complete(Slot slot) {
   Notes& notes = entry.notes;
   std::vector<Variant>& variants = entry.dissent;
   if (const Mask joined = entry.set->involved & ~entry.arrived; joined != 0) {
-    unite(notes.absent, roster_.ranks_in(*entry.set, joined));
+    notes.add_absent(roster_.ranks_in(*entry.set, joined));
   }
   if (!variants.empty() && entry.agreeing != 0) {
     merge(variants, {entry.signature, roster_.ranks_in(*entry.set, entry.agreeing, notes.absent)});
@@ -362,7 +328,7 @@ void Negotiator::pass_up_if_complete(Slot slot) {
     up_.put(Tag::Define, slot, names_.name(slot), entry.signature, entry.reusable);
     entry.defined = names_.generation(slot);
   }
-  notes.write(up_, {roster_, Roster::kOutside});
+  write_notes(notes, up_, {roster_, Roster::kOutside});
   entry.report = reports_ + 1;
   if (variants.empty()) {
     report(Tag::Ready, slot, entry.votes);
@@ -385,7 +351,7 @@ void Negotiator::decide(Slot slot, int knowing_branch) {
   for (int branch = 0; branch < self_; ++branch) {
     if ((involved >> branch & 1) == 0) continue;
     Writer& out = children_[branch].out;
-    entry.notes.write(out, {roster_, branch, is_eager, needs_all_splits});
+    write_notes(entry.notes, out, {roster_, branch, is_eager, needs_all_splits});
     if ((entry.arrived >> branch & 1) != 0) {
       out.put(Tag::Run, entry.child_slots[branch], entry.votes);
     } else {

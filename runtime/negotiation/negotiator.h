@@ -7,18 +7,12 @@
 #include <optional>
 
 #include "runtime/core/wire.h"
-#include "runtime/negotiation/cargo.h"
 #include "runtime/negotiation/name_cache.h"
+#include "runtime/negotiation/notes.h"
 #include "runtime/negotiation/roster.h"
 #include "runtime/negotiation/validation.h"
 
 namespace halay {
-
-/// When a rank submitted an op, on the timeline's clock. Without a timeline, `rank` is -1.
-struct Arrival {
-  int rank = -1;
-  std::int64_t time = -1;
-};
 
 /// One rank's offer to run an op. Its owner keeps it alive until it comes back in a Round.
 struct Proposal {
@@ -131,9 +125,7 @@ class Negotiator {
     Gone,
     Done,
     // Both ways, before the op that they belong to.
-    Absent,
-    Latest,
-    Cargo,
+    Notes,
     // Down.
     Run,
     RunIfNext,
@@ -144,18 +136,6 @@ class Negotiator {
     Departed,
     Deserted,
     Finish,
-  };
-
-  // What only some ops carry, up as it is gathered and down as it was decided.
-  struct Notes {
-    std::vector<int> absent;
-    Arrival latest;
-    Cargo cargo;
-
-    bool empty() const { return absent.empty() && latest.rank < 0 && cargo.empty(); }
-    void clear();
-    void take(Notes& other);
-    void write(Writer& out, const Cargo::Route& route) const;
   };
 
   // What is known of one name in this subtree.
@@ -213,7 +193,7 @@ class Negotiator {
   void receive_ready(int branch, Tag tag, Reader& in);
   void receive_stand_in(Reader& in);
   void receive_condition(Reader& in);
-  bool receive_note(Tag tag, Reader& in);
+  static void write_notes(const Notes& notes, Writer& out, const Cargo::Route& route);
 
   template <typename... Values>
   void report(const Values&... values) {

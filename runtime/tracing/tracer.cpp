@@ -88,6 +88,14 @@ void Tracer::start(Batch& batch, std::span<const OpTensor> tensors) {
   if (!is_on()) return;
   batch.recorder = &recorder_;
   batch.id = recorder_.number_batch();
+  if (batch.is_eager) {
+    // Its data has been on its way since the last rank submitted the op.
+    Operation& op = *tensors.front().operation;
+    const Duration waited = Duration(op.latest.time) - recorder_.timestamp(op.submitted);
+    if (op.latest.rank >= 0)
+      op.decided = std::clamp(op.submitted + waited, op.submitted, op.decided);
+    batch.started = op.decided;
+  }
   for (const OpTensor& entry : tensors) bytes_.moving += bytes_of(entry);
   update_counter();
 }

@@ -309,6 +309,14 @@ def test_each_collective_counts_its_bytes(traced, name):
     assert moved == pytest.approx(sent * BLOCK, rel=1e-3)
 
 
+def test_an_eager_op_is_marked_and_gives_no_rate_for_the_link(traced):
+    trace = traced(lambda rank, _: dist.all_reduce(torch.ones(16384)), "ab")
+    for rank in range(2):
+        (batch,) = trace.args(rank, name="FUSED_BATCH")
+        assert (batch["eager"], batch["hosts"], batch["bytes"]) == (1, 2, 65536)
+    assert Report(trace.path)["link"] is None
+
+
 def test_subgroups_and_pairs_name_the_ranks_of_the_job(traced):
     def body(rank, size):
         group = dist.new_group([1, 2])

@@ -279,7 +279,7 @@ void Collector::take_batch(Rank& rank, double begin, const Fields& args) {
   rank.sums[Sum::Moving] += time;
   const double on_bus = bytes * bus_factor(args.text("collective"), args.number("members"));
   rank.sums[Sum::BusBytes] += on_bus;
-  // An eager batch's data has travelled before it began.
+  // Some of an eager batch's data may have travelled before it began.
   const bool shows_a_rate = bytes > kSmallBytes && args.number("eager") == 0;
   if (shows_a_rate) {
     rank.sums[Sum::BulkBytes] += on_bus;
