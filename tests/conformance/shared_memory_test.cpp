@@ -61,7 +61,11 @@ CONFORMANCE_TEST(ReducesSharedBuffersToTheSameBits) {
     EXPECT_TRUE(output.read() == expected);
     EXPECT_TRUE(input.read() == own);
 
-    Bytes ordinary = own;
+    Bytes ordinary(own.size());
+    runtime().run({"shared", signature, input.data(), ordinary.data()});
+    EXPECT_TRUE(ordinary == expected);
+
+    ordinary = own;
     std::byte* mixed = rank() == size() - 1 ? ordinary.data() : input.data();
     runtime().run({"shared", signature, mixed, mixed});
     EXPECT_TRUE((rank() == size() - 1 ? ordinary : input.read()) == expected);

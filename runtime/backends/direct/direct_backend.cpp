@@ -61,12 +61,14 @@ void DirectBackend::decide_while_possible() {
       continue;
     }
     ++number_;
-    if (control(rank_).offer.describe(batch, rank_)) {
-      state_ = State::Offered;
-      announce(kOffered);
-    } else {
-      announce(kDeclined);
+    access_ = control(rank_).offer.describe(batch, rank_);
+    // Beyond two ranks, reading all of every input would cost more than staging.
+    if (batch.kind == Batch::Kind::Allreduce && size_ > 2) access_ &= Offer::kOwnSlice;
+    announce(access_);
+    if (access_ == Offer::kNone) {
       hand_over();
+    } else {
+      state_ = State::Offered;
     }
   }
 }
@@ -82,19 +84,26 @@ bool DirectBackend::advance() {
 // No rank can have finished a batch that this one has yet to work on. So one that is further on has
 // handed it over.
 bool DirectBackend::await_offers() {
-  bool all_have_offered = true;
+  std::uint64_t common = access_;
+  bool all_have_answered = true;
   for (int peer = 0; peer < size_; ++peer) {
     if (peer == rank_) continue;
     const std::uint64_t status = control(peer).status;
-    if (status == status_of(kDeclined) || status > status_of(kDone)) {
-      hand_over();
-      return true;
+    if (status / kStatuses < number_) {
+      all_have_answered = false;
+    } else {
+      common &= status / kStatuses == number_ ? status : Offer::kNone;
     }
-    all_have_offered &= status >= status_of(kOffered);
   }
-  if (!all_have_offered) return false;
+  if (common == Offer::kNone) {
+    hand_over();
+    return true;
+  }
+  if (!all_have_answered) return false;
   state_ = State::Working;
-  left_ = share_of(*queue_.front());
+  is_sliced_ = (common & Offer::kOwnSlice) != 0;
+  const Range whole{0, longest_lane(*queue_.front())};
+  left_ = is_sliced_ ? whole.slice(rank_, size_) : whole;
   return true;
 }
 
@@ -120,7 +129,7 @@ bool DirectBackend::work() {
   }
   if (left_.size() == 0) {
     state_ = State::Done;
-    announce(kDone);
+    announce(access_ + kDone);
   }
   own.is_working = false;
   return true;
@@ -130,13 +139,13 @@ bool DirectBackend::work() {
 // have read the right values.
 bool DirectBackend::finish() {
   const auto status = [this](int peer) { return control(peer).status.load(); };
-  if (!memory_.others_have_passed(status_of(kOffered), status) || has_any_withdrawn()) return false;
+  const std::uint64_t last_before_done = kStatuses * number_ + Offer::kAnyAccess;
+  if (!memory_.others_have_passed(last_before_done, status) || has_any_withdrawn()) return false;
   Batch& batch = *queue_.front();
   const auto is_shared = [](const Piece& piece) {
     return Arena::get().locate(piece.output, piece.bytes).has_value();
   };
-  if (batch.kind == Batch::Kind::Allreduce &&
-      !std::ranges::all_of(batch.lanes.front().pieces, is_shared)) {
+  if (is_sliced_ && !std::ranges::all_of(batch.lanes.front().pieces, is_shared)) {
     throw Error(ErrorCode::Aborted,
                 "an allreduce has lost its shared memory to the failure of another group");
   }
@@ -153,8 +162,8 @@ void DirectBackend::hand_over() {
   staged_->start(batch);
 }
 
-void DirectBackend::announce(Stage stage) {
-  memory_.publish(control(rank_).status, status_of(stage));
+void DirectBackend::announce(std::uint64_t status) {
+  memory_.publish(control(rank_).status, kStatuses * number_ + status);
 }
 
 bool DirectBackend::has_any_withdrawn() const {
@@ -169,9 +178,8 @@ bool DirectBackend::abandon() {
   if (state_ == State::New) return let_go;
   control(rank_).is_working = false;  // It is still set if work() has thrown.
   control(rank_).withdrawn = number_;
-  const Batch& batch = *queue_.front();
-  if (wait_until_peers_stop() || batch.kind != Batch::Kind::Allreduce) return let_go;
-  for (const Piece& piece : batch.lanes.front().pieces)
+  if (wait_until_peers_stop() || (access_ & Offer::kOwnSlice) == 0) return let_go;
+  for (const Piece& piece : queue_.front()->lanes.front().pieces)
     let_go &= Arena::get().make_private(piece.output);
   return let_go;
 }
@@ -187,14 +195,8 @@ bool DirectBackend::wait_until_peers_stop() const {
   return true;
 }
 
-Range DirectBackend::share_of(const Batch& batch) const {
-  const Range whole{0, longest_lane(batch)};
-  return batch.kind == Batch::Kind::Allreduce ? whole.slice(rank_, size_) : whole;
-}
-
 void DirectBackend::reduce(const Batch& batch, Range range) {
-  const bool is_for_all = batch.kind == Batch::Kind::Allreduce;
-  const std::size_t lane = is_for_all ? 0 : rank_;
+  const std::size_t lane = batch.scatters() ? rank_ : 0;
   batch.lanes[lane].for_each(range.begin, range.end, [&](const Piece& piece) {
     // Other ranks may have cut the lane elsewhere.
     for (std::size_t done = 0, bytes = 0; done < piece.bytes; done += bytes) {
@@ -206,13 +208,13 @@ void DirectBackend::reduce(const Batch& batch, Range range) {
         const Offer::Run run = control(peer).offer.run_at(lane, range.begin + piece.offset + done);
         bytes = std::min(bytes, run.bytes);
         sources_[peer] = arenas_.at(peer, run.input);
-        if (is_for_all) targets_.push_back(arenas_.at(peer, run.output));
+        if (is_sliced_) targets_.push_back(arenas_.at(peer, run.output));
       }
       sources_[rank_] = piece.input + done;
       reducer_(batch.reduction, {.sources = sources_.data(),
                                  .source_count = size_,
                                  .output = piece.output + done,
-                                 .copy = is_for_all ? targets_.front() : nullptr,
+                                 .copy = is_sliced_ ? targets_.front() : nullptr,
                                  .bytes = bytes});
       for (std::size_t i = 1; i < targets_.size(); ++i)
         std::memcpy(targets_[i], piece.output + done, bytes);

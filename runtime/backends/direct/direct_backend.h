@@ -19,7 +19,8 @@ namespace halay {
 /// For each large batch, a rank either declines or offers its buffers. One that declines waits for
 /// nobody. If all have offered, each does its share of the work in the others' buffers, and the
 /// batch ends when all are done. In an allreduce that share is one slice, which it reduces from all
-/// inputs into all outputs. In the other kinds a rank only reads, and writes its own outputs.
+/// inputs into all outputs. In the other kinds a rank only reads, and writes its own outputs. So do
+/// two ranks in an allreduce whose outputs are ordinary memory.
 class DirectBackend final : public Backend {
  public:
   /// A smaller batch goes straight to the other back end.
@@ -39,13 +40,15 @@ class DirectBackend final : public Backend {
   bool abandon() override;
 
  private:
-  // What a rank has said of the batch that it is at. A rank's status only grows.
-  enum Stage : std::uint64_t { kDeclined, kOffered, kDone, kStages };
+  // A rank's status is kStatuses * the number of the batch that it is at, plus the Access that it
+  // offers, plus kDone. So it only grows.
+  static constexpr std::uint64_t kDone = Offer::kAnyAccess + 1;
+  static constexpr std::uint64_t kStatuses = 2 * kDone;
 
   // Each rank writes only its own. All accesses are sequentially consistent: a rank sets
   // `is_working` and then reads `withdrawn`, and one that gives up does the reverse.
   struct Control {
-    alignas(64) HostMemory::Count status;  // kStages * number + Stage. It publishes `offer`.
+    alignas(64) HostMemory::Count status;  // It publishes `offer`.
     Offer offer;
     alignas(64) std::atomic<bool> is_working;          // It may be in the others' buffers.
     alignas(64) std::atomic<std::uint64_t> withdrawn;  // The number of a batch that it gave up.
@@ -60,17 +63,15 @@ class DirectBackend final : public Backend {
   bool work();
   bool finish();
   void hand_over();
-  void announce(Stage stage);
+  void announce(std::uint64_t status);
   bool has_any_withdrawn() const;
   bool wait_until_peers_stop() const;
 
-  Range share_of(const Batch& batch) const;
   void reduce(const Batch& batch, Range range);
   void copy(const Batch& batch, Range range);
   void fetch(int source, std::size_t its_lane, const Lane& into, Range range);
 
   Control& control(int rank) const { return *reinterpret_cast<Control*>(memory_.region(rank)); }
-  std::uint64_t status_of(Stage stage) const { return kStages * number_ + stage; }
 
   std::unique_ptr<Backend> staged_;
   HostMemory memory_;
@@ -81,8 +82,10 @@ class DirectBackend final : public Backend {
 
   std::deque<Batch*> queue_;
   State state_ = State::New;
-  std::uint64_t number_ = 0;  // Counts the large batches, from 1.
-  Range left_;                // Of this rank's share.
+  std::uint64_t number_ = 0;             // Counts the large batches, from 1.
+  std::uint64_t access_ = Offer::kNone;  // That this rank offers.
+  bool is_sliced_ = false;               // The ranks write to each other.
+  Range left_;                           // Of this rank's share.
   std::vector<const std::byte*> sources_;
   std::vector<std::byte*> targets_;
 };

@@ -17,22 +17,29 @@ bool is_read_by_others(const Batch& batch, std::size_t lane, int rank) {
 
 }  // namespace
 
-bool Offer::describe(const Batch& batch, int rank) {
+std::uint64_t Offer::describe(const Batch& batch, int rank) {
   const Arena& arena = Arena::get();
+  const bool is_allreduce = batch.kind == Batch::Kind::Allreduce;
+  std::uint64_t access = is_allreduce ? kAnyAccess : kReadAny;
   count_ = 0;
   for (std::size_t lane = 0; lane < batch.lanes.size(); ++lane) {
     if (!is_read_by_others(batch, lane, rank)) continue;
     for (const Piece& piece : batch.lanes[lane].pieces) {
       const std::optional<std::uint64_t> input = arena.locate(piece.input, piece.bytes);
+      if (!input) return kNone;
       std::optional<std::uint64_t> output = input;
-      if (batch.kind == Batch::Kind::Allreduce && piece.output != piece.input)
+      if (is_allreduce && piece.output == piece.input) {
+        access &= ~kReadAny;
+      } else if (is_allreduce) {
         output = arena.locate(piece.output, piece.bytes);
-      if (!input || !output) return false;
-      const std::size_t end = piece.offset + piece.bytes;
-      if (!append({lane, end, *input - piece.offset, *output - piece.offset})) return false;
+      }
+      if (!output) access &= ~kOwnSlice;
+      const Entry entry{lane, piece.offset + piece.bytes, *input - piece.offset,
+                        output.value_or(*input) - piece.offset};
+      if (!append(entry)) return kNone;
     }
   }
-  return true;
+  return access;
 }
 
 bool Offer::append(const Entry& entry) {

@@ -14,12 +14,20 @@ class Offer {
   /// A run of one lane's bytes that is contiguous in the arena.
   struct Run {
     std::uint64_t input;
-    std::uint64_t output;  ///< Only in an allreduce.
+    std::uint64_t output;  ///< Only with kOwnSlice.
     std::size_t bytes;
   };
 
-  /// False if any of those bytes is not in the arena, or they lie in too many places.
-  bool describe(const Batch& batch, int rank);
+  /// What the other ranks may do with those bytes, as bits.
+  enum Access : std::uint64_t {
+    kNone = 0,
+    kReadAny = 1,   ///< Read any of the inputs, since the batch does not change them.
+    kOwnSlice = 2,  ///< In an allreduce: read their slices of the inputs, and write the outputs'.
+    kAnyAccess = 3,
+  };
+
+  /// Returns the Access. None if an input is not in the arena, or they lie in too many places.
+  std::uint64_t describe(const Batch& batch, int rank);
 
   /// The run that starts at `position`, which must lie in a lane that the others need.
   Run run_at(std::size_t lane, std::size_t position) const;

@@ -141,6 +141,27 @@ TEST(DirectBackend, BroadcastsIntoOrdinaryMemory) {
   EXPECT_TRUE(std::ranges::equal(received, std::views::iota(7, 7 + static_cast<int>(kManyInts))));
 }
 
+TEST(DirectBackend, ReducesIntoOrdinaryMemoryUnlessARankWorksInPlace) {
+  for (const bool in_place : {false, true}) {
+    DirectHost host(2);
+    const std::array inputs{SharedInts(kManyInts, 0), SharedInts(kManyInts, 1)};
+    std::array batches{inputs[0].allreduce(), inputs[1].allreduce()};
+    std::array outputs{std::vector<int>(kManyInts), std::vector<int>(kManyInts)};
+    for (int rank = 0; rank < 2; ++rank) {
+      Piece& piece = batches.at(rank).lanes[0].pieces[0];
+      if (rank == 0 || !in_place)
+        piece.output = reinterpret_cast<std::byte*>(outputs.at(rank).data());
+      host.backends[rank]->start(batches.at(rank));
+    }
+    host.settle();
+    for (int rank = 0; rank < 2; ++rank) {
+      EXPECT_EQ(host.staged[rank]->batches.size(), in_place ? 1 : 0);
+      EXPECT_EQ(outputs.at(rank).back(), in_place ? 0 : 2 * kManyInts - 1);
+      EXPECT_TRUE(inputs.at(rank).counts(rank, 1));
+    }
+  }
+}
+
 // Rank 2 declines the first batch, and is at the third before the others look.
 TEST(DirectBackend, HandsOverInOneOrderIfOneRankDeclines) {
   DirectHost host(3);
