@@ -58,6 +58,7 @@ int main(int argc, char** argv) try {
             return std::isnan(std::strtod(text.c_str(), nullptr)) ? "is not a number" : "";
           }),
       app.add_flag("--no-mpi", sweep.without_mpi, "Do not time MPI's own collectives"),
+      app.add_flag("--shared", sweep.shared, "Also time Halay on tensors in shared memory"),
       app.add_option("--svg", sweep.svg, "Draw the sweep's first dtype in this file")};
   app.add_option("--also-draw", sweep.also_draw,
                  "Files that the --json of benchmarks/peers/collectives.py or strongest wrote")

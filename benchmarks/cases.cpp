@@ -193,7 +193,7 @@ std::vector<DataType> sweepable_dtypes() {
   return dtypes;
 }
 
-Case make_case(Collective collective, DataType dtype, std::size_t bytes) {
+Case make_case(Collective collective, DataType dtype, std::size_t bytes, Memory memory) {
   const std::size_t shares = is_in_place(collective) ? 1 : halay::size();
   const std::size_t unit = halay::size_of(dtype) * shares;
   const std::size_t share = collective == Collective::Barrier ? 0 : (bytes + unit - 1) / unit;
@@ -203,6 +203,7 @@ Case make_case(Collective collective, DataType dtype, std::size_t bytes) {
   const auto t = std::make_shared<Tensors>();
   t->first = repeated(period_of(halay::rank()), count, type);
   t->own = t->first.clone();
+  if (memory == Memory::Shared) halay::move_to_shared_(t->own);
   t->expected = result_of(collective, count, type);
   t->result = is_in_place(collective) ? t->own : torch::empty_like(t->expected);
   return {.bytes = share * unit,

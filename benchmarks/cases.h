@@ -18,6 +18,9 @@ struct Case {
   Step check;     ///< Throws unless the last collective has left the right result.
 };
 
+/// Where the input of a collective lies.
+enum class Memory : std::uint8_t { Ordinary, Shared };
+
 /// The dtypes that LibTorch can also compute with, which the checks need.
 std::vector<halay::DataType> sweepable_dtypes();
 
@@ -26,6 +29,7 @@ std::vector<halay::Collective> sweepable_collectives();
 
 /// `bytes` is rounded up to whole elements and, where ranks get shares, to equally many for each.
 /// A barrier ignores it.
-Case make_case(halay::Collective collective, halay::DataType dtype, std::size_t bytes);
+Case make_case(halay::Collective collective, halay::DataType dtype, std::size_t bytes,
+               Memory memory = Memory::Ordinary);
 
 }  // namespace bench

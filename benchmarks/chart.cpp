@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <map>
+#include <ranges>
 #include <sstream>
 
 namespace bench {
@@ -115,8 +116,8 @@ class Panel {
     // An inner svg element cuts off what leaves it.
     svg << "<svg width='" << width_ << "' height='" << height_
         << "' fill='none' stroke-width='1.5' stroke-linejoin='round'>\n";
-    for (auto library = libraries.rbegin(); library != libraries.rend(); ++library) {
-      draw_line(svg, *library, strokes.at(*library));
+    for (const std::string& library : std::views::reverse(libraries)) {  // Halay's lie on top.
+      draw_line(svg, library, strokes.at(library));
     }
     svg << "</svg>\n";
   }

@@ -18,7 +18,8 @@ struct SweepOptions {
   double seconds;  ///< About how long each line takes.
   bool json = false;
   bool without_mpi = false;
-  std::string svg{};  ///< Unless empty, rank 0 draws the first dtype in this file.
+  bool shared = false;  ///< Also times Halay on tensors in shared memory.
+  std::string svg{};    ///< Unless empty, rank 0 draws the first dtype in this file.
   std::vector<std::string> also_draw{};  ///< Files with the figures of other libraries.
 };
 

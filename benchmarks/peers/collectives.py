@@ -22,6 +22,7 @@ import torch
 import torch.distributed as dist
 from mpi4py import MPI
 from sizes import format_size, parse_sizes
+from torch._C._distributed_c10d import TCPStore
 
 import halay.torch as hvd
 
@@ -71,7 +72,7 @@ def make_steps(collective: str, size: int) -> dict[str, Step]:
         "broadcast": {
             HALAY: lambda: [hvd.broadcast_(whole, r, name=f"{name}.{r}") for r in roots],
             GLOO: lambda: [dist.broadcast(whole, r) for r in roots],
-            BARE_MPI: lambda: [world.Bcast(whole_array, r) for r in roots],
+            BARE_MPI: lambda: [world.Bcast(whole_array, r) for r in roots],  # type: ignore[func-returns-value]
         },
         "reducescatter": {
             HALAY: lambda: hvd.reducescatter(whole, name=name, op=hvd.Sum),
@@ -114,10 +115,10 @@ def start_gloo(is_one_host: bool) -> None:
     own_address = "127.0.0.1" if is_one_host else socket.gethostname()
     address = world.bcast(os.environ.get("MASTER_ADDR", own_address))
     if world.rank == 0:
-        store = dist.TCPStore(address, 0, world.size, is_master=True, wait_for_workers=False)
+        store = TCPStore(address, 0, world.size, is_master=True, wait_for_workers=False)
         world.bcast(store.port)
     else:
-        store = dist.TCPStore(address, world.bcast(None), world.size)
+        store = TCPStore(address, world.bcast(None), world.size)
     dist.init_process_group("gloo", store=store, rank=world.rank, world_size=world.size)
 
 

@@ -10,6 +10,7 @@ HALAY = "halay.torch"
 UCC = "Open MPI with UCC"
 # A large sum mallocs scratch memory. With these, glibc keeps it, which saves its page faults.
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "-1"}
+NO_NETWORK = {"OMPI_MCA_btl": "self,sm"}
 
 
 def intel_mpi(**settings: str) -> Contender:
@@ -22,13 +23,13 @@ def mpich(**settings: str) -> Contender:
 
 
 def open_mpi(**settings: str) -> Contender:
-    settings |= KEEP_MEMORY | {"OMPI_MCA_coll_ucc_enable": "0"}
+    settings |= KEEP_MEMORY | NO_NETWORK | {"OMPI_MCA_coll_ucc_enable": "0"}
     return Contender("Open MPI", "mpi", "openmpi", "Open MPI", settings)
 
 
 def ucc(**settings: str) -> Contender:
     settings |= {"OMPI_MCA_coll_ucc_enable": "1", "OMPI_MCA_coll_ucc_priority": "100"}
-    return Contender(UCC, "mpi", "openmpi", "Open MPI", settings | KEEP_MEMORY)
+    return Contender(UCC, "mpi", "openmpi", "Open MPI", settings | KEEP_MEMORY | NO_NETWORK)
 
 
 def horovod(**settings: str) -> Contender:
@@ -37,6 +38,8 @@ def horovod(**settings: str) -> Contender:
 
 CONTENDERS = [
     Contender(HALAY, "halay", None, "halay"),
+    # The peers have ordinary tensors, so this one has no target.
+    Contender(f"{HALAY}, shared", "halay-shared", None, "halay"),
     Contender("DeepSpeed", "deepspeed", "deepspeed", "DeepSpeed"),
     intel_mpi(),
     intel_mpi(I_MPI_ADJUST_ALLREDUCE="7"),

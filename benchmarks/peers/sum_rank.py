@@ -63,6 +63,12 @@ class Horovod(Library):
         self.hvd.shutdown()
 
 
+class HalayInSharedMemory(Horovod):
+    def empty(self, count: int, dtype: torch.dtype) -> torch.Tensor:
+        tensor: torch.Tensor = self.hvd.empty_shared(count, dtype=dtype)
+        return tensor
+
+
 class Gloo(Library):
     def __init__(self, folder: Path) -> None:
         self.rank = int(os.environ["OMPI_COMM_WORLD_RANK"])
@@ -182,6 +188,7 @@ def main() -> None:
     torch.set_num_threads(1)
     libraries: dict[str, Callable[[], Library]] = {
         "halay": lambda: Horovod("halay"),
+        "halay-shared": lambda: HalayInSharedMemory("halay"),
         "horovod": lambda: Horovod("horovod"),
         "gloo": lambda: Gloo(address.parent),
         "mpi": Mpi,

@@ -19,8 +19,8 @@ constexpr const char* kPeers = HALAY_SOURCE_DIR "/benchmarks/peers";
 constexpr const char* kCompare = HALAY_SOURCE_DIR "/benchmarks/peers/compare";
 
 TEST(Bench, SweepsEveryCollectiveBesideMpi) {
-  Job job(on_ranks(
-      3, {kBench, "--json", "--dtypes", "int64,bfloat16", "--sizes", "1,300kB", "--seconds", "0"}));
+  Job job(on_ranks(3, {kBench, "--json", "--shared", "--dtypes", "int64,bfloat16", "--sizes",
+                       "1,300kB", "--seconds", "0"}));
   ASSERT_TRUE(succeeds(job));
   const json lines = json::parse(job.output());
   ASSERT_EQ(lines.size(), 9 * 2 * 2 + 1);
@@ -30,6 +30,7 @@ TEST(Bench, SweepsEveryCollectiveBesideMpi) {
     const std::string collective = line["collective"];
     EXPECT_DOUBLE_EQ(algbw, line["bytes"].get<double>() / line["us"].get<double>());
     EXPECT_DOUBLE_EQ(line["busbw_mb_s"], algbw * factors.value(collective, 2.0 / 3));
+    EXPECT_EQ(line["shared_us"].is_null(), collective == "barrier");
     EXPECT_EQ(line["mpi_us"].is_null(),
               collective.find("reduce") != std::string::npos && line["dtype"] == "bfloat16");
   }
@@ -84,9 +85,9 @@ TEST(Bench, NamesAFileThatItCannotUseBeforeItSweeps) {
 }
 
 TEST(Bench, ExplainsTheBandwidthsAndRunsWithoutALauncher) {
-  Job job({kBench, "--sizes", "1KiB", "--seconds", "0"});
-  EXPECT_TRUE(
-      succeeds(job, {"Ranks: 1", "algbw is bytes / time", "link rate", "memcpy us", " 1024 "}));
+  Job job({kBench, "--shared", "--sizes", "1KiB", "--seconds", "0"});
+  EXPECT_TRUE(succeeds(
+      job, {"Ranks: 1", "algbw is bytes / time", "link rate", "memcpy us", "shared us", " 1024 "}));
 }
 
 TEST(Bench, RefusesBadOptionsOnce) {
