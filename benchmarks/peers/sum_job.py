@@ -55,6 +55,7 @@ class Job(contextlib.ExitStack):
         super().__init__()
         self.contender = contender
         self.paused: list[int] = []
+        self.output = ""  # All that the ranks have printed, once the job is closed.
         try:
             self._start(ranks)
         except BaseException:
@@ -72,9 +73,6 @@ class Job(contextlib.ExitStack):
             raise self._failure(f"gave no answer to {request}") from error
         self._signal(signal.SIGSTOP)
         return answers
-
-    def output(self) -> str:
-        return self.log.read_text(errors="replace")
 
     def _start(self, ranks: int) -> None:
         folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="halay-peer-")))
@@ -126,6 +124,8 @@ class Job(contextlib.ExitStack):
         except subprocess.TimeoutExpired:
             os.killpg(self.launcher.pid, signal.SIGTERM)
             self.launcher.wait()
+        self.output = self.log.read_text(errors="replace")
 
     def _failure(self, what: str) -> NotMeasured:
-        return NotMeasured(f"{self.contender.library} {what}. It printed:\n{self.output()}")
+        self.close()
+        return NotMeasured(f"{self.contender.library} {what}. It printed:\n{self.output}")
