@@ -8,10 +8,11 @@
 
 #include "runtime/backends/reduce/kernels.h"
 
+#include <cstdint>
 #include <cstring>
 #include <type_traits>
 
-#ifdef __AVX2__
+#ifdef __x86_64__
 #include <immintrin.h>
 #endif
 
@@ -33,32 +34,45 @@ struct VectorOf {
 template <typename T, int Bytes = kWidth>
 using Vector = typename VectorOf<T, Bytes>::Type;
 
-// A format says how values are stored, and in which type they are combined.
+constexpr std::size_t kLine = 64;
+
+// For a loop that reads `Bytes` at `from`. The processor's own prefetching stops at each page's
+// end, and falls behind in a loop that reads from several places. A prefetch cannot fault.
+template <std::size_t Bytes>
+[[gnu::always_inline]] inline void prefetch_beyond(const std::byte* from) {
+  constexpr std::size_t kDistance = 2048;
+  for (std::size_t i = 0; i + kLine <= Bytes; i += kLine) __builtin_prefetch(from + kDistance + i);
+}
+
+// A format says how values are stored, and in which type they are combined. A stored vector widens
+// to kParts vectors of that type.
 template <typename T>
 struct Plain {
   using Value = T;
   using Stored = Vector<T>;
-  static Vector<T> widen(Stored stored) { return stored; }
-  static Stored narrow(Vector<T> values) { return values; }
+  static constexpr int kParts = 1;
+  static Vector<T> widen(Stored stored, int /*part*/) { return stored; }
+  static Stored narrow(Vector<T> values, int /*part*/) { return values; }
 };
 
 struct Float16 {
   using Value = float;
   using Stored = Vector<std::uint16_t, kWidth / 2>;
+  static constexpr int kParts = 1;
 #ifdef __AVX512F__
   // The masked forms, because GCC warns about the undefined operand inside the plain ones.
-  static Vector<float> widen(Stored stored) {
+  static Vector<float> widen(Stored stored, int /*part*/) {
     return _mm512_maskz_cvtph_ps(0xffff, __builtin_bit_cast(__m256i, stored));
   }
-  static Stored narrow(Vector<float> values) {
+  static Stored narrow(Vector<float> values, int /*part*/) {
     return __builtin_bit_cast(Stored,
                               _mm512_maskz_cvtps_ph(0xffff, values, _MM_FROUND_TO_NEAREST_INT));
   }
 #elif defined(__AVX2__)
-  static Vector<float> widen(Stored stored) {
+  static Vector<float> widen(Stored stored, int /*part*/) {
     return _mm256_cvtph_ps(__builtin_bit_cast(__m128i, stored));
   }
-  static Stored narrow(Vector<float> values) {
+  static Stored narrow(Vector<float> values, int /*part*/) {
     return __builtin_bit_cast(Stored, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
   }
 #else
@@ -67,36 +81,42 @@ struct Float16 {
 #else
   using Halves = Vector<_Float16, kWidth / 2>;
 #endif
-  static Vector<float> widen(Stored stored) {
+  static Vector<float> widen(Stored stored, int /*part*/) {
     return __builtin_convertvector(__builtin_bit_cast(Halves, stored), Vector<float>);
   }
-  static Stored narrow(Vector<float> values) {
+  static Stored narrow(Vector<float> values, int /*part*/) {
     return __builtin_bit_cast(Stored, __builtin_convertvector(values, Halves));
   }
 #endif
 };
 
+// A bfloat16 is the upper half of a float. So a mask and a shift make two vectors of floats, of the
+// odd and of the even elements, and no value has to move between lanes.
 struct BFloat16 {
   using Value = float;
-  using Stored = Vector<std::uint16_t, kWidth / 2>;
-  using Bits = Vector<std::uint32_t>;
-  static Vector<float> widen(Stored stored) {
-    return __builtin_bit_cast(Vector<float>, __builtin_convertvector(stored, Bits) << 16);
+  using Stored = Vector<std::uint32_t>;
+  static constexpr int kParts = 2;
+  static Vector<float> widen(Stored stored, int part) {
+    return __builtin_bit_cast(Vector<float>, part == 0 ? stored << 16 : stored & 0xffff0000);
   }
   // To nearest, ties to even. The one NaN that gets here has no low bits, and so stays a NaN.
-  static Stored narrow(Vector<float> values) {
-    const auto bits = __builtin_bit_cast(Bits, values);
-    return __builtin_convertvector((bits + 0x7fff + ((bits >> 16) & 1)) >> 16, Stored);
+  static Stored narrow(Vector<float> values, int part) {
+    const auto bits = __builtin_bit_cast(Stored, values);
+    const Stored rounded = bits + 0x7fff + ((bits >> 16) & 1);
+    return part == 0 ? rounded >> 16 : rounded & 0xffff0000;
   }
 };
 
-template <typename Format, ReduceOp Op>
+// With `IsPair` there are two sources and no prescale, which leaves the loop few branches.
+template <typename Format, ReduceOp Op, bool IsPair = false>
 class Loop {
  public:
   Loop(const Reduction& reduction, const Operands& operands)
       : operands_(operands),
+        first_(operands.sources[0]),
+        second_(IsPair ? operands.sources[1] : nullptr),
         prescale_(reduction.prescale),
-        prescaled_(reduction.prescale != 1 || operands.weights != nullptr) {
+        prescaled_(!IsPair && (reduction.prescale != 1 || operands.weights != nullptr)) {
     if constexpr (kFloat) {
       // Multiplying is faster, but rounds like a division only for a power of two.
       const bool power_of_two = (reduction.divisor & (reduction.divisor - 1)) == 0;
@@ -105,17 +125,19 @@ class Loop {
     }
   }
 
-  void run() const {
+  // Inlined, since the compiler must otherwise assume that each store changes the members.
+  [[gnu::always_inline]] void run() const {
     constexpr int kUnroll = 4;
-    constexpr std::size_t kStep = sizeof(Stored);
+    constexpr std::size_t kStep = sizeof(Stored), kBlock = kUnroll * kStep;
     std::size_t at = 0;
-    for (; at + kUnroll * kStep <= operands_.bytes; at += kUnroll * kStep) {
+    for (; at + kBlock <= operands_.bytes; at += kBlock) {
       for (int c = 0; c < operands_.side_copy_count; ++c) {
         const SideCopy copy = operands_.side_copies[c];
-        for (std::size_t i = at; i < at + kUnroll * kStep; i += kStep) {
-          Stored stored;
-          std::memcpy(&stored, copy.from + i, kStep);
-          std::memcpy(copy.to + i, &stored, kStep);
+        prefetch_beyond<kBlock>(copy.from + at);
+        for (std::size_t i = at; i < at + kBlock; i += kWidth) {
+          Vector<char> bytes;
+          std::memcpy(&bytes, copy.from + i, kWidth);
+          std::memcpy(copy.to + i, &bytes, kWidth);
         }
       }
       step<kUnroll>(at, kStep);
@@ -133,6 +155,7 @@ class Loop {
   using Stored = typename Format::Stored;
   using Values = Vector<Value>;
   static constexpr bool kFloat = std::is_floating_point_v<Value>;
+  static constexpr int kParts = Format::kParts;
 
   // NOLINTBEGIN(misc-redundant-expression): x != x finds the NaNs of a vector.
   [[gnu::always_inline]] static Values combine(Values total, Values next) {
@@ -146,20 +169,20 @@ class Loop {
     return better;
   }
 
-  [[gnu::always_inline]] Values finish(Values total) const {
+  [[gnu::always_inline]] static Values with_one_nan(Values total) {
     if constexpr (kFloat) {
-      if (divisor_ != 1) total /= divisor_;
-      if (postscale_ != 1) total *= postscale_;
       return total != total ? Values{} + static_cast<Value>(__builtin_nan("")) : total;
     }
     return total;
   }
   // NOLINTEND(misc-redundant-expression)
 
-  [[gnu::always_inline]] Values load(int source, std::size_t at, std::size_t bytes) const {
+  // Vector `index` of those that start at `from`, counted in parts.
+  [[gnu::always_inline]] Values load(int source, const std::byte* from, int index,
+                                     std::size_t bytes) const {
     Stored stored{};
-    std::memcpy(&stored, operands_.sources[source] + at, bytes);
-    Values values = Format::widen(stored);
+    std::memcpy(&stored, from + index / kParts * bytes, bytes);
+    Values values = Format::widen(stored, index % kParts);
     if constexpr (kFloat) {
       if (prescaled_) {
         const int weight = operands_.weights == nullptr ? 1 : operands_.weights[source];
@@ -169,24 +192,42 @@ class Loop {
     return values;
   }
 
-  // `Count` vectors of `bytes` each. All loads come before the first store.
+  // `Count` vectors of `bytes` each. All loads come before the first store. The loops over them
+  // must be unrolled, so that the totals stay in registers.
   template <int Count>
   [[gnu::always_inline]] void step(std::size_t at, std::size_t bytes) const {
-    Values totals[Count];  // NOLINT(modernize-avoid-c-arrays): see the top of the file.
-    for (int i = 0; i < Count; ++i) totals[i] = load(0, at + i * bytes, bytes);
-    for (int source = 1; source < operands_.source_count; ++source) {
-      for (int i = 0; i < Count; ++i) {
-        totals[i] = combine(totals[i], load(source, at + i * bytes, bytes));
+    Values totals[Count * kParts];  // NOLINT(modernize-avoid-c-arrays): see the top of the file.
+    prefetch_beyond<Count * sizeof(Stored)>(first_ + at);
+#pragma GCC unroll 8
+    for (int i = 0; i < Count * kParts; ++i) totals[i] = load(0, first_ + at, i, bytes);
+    for (int source = 1; source < (IsPair ? 2 : operands_.source_count); ++source) {
+      const std::byte* from = (IsPair ? second_ : operands_.sources[source]) + at;
+      prefetch_beyond<Count * sizeof(Stored)>(from);
+#pragma GCC unroll 8
+      for (int i = 0; i < Count * kParts; ++i) {
+        totals[i] = combine(totals[i], load(source, from, i, bytes));
       }
     }
+    if constexpr (kFloat) {
+      if (divisor_ != 1) {
+        for (Values& total : totals) total /= divisor_;
+      }
+      if (postscale_ != 1) {
+        for (Values& total : totals) total *= postscale_;
+      }
+    }
+#pragma GCC unroll 8
     for (int i = 0; i < Count; ++i) {
-      const Stored stored = Format::narrow(finish(totals[i]));
+      Stored stored = Format::narrow(with_one_nan(totals[i * kParts]), 0);
+      if constexpr (kParts == 2) stored |= Format::narrow(with_one_nan(totals[2 * i + 1]), 1);
       std::memcpy(operands_.output + at + i * bytes, &stored, bytes);
       if (operands_.copy != nullptr) std::memcpy(operands_.copy + at + i * bytes, &stored, bytes);
     }
   }
 
   Operands operands_;
+  const std::byte* first_;
+  const std::byte* second_;
   double prescale_;
   bool prescaled_;
   Value divisor_ = 1;
@@ -201,6 +242,16 @@ void run(const Reduction& reduction, const Operands& operands) {
     case ReduceOp::Max: return Loop<Ordered, ReduceOp::Max>(reduction, operands).run();
     case ReduceOp::Product: return Loop<Wrapping, ReduceOp::Product>(reduction, operands).run();
     default: return Loop<Wrapping, ReduceOp::Sum>(reduction, operands).run();
+  }
+}
+
+template <typename Format>
+void run_float(const Reduction& reduction, const Operands& operands) {
+  if (reduction.op == ReduceOp::Sum && operands.source_count == 2 && reduction.prescale == 1 &&
+      operands.weights == nullptr) {
+    Loop<Format, ReduceOp::Sum, true>(reduction, operands).run();
+  } else {
+    run<Format>(reduction, operands);
   }
 }
 
@@ -220,10 +271,10 @@ void reduce(const Reduction& reduction, const Operands& operands) {
     default: break;
   }
   switch (reduction.dtype) {
-    case DataType::Float16: return run<Float16>(reduction, operands);
-    case DataType::BFloat16: return run<BFloat16>(reduction, operands);
-    case DataType::Float32: return run<Plain<float>>(reduction, operands);
-    case DataType::Float64: return run<Plain<double>>(reduction, operands);
+    case DataType::Float16: return run_float<Float16>(reduction, operands);
+    case DataType::BFloat16: return run_float<BFloat16>(reduction, operands);
+    case DataType::Float32: return run_float<Plain<float>>(reduction, operands);
+    case DataType::Float64: return run_float<Plain<double>>(reduction, operands);
     case DataType::Int8: return run_integer<std::int8_t>(reduction, operands);
     case DataType::Int16: return run_integer<std::int16_t>(reduction, operands);
     case DataType::Int32: return run_integer<std::int32_t>(reduction, operands);
@@ -234,6 +285,32 @@ void reduce(const Reduction& reduction, const Operands& operands) {
     case DataType::UInt64: return run_integer<std::uint64_t>(reduction, operands);
     default: __builtin_trap();
   }
+}
+
+void copy_past_cache(std::byte* to, const std::byte* from, std::size_t bytes) {
+  std::size_t at = 0;
+#ifdef __x86_64__
+  // Only whole cache lines gain, and a short copy would not pay for the fence.
+  constexpr std::size_t kLeastBytes = 4096;
+  if (bytes >= kLeastBytes) {
+    at = -reinterpret_cast<std::uintptr_t>(to) % kLine;
+    std::memcpy(to, from, at);
+    for (const std::size_t end = bytes - (bytes - at) % kLine; at < end; at += kWidth) {
+      Vector<float> values;
+      std::memcpy(&values, from + at, kWidth);
+      auto* const line = reinterpret_cast<float*>(to + at);
+#ifdef __AVX512F__
+      _mm512_stream_ps(line, values);
+#elif defined(__AVX2__)
+      _mm256_stream_ps(line, values);
+#else
+      _mm_stream_ps(line, values);
+#endif
+    }
+    _mm_sfence();  // Later stores, such as a flag's, could overtake these.
+  }
+#endif
+  std::memcpy(to + at, from + at, bytes - at);
 }
 
 }  // namespace halay::HALAY_INSTRUCTION_SET

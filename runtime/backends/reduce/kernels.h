@@ -24,16 +24,20 @@ struct Operands {
 };
 
 using Kernel = void (*)(const Reduction&, const Operands&);
+using CopyKernel = void (*)(std::byte*, const std::byte*, std::size_t);
 
 // kernels.cpp is compiled once for each of these, with that instruction set's flags.
 namespace baseline {
 void reduce(const Reduction& reduction, const Operands& operands);
-}
+void copy_past_cache(std::byte* to, const std::byte* from, std::size_t bytes);
+}  // namespace baseline
 namespace avx2 {
 void reduce(const Reduction& reduction, const Operands& operands);
-}
+void copy_past_cache(std::byte* to, const std::byte* from, std::size_t bytes);
+}  // namespace avx2
 namespace avx512 {
 void reduce(const Reduction& reduction, const Operands& operands);
-}
+void copy_past_cache(std::byte* to, const std::byte* from, std::size_t bytes);
+}  // namespace avx512
 
 }  // namespace halay

@@ -47,9 +47,11 @@ Reducer::Reducer(Simd simd) {
   };
   if (chosen(Simd::Avx512)) {
     kernel_ = avx512::reduce;
+    copy_past_cache_ = avx512::copy_past_cache;
     name_ = "avx512";
   } else if (chosen(Simd::Avx2)) {
     kernel_ = avx2::reduce;
+    copy_past_cache_ = avx2::copy_past_cache;
     name_ = "avx2";
   }
 #endif

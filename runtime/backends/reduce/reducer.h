@@ -16,10 +16,16 @@ class Reducer {
 
   void operator()(const Reduction& reduction, const Operands& operands) const;
 
+  /// Like memcpy, but writes straight to main memory, which spares reading `to` from there first.
+  void copy_past_cache(std::byte* to, const std::byte* from, std::size_t bytes) const {
+    copy_past_cache_(to, from, bytes);
+  }
+
   std::string_view instruction_set() const { return name_; }
 
  private:
   Kernel kernel_ = baseline::reduce;
+  CopyKernel copy_past_cache_ = baseline::copy_past_cache;
   std::string_view name_ = "baseline";
 };
 

@@ -87,6 +87,44 @@ TEST(Reducer, MakesItsSideCopiesWholeAndNoFurther) {
   });
 }
 
+TEST(Reducer, CopiesPastTheCacheAtAnyAlignmentAndNoFurther) {
+  Bytes from(9000);
+  std::ranges::generate(from,
+                        [random = std::mt19937(1)]() mutable { return std::byte(random() | 1); });
+  for (const Reducer& reducer : all_reducers()) {
+    for (const std::size_t bytes : {0, 100, 4096, 8191}) {
+      for (std::size_t offset = 0; offset <= 64; ++offset) {
+        Bytes to(from.size()), expected(from.size());
+        reducer.copy_past_cache(&to[offset], &from[3], bytes);
+        std::copy_n(&from[3], bytes, &expected[offset]);
+        ASSERT_TRUE(to == expected) << reducer.instruction_set() << ' ' << bytes << ' ' << offset;
+      }
+    }
+  }
+}
+
+// Two sources have a loop of their own, which a weight of 1 avoids.
+TEST(Reducer, SumsTwoSourcesAsItSumsAnyNumber) {
+  using enum DataType;
+  std::vector<Bytes> inputs(2, Bytes(1 << 16));
+  std::mt19937 random(1);
+  for (Bytes& input : inputs) std::ranges::generate(input, [&] { return std::byte(random()); });
+  const std::array<const std::byte*, 2> sources{inputs[0].data(), inputs[1].data()};
+  const std::array weights{1, 1};
+  for (const DataType dtype : {Float16, BFloat16, Float32, Float64}) {
+    for (const ReduceOp op : {Sum, Average}) {
+      const Signature signature{.dtype = dtype, .op = op};
+      Bytes expected(inputs[0].size());
+      const Reducer baseline(Simd::Baseline);
+      baseline(Reduction::of(signature, 2),
+               {sources.data(), 2, weights.data(), expected.data(), nullptr, expected.size()});
+      for (const Reducer& reducer : all_reducers()) {
+        EXPECT_TRUE(reduce(reducer, signature, inputs, 1000) == expected) << name_of(dtype);
+      }
+    }
+  }
+}
+
 TEST(Reducer, GivesBitsThatDependOnNeitherPositionNorInstructionSet) {
   for_each_reduction([](Signature signature) {
     if (signature.dtype == DataType::Bool) return;
