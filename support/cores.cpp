@@ -3,10 +3,13 @@
 #include <sched.h>
 
 #include <cerrno>
+#include <filesystem>
 #include <fstream>
 #include <map>
+#include <sstream>
 #include <string>
 #include <system_error>
+#include <tuple>
 
 namespace halay {
 namespace {
@@ -22,10 +25,21 @@ class Mask {
   std::vector<cpu_set_t> sets_{kBytes / sizeof(cpu_set_t)};
 };
 
-int first_number_in(int cpu, const char* file, int otherwise) {
-  std::ifstream in("/sys/devices/system/cpu/cpu" + std::to_string(cpu) + "/topology/" + file);
+int first_number_in(const std::string& path, int otherwise) {
+  std::ifstream in(path);
   int value = 0;
   return in >> value ? value : otherwise;
+}
+
+// A CPU's folder has a link such as "node1", unless the kernel knows of no memory nodes.
+int memory_node_in(const std::string& folder) {
+  std::error_code ignored;
+  for (const auto& entry : std::filesystem::directory_iterator(folder, ignored)) {
+    const std::string name = entry.path().filename();
+    int node = 0;
+    if (name.starts_with("node") && std::istringstream(name.substr(4)) >> node) return node;
+  }
+  return 0;
 }
 
 }  // namespace
@@ -40,11 +54,13 @@ std::vector<int> allowed_cpus(pid_t pid) {
   return cpus;
 }
 
-std::vector<Core> allowed_cores(pid_t pid) {
-  std::map<std::pair<int, int>, Core> by_place;
-  for (const int cpu : allowed_cpus(pid)) {
-    const int socket = first_number_in(cpu, "physical_package_id", 0);
-    by_place[{socket, first_number_in(cpu, "thread_siblings_list", cpu)}].push_back(cpu);
+std::vector<Core> cores_of(const std::vector<int>& cpus, const std::string& root) {
+  std::map<std::tuple<int, int, int>, Core> by_place;
+  for (const int cpu : cpus) {
+    const std::string folder = root + "/sys/devices/system/cpu/cpu" + std::to_string(cpu);
+    const int socket = first_number_in(folder + "/topology/physical_package_id", 0);
+    const int core = first_number_in(folder + "/topology/thread_siblings_list", cpu);
+    by_place[{socket, memory_node_in(folder), core}].push_back(cpu);
   }
   std::vector<Core> cores;
   cores.reserve(by_place.size());

@@ -22,6 +22,32 @@ TEST(Placement, GivesEachCoreToOneRankWithItsHardwareThreads) {
   EXPECT_TRUE(share_of(cores, 7, 8).empty());
 }
 
+// Two sockets of two memory nodes each, whose CPUs are numbered in turns, as some firmware does.
+TEST(Placement, KeepsEachRankOnOneMemoryNode) {
+  const test::Scratch root;
+  const auto node_of = [](int cpu) { return cpu % 4; };
+  std::vector<int> cpus;
+  for (int cpu = 0; cpu < 48; ++cpu) {
+    const std::string folder = "sys/devices/system/cpu/cpu" + std::to_string(cpu);
+    root.write(folder + "/topology/physical_package_id", std::to_string(cpu % 2));
+    root.write(folder + "/topology/thread_siblings_list",
+               std::to_string(cpu % 24) + ',' + std::to_string(cpu % 24 + 24));
+    root.write(folder + "/node" + std::to_string(node_of(cpu)) + "/cpulist", "");
+    cpus.push_back(cpu);
+  }
+  const std::vector<Core> cores = cores_of(cpus, root.path());
+  for (const int ranks : {4, 8, 12, 16, 24}) {
+    for (int rank = 0; rank < ranks; ++rank) {
+      const std::vector<Core> share = share_of(cores, rank, ranks);
+      ASSERT_FALSE(share.empty());
+      for (const Core& core : share) {
+        EXPECT_EQ(core, (Core{core[0], core[0] + 24}));
+        EXPECT_EQ(node_of(core[0]), node_of(share[0][0])) << rank << " of " << ranks;
+      }
+    }
+  }
+}
+
 std::vector<int> first_cpus(int rank, int ranks, const std::vector<Gpu>& gpus) {
   std::vector<int> cpus;
   for (const Core& core : share_of({{0}, {1}, {2}, {3}, {4}, {5}, {6}, {7}}, rank, ranks, gpus))
