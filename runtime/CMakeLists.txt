@@ -42,7 +42,8 @@ function(halay_add_runtime_objects target timeline)
       backends/adasum/adasum.cpp backends/adasum/cpu_processor.cpp backends/gpu/cuda/choice.cpp
       backends/eager/eager.cpp backends/hierarchical/hierarchical_backend.cpp
       backends/hierarchical/routes.cpp backends/net/net_backend.cpp
-      backends/reduce/reducer.cpp backends/shm/shm_backend.cpp
+      backends/reduce/reducer.cpp backends/shm/flags.cpp backends/shm/plan.cpp
+      backends/shm/shm_backend.cpp backends/shm/stripe.cpp backends/shm/striping.cpp
       backends/direct/direct_backend.cpp backends/direct/offer.cpp
       tracing/timeline_service.cpp tracing/tracer.cpp
       engine/backend_set.cpp engine/batches_in_flight.cpp engine/driver.cpp engine/engine.cpp

@@ -2,6 +2,7 @@ add_library(halay_torch SHARED
             ops/core/autograd_node.cpp ops/core/call.cpp ops/core/error_translator.cpp
             ops/core/launch.cpp ops/core/objects.cpp ops/core/pin.cpp ops/core/sparse.cpp
             ops/core/fresh_memory.cpp ops/core/plain_run.cpp ops/core/stream.cpp
+            ops/core/compute_threads.cpp
             ops/custom/adjoint.cpp ops/custom/autograd.cpp ops/custom/dispatch.cpp
             ops/custom/library.cpp
             ops/api/collectives.cpp ops/api/device.cpp ops/api/objects.cpp

@@ -76,17 +76,19 @@ void BackendSet::share_memory(const Context& context, const std::function<void()
   const std::size_t buffers = is_one_host ? DirectBackend::region_bytes() : slots;
   ChannelBootstrap setup(Channel(context.transport, *members_, Traffic::Setup), settings,
                          while_waiting);
-  HostMemory memory{
-      share_on_every_host(setup, tree_, slots + buffers, settings.log_level), 0, {}, 0};
+  const Striping striping =
+      is_one_host ? agree_on_striping(setup, context.membership.cores, slots) : Striping{};
+  const std::size_t bytes = striping.stripes * slots + buffers;
+  HostMemory memory{share_on_every_host(setup, tree_, bytes, settings.log_level), 0, {}, 0};
   if (!memory.segment) return;
   for (const int member : local) {
     if (member == members_->own) memory.rank = memory.size();
     memory.doorbells.push_back(context.links.doorbells()[members_->ranks[member]]);
   }
   if (is_one_host) {
-    shm_ = with_adasum(std::make_unique<ShmBackend>(memory, reducer_, chunk));
+    shm_ = with_adasum(std::make_unique<ShmBackend>(memory, reducer_, chunk, striping));
     if (std::optional<PeerArenas> arenas = PeerArenas::connect(setup)) {
-      memory.offset = slots;
+      memory.offset = striping.stripes * slots;
       shm_ = std::make_unique<DirectBackend>(std::move(shm_), std::move(memory), std::move(*arenas),
                                              reducer_);
     }

@@ -103,6 +103,7 @@ template <typename Done>
 bool Driver::drive_until_check(const Done& done, Clock::time_point& idle_since,
                                bool interruptible) {
   const CallInProgress call;
+  const Waiting waiting;
   const OwnDoorbell::Use bell(*doorbell_);
   ++callers_;
   bell->stop_listening(Doorbell::kBackground);

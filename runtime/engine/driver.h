@@ -5,7 +5,7 @@
 #include <mutex>
 #include <thread>
 
-#include "runtime/engine/call_in_progress.h"
+#include "runtime/core/call_in_progress.h"
 #include "runtime/engine/pipeline.h"
 #include "runtime/engine/submission_queue.h"
 

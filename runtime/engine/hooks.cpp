@@ -1,7 +1,10 @@
 #include <halay/hooks.h>
+#include <unistd.h>
 
 #include <atomic>
 
+#include "runtime/core/process.h"
+#include "runtime/core/processes.h"
 #include "support/thread.h"
 
 namespace halay {
@@ -10,7 +13,19 @@ namespace {
 std::atomic<InterruptionCheck> installed_check = nullptr, installed_after_wait = nullptr;
 std::atomic<void (*)(Runtime&)> installed_after_join = nullptr;
 std::atomic<StoreFactory> installed_store_factory = nullptr;
-thread_local int uninterruptible_scopes = 0;
+std::atomic<const ComputeThreads*> installed_compute_threads = nullptr;
+thread_local int uninterruptible_scopes = 0, waiting_scopes = 0;
+
+// It asks the system, since the fork may have come before this library was loaded.
+bool is_fork_without_exec() {
+  static std::atomic<pid_t> first_to_ask = 0;
+  static std::atomic<bool> is_first_a_fork = true;
+  const pid_t own = getpid();
+  if (pid_t none = 0; first_to_ask.compare_exchange_strong(none, own)) {
+    is_first_a_fork = status_of(own).is_fork;
+  }
+  return first_to_ask != own || is_first_a_fork || is_forked_child();
+}
 
 }  // namespace
 
@@ -45,6 +60,23 @@ void set_after_join(void (*hook)(Runtime&)) noexcept {
 
 void after_join(Runtime& runtime) {
   if (const auto hook = installed_after_join.load()) hook(runtime);
+}
+
+void set_compute_threads(const ComputeThreads* threads) noexcept {
+  installed_compute_threads = threads;
+}
+
+const ComputeThreads* idle_compute_threads() {
+  if (waiting_scopes == 0 || is_background_thread || is_fork_without_exec()) return nullptr;
+  return installed_compute_threads;
+}
+
+Waiting::Waiting() {
+  ++waiting_scopes;
+}
+
+Waiting::~Waiting() {
+  --waiting_scopes;
 }
 
 Uninterruptible::Uninterruptible() {

@@ -2,6 +2,7 @@
 // cores, or whose environment is slow to change.
 //   FAULTY_SETENV=slow  setenv takes 0.3 s. Halay's getenv aborts meanwhile, and on its own threads
 //   FAULTY_CORES=hidden the system does not tell where a process may run
+//   FAULTY_CORES=many   Halay is told that it may run on 16 cores
 //   FAULTY_CLOCK=n    the steady clock is n hours ahead, and gains n times 5%
 //   FAULTY_DISK=full  no file grows past 20,000 bytes
 //   FAULTY_DISK=stuck after a trace's first bytes, writes wait until there is a file "unstuck"
@@ -96,6 +97,11 @@ extern "C" int sched_getaffinity(pid_t pid, size_t cpusetsize, cpu_set_t* cpuset
   if (setting("FAULTY_CORES") == "hidden") {
     errno = EPERM;
     return -1;
+  }
+  if (setting("FAULTY_CORES") == "many" && is_halays_code(__builtin_return_address(0))) {
+    CPU_ZERO_S(cpusetsize, cpuset);
+    for (int cpu = 0; cpu < 16; ++cpu) CPU_SET_S(cpu, cpusetsize, cpuset);
+    return 0;
   }
   const auto real = reinterpret_cast<decltype(&sched_getaffinity)>(dlsym(RTLD_NEXT, __func__));
   return real(pid, cpusetsize, cpuset);

@@ -6,7 +6,8 @@ if(DEFINED ENV{HALAY_DEV_STATE})
 endif()
 # torch's TCP store looks up the name of each address, which takes 5 s if a packet is lost.
 set(environment "RES_OPTIONS=timeout:1 attempts:1" PYTHONDONTWRITEBYTECODE=1 PYTHONPATH=${PROJECT_BINARY_DIR}/python
-    TORCHINDUCTOR_CACHE_DIR=${caches}/inductor HALAY_STALL_SHUTDOWN_TIME_SECONDS=200)
+    TORCHINDUCTOR_CACHE_DIR=${caches}/inductor HALAY_STALL_SHUTDOWN_TIME_SECONDS=200
+    HALAY_FAULTY_SYSTEM=$<TARGET_FILE:faulty_system>)
 
 function(halay_add_python_test name processors)
   set(label python)

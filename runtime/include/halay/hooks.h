@@ -1,8 +1,9 @@
 #pragma once
 
 // Hooks for the layers above the runtime: a language binding, whose signals cannot act while a
-// thread waits here, the optimizers, and LibTorch's store.
+// thread waits here, the optimizers, and LibTorch's store and threads.
 
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -39,6 +40,31 @@ void after_wait();
 /// From now on, each rank calls `hook` before join() returns. It may run ops.
 void set_after_join(void (*hook)(Runtime&)) noexcept;
 void after_join(Runtime& runtime);
+
+/// The threads that compute for the calling thread, and so are idle while it waits for an op.
+struct ComputeThreads {
+  /// How many there are, with the caller. 1 if they cannot be used now.
+  int (*count)();
+  /// Calls `task` with each number below `tasks`, at once where it can, and waits for all calls.
+  void (*run)(int tasks, const std::function<void(int)>& task);
+};
+
+/// From now on, a thread that waits for an op shares large batches with `threads`, which must stay
+/// valid. Null turns it off.
+void set_compute_threads(const ComputeThreads* threads) noexcept;
+
+/// Null unless the calling thread is one of the application's and is Waiting. Also null in the
+/// child of a fork, where a pool would wait for threads that only the parent has.
+const ComputeThreads* idle_compute_threads();
+
+/// While it lives, its thread is blocked in a wait, and has no use for its compute threads.
+class Waiting {
+ public:
+  Waiting();
+  Waiting(const Waiting&) = delete;
+  Waiting& operator=(const Waiting&) = delete;
+  ~Waiting();
+};
 
 /// Does for the runtimes what exit() would, before an _exit().
 void end_process(int status);

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import os
 import re
 import subprocess
 import sys
@@ -26,6 +27,32 @@ def test_the_code_in_the_docs_runs(run):
     assert blocks
     job = run(3, "\n".join(blocks))
     assert job.returncode == 0, job.stdout
+
+
+def test_idle_compute_threads_share_a_large_sum(run, monkeypatch):
+    monkeypatch.setenv("LD_PRELOAD", os.environ["HALAY_FAULTY_SYSTEM"])
+    monkeypatch.setenv("HALAY_TIMELINE", "timeline.json")
+    job = run(
+        2,
+        """
+        import os, numpy, torch
+        import halay.torch as hvd
+
+        os.environ["FAULTY_CORES"] = "many"
+        hvd.init()
+        torch.set_num_threads(2 + hvd.rank())
+        # Nothing but the sum can start torch's pool, since numpy does all else.
+        pattern = numpy.arange(3_000_001, dtype=numpy.float32)
+        before = set(os.listdir("/proc/self/task"))
+        for _ in range(5):
+            values = pattern + hvd.rank()
+            hvd.allreduce_(torch.from_numpy(values), op=hvd.Sum)
+            assert numpy.array_equal(values, 2 * pattern + 1)
+        print("new threads:", len(set(os.listdir("/proc/self/task")) - before))
+        """,
+    )
+    assert job.returncode == 0, job.stdout
+    assert "[0] new threads: 1" in job.stdout and "[1] new threads: 2" in job.stdout, job.stdout
 
 
 def test_another_torch_is_refused_with_the_remedy():
