@@ -6,7 +6,7 @@
 
 namespace halay {
 
-// Slots of 64 KiB for each rank share a core's cache with the tensor. Ranks that take turns on a
+// Slots of 64 KiB for each rank are fastest in shared memory. Ranks that take turns on a
 // core do better with fewer, longer turns, and messages between hosts should not be short either.
 // A chunk has a slice for each rank, so on a large host it grows to keep those at a page.
 std::size_t choose_chunk_bytes(const Settings& settings, const JobShape& job) {

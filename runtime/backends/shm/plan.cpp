@@ -12,13 +12,13 @@ constexpr std::size_t kWholeBytes = std::size_t{16} << 10, kLeastSlotCost = 512;
 // A short sum on many ranks is left to a few of them, rather than cut into slices below this.
 constexpr std::size_t kLeastSliceBytes = 1024;
 
-// Long steps cost the fewest waits, but ranks overlap their work only if there are several. So a
-// short range gets shorter steps, down to these. A broadcast's receivers are idle during its first.
-constexpr int kSteps = 4;
-constexpr std::size_t kLeastStep = std::size_t{32} << 10,
-                      kLeastBroadcastStep = std::size_t{16} << 10;
+// The receivers of a broadcast are idle until its first chunk is staged, so a short one is cut into
+// several, down to this size. Elsewhere all ranks work from the start, and long chunks are fastest.
+constexpr int kBroadcastSteps = 4;
+constexpr std::size_t kLeastBroadcastStep = std::size_t{16} << 10;
 
-// A rank that reads and writes this much has pushed the first outputs out of its cache by the end.
+// A rank that goes through this much of its tensors has pushed the first bytes out of its cache by
+// the end.
 constexpr std::size_t kBeyondCacheBytes = std::size_t{24} << 20;
 
 ShmPlan::Algorithm algorithm_for(const Batch& batch, Range range, std::size_t chunk_bytes,
@@ -38,6 +38,7 @@ ShmPlan::Algorithm algorithm_for(const Batch& batch, Range range, std::size_t ch
 }
 
 std::size_t bytes_touched(const Batch& batch, int rank) {
+  if (batch.kind == Batch::Kind::Allreduce) return batch.lanes[0].bytes;
   std::size_t bytes = batch.scatters() ? batch.lanes[rank].bytes : 0;
   for (const Lane& lane : batch.incoming) bytes += lane.bytes;
   for (const Lane& lane : batch.lanes) {
@@ -70,13 +71,14 @@ ShmPlan ShmPlan::of(const Batch& batch, Range range, std::size_t chunk_bytes, in
   }
 
   const int rows = is_sliced || batch.scatters() ? std::max(ranks - 1, 1) : 1;
-  const std::size_t room = std::max(chunk_bytes / rows / kCutBytes, std::size_t{1}) * kCutBytes;
-  const bool is_broadcast =
-      plan.algorithm == Algorithm::CopyLanes &&
-      std::ranges::count_if(batch.lanes, [](const Lane& lane) { return lane.bytes > 0; }) == 1;
-  const std::size_t least = is_broadcast ? kLeastBroadcastStep : kLeastStep;
-  plan.step_bytes = std::min(std::max(Range{0, plan.run_bytes}.slice_bytes(kSteps), least), room);
-  plan.bypasses_cache = !batch.reduces() && bytes_touched(batch, rank) >= kBeyondCacheBytes;
+  plan.step_bytes = std::max(chunk_bytes / rows / kCutBytes, std::size_t{1}) * kCutBytes;
+  const auto has_bytes = [](const Lane& lane) { return lane.bytes > 0; };
+  if (plan.algorithm == Algorithm::CopyLanes &&
+      std::ranges::count_if(batch.lanes, has_bytes) == 1) {
+    const std::size_t step = std::max(range.slice_bytes(kBroadcastSteps), kLeastBroadcastStep);
+    plan.step_bytes = std::min(plan.step_bytes, step);
+  }
+  plan.exceeds_cache = bytes_touched(batch, rank) >= kBeyondCacheBytes;
   return plan;
 }
 

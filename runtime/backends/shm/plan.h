@@ -5,7 +5,7 @@
 namespace halay {
 
 /// How a range of a batch's lanes goes through shared memory. It is the same on all ranks, except
-/// for `bypasses_cache`.
+/// for `exceeds_cache`.
 struct ShmPlan {
   enum class Algorithm {
     ReduceSlices,  ///< Each rank sums one slice, and copies the others' sums.
@@ -29,8 +29,8 @@ struct ShmPlan {
   /// chunk has a piece of every run. So a core reads long runs, which it can prefetch. With the
   /// others, it is the range's size.
   std::size_t run_bytes = 0;
-  std::size_t step_bytes = 0;   ///< How much of a run a chunk has.
-  bool bypasses_cache = false;  ///< The outputs are too large to stay there.
+  std::size_t step_bytes = 0;  ///< How much of a run a chunk has.
+  bool exceeds_cache = false;  ///< This rank's tensors are too large to stay there.
 };
 
 }  // namespace halay

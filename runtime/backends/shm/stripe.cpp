@@ -33,7 +33,8 @@ void Stripe::push(Batch& batch, Range range) {
 bool Stripe::advance(bool records) {
   records_ = records;
   const bool stages = can_stage(), takes = can_take();
-  if (takes && in_flight(taken_).is_sliced()) {
+  // Within the cache, memcpy is faster than a shared loop, and the flag is set sooner.
+  if (takes && in_flight(taken_).is_sliced() && in_flight(taken_).plan.exceeds_cache) {
     const bool drains = can_drain();
     if (stages) stage(&aside_.front());
     if (drains) drain(&aside_.back());
@@ -200,7 +201,7 @@ void Stripe::write_outputs(const InFlight& chunk, const Lane& lane, const std::b
   lane.for_each(range.begin, range.end, [&](const Piece& piece) {
     const std::byte* from = staged == nullptr ? piece.input : staged + piece.offset;
     if (from == piece.output) return;
-    if (chunk.plan.bypasses_cache) {
+    if (chunk.plan.exceeds_cache) {
       kernels_.copy_past_cache(piece.output, from, piece.bytes);
     } else {
       std::memcpy(piece.output, from, piece.bytes);

@@ -17,7 +17,7 @@ namespace halay {
 ///   stage   copy what the other ranks need into slots
 ///   take    sum or copy what they have staged for this rank
 ///   drain   after a sum in slices, copy the other ranks' sums into the tensors
-/// Where it can, one loop stages a chunk, sums an earlier one and drains a still earlier one.
+/// Beyond the cache, one loop stages a chunk, sums an earlier one and drains a still earlier one.
 ///
 /// What only one rank needs is staged in that rank's slot, which has a row for each other rank. So
 /// a rank sums from its own memory node. What all need is staged in the slot of its source.

@@ -181,15 +181,15 @@ TEST(ShmBackend, SharesStripesAmongAnyNumberOfThreadsOnEachRank) {
   }
 }
 
-TEST(ShmBackend, CopiesMoreThanACacheHolds) {
-  constexpr std::size_t kCount = (std::size_t{2} << 20) + 1;
-  MadeUpHost host(2, 1 << 17);
-  for (const Kind kind : {Kind::Allgather, Kind::Alltoall}) {
+TEST(ShmBackend, MovesMoreThanACacheHolds) {
+  MadeUpHost host(3, 1 << 17);
+  for (const Kind kind : {Kind::Allgather, Kind::Alltoall, Kind::Allreduce}) {
+    const std::size_t count = (std::size_t{kind == Kind::Allreduce ? 6U : 2U} << 20) + 1;
     std::deque<RankBatch> batches;
-    for (int rank = 0; rank < 2; ++rank) {
-      host.backends[rank].start(batches.emplace_back(kind, kCount, rank, 2).batch);
+    for (int rank = 0; rank < 3; ++rank) {
+      host.backends[rank].start(batches.emplace_back(kind, count, rank, 3).batch);
     }
-    ASSERT_TRUE(ShmPlan::of(batches[0].batch, {0, 4 * kCount}, 1 << 17, 0, 2).bypasses_cache);
+    ASSERT_TRUE(ShmPlan::of(batches[0].batch, {0, 4 * count}, 1 << 17, 0, 3).exceeds_cache);
     host.settle();
     for (const RankBatch& each : batches) EXPECT_TRUE(each.is_right());
   }
