@@ -40,6 +40,7 @@ ORDER = [
     "runtime/engine",
     "runtime/api",
     "torch_ops/include",
+    "torch_ops/ops/memory",
     "torch_ops/ops/core",
     "torch_ops/ops/custom",
     "torch_ops/ops/api",

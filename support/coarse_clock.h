@@ -9,7 +9,8 @@ namespace halay {
 /// How far coarse_now() may be behind: two of the kernel's ticks, at their slowest.
 inline constexpr Duration kCoarseLag = std::chrono::milliseconds(20);
 
-/// Clock::now() as of the kernel's last tick, for a fifth of its cost.
+/// A steady time as of the kernel's last tick, for a fifth of the cost of Clock::now(). Compare it
+/// only with itself.
 inline Clock::time_point coarse_now() {
   timespec time{};
   clock_gettime(CLOCK_MONOTONIC_COARSE, &time);

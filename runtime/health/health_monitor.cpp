@@ -38,6 +38,7 @@ Duration HealthMonitor::awake_at(Clock::time_point time) const {
 void HealthMonitor::look(Clock::time_point time) {
   awake_ = awake_at(time);
   last_tick_ = time;
+  coarse_last_tick_ = coarse_now();
   const Workload workload = subject_.survey(awake_);
   if (!is_blocked(workload)) blocked_since_ = awake_;
   at_last_tick_ = workload;

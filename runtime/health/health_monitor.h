@@ -43,11 +43,11 @@ class HealthMonitor {
   Duration now() const { return awake_at(Clock::now()); }
 
   /// Cheaper than now(), and up to kCoarseLag later.
-  Duration soon() const { return awake_at(coarse_now() + kCoarseLag); }
+  Duration soon() const { return awake_at(last_tick_ + since_tick() + kCoarseLag); }
 
   /// Looks at the rank, if it is time to. False if it is not.
   bool tick() {
-    if (coarse_now() - last_tick_ < kTick) return false;
+    if (since_tick() < kTick) return false;
     look(Clock::now());
     return true;
   }
@@ -74,6 +74,7 @@ class HealthMonitor {
  private:
   static constexpr Duration kTick = std::chrono::milliseconds(50);
 
+  Duration since_tick() const { return coarse_now() - coarse_last_tick_; }
   Duration awake_at(Clock::time_point time) const;
   void look(Clock::time_point time);
   bool is_blocked(const Workload& workload) const;
@@ -87,7 +88,7 @@ class HealthMonitor {
   Watchdog::Output findings_;
   History history_;
 
-  Clock::time_point last_tick_ = Clock::now();
+  Clock::time_point last_tick_ = Clock::now(), coarse_last_tick_ = coarse_now();
   Duration awake_{0};  // now() at that tick.
   Workload at_last_tick_;
   Duration blocked_since_{0};

@@ -7,8 +7,8 @@
 #include "support/text.h"
 #include "support/thread.h"
 #include "torch_ops/c10d/callback_pool.h"
-#include "torch_ops/ops/core/fresh_memory.h"
 #include "torch_ops/ops/core/launch.h"
+#include "torch_ops/ops/memory/fresh_memory.h"
 
 namespace halay::dist {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "torch_ops/c10d/extent.h"
 #include "torch_ops/ops/core/call.h"
-#include "torch_ops/ops/core/pin.h"
+#include "torch_ops/ops/memory/pin.h"
 
 namespace halay::dist {
 

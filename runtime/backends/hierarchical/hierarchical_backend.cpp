@@ -91,13 +91,14 @@ void HierarchicalBackend::lay_out(Slot& slot) {
     room_in(slot.buffers->inputs, bytes);
     room_in(slot.buffers->received, row_bytes);
   }
-  if (!slot.batch().scatters()) room_in(slot.buffers->results, bytes);
+  room_in(slot.buffers->results, bytes);
 }
 
 // Whether the owner sends `share` to that host, which is not its own.
 bool HierarchicalBackend::needs_result(const Batch& batch, const Share& share, int host) const {
   if (!batch.reduces()) return tree_.host_of(share.lane->source) != host;
-  return !batch.scatters() && (!batch.root || tree_.host_of(*batch.root) == host);
+  if (batch.scatters()) return tree_.host_of(share.target) == host;
+  return !batch.root || tree_.host_of(*batch.root) == host;
 }
 
 void HierarchicalBackend::post_receives(Slot& slot) {
@@ -184,7 +185,7 @@ void HierarchicalBackend::combine(Slot& slot, const Carried& own) {
                                                    .output = output,
                                                    .bytes = bytes});
   };
-  if (batch.scatters()) {
+  if (own.share.target == rank_) {
     own.share.lane->for_each(range.begin, range.end,
                              [&](const Piece& p) { reduce(p.offset, p.output, p.bytes); });
   } else {
@@ -193,7 +194,12 @@ void HierarchicalBackend::combine(Slot& slot, const Carried& own) {
 }
 
 void HierarchicalBackend::deliver(Slot& slot) {
-  const Batch& batch = slot.batch();
+  Batch& batch = *slot.chunk.batch;
+  for (const auto& [share, at, rows_at] : slot.carried) {
+    if (share.target != rank_ || share.owner == rank_) continue;
+    const Phase phase(Phase::kUnpack, batch);
+    unpack(*share.lane, share.range, &slot.buffers->results[at]);
+  }
   if (batch.scatters() || (batch.root && tree_.host_of(*batch.root) != host_)) return;
   Batch& step = slot.local;
   step.reuse(Batch::Kind::Broadcast, static_cast<int>(local_ranks_.size()));

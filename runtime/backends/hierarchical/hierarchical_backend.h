@@ -17,9 +17,10 @@ namespace halay {
 ///   combine   the carriers send it to the owner, which reduces it
 ///   spread    the owner sends it to the carriers
 ///   deliver   they give it to the ranks of their hosts
-/// A reducescatter ends with the second. A copy begins with the third, or with the second if its
-/// source has to send it to its owner. An alltoall uses the first within a host and the second
-/// between hosts. The transport only ever sees this class's own buffers.
+/// A reducescatter ends with the second, except for shares that another host owns. A copy begins
+/// with the third, or with the second if its source has to send it to its owner. An alltoall uses
+/// the first within a host and the second between hosts. The transport only ever sees this class's
+/// own buffers.
 class HierarchicalBackend final : public Backend {
  public:
   /// Two back ends among the ranks of this host, since the two stages keep no common order.

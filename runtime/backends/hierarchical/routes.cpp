@@ -35,15 +35,16 @@ int Routes::on_rail(int rail, int host) const {
 
 int Routes::carrier(const Batch& batch, const Share& share, int host) const {
   if (!batch.reduces() && tree_.host_of(share.lane->source) == host) return share.lane->source;
+  if (batch.scatters() && tree_.host_of(share.target) == host) return share.target;
   return tree_.host_of(share.owner) == host ? share.owner : on_rail(share.rail, host);
 }
 
 // A rank of a smaller host takes several rails, so that all ranks of a larger one carry for it.
-void Routes::add_shares(const Lane& lane, Range range, int owner,
-                        std::vector<Share>& shares) const {
+void Routes::add_shares(const Lane& lane, Range range, int owner, std::vector<Share>& shares,
+                        int target) const {
   const auto beside = static_cast<int>(tree_.ranks_of(tree_.host_of(owner)).size());
   for_each_slice(range, (most_local_ranks_ + beside - 1) / beside, [&](int index, Range slice) {
-    shares.push_back({&lane, slice, owner, local_rank_[owner] + index * beside});
+    shares.push_back({&lane, slice, owner, local_rank_[owner] + index * beside, target});
   });
 }
 
@@ -53,8 +54,7 @@ void Routes::divide(const Chunk& chunk, std::vector<Share>& shares) const {
   if (batch.kind == Batch::Kind::Allreduce) {
     divide_allreduce(chunk, shares);
   } else if (batch.kind == Batch::Kind::Reducescatter) {
-    for (int rank = 0; rank < tree_.size(); ++rank)
-      add_shares(batch.lanes[rank], chunk.range.within(batch.lanes[rank]), rank, shares);
+    divide_reducescatter(chunk, shares);
   } else {
     divide_copies(chunk, shares);
   }
@@ -76,6 +76,41 @@ void Routes::divide_allreduce(const Chunk& chunk, std::vector<Share>& shares) co
       add_shares(chunk.batch->lanes.front(), range, ranks[local], shares);
     });
   });
+}
+
+// A host receives an input from every other for what it owns. Where that is more than any host has
+// to send, the host leaves a part to those with room, and receives only its sum.
+void Routes::divide_reducescatter(const Chunk& chunk, std::vector<Share>& shares) const {
+  const std::vector<Lane>& lanes = chunk.batch->lanes;
+  const auto others = static_cast<std::size_t>(tree_.host_count() - 1);
+  std::vector<std::size_t> wanted(tree_.host_count());
+  for (int rank = 0; rank < tree_.size(); ++rank)
+    wanted[tree_.host_of(rank)] += chunk.range.within(lanes[rank]).size();
+  const std::size_t bound = std::reduce(wanted.begin(), wanted.end()) - std::ranges::min(wanted);
+
+  int helper = -1;
+  std::size_t room = 0;  // Of the helper.
+  for (int rank = 0; rank < tree_.size(); ++rank) {
+    Range rest = chunk.range.within(lanes[rank]);
+    const std::size_t of_host = wanted[tree_.host_of(rank)];
+    std::size_t excess = 0;
+    if (others > 1 && others * of_host > bound + bound / 16)
+      excess = rest.size() - rest.size() * ((bound - of_host) / (others - 1)) / of_host;
+    while (excess >= kLeastShareBytes && helper < tree_.host_count()) {
+      if (room < kLeastShareBytes) {
+        if (++helper < tree_.host_count())
+          room = bound / others - std::min(bound / others, wanted[helper]);
+        continue;
+      }
+      const std::size_t bytes = std::min(excess, room) / kCutBytes * kCutBytes;
+      add_shares(lanes[rank], {rest.begin, rest.begin + bytes}, on_rail(local_rank_[rank], helper),
+                 shares, rank);
+      rest.begin += bytes;
+      excess -= bytes;
+      room -= bytes;
+    }
+    add_shares(lanes[rank], rest, rank, shares, rank);
+  }
 }
 
 // Whether some host, in sending its lanes to every other, would send clearly more than the most

@@ -16,6 +16,8 @@ struct Share {
   /// Chooses its carrier on the other hosts. Where hosts are alike, that has the owner's local
   /// rank.
   int rail;
+  /// In a reducescatter, the rank that gets the sum. That is mostly its owner.
+  int target;
 };
 
 /// Cuts a chunk into shares, so that no host's link carries more than it must, and says which rank
@@ -39,9 +41,11 @@ class Routes {
 
  private:
   int on_rail(int rail, int host) const;
-  void add_shares(const Lane& lane, Range range, int owner, std::vector<Share>& shares) const;
+  void add_shares(const Lane& lane, Range range, int owner, std::vector<Share>& shares,
+                  int target = -1) const;
   bool is_skewed(const Chunk& chunk) const;
   void divide_allreduce(const Chunk& chunk, std::vector<Share>& shares) const;
+  void divide_reducescatter(const Chunk& chunk, std::vector<Share>& shares) const;
   void divide_copies(const Chunk& chunk, std::vector<Share>& shares) const;
 
   Tree tree_;

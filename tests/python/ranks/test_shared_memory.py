@@ -4,6 +4,7 @@ import copy
 import io
 import os
 import resource
+import time
 from pathlib import Path
 
 import pytest
@@ -142,3 +143,21 @@ def test_a_large_result_takes_few_page_faults_and_is_an_ordinary_tensor():
     ):
         assert faults < result.nbytes / os.sysconf("SC_PAGESIZE") / 2
     assert result.resize_(result.numel() + 1)[-2] == SIZE - 1
+
+
+def test_the_memory_of_a_large_result_is_not_reused_while_in_use_and_is_given_back():
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+
+    share = torch.full(((9 << 20) // SIZE,), float(RANK))
+    first = hvd.allgather(share)
+    view, address = first[-1:], first.data_ptr()
+    del first
+    second = hvd.allgather(share + 1)
+    assert second.data_ptr() != address and view == SIZE - 1 and second[-1] == SIZE
+    held = resident()
+    del view, second
+    deadline = time.monotonic() + 60
+    while resident() > held - (64 << 20):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)

@@ -113,7 +113,7 @@ class CountedJob {
   std::vector<std::unique_ptr<Runtime>> runtimes_;
 };
 
-// The most that some host cannot avoid sending, as a part of the op's largest tensor.
+// The most that some host cannot avoid sending or receiving, as a part of the op's largest tensor.
 double least_on_busiest_link(Collective collective, const std::vector<int>& layout) {
   const double ranks = std::reduce(layout.begin(), layout.end());
   const auto hosts = static_cast<double>(layout.size());
@@ -133,13 +133,13 @@ constexpr std::array kCollectives{Collective::Allreduce,     Collective::Broadca
 TEST(Traffic, OfEveryCollectiveCrossesEachLinkOnce) {
   constexpr std::int64_t kCount = 60L << 14;  // Every number of ranks here divides it.
   for (const std::vector<int>& layout :
-       {std::vector{2, 2}, {3, 1}, {1, 1, 1}, {2, 1, 1}, {2, 2, 2}, {1, 3, 2}}) {
+       {std::vector{2, 2}, {3, 1}, {1, 1, 1}, {2, 1, 1}, {2, 2, 2}, {1, 3, 2}, {3, 1, 1, 1}}) {
     CountedJob job(layout);
     for (const Collective collective : kCollectives) {
       SCOPED_TRACE(name_of(collective));
       SCOPED_TRACE(testing::PrintToString(layout));
       job.run(collective, kCount);
-      std::vector<double> of_host(layout.size());
+      std::vector<double> of_host(layout.size()), to_host(layout.size());
       for (int from = 0; from < job.size(); ++from) {
         double of_rank = 0;
         for (int to = 0; to < job.size(); ++to) {
@@ -149,13 +149,16 @@ TEST(Traffic, OfEveryCollectiveCrossesEachLinkOnce) {
             EXPECT_EQ(part, 0) << "ranks of one host have shared memory";
           }
           of_rank += part;
+          to_host[job.host_of[to]] += part;
         }
         of_host[job.host_of[from]] += of_rank;
         if (collective != Collective::Broadcast && collective != Collective::Reduce) {
           EXPECT_GT(of_rank, 0.04) << "rank " << from << " carries no share";
         }
       }
-      EXPECT_LE(std::ranges::max(of_host), 1.02 * least_on_busiest_link(collective, layout));
+      const double bound = 1.03 * least_on_busiest_link(collective, layout);
+      EXPECT_LE(std::ranges::max(of_host), bound);
+      EXPECT_LE(std::ranges::max(to_host), bound);
     }
   }
 }

@@ -6,7 +6,7 @@
 
 #include "support/text.h"
 #include "torch_ops/ops/core/call.h"
-#include "torch_ops/ops/core/pin.h"
+#include "torch_ops/ops/memory/pin.h"
 
 namespace halay {
 namespace {

@@ -13,9 +13,9 @@
 
 #include "support/text.h"
 #include "torch_ops/ops/core/autograd_node.h"
-#include "torch_ops/ops/core/fresh_memory.h"
 #include "torch_ops/ops/core/plain_run.h"
-#include "torch_ops/ops/core/pool_allocator.h"
+#include "torch_ops/ops/memory/fresh_memory.h"
+#include "torch_ops/ops/memory/pool_allocator.h"
 
 namespace halay {
 

@@ -3,8 +3,8 @@
 // From tensors to the runtime's requests, and back.
 
 #include "torch_ops/ops/core/call.h"
-#include "torch_ops/ops/core/pin.h"
 #include "torch_ops/ops/core/stream.h"
+#include "torch_ops/ops/memory/pin.h"
 
 namespace halay::detail {
 

@@ -4,21 +4,11 @@
 
 #include <numeric>
 
-#include "torch_ops/ops/core/fresh_memory.h"
 #include "torch_ops/ops/core/launch.h"
-#include "torch_ops/ops/core/pool_allocator.h"
+#include "torch_ops/ops/memory/fresh_memory.h"
+#include "torch_ops/ops/memory/pool_allocator.h"
 
 namespace halay::detail {
-namespace {
-
-at::Tensor tensor_on(c10::Storage storage, caffe2::TypeMeta dtype, at::IntArrayRef sizes) {
-  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
-      std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU), dtype);
-  tensor.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
-  return tensor;
-}
-
-}  // namespace
 
 bool suits_plain_run(const at::Tensor& tensor) {
   using enum c10::DispatchKey;

@@ -8,7 +8,7 @@
 #include <unordered_map>
 
 #include "torch_ops/ops/core/launch.h"
-#include "torch_ops/ops/core/pool_allocator.h"
+#include "torch_ops/ops/memory/pool_allocator.h"
 #include "torch_ops/optimizer/watch/write_trap.h"
 
 namespace halay::detail {

@@ -1,4 +1,4 @@
-#include "torch_ops/ops/core/pin.h"
+#include "torch_ops/ops/memory/pin.h"
 
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/COW.h>
@@ -7,6 +7,8 @@
 
 #include <array>
 #include <mutex>
+
+#include "torch_ops/ops/memory/block_cache.h"
 
 namespace halay::detail {
 
@@ -17,12 +19,6 @@ class Pin::Table {
   static Table& get() {
     static auto* const instance = new Table;  // Never destroyed: tensors may be static.
     return *instance;
-  }
-
-  // Replaces the default deleter of memory that has been pinned, also after the pin has ended.
-  static void free_unless_pinned(void* data) {
-    Table& table = get();
-    if (!table.leave_to_pins(data)) table.default_deleter(data);
   }
 
   // False if the memory has no pin that could free it later.
@@ -66,6 +62,10 @@ class Pin::Table {
   std::array<Pin*, std::size_t{1} << kBits> chains_{};
 };
 
+void Pin::free_unless_pinned(void* data) {
+  if (!Table::get().leave_to_pins(data)) BlockCache::get().release(data);
+}
+
 void Pin::free_shared_unless_pinned(void* data) {
   if (!Table::get().leave_to_pins(data)) free_shared_memory(data);
 }
@@ -81,10 +81,9 @@ void Pin::hold(const c10::Storage& storage) {
   Table& table = Table::get();
   const std::scoped_lock lock(table.mutex);
   is_shared_memory_ = memory.get_deleter() == free_shared_unless_pinned;
-  keeps_memory_ =
-      is_shared_memory_ || memory.get_deleter() == Table::free_unless_pinned ||
-      (memory.get_context() == data_ &&
-       memory.compare_exchange_deleter(table.default_deleter, Table::free_unless_pinned));
+  keeps_memory_ = is_shared_memory_ || memory.get_deleter() == free_unless_pinned ||
+                  (memory.get_context() == data_ &&
+                   memory.compare_exchange_deleter(table.default_deleter, free_unless_pinned));
   if (!keeps_memory_ && storage.resizable()) {
     storage.unsafeGetStorageImpl()->set_resizable(false);
     must_release_ = true;
@@ -120,7 +119,7 @@ void Pin::leave(std::unique_lock<std::mutex>& lock) {
     free_shared_memory(data_);
   } else if (keeps_memory_) {
     lock.unlock();
-    table.default_deleter(data_);
+    BlockCache::get().release(data_);
   } else {
     storage_.unsafeGetStorageImpl()->set_resizable(true);
   }

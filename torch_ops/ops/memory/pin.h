@@ -29,6 +29,9 @@ class Pin {
   /// moved meanwhile.
   bool end();
 
+  /// Replaces the default CPU allocator's deleter of memory that has been pinned, for good.
+  static void free_unless_pinned(void* data);
+
   /// The deleter for what allocate_shared_memory() returns.
   static void free_shared_unless_pinned(void* data);
 
