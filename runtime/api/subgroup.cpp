@@ -5,6 +5,7 @@
 #include "runtime/api/job_end.h"
 #include "runtime/api/startup.h"
 #include "runtime/api/subgroup_meeting.h"
+#include "runtime/transport/threads/thread_job.h"
 #include "support/text.h"
 
 namespace halay {
@@ -22,6 +23,15 @@ std::unique_ptr<Runtime> Runtime::subgroup(const std::vector<int>& ranks,
                        ", each once, and among them the caller's, ", job.place.rank,
                        ". The list is ", format_list(ranks), '.'));
   }
+  const auto start = [&](std::shared_ptr<Transport> transport, Membership membership) {
+    auto engine =
+        std::make_unique<Engine>(std::move(transport), std::move(membership), engine_->recorder());
+    return std::unique_ptr<Runtime>(new Runtime(keep_until_end(std::move(engine))));
+  };
+  // A group of one needs nothing of the job, which the other ranks may have left.
+  if (ranks.size() == 1)
+    return start(threads::connect(1).front().transport, membership_among(job, ranks));
+
   const std::scoped_lock one_at_a_time(engine_->changes());
   std::shared_ptr<Transport> whole;
   engine_->driver().between_steps(
@@ -46,10 +56,9 @@ std::unique_ptr<Runtime> Runtime::subgroup(const std::vector<int>& ranks,
                                              if (Clock::now() > deadline->load())
                                                throw_setup_timeout();
                                            });
-  auto engine =
-      std::make_unique<Engine>(std::move(transport), std::move(membership), engine_->recorder());
+  std::unique_ptr<Runtime> group = start(std::move(transport), std::move(membership));
   *deadline = Clock::time_point::max();
-  return std::unique_ptr<Runtime>(new Runtime(keep_until_end(std::move(engine))));
+  return group;
 }
 
 }  // namespace halay

@@ -8,8 +8,10 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <mutex>
 #include <system_error>
 
+#include "runtime/core/process.h"
 #include "runtime/ipc/segment.h"
 #include "support/text.h"
 
@@ -37,50 +39,56 @@ std::optional<PeerArenas> PeerArenas::connect(Bootstrap& host) {
   bool reaches_all = true;
   for (const std::string& text : allgather(host, concat(path, ' ', identity_of(path)))) {
     const std::size_t space = text.find(' ');
-    const Peer& peer = arenas.peers_.emplace_back(text.substr(0, space), text.substr(space + 1));
-    reaches_all = reaches_all && open_file(peer);
+    reaches_all &= arenas.files_.emplace_back(
+                       open_file(text.substr(0, space), text.substr(space + 1))) != nullptr;
   }
   if (any_rank(host, !reaches_all)) return std::nullopt;
   return arenas;
 }
 
-// The path may lead to another file: in another container, or once the rank has ended.
-OwnedDescriptor PeerArenas::open_file(const Peer& peer) {
-  if (peer.identity.empty() || identity_of(peer.path) != peer.identity) {
-    errno = ENOENT;
-    return OwnedDescriptor();
-  }
-  return OwnedDescriptor(open(peer.path.c_str(), O_RDWR | O_CLOEXEC));
+// Null if it cannot be opened. The path may lead to another file, as in another container.
+PeerArenas::File PeerArenas::open_file(const std::string& path, const std::string& identity) {
+  struct OpenFiles {
+    std::mutex mutex;
+    std::map<std::string, std::weak_ptr<const OwnedDescriptor>> by_identity;
+  };
+  if (identity.empty() || identity_of(path) != identity) return nullptr;
+  auto& open_files = of_this_process<OpenFiles>();
+  const std::scoped_lock lock(open_files.mutex);
+  std::erase_if(open_files.by_identity, [](const auto& each) { return each.second.expired(); });
+  std::weak_ptr<const OwnedDescriptor>& known = open_files.by_identity[identity];
+  if (File file = known.lock()) return file;
+  File file = std::make_shared<const OwnedDescriptor>(open(path.c_str(), O_RDWR | O_CLOEXEC));
+  if (!*file) return nullptr;
+  known = file;
+  return file;
 }
 
 std::byte* PeerArenas::at(int rank, std::uint64_t offset) {
   const std::pair key(rank, offset / kWindowStride * kWindowStride);
   auto found = windows_.find(key);
   if (found == windows_.end()) {
-    Window window{{map(peers_[rank], key.second), Unmap{}}, 0};
+    Window window{{map(*files_[rank], key.second), Unmap{}}, 0};
     found = windows_.emplace(key, std::move(window)).first;
   }
   found->second.last_use = generation_;
   return found->second.memory.get() + (offset - key.second);
 }
 
-std::byte* PeerArenas::map(const Peer& peer, std::uint64_t offset) {
+std::byte* PeerArenas::map(const OwnedDescriptor& file, std::uint64_t offset) {
   if (windows_.size() >= most_windows()) drop_oldest();
-  const OwnedDescriptor file = open_file(peer);
-  int error = errno;
-  while (file) {
+  while (true) {
     void* window = mmap(nullptr, kWindowBytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(),
                         static_cast<off_t>(offset));
     if (window != MAP_FAILED) {
       madvise(window, kWindowBytes, MADV_DONTFORK);
       return static_cast<std::byte*>(window);
     }
-    error = errno;
-    if (error != ENOMEM || !drop_oldest()) break;
+    if (const int error = errno; error != ENOMEM || !drop_oldest()) {
+      throw Error(ErrorCode::Aborted, "the shared memory of another rank cannot be mapped: " +
+                                          std::generic_category().message(error));
+    }
   }
-  throw Error(ErrorCode::Aborted, concat("the shared memory of another rank cannot be mapped from ",
-                                         peer.path, ": ", std::generic_category().message(error),
-                                         error == ENOENT ? ". That rank has probably ended." : ""));
 }
 
 bool PeerArenas::drop_oldest() {

@@ -12,7 +12,8 @@
 namespace halay {
 
 /// The arenas of a host's other ranks. It maps windows of them on demand, and keeps a bounded
-/// number, so it needs neither a descriptor for each rank nor room for all their buffers.
+/// number, so it needs no room for all their buffers. All groups of a process share one descriptor
+/// for each file.
 class PeerArenas {
  public:
   /// How far a pointer from at() is valid.
@@ -29,10 +30,7 @@ class PeerArenas {
   std::byte* at(int rank, std::uint64_t offset);
 
  private:
-  struct Peer {
-    std::string path;  // In /proc.
-    std::string identity;
-  };
+  using File = std::shared_ptr<const OwnedDescriptor>;
 
   struct Unmap {
     void operator()(std::byte* window) const;
@@ -45,12 +43,12 @@ class PeerArenas {
 
   PeerArenas() = default;
 
-  static OwnedDescriptor open_file(const Peer& peer);
-  std::byte* map(const Peer& peer, std::uint64_t offset);
+  static File open_file(const std::string& path, const std::string& identity);
+  std::byte* map(const OwnedDescriptor& file, std::uint64_t offset);
   bool drop_oldest();
 
-  Arena::File own_;  // Keeps the file that the others know.
-  std::vector<Peer> peers_;
+  Arena::File own_;                                          // Keeps the file that the others know.
+  std::vector<File> files_;                                  // By rank.
   std::map<std::pair<int, std::uint64_t>, Window> windows_;  // By rank and offset.
   std::uint64_t generation_ = 0;
 };

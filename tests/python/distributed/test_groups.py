@@ -260,6 +260,7 @@ def test_a_rank_may_wait_for_the_processes_of_the_others(on_ranks, tmp_path, par
         assert [child.exitcode for child in children] == [0, 0]
         with pytest.raises(RuntimeError, match="have all left"):
             dist.barrier()
+        assert total(1, dist.new_group([parent], use_local_synchronization=True)) == 1
 
     on_ranks(body, "a", backend=None)
 

@@ -161,3 +161,21 @@ def test_the_memory_of_a_large_result_is_not_reused_while_in_use_and_is_given_ba
     while resident() > held - (64 << 20):
         assert time.monotonic() < deadline
         time.sleep(0.05)
+
+
+def test_memory_that_another_process_may_write_does_not_move():
+    tensor = torch.zeros(4).share_memory_()
+    with pytest.raises(ValueError, match="share_memory_"):
+        hvd.move_to_shared_(tensor)
+    assert tensor.is_shared()
+
+
+def test_an_op_needs_no_free_descriptor():
+    tensor = hvd.empty_shared(5 << 20).fill_(RANK)  # It reaches parts that no rank has mapped yet.
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    try:
+        hvd.allreduce_(tensor, op=hvd.Sum)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert tensor.eq(sum(range(SIZE))).all()

@@ -58,10 +58,11 @@ at::Tensor move_to_shared_(const at::Tensor& tensor) {
   if (in_shared_memory(tensor)) return tensor;
   const c10::Storage& storage = tensor.storage();
   const void* values = storage.mutable_data();  // Ends a lazy clone.
-  if (!storage.resizable()) {
+  // The memory of share_memory_() can be resized, but has a mapping for its context.
+  if (!storage.resizable() || storage.data_ptr().get_context() != values) {
     refuse_sharing("move_to_shared_",
-                   "the tensor's memory cannot move, since something else refers to it, such as a "
-                   "NumPy array or a file; clone() it first");
+                   "the tensor's memory cannot move, as after numpy(), share_memory_() or "
+                   "torch.load(); clone() it first");
   }
   at::DataPtr shared = SharedAllocator::get()->allocate(storage.nbytes());
   if (storage.nbytes() > 0) std::memcpy(shared.get(), values, storage.nbytes());
