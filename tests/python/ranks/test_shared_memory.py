@@ -173,7 +173,9 @@ def test_memory_that_another_process_may_write_does_not_move():
 def test_an_op_needs_no_free_descriptor():
     tensor = hvd.empty_shared(5 << 20).fill_(RANK)  # It reaches parts that no rank has mapped yet.
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    lowest_free = os.open(os.devnull, os.O_RDONLY)
+    os.close(lowest_free)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (lowest_free, limits[1]))
     try:
         hvd.allreduce_(tensor, op=hvd.Sum)
     finally:
