@@ -68,7 +68,8 @@ class Writer {
 
   void write(const Signature& s) {
     put(s.collective, s.dtype, s.shape, s.op, s.prescale, s.postscale, s.root, s.device,
-        s.process_set, s.group, s.unfused, s.counts, s.stands_for, s.origin.place, s.origin.rank + 1);
+        s.process_set, s.group, s.unfused, s.counts, s.stands_for, s.origin.place,
+        s.origin.rank + 1);
   }
 
   void write(const TensorType& tensor) { put(tensor.dtype, tensor.shape); }

@@ -282,6 +282,7 @@ void allocation_fails(const Arguments& /*arguments*/) {
                             if (fail) throw std::bad_alloc();
                             return room.data();
                           }});
+    halay::barrier();  // The others may have got all of the small op's data.
   });
 }
 

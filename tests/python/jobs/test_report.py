@@ -96,7 +96,7 @@ BOTH = """
             start()
         if window:
             hvd.start_timeline(window)
-        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1024))
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 8192))
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         for _ in range(5):
             model(torch.randn(2, 4)).sum().backward()

@@ -7,6 +7,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include <fstream>
 #include <numeric>
 #include <ranges>
 #include <thread>
@@ -213,13 +214,14 @@ TEST(DirectBackend, TakesItsBufferAwayFromAPeerThatIsStuckInIt) {
   host.backends[0]->start(batches[0]);
   host.backends[1]->start(batches[1]);
   rlimit before{};
-  ASSERT_EQ(getrlimit(RLIMIT_NOFILE, &before), 0);
-  const rlimit none{0, before.rlim_max};
-  ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &none), 0);
-  const testing::AssertionResult failed =
-      test::fails(ErrorCode::Aborted, {"cannot be mapped", "open files"},
-                  [&] { host.backends[1]->progress(); });
-  ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &before), 0);
+  ASSERT_EQ(getrlimit(RLIMIT_AS, &before), 0);
+  rlim_t pages = 0;
+  std::ifstream("/proc/self/statm") >> pages;
+  const rlimit none{pages * sysconf(_SC_PAGESIZE) + (4 << 20), before.rlim_max};  // No window fits.
+  ASSERT_EQ(setrlimit(RLIMIT_AS, &none), 0);
+  const testing::AssertionResult failed = test::fails(
+      ErrorCode::Aborted, {"cannot be mapped", "memory"}, [&] { host.backends[1]->progress(); });
+  ASSERT_EQ(setrlimit(RLIMIT_AS, &before), 0);
   EXPECT_TRUE(failed);
 
   host.abandon(0);

@@ -66,11 +66,12 @@ TEST(Chunks, SlicesCoverARangeOnceAndSplitNoElement) {
 }
 
 TEST(Chunks, HaveASizeThatFollowsTheJobsShape) {
-  EXPECT_EQ(choose_chunk_bytes({}, {.ranks = 3}), 96 << 10);
+  EXPECT_EQ(choose_chunk_bytes({}, {.ranks = 3}), 192 << 10);
   EXPECT_EQ(choose_chunk_bytes({}, {.ranks = 64}), 256 << 10);
+  EXPECT_EQ(choose_chunk_bytes({}, {.ranks = 128}), 512 << 10);
   EXPECT_EQ(choose_chunk_bytes({}, {.ranks = 3, .crowded = true}), 256 << 10);
   EXPECT_EQ(choose_chunk_bytes({}, {.ranks = 3, .hosts = 3}), 256 << 10);
-  EXPECT_EQ(choose_chunk_bytes({}, {.ranks = 99, .hosts = 99}), 1 << 20);
+  EXPECT_EQ(choose_chunk_bytes({}, {.ranks = 99, .hosts = 99}), 2 << 20);
   EXPECT_EQ(choose_chunk_bytes({.chunk_bytes = 1024}, {.ranks = 2}), 1024);
 }
 
