@@ -38,6 +38,12 @@ class Phase {
   static constexpr std::string_view kPack = "MEMCPY_IN_FUSION_BUFFER";
   static constexpr std::string_view kUnpack = "MEMCPY_OUT_FUSION_BUFFER";
 
+  /// The name for most of the work on a batch within a host.
+  static std::string_view in_shared_memory(const Batch& batch) {
+    if (!batch.reduces()) return kUnpack;
+    return batch.scatters() ? "SHM_REDUCESCATTER" : "SHM_ALLREDUCE";
+  }
+
   Phase(std::string_view name, Batch& batch, bool shown = true) : name_(name), batch_(batch.id) {
     if (batch.recorder == nullptr) return;
     const bool is_first = batch.started == Clock::time_point{};

@@ -17,9 +17,7 @@ void copy(std::byte* to, const std::byte* from, std::size_t bytes, CopyQueue* la
 
 Chunk ChunkQueue::pop(std::size_t bytes) {
   Batch* batch = batches_.front();
-  const std::size_t longest = batch->scatters()
-                                  ? batch->scatter_bytes
-                                  : std::ranges::max_element(batch->lanes, {}, &Lane::bytes)->bytes;
+  const std::size_t longest = batch->extent();
   const std::size_t step = std::max(bytes / kCutBytes, std::size_t{1}) * kCutBytes;
   const Range range{next_, std::min(next_ + step, longest)};
   const bool last = range.end == longest;
@@ -44,8 +42,8 @@ void pass_through(const Lane& lane, Range range) {
   });
 }
 
-void RangeReducer::run(const Reduction& reduction, const int* weights, const Lane& lane,
-                       Range range, Into into, std::byte* packed, std::span<CopyQueue> aside) {
+void RangeReducer::run(const Reduction& reduction, const Lane& lane, Range range, Into into,
+                       std::byte* packed, std::span<CopyQueue> aside) {
   const auto reduce = [&](const Piece& piece, std::size_t skip, std::size_t bytes) {
     const std::size_t offset = piece.offset + skip;
     for (std::size_t source = 0; source < sources_.size(); ++source) {
@@ -53,7 +51,6 @@ void RangeReducer::run(const Reduction& reduction, const int* weights, const Lan
     }
     reducer_(reduction, {.sources = sources_.data(),
                          .source_count = static_cast<int>(sources_.size()),
-                         .weights = weights,
                          .output = piece.output + skip,
                          .copy = into == Into::Both ? packed + offset : nullptr,
                          .bytes = bytes,

@@ -83,8 +83,8 @@ class RangeReducer {
 
   /// Writes the result to the lane's outputs, and with Both to `packed` too. On its way it makes
   /// some of the copies in each of `aside`, which must not touch the range.
-  void run(const Reduction& reduction, const int* weights, const Lane& lane, Range range, Into into,
-           std::byte* packed, std::span<CopyQueue> aside = {});
+  void run(const Reduction& reduction, const Lane& lane, Range range, Into into, std::byte* packed,
+           std::span<CopyQueue> aside = {});
 
  private:
   Reducer reducer_;

@@ -16,8 +16,7 @@ class LocalBackend final : public Backend {
     const Phase phase("LOCAL_COPY", batch);
     const Lane& lane = batch.lanes.front();
     if (batch.reduces() && batch.reduction.is_scaled()) {
-      reducer_.run(batch.reduction, nullptr, lane, {0, lane.bytes}, RangeReducer::Into::Outputs,
-                   nullptr);
+      reducer_.run(batch.reduction, lane, {0, lane.bytes}, RangeReducer::Into::Outputs, nullptr);
     } else {
       pass_through(lane, {0, lane.bytes});
     }

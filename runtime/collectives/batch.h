@@ -110,6 +110,14 @@ struct Batch {
   bool reduces() const { return kind == Kind::Allreduce || kind == Kind::Reducescatter; }
   bool is_adasum() const { return kind == Kind::Allreduce && reduction.op == Adasum; }
 
+  /// The length of the longest lane on any rank.
+  std::size_t extent() const {
+    if (scatters()) return scatter_bytes;
+    std::size_t longest = 0;
+    for (const Lane& lane : lanes) longest = std::max(longest, lane.bytes);
+    return longest;
+  }
+
   /// For a step of another batch, under whose number the timeline shows it.
   void count_as(const Batch& whole) {
     id = whole.id;

@@ -19,17 +19,6 @@ constexpr std::size_t kDirectBytesPerCall = std::size_t{2} << 20;
 // A peer that is still in this rank's buffers after so long is stopped, dead or short of a core.
 constexpr auto kPatienceWithPeers = std::chrono::milliseconds(100);
 
-// The same on all ranks.
-std::size_t longest_lane(const Batch& batch) {
-  if (batch.scatters()) return batch.scatter_bytes;
-  return std::ranges::max_element(batch.lanes, {}, &Lane::bytes)->bytes;
-}
-
-std::string_view direct_phase(const Batch& batch) {
-  if (batch.kind == Batch::Kind::Allreduce) return "SHM_ALLREDUCE";
-  return batch.reduces() ? "SHM_REDUCESCATTER" : Phase::kUnpack;
-}
-
 }  // namespace
 
 DirectBackend::DirectBackend(std::unique_ptr<Backend> staged, HostMemory memory, PeerArenas arenas,
@@ -56,7 +45,7 @@ bool DirectBackend::progress() {
 void DirectBackend::decide_while_possible() {
   while (state_ == State::New && !queue_.empty()) {
     const Batch& batch = *queue_.front();
-    if (batch.is_adasum() || longest_lane(batch) < kLeastBytes) {
+    if (batch.is_adasum() || batch.extent() < kLeastBytes) {
       hand_over();
       continue;
     }
@@ -102,7 +91,7 @@ bool DirectBackend::await_offers() {
   if (!all_have_answered) return false;
   state_ = State::Working;
   is_sliced_ = (common & Offer::kOwnSlice) != 0;
-  const Range whole{0, longest_lane(*queue_.front())};
+  const Range whole{0, queue_.front()->extent()};
   left_ = is_sliced_ ? whole.slice(rank_, size_) : whole;
   return true;
 }
@@ -116,7 +105,7 @@ bool DirectBackend::work() {
     return false;
   }
   Batch& batch = *queue_.front();
-  const Phase phase(direct_phase(batch), batch);
+  const Phase phase(Phase::in_shared_memory(batch), batch);
   for (std::size_t read = 0; read < kDirectBytesPerCall && left_.size() > 0;) {
     const Range step{left_.begin, std::min(left_.begin + PeerArenas::kReach, left_.end)};
     if (batch.reduces()) {

@@ -123,8 +123,7 @@ void NetBackend::reduce_slice(Slot& slot) {
   for (int peer = 0; peer < size_; ++peer) {
     reducer_.set_source(peer, slot.buffers->received.data() + peer * own.size());
   }
-  reducer_.run(batch.reduction, nullptr, batch.lanes.front(), own, RangeReducer::Into::Both,
-               result);
+  reducer_.run(batch.reduction, batch.lanes.front(), own, RangeReducer::Into::Both, result);
   for (int step = 1; step < size_; ++step) {
     channel_.send(result, own.size(), (rank_ + step) % size_, kResult, slot.rest);
   }
@@ -154,8 +153,7 @@ void NetBackend::reduce_rows(Slot& slot) {
   for (int peer = 0; peer < size_; ++peer) {
     reducer_.set_source(peer, slot.buffers->received.data() + peer * range.size());
   }
-  reducer_.run(batch.reduction, nullptr, batch.lanes[rank_], range, RangeReducer::Into::Outputs,
-               nullptr);
+  reducer_.run(batch.reduction, batch.lanes[rank_], range, RangeReducer::Into::Outputs, nullptr);
 }
 
 void NetBackend::unpack_rows(Slot& slot) {

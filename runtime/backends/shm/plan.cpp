@@ -49,15 +49,8 @@ std::size_t bytes_touched(const Batch& batch, int rank) {
 
 }  // namespace
 
-std::size_t ShmPlan::extent(const Batch& batch) {
-  if (batch.scatters()) return batch.scatter_bytes;
-  std::size_t longest = 0;
-  for (const Lane& lane : batch.lanes) longest = std::max(longest, lane.bytes);
-  return longest;
-}
-
 std::size_t ShmPlan::chunks(const Batch& batch, std::size_t chunk_bytes, int ranks) {
-  return extent(batch) * (batch.scatters() ? ranks : 1) / chunk_bytes;
+  return batch.extent() * (batch.scatters() ? ranks : 1) / chunk_bytes;
 }
 
 ShmPlan ShmPlan::of(const Batch& batch, Range range, std::size_t chunk_bytes, int rank, int ranks) {

@@ -15,9 +15,6 @@ struct ShmPlan {
     CopyLanes,     ///< Each rank copies all that the sources have.
   };
 
-  /// The length of the longest lane on any rank.
-  static std::size_t extent(const Batch& batch);
-
   /// About how many chunks the batch fills.
   static std::size_t chunks(const Batch& batch, std::size_t chunk_bytes, int ranks);
 

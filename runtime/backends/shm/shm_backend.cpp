@@ -34,7 +34,7 @@ ShmBackend::ShmBackend(HostMemory memory, Reducer reducer, std::size_t chunk_byt
 }
 
 void ShmBackend::start(Batch& batch) {
-  const Range range{0, ShmPlan::extent(batch)};
+  const Range range{0, batch.extent()};
   Started& started = started_.emplace_back(Started{&batch, stripes_of(batch), {}});
   for (int stripe = 0; stripe < started.stripes; ++stripe) {
     started.place[stripe] = stripes_[stripe].pushed();
@@ -82,7 +82,7 @@ bool ShmBackend::step_with_compute_threads() {
   const int threads = std::min(available, oldest.stripes);
   const Clock::time_point deadline = Clock::now() + kLongestShare;
   // The timeline has one row for the engine, so all threads' work is one slice.
-  const Phase phase(Stripe::main_phase(*oldest.batch), *oldest.batch);
+  const Phase phase(Phase::in_shared_memory(*oldest.batch), *oldest.batch);
   std::atomic<bool> moved = false;
   pool->run(threads, [&](int thread) {
     const CallInProgress call;  // A signal may arrive on any of the threads.

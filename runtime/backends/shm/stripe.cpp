@@ -57,11 +57,6 @@ bool Stripe::advance(bool records) {
   return stages || takes || drains;
 }
 
-std::string_view Stripe::main_phase(const Batch& batch) {
-  if (!batch.reduces()) return Phase::kUnpack;
-  return batch.scatters() ? "SHM_REDUCESCATTER" : "SHM_ALLREDUCE";
-}
-
 std::optional<Phase> Stripe::phase(std::string_view name, const InFlight& chunk, bool shown) const {
   if (!records_) return std::nullopt;
   return std::optional<Phase>(std::in_place, name, *chunk.batch, shown);
@@ -138,7 +133,7 @@ void Stripe::end_stage() {
 void Stripe::take() {
   const InFlight& chunk = in_flight(taken_);
   {
-    const auto recorded = phase(main_phase(*chunk.batch), chunk);
+    const auto recorded = phase(Phase::in_shared_memory(*chunk.batch), chunk);
     if (chunk.batch->reduces()) {
       reduce(chunk);
     } else {
@@ -158,11 +153,11 @@ void Stripe::reduce(const InFlight& chunk) {
     reducer_.set_source(source, is_whole ? whole(source, chunk) : row(source, rank_, chunk));
   }
   if (chunk.is_sliced()) {
-    reducer_.run(batch.reduction, nullptr, batch.lanes[0], chunk.range(rank_), Both,
-                 sum(rank_, chunk), aside_);
+    reducer_.run(batch.reduction, batch.lanes[0], chunk.range(rank_), Both, sum(rank_, chunk),
+                 aside_);
   } else {
     const Lane& lane = batch.lanes[is_whole ? 0 : rank_];
-    reducer_.run(batch.reduction, nullptr, lane, chunk.range(), Outputs, nullptr);
+    reducer_.run(batch.reduction, lane, chunk.range(), Outputs, nullptr);
   }
 }
 

@@ -40,9 +40,6 @@ class alignas(64) Stripe {
   /// it writes neither to the timeline nor to a Batch.
   bool advance(bool records);
 
-  /// The timeline's name for most of the work on the batch.
-  static std::string_view main_phase(const Batch& batch);
-
  private:
   using Algorithm = ShmPlan::Algorithm;
 
