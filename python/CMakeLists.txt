@@ -1,14 +1,14 @@
 # The package is put together in python/ of the build folder, from links and built files.
 set(package ${CMAKE_CURRENT_BINARY_DIR}/halay)
-file(MAKE_DIRECTORY ${package}/torch ${package}/_site)
-set(modules __init__.py _C.pyi _grad_scaler.py _job.py _local.py _optimizer_state.py _tracing.py
-    _transfer.py _version_check.py basics.py compiler.py compression.py functions.py mpi_ops.py
-    optimizer.py point_to_point.py process_sets.py shared_memory.py sync_batch_norm.py timeline.py)
-list(TRANSFORM modules PREPEND torch/)
-foreach(module IN LISTS modules ITEMS __init__.py __main__.py _launcher.py _redirect.py
-        _loaders.py _site/sitecustomize.py _stores.py distributed.py py.typed)
+file(GLOB_RECURSE modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/halay
+     halay/*.py halay/*.pyi halay/py.typed)
+foreach(module IN LISTS modules)
+  cmake_path(GET module PARENT_PATH folder)
+  file(MAKE_DIRECTORY ${package}/${folder})
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/halay/${module} ${package}/${module} SYMBOLIC)
 endforeach()
+# Python finds the programs where an installed package has them.
+file(CREATE_LINK ${PROJECT_BINARY_DIR}/bin ${package}/bin SYMBOLIC)
 configure_file(halay/_build.py.in ${package}/_build.py @ONLY)
 
 Python_add_library(halay_python MODULE WITH_SOABI
