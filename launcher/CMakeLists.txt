@@ -12,7 +12,7 @@ add_library(halay_launcher STATIC
             spawn/plan.cpp spawn/mpirun/command.cpp spawn/mpirun/messages.cpp
             spawn/mpirun/mpi_args.cpp spawn/mpirun/mpirun.cpp
             job/grace_period.cpp job/launch.cpp job/monitor.cpp job/rank_states.cpp job/relay.cpp
-            job/running_job.cpp job/waits.cpp)
+            job/caller_link.cpp job/running_job.cpp job/waits.cpp)
 target_include_directories(halay_launcher PUBLIC ${PROJECT_SOURCE_DIR})
 # Before 0.8, yaml-cpp's target had no namespace.
 target_link_libraries(halay_launcher PUBLIC halay_job

@@ -34,8 +34,11 @@ int run(const StringList& arguments) {
     }
   }
 
-  const std::optional<Options> options = parse_options(arguments);
+  const bool has_caller = !arguments.empty() && arguments[0] == "--call";
+  std::optional<Options> options =
+      parse_options({arguments.begin() + (has_caller ? 1 : 0), arguments.end()});
   if (!options) return 0;
+  options->has_caller = has_caller;
   if (options->check_build) {
     print_build();
     return 0;

@@ -41,7 +41,7 @@
 namespace halay::launcher {
 
 struct Message {
-  enum class Kind : char { Words = 'w', Out = 'o', Err = 'e', In = 'i' };
+  enum class Kind : char { Words = 'w', Out = 'o', Err = 'e', In = 'i', Answer = 'a' };
 
   Kind kind;
   std::string bytes;  ///< Empty input is its end.

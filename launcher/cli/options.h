@@ -17,6 +17,7 @@ struct OutputOptions {
 struct Options {
   Command command;
   bool launches = false;    ///< False if halayrun only wraps one rank.
+  bool has_caller = false;  ///< See launcher/job/caller_link.h.
   int ranks = 0;            ///< 0 for one in each slot.
   std::vector<Host> hosts;  ///< Empty unless given.
   Variables settings;       ///< From the flags and the config file.

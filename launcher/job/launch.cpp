@@ -94,6 +94,9 @@ int launch_job(const Options& options) {
   for (const Variables* variables : {&plan.settings, &plan.variables}) {
     for (const auto& [name, value] : *variables) setenv(name.c_str(), value.c_str(), 1);
   }
+  if (options.has_caller && plan.spawner_takes_input)
+    throw Failure(kUsage,
+                  "halay.run() needs the ranks' standard input; leave out mpirun's --stdin");
   const Settings settings = read_settings();
   if (options.dry_run) {
     std::cout << describe(plan);
@@ -110,7 +113,7 @@ int launch_job(const Options& options) {
   Hub hub(static_cast<int>(plan.host_of_rank.size()), plan.method != Plan::Method::Local);
   RunningJob job(*spawner, hub,
                  Monitor(plan.host_of_rank, limits, options.verbose, plan.moves_ranks),
-                 options.grace_period, settings.timeline);
+                 options.grace_period, settings.timeline, options.has_caller);
   setenv(kTerminalVariable, isatty(STDOUT_FILENO) != 0 ? "1" : "0", 1);
   spawner->start({.version = HALAY_VERSION,
                   .ticket = ticket_of(hub),
@@ -122,6 +125,7 @@ int launch_job(const Options& options) {
                   .window = Relay::window_for(plan.host_of_rank.size()),
                   .open_files = open_files,
                   .sends_input = !plan.spawner_takes_input,
+                  .has_caller = options.has_caller,
                   .variables = {},
                   .defaults = {}});
   return job.run();

@@ -32,13 +32,13 @@ long Relay::window_for(std::size_t ranks) {
   return std::clamp((8L << 20) / static_cast<long>(ranks), 16L << 10, 1L << 20);
 }
 
-Relay::Relay(const Plan& plan, Hub& hub)
+Relay::Relay(const Plan& plan, Hub& hub, bool has_caller)
     : hub_(hub),
       files_(plan.output.folder, static_cast<int>(plan.host_of_rank.size())),
       console_(plan.output, streams_are_one_file(),
                [this](Stream stream, std::string_view bytes) { writer_.write(stream, bytes); }),
       window_(window_for(plan.host_of_rank.size())),
-      has_input_(!plan.spawner_takes_input) {}
+      has_input_(!plan.spawner_takes_input && !has_caller) {}
 
 void Relay::watch(Poller& poller) {
   poller.watch(writer_.progress().get());
@@ -47,6 +47,7 @@ void Relay::watch(Poller& poller) {
 
 void Relay::take(const Hub::Arrival& arrival, Duration now) {
   const auto& [rank, message] = arrival;
+  if (message.kind == Message::Kind::Answer) return;
   if (message.kind == Message::Kind::Words) {
     if (rank != 0) return;
     const StringList words = message.words();

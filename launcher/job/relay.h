@@ -15,8 +15,8 @@ class Relay {
   /// The credit with which each side starts, in a job of so many ranks.
   static long window_for(std::size_t ranks);
 
-  /// Throws Failure.
-  Relay(const Plan& plan, Hub& hub);
+  /// It leaves the input alone if the job `has_caller`. Throws Failure.
+  Relay(const Plan& plan, Hub& hub, bool has_caller);
 
   void watch(Poller& poller);
 

@@ -32,20 +32,26 @@ sigset_t signals_to_handle() {
 }  // namespace
 
 RunningJob::RunningJob(Spawner& spawner, Hub& hub, Monitor monitor, Duration grace_period,
-                       std::string timeline)
+                       std::string timeline, bool has_caller)
     : spawner_(spawner),
       hub_(hub),
       signals_(signals_to_handle()),
-      relay_(spawner.plan(), hub),
+      relay_(spawner.plan(), hub, has_caller),
       monitor_(std::move(monitor)),
       grace_(grace_period),
-      timeline_(std::move(timeline)) {}
+      timeline_(std::move(timeline)) {
+  const std::size_t ranks = monitor_.ranks().size();
+  if (has_caller) caller_.emplace(hub, static_cast<int>(ranks), Relay::window_for(ranks));
+}
 
 int RunningJob::run() {
   while (!released_at_ || !spawner_.status()) step();
   const int code = conclude();
   // A reader may take its time, unless the user wants the job to end.
-  for (std::optional<Duration> deadline; relay_.writer().queued() > 0; step()) {
+  const auto has_unsent = [&] {
+    return relay_.writer().queued() > 0 || (caller_ && caller_->has_unsent());
+  };
+  for (std::optional<Duration> deadline; has_unsent(); step()) {
     if (grace_.signal() != 0 && !deadline) deadline = now_ + (grace_.is_over() ? 1s : 5s);
     if (deadline && now_ >= *deadline) break;
   }
@@ -59,6 +65,7 @@ void RunningJob::step() {
   poller.watch(signals_.file());
   hub_.watch(poller);
   relay_.watch(poller);
+  if (caller_) caller_->watch(poller);
   spawner_.watch(poller);
   poller.wait(kTick);
   const Clock::time_point time = Clock::now();
@@ -69,6 +76,7 @@ void RunningJob::step() {
   for (const Hub::Arrival& arrival : hub_.receive(poller)) {
     const StringList report = arrival.message.words();
     relay_.take(arrival, now_);
+    if (caller_) caller_->take(arrival);
     monitor_.take(arrival.rank, report, now_);
     // It has missed the orders, and has nothing to save.
     if (report[0] == "hello" && grace_.has_begun()) hub_.send(arrival.rank, Message::of({"kill"}));
@@ -90,6 +98,7 @@ void RunningJob::step() {
     if (!released_at_) monitor_.tick(now_);
     grace_.tick(monitor_.ranks(), now_);
   }
+  if (caller_) serve_caller();
   if (monitor_.trouble()) grace_.take_failure(*monitor_.trouble(), now_);
   for (const StringList& order : grace_.take_orders()) send_to_all(order);
   const std::string lines = monitor_.take_messages() + grace_.take_messages();
@@ -108,6 +117,12 @@ void RunningJob::take_signal(int signal) {
   } else {
     grace_.take_signal(signal, now_);
   }
+}
+
+void RunningJob::serve_caller() {
+  if (monitor_.trouble()) caller_->take_trouble();
+  caller_->advance();
+  if (caller_->is_gone()) grace_.take_signal(SIGHUP, now_);
 }
 
 void RunningJob::send_to_all(const StringList& order) {

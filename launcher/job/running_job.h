@@ -1,6 +1,7 @@
 #pragma once
 
 #include "launcher/base/signal_queue.h"
+#include "launcher/job/caller_link.h"
 #include "launcher/job/grace_period.h"
 #include "launcher/job/monitor.h"
 #include "launcher/job/relay.h"
@@ -12,7 +13,7 @@ class RunningJob {
  public:
   /// `timeline` is the file that the user expects, if any. Throws Failure.
   RunningJob(Spawner& spawner, Hub& hub, Monitor monitor, Duration grace_period,
-             std::string timeline);
+             std::string timeline, bool has_caller);
 
   /// Returns the code to exit with. After a signal to end, it dies of that signal instead.
   int run();
@@ -20,6 +21,7 @@ class RunningJob {
  private:
   void step();
   void take_signal(int signal);
+  void serve_caller();
   void send_to_all(const StringList& order);
   void release_supervisors();
   int conclude();
@@ -28,6 +30,7 @@ class RunningJob {
   Hub& hub_;
   SignalQueue signals_;  // Before the relay's thread.
   Relay relay_;
+  std::optional<CallerLink> caller_;
   Monitor monitor_;
   GracePeriod grace_;
   std::string timeline_;

@@ -1,9 +1,11 @@
 #include "launcher/supervise/rank_streams.h"
 
 #include <fcntl.h>
+#include <sys/socket.h>
 #include <termios.h>
 #include <unistd.h>
 
+#include <array>
 #include <cerrno>
 #include <cstdlib>
 #include <filesystem>
@@ -28,6 +30,13 @@ Pipe make_terminal() {
   cfmakeraw(&mode);
   tcsetattr(slave.get(), TCSANOW, &mode);
   return {std::move(master), std::move(slave)};
+}
+
+Pipe make_socket_pair() {
+  std::array<int, 2> ends{};
+  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0)
+    throw Failure(EXIT_FAILURE, "cannot make a socket: " + system_reason());
+  return {Descriptor(ends[0]), Descriptor(ends[1])};
 }
 
 // Returns once the copier has left this process's group, which the spawner kills at the end.
@@ -56,6 +65,11 @@ RankStreams::RankStreams(Uplink& uplink, long window, Input input)
   if (input == Input::FromHalayrun) {
     in_ = make_pipe();
     in_.writer.stop_blocking();
+  } else if (input == Input::FromCaller) {
+    in_ = make_socket_pair();
+    in_.writer.stop_blocking();
+    answer_ = Descriptor(fcntl(in_.writer.get(), F_DUPFD_CLOEXEC, 0));
+    if (!answer_) throw Failure(EXIT_FAILURE, "cannot copy a socket: " + system_reason());
   } else if (input == Input::None) {
     in_.reader = Descriptor(open("/dev/null", O_RDONLY | O_CLOEXEC));
   }
@@ -78,15 +92,17 @@ void RankStreams::watch(Poller& poller) const {
   if (is_held_back()) return;
   poller.watch(out_.reader.get());
   poller.watch(err_.reader.get());
+  poller.watch(answer_.get());
 }
 
 std::size_t RankStreams::relay() {
   feed_input();
   if (is_held_back()) return 0;
   std::size_t total = 0;
-  for (const auto& [pipe, kind] :
-       {std::pair{&out_, Message::Kind::Out}, {&err_, Message::Kind::Err}}) {
-    const Message message{kind, pipe->reader.read_some()};
+  for (const auto& [file, kind] : {std::pair{&out_.reader, Message::Kind::Out},
+                                   {&err_.reader, Message::Kind::Err},
+                                   {&answer_, Message::Kind::Answer}}) {
+    const Message message{kind, file->read_some()};
     if (message.bytes.empty() || is_discarding_) continue;
     uplink_.send(message);
     total += message.bytes.size();

@@ -7,7 +7,8 @@ namespace halay::launcher {
 /// A rank's standard streams, as its supervisor relays them.
 class RankStreams {
  public:
-  enum class Input { FromHalayrun, Inherited, None };
+  /// FromCaller is a socket, on which the rank also answers.
+  enum class Input { FromHalayrun, FromCaller, Inherited, None };
 
   /// `window` is the first credit. Throws Failure.
   RankStreams(Uplink& uplink, long window, Input input);
@@ -40,7 +41,7 @@ class RankStreams {
   bool is_held_back() const { return credit_ <= 0; }
 
   /// Some process can still write to them.
-  bool is_open() const { return out_.reader || err_.reader; }
+  bool is_open() const { return out_.reader || err_.reader || answer_; }
 
  private:
   void feed_input();
@@ -48,6 +49,7 @@ class RankStreams {
   Uplink& uplink_;
   long credit_;
   Pipe in_, out_, err_;
+  Descriptor answer_;
   std::string input_;
   bool is_input_over_ = false, is_discarding_ = false;
 };

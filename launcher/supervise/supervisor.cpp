@@ -107,10 +107,10 @@ class Supervisor {
 
     using enum RankStreams::Input;
     runtime_.emplace(kSupervisorSocket, getpid());
-    streams_.emplace(uplink_, config_.window,
-                     !config_.sends_input ? Inherited
-                     : rank_ == 0         ? FromHalayrun
-                                          : None);
+    RankStreams::Input input = rank_ == 0 ? FromHalayrun : None;
+    if (!config_.sends_input) input = Inherited;
+    if (config_.has_caller) input = FromCaller;
+    streams_.emplace(uplink_, config_.window, input);
     uplink_.send({"started", machine_name(), binding.description});
     process_.emplace(command, streams_->childs_input(), [&] {
       streams_->attach();

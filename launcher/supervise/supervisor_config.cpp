@@ -9,8 +9,8 @@ std::string SupervisorConfig::write() const {
                pack(ticket.addresses), folder, pack(network),
                std::to_string(liveness.limit.count()), std::to_string(start_timeout.count()),
                std::to_string(grace_period.count()), std::to_string(window),
-               std::to_string(open_files), sends_input ? "1" : "0", pack(variables),
-               pack(defaults)});
+               std::to_string(open_files), sends_input ? "1" : "0", has_caller ? "1" : "0",
+               pack(variables), pack(defaults)});
 }
 
 SupervisorConfig SupervisorConfig::read(std::string_view text) {
@@ -28,6 +28,7 @@ SupervisorConfig SupervisorConfig::read(std::string_view text) {
           .window = number(),
           .open_files = number(),
           .sends_input = next() == "1",
+          .has_caller = next() == "1",
           .variables = unpack(next()),
           .defaults = unpack(next())};
 }

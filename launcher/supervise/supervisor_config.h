@@ -28,6 +28,7 @@ struct SupervisorConfig {
   long window = 0;          ///< The credit with which each side starts, in bytes.
   long open_files = 0;      ///< The user's soft limit, which halayrun has raised for itself.
   bool sends_input = true;  ///< If not, the ranks get what the spawner gives their supervisors.
+  bool has_caller = false;  ///< See launcher/job/caller_link.h.
   StringList variables;     ///< "NAME=value" to set, or "NAME" to unset.
   StringList defaults;      ///< "NAME=value" to set unless it is.
 
