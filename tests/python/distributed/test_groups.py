@@ -157,9 +157,9 @@ def test_mismatches_name_both_values_and_lines(everywhere):
         future = dist.all_reduce(y, async_op=True).get_future()
         assert "[2]" in error_of(future.wait)
         small = x.to(torch.float8_e5m2 if odd else torch.float8_e4m3fn)
-        assert "rank 1 has dtype float8_e5m2" in error_of(dist.broadcast, small, 0).replace(
-            "1 has f", "1 has dtype f"
-        )
+        # From torch 2.16 on, dist.broadcast hands float8 over as bytes.
+        text = error_of(lambda: dist.group.WORLD.broadcast(small, 0).wait())
+        assert "rank 1 has dtype float8_e5m2" in text.replace("1 has f", "1 has dtype f")
         assert total(1.0 if odd else [1.0]) == size
 
 
