@@ -9,6 +9,10 @@ foreach(module IN LISTS modules)
 endforeach()
 # Python finds the programs where an installed package has them.
 file(CREATE_LINK ${PROJECT_BINARY_DIR}/bin ${package}/bin SYMBOLIC)
+set(has_cuda False)
+if(HALAY_WITH_CUDA)
+  set(has_cuda True)
+endif()
 configure_file(halay/_build.py.in ${package}/_build.py @ONLY)
 
 Python_add_library(halay_python MODULE WITH_SOABI
@@ -23,15 +27,13 @@ target_precompile_headers(halay_python REUSE_FROM halay_torch)
 target_compile_options(halay_python PRIVATE -fno-semantic-interposition -pthread)
 add_dependencies(halay_programs halay_python)
 
-if(NOT SKBUILD)
-  return()
+# The Python package is an install prefix that also has these and the modules.
+set(only_for_pip EXCLUDE_FROM_ALL COMPONENT python)
+if(SKBUILD)
+  set(only_for_pip "")
+  # A wheel cannot hold links.
+  set_property(TARGET halay_runtime halay_torch PROPERTY VERSION)
+  set_property(TARGET halay_runtime halay_torch PROPERTY SOVERSION)
 endif()
-# A wheel has the libraries inside the package, and the programs among its scripts.
-set_target_properties(halay_python PROPERTIES INSTALL_RPATH "$ORIGIN/../lib")
-set_property(TARGET halay_runtime halay_torch PROPERTY VERSION)  # A wheel cannot hold links.
-set_property(TARGET halay_runtime APPEND PROPERTY INSTALL_RPATH "$ORIGIN/../../nvidia/nccl/lib")
-set_property(TARGET halayrun APPEND PROPERTY INSTALL_RPATH "$ORIGIN/${HALAY_PYTHON_SITE}/halay/lib")
-install(TARGETS halay_python DESTINATION halay/torch COMPONENT wheel)
-install(FILES ${package}/_build.py DESTINATION halay COMPONENT wheel)
-install(TARGETS halay_runtime halay_torch LIBRARY DESTINATION halay/lib COMPONENT wheel NAMELINK_SKIP)
-install(TARGETS halayrun halay-report DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT wheel)
+install(TARGETS halay_python DESTINATION torch ${only_for_pip})
+install(FILES ${package}/_build.py DESTINATION . ${only_for_pip})

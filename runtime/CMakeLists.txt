@@ -155,6 +155,9 @@ if(HALAY_WITH_NCCL)
   target_link_libraries(halay_runtime PRIVATE halay_kernels NCCL::nccl)
   # Some linkers do not follow this library's own search path when they link a program to it.
   cmake_path(GET NCCL_LIBRARY PARENT_PATH nccl_folder)
+  if(HALAY_PORTABLE)
+    set(nccl_folder $<BUILD_INTERFACE:${nccl_folder}>$<INSTALL_INTERFACE:$<INSTALL_PREFIX>/../nvidia/nccl/lib>)
+  endif()
   target_link_options(halay_runtime INTERFACE $<HOST_LINK:LINKER:-rpath-link,${nccl_folder}>)
 endif()
 

@@ -85,7 +85,5 @@ endif()
 add_subdirectory(sanitizers)
 
 if(HALAY_TORCH)
-  add_test(NAME install COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/install/check ${PROJECT_BINARY_DIR})
-  set_tests_properties(install PROPERTIES TIMEOUT 600 COST 100 LABELS install
-                       ENVIRONMENT "CXX=${CMAKE_CXX_COMPILER};CMAKE=${CMAKE_COMMAND}")
+  add_subdirectory(install)
 endif()

@@ -1,2 +1,3 @@
 VERSION: str
 TORCH_VERSION: str
+HAS_CUDA: bool

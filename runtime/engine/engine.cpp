@@ -32,8 +32,11 @@ void Engine::check(const Request& request, const Group& members) {
   rules_of(signature.collective).check(request, members);
   if (signature.device == DeviceKind::Cpu || cuda_built()) return;
   throw Error(ErrorCode::InvalidArgument,
-              format_op(signature.collective, request.name) +
-                  ": the tensor is on a GPU, but Halay was built without CUDA");
+              concat(format_op(signature.collective, request.name),
+                     ": the tensor is on a GPU, but Halay was built without CUDA.", kNewLine,
+                     "Build it again: give CMake -DHALAY_CUDA=ON, or run", kNewLine,
+                     "CMAKE_ARGS=-DHALAY_CUDA=ON pip install --force-reinstall --no-deps "
+                     "--no-cache-dir SOURCE"));
 }
 
 Operation& Engine::submit(const Request& request, bool will_wait) {

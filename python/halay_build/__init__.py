@@ -1,0 +1,1 @@
+"""How the Python package is built. It is not installed."""
