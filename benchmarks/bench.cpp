@@ -1,7 +1,8 @@
 // halay-bench's command line.
 
-#include <CLI/CLI.hpp>
-#include <cmath>
+#include <algorithm>
+#include <iterator>
+#include <limits>
 
 #include "benchmarks/cases.h"
 #include "benchmarks/reports.h"
@@ -9,85 +10,87 @@
 
 namespace {
 
-using Words = std::vector<std::string>;
+template <typename T>
+std::string_view option_name(const T& value) {
+  return halay::name_of(value);
+}
 
-// Adds an option that takes some of `all` by name, or the word "all".
-template <typename T, typename Name>
-CLI::Option* add_choice(CLI::App& app, const std::string& option, const std::vector<T>& all,
-                        Name name_of, std::vector<T>& chosen) {
-  Words names{"all"};
-  for (const T& each : all) names.emplace_back(name_of(each));
-  const auto choose = [all, name_of, &chosen](const Words& words) {
-    chosen.clear();
-    for (const std::string& word : words) {
-      std::ranges::copy_if(all, std::back_inserter(chosen),
-                           [&](const T& each) { return word == "all" || word == name_of(each); });
-    }
-  };
-  return app.add_option_function<Words>(option, choose)
-      ->delimiter(',')
-      ->check(CLI::IsMember(names));
+std::string_view option_name(const bench::Workload& workload) {
+  return workload.name;
+}
+
+// The words that choose among `all`.
+template <typename T>
+cli::Words choices(const std::vector<T>& all) {
+  cli::Words names{"all"};
+  for (const T& each : all) names.emplace_back(option_name(each));
+  return names;
+}
+
+template <typename T>
+std::vector<T> chosen(const std::vector<T>& all, const cli::Words& words) {
+  std::vector<T> some;
+  for (const std::string& word : words) {
+    std::ranges::copy_if(all, std::back_inserter(some),
+                         [&](const T& each) { return word == "all" || word == option_name(each); });
+  }
+  return some;
 }
 
 }  // namespace
 
 int main(int argc, char** argv) try {
-  using enum halay::DataType;
   bench::SweepOptions sweep{.collectives = bench::sweepable_collectives(),
-                            .dtypes = {Float32, BFloat16, Int64},
+                            .dtypes = bench::sweepable_dtypes(),
                             .sizes = {4, 1 << 10, 1 << 16, 1 << 20, 1 << 24},
                             .seconds = 0.3};
   std::vector<bench::Workload> workloads = bench::all_workloads();
+  cli::Words collectives{"all"}, dtypes{"float32", "bfloat16", "int64"}, workload_names{"all"};
   bool suite = false, costs = false, tuning = false;
-
-  CLI::App app("Times Halay's collectives on CPUs. Start it with halayrun -np N, or with mpirun.");
-  const auto name_of = [](auto value) { return halay::name_of(value); };
-  const std::array sweep_options{
-      add_choice(app, "--collectives", sweep.collectives, name_of, sweep.collectives)
-          ->description("Default: all"),
-      add_choice(app, "--dtypes", bench::sweepable_dtypes(), name_of, sweep.dtypes)
-          ->description("Default: float32,bfloat16,int64"),
-      app.add_option("--sizes", sweep.sizes,
-                     "Bytes of the largest tensor, up to 16GiB. Default: 4,1KiB,64KiB,1MiB,16MiB")
-          ->delimiter(',')
-          ->check(CLI::Range(std::size_t{1}, std::size_t{16} << 30).description(""))
-          ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description("")),
-      app.add_option("--seconds", sweep.seconds, "About how long each line takes. Default: 0.3")
-          ->check(CLI::Range(0.0, 3600.0))
-          ->check([](const std::string& text) {
-            return std::isnan(std::strtod(text.c_str(), nullptr)) ? "is not a number" : "";
-          }),
-      app.add_flag("--no-mpi", sweep.without_mpi, "Do not time MPI's own collectives"),
-      app.add_flag("--shared", sweep.shared, "Also time Halay on tensors in shared memory"),
-      app.add_option("--svg", sweep.svg, "Draw the sweep's first dtype in this file")};
-  app.add_option("--also-draw", sweep.also_draw,
-                 "Files that the --json of benchmarks/peers/collectives.py or strongest wrote")
-      ->delimiter(',')
-      ->needs(sweep_options.back());
-  const std::array reports{
-      app.add_flag("--suite", suite, "Instead of the sweep: the workloads of the peer comparison"),
-      app.add_flag("--costs", costs, "Instead of the sweep: overheads, idle load and memory"),
-      app.add_flag("--tuning", tuning,
-                   "Instead of the sweep: the defaults against other settings")};
-  CLI::Option* chosen =
-      add_choice(app, "--workloads", workloads, std::mem_fn(&bench::Workload::name), workloads)
-          ->description("For those three. Default: all");
   int most_repeats = std::numeric_limits<int>::max();
-  app.add_option("--repeats", most_repeats,
-                 "For those three: at most this many runs of each workload, for a rough figure")
-      ->check(CLI::Range(1, 1'000'000).description(""));
-  app.add_flag("--json", sweep.json, "Print the sweep or the suite as JSON")
-      ->excludes(reports[1], reports[2]);
-  reports[0]->excludes(reports[1], reports[2]);
-  reports[1]->excludes(reports[2]);
-  for (CLI::Option* option : sweep_options)
-    option->excludes(reports[0], reports[1], reports[2], chosen);
-  app.callback([&] {
-    if (chosen->empty() || suite || costs || tuning) return;
-    throw CLI::RequiresError("--workloads", "--suite, --costs or --tuning");
-  });
 
-  return run_program(argc, argv, app, [&] {
+  const cli::Words reports{"--suite", "--costs", "--tuning"};
+  const std::vector<cli::Option> sweep_options{
+      {"--collectives", cli::choice(collectives, choices(sweep.collectives)), "What to time",
+       reports},
+      {"--dtypes", cli::choice(dtypes, choices(sweep.dtypes)), "The tensors' types", reports},
+      {"--sizes", cli::sizes(sweep.sizes, std::size_t{16} << 30),
+       "Bytes of the largest tensor, up to 16GiB. Default: 4,1KiB,64KiB,1MiB,16MiB", reports},
+      {"--seconds", cli::number(sweep.seconds, 0.0, 3600.0), "About how long each line takes",
+       reports},
+      {"--no-mpi", cli::flag(sweep.without_mpi), "Do not time MPI's own collectives", reports},
+      {"--shared", cli::flag(sweep.shared), "Also time Halay on tensors in shared memory", reports},
+      {"--svg", cli::text(sweep.svg, "FILE"), "Draw the sweep's first dtype in this file", reports},
+      {.names = "--also-draw",
+       .target = cli::text(sweep.also_draw, "FILE"),
+       .help = "Files that the --json of benchmarks/peers/collectives.py or strongest wrote",
+       .needs = {"--svg"}},
+      {"--json",
+       cli::flag(sweep.json),
+       "Print the sweep or the suite as JSON",
+       {"--costs", "--tuning"}}};
+  const std::vector<cli::Option> report_options{
+      {"--suite",
+       cli::flag(suite),
+       "The workloads of the peer comparison",
+       {"--costs", "--tuning"}},
+      {"--costs", cli::flag(costs), "Overheads, idle load and memory", {"--tuning"}},
+      {"--tuning", cli::flag(tuning), "The defaults against other settings"},
+      {.names = "--workloads",
+       .target = cli::choice(workload_names, choices(workloads)),
+       .help = "What these reports run",
+       .needs = reports},
+      {"--repeats", cli::number(most_repeats, 1, 1'000'000),
+       "At most this many runs of each workload, for a rough figure"}};
+  const cli::Program program{
+      "halay-bench",
+      "Times Halay's collectives on CPUs. Start it with halayrun -np N, or with mpirun.",
+      {{"The sweep", sweep_options}, {"One report instead of the sweep", report_options}}};
+
+  return run_program(argc, argv, program, [&] {
+    sweep.collectives = chosen(sweep.collectives, collectives);
+    sweep.dtypes = chosen(sweep.dtypes, dtypes);
+    workloads = chosen(workloads, workload_names);
     for (bench::Workload& workload : workloads) {
       workload.repeats = std::min(workload.repeats, most_repeats);
     }

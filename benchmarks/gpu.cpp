@@ -5,8 +5,6 @@
 #include <mpi.h>
 #include <nccl.h>
 
-#include <CLI/CLI.hpp>
-
 #include <iomanip>
 #include <iostream>
 
@@ -15,10 +13,12 @@
 #include "benchmarks/workloads.h"
 #include "runtime/backends/gpu/nccl/kernels.h"
 #include "runtime/backends/gpu/nccl/plan.h"
+#include "support/command_line.h"
 
 namespace bench {
 namespace {
 
+namespace cli = halay::cli;
 using halay::cuda::Copy;
 
 constexpr int kMissedTarget = 3;  // The exit status.
@@ -215,22 +215,43 @@ void compare_sums(const std::string& name, int gpu, BareNccl& bare, cudaStream_t
             << '\n';
 }
 
+// Starts Halay only so that one rank prints, before another's exit ends the job.
+void print_once(std::ostream& out, const std::string& text) {
+  halay::init();
+  if (halay::rank() == 0) out << text << std::flush;
+  halay::shutdown();
+}
+
 int run(int argc, char** argv) {
-  CLI::App app("Times Halay's kernels and its allreduce on GPUs. Start it with halayrun -np N.");
   std::string packed = "resnet50";
   std::vector<std::string> summed{"scalar", "1MiB", "16MiB", "resnet50"};
   int repeats = 20;
   double target = 85;
-  app.add_option("--pack", packed, "The list of tensors to pack and unpack")
-      ->check(CLI::IsMember({"resnet50", "tiny1000"}))
-      ->capture_default_str();
-  app.add_option("--sum", summed, "The workloads to sum")->capture_default_str();
-  app.add_option("--target", target,
-                 "Percent of a copy's rate that pack and unpack must reach, or the status is 3")
-      ->check(CLI::NonNegativeNumber)
-      ->capture_default_str();
-  app.add_option("--repeats", repeats)->check(CLI::PositiveNumber)->capture_default_str();
-  CLI11_PARSE(app, argc, argv);
+  cli::Words lists;
+  for (const Workload& workload : all_workloads()) {
+    if (std::holds_alternative<TensorList>(workload.what)) lists.push_back(workload.name);
+  }
+  const std::vector<cli::Option> options{
+      {"--pack", cli::choice(packed, {"resnet50", "tiny1000"}),
+       "The list of tensors to pack and unpack"},
+      {"--sum", cli::choice(summed, lists), "The workloads to sum"},
+      {"--target", cli::number(target, 0.0, 1e9),
+       "Percent of a copy's rate that pack and unpack must reach, or the status is 3"},
+      {"--repeats", cli::positive(repeats), "Timed runs for each figure"}};
+  const cli::Program program{
+      "halay-gpu-bench",
+      "Times Halay's kernels and its allreduce on GPUs. Start it with halayrun -np N.",
+      {{"Options", options}}};
+  try {
+    const std::string answer = cli::parse(program, {argv + 1, argv + argc}).answer;
+    if (!answer.empty()) {
+      print_once(std::cout, answer);
+      return 0;
+    }
+  } catch (const cli::UsageError& error) {
+    print_once(std::cerr, program.name + ": " + error.what() + '\n');
+    return cli::UsageError::kExitCode;
+  }
 
   const Seat seat = take_seat();
   if (seat.gpu < 0) {

@@ -1,11 +1,12 @@
 // Drives the real negotiation code with simulated ranks, and counts the busiest one's traffic.
 
-#include <CLI/CLI.hpp>
 #include <cstdio>
 #include <deque>
+#include <iostream>
 #include <span>
 
 #include "runtime/negotiation/negotiator.h"
+#include "support/command_line.h"
 
 namespace {
 
@@ -107,13 +108,20 @@ class Job {
 int main(int argc, char** argv) try {
   std::vector<int> rank_counts{2, 8, 64, 128, 512, 1024, 4096};
   int per_host = 8, tensors = 161;
-  CLI::App app(
-      "Counts the negotiation's messages and bytes in a training step, on simulated ranks.");
-  app.option_defaults()->always_capture_default();
-  app.add_option("--ranks", rank_counts)->delimiter(',')->check(CLI::Range(1, 16384));
-  app.add_option("--per-host", per_host, "Ranks on each host")->check(CLI::Range(1, 16384));
-  app.add_option("--tensors", tensors, "Gradients in a step")->check(CLI::Range(1, 2000));
-  CLI11_PARSE(app, argc, argv);
+  const std::vector<cli::Option> options{
+      {"--ranks", cli::number(rank_counts, 1, 16384),
+       "The sizes of the jobs. Default: 2,8,64,128,512,1024,4096"},
+      {"--per-host", cli::number(per_host, 1, 16384), "Ranks on each host"},
+      {"--tensors", cli::number(tensors, 1, 2000), "Gradients in a step"}};
+  const cli::Program program{
+      "halay-scale",
+      "Counts the negotiation's messages and bytes in a training step, on simulated ranks.",
+      {{"Options", options}}};
+  const std::string answer = cli::parse(program, {argv + 1, argv + argc}).answer;
+  if (!answer.empty()) {
+    std::cout << answer;
+    return 0;
+  }
 
   std::printf(
       "Sent and received in a step by the busiest rank, with %d gradients and %d ranks on a "
@@ -130,6 +138,9 @@ int main(int argc, char** argv) try {
   }
   std::printf("\n");
   return 0;
+} catch (const cli::UsageError& error) {
+  std::cerr << "halay-scale: " << error.what() << '\n';
+  return cli::UsageError::kExitCode;
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;

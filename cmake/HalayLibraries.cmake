@@ -1,7 +1,6 @@
 # The libraries that every build needs, unless pip has brought them.
 find_package(Threads REQUIRED)
 find_package(Iconv REQUIRED)
-find_package(CLI11 2.1 REQUIRED)
 
 macro(halay_require target package)
   if(NOT TARGET ${target})

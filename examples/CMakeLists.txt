@@ -1,15 +1,18 @@
+# halay-bench has the same frame.
+add_library(halay_example_program STATIC program.cpp)
+target_link_libraries(halay_example_program PUBLIC halay_command_line halay::runtime)
+if(NOT HALAY_EXAMPLES)
+  return()
+endif()
+
 find_package(ZLIB REQUIRED)
 add_library(halay_example_data STATIC data.cpp)
 target_include_directories(halay_example_data PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(halay_example_data PRIVATE halay_text_file ZLIB::ZLIB)
 
-add_library(halay_example_support STATIC program.cpp)
-target_link_libraries(halay_example_support PUBLIC halay_example_data halay::runtime
-                      PRIVATE CLI11::CLI11)
-
 foreach(example allreduce demo mnist resnet50 resume)
   halay_add_torch_program(halay-${example} ${example}.cpp)
-  target_link_libraries(halay-${example} PRIVATE halay_example_support)
+  target_link_libraries(halay-${example} PRIVATE halay_example_program halay_example_data)
   add_dependencies(halay_programs halay-${example})
   install(TARGETS halay-${example})
 endforeach()

@@ -140,11 +140,14 @@ void train(const Options& options) {
 
 int main(int argc, char** argv) {
   Options options;
-  return run_program(
-      argc, argv, "Trains a small byte-level transformer on text.",
-      {{"paths", &options.paths, "Text files or folders of them; by default Halay's own sources"},
-       {"--steps", &options.steps, "Training steps"},
-       {"--batch", &options.batch, "Sequences for each rank and step"},
-       {"--lr", &options.learning_rate, "Learning rate"}},
-      [&] { train(options); });
+  const std::vector<cli::Option> table{
+      {"--steps", cli::positive(options.steps), "Training steps"},
+      {"--batch", cli::positive(options.batch), "Sequences for each rank and step"},
+      {"--lr", cli::positive(options.learning_rate), "Learning rate"}};
+  const cli::Program program{"halay-demo",
+                             "Trains a small byte-level transformer on text files, or folders of "
+                             "them; by default on Halay's own sources.",
+                             {{"Options", table}},
+                             {"[PATH...]", &options.paths}};
+  return run_program(argc, argv, program, [&] { train(options); });
 }

@@ -125,11 +125,15 @@ void train(const Options& options) {
 
 int main(int argc, char** argv) {
   Options options;
-  return run_program(argc, argv, "Trains a convolutional net on MNIST-format files.",
-                     {{"--data", &options.data,
-                       "The folder of train-images-idx3-ubyte[.gz] and its three fellows", true},
-                      {"--epochs", &options.epochs, "Passes over the training set"},
-                      {"--batch", &options.batch, "Images in a step, for all ranks together"},
-                      {"--lr", &options.learning_rate, "Learning rate"}},
-                     [&] { train(options); });
+  const std::vector<cli::Option> table{
+      {.names = "--data",
+       .target = cli::text(options.data, "DIR"),
+       .help = "The folder of train-images-idx3-ubyte[.gz] and its three fellows",
+       .required = true},
+      {"--epochs", cli::positive(options.epochs), "Passes over the training set"},
+      {"--batch", cli::positive(options.batch), "Images in a step, for all ranks together"},
+      {"--lr", cli::positive(options.learning_rate), "Learning rate"}};
+  const cli::Program program{
+      "halay-mnist", "Trains a convolutional net on MNIST-format files.", {{"Options", table}}};
+  return run_program(argc, argv, program, [&] { train(options); });
 }

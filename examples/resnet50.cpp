@@ -130,9 +130,12 @@ void train(const Options& options) {
 
 int main(int argc, char** argv) {
   Options options;
-  return run_program(argc, argv, "Trains ResNet-50 on synthetic images, and prints how it scales.",
-                     {{"--batch", &options.batch, "Images in a step, on each rank"},
-                      {"--pixels", &options.pixels, "An image's height and width"},
-                      {"--steps", &options.steps, "Timed steps, alone and again together"}},
-                     [&] { train(options); });
+  const std::vector<cli::Option> table{
+      {"--batch", cli::positive(options.batch), "Images in a step, on each rank"},
+      {"--pixels", cli::positive(options.pixels), "An image's height and width"},
+      {"--steps", cli::positive(options.steps), "Timed steps, alone and again together"}};
+  const cli::Program program{"halay-resnet50",
+                             "Trains ResNet-50 on synthetic images, and prints how it scales.",
+                             {{"Options", table}}};
+  return run_program(argc, argv, program, [&] { train(options); });
 }

@@ -117,10 +117,15 @@ void train(const Options& options) {
 
 int main(int argc, char** argv) {
   Options options;
-  return run_program(
-      argc, argv, "Trains a small net, saves checkpoints, and resumes from the last.",
-      {{"--checkpoint", &options.checkpoint, "The file to resume from and save to", true},
-       {"--steps", &options.steps, "Steps in all, with those of earlier runs"},
-       {"--every", &options.every, "Steps between checkpoints"}},
-      [&] { train(options); });
+  const std::vector<cli::Option> table{
+      {.names = "--checkpoint",
+       .target = cli::text(options.checkpoint, "FILE"),
+       .help = "The file to resume from and save to",
+       .required = true},
+      {"--steps", cli::positive(options.steps), "Steps in all, with those of earlier runs"},
+      {"--every", cli::positive(options.every), "Steps between checkpoints"}};
+  const cli::Program program{"halay-resume",
+                             "Trains a small net, saves checkpoints, and resumes from the last.",
+                             {{"Options", table}}};
+  return run_program(argc, argv, program, [&] { train(options); });
 }

@@ -16,7 +16,7 @@ add_library(halay_launcher STATIC
 target_include_directories(halay_launcher PUBLIC ${PROJECT_SOURCE_DIR})
 # Before 0.8, yaml-cpp's target had no namespace.
 target_link_libraries(halay_launcher PUBLIC halay_job
-                      PRIVATE halay_text_file halay_timeline CLI11::CLI11 Threads::Threads
+                      PRIVATE halay_text_file halay_timeline halay_command_line Threads::Threads
                       $<IF:$<TARGET_EXISTS:yaml-cpp::yaml-cpp>,yaml-cpp::yaml-cpp,yaml-cpp>)
 cmake_path(GET MPIEXEC_EXECUTABLE PARENT_PATH mpi_bin)
 # Debian has several in one folder, such as mpirun.mpich beside mpiexec.mpich.

@@ -57,6 +57,7 @@ target_compile_definitions(gpu_job_tests PRIVATE HALAY_GPU_SCENARIO="$<TARGET_FI
 target_link_libraries(gpu_job_tests PRIVATE halay_launcher test_jobs)
 if(TARGET halay-gpu-bench)
   halay_add_emulated(emulated_bench $<TARGET_OBJECTS:halay-gpu-bench>)
+  target_link_libraries(emulated_bench PRIVATE halay_command_line)
   target_compile_definitions(gpu_job_tests PRIVATE HALAY_GPU_BENCH="$<TARGET_FILE:emulated_bench>")
 endif()
 gtest_discover_tests(gpu_job_tests TEST_PREFIX emulated.jobs. DISCOVERY_MODE PRE_TEST

@@ -15,7 +15,7 @@ target_link_libraries(test_jobs PUBLIC GTest::gtest_main nlohmann_json::nlohmann
 add_executable(job_tests faults_test.cpp hangs_test.cpp launcher_test.cpp lifetime_test.cpp
                lint_test.cpp membership_test.cpp saving_test.cpp store_test.cpp timeline_test.cpp
                waits_test.cpp)
-if(TARGET halay_example_support)
+if(TARGET halay_example_data AND TARGET halay-bench)
   target_sources(job_tests PRIVATE benchmarks_test.cpp examples_test.cpp
                  ${PROJECT_SOURCE_DIR}/benchmarks/workload_list.cpp)
 endif()

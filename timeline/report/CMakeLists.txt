@@ -8,6 +8,6 @@ add_executable(halay-report main.cpp
                output/html.cpp output/json.cpp output/phrases.cpp output/text.cpp)
 target_compile_definitions(halay-report PRIVATE HALAY_VERSION="${PROJECT_VERSION}")
 target_compile_options(halay-report PRIVATE $<$<CONFIG:Release>:-O2>)  # As fast, and sooner built.
-target_link_libraries(halay-report PRIVATE halay_support CLI11::CLI11 nlohmann_json::nlohmann_json)
+target_link_libraries(halay-report PRIVATE halay_command_line nlohmann_json::nlohmann_json)
 install(TARGETS halay-report)
 add_dependencies(halay_programs halay-report)

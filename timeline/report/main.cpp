@@ -1,18 +1,15 @@
-#include <CLI/CLI.hpp>
-
 #include <cstring>
 #include <filesystem>
 #include <fstream>
 #include <iomanip>
 #include <iostream>
 
+#include "support/command_line.h"
 #include "support/text.h"
 #include "timeline/report/findings/report.h"
 
 namespace halay::report {
 namespace {
-
-constexpr int kUsage = 2;
 
 Summary load(const std::string& path, const std::string& mended) {
   try {
@@ -48,42 +45,46 @@ void check_outputs(const std::vector<std::string>& traces, const std::string& pa
                    const std::string& mended) {
   for (const std::string& trace : traces) {
     if (is_same_file(page, trace) || is_same_file(mended, trace)) {
-      throw CLI::ValidationError(quote(trace), "it is to be read, and cannot be written too");
+      throw cli::UsageError(quote(trace) + " is to be read, and cannot be written too");
     }
   }
-  if (is_same_file(page, mended)) throw CLI::ValidationError("--html", "--mend has the same file");
+  if (is_same_file(page, mended))
+    throw cli::UsageError("--html and --mend have the same file, " + quote(page));
   if (page.ends_with(".json") || holds_json(page))
-    throw CLI::ValidationError("--html", quote(page) + " looks like a trace, not a page");
-  if (!mended.empty() && traces.size() > 1)
-    throw CLI::ValidationError("--mend", "it takes one trace");
+    throw cli::UsageError("--html: " + quote(page) + " looks like a trace, not a page");
+  if (!mended.empty() && traces.size() > 1) throw cli::UsageError("--mend takes one trace");
   std::error_code ignored;
   if (std::filesystem::is_regular_file(mended, ignored)) {
-    throw CLI::ValidationError("--mend", quote(mended) + " exists already");
+    throw cli::UsageError("--mend: " + quote(mended) + " exists already");
   }
 }
 
 int run(int argc, char** argv) {
-  CLI::App app("Says from a Halay timeline where the time goes, and what to do about it.",
-               "halay-report");
-  app.set_version_flag("-v,--version", "halay-report " HALAY_VERSION);
   std::vector<std::string> traces;
   std::string page, mended;
   bool json = false;
-  app.add_option("timeline", traces, "A trace, or two to compare, such as of 1 rank and of N")
-      ->required()
-      ->expected(1, 2)
-      ->type_name("FILE");
-  app.add_flag("--json", json, "Print JSON instead of text");
-  app.add_option("--html", page, "Also write one self-contained page with charts")
-      ->type_name("FILE");
-  app.add_option("--mend", mended, "Also write what is sound of a truncated or damaged trace")
-      ->type_name("FILE");
-  try {
-    app.parse(argc, argv);
-    check_outputs(traces, page, mended);
-  } catch (const CLI::ParseError& error) {
-    return app.exit(error) == 0 ? 0 : kUsage;
+  const std::vector<cli::Option> options{
+      {"--json", cli::flag(json), "Print JSON instead of text"},
+      {"--html", cli::text(page, "FILE"), "Also write one self-contained page with charts"},
+      {"--mend", cli::text(mended, "FILE"),
+       "Also write what is sound of a truncated or damaged trace"}};
+  const cli::Program program{.name = "halay-report",
+                             .description =
+                                 "Says from a Halay timeline where the time goes, and what to do "
+                                 "about it. Compares two traces, such as of 1 rank and of N.",
+                             .groups = {{"Options", options}},
+                             .operands = {"TRACE [TRACE]", &traces},
+                             .version = HALAY_VERSION};
+  const std::string answer = cli::parse(program, {argv + 1, argv + argc}).answer;
+  if (!answer.empty()) {
+    std::cout << answer;
+    return 0;
   }
+  if (traces.empty() || traces.size() > 2) {
+    throw cli::UsageError(
+        concat("it takes one trace or two, not ", traces.size(), "; see halay-report --help"));
+  }
+  check_outputs(traces, page, mended);
 
   Summary summary = load(traces.back(), mended);
   std::optional<Comparison> comparison;
@@ -111,6 +112,9 @@ int run(int argc, char** argv) {
 int main(int argc, char** argv) {
   try {
     return halay::report::run(argc, argv);
+  } catch (const halay::cli::UsageError& error) {
+    std::cerr << "halay-report: " << error.what() << '\n';
+    return halay::cli::UsageError::kExitCode;
   } catch (const std::exception& error) {
     std::cerr << "halay-report: " << error.what() << '\n';
     return EXIT_FAILURE;

@@ -83,6 +83,22 @@ TEST_F(Launch, TakesHorovodrunsFlags) {
             "0");
 }
 
+TEST_F(Launch, TakesEverySpellingOfHorovodruns) {
+  for (const char* line : {"-np 3 x", "-np=3 x", "-n=3 x", "--num-p 3 x", "-np 1 -np 3 -- x"})
+    EXPECT_EQ(options(line).ranks, 3) << line;
+  for (const char* line : {"-Ha:3 x", "-H=a:3 x", "--hosts=a:3 x"})
+    EXPECT_EQ(ranks(line), "a a a") << line;
+  EXPECT_EQ(ranks("-np 1 -H '' --config-file= --start-timeout '' x"), "localhost");
+  EXPECT_TRUE(options("-cb").check_build);
+  EXPECT_TRUE(options("-np 1 --prefix x").output.timestamps);
+  EXPECT_EQ(options("-np 1 --net 'a, b' x y").interfaces, (StringList{"a", "b"}));
+  EXPECT_EQ(options("-np 1 --mpi-args -np -i -cb x").mpi_args, "-np");
+  EXPECT_EQ(options("-np 1 -- -cb").command, StringList{"-cb"});
+  // mpirun's spellings are not taken for something else.
+  EXPECT_TRUE(is_refused("-np 1 -host a x", {"unknown option -host;"}));
+  EXPECT_TRUE(is_refused("-np 1 -verbose x", {"unknown option -verbose;"}));
+}
+
 TEST_F(Launch, SaysInOneLineThatAFlagHasNoMeaning) {
   for (const std::string flag : {"--cycle-time-ms 0.5",
                                  "--timeline-mark-cycles",
@@ -249,7 +265,7 @@ TEST(SettingsPage, HasEveryFlagAndSetting) {
   const std::string page = test::read_file(HALAY_SOURCE_DIR "/docs/settings.md");
   testing::internal::CaptureStdout();
   parse_options({"--help"});
-  for (const std::string& word : split(testing::internal::GetCapturedStdout(), " ,\n")) {
+  for (const std::string& word : split(testing::internal::GetCapturedStdout(), " ,=\n")) {
     if (word.starts_with("--")) {
       EXPECT_TRUE(mentions(page, {'`' + word + '`'}));
     }
