@@ -64,6 +64,7 @@ ORDER = [
     "launcher/supervise",
     "launcher/spawn",
     "launcher/spawn/mpirun",
+    "launcher/spawn/direct",
     "launcher/job",
     "launcher",
 ]

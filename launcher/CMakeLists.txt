@@ -6,11 +6,14 @@ add_library(halay_launcher STATIC
             cli/config_file.cpp cli/horovod_flags.cpp cli/input_file.cpp cli/options.cpp
             placement/binding.cpp placement/core_share.cpp placement/machine.cpp
             output/async_writer.cpp output/console.cpp output/rank_files.cpp
-            channel/connection.cpp channel/hub.cpp channel/uplink.cpp
+            channel/connection.cpp channel/hub.cpp channel/store_server.cpp channel/uplink.cpp
             supervise/rank_process.cpp supervise/rank_streams.cpp supervise/runtime_socket.cpp
+            supervise/rank_setup.cpp supervise/runtime_watch.cpp
             supervise/supervisor.cpp supervise/supervisor_config.cpp supervise/timeline_observer.cpp
             spawn/plan.cpp spawn/mpirun/command.cpp spawn/mpirun/messages.cpp
-            spawn/mpirun/mpi_args.cpp spawn/mpirun/mpirun.cpp
+            spawn/mpirun/installation.cpp spawn/mpirun/mpi_args.cpp spawn/mpirun/mpirun.cpp
+            spawn/direct/daemon.cpp spawn/direct/direct.cpp spawn/direct/rank_variables.cpp
+            job/spawner_choice.cpp
             job/grace_period.cpp job/launch.cpp job/monitor.cpp job/rank_states.cpp job/relay.cpp
             job/caller_link.cpp job/running_job.cpp job/waits.cpp)
 target_include_directories(halay_launcher PUBLIC ${PROJECT_SOURCE_DIR})
@@ -22,7 +25,15 @@ cmake_path(GET MPIEXEC_EXECUTABLE PARENT_PATH mpi_bin)
 # Debian has several in one folder, such as mpirun.mpich beside mpiexec.mpich.
 cmake_path(GET MPIEXEC_EXECUTABLE EXTENSION flavour)
 find_program(HALAY_MPIRUN NAMES mpirun${flavour} mpiexec${flavour} HINTS ${mpi_bin} NO_DEFAULT_PATH)
-target_compile_definitions(halay_launcher PRIVATE HALAY_MPIRUN="${HALAY_MPIRUN}"
+include(CheckCXXSymbolExists)
+function(halay_find_mpi_family)
+  set(CMAKE_REQUIRED_LIBRARIES MPI::MPI_CXX)
+  set(CMAKE_TRY_COMPILE_TARGET_TYPE STATIC_LIBRARY)
+  check_cxx_symbol_exists(OPEN_MPI mpi.h HALAY_WITH_OPEN_MPI)
+endfunction()
+halay_find_mpi_family()
+target_compile_definitions(halay_launcher PRIVATE HALAY_MPIRUN="$<$<BOOL:${HALAY_MPIRUN}>:${HALAY_MPIRUN}>"
+                           HALAY_WITH_OPEN_MPI=$<BOOL:${HALAY_WITH_OPEN_MPI}>
                            HALAY_VERSION="${PROJECT_VERSION}")
 target_compile_options(halay_launcher PRIVATE -O1)  # Compiles in half the time.
 

@@ -4,9 +4,11 @@
 
 #include "launcher/base/failure.h"
 #include "launcher/base/strings.h"
+#include "launcher/hosts/probe.h"
 #include "launcher/hosts/ssh.h"
 #include "launcher/job/launch.h"
 #include "launcher/placement/binding.h"
+#include "launcher/spawn/direct/daemon.h"
 #include "launcher/supervise/supervisor.h"
 #include "launcher/supervise/timeline_observer.h"
 #include "runtime/core/launch_environment.h"
@@ -23,10 +25,12 @@ void print_build() {
 }
 
 int run(const StringList& arguments) {
-  // A job runs halayrun again: as each rank's supervisor, as mpirun's remote shell, and as a probe.
+  // A job runs halayrun again: as each rank's supervisor, as mpirun's remote shell, as a probe, and
+  // as each host's daemon if there is no MPI.
   if (arguments.size() > 1) {
     const StringList rest(arguments.begin() + 1, arguments.end());
     if (arguments[0] == "--rank") return supervise_rank(rest);
+    if (arguments[0] == "--daemon") return run_daemon();
     if (arguments[0] == "--agent") run_agent(rest);
     if (arguments[0] == "--probe") {
       answer_probe(rest);
@@ -47,6 +51,8 @@ int run(const StringList& arguments) {
     for (const std::string& note : options->notes) tell_user(note);
   }
   if (options->launches) return launch_job(*options);
+  if (options->controller == Controller::Direct && !is_in_direct_job())
+    throw Failure(kUsage, "--gloo needs -np; without that, halayrun only wraps one rank");
   for (const auto& [name, value] : options->settings) setenv(name.c_str(), value.c_str(), 1);
   if (const auto timeline = options->settings.find("HALAY_TIMELINE");
       timeline != options->settings.end() && timeline->second != "DYNAMIC" &&

@@ -21,6 +21,7 @@ function(halay_add_runtime_objects target timeline)
       transport/allgather.cpp transport/bootstrap.cpp transport/channel.cpp
       transport/fabric.cpp transport/subgroup_transport.cpp
       transport/descriptors.cpp transport/endpoint.cpp transport/lost_peers.cpp
+      transport/store/supervised_transport.cpp
       transport/start_wait.cpp transport/threads/thread_job.cpp
       transport/socket/socket_endpoint.cpp transport/socket/socket_transport.cpp
       transport/socket/stream.cpp transport/store/exchange.cpp transport/store/store_job.cpp
@@ -50,7 +51,7 @@ function(halay_add_runtime_objects target timeline)
       engine/executor.cpp engine/hooks.cpp engine/operation_table.cpp engine/pipeline.cpp
       engine/process_set_table.cpp engine/stand_ins.cpp engine/submission_queue.cpp
       engine/unfinished_ops.cpp
-      api/announced_store.cpp api/launcher_choice.cpp api/shared_memory.cpp
+      api/announced_store.cpp api/direct_job.cpp api/launcher_choice.cpp api/shared_memory.cpp
       api/instance.cpp api/job_end.cpp api/launched_job.cpp api/process_sets.cpp api/runtime.cpp
       api/startup.cpp api/subgroup.cpp api/subgroup_meeting.cpp api/timeline.cpp)
   if(HALAY_WITH_UCX)

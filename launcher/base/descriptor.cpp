@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <poll.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include <array>
@@ -49,6 +50,13 @@ Pipe make_pipe() {
   std::array<int, 2> ends{};
   if (pipe2(ends.data(), O_CLOEXEC) != 0)
     throw Failure(EXIT_FAILURE, "cannot make a pipe: " + system_reason());
+  return {Descriptor(ends[0]), Descriptor(ends[1])};
+}
+
+Pipe make_socket_pair() {
+  std::array<int, 2> ends{};
+  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0)
+    throw Failure(EXIT_FAILURE, "cannot make a socket: " + system_reason());
   return {Descriptor(ends[0]), Descriptor(ends[1])};
 }
 

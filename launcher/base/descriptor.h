@@ -38,4 +38,7 @@ struct Pipe {
 };
 Pipe make_pipe();
 
+/// The same of two sockets, so either end can also do the other's job.
+Pipe make_socket_pair();
+
 }  // namespace halay::launcher

@@ -1,8 +1,8 @@
 #include "launcher/base/process.h"
-#include "launcher/base/failure.h"
 
 #include <fcntl.h>
 #include <sys/prctl.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -15,6 +15,8 @@
 #include <system_error>
 #include <utility>
 
+#include "launcher/base/failure.h"
+#include "launcher/base/signal_queue.h"
 #include "support/text.h"
 
 namespace halay::launcher {
@@ -48,6 +50,17 @@ std::string find_program(const std::string& program) {
   throw Failure(127, program + ": no such program on PATH");
 }
 
+void set_variables(const StringList& entries, bool overwrite) {
+  for (const std::string& entry : entries) {
+    const std::string name = entry.substr(0, entry.find('='));
+    if (name == entry) {
+      unsetenv(name.c_str());
+    } else {
+      setenv(name.c_str(), &entry[name.size() + 1], overwrite ? 1 : 0);
+    }
+  }
+}
+
 void execute(Command command) {
   const std::string path = find_program(command.front());
   std::vector<char*> words;
@@ -75,25 +88,54 @@ pid_t spawn(const Command& command, int orphan_signal, const std::function<void(
   }
 }
 
-CapturedProcess::CapturedProcess(const Command& command) {
-  Pipe pipe = make_pipe();
+CapturedProcess::CapturedProcess(const Command& command, Kind kind) {
+  Pipe output = make_pipe();
+  // A socket, since a write to a pipe would raise SIGPIPE once the child has ended.
+  Pipe input = kind == Kind::Lasting ? make_socket_pair() : Pipe{Descriptor(), Descriptor()};
   pid_ = spawn(command, SIGKILL, [&] {
-    dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
-    dup2(pipe.writer.get(), STDOUT_FILENO);
-    dup2(pipe.writer.get(), STDERR_FILENO);
+    if (kind == Kind::Lasting) {
+      setpgid(0, 0);
+      block_only(SIGTERM);
+    }
+    dup2(input.reader ? input.reader.get() : open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
+    dup2(output.writer.get(), STDOUT_FILENO);
+    dup2(output.writer.get(), STDERR_FILENO);
   });
-  reader_ = std::move(pipe.reader);
+  reader_ = std::move(output.reader);
   reader_.stop_blocking();
+  writer_ = std::move(input.writer);
 }
 
 CapturedProcess::~CapturedProcess() {
   if (code_) return;
-  kill(pid_, SIGKILL);
+  kill();
   waitpid(pid_, nullptr, 0);
+}
+
+void CapturedProcess::kill() const {
+  if (!code_) ::kill(pid_, SIGKILL);
+}
+
+void CapturedProcess::watch(Poller& poller) const {
+  if (code_) return;
+  poller.watch(reader_.get());
+  if (!unsent_.empty()) poller.watch(writer_.get(), POLLOUT);
+}
+
+void CapturedProcess::feed() {
+  if (unsent_.empty()) return;
+  const ssize_t count =
+      ::send(writer_.get(), unsent_.data(), unsent_.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
+  if (count >= 0) {
+    unsent_.erase(0, count);
+  } else if (errno != EAGAIN && errno != EINTR) {
+    unsent_.clear();
+  }
 }
 
 std::optional<int> CapturedProcess::advance() {
   constexpr std::size_t kMostBytes = std::size_t{1} << 20;
+  feed();
   int status = 0;
   if (!code_ && waitpid(pid_, &status, WNOHANG) == pid_) code_ = exit_code(status);
   const std::string more = reader_.read_some();  // All that a pipe holds.

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "launcher/base/descriptor.h"
+#include "launcher/base/poller.h"
 #include "launcher/base/strings.h"
 
 namespace halay::launcher {
@@ -21,6 +22,9 @@ std::string own_path();
 /// 126 if it cannot be run.
 std::string find_program(const std::string& program);
 
+/// Takes "NAME=value" to set, and "NAME" to unset.
+void set_variables(const StringList& entries, bool overwrite);
+
 /// Replaces this process with `command`, or throws Failure.
 [[noreturn]] void execute(Command command);
 
@@ -28,23 +32,40 @@ std::string find_program(const std::string& program);
 /// process dies first.
 pid_t spawn(const Command& command, int orphan_signal, const std::function<void()>& prepare);
 
-/// A child without input, whose two outputs are collected. It is killed if it outlives this.
+/// A child whose two outputs are collected. It is killed if it outlives this.
 class CapturedProcess {
  public:
-  explicit CapturedProcess(const Command& command);
+  /// A Lasting child reads what send() is given. It has a process group of its own and SIGTERM
+  /// blocked, so that it survives the signals that ask a job to save and end.
+  enum class Kind { Brief, Lasting };
+
+  explicit CapturedProcess(const Command& command, Kind kind = Kind::Brief);
   CapturedProcess(const CapturedProcess&) = delete;
   CapturedProcess& operator=(const CapturedProcess&) = delete;
   ~CapturedProcess();
 
-  /// Collects new output without waiting. Returns the exit code once the child has ended.
+  void watch(Poller& poller) const;
+
+  /// Moves input and output without waiting. Returns the exit code once the child has ended.
   std::optional<int> advance();
+
+  /// Adds a line to its input, which advance() passes on.
+  void send(const std::string& line) { unsent_ += line + '\n'; }
 
   const std::string& output() const { return output_; }
 
+  /// Takes the whole lines out of output().
+  StringList take_lines() { return launcher::take_lines(output_); }
+
+  /// Unless it has ended.
+  void kill() const;
+
  private:
-  Descriptor reader_;
+  void feed();
+
+  Descriptor reader_, writer_;
   pid_t pid_;
-  std::string output_;
+  std::string output_, unsent_;
   std::optional<int> code_;
 };
 

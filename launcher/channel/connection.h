@@ -17,7 +17,7 @@
 //   alive STOPPED              the heartbeat, with "1" while a signal has stopped the rank
 //   NOTICE TEXT                from the runtime; see runtime/core/supervisor_link.h
 //   dismissed                  the spawner is ending the job, and may kill the supervisor
-//   vanished TOLD              the runtime has died without finalizing MPI, and its script goes on
+//   vanished TOLD              the runtime has died without leaving the job, and its script goes on
 //   ended STATUS TOLD          as waitpid gives it, and "1" if the rank had been told to end
 //   done                       all output has been sent. The supervisor stays until halayrun closes
 //                              the connection, since a spawner ends the job when one exits.
@@ -29,6 +29,8 @@
 //   signal SIGNAL              for all of the rank's processes
 // From both:
 //   credit BYTES               that many bytes have been passed on
+//
+// A message of the kind Value is a piece for the store, or from it; see store_server.h.
 
 #include <optional>
 #include <string>
@@ -41,7 +43,7 @@
 namespace halay::launcher {
 
 struct Message {
-  enum class Kind : char { Words = 'w', Out = 'o', Err = 'e', In = 'i', Answer = 'a' };
+  enum class Kind : char { Words = 'w', Out = 'o', Err = 'e', In = 'i', Answer = 'a', Value = 'v' };
 
   Kind kind;
   std::string bytes;  ///< Empty input is its end.

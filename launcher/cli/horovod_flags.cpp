@@ -79,14 +79,14 @@ constexpr std::array kHorovodFlags = std::to_array<HorovodFlag>({
     {"--thread-affinity", "library_options.thread_affinity", Text, Ignored,
      "the background thread runs on its rank's share of the cores"},
     {"--gloo-timeout-seconds", "library_options.gloo_timeout_seconds", Count, Ignored,
-     "Halay has no Gloo"},
+     "the stall check sets the limits, with or without MPI"},
     {"--disable-cache", "", Switch, Ignored, "halayrun checks the hosts anew at every start"},
 
     // One entry, so that --mpi overrides a file's choice of Gloo.
-    {"--gloo,!--mpi", "controller", Switch, Refused,
-     "Halay has no Gloo, and runs on MPI only. Leave it out, or give --mpi"},
+    {"--gloo,!--mpi", "controller", Switch, Chooses,
+     "Start the ranks without MPI, also if there is one"},
     {"--jsrun", "", Switch, Refused,
-     "halayrun launches through mpirun only. Try jsrun OPTIONS halayrun PROGRAM"},
+     "halayrun does not launch through jsrun. Try jsrun OPTIONS halayrun PROGRAM"},
     {"--host-discovery-script", "", Text, Refused, kNoElastic},
     {"--min-np,--min-num-proc", "", Text, Refused, kNoElastic},
     {"--max-np,--max-num-proc", "", Text, Refused, kNoElastic},
@@ -138,6 +138,15 @@ Variables settings_from_flags(const std::vector<FlagValue>& values, StringList& 
                            " no effect: ", reason, '.'));
   }
   return variables;
+}
+
+Controller controller_from_flags(const std::vector<FlagValue>& values) {
+  Controller controller = Controller::Any;
+  for (const FlagValue& given : values) {
+    if (given.definition->action == Chooses)
+      controller = given.value == "1" ? Controller::Direct : Controller::Mpi;
+  }
+  return controller;
 }
 
 }  // namespace halay::launcher

@@ -149,6 +149,7 @@ std::optional<Options> parse_options(const StringList& arguments) {
   if (config) values = read_config_file(*config, options.notes);
   values.insert(values.end(), flags.begin(), flags.end());
   options.settings = settings_from_flags(values, options.notes);
+  options.controller = controller_from_flags(values);
   if (tcp) options.settings["NCCL_IB_DISABLE"] = "1";
   if (options.command.empty())
     throw Failure(kUsage, "no program to run; try halayrun -np 2 ./train");

@@ -2,6 +2,7 @@
 
 #include "launcher/base/process.h"
 #include "launcher/base/strings.h"
+#include "launcher/cli/horovod_flags.h"
 #include "launcher/hosts/host_list.h"
 #include "support/environment.h"
 
@@ -23,6 +24,7 @@ struct Options {
   Variables settings;       ///< From the flags and the config file.
   StringList notes;         ///< For the user, about options that have no effect.
 
+  Controller controller = Controller::Any;
   bool bind = true;
   bool verbose = false;
   bool dry_run = false;

@@ -8,6 +8,8 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <filesystem>
+#include <fstream>
 #include <map>
 #include <memory>
 #include <set>
@@ -45,11 +47,12 @@ Failure missing_interface(const std::string& host, const StringList& wanted,
 
 void require_route_to_launcher(const HostNetwork& host, const std::vector<Interface>& launcher) {
   if (host.is_launcher || !host.sources.empty()) return;
-  throw Failure(EXIT_FAILURE,
-                concat("no common network interface: ", host.host, " (", describe(host.interfaces),
-                       ") cannot connect to this host (", describe(launcher), "): ", host.reason,
-                       ".\nMPI needs TCP between all hosts, on any port. Check the routes and the "
-                       "firewalls."));
+  throw Failure(
+      EXIT_FAILURE,
+      concat("no common network interface: ", host.host, " (", describe(host.interfaces),
+             ") cannot connect to this host (", describe(launcher), "): ", host.reason,
+             ".\nA job needs TCP between all hosts, on any port. Check the routes and the "
+             "firewalls."));
 }
 
 // An address that several hosts have, such as that of docker0, leads each of them to itself.
@@ -70,6 +73,22 @@ std::set<std::string> subnets_of_all(const std::vector<HostNetwork>& hosts,
     if (members.size() == hosts.size()) subnets.insert(subnet);
   }
   return subnets;
+}
+
+// As UCX names them: "mlx5_0:1".
+StringList active_rdma_ports() {
+  StringList ports;
+  std::error_code missing;
+  for (const auto& card : std::filesystem::directory_iterator("/sys/class/infiniband", missing)) {
+    for (const auto& port : std::filesystem::directory_iterator(card.path() / "ports", missing)) {
+      std::string number, state;
+      std::ifstream(port.path() / "state") >> number >> state;
+      if (state == "ACTIVE")
+        ports.push_back(
+            concat(card.path().filename().string(), ':', port.path().filename().string()));
+    }
+  }
+  return ports;
 }
 
 }  // namespace
@@ -177,7 +196,7 @@ StringList choose_network(const std::vector<HostNetwork>& hosts,
   return {subnets.begin(), subnets.end()};
 }
 
-void use_network(const StringList& wanted) {
+void use_network(const StringList& wanted, bool has_mpi) {
   if (wanted.empty()) return;
   const std::vector<Interface> own = own_interfaces();
   StringList names;
@@ -188,8 +207,14 @@ void use_network(const StringList& wanted) {
     }
   }
   if (names.empty()) throw missing_interface("its host", wanted, own);
-  if (!any_is_set({"OMPI_MCA_btl_tcp_if_exclude"}))
+  if (!has_mpi) {
+    // UCX has one list for all of its transports, and the choice is only meant for TCP.
+    StringList devices = names;
+    append(devices, active_rdma_ports());
+    setenv("UCX_NET_DEVICES", join(devices, ",").c_str(), 0);
+  } else if (!any_is_set({"OMPI_MCA_btl_tcp_if_exclude"})) {
     setenv("OMPI_MCA_btl_tcp_if_include", join(names, ",").c_str(), 0);
+  }
   setenv("NCCL_SOCKET_IFNAME", ('=' + join(names, ",")).c_str(), 0);  // '=' rules out prefixes.
 }
 

@@ -56,8 +56,8 @@ struct HostNetwork {
 StringList choose_network(const std::vector<HostNetwork>& hosts,
                           const std::vector<Interface>& launcher, const StringList& wanted);
 
-/// Tells Open MPI and NCCL to use this host's interfaces that are `wanted`, by name or by subnet,
-/// unless the user has told them otherwise. Throws Failure if there is none.
-void use_network(const StringList& wanted);
+/// Tells NCCL, and Open MPI or else UCX, to use this host's interfaces that are `wanted`, by name
+/// or by subnet, unless the user has told them otherwise. Throws Failure if there is none.
+void use_network(const StringList& wanted, bool has_mpi);
 
 }  // namespace halay::launcher

@@ -1,9 +1,9 @@
-// Checks each host over ssh before a job starts. mpirun would run into the same faults, but would
-// report neither the host nor the cause.
+#include "launcher/hosts/probe.h"
+
+#include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
-#include <iostream>
 #include <list>
 #include <map>
 #include <set>
@@ -15,7 +15,6 @@
 #include "launcher/base/sockets.h"
 #include "launcher/base/strings.h"
 #include "launcher/hosts/network.h"
-#include "launcher/hosts/ssh.h"
 #include "runtime/core/resources.h"
 #include "support/text.h"
 
@@ -24,16 +23,33 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// These mark the probe's own lines, since login scripts may print anything.
 constexpr std::string_view kVersionMark = "halayrun ", kFactMark = "halayrun-found ";
 
 struct HostProbe {
   std::string host;
-  CapturedProcess ssh;
+  std::unique_ptr<CapturedProcess> process;
   Clock::time_point start = Clock::now();
 
-  HostProbe(std::string name, const Command& command) : host(std::move(name)), ssh(command) {}
+  // The login's exit code, or 0 once one that stays has answered.
+  std::optional<int> advance(const Login& login) const {
+    const std::optional<int> code = process->advance();
+    const bool has_answered =
+        process->output().find(concat(kFactMark, "probed\n")) != std::string::npos;
+    return login.stays && has_answered ? 0 : code;
+  }
 };
+
+HostProbe start_probe(const std::string& host, const Login& login, const StringList& arguments) {
+  if (!login.stays) {
+    StringList words{"--probe"};
+    append(words, arguments);
+    return {host, std::make_unique<CapturedProcess>(login.command(host, words))};
+  }
+  HostProbe probe{host, std::make_unique<CapturedProcess>(login.daemon_command(host),
+                                                          CapturedProcess::Kind::Lasting)};
+  probe.process->send(pack(arguments));
+  return probe;
+}
 
 // The end of what ssh or the host has said.
 std::string last_lines(const std::string& output) {
@@ -42,15 +58,14 @@ std::string last_lines(const std::string& output) {
   return lines.empty() ? "" : "\n  " + join(lines, "\n  ");
 }
 
-HostNetwork read_answer(const HostProbe& host_probe, const Command& ssh, int code) {
+HostNetwork read_answer(const HostProbe& host_probe, const Login& login, int code) {
   HostNetwork found{host_probe.host, {}};
   std::string version;
-  for (const std::string& line : split(host_probe.ssh.output(), "\r\n")) {
+  for (const std::string& line : split(host_probe.process->output(), "\r\n")) {
     if (line.starts_with(kVersionMark)) version = line.substr(kVersionMark.size());
-    const std::size_t mark = line.find(kFactMark);
-    if (mark == std::string::npos) continue;
-    const StringList fact = unpack(line.substr(mark + kFactMark.size()));
-    if (fact.size() == 2 && fact[0] == "problem")
+    const StringList fact = find_fact(line);
+    // Only MPI needs temporary files.
+    if (fact.size() == 2 && fact[0] == "problem" && !login.stays)
       throw Failure(EXIT_FAILURE, concat("on ", host_probe.host, ", ", fact[1]));
     const auto address = fact.size() == 4 ? parse_address(fact[1]) : std::nullopt;
     if (!address) continue;
@@ -71,17 +86,21 @@ HostNetwork read_answer(const HostProbe& host_probe, const Command& ssh, int cod
   if (code == 0 && !version.empty()) return found;
   if (code == 0 || code == 126 || code == 127) {
     throw Failure(code == 0 ? EXIT_FAILURE : code,
-                  concat(host_probe.host, " cannot run ", own_path(),
-                         ". Install Halay and its MPI at the same path on every host.",
-                         last_lines(host_probe.ssh.output())));
+                  concat(host_probe.host, " cannot run ", own_path(), ". Install Halay",
+                         login.stays ? "" : " and its MPI", " at the same path on every host.",
+                         last_lines(host_probe.process->output())));
+  }
+  if (login.is_srun) {
+    throw Failure(EXIT_FAILURE, concat("srun cannot start a task on ", host_probe.host, '.',
+                                       last_lines(host_probe.process->output())));
   }
   throw Failure(EXIT_FAILURE,
-                concat("cannot reach ", host_probe.host, ". `", for_shell(ssh), ' ',
+                concat("cannot reach ", host_probe.host, ". `", for_shell(login.shell), ' ',
                        host_probe.host, " true` must work without a password or a question.",
-                       last_lines(host_probe.ssh.output())));
+                       last_lines(host_probe.process->output())));
 }
 
-// Given two names for one host, mpirun would misplace ranks or give two the same local rank.
+// Given two names for one host, two ranks would get the same local rank.
 void refuse_duplicate_hosts(const std::vector<HostNetwork>& hosts) {
   std::map<std::set<Address>, std::string> names;
   for (const HostNetwork& host : hosts) {
@@ -121,14 +140,22 @@ void finish_connecting(std::vector<ConnectAttempt>& attempts) {
   }
 }
 
-void print_fact(const StringList& fact) {
-  std::cout << kFactMark << pack(fact) << '\n';
-}
-
 }  // namespace
 
-StringList probe_hosts(const std::vector<Host>& hosts, const Command& ssh,
-                       const StringList& interfaces, Duration limit) {
+Command Login::command(const std::string& host, const StringList& arguments) const {
+  Command halayrun{own_path()};
+  append(halayrun, arguments);
+  // --version comes first, since a Halay of another version may not understand the arguments.
+  const std::string script =
+      concat("echo && ", for_shell({own_path(), "--version"}), " && exec ", for_shell(halayrun));
+  Command words = shell;
+  append(words, is_srun ? StringList{"--nodelist=" + host, "sh", "-c", "cd; " + script}
+                        : StringList{host, script});
+  return words;
+}
+
+ProbedHosts probe_hosts(const std::vector<Host>& hosts, const Login& login,
+                        const StringList& interfaces, Duration limit) {
   constexpr std::size_t kAtOnce = 128, kNamed = 8;
   const std::vector<Interface> own = own_interfaces();
   std::vector<HostNetwork> found;
@@ -142,35 +169,34 @@ StringList probe_hosts(const std::vector<Host>& hosts, const Command& ssh,
   }
   refuse_duplicate_hosts(found);
   if (remote.empty()) return {};
-  find_program(ssh.front());
+  find_program(login.shell.front());
 
   const Listener listener = listen_on_network();
-  Command probe{own_path(), "--probe", listener.name};
-  for (const Interface& interface : own) probe.push_back(interface.address.text());
-  // --version comes first, since a Halay of another version may not understand --probe.
-  const std::string script =
-      "echo && " + for_shell({own_path(), "--version"}) + " && " + for_shell(probe);
+  StringList arguments{listener.name};
+  for (const Interface& interface : own) arguments.push_back(interface.address.text());
 
+  ProbedHosts probed;
   std::list<HostProbe> running;
   std::map<std::string, Failure> failures;
   for (auto next = remote.begin(); next != remote.end() || !running.empty();) {
-    for (; next != remote.end() && running.size() < kAtOnce; ++next) {
-      Command command = ssh;
-      append(command, {*next, script});
-      running.emplace_back(*next, command);
-    }
+    for (; next != remote.end() && running.size() < kAtOnce; ++next)
+      running.push_back(start_probe(*next, login, arguments));
     std::this_thread::sleep_for(2ms);
     while (accept_from(listener)) {
     }
     running.remove_if([&](HostProbe& host_probe) {
       try {
-        const std::optional<int> code = host_probe.ssh.advance();
-        if (code) found.push_back(read_answer(host_probe, ssh, *code));
+        const std::optional<int> code = host_probe.advance(login);
+        if (code) found.push_back(read_answer(host_probe, login, *code));
+        if (code && login.stays) {
+          host_probe.process->take_lines();
+          probed.daemons.emplace(host_probe.host, std::move(host_probe.process));
+        }
         if (code || Clock::now() - host_probe.start < limit) return code.has_value();
         throw Failure(EXIT_FAILURE,
                       concat("cannot reach ", host_probe.host, ": no answer within ",
                              in_seconds(limit), ". If it is only slow, raise --start-timeout.",
-                             last_lines(host_probe.ssh.output())));
+                             last_lines(host_probe.process->output())));
       } catch (const Failure& failure) {
         failures.emplace(host_probe.host, failure);
         return true;
@@ -179,7 +205,8 @@ StringList probe_hosts(const std::vector<Host>& hosts, const Command& ssh,
   }
   if (failures.empty()) {
     refuse_duplicate_hosts(found);
-    return choose_network(found, own, interfaces);
+    probed.network = choose_network(found, own, interfaces);
+    return probed;
   }
 
   StringList messages;
@@ -218,6 +245,16 @@ void answer_probe(const StringList& arguments) {
       print_fact({"missed", attempt.target, system_reason(), ""});
     }
   }
+  print_fact({"probed"});
+}
+
+void print_fact(const StringList& fact) {
+  write_all(STDOUT_FILENO, concat(kFactMark, pack(fact), '\n'));
+}
+
+StringList find_fact(const std::string& line) {
+  const std::size_t mark = line.find(kFactMark);
+  return mark == std::string::npos ? StringList() : unpack(line.substr(mark + kFactMark.size()));
 }
 
 }  // namespace halay::launcher

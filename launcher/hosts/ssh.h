@@ -2,7 +2,6 @@
 
 #include "launcher/base/process.h"
 #include "launcher/base/strings.h"
-#include "launcher/hosts/host_list.h"
 
 namespace halay::launcher {
 
@@ -15,13 +14,5 @@ std::string agent_for_mpirun(const Command& ssh);
 
 /// `halayrun --agent SSH HOST WORDS...`
 [[noreturn]] void run_agent(const StringList& arguments);
-
-/// Visits each host through `ssh`, to see that it has this version of Halay and can connect back.
-/// Returns the network for the job. Throws Failure, naming the hosts at fault.
-StringList probe_hosts(const std::vector<Host>& hosts, const Command& ssh,
-                       const StringList& interfaces, Duration limit);
-
-/// `halayrun --probe PORT ADDRESS...`, which probe_hosts runs on each host.
-void answer_probe(const StringList& arguments);
 
 }  // namespace halay::launcher

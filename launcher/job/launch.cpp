@@ -11,10 +11,8 @@
 #include <iostream>
 
 #include "launcher/hosts/network.h"
-#include "launcher/hosts/ssh.h"
 #include "launcher/job/running_job.h"
-#include "launcher/spawn/mpirun/mpirun.h"
-#include "runtime/core/launch_environment.h"
+#include "launcher/job/spawner_choice.h"
 #include "runtime/core/resources.h"
 
 namespace halay::launcher {
@@ -62,17 +60,6 @@ void require_resources(const Spawner& spawner) {
   if (problem) throw Failure(EXIT_FAILURE, *problem);
 }
 
-StringList find_network(const Options& options, const Plan& plan) {
-  StringList network;
-  if (plan.method == Plan::Method::Ssh) {
-    network = probe_hosts(plan.hosts, plan.ssh, options.interfaces, options.start_timeout);
-  } else if (plan.hosts.size() > 1) {
-    network = options.interfaces;
-  }
-  if (options.verbose && !network.empty()) tell_user("the hosts talk on " + join(network, ", "));
-  return network;
-}
-
 Ticket ticket_of(const Hub& hub) {
   Ticket ticket = hub.ticket();
   if (ticket.port.empty()) return ticket;
@@ -84,12 +71,9 @@ Ticket ticket_of(const Hub& hub) {
 }  // namespace
 
 int launch_job(const Options& options) {
-  if (const auto job = detect_job(); job && job->size > 1)
-    throw Failure(kUsage,
-                  "this is already one of the ranks that mpirun or srun started; leave out -np");
   const long open_files = tidy_inheritance();
   if (const auto problem = lack_of_descriptors(16)) throw Failure(EXIT_FAILURE, *problem);
-  const std::unique_ptr<Spawner> spawner = make_mpirun(options);
+  const std::unique_ptr<Spawner> spawner = choose_spawner(options);
   const Plan& plan = spawner->plan();
   for (const Variables* variables : {&plan.settings, &plan.variables}) {
     for (const auto& [name, value] : *variables) setenv(name.c_str(), value.c_str(), 1);
@@ -99,21 +83,23 @@ int launch_job(const Options& options) {
                   "halay.run() needs the ranks' standard input; leave out mpirun's --stdin");
   const Settings settings = read_settings();
   if (options.dry_run) {
-    std::cout << describe(plan);
+    std::cout << describe_ranks(plan) << spawner->describe() << '\n';
     return EXIT_SUCCESS;
   }
   if (std::ranges::any_of(plan.hosts, is_this_host, &Host::name) &&
       plan.folder == std::filesystem::current_path())
     find_program(options.command.front());
   require_resources(*spawner);
-  const StringList network = find_network(options, plan);
-  if (options.verbose) tell_user(describe_command(plan));
+  const StringList network = spawner->check_hosts(options.interfaces, options.start_timeout);
+  if (options.verbose && !network.empty()) tell_user("the hosts talk on " + join(network, ", "));
+  if (options.verbose) tell_user(spawner->describe());
 
   const Limits limits = limits_of(options, settings, plan);
   Hub hub(static_cast<int>(plan.host_of_rank.size()), plan.method != Plan::Method::Local);
-  RunningJob job(*spawner, hub,
-                 Monitor(plan.host_of_rank, limits, options.verbose, plan.moves_ranks),
-                 options.grace_period, settings.timeline, options.has_caller);
+  RunningJob job(
+      *spawner, hub,
+      Monitor(plan.host_of_rank, limits, options.verbose, plan.moves_ranks, plan.has_mpi),
+      options.grace_period, settings.timeline, options.has_caller);
   setenv(kTerminalVariable, isatty(STDOUT_FILENO) != 0 ? "1" : "0", 1);
   spawner->start({.version = HALAY_VERSION,
                   .ticket = ticket_of(hub),

@@ -15,6 +15,8 @@
 namespace halay::launcher {
 namespace {
 
+constexpr const char* kHostIsDown = "a host is down, or its processes were killed: ";
+
 // A process that dumps its core is gone long before its end is known, so it may have been told.
 bool is_crash(int status) {
   return WIFSIGNALED(status) &&
@@ -23,8 +25,9 @@ bool is_crash(int status) {
 
 }  // namespace
 
-Monitor::Monitor(const StringList& host_of_rank, Limits limits, bool verbose, bool moves_ranks)
-    : waits_(limits), verbose_(verbose), moves_ranks_(moves_ranks) {
+Monitor::Monitor(const StringList& host_of_rank, Limits limits, bool verbose, bool moves_ranks,
+                 bool has_mpi)
+    : waits_(limits, has_mpi), verbose_(verbose), moves_ranks_(moves_ranks), has_mpi_(has_mpi) {
   for (const std::string& host : host_of_rank) ranks_.push_back({host});
 }
 
@@ -123,7 +126,7 @@ void Monitor::take_ending(int rank, int status, bool was_told) {
   const bool spans_hosts =
       std::ranges::any_of(ranks_, [&](const RankState& other) { return other.host != state.host; });
   const bool is_secondary = state.is_broken || exit_code(status) == 128 + SIGPIPE ||
-                            (exit_code(status) == 255 && spans_hosts);
+                            (exit_code(status) == 255 && spans_hosts && has_mpi_);
   if (!is_secondary && (!was_told || is_crash(status))) {
     if (!failure_) blamed_rank_ = rank;
     blame(failure_, failure);
@@ -138,6 +141,25 @@ void Monitor::take_loss_of_supervisor(int rank) {
   if (ranks_[rank].is_dismissed) return;
   blame(killed_supervisor_,
         {128 + SIGKILL, name(rank) + " failed first: its supervisor was killed."});
+}
+
+// Supervisors that run do not need it. If they are lost too, the verdict names their host.
+void Monitor::take_loss_of_daemon(const std::vector<int>& ranks) {
+  for (const int rank : ranks) ranks_[rank].daemon = RankState::Daemon::Lost;
+  const std::string missing = name_ranks(ranks_, [](const RankState& rank) {
+    return rank.daemon == RankState::Daemon::Lost && !rank.has_ever_connected();
+  });
+  if (!missing.empty() && !trouble_)
+    blame(failure_, {EXIT_FAILURE, missing + " cannot start: halayrun has lost its daemon there."});
+}
+
+// One that has connected gives its own account.
+void Monitor::take_exit_of_supervisor(int rank, int code) {
+  ranks_[rank].daemon = RankState::Daemon::HasReported;
+  if (ranks_[rank].has_ever_connected() || trouble_) return;
+  blame(failure_,
+        {std::max(code, 1),
+         concat(name(rank), " cannot start: its supervisor has ended with code ", code, '.')});
 }
 
 void Monitor::note_trouble(const std::string& text) {
@@ -160,6 +182,9 @@ void Monitor::take(const SpawnerMessage& message) {
   if (lost_host_.empty()) lost_host_ = message.lost_host;
   lacks_daemon_ |= message.lacks_daemon;
   if (!lost_host_.empty() || lacks_daemon_) note_trouble(explain_lost_host().what());
+  if (!message.without_daemon.empty()) take_loss_of_daemon(message.without_daemon);
+  if (is_of_a_rank(message.exited))
+    take_exit_of_supervisor(message.exited->rank, message.exited->code);
   if (is_of_a_rank(message.aborted)) {
     const auto [rank, code] = *message.aborted;
     // This message explains the rank's end, even if the report of that end has come first.
@@ -177,7 +202,7 @@ void Monitor::take(const SpawnerMessage& message) {
 }
 
 void Monitor::take_spawners_end(int status) {
-  if (spawners_status_) return;
+  if (spawners_status_ || !has_mpi_) return;
   spawners_status_ = status;
   const auto is_unfinished = [](const RankState& rank) { return !rank.is_done; };
   if (status == 0 && std::ranges::none_of(ranks_, is_unfinished)) return;
@@ -207,7 +232,7 @@ std::optional<StringList> Monitor::blame_for_timeline() const {
   return StringList{"blame", std::to_string(failure_->code), ranks_[*blamed_rank_].traced};
 }
 
-bool Monitor::has_failed_in_mpis_start() const {
+bool Monitor::has_failed_in_start() const {
   return WIFSIGNALED(spawners_status_.value_or(0)) ||
          std::ranges::any_of(ranks_, [](const RankState& rank) {
            return rank.stage == Stage::NotStarted || rank.stage == Stage::InInit;
@@ -226,6 +251,12 @@ std::optional<Failure> Monitor::verdict() const {
   if (given_up_) return given_up_;
   // A lost host is the cause of whatever the ranks have reported.
   if (!lost_host_.empty() || lacks_daemon_) return explain_lost_host();
+  // A daemon that lives reports the end of each supervisor.
+  const std::string lost = name_ranks(ranks_, [](const RankState& rank) {
+    return rank.is_lost && rank.daemon != RankState::Daemon::HasReported;
+  });
+  if (!has_mpi_ && killed_supervisor_ && !lost.empty())
+    return Failure(EXIT_FAILURE, concat(kHostIsDown, "halayrun has lost ", lost, '.'));
   for (const auto* cause : {&failure_, &killed_supervisor_, &secondary_failure_}) {
     if (*cause) return *cause;
   }
@@ -247,12 +278,13 @@ Failure Monitor::explain_lost_host() const {
   const bool has_begun = std::ranges::any_of(
       ranks_, [](const RankState& rank) { return rank.stage != Stage::NotStarted; });
   if (has_begun && !lost_host_.empty()) {
-    return {EXIT_FAILURE,
-            "a host is down, or its processes were killed: mpirun has lost " + who + '.'};
+    return {EXIT_FAILURE, concat(kHostIsDown, "mpirun has lost ", who, '.')};
   }
-  return {EXIT_FAILURE, concat("mpirun cannot start its daemon ",
-                               lost_host_.empty() ? "on one of the hosts" : "for " + who,
-                               ". Each host needs the same Open MPI at the same path.")};
+  return {
+      EXIT_FAILURE,
+      concat("mpirun cannot start its daemon ",
+             lost_host_.empty() ? "on one of the hosts" : "for " + who,
+             ". Each host needs the same Open MPI at the same path. With --gloo, none needs MPI.")};
 }
 
 }  // namespace halay::launcher

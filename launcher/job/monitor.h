@@ -14,7 +14,8 @@ namespace halay::launcher {
 class Monitor {
  public:
   /// With `moves_ranks`, the spawner may put a rank on another host than `host_of_rank` says.
-  Monitor(const StringList& host_of_rank, Limits limits, bool verbose, bool moves_ranks = false);
+  Monitor(const StringList& host_of_rank, Limits limits, bool verbose, bool moves_ranks = false,
+          bool has_mpi = true);
 
   /// See connection.h and Hub::Arrival. Output counts as a report without words.
   void take(int rank, StringList report, Duration now);
@@ -38,7 +39,7 @@ class Monitor {
   const std::optional<std::string>& bad_ending() const { return bad_ending_; }
 
   /// Some rank was never started or never left init(), or mpirun has died.
-  bool has_failed_in_mpis_start() const;
+  bool has_failed_in_start() const;
 
   /// The order for the supervisors if a rank has failed after the end of its timeline.
   std::optional<StringList> blame_for_timeline() const;
@@ -56,6 +57,8 @@ class Monitor {
   void take_notice(RankState& rank, const StringList& notice);
   void take_ending(int rank, int status, bool was_told);
   void take_loss_of_supervisor(int rank);
+  void take_loss_of_daemon(const std::vector<int>& ranks);
+  void take_exit_of_supervisor(int rank, int code);
   void note_trouble(const std::string& text);
   void blame(std::optional<Failure>& slot, Failure failure);
   Failure explain_lost_host() const;
@@ -64,7 +67,7 @@ class Monitor {
 
   RankStates ranks_;
   Waits waits_;
-  bool verbose_, moves_ranks_;
+  bool verbose_, moves_ranks_, has_mpi_;
   Duration now_{0};
   std::string messages_;
   bool has_called_init_ = false, has_timeline_ = false;

@@ -10,6 +10,8 @@ namespace halay::launcher {
 /// What halayrun knows of a rank. Times count from the job's start.
 struct RankState {
   enum class Stage { NotStarted, Started, InInit, Ready, InFinalize, Finalized };
+  /// Without MPI: whether its host's daemon has reported the supervisor's end, or is out of reach.
+  enum class Daemon { Silent, HasReported, Lost };
 
   std::string host;
   std::string machine{};  ///< What the host calls itself.
@@ -28,8 +30,10 @@ struct RankState {
   bool is_dismissed = false;
   bool is_done = false;  ///< It has sent all, or will never be heard again.
   bool is_lost = false;
+  Daemon daemon = Daemon::Silent;
   Duration last_heard{0}, last_knock{0};
 
+  bool has_ever_connected() const { return is_connected || is_done; }
   bool is_running() const { return is_connected && !has_ended && !is_done; }
   bool has_skipped_init() const { return left_cleanly && stage == Stage::Started; }
 };

@@ -47,7 +47,7 @@ void Relay::watch(Poller& poller) {
 
 void Relay::take(const Hub::Arrival& arrival, Duration now) {
   const auto& [rank, message] = arrival;
-  if (message.kind == Message::Kind::Answer) return;
+  if (message.kind == Message::Kind::Answer || message.kind == Message::Kind::Value) return;
   if (message.kind == Message::Kind::Words) {
     if (rank != 0) return;
     const StringList words = message.words();

@@ -37,6 +37,7 @@ RunningJob::RunningJob(Spawner& spawner, Hub& hub, Monitor monitor, Duration gra
       hub_(hub),
       signals_(signals_to_handle()),
       relay_(spawner.plan(), hub, has_caller),
+      store_(hub),
       monitor_(std::move(monitor)),
       grace_(grace_period),
       timeline_(std::move(timeline)) {
@@ -77,6 +78,7 @@ void RunningJob::step() {
     const StringList report = arrival.message.words();
     relay_.take(arrival, now_);
     if (caller_) caller_->take(arrival);
+    store_.take(arrival);
     monitor_.take(arrival.rank, report, now_);
     // It has missed the orders, and has nothing to save.
     if (report[0] == "hello" && grace_.has_begun()) hub_.send(arrival.rank, Message::of({"kill"}));
@@ -130,8 +132,8 @@ void RunningJob::send_to_all(const StringList& order) {
   for (int rank = 0; rank < std::ssize(monitor_.ranks()); ++rank) hub_.send(rank, message);
 }
 
-// The spawner would end the other ranks when a supervisor exits, so all stay until the end. The
-// exception is a rank that has succeeded without Halay: only the spawner can tell whether that has
+// mpirun would end the other ranks when a supervisor exits, so all stay until the end. The
+// exception is a rank that has succeeded without Halay: only mpirun can tell whether that has
 // left a program's own MPI waiting.
 void RunningJob::release_supervisors() {
   const RankStates& ranks = monitor_.ranks();
@@ -178,7 +180,7 @@ int RunningJob::conclude() {
     say("the job itself has succeeded, but some of its output is lost.");
     return EXIT_FAILURE;
   }
-  const auto shortage = monitor_.has_failed_in_mpis_start()
+  const auto shortage = monitor_.has_failed_in_start()
                             ? spawner_.find_shortage(/*after_failure=*/true)
                             : std::nullopt;
   say(concat(failure->what(), shortage ? " A likely cause: " + *shortage : ""));

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "launcher/base/signal_queue.h"
+#include "launcher/channel/store_server.h"
 #include "launcher/job/caller_link.h"
 #include "launcher/job/grace_period.h"
 #include "launcher/job/monitor.h"
@@ -31,6 +32,7 @@ class RunningJob {
   SignalQueue signals_;  // Before the relay's thread.
   Relay relay_;
   std::optional<CallerLink> caller_;
+  StoreServer store_;
   Monitor monitor_;
   GracePeriod grace_;
   std::string timeline_;

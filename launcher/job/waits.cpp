@@ -68,7 +68,7 @@ std::optional<Waits::Finding> Waits::find_lost_hosts(RankStates& ranks, Duration
 std::optional<Waits::Finding> Waits::look(const RankStates& ranks, Duration now) {
   if (auto finding = watch_start(ranks, now)) return finding;
   if (auto finding = watch_init(ranks, now)) return finding;
-  return watch_finalize(ranks, now);
+  return has_mpi_ ? watch_finalize(ranks, now) : watch_exit(ranks, now);
 }
 
 std::optional<Waits::Finding> Waits::watch_start(const RankStates& ranks, Duration now) {
@@ -77,10 +77,11 @@ std::optional<Waits::Finding> Waits::watch_start(const RankStates& ranks, Durati
   if (std::exchange(started_, started) != started) last_start_ = now;
   if (started == std::ssize(ranks) || !reached(now - last_start_, limits_.start))
     return std::nullopt;
-  return Finding{concat("the start takes too long: after ", in_seconds(limits_.start),
-                        ", mpirun has not started ", name_ranks(ranks, is_missing),
-                        ". If the hosts are only slow, raise --start-timeout."),
-                 true};
+  return Finding{
+      concat("the start takes too long: after ", in_seconds(limits_.start), ", ",
+             has_mpi_ ? "mpirun" : "halayrun", " has not started ", name_ranks(ranks, is_missing),
+             ". If the hosts are only slow, raise --start-timeout."),
+      true};
 }
 
 std::optional<Waits::Finding> Waits::watch_init(const RankStates& ranks, Duration now) {
@@ -90,6 +91,10 @@ std::optional<Waits::Finding> Waits::watch_init(const RankStates& ranks, Duratio
   // A moment later, since an init() that fails at once has its own message.
   if (waited >= 1s && std::ranges::any_of(ranks, &RankState::has_skipped_init))
     return Finding{explain_skipped_init(ranks), true};
+  const std::string gone = name_ranks(
+      ranks, [&](const RankState& rank) { return rank.left_cleanly && rank.inits < first->inits; });
+  if (waited >= 1s && !gone.empty())
+    return Finding{gone + " exited without calling init() again, which other ranks did.", true};
   const bool is_over = reached(waited, for_start(limits_.stall_timeout));
   if (!is_over && !reached(std::min(waited, now - last_report_), for_start(limits_.stall_report)))
     return std::nullopt;
@@ -106,9 +111,9 @@ std::optional<Waits::Finding> Waits::watch_init(const RankStates& ranks, Duratio
   } else if (!late.empty()) {
     text += "It has not been called on " + late + '.';
   } else {
-    text +=
-        "All ranks have called it, so MPI may be unable to connect them: check the "
-        "firewalls, or choose --network-interfaces.";
+    text += concat(
+        "All ranks have called it, so ", has_mpi_ ? "MPI" : "UCX",
+        " may be unable to connect them: check the firewalls, or choose --network-interfaces.");
   }
   return Finding{is_over ? text + " Giving up." : text, is_over};
 }
@@ -149,6 +154,36 @@ std::optional<Waits::Finding> Waits::watch_finalize(const RankStates& ranks, Dur
     return std::nullopt;
   }
   return Finding{is_over ? text + " Giving up." : text, is_over};
+}
+
+// Without MPI, each rank exits by itself, so it is halayrun that waits. The rules are the same.
+std::optional<Waits::Finding> Waits::watch_exit(const RankStates& ranks, Duration now) {
+  Duration first_exit = Duration::max(), first_stop = Duration::max();
+  for (const RankState& rank : ranks) {
+    if (rank.left_cleanly && rank.stage == Stage::Finalized)
+      first_exit = std::min(first_exit, rank.stage_since);
+    if (rank.is_running() && rank.stopped_since)
+      first_stop = std::min(first_stop, *rank.stopped_since);
+  }
+  if (first_exit > now) return std::nullopt;
+  const std::string stopped = name_stopped(ranks);
+  const std::string working = name_ranks(
+      ranks, [](const RankState& rank) { return rank.is_running() && !rank.stopped_since; });
+  const Duration waited = now - first_exit;
+  const bool is_over = working.empty() && !stopped.empty() &&
+                       reached(now - std::max(first_exit, first_stop), limits_.stall_timeout);
+  if (!is_over && !reached(std::min(waited, now - last_report_), limits_.stall_report))
+    return std::nullopt;
+  last_report_ = now;
+
+  const std::string text = concat("the end of the job has waited ", waited / 1s, " s for ");
+  if (!stopped.empty()) {
+    return Finding{
+        concat(text, stopped, ", which a signal has stopped.", is_over ? " Giving up." : ""),
+        is_over};
+  }
+  if (working.empty() || std::exchange(has_named_workers_, true)) return std::nullopt;
+  return Finding{text + working + ", where the program is still running."};
 }
 
 }  // namespace halay::launcher

@@ -14,7 +14,7 @@ struct Limits {
 };
 
 /// Watches the waits that no rank can judge by itself: for the ranks to start, for a silent host,
-/// in init() and in MPI_Finalize.
+/// in init(), and in MPI_Finalize or for the last ranks to exit.
 class Waits {
  public:
   struct Finding {
@@ -22,7 +22,7 @@ class Waits {
     bool gives_up = false;
   };
 
-  explicit Waits(Limits limits) : limits_(limits) {}
+  Waits(Limits limits, bool has_mpi) : limits_(limits), has_mpi_(has_mpi) {}
 
   /// Marks the ranks of lost hosts, and says which.
   std::optional<Finding> find_lost_hosts(RankStates& ranks, Duration now) const;
@@ -33,9 +33,11 @@ class Waits {
   std::optional<Finding> watch_start(const RankStates& ranks, Duration now);
   std::optional<Finding> watch_init(const RankStates& ranks, Duration now);
   std::optional<Finding> watch_finalize(const RankStates& ranks, Duration now);
+  std::optional<Finding> watch_exit(const RankStates& ranks, Duration now);
   Duration for_start(Duration limit) const;
 
   Limits limits_;
+  bool has_mpi_;
   long started_ = 0;
   Duration last_start_{0}, last_report_{0};
   bool has_named_workers_ = false;

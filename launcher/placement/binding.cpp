@@ -93,8 +93,10 @@ std::string own_cpus() {
 
 Binding bind_rank(bool bind) {
   const Job job = detect_job().value_or(Job{});
-  keep_local_job_off_network(job);
-  if (job.size) spare_small_shared_memory(job);
+  if (job.size && !job.is_direct) {
+    keep_local_job_off_network(job);
+    spare_small_shared_memory(job);
+  }
   // Without a launcher, or with one that does not count local ranks, there is nothing to share.
   if (!job.local_rank || !job.local_size || *job.local_rank < 0 ||
       *job.local_rank >= *job.local_size)

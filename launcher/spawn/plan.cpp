@@ -77,20 +77,44 @@ void choose_hosts(const Options& options, Plan& plan) {
       std::ranges::all_of(plan.hosts, is_allocated) ? Plan::Method::Slurm : Plan::Method::Ssh;
 }
 
-std::string describe_command(const Plan& plan) {
+Command remote_shell(const Options& options, std::string agent, std::string arguments) {
+  for (const char* stem : {"PRTE_MCA_plm_ssh_", "OMPI_MCA_plm_rsh_"}) {
+    if (agent.empty()) agent = variable(concat(stem, "agent").c_str());
+    if (arguments.empty()) arguments = variable(concat(stem, "args").c_str());
+  }
+  Command ssh = split(agent.substr(0, agent.find(':')), " ");  // Open MPI's "ssh : rsh".
+  if (ssh.empty()) ssh = {"ssh"};
+  append(ssh, options.ssh_options);
+  append(ssh, split(arguments, " "));
+  // Last, since ssh takes the first value of each option. A terminal would echo a daemon's input.
+  if (ssh[0] == "ssh" || ssh[0].ends_with("/ssh")) append(ssh, {"-x", "-T", "-o", "BatchMode=yes"});
+  return ssh;
+}
+
+bool is_forwarded(const std::string& name) {
+  for (const char* start : {"BASH_FUNC_", "SLURM_", "SLURMD_", "SSH_"}) {
+    if (name.starts_with(start)) return false;
+  }
+  for (const char* whole : {"_", "HOSTNAME", "OLDPWD", "HALAY_HOST_ID", "HOROVOD_HOST_ID"}) {
+    if (name == whole) return false;
+  }
+  return !name.ends_with("CUDA_VISIBLE_DEVICES");
+}
+
+std::string with_settings(const Plan& plan, const Command& command) {
   std::string line;
   for (const auto& [name, value] : plan.settings)
     line += concat(name, '=', for_shell({value}), ' ');
-  return line + for_shell(plan.command);
+  return line + for_shell(command);
 }
 
-std::string describe(const Plan& plan) {
+std::string describe_ranks(const Plan& plan) {
   std::string text;
   if (plan.moves_ranks)
     text += "Your options for mpirun may place the ranks otherwise than this:\n";
   for (std::size_t rank = 0; rank < plan.host_of_rank.size(); ++rank)
     text += concat("rank ", rank, ": ", plan.host_of_rank[rank], '\n');
-  return text + describe_command(plan) + '\n';
+  return text;
 }
 
 }  // namespace halay::launcher

@@ -23,6 +23,9 @@ struct SpawnerMessage {
   bool lacks_daemon = false;       ///< One could not be started, and its host is not said.
   std::optional<End> aborted{};    ///< By MPI_Abort.
   std::optional<End> unstarted{};  ///< Its supervisor could not be run. The code is a shell's.
+  /// Without MPI, the job goes on unless these ranks' supervisors are missing too.
+  std::vector<int> without_daemon{};  ///< Their host's daemon has died, or the connection to it.
+  std::optional<End> exited{};        ///< Its supervisor has ended.
 };
 
 /// What starts a supervisor for each rank. Output, input, signals and the ranks' fates do not pass
@@ -33,8 +36,15 @@ class Spawner {
 
   virtual const Plan& plan() const = 0;
 
+  /// The commands that it runs, for --dry-run and --verbose.
+  virtual std::string describe() const = 0;
+
   /// What this host lacks for the job, if anything. `after_failure`, a narrow margin counts too.
   virtual std::optional<std::string> find_shortage(bool after_failure) const = 0;
+
+  /// Before start(). Returns the network for the job, on the `interfaces` if any are given. Each
+  /// host has `limit` to answer. Throws Failure, naming the hosts at fault.
+  virtual StringList check_hosts(const StringList& interfaces, Duration limit) = 0;
 
   /// Throws Failure.
   virtual void start(SupervisorConfig config) = 0;

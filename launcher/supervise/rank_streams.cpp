@@ -1,11 +1,9 @@
 #include "launcher/supervise/rank_streams.h"
 
 #include <fcntl.h>
-#include <sys/socket.h>
 #include <termios.h>
 #include <unistd.h>
 
-#include <array>
 #include <cerrno>
 #include <cstdlib>
 #include <filesystem>
@@ -30,13 +28,6 @@ Pipe make_terminal() {
   cfmakeraw(&mode);
   tcsetattr(slave.get(), TCSANOW, &mode);
   return {std::move(master), std::move(slave)};
-}
-
-Pipe make_socket_pair() {
-  std::array<int, 2> ends{};
-  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0)
-    throw Failure(EXIT_FAILURE, "cannot make a socket: " + system_reason());
-  return {Descriptor(ends[0]), Descriptor(ends[1])};
 }
 
 // Returns once the copier has left this process's group, which the spawner kills at the end.

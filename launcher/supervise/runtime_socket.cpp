@@ -3,7 +3,9 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <cstdlib>
+#include <utility>
 
 #include "runtime/core/processes.h"
 
@@ -16,7 +18,7 @@ RuntimeSocket::RuntimeSocket(const char* variable, pid_t owner)
 
 void RuntimeSocket::watch(Poller& poller) const {
   poller.watch(listener_.socket.get());
-  poller.watch(connection_.get());
+  poller.watch(connection_.get(), unsent_.empty() ? POLLIN : POLLIN | POLLOUT);
 }
 
 std::vector<StringList> RuntimeSocket::receive() {
@@ -40,9 +42,11 @@ std::vector<StringList> RuntimeSocket::receive() {
     if (!is_known || (connection_ && process() != 0)) continue;
     connection_ = std::move(socket);
     process_ = peer.pid;
+    unsent_.clear();
     read_all();
-    send_failure();
+    if (!failure_.empty()) send(failure_);
   }
+  flush();
   return notices;
 }
 
@@ -53,13 +57,21 @@ pid_t RuntimeSocket::process() const {
 
 void RuntimeSocket::tell_of_failure(const std::string& text) {
   if (!failure_.empty()) return;
-  failure_ = text;
-  send_failure();
+  failure_ = "failure " + text;
+  send(failure_);
 }
 
-void RuntimeSocket::send_failure() const {
-  if (connection_ && !failure_.empty())
-    send(connection_.get(), failure_.data(), failure_.size(), MSG_NOSIGNAL);
+void RuntimeSocket::send(std::string message) {
+  unsent_.push_back(std::move(message));
+  flush();
+}
+
+void RuntimeSocket::flush() {
+  for (; !unsent_.empty(); unsent_.pop_front()) {
+    const std::string& next = unsent_.front();
+    if (::send(connection_.get(), next.data(), next.size(), MSG_NOSIGNAL) < 0 && errno == EAGAIN)
+      return;
+  }
 }
 
 }  // namespace halay::launcher

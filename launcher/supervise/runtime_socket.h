@@ -1,5 +1,7 @@
 #pragma once
 
+#include <deque>
+
 #include "launcher/base/poller.h"
 #include "launcher/base/sockets.h"
 #include "launcher/base/strings.h"
@@ -24,14 +26,18 @@ class RuntimeSocket {
   /// Tells that process, and any later one, that the job has failed. Only the first call counts.
   void tell_of_failure(const std::string& text);
 
+  /// Sends that process a message, now or in a later receive().
+  void send(std::string message);
+
  private:
-  void send_failure() const;
+  void flush();
 
   Listener listener_;
   pid_t owner_;
   mutable pid_t process_ = 0;
   Descriptor connection_;
   std::string failure_;
+  std::deque<std::string> unsent_;
 };
 
 }  // namespace halay::launcher

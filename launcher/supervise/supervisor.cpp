@@ -10,16 +10,15 @@
 
 #include "launcher/base/failure.h"
 #include "launcher/base/signal_queue.h"
-#include "launcher/hosts/network.h"
 #include "launcher/placement/binding.h"
 #include "launcher/supervise/rank_process.h"
+#include "launcher/supervise/rank_setup.h"
 #include "launcher/supervise/rank_streams.h"
-#include "launcher/supervise/runtime_socket.h"
+#include "launcher/supervise/runtime_watch.h"
 #include "launcher/supervise/supervisor_config.h"
 #include "launcher/supervise/timeline_observer.h"
 #include "runtime/core/launch_environment.h"
 #include "runtime/core/processes.h"
-#include "runtime/core/supervisor_link.h"
 #include "support/environment.h"
 #include "support/text.h"
 
@@ -35,9 +34,6 @@ constexpr Duration kTimeWithoutInit = 5s;
 // How long a program's children, such as a tee, may hold its output open after it has succeeded.
 constexpr Duration kOutputAfterSuccess = 5s;
 
-// How long a script may outlive a runtime that has died before that counts as the rank's failure.
-constexpr Duration kTimeForScript = 500ms;
-
 // How long a scheduler takes to signal every process of a job.
 constexpr Duration kSweep = 100ms;
 
@@ -45,17 +41,6 @@ sigset_t all_signals() {
   sigset_t signals;
   sigfillset(&signals);
   return signals;
-}
-
-void set_variables(const StringList& entries, bool overwrite) {
-  for (const std::string& entry : entries) {
-    const std::string name = entry.substr(0, entry.find('='));
-    if (name == entry) {
-      unsetenv(name.c_str());
-    } else {
-      setenv(name.c_str(), &entry[name.size() + 1], overwrite ? 1 : 0);
-    }
-  }
 }
 
 class Supervisor {
@@ -81,37 +66,20 @@ class Supervisor {
     streams_.reset();
     uplink_.send(StringList{"done"});
     while (is_heard() && !is_dismissed_) step();
-    if (cut_off_) end_daemon();
+    if (cut_off_ && !is_in_direct_job()) end_daemon();
     return code;
   }
 
  private:
   void start(const Command& command, bool bind) {
-    if (config_.version != HALAY_VERSION) {
-      throw Failure(EXIT_FAILURE,
-                    concat("that host has Halay ", HALAY_VERSION, ", and this host has ",
-                           config_.version, ". Install one version everywhere."));
-    }
-    unsetenv(SupervisorConfig::kVariable);
-    set_variables(config_.variables, /*overwrite=*/true);
-    set_variables(config_.defaults, /*overwrite=*/false);
-    if (chdir(config_.folder.c_str()) != 0 && detect_job().value_or(Job{}).local_rank == 0) {
-      uplink_.send(
-          {"note", concat("its host has no folder ", quote(config_.folder), " (", system_reason(),
-                          "), so the ranks there start in the home folder.")});
-    }
-    use_network(config_.network);
-    find_program(command.front());
-    const Binding binding = bind_rank(bind);
-    if (!binding.warning.empty()) uplink_.send({"note", binding.warning});
-
+    const std::string placement = set_up_rank(config_, command, bind, uplink_);
     using enum RankStreams::Input;
-    runtime_.emplace(kSupervisorSocket, getpid());
+    runtime_.emplace(uplink_);
     RankStreams::Input input = rank_ == 0 ? FromHalayrun : None;
     if (!config_.sends_input) input = Inherited;
     if (config_.has_caller) input = FromCaller;
     streams_.emplace(uplink_, config_.window, input);
-    uplink_.send({"started", machine_name(), binding.description});
+    uplink_.send({"started", machine_name(), placement});
     process_.emplace(command, streams_->childs_input(), [&] {
       streams_->attach();
       restore_limit();
@@ -127,7 +95,7 @@ class Supervisor {
     setrlimit(RLIMIT_NOFILE, &limit);
   }
 
-  // The spawner's daemon would wait for the lost host for good. Its other ranks get their time
+  // MPI's daemon would wait for the lost host for good. Its other ranks get their time
   // first.
   void end_daemon() {
     while (Clock::now() - *cut_off_ < config_.grace_period + 1s && getppid() == daemon_) step();
@@ -147,9 +115,7 @@ class Supervisor {
 
     // The end comes first. An order that has waited beside it was not its cause.
     if (process_) status_ = process_->poll();
-    if (runtime_) {
-      for (const StringList& notice : runtime_->receive()) take_notice(notice);
-    }
+    if (runtime_) runtime_->advance();
     for (const Message& message : uplink_.receive()) take_order(message);
     while (const auto signal = signals_.next()) take_signal(*signal);
     keep_time();
@@ -158,19 +124,9 @@ class Supervisor {
     return streams_->relay();
   }
 
-  void take_notice(const StringList& notice) {
-    has_called_init_ = true;
-    if (notice[0] == "init" || notice[0] == "ready") is_needed_ = true;
-    if (notice[0] == "unready" || notice[0] == "finalized") is_needed_ = false;
-    if (notice[0] == "traced") traced_ = notice[1];
-    for (const char* kind : {"init", "ready", "unready", "error", "timeline", "traced", "broken",
-                             "finalize", "finalized"}) {
-      if (notice[0] == kind) uplink_.send(notice);
-    }
-  }
-
   void take_order(const Message& message) {
     if (message.kind == Message::Kind::In && streams_) streams_->add_input(message.bytes);
+    if (message.kind == Message::Kind::Value && runtime_) runtime_->take_value(message.bytes);
     const StringList words = message.words();
     const int number = whole_number(words[1]).value_or(0);
     if (words[0] == "credit" && streams_) streams_->add_credit(number);
@@ -186,7 +142,7 @@ class Supervisor {
         uplink_.send({"note", "killing the processes that it has left behind."});
       kill_rank();
     } else if (words[0] == "blame") {
-      add_failure_to_timeline(traced_, words[2], number);
+      add_failure_to_timeline(runtime_->traced(), words[2], number);
     } else if (words[0] == "signal") {
       process_->pass_on(number, runtime_->process());
     }
@@ -196,7 +152,7 @@ class Supervisor {
   void take_failure(const std::string& text) {
     if (failed_at_ || (status_ && runtime_->process() == 0)) return;
     failed_at_ = Clock::now();
-    was_told_ = true;
+    was_told_ |= !runtime_->has_aborted();  // Otherwise it may be the cause itself.
     process_->note_bystanders();
     runtime_->tell_of_failure(text);
     if (process_->handles(SIGTERM, runtime_->process())) stop(SIGTERM);
@@ -224,17 +180,6 @@ class Supervisor {
     const bool has_it = got_sigterm_ && has_signal(daemon_, "ShdPnd", SIGTERM);
     if (has_it && now - stopped_at_ < config_.grace_period / 2) return;
     process_->ask_to_end(SIGTERM, runtime_->process());
-  }
-
-  // The other ranks would wait for a runtime that has died, while its script goes on.
-  void watch_runtime(Clock::time_point now) {
-    if (now - runtime_seen_at_ < 50ms) return;  // Not a read of /proc for each piece of output.
-    if (!is_needed_ || status_ || runtime_->process() != 0) {
-      runtime_seen_at_ = now;
-    } else if (now - runtime_seen_at_ >= kTimeForScript) {
-      is_needed_ = false;
-      uplink_.send({"vanished", was_told_ ? "1" : "0"});
-    }
   }
 
   // Whoever signals a supervisor means its rank.
@@ -272,15 +217,14 @@ class Supervisor {
     }
     if (!process_) return;
     deliver_sigterm(now);
-    watch_runtime(now);
+    if (!status_ && runtime_->has_vanished(now)) uplink_.send({"vanished", was_told_ ? "1" : "0"});
     if (process_->wants_terminal() && !std::exchange(has_named_terminal_, true)) {
       uplink_.send({"note",
                     "it has stopped to wait for /dev/tty, which no rank can read. Rank 0 can read "
                     "the standard input."});
     }
-    if (failed_at_ && now - *failed_at_ >= kTimeWithoutInit && !has_called_init_) {
+    if (failed_at_ && now - *failed_at_ >= kTimeWithoutInit && !runtime_->has_called_init())
       stop(SIGTERM);
-    }
     const bool is_overdue = cut_off_ ? now - *cut_off_ >= config_.grace_period : !uplink_.is_open();
     if (is_overdue && !has_finished_) kill_rank();
   }
@@ -335,18 +279,15 @@ class Supervisor {
   const pid_t daemon_ = getppid();
   Uplink uplink_;
   SignalQueue signals_{all_signals()};
-  std::optional<RuntimeSocket> runtime_;
+  std::optional<RuntimeWatch> runtime_;
   std::optional<RankStreams> streams_;
   std::optional<RankProcess> process_;
 
   std::optional<int> status_;
-  std::string traced_;
-  bool has_called_init_ = false;
-  bool was_told_ = false;   // To end, or that the job has failed, while the program still ran.
-  bool is_needed_ = false;  // The runtime has yet to finalize MPI.
+  bool was_told_ = false;  // To end, or that the job has failed, while the program still ran.
   bool is_dismissed_ = false, got_sigterm_ = false, has_named_terminal_ = false;
   int stop_signal_ = 0;
-  Clock::time_point stopped_at_, runtime_seen_at_ = Clock::now();
+  Clock::time_point stopped_at_;
   bool has_finished_ = false;
   std::optional<Clock::time_point> failed_at_, cut_off_, killed_at_;
   Clock::time_point last_beat_ = Clock::now();

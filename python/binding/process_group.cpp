@@ -43,7 +43,7 @@ void bind_process_group(py::module_& module) {
       // torch calls it on the ranks outside a new group, which Halay does not need.
       .def("perform_nocolor_split", [](const ProcessGroupHalay&, const py::object& /*device*/) {});
 
-  module.def("allgather_over_mpi", [](const std::string& text) {
+  module.def("allgather_in_job", [](const std::string& text) {
     const Settings settings = settings_without_timeline();
     const py::gil_scoped_release release;
     Runtime runtime(settings);

@@ -17,7 +17,7 @@ from urllib.parse import parse_qs, urlparse
 from halay import _stores
 
 _LOOPBACK = "127.0.0.1"
-_ANY_PORT = "0"  # As MASTER_PORT: the ranks learn the store's address over MPI.
+_ANY_PORT = "0"  # As MASTER_PORT: the ranks learn the store's address through Halay.
 _SET_FOR = (
     "_HALAY_VARIABLES_SET_FOR"  # Tells a rank's children whose variables they have inherited.
 )
@@ -31,7 +31,7 @@ class _Job(NamedTuple):
     size: str
     local_rank: str | None
     local_size: str | None
-    has_mpi: bool = True
+    can_meet: bool = True  # Over MPI or through halayrun, and so without an address.
 
 
 def _slurm_local_size() -> str | None:
@@ -45,15 +45,30 @@ def _slurm_local_size() -> str | None:
     return None
 
 
+def is_in_direct_job() -> bool:
+    """Whether halayrun has started this rank without MPI. The runtime has the same rule."""
+    env = os.environ
+    has_nearer_launcher = env.get("SLURM_STEP_NUM_TASKS", "1") not in ("", "1") or any(
+        env.get(name) for name in ("PMIX_NAMESPACE", "PMI_FD", "PMI_PORT")
+    )
+    return bool(env.get("HALAYRUN_JOB")) and not has_nearer_launcher
+
+
+def _job_in(prefix: str) -> _Job:
+    names = "RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"
+    rank, size, local_rank, local_size = (os.environ[prefix + name] for name in names)
+    return _Job(rank, size, local_rank, local_size)
+
+
 def _find_job() -> _Job | None:
     """In the order of detect_job() in the runtime."""
     env = os.environ
     if "TORCHELASTIC_RUN_ID" in env:
         return None
+    if is_in_direct_job():
+        return _job_in("HALAYRUN_")
     if "OMPI_COMM_WORLD_SIZE" in env:
-        names = "RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"
-        rank, size, local_rank, local_size = (env[f"OMPI_COMM_WORLD_{name}"] for name in names)
-        return _Job(rank, size, local_rank, local_size)
+        return _job_in("OMPI_COMM_WORLD_")
     if "MPI_LOCALNRANKS" in env:
         return _Job(
             env["PMI_RANK"], env["PMI_SIZE"], env["MPI_LOCALRANKID"], env["MPI_LOCALNRANKS"]
@@ -74,11 +89,11 @@ def _slurm_store(job: _Job) -> tuple[str, str]:
 
 
 def _default_store(job: _Job) -> tuple[str, str]:
-    if not job.has_mpi:
+    if not job.can_meet:
         return _slurm_store(job)
     if job.size != "1":
         return _LOOPBACK, _ANY_PORT
-    # The only rank may start ranks of its own, which have no MPI to learn a port over.
+    # The only rank may start ranks of its own, which have no job to learn a port in.
     with socket.create_server((_LOOPBACK, 0)) as probe:
         return _LOOPBACK, str(probe.getsockname()[1])
 
@@ -87,9 +102,8 @@ def set_variables(*, is_needed: bool = False) -> None:
     """Sets RANK, WORLD_SIZE and the rest from the launcher's, unless they are set."""
     job = _find_job()
     # Such as the shell of `srun --pty bash`, whose scripts may start ranks by themselves.
-    if job is None or (
-        job.size == "1" and "OMPI_COMM_WORLD_SIZE" not in os.environ and not is_needed
-    ):
+    is_meant = is_needed or is_in_direct_job() or "OMPI_COMM_WORLD_SIZE" in os.environ
+    if job is None or (job.size == "1" and not is_meant):
         return
     values = {
         "RANK": job.rank,
@@ -138,7 +152,7 @@ def _first_reachable(addresses: list[str], port: int) -> str:
     )
 
 
-def _meet_over_mpi(job: _Job, timeout: timedelta) -> Any:
+def _meet_in_job(job: _Job, timeout: timedelta) -> Any:
     """Rank 0 starts a store on a free port, and tells the others where."""
     from torch._C._distributed_c10d import TCPStore
 
@@ -154,7 +168,7 @@ def _meet_over_mpi(job: _Job, timeout: timedelta) -> Any:
             _LOOPBACK, port, size, True, timeout, False, master_listen_fd=listener.detach()
         )
         own = json.dumps([[_LOOPBACK] if is_one_host else _own_addresses(), port])
-    answers = _C.allgather_over_mpi(own) if size > 1 else [own]
+    answers = _C.allgather_in_job(own) if size > 1 else [own]
     if len(answers) != size:
         raise RuntimeError(
             "halay: a process that a rank has started needs a MASTER_PORT of its own"
@@ -164,10 +178,10 @@ def _meet_over_mpi(job: _Job, timeout: timedelta) -> Any:
     return store or TCPStore(os.environ["MASTER_ADDR"], port, size, False, timeout, False)
 
 
-def _needs_mpi_to_meet(
+def _needs_job_to_meet(
     job: _Job, rank: str | None, size: str | None, host: str | None, port: str
 ) -> bool:
-    if job.has_mpi and (rank, size) == (job.rank, job.size):
+    if job.can_meet and (rank, size) == (job.rank, job.size):
         return port == _ANY_PORT or (
             host in (_LOOPBACK, "localhost") and job.local_size != job.size
         )
@@ -189,8 +203,8 @@ def _extended(meet_as_torch_does: _Handler) -> _Handler:
             host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT", "")
         rank = given.get("rank", os.environ.get("RANK"))
         size = given.get("world_size", os.environ.get("WORLD_SIZE"))
-        if job is not None and _needs_mpi_to_meet(job, rank, size, host, port):
-            yield _meet_over_mpi(job, timeout), int(job.rank), int(job.size)
+        if job is not None and _needs_job_to_meet(job, rank, size, host, port):
+            yield _meet_in_job(job, timeout), int(job.rank), int(job.size)
         else:
             yield from _stores.offer(*next(meet_as_torch_does(url, timeout=timeout, **rest)))
 
@@ -198,7 +212,7 @@ def _extended(meet_as_torch_does: _Handler) -> _Handler:
 
 
 def extend_rendezvous() -> None:
-    """Makes init_process_group() work without MASTER_ADDR and MASTER_PORT in an MPI job."""
+    """Makes init_process_group() work without MASTER_ADDR and MASTER_PORT in such a job."""
     handlers = importlib.import_module("torch.distributed.rendezvous")._rendezvous_handlers
     for scheme in "env", "tcp":  # Scripts also put a tcp:// address together from those variables.
         if handlers[scheme].__module__ != __name__:

@@ -3,7 +3,6 @@
 #include <halay/error.h>
 #include <halay/hooks.h>
 
-#include <algorithm>
 #include <map>
 
 #include "runtime/core/launch_environment.h"
@@ -32,13 +31,6 @@ struct OpenStore {
                      " PROGRAM\", or with mpirun or srun. To run alone, unset WORLD_SIZE."));
 }
 
-std::chrono::milliseconds limit_for_start(const Settings& settings) {
-  constexpr std::chrono::duration<double> kNoLimit = std::chrono::days(365);
-  const bool has_limit = !settings.stall_check_disable && settings.stall_shutdown_time.count() > 0;
-  return std::chrono::ceil<std::chrono::milliseconds>(
-      has_limit ? std::min(settings.stall_shutdown_time, kNoLimit) : kNoLimit);
-}
-
 StoreAddress find_store(const AnnouncedJob& job) {
   if (job.rank < 0 || job.rank >= job.size) refuse_announced(job, concat("RANK is ", job.rank));
   for (const char* name : {"MASTER_ADDR", "MASTER_PORT"}) {
@@ -62,7 +54,7 @@ Rendezvous open_announced_store(const AnnouncedJob& job, const Settings& setting
     refuse_announced(
         job, "they meet through LibTorch's store, and this program does not link halay::torch");
 
-  const std::chrono::milliseconds limit = limit_for_start(settings);
+  const std::chrono::milliseconds limit = start_limit(settings);
   const std::string where = concat("the store at ", address.host, ':', address.port);
   OpenStore& open = of_this_process<std::map<std::string, OpenStore>>()[where];
   if (!open.store) {

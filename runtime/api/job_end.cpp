@@ -7,6 +7,7 @@
 #include <exception>
 #include <iostream>
 
+#include "runtime/api/direct_job.h"
 #include "runtime/core/launch_environment.h"
 #include "runtime/core/local_ranks.h"
 #include "runtime/core/log.h"
@@ -171,6 +172,7 @@ void at_exit(int status, void* /*argument*/) {
   if ((status & 0xff) == 0 && !interrupted) {
     shut_down_all();
     if (is_forked_child()) return;
+    direct::leave();
     if (mpi::must_finalize() && starts_in_progress == 0 && meet_other_ranks()) finalize_at_exit();
     announcer().stop();
     // The C library goes on with the remaining handlers, and takes the new status.

@@ -1,6 +1,9 @@
 #include "runtime/api/launched_job.h"
 
+#include <utility>
+
 #include "runtime/api/announced_store.h"
+#include "runtime/api/direct_job.h"
 #include "runtime/api/job_end.h"
 #include "runtime/api/launcher_choice.h"
 #include "runtime/api/startup.h"
@@ -52,7 +55,7 @@ std::shared_ptr<Engine> start_on(std::optional<JobConnection> job,
       std::make_unique<Engine>(job->transport, std::move(membership), std::move(recorder)));
 }
 
-// MPI would take such a process for the rank itself, and wait for ever for the others.
+// Such a process would be taken for the rank itself, and wait for ever for the others.
 std::shared_ptr<Engine> start_in_child_of_rank(int rank, const Members& members,
                                                const std::optional<Settings>& given) {
   const std::string who = concat("this process was started by rank ", rank);
@@ -107,7 +110,8 @@ Settings limits_for_start(const std::optional<Settings>& given) try {
 // read it, must not run: neither a handler for Ctrl-C, nor what follows an error.
 constexpr Duration kUndisturbedStart = std::chrono::seconds(1);
 
-std::shared_ptr<Engine> join_job(const Members& members, const std::optional<Settings>& settings) {
+std::shared_ptr<Engine> join_mpi_job(const Members& members,
+                                     const std::optional<Settings>& settings) {
   static auto& unfinished = *new std::shared_ptr<Start>;  // Given up by an earlier call.
   mpi::require_not_finalized();
   if (unfinished && unfinished->members != members) {
@@ -138,8 +142,34 @@ std::shared_ptr<Engine> join_job(const Members& members, const std::optional<Set
   return finished->task->take();
 }
 
-std::shared_ptr<Engine> join_mpi_job(const Members& members,
-                                     const std::optional<Settings>& settings) {
+// Halay's ops are right then, but those that the program gives MPI itself are not.
+void warn_of_own_mpi(const Membership& membership) {
+  static bool has_warned = false;
+  if (membership.place.rank != 0 || membership.place.size == 1 || !mpi::is_running()) return;
+  if (std::exchange(has_warned, true)) return;
+  log(membership.settings.log_level, LogLevel::Warning,
+      "the program has started MPI, but halayrun has started this job without it, so each rank is "
+      "alone in its MPI_COMM_WORLD. Use halayrun --mpi.");
+}
+
+std::shared_ptr<Engine> join_direct_job(const Members& members,
+                                        const std::optional<Settings>& settings) {
+  const auto tell_stage = [] { tell_launcher(direct::has_joined() ? "ready" : "unready"); };
+  tell_launcher(members == Members{} ? "init" : "ready");
+  try {
+    std::shared_ptr<Engine> engine =
+        start_on(direct::connect(members, limits_for_start(settings)), settings);
+    tell_stage();
+    warn_of_own_mpi(engine->membership());
+    return engine;
+  } catch (...) {
+    tell_stage();
+    throw;
+  }
+}
+
+std::shared_ptr<Engine> join_launched_job(const Members& members,
+                                          const std::optional<Settings>& settings) {
   require_generation(0);
   if (detect_job()) {
     if (is_started_by_a_rank())
@@ -147,7 +177,8 @@ std::shared_ptr<Engine> join_mpi_job(const Members& members,
     claim_rank();
   }
   try {
-    return join_job(members, settings);
+    return is_in_direct_job() ? join_direct_job(members, settings)
+                              : join_mpi_job(members, settings);
   } catch (const Error& error) {
     tell_launcher("error", error.reason());
     throw;
@@ -164,7 +195,7 @@ std::shared_ptr<Engine> join_announced_job(const AnnouncedJob& job,
   claim_rank(job.identity);
   if (job.size == 1) return start_on(std::nullopt, settings);
   const Settings limits = limits_for_start(settings);
-  return start_on(store::connect(open_announced_store(job, limits), limits, ""), settings);
+  return start_on(store::connect(open_announced_store(job, limits), limits), settings);
 }
 
 void check_rendezvous(const Rendezvous& rendezvous) {
@@ -183,19 +214,19 @@ std::shared_ptr<Engine> start_engine(const Rendezvous& rendezvous,
                                      const std::optional<Settings>& settings) {
   check_rendezvous(rendezvous);
   report_uncaught_errors();
-  std::string mpi_job;
+  std::string launched_job;
   {
     const std::scoped_lock lock(of_this_process<StartLock>());
     copy_environment();
-    mpi_job = name_mpi_job(rendezvous.rank, rendezvous.size);
+    launched_job = name_launched_job(rendezvous.rank, rendezvous.size);
     const std::optional<AnnouncedJob> announced = find_announced_job();
     if (announced && !is_started_by_a_rank(announced->identity)) claim_rank(announced->identity);
   }
   std::optional<JobConnection> job =
-      store::connect(rendezvous, limits_for_start(settings), mpi_job);
+      store::connect(rendezvous, limits_for_start(settings), launched_job);
   if (job) return start_on(std::move(job), settings);
   const std::scoped_lock lock(of_this_process<StartLock>());
-  return join_mpi_job({}, settings);
+  return join_launched_job({}, settings);
 }
 
 std::shared_ptr<Engine> start_engine(const Members& members,
@@ -204,10 +235,10 @@ std::shared_ptr<Engine> start_engine(const Members& members,
   const std::scoped_lock lock(of_this_process<StartLock>());
   copy_environment();
   const std::optional<AnnouncedJob> announced = find_announced_job();
-  if (!announced) return join_mpi_job(members, settings);
+  if (!announced) return join_launched_job(members, settings);
   if (members == Members{}) return join_announced_job(*announced, settings);
   // MPI may have been started by the application, with ranks of its own.
-  if (mpi::is_running()) return join_mpi_job(members, settings);
+  if (mpi::is_running()) return join_launched_job(members, settings);
   throw Error(
       ErrorCode::InvalidUsage,
       "init_among: members are ranks of MPI, but WORLD_SIZE and RANK announce a job without "

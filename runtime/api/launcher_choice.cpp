@@ -15,9 +15,9 @@ namespace {
 
 constexpr const char* kTorchrunVariable = "TORCHELASTIC_RUN_ID";
 
-// In `mpirun torchrun`, MPI's rank is torchrun's agent. But a worker of torchrun may also run
-// mpirun, and its ranks have the same variables.
-bool is_torchrun_under_mpi() {
+// In `mpirun torchrun` or `halayrun -np N torchrun`, the launcher's rank is torchrun's agent. But a
+// worker of torchrun may also run mpirun, and its ranks have the same variables.
+bool is_torchrun_under_launcher() {
   if (!any_is_set({kTorchrunVariable})) return false;
   for (const pid_t pid : ancestors_of(getpid())) {
     if (process_variable(pid, kTorchrunVariable).empty())
@@ -26,27 +26,33 @@ bool is_torchrun_under_mpi() {
   return true;
 }
 
+// A direct job comes first, since asking about MPI may load it.
+bool can_join(const Job& job) {
+  return job.is_direct || mpi::suits_launcher();
+}
+
 }  // namespace
 
 std::optional<AnnouncedJob> find_announced_job() {
   const std::optional<int> rank = number_in("RANK"), size = number_in("WORLD_SIZE");
   if (!rank || !size) return std::nullopt;
   const std::optional<Job> job = detect_job();
-  if (!job || !is_torchrun_under_mpi()) {
-    if (*size <= 1 || (job && job->size != 1 && mpi::suits_launcher())) return std::nullopt;
+  if (!job || !is_torchrun_under_launcher()) {
+    if (*size <= 1 || (job && job->size != 1 && can_join(*job))) return std::nullopt;
   }
   return AnnouncedJob{*rank, *size,
                       concat(*rank, ' ', *size, ' ', variable("MASTER_ADDR"), ' ',
                              variable("MASTER_PORT"), ' ', variable(kTorchrunVariable))};
 }
 
-std::string name_mpi_job(int rank, int size) {
+std::string name_launched_job(int rank, int size) {
   const std::optional<Job> job = detect_job();
-  if (!job || job->size != size || launched_rank() != rank || !mpi::suits_launcher() ||
-      is_forked_child() || status_of(getpid()).is_fork || is_started_by_a_rank() ||
-      is_torchrun_under_mpi() || mpi::is_finalized()) {
+  if (!job || job->size != size || launched_rank() != rank || is_forked_child() ||
+      status_of(getpid()).is_fork || is_started_by_a_rank() || is_torchrun_under_launcher()) {
     return {};
   }
+  if (job->is_direct) return "halayrun " + variable(kDirectJobVariable);
+  if (mpi::is_finalized() || !can_join(*job)) return {};
   if (any_is_set({"PMIX_NAMESPACE"})) return "pmix " + variable("PMIX_NAMESPACE");
   if (job->size_variable.starts_with("SLURM"))
     return concat("slurm ", variable("SLURM_JOB_ID"), '.', variable("SLURM_STEP_ID"));

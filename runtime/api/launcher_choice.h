@@ -1,6 +1,6 @@
 #pragma once
 
-// Which launcher's rank this process is, where the environment speaks of MPI and of
+// Which launcher's rank this process is, where the environment speaks of a launcher and of
 // torch.distributed. None of this starts MPI.
 
 #include <optional>
@@ -15,11 +15,11 @@ struct AnnouncedJob {
   std::string identity;  ///< Differs between any two ranks that may live at once.
 };
 
-/// That job, if init() is to join it and not MPI's.
+/// That job, if init() is to join it and not that of halayrun, mpirun or srun.
 std::optional<AnnouncedJob> find_announced_job();
 
-/// A name for the MPI job in which this very process is rank `rank` of `size`, and can use MPI.
-/// Empty if there is none.
-std::string name_mpi_job(int rank, int size);
+/// A name for the job of halayrun, mpirun or srun in which this very process is rank `rank` of
+/// `size`, and which it can join. Empty if there is none.
+std::string name_launched_job(int rank, int size);
 
 }  // namespace halay

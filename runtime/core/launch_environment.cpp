@@ -57,7 +57,16 @@ std::string machine_name() {
   return gethostname(name.data(), name.size() - 1) == 0 ? name.data() : "unknown";
 }
 
+// halayrun takes these variables out of a direct job's environment. So if one is set, a rank has
+// run a launcher of its own, and that is the nearer one.
+bool is_in_direct_job() {
+  return any_is_set({kDirectJobVariable}) &&
+         !any_is_set({"PMIX_NAMESPACE", "PMI_FD", "PMI_PORT"}) &&
+         number_in("SLURM_STEP_NUM_TASKS").value_or(1) == 1;
+}
+
 const char* rank_variable() {
+  if (is_in_direct_job()) return kRankVariable;
   for (const char* name : {"OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"}) {
     if (any_is_set({name})) return name;
   }
@@ -69,7 +78,8 @@ std::optional<int> launched_rank() {
 }
 
 pid_t find_launcher() {
-  const bool is_slurms = !any_is_set({"OMPI_COMM_WORLD_RANK", "MPI_LOCALNRANKS"});
+  const bool is_slurms =
+      !is_in_direct_job() && !any_is_set({"OMPI_COMM_WORLD_RANK", "MPI_LOCALNRANKS"});
   const char* name = is_slurms ? "SLURM_LOCALID" : rank_variable();
   for (const pid_t pid : ancestors_of(getpid())) {
     if (process_variable(pid, name).empty()) return pid;
@@ -78,7 +88,12 @@ pid_t find_launcher() {
 }
 
 std::optional<Job> detect_job() {
-  // mpirun comes first: inside an allocation it starts its daemons as a job step of their own.
+  if (is_in_direct_job()) {
+    return Job{kSizeVariable, number_in(kSizeVariable), number_in(kLocalRankVariable),
+               number_in(kLocalSizeVariable), /*is_direct=*/true};
+  }
+  // mpirun comes before Slurm: inside an allocation it starts its daemons as a job step of their
+  // own.
   if (const auto size = number_in("OMPI_COMM_WORLD_SIZE")) {
     return Job{"OMPI_COMM_WORLD_SIZE", size, number_in("OMPI_COMM_WORLD_LOCAL_RANK"),
                number_in("OMPI_COMM_WORLD_LOCAL_SIZE")};

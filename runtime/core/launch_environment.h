@@ -8,12 +8,22 @@
 
 namespace halay {
 
+/// halayrun gives each rank its place in these, whatever has started the supervisors.
+inline constexpr const char* kRankVariable = "HALAYRUN_RANK";
+inline constexpr const char* kSizeVariable = "HALAYRUN_SIZE";
+inline constexpr const char* kLocalRankVariable = "HALAYRUN_LOCAL_RANK";
+inline constexpr const char* kLocalSizeVariable = "HALAYRUN_LOCAL_SIZE";
+
+/// The name of a direct job: one that halayrun has started itself, and that runs without MPI.
+inline constexpr const char* kDirectJobVariable = "HALAYRUN_JOB";
+
 /// What a launcher's environment says about this process, before MPI has started.
 struct Job {
   std::string size_variable;  ///< Where `size` was read.
   std::optional<int> size;
   std::optional<int> local_rank;
   std::optional<int> local_size;
+  bool is_direct = false;
 };
 
 /// The number that an environment variable starts with, if any.
@@ -37,9 +47,12 @@ std::optional<int> launched_rank();
 /// The process that started this rank: the nearest ancestor that is not the rank's own script.
 pid_t find_launcher();
 
-/// Empty unless mpirun, srun or another PMI launcher started this process. A batch script is no
-/// launcher: only a job step counts.
+/// Empty unless halayrun, mpirun, srun or another PMI launcher started this process. A batch script
+/// is no launcher: only a job step counts.
 std::optional<Job> detect_job();
+
+/// Whether that job is a direct one.
+bool is_in_direct_job();
 
 /// If all ranks are on this host, tells Open MPI to use only shared memory, which keeps the job off
 /// the network and silences transports that find no peer. Variables that are set stay as they are.

@@ -1,15 +1,19 @@
 #include "runtime/core/supervisor_link.h"
 
+#include <halay/error.h>
+#include <poll.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <cerrno>
+#include <map>
 #include <mutex>
+#include <utility>
 
 #include "support/environment.h"
+#include "support/value_pieces.h"
 
 namespace halay {
 namespace {
@@ -36,21 +40,50 @@ struct SupervisorLink {
   bool is_open = supervisor >= 0;
   std::optional<std::string> failure;
   Clock::time_point heard_at;
+  std::map<std::string, std::optional<std::string>> values;  // Of the keys that are watched.
+  PieceCollector pieces;
+  std::string buffer = std::string(2 * kPieceBytes, '\0');
 
   void receive() {
-    if (!is_open || failure) return;
-    std::array<char, kLongestNotice> text;
-    const ssize_t length = recv(supervisor, text.data(), text.size(), 0);
-    is_open = length > 0 || (length < 0 && errno == EAGAIN);
-    if (length <= 0) return;
-    failure.emplace(text.data(), length);
-    heard_at = Clock::now();
+    while (is_open) {
+      const ssize_t length = recv(supervisor, buffer.data(), buffer.size(), 0);
+      is_open = length > 0 || (length < 0 && errno == EAGAIN);
+      if (length <= 0) return;
+      take({buffer.data(), static_cast<std::size_t>(length)});
+    }
+  }
+
+  void take(std::string_view message) {
+    const std::string_view text = message.substr(message.find(' ') + 1);
+    if (message.starts_with("failure ")) {
+      failure.emplace(text);
+      heard_at = Clock::now();
+    } else if (std::optional<KeyAndValue> whole = pieces.take(text)) {
+      const auto entry = values.find(whole->key);
+      if (entry != values.end()) entry->second = std::move(whole->value);
+    }
   }
 };
 
 SupervisorLink& supervisor_link() {
   static auto* const instance = new SupervisorLink;  // Never destroyed: exit handlers use it.
   return *instance;
+}
+
+[[noreturn]] void throw_unsupervised() {
+  throw Error(ErrorCode::Aborted, "halayrun cannot be reached");
+}
+
+// Unlike another notice, it may not get lost if the socket is full.
+void send_for_store(const std::string& notice) {
+  while (is_supervised()) {
+    const int socket = supervisor_link().supervisor;
+    if (send(socket, notice.data(), notice.size(), MSG_NOSIGNAL) >= 0) return;
+    if (errno != EAGAIN && errno != EINTR) break;
+    pollfd room{socket, POLLOUT, 0};
+    poll(&room, 1, /*timeout=*/100);
+  }
+  throw_unsupervised();
 }
 
 }  // namespace
@@ -78,6 +111,22 @@ std::optional<std::string> failure_of_job(Duration age) {
   const std::scoped_lock lock(link.mutex);
   link.receive();
   return Clock::now() - link.heard_at >= age ? link.failure : std::nullopt;
+}
+
+void set_in_launcher(const std::string& key, const std::string& value) {
+  for (const std::string& piece : cut_into_pieces(key, value)) send_for_store("set " + piece);
+}
+
+std::optional<std::string> find_in_launcher(const std::string& key) {
+  if (!is_supervised()) throw_unsupervised();
+  SupervisorLink& link = supervisor_link();
+  {
+    const std::scoped_lock lock(link.mutex);
+    const auto [entry, is_new] = link.values.try_emplace(key);
+    if (!is_new) return entry->second;
+  }
+  send_for_store("watch " + key);
+  return std::nullopt;
 }
 
 }  // namespace halay

@@ -17,18 +17,30 @@ inline constexpr const char* kObserverSocket = "HALAYRUN_OBSERVER";
 
 /// Sends halayrun a notice, if it has started this rank:
 ///   init                init() has begun, and waits for all ranks
-///   ready               MPI runs, so this rank must finalize it before it exits
+///   ready               the rank has joined, and so must say "finalized" before it exits
 ///   unready             init() has failed before that
 ///   error TEXT          why init() has failed
 ///   timeline            the timeline that the settings ask for has started
 ///   traced RANK END PATH a timeline has ended in order; without the text, another has begun
-///   broken              MPI or NCCL has failed, perhaps only because another rank has
-///   finalize, finalized MPI_Finalize waits for the other ranks, and no longer does
+///   broken              a connection has failed, perhaps only because another rank has
+///   aborted             the rank closes its connections, which the others may notice before its
+///   end finalize            MPI_Finalize waits for the other ranks finalized           it no
+///   longer does, or a rank without MPI has left in order set PIECE           for halayrun's store;
+///   see support/value_pieces.h watch KEY           halayrun is to send that key's value, now and
+///   after each change
+/// The supervisor sends "failure TEXT" and "value PIECE".
 void tell_launcher(std::string_view kind, std::string_view text = {}) noexcept;
 
 bool is_supervised();
 
 /// Why the job is ending, once the supervisor's message about it has been known for `age`.
 std::optional<std::string> failure_of_job(Duration age = Duration(0));
+
+/// Sets a key in the store that halayrun keeps for the job. Throws Aborted without a supervisor.
+void set_in_launcher(const std::string& key, const std::string& value);
+
+/// The last value of that key that has reached this process. It does not wait for halayrun, so the
+/// first call for a key finds nothing. Throws Aborted without a supervisor.
+std::optional<std::string> find_in_launcher(const std::string& key);
 
 }  // namespace halay

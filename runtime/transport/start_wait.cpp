@@ -14,6 +14,13 @@
 
 namespace halay {
 
+std::chrono::milliseconds start_limit(const Settings& settings) {
+  constexpr std::chrono::duration<double> kNoLimit = std::chrono::days(365);
+  const bool has_limit = !settings.stall_check_disable && settings.stall_shutdown_time.count() > 0;
+  return std::chrono::ceil<std::chrono::milliseconds>(
+      has_limit ? std::min(settings.stall_shutdown_time, kNoLimit) : kNoLimit);
+}
+
 StartWait::StartWait(int rank, std::chrono::milliseconds limit, const Settings& settings)
     : rank_(rank),
       limit_(limit),

@@ -10,6 +10,9 @@
 
 namespace halay {
 
+/// How long a start may wait under `settings`: a year if they set no limit.
+std::chrono::milliseconds start_limit(const Settings& settings);
+
 /// The waits of one start outside MPI, which share a limit.
 class StartWait {
  public:

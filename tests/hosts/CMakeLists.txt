@@ -5,8 +5,17 @@ if(HALAY_TORCH)
   target_compile_definitions(host_tests PRIVATE HALAY_TORCH_TESTS="$<TARGET_FILE:torch_tests>")
 endif()
 # As one process each, since they mostly wait.
-gtest_discover_tests(host_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES
+gtest_discover_tests(host_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES TEST_FILTER -*/NoMpi
                      PROPERTIES LABELS hosts TIMEOUT 300)
+# Without MPI: a few by default, and the others with `ctest -C external`.
+set(quick *.LogsInOnce*/NoMpi *.BringsArguments*/NoMpi *.LetsRanksSave*/NoMpi
+    *.NamesAHostThatIsKilledInMidStepRankFirst/NoMpi *.EndsEveryRankOnASignal/NoMpi)
+list(JOIN quick : quick)
+add_test(NAME hosts.without_mpi COMMAND host_tests --gtest_filter=${quick})
+add_test(NAME hosts.external.without_mpi CONFIGURATIONS external
+         COMMAND host_tests --gtest_filter=*/NoMpi-${quick})
+set_tests_properties(hosts.without_mpi PROPERTIES LABELS hosts TIMEOUT 300)
+set_tests_properties(hosts.external.without_mpi PROPERTIES LABELS external TIMEOUT 900)
 
 set(debian /usr/lib/${CMAKE_SYSTEM_PROCESSOR}-linux-gnu)
 if(NOT EXISTS ${debian}/openmpi/include/mpi.h OR NOT EXISTS /usr/bin/orterun)

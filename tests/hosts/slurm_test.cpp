@@ -49,6 +49,13 @@ class Slurm : public Testbed {
     return on_host(1, words);
   }
 
+  // `halayrun ARGUMENTS...` with all three hosts allocated.
+  Words allocated(const Words& arguments) const {
+    Words words{"salloc", "-N3", "-n4", HALAY_BIN "/halayrun", has_mpi() ? "--mpi" : "--gloo"};
+    launcher::append(words, arguments);
+    return in_cluster(words);
+  }
+
   std::vector<pid_t> slurmds;
 
  private:
@@ -57,18 +64,24 @@ class Slurm : public Testbed {
 
 TEST_P(Slurm, RunsJobsInAnAllocationAndAsAStep) {
   const std::string halayrun = HALAY_BIN "/halayrun", script = "hostname; exec \"$0\" hello";
-  Job all(in_cluster(
-      {"salloc", "-N3", "-n4", halayrun, "-np", "4", "sh", "-c", script, GetParam().scenario}));
+  Job all(allocated({"-np", "4", "sh", "-c", script, GetParam().scenario}));
   EXPECT_TRUE(succeeds(all, {"[1] testhost1", "[2] testhost2", "[3] testhost3",
-                             "[3] rank 3 of 4 on shm+mpi with MPI sum 10"}));
+                             "[3] rank 3 of 4 on " + backend() + " sum 10"}));
 
-  Job some(in_cluster({"salloc", "-N3", "-n4", halayrun, "-H", "testhost3:2,testhost2:1", "sh",
-                       "-c", script, GetParam().scenario}));
+  Job some(allocated({"-H", "testhost3:2,testhost2:1", "sh", "-c", script, GetParam().scenario}));
   EXPECT_TRUE(succeeds(some, {"[0] testhost3", "[1] testhost3", "[2] testhost2", "sum 6"}));
 
-  Job here(in_cluster(
-      {"salloc", "-N3", "-n4", halayrun, "-H", "localhost:3", GetParam().scenario, "hello"}));
-  EXPECT_TRUE(succeeds(here, {"[2] rank 2 of 3 on shm with MPI sum 6"}));
+  Job here(allocated({"-H", "localhost:3", GetParam().scenario, "hello"}));
+  EXPECT_TRUE(succeeds(here, {"[2] rank 2 of 3 on shm with", " MPI sum 6"}));
+
+  // From a step that has taken every core, as a shell of `srun --pty` does.
+  if (!has_mpi()) {
+    Job nested(in_cluster({"srun", "-N3", "-n4", "sh", "-c",
+                           R"([ $SLURM_PROCID != 0 ] || SLURM_PTY_PORT=1 exec "$@")", "sh",
+                           halayrun, "--gloo", "-np", "4", GetParam().scenario, "hello"}));
+    EXPECT_TRUE(succeeds(nested, {"[3] rank 3 of 4 on " + backend() + " sum 10"}));
+    return;
+  }
 
   Job step(in_cluster({"srun", "--mpi=pmix", "-N3", "-n4", halayrun, "--timeline", "t.json",
                        GetParam().scenario, "hello"}));
@@ -87,11 +100,9 @@ TEST_P(Slurm, RunsJobsInAnAllocationAndAsAStep) {
 }
 
 TEST_P(Slurm, NamesWhatIsKilledInMidStep) {
-  const std::string halayrun = HALAY_BIN "/halayrun";
   for (const bool whole_host : {false, true}) {
-    Job job(in_cluster({"salloc", "-N3", "-n4", halayrun, "-np", "4", GetParam().scenario, "churn",
-                        "real"}),
-            {}, std::chrono::seconds(90));
+    Job job(allocated({"-np", "4", GetParam().scenario, "churn", "real"}), {},
+            std::chrono::seconds(90));
     job.await("all ranks are up");
     const std::vector<pid_t> victims =
         whole_host ? processes_on(2) : std::vector<pid_t>{job.await_number("rank 2 has pid ")};
@@ -105,14 +116,15 @@ TEST_P(Slurm, NamesWhatIsKilledInMidStep) {
 }
 
 TEST_P(Slurm, NamesAHostThatLacksHalay) {
-  const std::string halayrun = HALAY_BIN "/halayrun";
   shell(concat("nsenter -m -t ", slurmds.back(), " mount -t tmpfs none " HALAY_BIN));
-  Job job(in_cluster({"salloc", "-N3", "-n4", halayrun, "-np", "4", "true"}));
-  EXPECT_EQ(job.status(), 126);
-  EXPECT_TRUE(mentions(job.output(), {"rank 3 (testhost3) cannot start: mpirun cannot run"}));
+  Job job(allocated({"-np", "4", "true"}));
+  EXPECT_EQ(job.status(), has_mpi() ? 126 : 127);
+  EXPECT_TRUE(
+      mentions(job.output(), {has_mpi() ? "rank 3 (testhost3) cannot start: mpirun cannot run"
+                                        : "testhost3 cannot run " HALAY_BIN "/halayrun"}));
 }
 
-INSTANTIATE_TEST_SUITE_P(Hosts, Slurm, testing::ValuesIn(all_mpis()),
+INSTANTIATE_TEST_SUITE_P(Hosts, Slurm, testing::ValuesIn(all_launchers()),
                          testing::PrintToStringParamName());
 
 }  // namespace

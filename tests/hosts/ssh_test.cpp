@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "launcher/base/strings.h"
+#include "launcher/supervise/supervisor_config.h"
 #include "runtime/core/processes.h"
 #include "support/text.h"
 #include "tests/hosts/testbed.h"
@@ -37,6 +38,11 @@ class Ssh : public Testbed {
   }
 
   static bool is_old() { return GetParam().mpirun != HALAY_MPIRUN; }
+
+  static const char* daemon() {
+    if (!has_mpi()) return "halayrun";
+    return is_old() ? "orted" : "prted";
+  }
 
   // Those on a host whose program's name starts with `name`.
   std::vector<pid_t> find_on(int host, std::string_view name) const {
@@ -80,7 +86,8 @@ class Ssh : public Testbed {
     job.status();
     EXPECT_LT(std::chrono::steady_clock::now() - start, 15s);
     expect_end(job, 1,
-               "a host is down, or its processes were killed: mpirun has lost rank 2 (testhost2).");
+               concat("a host is down, or its processes were killed: ",
+                      has_mpi() ? "mpirun" : "halayrun", " has lost rank 2 (testhost2)."));
   }
 
   testing::AssertionResult fails_with(const Words& arguments, int status,
@@ -90,6 +97,9 @@ class Ssh : public Testbed {
     return testing::AssertionFailure() << "it ended with " << job.status() << ":\n" << job.output();
   }
 };
+
+using SshWithMpi = Ssh;
+using SshWithoutMpi = Ssh;
 
 TEST_P(Ssh, PutsEachRankWhereTheDryRunSays) {
   const std::string hostfile = folder.write(
@@ -101,7 +111,7 @@ TEST_P(Ssh, PutsEachRankWhereTheDryRunSays) {
                   "--no-tag-output",
                   "sh",
                   "-c",
-                  "echo rank $OMPI_COMM_WORLD_RANK: $(hostname)"};
+                  "echo rank $HALAYRUN_RANK: $(hostname)"};
   Job job(halayrun(arguments));
   Words lines = launcher::split(job.output(), "\n");
   std::ranges::sort(lines);
@@ -127,23 +137,25 @@ TEST_P(Ssh, BringsArgumentsAndVariablesIntactAndKeepsSecretsOffCommandLines) {
   const std::string script =
       "printf '<%s>' \"$@\" \"$ODD\" \"${EMPTY-unset}\" \"$OMPI_MCA_odd\" \"$GIVEN\" \"$PATH\" "
       "\"$PWD\""
-      " >\"$0/seen$OMPI_COMM_WORLD_RANK\"; echo up $OMPI_COMM_WORLD_RANK ${#TOKEN};"
+      " >\"$0/seen$HALAYRUN_RANK\"; echo up $HALAYRUN_RANK ${#TOKEN};"
       "until [ -e \"$0/go\" ]; do sleep 0.05; done";
   const std::string secret = concat("secret-of-", getpid());
   folder.write("a $b/.keep", "");
   Words command{"env", "-C", folder / "a $b"};
-  launcher::append(command,
-                   halayrun({"--verbose", "-H", kHosts, "--mpi-args", "-x 'GIVEN=c d'", "sh", "-c",
-                             script, folder.path(), odd, "", ":", "--mca", "-x", "%41", "+"}));
+  launcher::append(
+      command,
+      halayrun({"--verbose", "-H", kHosts, has_mpi() ? "--mpi-args=-x 'GIVEN=c d'" : "--", "sh",
+                "-c", script, folder.path(), odd, "", ":", "--mca", "-x", "%41", "+"}));
   command.back() = "PATH='" + path + "' " + command.back();
-  Job job(command, {"ODD=" + odd, "EMPTY=", "OMPI_MCA_odd=" + odd, "TOKEN=" + secret});
+  Job job(command, {has_mpi() ? "GIVEN=" : "GIVEN=c d", "ODD=" + odd,
+                    "EMPTY=", "OMPI_MCA_odd=" + odd, "TOKEN=" + secret});
   for (int rank = 0; rank < 4; ++rank) job.await(concat("up ", rank, ' ', secret.size()));
   for (int host = 1; host <= 3; ++host) {
     for (const pid_t pid : processes_on(host))
       EXPECT_EQ(process_file(pid, "cmdline").find(secret), std::string::npos);
   }
   folder.write("go", "");
-  EXPECT_TRUE(succeeds(job, {"-x TOKEN"}));
+  EXPECT_TRUE(succeeds(job, {has_mpi() ? "-x TOKEN" : "--daemon testhost3"}));
   EXPECT_EQ(job.count(secret), 0);
   for (int rank = 0; rank < 4; ++rank) {
     EXPECT_EQ(read_file(folder / concat("seen", rank)),
@@ -160,7 +172,7 @@ TEST_P(Ssh, TakesAPortAKeyAndAnIpv6Address) {
   serve(2, {"/usr/sbin/sshd", "-De", "-p", "2222", "-h", folder / "host-key"}).await("listening");
   Job job(halayrun({"-H", "localhost:1,[fd00::2]:2", "-p", "2222", "-i", folder / "my: key",
                     GetParam().scenario, "hello"}));
-  EXPECT_TRUE(succeeds(job, {"[2] rank 2 of 3 on shm+mpi with MPI sum 6"}));
+  EXPECT_TRUE(succeeds(job, {"[2] rank 2 of 3 on " + backend() + " sum 6"}));
 }
 
 TEST_P(Ssh, FindsTheNetworkAmongOthers) {
@@ -170,7 +182,7 @@ TEST_P(Ssh, FindsTheNetworkAmongOthers) {
   Job job(halayrun({"-H", kHosts, "sh", "-c", "echo $NCCL_SOCKET_IFNAME; exec \"$0\" hello",
                     GetParam().scenario}));
   EXPECT_TRUE(
-      succeeds(job, {"[2] =eth0\n", "[3] =ens3\n", "[3] rank 3 of 4 on shm+mpi with MPI sum 10"}));
+      succeeds(job, {"[2] =eth0\n", "[3] =ens3\n", "[3] rank 3 of 4 on " + backend() + " sum 10"}));
   EXPECT_EQ(job.count("\n"), 8) << job.output();
   EXPECT_TRUE(
       fails_with({"-H", kHosts, "--network-interfaces", "eth0", "true"}, 1,
@@ -187,7 +199,7 @@ TEST_P(Ssh, WorksThroughARouter) {
            "10.77.0.0/24 via 10.78.0.2");
   shell_on(1, "ip route add 10.78.0.0/24 via 10.77.0.2");
   Job job(halayrun({"-H", "localhost:1,10.78.0.3:2", GetParam().scenario, "hello"}));
-  EXPECT_TRUE(succeeds(job, {"[2] rank 2 of 3 on shm+mpi with MPI sum 6"}));
+  EXPECT_TRUE(succeeds(job, {"[2] rank 2 of 3 on " + backend() + " sum 6"}));
 }
 
 TEST_P(Ssh, MergesTheTimelineInOrder) {
@@ -220,7 +232,7 @@ TEST_P(Ssh, NamesTheRankThatThrows) {
   expect_blame_for("throw", 128 + SIGABRT, "it was ended by signal 6");
 }
 
-TEST_P(Ssh, NamesTheRankThatCallsMpiAbort) {
+TEST_P(SshWithMpi, NamesTheRankThatCallsMpiAbort) {
   expect_blame_for("abort", 5, "it called MPI_Abort.");
 }
 
@@ -236,7 +248,7 @@ TEST_P(Ssh, DeliversAllOutputToALateReader) {
         .output();
   };
   EXPECT_EQ(read_late("seq 100000", "wc -l"), "300000\n");
-  EXPECT_EQ(read_late("[ $OMPI_COMM_WORLD_RANK = 1 ] || exec sleep 50; seq 100000; exit 3",
+  EXPECT_EQ(read_late("[ $HALAYRUN_RANK = 1 ] || exec sleep 50; seq 100000; exit 3",
                       "grep -v killing | tail -n 2"),
             "[1] 100000\nhalayrun: rank 1 (testhost2) failed first: it exited with code 3.\n");
 }
@@ -244,7 +256,7 @@ TEST_P(Ssh, DeliversAllOutputToALateReader) {
 TEST_P(Ssh, NamesARankWhoseWholeGroupIsKilled) {
   for (const auto& [rank, host] : {std::pair{1, "testhost1"}, {2, "testhost2"}}) {
     const std::string script =
-        concat("\"$0\" hello; [ $OMPI_COMM_WORLD_RANK = ", rank, " ] && kill -9 0; sleep 50");
+        concat("\"$0\" hello; [ $HALAYRUN_RANK = ", rank, " ] && kill -9 0; sleep 50");
     Job job(halayrun({"-H", kHosts, "sh", "-c", script, GetParam().scenario}), {kShortGrace}, 30s);
     expect_end(job, 128 + SIGKILL,
                concat("rank ", rank, " (", host, ") failed first: it was ended by signal 9"));
@@ -254,7 +266,7 @@ TEST_P(Ssh, NamesARankWhoseWholeGroupIsKilled) {
 TEST_P(Ssh, BlamesNoOtherRankForOneThatIsKilledDuringTheStart) {
   // The second host is still starting its many ranks when the first rank dies.
   Job job(halayrun({"-H", "testhost1:1,testhost2:12", "sh", "-c",
-                    "[ $OMPI_COMM_WORLD_RANK = 0 ] && kill -9 0; sleep 50"}),
+                    "[ $HALAYRUN_RANK = 0 ] && kill -9 0; sleep 50"}),
           {kShortGrace}, 30s);
   EXPECT_EQ(job.status(), 128 + SIGKILL) << job.output();
   EXPECT_TRUE(mentions(job.last_line(),
@@ -272,7 +284,7 @@ TEST_P(Ssh, RefusesTwoNamesForOneHost) {
 TEST_P(Ssh, EndsEveryRankOnASignal) {
   for (const int signal : {SIGINT, SIGKILL}) {
     Job job(halayrun({"-H", kHosts, "sh", "-c",
-                      "trap '' INT TERM; echo up $OMPI_COMM_WORLD_RANK; sleep 100 & wait"}),
+                      "trap '' INT TERM; echo up $HALAYRUN_RANK; sleep 100 & wait"}),
             {kShortGrace}, 30s);
     for (int rank = 0; rank < 4; ++rank) job.await(concat("up ", rank));
     kill(job.pid(), signal);
@@ -294,7 +306,9 @@ TEST_P(Ssh, EndsEveryRankOnCtrlCAtATerminal) {
 TEST_P(Ssh, NamesARankThatDiesInMidStepThoughOthersNoticeFirst) {
   Job job(on_all({"churn", "real"}));
   job.await("all ranks are up");
-  const std::vector<pid_t> supervisor = find_on(2, "halayrun");
+  std::vector<pid_t> supervisor = find_on(2, "halayrun");
+  std::erase_if(supervisor,
+                [](pid_t pid) { return mentions(process_file(pid, "cmdline"), {"--daemon"}); });
   ASSERT_EQ(supervisor.size(), 1);
   signal_all(supervisor, SIGSTOP);
   kill(job.await_number("rank 2 has pid "), SIGKILL);
@@ -308,7 +322,7 @@ TEST_P(Ssh, NamesARankThatDiesInMidStepThoughOthersNoticeFirst) {
 }
 
 TEST_P(Ssh, NamesAHostThatIsKilledInMidStepDaemonFirst) {
-  expect_lost_host_if_first_to_die_is(is_old() ? "orted" : "prted");
+  expect_lost_host_if_first_to_die_is(daemon());
 }
 
 TEST_P(Ssh, NamesAHostThatIsKilledInMidStepRankFirst) {
@@ -322,7 +336,7 @@ TEST_P(SshThatStaysOpen, NamesAHostThatIsKilledInMidStepSshdFirst) {
   expect_lost_host_if_first_to_die_is("sshd");
 }
 
-INSTANTIATE_TEST_SUITE_P(Hosts, SshThatStaysOpen, testing::Values(all_mpis()[0]),
+INSTANTIATE_TEST_SUITE_P(Hosts, SshThatStaysOpen, testing::Values(all_mpis()[0], no_mpi()),
                          testing::PrintToStringParamName());
 
 TEST_P(Ssh, NamesAHostThatIsCutOffInMidStep) {
@@ -338,7 +352,7 @@ TEST_P(Ssh, NamesAHostThatIsCutOffInMidStep) {
   EXPECT_TRUE(soon(
       [&] {
         return processes_on(1).empty() && processes_on(2).empty() && !is_running(cut_off) &&
-               find_on(3, is_old() ? "orted" : "prted").empty();
+               find_on(3, daemon()).empty();
       },
       20s));
 }
@@ -373,13 +387,13 @@ TEST_P(Ssh, LetsRanksSaveAfterASignalOrAFailure) {
   EXPECT_EQ(failed.count("has saved"), 2) << failed.output();
 }
 
-TEST_P(Ssh, ReturnsFromSendsToADeadRank) {
+TEST_P(SshWithMpi, ReturnsFromSendsToADeadRank) {
   Job job(halayrun({"-H", "testhost2,testhost3", GetParam().scenario, "send-to-the-dead"}));
   expect_end(job, 128 + SIGKILL, "rank 1 (testhost3) failed first");
   EXPECT_EQ(job.count("MPI has returned"), 1) << job.output().substr(0, 4000);
 }
 
-TEST_P(Ssh, WaitsUnderMpirunForARankThatWorksOnAnotherHost) {
+TEST_P(SshWithMpi, WaitsUnderMpirunForARankThatWorksOnAnotherHost) {
   Words settings = stall_limits("3");
   Words command{"env", "TMPDIR=" + folder.path(), GetParam().mpirun, "--allow-run-as-root",
                 "-H",  "testhost1,testhost2",     "--mca",           "mpi_yield_when_idle",
@@ -427,26 +441,26 @@ TEST_P(Ssh, NamesAHostThatLacksTheProgramOrThisHalay) {
                           "testhost3 cannot run " HALAY_BIN "/halayrun"}));
 }
 
-TEST_P(Ssh, NamesAHostWithoutRoomForTemporaryFiles) {
+TEST_P(SshWithMpi, NamesAHostWithoutRoomForTemporaryFiles) {
   shell_on(2, "mount --bind -o ro " + folder.path() + ' ' + folder.path());
   EXPECT_TRUE(fails_with({"-H", kHosts, "true"}, 1, {"on testhost2, MPI cannot keep", "TMPDIR"}));
 }
 
-TEST_P(Ssh, NamesAHostThatLacksMpisDaemon) {
+TEST_P(SshWithMpi, NamesAHostThatLacksMpisDaemon) {
   const std::string agent = instead_of_third_daemon("exit 127");
   EXPECT_TRUE(fails_with(
       {"-H", kHosts, "--mpi-args", agent, "true"}, 1,
       {"cannot start its daemon ", is_old() ? "on one of the hosts" : "for rank 3 (testhost3)"}));
 }
 
-TEST_P(Ssh, GivesUpOnAStartThatHangs) {
+TEST_P(SshWithMpi, GivesUpOnAStartThatHangs) {
   const std::string agent = instead_of_third_daemon("exec sleep 100");
   EXPECT_TRUE(fails_with({"-H", kHosts, "--start-timeout", "5", "--mpi-args", agent, "true"}, 1,
                          {"the start takes too long: after 5 s", "rank 3 (testhost3)"}));
   EXPECT_TRUE(nothing_is_left());
 }
 
-TEST_P(Ssh, IsNotNeededForTheLineThatHorovodsUsersKnow) {
+TEST_P(SshWithMpi, IsNotNeededForTheLineThatHorovodsUsersKnow) {
   Job job(on_host(
       1, {GetParam().mpirun, "-allow-run-as-root", "-np", "1", "-H", "localhost:1", "-x",
           "HOROVOD_TIMELINE=" + folder / "timeline.json", "-x", "OMP_NUM_THREADS=1",
@@ -454,6 +468,55 @@ TEST_P(Ssh, IsNotNeededForTheLineThatHorovodsUsersKnow) {
   ASSERT_TRUE(succeeds(job));
   EXPECT_EQ(Trace(folder / "timeline.json").spans[0]["w1"].size(), 2);
 }
+
+TEST_P(SshWithoutMpi, LogsInOnceSetsHorovodsVariablesAndSurvivesTheLossOfItsLogins) {
+  const std::string agent =
+      folder.write("agent", "#!/bin/sh\necho $1 >>\"$0.log\"\nexec ssh \"$@\"\n");
+  std::filesystem::permissions(agent, std::filesystem::perms::owner_all);
+  const char* script =
+      "echo $HOROVOD_HOSTNAME $HOROVOD_RANK/$HOROVOD_SIZE $HOROVOD_LOCAL_RANK/$HOROVOD_LOCAL_SIZE"
+      " $HOROVOD_CROSS_RANK/$HOROVOD_CROSS_SIZE $UCX_NET_DEVICES; exec \"$@\"";
+  Job job(halayrun({"-H", "testhost2:2,testhost1:1,testhost3:2", "sh", "-c", script, "sh",
+                    GetParam().scenario, "train", folder / "stop"}),
+          {"OMPI_MCA_plm_rsh_agent=" + agent});
+  job.await("all ranks are up");
+  const pid_t supervisor = status_of(find_on(2, "scenario").at(0)).parent;
+  const std::string briefing = process_variable(supervisor, launcher::SupervisorConfig::kVariable);
+  const std::string secret = launcher::SupervisorConfig::read(briefing).ticket.secret;
+  ASSERT_FALSE(secret.empty());
+  for (int host = 1; host <= 3; ++host) {
+    for (const pid_t pid : processes_on(host))
+      EXPECT_FALSE(mentions(process_file(pid, "cmdline"), {secret}));
+  }
+  ASSERT_EQ(find_on(1, "ssh").size(), 2);
+  signal_all(find_on(1, "ssh"), SIGKILL);
+  ASSERT_TRUE(soon([&] { return find_on(2, "sshd").empty() && find_on(3, "sshd").empty(); }));
+  folder.write("stop", "");
+  EXPECT_TRUE(succeeds(job, {"[1] testhost2 1/5 1/2 0/2 eth0", "[2] testhost1 2/5 0/1 1/3 eth0",
+                             "[3] testhost3 3/5 0/2 2/3 eth0", "[4] testhost3 4/5 1/2 1/2 eth0"}));
+  EXPECT_EQ(job.count("sum 15"), 5);
+  EXPECT_EQ(launcher::split(read_file(agent + ".log"), "\n").size(), 2);
+  EXPECT_TRUE(nothing_is_left());
+}
+
+TEST_P(SshWithoutMpi, NamesAHostWhoseDaemonEndsOrHangsAfterItsCheck) {
+  // The daemon gets only the first line of its input.
+  for (const auto& [rest, message] :
+       {std::pair{"true", "rank 3 (testhost3) cannot start: halayrun has lost its daemon"},
+        {"cat 3>&1 >/dev/null",
+         "the start takes too long: after 2 s, halayrun has not started rank 3 (testhost3)"}}) {
+    const std::string agent = folder.write(
+        "agent", concat("#!/bin/sh\n[ $1 = testhost3 ] || exec ssh \"$@\"\n{ head -n 1; ", rest,
+                        "; } | ssh \"$@\"\n"));
+    std::filesystem::permissions(agent, std::filesystem::perms::owner_all);
+    Job job(halayrun({"-H", kHosts, "--start-timeout", "2", GetParam().scenario, "hello"}),
+            {"OMPI_MCA_plm_rsh_agent=" + agent, kShortGrace});
+    expect_end(job, 1, message);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Hosts, SshWithoutMpi, testing::Values(no_mpi()),
+                         testing::PrintToStringParamName());
 
 #ifdef HALAY_TORCH_TESTS
 using SshTraining = Ssh;
@@ -465,11 +528,13 @@ TEST_P(SshTraining, EqualsOneProcessOnUnequalHosts) {
   EXPECT_TRUE(succeeds(job, {"[       OK ] ", "EqualsOneProcessOnTheJointBatch"}));
 }
 
-INSTANTIATE_TEST_SUITE_P(Hosts, SshTraining, testing::Values(all_mpis()[0]),
+INSTANTIATE_TEST_SUITE_P(Hosts, SshTraining, testing::Values(all_mpis()[0], no_mpi()),
                          testing::PrintToStringParamName());
 #endif
 
-INSTANTIATE_TEST_SUITE_P(Hosts, Ssh, testing::ValuesIn(all_mpis()),
+INSTANTIATE_TEST_SUITE_P(Hosts, Ssh, testing::ValuesIn(all_launchers()),
+                         testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(Hosts, SshWithMpi, testing::ValuesIn(all_mpis()),
                          testing::PrintToStringParamName());
 
 }  // namespace

@@ -39,6 +39,16 @@ std::vector<Mpi> all_mpis() {
           {"OpenMpi4", HALAY_OLD_MPIRUN, HALAY_OLD_SCENARIO}};
 }
 
+Mpi no_mpi() {
+  return {"NoMpi", HALAY_MPIRUN, HALAY_SCENARIO, /*is_used=*/false};
+}
+
+std::vector<Mpi> all_launchers() {
+  std::vector<Mpi> all = all_mpis();
+  all.push_back(no_mpi());
+  return all;
+}
+
 void Testbed::require(bool has, const std::string& what) {
   if (has) return;
   if (any_is_set({"HALAY_TEST_NEEDS_HOSTS"})) GTEST_FAIL() << "needs " << what;
@@ -52,6 +62,7 @@ void Testbed::SetUp() {
       Job({"sh", "-c", "command -v ip && test -x /usr/sbin/sshd && unshare -mn true"}).status() ==
           0,
       "iproute2, openssh-server and the right to make namespaces");
+  require(has_mpi() || HALAY_WITH_UCX, "UCX");
   if (IsSkipped() || HasFailure()) return;
   old_view_ = launcher::Descriptor(open("/proc/self/ns/mnt", O_RDONLY | O_CLOEXEC));
   old_folder_ = launcher::Descriptor(open(".", O_RDONLY | O_CLOEXEC));
@@ -83,6 +94,7 @@ Words Testbed::halayrun(const Words& arguments) const {
               "OMP_NUM_THREADS=1",
               "OMPI_MCA_mpi_yield_when_idle=1",
               concat(HALAY_BIN, "/halayrun")};
+  if (!has_mpi()) words.emplace_back("--gloo");
   launcher::append(words, arguments);
   return on_host(1, words);
 }

@@ -7,15 +7,22 @@
 
 namespace halay::test {
 
-/// An Open MPI, with the scenarios built for it.
+/// An Open MPI, with the scenarios built for it, or none.
 struct Mpi {
   std::string name, mpirun, scenario;
+  bool is_used = true;  ///< If not, halayrun gets --gloo.
 
   friend std::ostream& operator<<(std::ostream& out, const Mpi& mpi) { return out << mpi.name; }
 };
 
 /// That of the build, and Debian's 4.1 if the build has found it.
 std::vector<Mpi> all_mpis();
+
+/// Tests with it are not listed one by one. CMakeLists.txt says which of them run.
+Mpi no_mpi();
+
+/// Both of the above.
+std::vector<Mpi> all_launchers();
 
 /// The hosts testhost1 to 3 at 10.77.0.1 to 3: network namespaces, each with an sshd. They exist
 /// only in a view of the file system that this process has to itself, so tests can run side by
@@ -30,6 +37,11 @@ class Testbed : public testing::TestWithParam<Mpi> {
 
   /// A command that runs `command` on a host.
   static Words on_host(int host, const Words& command);
+
+  static bool has_mpi() { return GetParam().is_used; }
+
+  /// As the scenario "hello" names the back end of a job on several hosts.
+  static std::string backend() { return has_mpi() ? "shm+mpi with MPI" : "shm+ucx without MPI"; }
 
   /// `halayrun ARGUMENTS...` on the first host.
   Words halayrun(const Words& arguments) const;

@@ -12,7 +12,7 @@ target_compile_definitions(test_jobs PUBLIC HALAY_BIN="${PROJECT_BINARY_DIR}/bin
                            HALAY_WITH_UCX=$<BOOL:${HALAY_WITH_UCX}>
                            HALAY_MPIRUN="${HALAY_MPIRUN}" HALAY_SCENARIO="$<TARGET_FILE:scenario>")
 target_link_libraries(test_jobs PUBLIC GTest::gtest_main nlohmann_json::nlohmann_json)
-add_executable(job_tests faults_test.cpp hangs_test.cpp launcher_test.cpp lifetime_test.cpp
+add_executable(job_tests direct_test.cpp faults_test.cpp hangs_test.cpp launcher_test.cpp lifetime_test.cpp
                lint_test.cpp membership_test.cpp saving_test.cpp store_test.cpp timeline_test.cpp
                waits_test.cpp)
 if(TARGET halay_example_data AND TARGET halay-bench)
@@ -26,3 +26,23 @@ target_link_libraries(faulty_system PRIVATE ${CMAKE_DL_LIBS})
 target_compile_definitions(job_tests PRIVATE HALAY_FAULTY_SYSTEM="$<TARGET_FILE:faulty_system>")
 gtest_discover_tests(job_tests TEST_PREFIX jobs. DISCOVERY_MODE PRE_TEST
                      PROPERTIES LABELS jobs TIMEOUT 600 PROCESSORS 2)
+
+# The same without MPI: the quick ones by default, and with `ctest -C external` all that can.
+set(quick Launcher.Passes* Launcher.Tags* Launcher.LeavesInput* Launcher.SaysWhy*
+    Launcher.KeepsTheRanksOff* Placement.SharesTheCores* End.ComesSoonAfterASignal*
+    Threads.StartAgain* Threads.SayOnASignal* Saving.SurvivesASigterm* Suspension.* Supervisor.*
+    Init.InAChild* Fork.* Finalize.NamesAStopped*)
+set(needs_mpi Direct.* Lint.* Launcher.EveryWay* Launcher.RunsACommandLine* Launcher.PrintsACommand*
+    Launcher.BlamesNoRank* Launcher.HasItsRanks* Threads.LeaveMpi* Threads.SubmitNothing*
+    Sets.ThatOneRank* End.AfterAFailure* Bench.*BesideMpi Bench.Draws* StoreVote.*
+    Start.AmongSome* Init.UnderMpirun* Init.CanBe* Init.Takes* Init.ThatWas*
+    Init.AmongDifferent* Mounts.WithoutRoom* Mounts.WithLittle* Mounts.ThatHide* Shortage.*)
+list(JOIN quick : quick)
+list(JOIN needs_mpi : needs_mpi)
+add_test(NAME jobs.without_mpi COMMAND job_tests --gtest_filter=${quick})
+add_test(NAME jobs.external.without_mpi CONFIGURATIONS external
+         COMMAND job_tests --gtest_filter=-${quick}:${needs_mpi})
+# The scenarios link MPI, whose UCX would spend 0.3 s on its memory hooks.
+set_tests_properties(jobs.without_mpi jobs.external.without_mpi PROPERTIES LABELS jobs PROCESSORS 2
+                     TIMEOUT 900 ENVIRONMENT "HALAY_TEST_WITHOUT_MPI=1;UCX_MEM_EVENTS=no")
+set_tests_properties(jobs.external.without_mpi PROPERTIES LABELS external)

@@ -13,6 +13,7 @@
 #include <fstream>
 #include <thread>
 
+#include "runtime/core/launch_environment.h"
 #include "runtime/transport/mpi/job.h"
 #include "tests/jobs/sum.h"
 
@@ -22,7 +23,7 @@ namespace {
 using namespace std::chrono_literals;
 
 int world_rank() {
-  return std::stoi(std::getenv("OMPI_COMM_WORLD_RANK"));
+  return launched_rank().value_or(0);
 }
 
 void start_own_mpi() {

@@ -86,8 +86,19 @@ std::vector<double> Job::numbers_after(const std::string& label) {
   return numbers;
 }
 
+bool runs_without_mpi() {
+  return std::getenv("HALAY_TEST_WITHOUT_MPI") != nullptr;
+}
+
+Words halayrun_with(const Words& arguments) {
+  Words words{HALAY_BIN "/halayrun"};
+  if (runs_without_mpi()) words.emplace_back("--gloo");
+  words.insert(words.end(), arguments.begin(), arguments.end());
+  return words;
+}
+
 Words on_ranks(int ranks, const Words& command) {
-  Words words{HALAY_BIN "/halayrun", "-np", std::to_string(ranks), "--no-tag-output"};
+  Words words = halayrun_with({"-np", std::to_string(ranks), "--no-tag-output"});
   words.insert(words.end(), command.begin(), command.end());
   return words;
 }

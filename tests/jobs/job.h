@@ -57,6 +57,12 @@ class Job {
   int status_ = -1;
 };
 
+/// Whether HALAY_TEST_WITHOUT_MPI is set. halayrun_with() and what builds on it then give --gloo.
+bool runs_without_mpi();
+
+/// `halayrun ARGUMENTS...`, for arguments that launch a job.
+Words halayrun_with(const Words& arguments);
+
 /// `halayrun -np RANKS --no-tag-output COMMAND...`
 Words on_ranks(int ranks, const Words& command);
 

@@ -15,6 +15,13 @@ namespace {
 
 constexpr const char* kHalayrun = HALAY_BIN "/halayrun";
 
+// A shell that runs `script`, in which "$@" is halayrun.
+Words shell_with_halayrun(const std::string& script) {
+  Words words{"sh", "-c", script, "sh"};
+  launcher::append(words, halayrun_with({}));
+  return words;
+}
+
 TEST(Launcher, EveryWayToStartIsQuiet) {
   for (const Words& command :
        {scenario(3, {"hello"}), under_mpirun(3, {scenario_program(), "hello"}),
@@ -33,7 +40,7 @@ TEST(Launcher, PassesArgumentsOnIntact) {
 }
 
 TEST(Launcher, PassesExitCodesOn) {
-  EXPECT_EQ(Job(on_ranks(2, {"sh", "-c", "exit $((OMPI_COMM_WORLD_RANK * 42))"})).status(), 42);
+  EXPECT_EQ(Job(on_ranks(2, {"sh", "-c", "exit $((HALAYRUN_RANK * 42))"})).status(), 42);
   EXPECT_EQ(Job({kHalayrun, "sh", "-c", "exit 7"}).status(), 7);
 }
 
@@ -49,15 +56,6 @@ TEST(Launcher, ExplainsMistakes) {
   EXPECT_TRUE(refused(on_ranks(0, {"true"}), 2, "not in range"));
   EXPECT_TRUE(refused(on_ranks(2, {"--typo", "true"}), 2, "unknown option --typo"));
   EXPECT_TRUE(refused(under_mpirun(2, {kHalayrun, "-np", "2", "true"}), 2, "leave out -np"));
-}
-
-TEST(Launcher, RefusesAnotherMpi) {
-  const Scratch folder;
-  const std::string hydra = folder.write("mpirun", "#!/bin/sh\necho 'HYDRA build details:'\n");
-  std::filesystem::permissions(hydra, std::filesystem::perms::owner_all);
-  Job job(on_ranks(2, {"true"}), {"HALAY_MPIRUN=" + hydra});
-  EXPECT_EQ(job.status(), 2);
-  EXPECT_TRUE(mentions(job.output(), {"Open MPI 4.1 or 5", "is MPICH's", "-n N halayrun PROGRAM"}));
 }
 
 TEST(Launcher, RunsACommandLineOfHorovodruns) {
@@ -82,8 +80,8 @@ TEST(Launcher, PrintsACommandInADryRunThatWorksByItself) {
 }
 
 TEST(Launcher, TagsEachLineAndKeepsACopyForEachRank) {
-  Job job({kHalayrun, "-np", "3", "--output-filename", "logs/run 1", "sh", "-c",
-           "seq -f \"line %g of $OMPI_COMM_WORLD_RANK\" 20000; printf 'no end' >&2"});
+  Job job(halayrun_with({"-np", "3", "--output-filename", "logs/run 1", "sh", "-c",
+                         "seq -f \"line %g of $HALAYRUN_RANK\" 20000; printf 'no end' >&2"}));
   ASSERT_EQ(job.status(), 0);
   std::array<std::string, 3> shown;
   for (const std::string& line : launcher::split(job.output(), "\n")) {
@@ -131,17 +129,17 @@ TEST(Launcher, PassesAnyBytesInAndOutWithoutTags) {
 
 TEST(Launcher, ShowsAProgressLineBeforeItEnds) {
   const char* script =
-      "[ $OMPI_COMM_WORLD_RANK = 1 ] && exit; printf '\\rstep 1\\rstep 2';"
+      "[ $HALAYRUN_RANK = 1 ] && exit; printf '\\rstep 1\\rstep 2';"
       "until [ -e seen ]; do sleep 0.05; done; echo ' done'";
-  Job job({kHalayrun, "-np", "2", "sh", "-c", script});
+  Job job(halayrun_with({"-np", "2", "sh", "-c", script}));
   job.await("step 2");
   job.folder().write("seen", "");
   EXPECT_EQ(job.output(), "[0] step 1\r[0] step 2 done\n");
 }
 
 TEST(Launcher, EndsTheJobWhenItsReaderLeaves) {
-  Job job({"sh", "-c", "\"$0\" -np 2 sh -c 'echo pid $$ >>pids; exec yes' | head -n 1; cat pids",
-           kHalayrun},
+  Job job(shell_with_halayrun(
+              "\"$@\" -np 2 sh -c 'echo pid $$ >>pids; exec yes' | head -n 1; cat pids"),
           {}, std::chrono::seconds(20));
   EXPECT_TRUE(succeeds(job, {"] y\n", "pid "}));
   for (const double pid : job.numbers_after("pid "))
@@ -149,21 +147,20 @@ TEST(Launcher, EndsTheJobWhenItsReaderLeaves) {
 }
 
 TEST(Launcher, FailsIfTheOutputCannotBeWritten) {
-  Job job({"sh", "-c", R"("$0" -np 2 echo hello >/dev/full)", kHalayrun});
+  Job job(shell_with_halayrun(R"("$@" -np 2 echo hello >/dev/full)"));
   EXPECT_EQ(job.status(), 1);
   EXPECT_TRUE(mentions(job.output(), {"could not be written: No space left"}));
-  Job copy({"sh", "-c", R"(mkdir -p logs/rank.0; ln -s /dev/full logs/rank.0/stdout;
-                           "$0" -np 1 --output-filename logs echo hello)",
-            kHalayrun});
+  Job copy(shell_with_halayrun(R"(mkdir -p logs/rank.0; ln -s /dev/full logs/rank.0/stdout;
+                           "$@" -np 1 --output-filename logs echo hello)"));
   EXPECT_EQ(copy.status(), 1);
   EXPECT_TRUE(mentions(copy.output(), {"No space left", "some of its output is lost"}));
 }
 
 TEST(Launcher, NamesARankThatNeverCallsInit) {
-  Job job(on_ranks(3, {"--start-timeout", "4", "--grace-period", "1.5", "sh", "-c",
-                       "[ $OMPI_COMM_WORLD_RANK = 2 ] && sleep 100; exec \"$0\" hello",
-                       scenario_program()}),
-          stall_limits("6"));
+  Job job(
+      on_ranks(3, {"--start-timeout", "4", "--grace-period", "1.5", "sh", "-c",
+                   "[ $HALAYRUN_RANK = 2 ] && sleep 100; exec \"$0\" hello", scenario_program()}),
+      stall_limits("6"));
   EXPECT_EQ(job.status(), 1);
   EXPECT_TRUE(mentions(job.output(), {"halayrun: init() has waited 4 s"}));
   EXPECT_EQ(job.count("halay: init() cannot finish"), 2) << job.output();
@@ -177,9 +174,9 @@ TEST(Launcher, NamesARankThatLeavesWithoutInit) {
   const auto with_start = [](const std::string& start) {
     return on_ranks(3, {"sh", "-c", start + "; exec \"$0\" hello", scenario_program()});
   };
-  Job leaves_late(with_start("[ $OMPI_COMM_WORLD_RANK = 2 ] && exec sleep 2"));
+  Job leaves_late(with_start("[ $HALAYRUN_RANK = 2 ] && exec sleep 2"));
   Job leaves_early(with_start(
-      "[ $OMPI_COMM_WORLD_RANK = 2 ] && echo $PPID >supervisor && exit;"
+      "[ $HALAYRUN_RANK = 2 ] && echo $PPID >supervisor && exit;"
       "until [ -s supervisor ] && [ ! -e /proc/$(cat supervisor) ]; do sleep 0.05; done"));
   for (Job* job : {&leaves_late, &leaves_early}) {
     EXPECT_NE(job->status(), 0);
@@ -213,10 +210,10 @@ TEST(Launcher, HasItsRanksRefuseAnotherVersion) {
 
 TEST(Launcher, HoldsTheRanksBackForASlowReaderAndDropsNothing) {
   const char* script =
-      "\"$0\" -np 3 --no-tag-output sh -c"
+      "\"$@\" -np 3 --no-tag-output sh -c"
       " 'echo pid $PPID >&2; head -c 30000000 /dev/zero; touch written'"
       " | { until [ -e read ]; do sleep 0.05; done; echo bytes $(wc -c); }";
-  Job job({"sh", "-c", script, kHalayrun});
+  Job job(shell_with_halayrun(script));
   job.await("pid ");
   std::this_thread::sleep_for(std::chrono::seconds(2));
   EXPECT_FALSE(std::filesystem::exists(job.folder() / "written"));
@@ -237,8 +234,8 @@ TEST(Launcher, WaitsForTheOutputOfAProgramsFilter) {
 
 TEST(Launcher, LeavesInputThatNobodyReadsAndTakesAClosedOne) {
   for (const char* script :
-       {R"(yes | "$0" -np 2 echo done)", R"("$0" -np 2 sh -c 'cat; echo done' <&-)"}) {
-    Job job({"sh", "-c", script, kHalayrun});
+       {R"(yes | "$@" -np 2 echo done)", R"("$@" -np 2 sh -c 'cat; echo done' <&-)"}) {
+    Job job(shell_with_halayrun(script));
     EXPECT_TRUE(succeeds(job, {"[0] done", "[1] done"}));
   }
 }
@@ -276,11 +273,11 @@ TEST(Launcher, KeepsTheRanksOffTheNetwork) {
     for (const auto& descriptor : std::filesystem::directory_iterator(process / "fd")) {
       std::error_code ignored;
       const std::string target = std::filesystem::read_symlink(descriptor, ignored);
-      if (i != 1 && target.starts_with("socket:["))
+      if ((i != 1 || runs_without_mpi()) && target.starts_with("socket:["))
         inodes.insert(target.substr(8, target.size() - 9));
     }
   }
-  EXPECT_EQ(family.size(), 8);  // With mpirun, and a supervisor for each rank.
+  EXPECT_EQ(family.size(), 8);  // With mpirun or the daemon, and a supervisor for each rank.
 
   int checked = 0;
   std::istringstream table(read_file("/proc/net/tcp") + read_file("/proc/net/tcp6"));
@@ -292,7 +289,8 @@ TEST(Launcher, KeepsTheRanksOffTheNetwork) {
     ++checked;
     EXPECT_TRUE(fields[1].starts_with("0100007F:")) << "not on loopback: " << line;
   }
-  EXPECT_GT(checked, 0);
+  EXPECT_EQ(checked == 0, runs_without_mpi());
+  EXPECT_FALSE(inodes.empty());
 }
 
 // Jobs inside an affinity mask of two cores.

@@ -57,7 +57,8 @@ TEST(Start, FallsBackToMpiOnAllRanksIfOneLacksSharedMemory) {
   Job job(scenario(3, {"no-shared-memory"}));
   EXPECT_TRUE(succeeds(job, {"On rank 1: ", "/dev/shm", "No space left"}));
   EXPECT_EQ(job.count("no shared memory"), 1);
-  EXPECT_EQ(job.count("on mpi with MPI sum 6"), 3);
+  EXPECT_EQ(job.count(runs_without_mpi() ? "on socket without MPI sum 6" : "on mpi with MPI sum 6"),
+            3);
 }
 
 TEST(Threads, LeaveMpiToAnApplicationThatOwnsIt) {

@@ -111,8 +111,21 @@ void among(const Arguments& /*arguments*/) {
   MPI_Finalize();
 }
 
+// The same without MPI. Then all meet again, except for the rank that it is given.
+void among_without_mpi(const Arguments& arguments) {
+  const int own = launched_rank().value_or(0);
+  attempt("an outsider", [&] { init_among({.ranks = {(own + 1) % 3}}); });
+  attempt("a communicator", [] { init_among({.communicator = 0}); });
+  init_among({.ranks = own == 1 ? std::vector{1} : std::vector{2, 0}});
+  say("listed ", own, " is ", rank(), " with sum ", Total().get());
+  shutdown();
+  if (!arguments.empty() && own == std::stoi(arguments[0])) return;
+  init();
+  say_sum();
+}
+
 void pretend_even_and_odd_hosts() {
-  const bool odd = number_in("OMPI_COMM_WORLD_RANK").value_or(0) % 2 == 1;
+  const bool odd = launched_rank().value_or(0) % 2 == 1;
   setenv("HALAY_HOST_ID", odd ? "odd" : "even", 1);
 }
 
@@ -171,6 +184,7 @@ Scenarios membership_scenarios() {
           {"unbuildable-set", unbuildable_set},
           {"stop-before", stop_before},
           {"among", among},
+          {"among-without-mpi", among_without_mpi},
           {"one-core", one_core},
           {"churn", churn}};
 }

@@ -90,7 +90,7 @@ TEST(Saving, FollowsACrashBehindAScriptThatGoesOn) {
 Words stubborn_ranks(const Words& options) {
   return preceded({"env", "--default-signal"},
                   on_ranks(2, preceded(options, {"sh", "-c",
-                                                 "trap '' TERM INT; echo up $OMPI_COMM_WORLD_RANK;"
+                                                 "trap '' TERM INT; echo up $HALAYRUN_RANK;"
                                                  "sleep 100 & echo pid $!; wait"})));
 }
 
@@ -139,7 +139,7 @@ TEST(Saving, FollowsAFailureWithAnErrorThatNamesIt) {
 
 TEST(Saving, FollowsAFailureInAProgramWithoutHalay) {
   const char* script =
-      "case $OMPI_COMM_WORLD_RANK in"
+      "case $HALAYRUN_RANK in"
       " 0) trap 'sleep 1; echo the handler has saved; exit' TERM; touch up; sleep 100 & wait;;"
       " 1) until [ -e up ]; do sleep 0.05; done; exit 3;;"
       " 2) exec sleep 100;; esac";

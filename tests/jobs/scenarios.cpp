@@ -152,7 +152,7 @@ void late_after_failure(const Arguments& arguments) {
 void lose_host(const Arguments& /*arguments*/) {
   int level = 0;
   MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level);
-  setenv("HALAY_HOST_ID", std::getenv("OMPI_COMM_WORLD_RANK"), 1);
+  setenv("HALAY_HOST_ID", std::getenv("HALAYRUN_RANK"), 1);
   halay::init();
   halay::barrier();
   if (rank() == halay::size() - 1) static_cast<void>(raise(SIGSTOP));
@@ -246,12 +246,12 @@ void idle(const Arguments& /*arguments*/) {
 bool shared_memory_is_full = false;
 
 void no_shared_memory(const Arguments& /*arguments*/) {
-  shared_memory_is_full = std::getenv("OMPI_COMM_WORLD_RANK") == std::string("1");
+  shared_memory_is_full = std::getenv("HALAYRUN_RANK") == std::string("1");
   hello({});
 }
 
 void rank_setting(const Arguments& arguments) {
-  if (std::getenv("OMPI_COMM_WORLD_RANK") == std::string("1")) {
+  if (std::getenv("HALAYRUN_RANK") == std::string("1")) {
     setenv(arguments.at(0).c_str(), arguments.at(1).c_str(), 1);
   }
   attempt("init", [] { halay::init(); });

@@ -16,7 +16,7 @@ Words traced(int ranks, const Words& arguments, const std::string& path = "timel
 // Pretended hosts of two ranks, each with a clock of its own.
 Words on_faulty_hosts(int ranks, const Words& arguments, const std::string& disk = "") {
   const std::string script =
-      "n=$((OMPI_COMM_WORLD_RANK / 2)); exec env HALAY_HOST_ID=host$n FAULTY_CLOCK=$n \"$@\"";
+      "n=$((HALAYRUN_RANK / 2)); exec env HALAY_HOST_ID=host$n FAULTY_CLOCK=$n \"$@\"";
   Words words{"--timeline",
               "timeline.json",
               "sh",

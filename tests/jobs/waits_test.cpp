@@ -76,9 +76,17 @@ TEST(Init, InAChildOfARankMakesAJobOfOneAndLeavesTheTimelineAlone) {
   }
 }
 
-// The four ways to get to MPI_Finalize, side by side.
+const char* wait_at_end() {
+  return runs_without_mpi() ? "the end of the job has waited" : "MPI_Finalize has waited";
+}
+
+// The four ways to get to MPI_Finalize, side by side, or the one way without MPI.
 std::list<Job> lingering_jobs(const std::string& how) {
   std::list<Job> jobs;
+  if (runs_without_mpi()) {
+    jobs.emplace_back(scenario(2, {"linger", how}), stall_limits("1"));
+    return jobs;
+  }
   for (const Words& arguments : {Words{"linger", how}, {"linger", how, "own-mpi"}}) {
     Words command{scenario_program()};
     launcher::append(command, arguments);
@@ -91,15 +99,15 @@ std::list<Job> lingering_jobs(const std::string& how) {
 TEST(Finalize, NamesAStoppedRankAndGivesUp) {
   for (Job& job : lingering_jobs("stop")) {
     EXPECT_EQ(job.status(), 1) << job.output();
-    EXPECT_TRUE(mentions(job.output(), {"MPI_Finalize has waited", "for rank 1", "stopped.",
-                                        "Giving up", "another rank is through"}));
+    EXPECT_TRUE(mentions(job.output(), {wait_at_end(), "for rank 1", "stopped.", "Giving up",
+                                        "another rank is through"}));
   }
 }
 
 TEST(Finalize, NamesARankThatStillWorksAndWaitsForIt) {
   for (Job& job : lingering_jobs("work")) {
     EXPECT_TRUE(succeeds(job, {"for rank 1", "the last rank has saved"}));
-    EXPECT_EQ(job.count("MPI_Finalize has waited"), 1) << job.output();
+    EXPECT_EQ(job.count(wait_at_end()), 1) << job.output();
   }
 }
 

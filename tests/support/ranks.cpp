@@ -18,7 +18,7 @@ constexpr int kSkipped = 77;
 struct RankReporter : testing::EmptyTestEventListener {
   void OnTestPartResult(const testing::TestPartResult& result) override {
     if (!result.failed()) return;
-    std::cerr << "rank " << number_in("OMPI_COMM_WORLD_RANK").value_or(0) << ": " << result << '\n';
+    std::cerr << "rank " << launched_rank().value_or(0) << ": " << result << '\n';
   }
 
   void OnTestEnd(const testing::TestInfo& test) override {
@@ -50,7 +50,7 @@ bool uses_gpu() {
 int main(int argc, char** argv) {
   using namespace halay::test;
   testing::InitGoogleTest(&argc, argv);
-  const int rank = halay::number_in("OMPI_COMM_WORLD_RANK").value_or(0);
+  const int rank = halay::launched_rank().value_or(0);
   const std::string backend = backend_under_test();
   if (uses_gpu()) {
     if (!find_gpu() || (backend == "nccl" && !halay::nccl_built())) {

@@ -1,11 +1,8 @@
 #include "launcher/spawn/mpirun/command.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <cctype>
 #include <filesystem>
-#include <thread>
 
 #include "launcher/base/failure.h"
 #include "launcher/hosts/network.h"
@@ -21,38 +18,17 @@ namespace {
 // Open MPI 4 puts all arguments into one variable, and Linux limits that to 128 KiB.
 constexpr std::size_t kMostCommandBytes = 120'000;
 
-Command remote_shell(const Options& options, const MpiArgs& extra) {
-  const auto parameter = [](const std::string& given, const std::string& name) {
-    std::string value = given;
-    for (const char* stem : {"PRTE_MCA_plm_ssh_", "OMPI_MCA_plm_rsh_"}) {
-      if (value.empty()) value = variable((stem + name).c_str());
-    }
-    return value;
-  };
-  const std::string agents = parameter(extra.ssh_agent, "agent");  // Open MPI's "ssh : rsh".
-  Command ssh = split(agents.substr(0, agents.find(':')), " ");
-  if (ssh.empty()) ssh = {"ssh"};
-  append(ssh, options.ssh_options);
-  append(ssh, split(parameter(extra.ssh_args, "args"), " "));
-  // Last, since ssh takes the first value of each option.
-  if (ssh[0] == "ssh" || ssh[0].ends_with("/ssh")) append(ssh, {"-x", "-o", "BatchMode=yes"});
-  return ssh;
+// mpirun passes these on, or sets them, by itself.
+bool is_mpiruns_own(const std::string& name) {
+  return name.starts_with("OMPI_") || name.starts_with("PMIX_") || name.starts_with("PRTE_");
 }
 
-// Whether a variable goes to the other hosts. Those that describe this host or this shell do not,
-// nor those that mpirun passes on or sets by itself.
-bool is_forwarded(const std::string& name) {
-  const auto is_word = [](unsigned char c) {
+// mpirun could take another name for an option, or hand it to a shell.
+bool is_word(const std::string& name) {
+  const auto is_harmless = [](unsigned char c) {
     return std::isalnum(c) != 0 || c == '_' || c == '.' || c == '-';
   };
-  if (name.empty() || name.front() == '-' || !std::ranges::all_of(name, is_word)) return false;
-  for (const char* start : {"BASH_FUNC_", "OMPI_", "PMIX_", "PRTE_", "SLURM_", "SLURMD_", "SSH_"}) {
-    if (name.starts_with(start)) return false;
-  }
-  for (const char* whole : {"_", "HOSTNAME", "OLDPWD", "HALAY_HOST_ID", "HOROVOD_HOST_ID"}) {
-    if (name == whole) return false;
-  }
-  return !name.ends_with("CUDA_VISIBLE_DEVICES");
+  return !name.empty() && name.front() != '-' && std::ranges::all_of(name, is_harmless);
 }
 
 // mpirun writes MCA parameters into the command for each host's shell, in double quotes.
@@ -130,7 +106,8 @@ Command mpirun_command(const Options& options, const MpiInstallation& mpi, const
     all.insert(plan.settings.begin(), plan.settings.end());
     all.insert({{SupervisorConfig::kVariable, ""}, {kTerminalVariable, ""}});
     for (const auto& [name, value] : all) {
-      if (is_forwarded(name) || extra.exports.contains(name)) append(words, {"-x", name});
+      const bool is_wanted = is_forwarded(name) && is_word(name) && !is_mpiruns_own(name);
+      if (is_wanted || extra.exports.contains(name)) append(words, {"-x", name});
     }
   }
   append(words, {own_path(), "--rank"});
@@ -147,31 +124,6 @@ Command mpirun_command(const Options& options, const MpiInstallation& mpi, const
 
 }  // namespace
 
-MpiInstallation find_mpi() {
-  // By default the one of the build, since another would start N worlds of one.
-  MpiInstallation mpi{variable("HALAY_MPIRUN")};
-  if (mpi.mpirun.empty()) mpi.mpirun = access(HALAY_MPIRUN, X_OK) == 0 ? HALAY_MPIRUN : "mpirun";
-  mpi.mpirun = find_program(mpi.mpirun);
-  CapturedProcess answer({mpi.mpirun, "--version"});
-  while (!answer.advance()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
-  const std::string& text = answer.output();
-  for (const std::string_view mark : {"(Open MPI) ", "(OpenRTE) "}) {
-    if (const std::size_t at = text.find(mark); at != std::string::npos)
-      mpi.major_version = static_cast<int>(std::strtol(&text[at + mark.size()], nullptr, 10));
-  }
-  if (mpi.major_version >= 4) return mpi;
-  if (answer.advance() != 0)
-    throw Failure(EXIT_FAILURE,
-                  concat(mpi.mpirun, " --version fails: ", text.substr(0, text.find('\n'))));
-  const bool is_hydra =
-      text.find("HYDRA") != std::string::npos || text.find("Intel") != std::string::npos;
-  throw Failure(kUsage, concat("halayrun launches through Open MPI 4.1 or 5, but ", mpi.mpirun,
-                               is_hydra ? " is MPICH's or Intel's"
-                                        : " says " + quote(text.substr(0, text.find('\n'))),
-                               ".\nBuild Halay with Open MPI, or let this MPI launch: ", mpi.mpirun,
-                               " -n N halayrun PROGRAM"));
-}
-
 Plan make_plan(const Options& options, const MpiInstallation& mpi) {
   MpiArgs extra;
   extra.add(options.binding_args, "--binding-args");
@@ -183,7 +135,7 @@ Plan make_plan(const Options& options, const MpiInstallation& mpi) {
       (extra.moves_ranks || (mpi.major_version < 5 && extra.given.contains("map-by")));
   plan.folder = std::filesystem::absolute(
       extra.folder.empty() ? std::filesystem::current_path() : std::filesystem::path(extra.folder));
-  plan.ssh = remote_shell(options, extra);
+  plan.ssh = remote_shell(options, extra.ssh_agent, extra.ssh_args);
   plan.settings = options.settings;
   plan.variables = extra.variables;
   plan.output = options.output;

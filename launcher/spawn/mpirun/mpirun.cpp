@@ -7,9 +7,11 @@
 #include <algorithm>
 #include <csignal>
 #include <cstdlib>
+#include <utility>
 
 #include "launcher/base/signal_queue.h"
 #include "launcher/hosts/network.h"
+#include "launcher/hosts/probe.h"
 #include "launcher/spawn/mpirun/command.h"
 #include "launcher/spawn/mpirun/messages.h"
 #include "runtime/core/launch_environment.h"
@@ -27,9 +29,12 @@ constexpr int kEndSignal = SIGHUP;
 
 class Mpirun final : public Spawner {
  public:
-  explicit Mpirun(const Options& options) : mpi_(find_mpi()), plan_(make_plan(options, mpi_)) {}
+  Mpirun(const Options& options, MpiInstallation mpi)
+      : mpi_(std::move(mpi)), plan_(make_plan(options, mpi_)) {}
 
   const Plan& plan() const override { return plan_; }
+
+  std::string describe() const override { return with_settings(plan_, plan_.command); }
 
   // Open MPI 5 takes 3 descriptors for each rank, and 12 KiB. 4.1 reserves megabytes.
   std::optional<std::string> find_shortage(bool after_failure) const override {
@@ -39,6 +44,12 @@ class Mpirun final : public Spawner {
     if (auto problem = lack_of_descriptors(after_failure ? 2 * files : files)) return problem;
     const std::uintmax_t bytes = kLeastTemporaryBytes + (std::uintmax_t{12} << 10) * ranks;
     return lack_of_temporary_space(after_failure ? 64 * bytes : bytes);
+  }
+
+  StringList check_hosts(const StringList& interfaces, Duration limit) override {
+    if (plan_.method == Plan::Method::Ssh)
+      return probe_hosts(plan_.hosts, {plan_.ssh}, interfaces, limit).network;
+    return plan_.hosts.size() > 1 ? interfaces : StringList();
   }
 
   void start(SupervisorConfig config) override {
@@ -117,8 +128,8 @@ class Mpirun final : public Spawner {
 
 }  // namespace
 
-std::unique_ptr<Spawner> make_mpirun(const Options& options) {
-  return std::make_unique<Mpirun>(options);
+std::unique_ptr<Spawner> make_mpirun(const Options& options, const MpiInstallation& mpi) {
+  return std::make_unique<Mpirun>(options, mpi);
 }
 
 }  // namespace halay::launcher

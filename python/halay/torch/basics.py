@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from halay import _launcher
 from halay.torch import _C
 from halay.torch._job import Place, job, place
 from halay.torch.process_sets import ProcessSet, add_process_set, forget_sets, register_global_set
@@ -14,7 +15,7 @@ from halay.torch.process_sets import ProcessSet, add_process_set, forget_sets, r
 def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = None) -> None:
     """Starts Halay, unless it is running. All ranks must call it. It shuts down at exit.
 
-    `comm` is a list of MPI's ranks, or a communicator of mpi4py, for a job of only those.
+    `comm` is a list of the job's ranks, or a communicator of mpi4py, for a job of only those.
     """
     if job.place is not None:
         return
@@ -98,8 +99,11 @@ def stop_timeline() -> None:
 
 
 def mpi_threads_supported() -> bool:
-    """True, since init() fails otherwise."""
+    """True, since init() fails otherwise. Raises ValueError if halayrun has not used MPI."""
     place()
+    # Scripts ask this before they use mpi4py, which would make each rank a world of one.
+    if _launcher.is_in_direct_job():
+        raise ValueError("halay: MPI is not enabled in this job; start it with halayrun --mpi")
     return True
 
 
@@ -108,8 +112,20 @@ def mpi_built() -> bool:
 
 
 def mpi_enabled() -> bool:
-    """False in a job that runs without MPI: under torchrun, or without any launcher."""
-    return not _C.is_initialized() or _C.transport() == "mpi"
+    """False in a job that runs without MPI, as under halayrun --gloo, torchrun or no launcher."""
+    if not _C.is_initialized():
+        return not _launcher.is_in_direct_job()
+    return _C.transport() == "mpi"
+
+
+def gloo_built() -> bool:
+    """True, since a job can run without MPI, which is what Gloo stands for in Horovod."""
+    return True
+
+
+def gloo_enabled() -> bool:
+    """Whether this job runs without MPI. Halay's own transports then take Gloo's place."""
+    return not mpi_enabled()
 
 
 def cuda_built() -> bool:
@@ -122,8 +138,8 @@ def nccl_built() -> int:
 
 
 def _never() -> bool:
-    """Halay has no Gloo, DDL, oneCCL or ROCm."""
+    """Halay has no DDL, oneCCL or ROCm."""
     return False
 
 
-gloo_built = gloo_enabled = ddl_built = ccl_built = rocm_built = _never
+ddl_built = ccl_built = rocm_built = _never

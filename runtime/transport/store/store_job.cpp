@@ -31,7 +31,7 @@ std::string identify_machine() {
 
 // What a rank says in the first round.
 struct Introduction {
-  std::string machine, host_id, host_name, mpi_job;
+  std::string machine, host_id, host_name, launched_job;
 
   bool shares_host_with(const Introduction& other) const {
     return machine == other.machine && host_id == other.host_id;
@@ -41,11 +41,11 @@ struct Introduction {
 std::vector<Introduction> introduce(const Rendezvous& rendezvous, const Introduction& own,
                                     StartWait& wait) {
   const std::string bytes =
-      Writer().put(own.machine, own.host_id, own.host_name, own.mpi_job).take();
+      Writer().put(own.machine, own.host_id, own.host_name, own.launched_job).take();
   std::vector<Introduction> all;
   for (const std::string& each : exchange(rendezvous, "machines", bytes, wait)) {
     Introduction& other = all.emplace_back();
-    Reader(each).fill(other.machine, other.host_id, other.host_name, other.mpi_job);
+    Reader(each).fill(other.machine, other.host_id, other.host_name, other.launched_job);
   }
   return all;
 }
@@ -77,15 +77,16 @@ std::shared_ptr<Transport> with_store(std::shared_ptr<Transport> transport,
 }  // namespace
 
 std::optional<JobConnection> connect(const Rendezvous& rendezvous, const Settings& settings,
-                                     const std::string& mpi_job) {
+                                     const std::string& launched_job) {
   StartWait wait(rendezvous.rank, rendezvous.timeout, settings);
   const Introduction own{identify_machine(), settings.host_id,
-                         settings.host_id.empty() ? machine_name() : settings.host_id, mpi_job};
+                         settings.host_id.empty() ? machine_name() : settings.host_id,
+                         launched_job};
   const std::vector<Introduction> all = introduce(rendezvous, own, wait);
   const auto all_have_same = [&](std::string Introduction::* field) {
     return std::ranges::count(all, own.*field, field) == std::ssize(all);
   };
-  if (!mpi_job.empty() && all_have_same(&Introduction::mpi_job)) return std::nullopt;
+  if (!launched_job.empty() && all_have_same(&Introduction::launched_job)) return std::nullopt;
 
   const bool is_one_machine = all_have_same(&Introduction::machine);
   const bool is_one_host = is_one_machine && all_have_same(&Introduction::host_id);
@@ -107,14 +108,23 @@ std::optional<JobConnection> connect(const Rendezvous& rendezvous, const Setting
   }
   const std::shared_ptr<Transport> transport =
       with_store(endpoint->connect(rendezvous.rank, peers, wait), rendezvous.store);
-  auto bootstrap = std::make_unique<ChannelBootstrap>(
-      Channel(transport, *Group::world(rendezvous.rank, rendezvous.size), Traffic::Setup), settings,
-      [transport] {
+  return JobConnection{make_bootstrap(transport, rendezvous.rank, rendezvous.size, settings),
+                       transport, own.machine,
+                       is_one_host ? TransportKind::Socket : TransportKind::Ucx};
+}
+
+JobConnection connect(const Rendezvous& rendezvous, const Settings& settings) {
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): no launched job is named.
+  return *connect(rendezvous, settings, "");
+}
+
+std::unique_ptr<Bootstrap> make_bootstrap(const std::shared_ptr<Transport>& transport, int rank,
+                                          int size, const Settings& settings) {
+  return std::make_unique<ChannelBootstrap>(
+      Channel(transport, *Group::world(rank, size), Traffic::Setup), settings, [transport] {
         transport->check_peers();
         if (const InterruptionCheck check = interruption_check()) check();
       });
-  return JobConnection{std::move(bootstrap), transport, own.machine,
-                       is_one_host ? TransportKind::Socket : TransportKind::Ucx};
 }
 
 }  // namespace halay::store

@@ -156,6 +156,23 @@ def test_halayrun(job):
 
 
 @by_default("named")
+def test_halayrun_without_mpi(job):
+    stale = {"RANK": 0, "WORLD_SIZE": 4, "LOCAL_RANK": 0, "TORCHELASTIC_RUN_ID": "old"}
+    output = run(["halayrun", "-np", 2, "--gloo", *job.command()], job.folder, **stale)
+    job.check_launched(output, "aa", mpi=False)
+
+
+@by_default(None)
+def test_torchrun_and_spawned_processes_under_halayrun_without_mpi(job, port):
+    halayrun = ["halayrun", "-np", 1, "--gloo"]
+    job.check(run([*halayrun, *job.command("spawn.py")], job.folder), "aaa", mpi=False)
+    (job.folder / "store").unlink(missing_ok=True)
+    options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    output = run([*halayrun, *TORCHRUN, *options, *job.command()[1:]], job.folder)
+    job.check_launched(output, "aa", mpi=False)
+
+
+@by_default("named")
 def test_mpirun(job):
     # As in many containers.
     output = run([*MPIRUN, "-np", 3, *job.command()], job.folder, RANK=0, WORLD_SIZE=1)
@@ -199,9 +216,10 @@ def in_slurm(job, hosts, launcher):
 
 
 @by_default(None)
-def test_halayrun_on_two_hosts(job, hosts):
-    output = in_slurm(job, hosts, ["salloc", "-N2", "-n3", "halayrun", "-np", 3])
-    job.check_launched(output, "aab", mpi=True)
+@pytest.mark.parametrize("flag", ["--mpi", "--gloo"])
+def test_halayrun_on_two_hosts(job, hosts, flag):
+    output = in_slurm(job, hosts, ["salloc", "-N2", "-n3", "halayrun", "-np", 3, flag])
+    job.check_launched(output, "aab", mpi=flag == "--mpi")
 
 
 @by_default("named")

@@ -9,10 +9,11 @@ import pytest
 def run(tmp_path):
     """Runs a script on some ranks, with both of its outputs as one text."""
 
-    def run(ranks, script, *arguments):
+    def run(ranks, script, *arguments, flags=()):
         path = tmp_path / "script.py"
         path.write_text(textwrap.dedent(script))
-        command = ["halayrun", "-np", str(ranks), sys.executable, str(path), *map(str, arguments)]
+        command = ["halayrun", *flags, "-np", str(ranks), sys.executable, str(path)]
+        command += map(str, arguments)
         return subprocess.run(
             command,
             cwd=tmp_path,

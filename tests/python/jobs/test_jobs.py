@@ -250,6 +250,36 @@ def test_an_optimizer_of_an_earlier_job_is_refused_and_a_new_one_is_right(run):
     assert job.stdout.count("sum 12.0 halay: this distributed optimizer belongs to a job") == 3
 
 
+def test_a_job_without_mpi_says_so_loads_none_and_keeps_its_children_out(run):
+    job = run(
+        3,
+        """
+        import os, pathlib, torch
+        import halay.torch as hvd
+        me = int(os.environ["HOROVOD_RANK"])
+        assert hvd.gloo_built() and hvd.gloo_enabled() and not hvd.mpi_enabled()
+        hvd.init([2, 0] if me != 1 else [1])
+        among = hvd.rank(), hvd.allreduce(torch.tensor(me), op=hvd.Sum).item()
+        hvd.shutdown()
+        hvd.init()
+        assert hvd.gloo_enabled() and not hvd.mpi_enabled()
+        loader = torch.utils.data.DataLoader(range(me + 2), num_workers=1)
+        total = hvd.allreduce(sum(loader), op=hvd.Sum).item()
+        try:
+            hvd.mpi_threads_supported()
+        except ValueError:
+            print(*among, total, "libmpi" in pathlib.Path("/proc/self/maps").read_text())
+        """,
+        flags=["--gloo"],
+    )
+    assert job.returncode == 0, job.stdout
+    assert sorted(job.stdout.splitlines()) == [
+        "[0] 1 2 10 False",
+        "[1] 0 1 10 False",
+        "[2] 0 2 10 False",
+    ]
+
+
 def test_the_compile_backend_lets_gradients_leave_during_backward(run, tmp_path):
     job = run(
         2,

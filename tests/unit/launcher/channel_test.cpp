@@ -4,12 +4,14 @@
 #include <sys/un.h>
 #include <sys/wait.h>
 
+#include <algorithm>
 #include <future>
 #include <random>
 
 #include "launcher/base/failure.h"
 #include "launcher/base/process.h"
 #include "launcher/channel/hub.h"
+#include "launcher/channel/store_server.h"
 #include "launcher/channel/uplink.h"
 #include "launcher/supervise/runtime_socket.h"
 #include "launcher/supervise/supervisor_config.h"
@@ -99,6 +101,43 @@ TEST_F(Hubs, OfAnotherJobAreNotGivenTheSecret) {
   Ticket other = hub.ticket();
   other.job = "another";
   EXPECT_FALSE(admits(other, 0));
+}
+
+TEST_F(Hubs, SendAValueOfAnyLengthToThoseWhoWatchItsKey) {
+  for (const int rank : {0, 1, 2}) ASSERT_TRUE(admits(hub.ticket(), rank));
+  StoreServer store(hub);
+  std::array<PieceCollector, 3> collectors;
+  std::array<StringList, 3> seen;
+  const auto run_until = [&](std::size_t values) {
+    for (int turn = 0; turn < 10'000 && seen[1].size() < values; ++turn) {
+      Poller poller;
+      hub.watch(poller);
+      poller.wait(1ms);
+      for (const Hub::Arrival& arrival : hub.receive(poller)) store.take(arrival);
+      std::size_t rank = 0;
+      for (Uplink& uplink : uplinks) {
+        for (const Message& message : uplink.receive()) {
+          if (const auto whole = collectors.at(rank).take(message.bytes))
+            seen.at(rank).push_back(whole->value);
+        }
+        ++rank;
+      }
+    }
+  };
+  std::string large(2 * Connection::kLongestMessage, '\0');
+  std::ranges::generate(large, std::mt19937(1));
+  const StringList values{large, "", std::string(kPieceBytes, '\n')};
+  std::next(uplinks.begin())->send({"watch", "a key"});
+  uplinks.back().send({"watch", "another"});
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    for (const std::string& piece : cut_into_pieces("a key", values[i]))
+      uplinks.front().send(Message{Message::Kind::Value, piece});
+    run_until(i + 1);
+  }
+  EXPECT_TRUE(seen[1] == values);
+  EXPECT_TRUE(seen[0].empty() && seen[2].empty());
+  // A process that has missed the start of a value must not take the rest for all of it.
+  EXPECT_FALSE(PieceCollector().take(cut_into_pieces("a key", large).back()));
 }
 
 TEST(SupervisorConfig, KeepsItsTicketWhateverFollows) {

@@ -59,6 +59,23 @@ TEST_F(Monitored, JobNamesTheFirstRankThatFailedByItself) {
   EXPECT_EQ(verdict(), "134 rank 2 (b) failed first: it was ended by signal 6 (Aborted).");
 }
 
+TEST_F(Monitored, JobWithoutMpiTellsALostSupervisorFromALostHost) {
+  monitor = Monitor(three_ranks(), {}, false, false, /*has_mpi=*/false);
+  report({0, 1}, {"started"});
+  Monitor unstarted = monitor;
+  unstarted.take(SpawnerMessage{.text = "", .exited = {{2, 126}}});
+  EXPECT_EQ(unstarted.verdict().value().code, 126);
+  report({2}, {"started"});
+  report({2}, {"gone"});
+  const std::string host =
+      "1 a host is down, or its processes were killed: halayrun has lost rank 2 (b).";
+  EXPECT_EQ(verdict(), host);
+  monitor.take(SpawnerMessage{.text = "", .exited = {{2, 137}}});
+  EXPECT_EQ(verdict(), "137 rank 2 (b) failed first: its supervisor was killed.");
+  monitor.take(SpawnerMessage{.text = "", .without_daemon = {1, 2}});
+  EXPECT_EQ(verdict(), host);
+}
+
 TEST_F(Monitored, JobSucceedsOnlyIfEveryRankHasSentAll) {
   report({0, 1, 2}, {"started"});
   for (const int rank : {0, 1, 2}) ends(rank, 0);

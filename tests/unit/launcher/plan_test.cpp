@@ -32,6 +32,10 @@ class Launch : public testing::Test {
     return make_plan(options(line), {"mpirun", version});
   }
 
+  static std::string describe(const Plan& plan) {
+    return describe_ranks(plan) + with_settings(plan, plan.command);
+  }
+
   static std::string ranks(const std::string& line) { return join(plan(line).host_of_rank, " "); }
 
   static testing::AssertionResult is_refused(const std::string& line,
@@ -140,7 +144,6 @@ TEST_F(Launch, RefusesWhatHalayLacksOrIsWrong) {
     EXPECT_TRUE(
         is_refused(std::string("-np 2 ") + flag + " x", {"is refused", "no elastic training"}));
   }
-  EXPECT_TRUE(is_refused("-np 2 --gloo x", {"--gloo is refused", "MPI only"}));
   EXPECT_TRUE(is_refused("--jsrun x", {"--jsrun is refused"}));
   EXPECT_TRUE(is_refused("--cycle-time-ms -1 x", {"--cycle-time-ms is \"-1\""}));
   EXPECT_TRUE(is_refused("--fusion-threshold-mb big x", {"--fusion-threshold-mb is \"big\""}));
@@ -174,7 +177,8 @@ TEST_F(Launch, TakesHorovodrunsConfigFileBelowTheFlags) {
   EXPECT_TRUE(mentions(given.notes[0], {"c.yaml:11: \"stall_check.typo\" is unknown"}));
   EXPECT_TRUE(mentions(given.notes[1],
                        {"params.cycle_time_ms (", "timeline.mark_cycles (", "have no effect"}));
-  EXPECT_TRUE(is_refused(line + " x", {"controller (", "c.yaml:1) is refused", "Gloo"}));
+  EXPECT_EQ(given.controller, Controller::Mpi);
+  EXPECT_EQ(options(line + " x").controller, Controller::Direct);
   EXPECT_TRUE(options(config("# nothing\n") + " x").settings.empty());
 }
 
@@ -249,7 +253,7 @@ TEST_F(Launch, SpellsMpirunsOptionsForItsVersionAndOnlyOnce) {
   EXPECT_TRUE(mentions(recent, {"--prtemca plm_ssh_agent ", "--mca orte_keep_fqdn_hostnames 0"}));
   for (const char* once : {"bind-to", "oversubscribe", "keep_fqdn"})
     EXPECT_EQ(recent.find(once), recent.rfind(once));
-  EXPECT_EQ(plan(line).ssh, (StringList{"ssh", "-p", "12", "-x", "-o", "BatchMode=yes"}));
+  EXPECT_EQ(plan(line).ssh, (StringList{"ssh", "-p", "12", "-x", "-T", "-o", "BatchMode=yes"}));
   EXPECT_EQ(plan("-H a --mpi-args '--prtemca plm_ssh_agent /bin/agent' x").ssh,
             StringList{"/bin/agent"});
   EXPECT_TRUE(plan("-H a,b --mpi-args '--map-by node' x").moves_ranks);
