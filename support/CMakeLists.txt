@@ -7,4 +7,4 @@ target_link_libraries(halay_text_file PUBLIC halay_support PRIVATE Iconv::Iconv)
 
 add_library(halay_command_line STATIC command_line.cpp)
 target_link_libraries(halay_command_line PUBLIC halay_support)
-target_compile_options(halay_command_line PRIVATE -O1)  # Compiles in half the time.
+target_compile_options(halay_command_line PRIVATE -O1)  # Sooner built, and its speed does not matter.

@@ -75,14 +75,14 @@ struct Result {
 Result parse(const Program& program, Words arguments);
 
 template <typename T, typename Read>
-Target store(T& target, const std::string& label, Read read) {
+Target store(T& target, const std::string& label, const Read& read) {
   return {label, [&target, read](const std::string& word) { target = read(word); }};
 }
 
 /// A list takes commas, and may be given again. In a program without operands it also takes the
 /// words that follow it.
 template <typename T, typename Read>
-Target store(std::vector<T>& target, const std::string& label, Read read) {
+Target store(std::vector<T>& target, const std::string& label, const Read& read) {
   return {.label = label + ",...",
           .take = [&target, read](const std::string& word) { target.push_back(read(word)); },
           .clear = [&target] { target.clear(); }};

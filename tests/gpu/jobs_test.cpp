@@ -272,6 +272,12 @@ TEST(Benchmark, ChecksItsSumsAndFailsIfItMissesItsTarget) {
   EXPECT_EQ(missed.status(), 3);
   EXPECT_EQ(missed.count("MISSED"), 2) << missed.output();
 }
+
+TEST(Benchmark, RefusesABadOptionOnce) {
+  Job job(on_ranks(3, {HALAY_GPU_BENCH, "--sum", "train-deep"}));
+  EXPECT_EQ(job.status(), 2);
+  EXPECT_EQ(job.count("--sum: \"train-deep\" is not one of scalar, "), 1) << job.output();
+}
 #endif
 
 TEST(CheckOnHardware, IsSkippedWithoutAGpu) {

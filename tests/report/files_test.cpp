@@ -202,6 +202,12 @@ TEST_F(ReportFiles, InAnotherOrderAreRefused) {
   }
 }
 
+TEST_F(ReportFiles, ComeAloneOrInPairs) {
+  EXPECT_TRUE(refuses({"--json"}, "one trace or two, not 0", 2));
+  EXPECT_TRUE(refuses({"a", "--json", "b", "c"}, "one trace or two, not 3", 2));
+  EXPECT_TRUE(refuses({"a", "b", "--mend", "c"}, "--mend takes one trace", 2));
+}
+
 TEST_F(ReportFiles, AreNeverOverwritten) {
   const std::string one = folder.write("one.json", clean), two = folder.write("two", clean);
   EXPECT_TRUE(refuses({two, "--html", folder / "./two"}, "cannot be written too", 2));
