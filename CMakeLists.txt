@@ -24,7 +24,7 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
 
 include(GNUInstallDirs)
-# Installed files find each other, and the MPI, NCCL and LibTorch that they were built with.
+# Installed files find each other, and the NCCL and LibTorch that they were built with.
 set(CMAKE_INSTALL_RPATH "$ORIGIN;$ORIGIN/../${CMAKE_INSTALL_LIBDIR}")
 set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
 
@@ -52,7 +52,7 @@ elseif(HALAY_TORCH)
   endif()
 endif()
 # By name too, since CMake leaves out folders that lie inside the checkout.
-foreach(library IN LISTS MPI_CXX_LIBRARIES TORCH_LIBRARY NCCL_LIBRARY)
+foreach(library IN LISTS TORCH_LIBRARY NCCL_LIBRARY)
   cmake_path(GET library PARENT_PATH folder)
   if(IS_DIRECTORY "${folder}" AND NOT folder MATCHES "^(/usr)?/lib" AND NOT HALAY_PORTABLE)
     list(APPEND CMAKE_INSTALL_RPATH ${folder})

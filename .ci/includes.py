@@ -16,6 +16,7 @@ ORDER = [
     "runtime/core",
     "runtime/transport",
     "runtime/transport/mpi",
+    "runtime/transport/mpi/module",
     "runtime/transport/threads",
     "runtime/transport/socket",
     "runtime/transport/ucx",
@@ -78,9 +79,13 @@ OUTSIDE = {
 
 # Headers that only one file of the product, or the files of one folder, may include.
 CONFINED: dict[str, str | tuple[str, ...]] = {
-    "mpi.h": "runtime/transport/mpi/calls.h",
-    "runtime/transport/mpi/calls.h": "runtime/transport/mpi",
-    "runtime/transport/mpi/connection.h": "runtime/transport/mpi",
+    "mpi.h": ("runtime/transport/mpi/module/calls.h", "runtime/transport/mpi/library.cpp"),
+    "runtime/transport/mpi/module/calls.h": "runtime/transport/mpi/module",
+    "runtime/transport/mpi/module/connection.h": "runtime/transport/mpi/module",
+    "runtime/transport/mpi/module/final_meeting.h": "runtime/transport/mpi/module",
+    "runtime/transport/mpi/library.h": "runtime/transport/mpi",
+    "runtime/transport/mpi/loader.h": "runtime/transport/mpi",
+    "runtime/transport/mpi/module.h": "runtime/transport/mpi",
     "runtime/transport/mpi/job.h": ("runtime/transport/mpi", "runtime/api"),
     "runtime/transport/mpi/finalize.h": ("runtime/transport/mpi", "runtime/api"),
     "ucp/api/ucp.h": "runtime/transport/ucx/library.h",

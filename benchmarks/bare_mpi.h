@@ -6,7 +6,7 @@
 
 namespace bench::mpi {
 
-/// False in a world of one that no launcher started.
+/// False in a job without MPI, which may call only can_run() besides.
 bool is_running();
 
 /// MPI has no sum of 16-bit floats, and its counts end at 2^31.

@@ -2,12 +2,12 @@
 // blocking calls of NCCL. Every result is checked.
 
 #include <halay/runtime.h>
-#include <mpi.h>
 #include <nccl.h>
 
 #include <iomanip>
 #include <iostream>
 
+#include "benchmarks/bare_mpi.h"
 #include "benchmarks/one_card.h"
 #include "benchmarks/timing.h"
 #include "benchmarks/workloads.h"
@@ -84,12 +84,21 @@ std::vector<std::int64_t> counts_of(const std::string& name) {
   throw std::runtime_error("there is no list of tensors called " + name);
 }
 
+// MPI's barrier leaves Halay's engine as it is, and so favours neither side.
+void align_ranks() {
+  if (mpi::is_running()) {
+    mpi::barrier();
+  } else {
+    halay::barrier();
+  }
+}
+
 // From the first call until the device is done, on the slowest rank if `together`.
 double time_of(const std::function<void()>& queue, cudaStream_t stream, int repeats,
                bool together) {
   std::vector<double> times;
   for (int i = 0; i < repeats; ++i) {
-    if (together) MPI_Barrier(MPI_COMM_WORLD);
+    if (together) align_ranks();
     const double time = microseconds([&] {
       queue();
       check(cudaStreamSynchronize(stream));
@@ -150,7 +159,12 @@ class BareNccl {
   explicit BareNccl(cudaStream_t stream) : stream_(stream) {
     ncclUniqueId id{};
     if (halay::rank() == 0) check(ncclGetUniqueId(&id));
-    MPI_Bcast(&id, sizeof(id), MPI_BYTE, 0, MPI_COMM_WORLD);
+    halay::runtime().run({.name = "id",
+                          .signature = {.collective = halay::Collective::Broadcast,
+                                        .dtype = halay::DataType::UInt8,
+                                        .shape = {sizeof(id)}},
+                          .input = &id,
+                          .output = &id});
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 1;
     check(ncclCommInitRankConfig(&comm_, halay::size(), id, halay::rank(), &config));

@@ -4,12 +4,46 @@ add_library(halay_job STATIC core/launch_environment.cpp core/processes.cpp core
 target_include_directories(halay_job PUBLIC include)
 target_link_libraries(halay_job PUBLIC halay_support)
 
-# All that calls MPI. A function, so that the tests can link the runtime to another MPI.
-function(halay_add_mpi_transport target mpi)
-  set(sources calls.cpp finalize.cpp job.cpp members.cpp mpi_bootstrap.cpp mpi_transport.cpp)
-  list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/transport/mpi/)
+# The folders in which the runtime looks for the libraries that the build has found. They may be empty.
+if(NOT DEFINED HALAY_MPI_FOLDER)
+  set(libmpi ${MPI_CXX_LIBRARIES})
+  list(FILTER libmpi INCLUDE REGEX "/libmpi(ch)?\\.so[^/]*$")
+  list(POP_FRONT libmpi first_libmpi)
+  cmake_path(SET first_libmpi "${first_libmpi}")
+  cmake_path(GET first_libmpi PARENT_PATH HALAY_MPI_FOLDER)
+endif()
+if(NOT DEFINED HALAY_UCX_FOLDER AND UCX_LIBRARY)
+  cmake_path(GET UCX_LIBRARY PARENT_PATH HALAY_UCX_FOLDER)
+endif()
+set(HALAY_MPI_FOLDER "${HALAY_MPI_FOLDER}" PARENT_SCOPE)
+set(HALAY_UCX_FOLDER "${HALAY_UCX_FOLDER}" PARENT_SCOPE)
+
+# MPI without its library. A module's calls go to the one that the runtime has loaded before it.
+add_library(halay_mpi_headers INTERFACE)
+target_include_directories(halay_mpi_headers SYSTEM INTERFACE
+                           $<TARGET_PROPERTY:MPI::MPI_CXX,INTERFACE_INCLUDE_DIRECTORIES>)
+target_compile_definitions(halay_mpi_headers INTERFACE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
+
+# TARGET_module is libTARGET.so, with all calls of MPI, and TARGET is the part of the runtime that
+# loads it. A function, so that the tests can build copies under sanitizers.
+function(halay_add_mpi_transport target)
+  set(here ${CMAKE_CURRENT_FUNCTION_LIST_DIR})
+  set(sources calls.cpp final_meeting.cpp members.cpp module.cpp mpi_bootstrap.cpp mpi_transport.cpp)
+  list(TRANSFORM sources PREPEND ${here}/transport/mpi/module/)
+  add_library(${target}_module MODULE ${sources} ${here}/transport/bootstrap.cpp)
+  set_target_properties(${target}_module PROPERTIES OUTPUT_NAME ${target} DEFINE_SYMBOL ""
+                        CXX_VISIBILITY_PRESET hidden)
+  target_include_directories(${target}_module PRIVATE ${here}/include)
+  target_link_libraries(${target}_module PRIVATE halay_support halay_mpi_headers Threads::Threads)
+  target_link_options(${target}_module PRIVATE LINKER:--exclude-libs,ALL)
+
+  set(sources finalize.cpp job.cpp library.cpp loader.cpp)
+  list(TRANSFORM sources PREPEND ${here}/transport/mpi/)
   add_library(${target} STATIC ${sources})
-  target_link_libraries(${target} PRIVATE halay_job ${mpi} ${CMAKE_DL_LIBS})
+  target_compile_definitions(${target} PRIVATE HALAY_MPI_FOLDER="${HALAY_MPI_FOLDER}"
+                             HALAY_MPI_MODULE="lib${target}.so")
+  target_link_libraries(${target} PRIVATE halay_job halay_mpi_headers)
+  add_dependencies(${target} ${target}_module)
 endfunction()
 
 # The runtime without MPI and its GPU back ends, as objects. A function, so that the tests can build
@@ -63,9 +97,8 @@ function(halay_add_runtime_objects target timeline)
   list(TRANSFORM sources PREPEND ${here}/)
   add_library(${target} OBJECT ${sources})
   if(HALAY_WITH_UCX)
-    cmake_path(GET UCX_LIBRARY PARENT_PATH ucx_folder)
     target_include_directories(${target} SYSTEM PRIVATE ${UCX_INCLUDE_DIR})
-    target_compile_definitions(${target} PRIVATE HALAY_UCX_FOLDER="${ucx_folder}")
+    target_compile_definitions(${target} PRIVATE HALAY_UCX_FOLDER="${HALAY_UCX_FOLDER}")
   endif()
   target_include_directories(${target} PUBLIC ${PROJECT_SOURCE_DIR} ${here}/include)
   target_compile_definitions(${target} PRIVATE HALAY_VERSION="${PROJECT_VERSION}")
@@ -110,7 +143,7 @@ function(halay_add_gpu_library target core)
   endif()
 endfunction()
 
-halay_add_mpi_transport(halay_mpi MPI::MPI_CXX)
+halay_add_mpi_transport(halay_mpi)
 halay_add_runtime_objects(halay_core halay_timeline)
 halay_add_gpu_library(halay_gpu halay_core)
 set_target_properties(halay_gpu PROPERTIES UNITY_BUILD OFF)  # Tests replace single objects of it.
@@ -163,3 +196,4 @@ if(HALAY_WITH_NCCL)
 endif()
 
 install(TARGETS halay_runtime EXPORT halay-runtime FILE_SET HEADERS)
+install(TARGETS halay_mpi_module LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})

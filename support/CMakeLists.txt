@@ -1,4 +1,6 @@
-add_library(halay_support STATIC cores.cpp environment.cpp language.cpp text.cpp value_pieces.cpp)
+add_library(halay_support STATIC cores.cpp environment.cpp language.cpp shared_library.cpp
+            text.cpp value_pieces.cpp)
+target_link_libraries(halay_support PUBLIC ${CMAKE_DL_LIBS})
 target_include_directories(halay_support PUBLIC ${PROJECT_SOURCE_DIR})
 
 # A library of its own, so that the runtime does not link iconv.

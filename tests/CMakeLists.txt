@@ -54,7 +54,7 @@ target_link_libraries(test_support PUBLIC test_values halay_job
                       $<$<BOOL:${HALAY_WITH_CUDA}>:CUDA::toolkit>)
 add_library(test_no_gpu OBJECT EXCLUDE_FROM_ALL support/no_gpu.cpp)  # So that lint sees it.
 add_library(test_ranks OBJECT support/ranks.cpp)
-target_link_libraries(test_ranks PUBLIC test_support GTest::gtest MPI::MPI_CXX)
+target_link_libraries(test_ranks PUBLIC test_support GTest::gtest)
 
 # The stand-in for CUDA and NCCL, with the product's kernels compiled for the host.
 function(halay_add_emulator target)

@@ -7,6 +7,7 @@
 
 #include "runtime/core/launch_environment.h"
 #include "runtime/core/process.h"
+#include "runtime/transport/mpi/job.h"
 #include "runtime/transport/start_wait.h"
 #include "support/environment.h"
 #include "support/text.h"
@@ -37,6 +38,9 @@ StoreAddress find_store(const AnnouncedJob& job) {
     if (!any_is_set({name}))
       refuse_announced(job, concat(name, " is not set, so they cannot meet"));
   }
+  // Python's halay sets this where the ranks are to meet over MPI, whose absence is then the cause.
+  if (variable("MASTER_PORT") == "0" && !is_in_direct_job() && !any_is_set({"TORCHELASTIC_RUN_ID"}))
+    mpi::prepare({});
   const int port = number_in("MASTER_PORT").value_or(0);
   if (port < 1 || port > 65535 || std::to_string(port) != variable("MASTER_PORT"))
     refuse_announced(

@@ -21,15 +21,19 @@ std::string item(std::string_view name, std::string_view details) {
                 details, '\n');
 }
 
-std::string describe_build() {
+std::string item(std::string_view name, const LibraryReport& library) {
+  return concat("    [", library.is_usable ? 'X' : ' ', "] ", name, " (", library.text, ")\n");
+}
+
+std::string describe_build(const std::filesystem::path& mpirun) {
   const CudaInventory cuda = take_cuda_inventory();
-  const std::string ucx = ucx::describe_library();
+  // UCX comes first, since a job that uses it has not loaded MPI, which may bring its own.
+  const LibraryReport ucx = ucx::describe_library();
   std::string text = concat(
       "Halay " HALAY_VERSION "\n\nFrameworks:\n", item("LibTorch", HALAY_TORCH_VERSION),
       "\nCPU operations:\n",
       item("Shared memory", concat('(', Reducer(Simd::Auto).instruction_set(), " kernels)")),
-      item("MPI", concat('(', mpi::describe_library(), ')')),
-      item("UCX", ucx.empty() ? "" : concat('(', ucx, ')')), "\nGPU operations:\n",
+      item("MPI", mpi::describe_library(mpirun)), item("UCX", ucx), "\nGPU operations:\n",
       item("NCCL", nccl_built() ? cuda::format_nccl_version(cuda::nccl_version()) +
                                       " (kernels for " HALAY_CUDA_ARCHITECTURES ")"
                                 : ""),
@@ -51,7 +55,7 @@ int nccl_version() {
 
 }  // namespace halay
 
-// halayrun looks this up by name, since linking MPI and NCCL would slow the start of every rank.
+// halayrun looks this up by name, since linking NCCL would slow the start of every rank.
 extern "C" void halay_print_build() {
-  std::cout << halay::describe_build();
+  std::cout << halay::describe_build("");
 }

@@ -113,7 +113,7 @@ constexpr Duration kUndisturbedStart = std::chrono::seconds(1);
 std::shared_ptr<Engine> join_mpi_job(const Members& members,
                                      const std::optional<Settings>& settings) {
   static auto& unfinished = *new std::shared_ptr<Start>;  // Given up by an earlier call.
-  mpi::require_not_finalized();
+  if (!unfinished || mpi::is_finalized()) mpi::prepare(members);
   if (unfinished && unfinished->members != members) {
     throw Error(ErrorCode::InvalidUsage,
                 "init_among: an earlier call with other members still waits inside MPI, and cannot "

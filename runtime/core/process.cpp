@@ -21,6 +21,10 @@ void install_process_hooks(ExitHandler at_exit) {
   }
 }
 
+void renew_exit_handler() {
+  if (const ExitHandler at_exit = exit_handler) on_exit(at_exit, nullptr);
+}
+
 void exit_before_cuda() {
   const ExitHandler at_exit = exit_handler;
   if (at_exit == nullptr) return;

@@ -11,8 +11,11 @@ using ExitHandler = void (*)(int status, void* unused);
 /// Registers `at_exit` and starts to watch for forks. Only the first call counts.
 void install_process_hooks(ExitHandler at_exit);
 
-/// Call once CUDA is in use. Exit handlers run in reverse order, and the shutdown needs the driver,
-/// so this registers the handler again.
+/// Registers the handler again, if there is one. Exit handlers run in reverse order, so it then
+/// runs before those of a library that has just been loaded.
+void renew_exit_handler();
+
+/// Call once CUDA is in use, since the shutdown needs the driver. Renews the handler only once.
 void exit_before_cuda();
 
 /// How many forks lie between the process that installed the hooks and this one.

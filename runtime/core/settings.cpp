@@ -165,6 +165,14 @@ Settings settings_at_start() {
   return settings_in(variable);
 }
 
+std::string mpi_library_setting() {
+  return variable("HALAY_MPI_LIBRARY");
+}
+
+std::string ucx_library_setting() {
+  return variable("HALAY_UCX_LIBRARY");
+}
+
 void check_settings(const Settings& settings) {
   Settings scratch;
   for (const Field& field : all_fields()) {

@@ -13,6 +13,10 @@ inline constexpr std::size_t kLeastTimelineBytes = 4096, kMostTimelineBytes = st
 /// Like Settings::from_environment(), but from the runtime's copy, so that any thread may call it.
 Settings settings_at_start();
 
+/// HALAY_MPI_LIBRARY and HALAY_UCX_LIBRARY. They hold for the process, and so are no fields.
+std::string mpi_library_setting();
+std::string ucx_library_setting();
+
 /// Throws InvalidSetting if a field that the application set is out of range.
 void check_settings(const Settings& settings);
 

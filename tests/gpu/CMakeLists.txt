@@ -9,7 +9,8 @@ set_tests_properties(kernels PROPERTIES LABELS gpu SKIP_RETURN_CODE 77 TIMEOUT 2
 halay_add_emulator(emulator)
 function(halay_add_emulated name)
   add_executable(${name} ${ARGN})
-  target_link_libraries(${name} PRIVATE halay_core halay_mpi halay_gpu emulator test_support GTest::gtest)
+  target_link_libraries(${name} PRIVATE halay_core halay_mpi halay_gpu emulator test_support GTest::gtest
+                        MPI::MPI_CXX)
 endfunction()
 function(halay_add_emulated_tests name program)
   halay_add_rank_tests(emulated.${name} ${program} LABELS gpu-emulated ${ARGN})
@@ -57,7 +58,7 @@ target_compile_definitions(gpu_job_tests PRIVATE HALAY_GPU_SCENARIO="$<TARGET_FI
 target_link_libraries(gpu_job_tests PRIVATE halay_launcher test_jobs)
 if(TARGET halay-gpu-bench)
   halay_add_emulated(emulated_bench $<TARGET_OBJECTS:halay-gpu-bench>)
-  target_link_libraries(emulated_bench PRIVATE halay_command_line)
+  target_link_libraries(emulated_bench PRIVATE halay_bare_mpi halay_command_line)
   target_compile_definitions(gpu_job_tests PRIVATE HALAY_GPU_BENCH="$<TARGET_FILE:emulated_bench>")
 endif()
 gtest_discover_tests(gpu_job_tests TEST_PREFIX emulated.jobs. DISCOVERY_MODE PRE_TEST

@@ -18,17 +18,17 @@ set_tests_properties(hosts.without_mpi PROPERTIES LABELS hosts TIMEOUT 300)
 set_tests_properties(hosts.external.without_mpi PROPERTIES LABELS external TIMEOUT 900)
 
 set(debian /usr/lib/${CMAKE_SYSTEM_PROCESSOR}-linux-gnu)
-if(NOT EXISTS ${debian}/openmpi/include/mpi.h OR NOT EXISTS /usr/bin/orterun)
+if(NOT EXISTS ${debian}/libmpi.so.40 OR NOT EXISTS /usr/bin/orterun)
   target_compile_definitions(host_tests PRIVATE HALAY_OLD_MPIRUN="" HALAY_OLD_SCENARIO="")
   return()
 endif()
-add_library(old_mpi INTERFACE)
-target_compile_options(old_mpi INTERFACE -O0 -isystem ${debian}/openmpi/include -DOMPI_SKIP_MPICXX)
-# The system's libraries come before the toolchain's, so it brings its own C++ library.
-target_link_libraries(old_mpi INTERFACE ${debian}/libmpi.so.40 -static-libstdc++ -static-libgcc)
-target_link_options(old_mpi INTERFACE LINKER:-rpath,${debian} LINKER:--allow-shlib-undefined)
-halay_add_mpi_transport(old_mpi_transport old_mpi)
-add_executable(old_scenario ${scenario_sources})
-target_link_libraries(old_scenario PRIVATE halay_core halay_no_gpu old_mpi_transport old_mpi)
+# The scenarios call MPI themselves too, so their objects are linked again. The library gets a folder
+# of its own, since Debian's also has an older C++ library than the toolchain's.
+set(old_mpi ${CMAKE_CURRENT_BINARY_DIR}/old_mpi)
+file(MAKE_DIRECTORY ${old_mpi})
+file(CREATE_LINK ${debian}/libmpi.so.40 ${old_mpi}/libmpi.so.40 SYMBOLIC)
+add_executable(old_scenario $<TARGET_OBJECTS:scenario>)
+target_link_libraries(old_scenario PRIVATE halay::runtime ${old_mpi}/libmpi.so.40)
+target_link_options(old_scenario PRIVATE LINKER:-rpath,${old_mpi} LINKER:--allow-shlib-undefined)
 target_compile_definitions(host_tests PRIVATE HALAY_OLD_MPIRUN="/usr/bin/mpirun.openmpi"
                            HALAY_OLD_SCENARIO="$<TARGET_FILE:old_scenario>")

@@ -68,6 +68,7 @@ void outlive(const Arguments& arguments) {
 
 // Rank 0 sends several messages in a row to a rank whose death MPI has not noticed yet.
 void send_to_the_dead(const Arguments& /*arguments*/) {
+  mpi::prepare({});
   const auto job = mpi::connect({}, [] {}, [](const std::string&) {});
   if (world_rank() == 1) {
     std::this_thread::sleep_for(200ms);

@@ -14,8 +14,8 @@ if(HALAY_WITH_CUDA)
 endif()
 if(TARGET halay-bench)
   target_sources(torch_tests PRIVATE bench_cases_test.cpp
-                 ${PROJECT_SOURCE_DIR}/benchmarks/bare_mpi.cpp
                  ${PROJECT_SOURCE_DIR}/benchmarks/cases.cpp)
+  target_link_libraries(torch_tests PRIVATE halay_bare_mpi)
 endif()
 halay_add_rank_tests(torch torch_tests BACKENDS shm mpi nccl RANKS 1 2 3 4 LABELS conformance)
 halay_add_rank_tests(torch torch_tests BACKENDS hosts pinned RANKS 3 LABELS conformance)

@@ -1,96 +1,36 @@
 #include "runtime/transport/mpi/finalize.h"
 
-#include <dlfcn.h>
+#include "runtime/transport/mpi/loader.h"
 
-#include <atomic>
-#include <set>
-#include <utility>
-
-#include "runtime/transport/mpi/connection.h"
-
+// All but the first are called only in a process that has connected over MPI.
 namespace halay::mpi {
-namespace {
-
-std::atomic<bool> is_ours = false;
-std::atomic<Communicator*> meeting_place = nullptr;  // Has all of MPI's ranks. Never freed.
-
-}  // namespace
-
-void set_must_finalize(bool must) {
-  is_ours = must;
-}
-
-void prepare_final_meeting(const Communicator& ranks) {
-  int world_size = 0;
-  check(MPI_Comm_size(MPI_COMM_WORLD, &world_size), "MPI_Comm_size");
-  if (meeting_place == nullptr && ranks.size() == world_size)
-    meeting_place = new Communicator(duplicate(ranks.get()));
-}
-
-// MPI_Finalize deletes the attributes of MPI_COMM_SELF first, while MPI is still usable.
-void call_at_finalize(void (*function)()) {
-  static void (*callback)() = nullptr;
-  if (callback != nullptr) return;
-  callback = function;
-  const auto on_delete = [](MPI_Comm, int, void*, void*) {
-    is_ours = false;
-    callback();
-    return MPI_SUCCESS;
-  };
-  int key = MPI_KEYVAL_INVALID;
-  check(MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, on_delete, &key, nullptr),
-        "MPI_Comm_create_keyval");
-  check(MPI_Comm_set_attr(MPI_COMM_SELF, key, nullptr), "MPI_Comm_set_attr");
-}
 
 bool must_finalize() {
-  return is_ours;
+  return loaded_module() != nullptr && loaded_module()->must_finalize();
 }
 
 void finalize() {
-  check(MPI_Finalize(), "MPI_Finalize");
+  loaded_module()->finalize();
 }
 
 bool meet_to_finalize(Duration limit) {
-  static MPI_Request request = MPI_REQUEST_NULL;
-  static bool has_begun = false;
-  const Communicator* place = meeting_place;
-  if (place == nullptr) return true;
-  if (!std::exchange(has_begun, true)) check(MPI_Ibarrier(place->get(), &request), "MPI_Ibarrier");
-  return wait(request, Clock::now() + limit);
+  return loaded_module()->meet_to_finalize(limit);
 }
 
 void announce_work() {
-  const Communicator* place = meeting_place;
-  for (int peer = 0; place != nullptr && peer < place->size(); ++peer) {
-    if (peer == place->rank()) continue;
-    MPI_Request request = MPI_REQUEST_NULL;
-    check(MPI_Isend(nullptr, 0, MPI_BYTE, peer, 0, place->get(), &request), "MPI_Isend", peer);
-    // A new connection needs this rank's help.
-    if (!wait(request, Clock::now() + std::chrono::milliseconds(100)))
-      keep_until_complete(request, nullptr);
-  }
+  loaded_module()->announce_work();
 }
 
 std::vector<int> take_working_ranks() {
-  std::set<int> ranks;
-  for (const Communicator* place = meeting_place; place != nullptr;) {
-    int has_come = 0;
-    MPI_Status status;
-    check(MPI_Iprobe(MPI_ANY_SOURCE, 0, place->get(), &has_come, &status), "MPI_Iprobe");
-    if (has_come == 0) break;
-    check(MPI_Recv(nullptr, 0, MPI_BYTE, status.MPI_SOURCE, 0, place->get(), MPI_STATUS_IGNORE),
-          "MPI_Recv");
-    ranks.insert(status.MPI_SOURCE);
-  }
-  return {ranks.begin(), ranks.end()};
+  return loaded_module()->take_working_ranks();
 }
 
-// This is Open MPI's parameter async_mpi_finalize, which no call can set once MPI runs.
+bool halt_start() {
+  return loaded_module()->halt_start();
+}
+
 bool finalize_alone() {
-  auto* const skips_fence = static_cast<bool*>(dlsym(RTLD_DEFAULT, "ompi_async_mpi_finalize"));
-  if (skips_fence != nullptr) *skips_fence = true;
-  return skips_fence != nullptr;
+  return loaded_module()->finalize_alone();
 }
 
 }  // namespace halay::mpi

@@ -1,145 +1,147 @@
 #include "runtime/transport/mpi/job.h"
-#include "runtime/core/resources.h"
 
+#include <dlfcn.h>
 #include <halay/error.h>
 
-#include <algorithm>
-#include <array>
 #include <csignal>
 
 #include "runtime/core/launch_environment.h"
-#include "runtime/transport/mpi/connection.h"
+#include "runtime/core/resources.h"
+#include "runtime/transport/mpi/library.h"
+#include "runtime/transport/mpi/loader.h"
+#include "runtime/transport/rank_list.h"
 #include "support/text.h"
 
 namespace halay::mpi {
 namespace {
 
-bool ask(int (*query)(int*), const char* call) {
+// For MPI_Initialized and MPI_Finalized, which are the same in every MPI and so need no module.
+bool ask_any_mpi(const char* query) {
+  void* const library = find_loaded_library();
+  void* const function = library != nullptr ? dlsym(library, query) : nullptr;
   int answer = 0;
-  check(query(&answer), call);
+  if (function != nullptr) reinterpret_cast<int (*)(int*)>(function)(&answer);
   return answer != 0;
 }
 
-void check_list(std::vector<int> ranks, int own, int size) {
-  if (ranks.empty()) return;
-  std::ranges::sort(ranks);
-  if (ranks.front() >= 0 && ranks.back() < size &&
-      std::ranges::adjacent_find(ranks) == ranks.end() && std::ranges::binary_search(ranks, own)) {
-    return;
+bool is_under_open_mpis_mpirun() {
+  return any_is_set({"OMPI_COMM_WORLD_RANK"});
+}
+
+bool is_under_mpichs_mpirun() {
+  return !is_under_open_mpis_mpirun() && any_is_set({"MPI_LOCALNRANKS"});
+}
+
+// The program of mpirun or of its daemon. Slurm's says nothing about MPI.
+std::filesystem::path find_mpirun() {
+  if (!is_under_open_mpis_mpirun() && !is_under_mpichs_mpirun()) return {};
+  std::error_code error;
+  return std::filesystem::read_symlink(concat("/proc/", find_launcher(), "/exe"), error);
+}
+
+// Returns why this process cannot use MPI, or nothing.
+std::string load_for_launcher() {
+  // MPI would make each rank a world of its own, or abort.
+  const bool is_foreign =
+      is_built_for_open_mpi() ? is_under_mpichs_mpirun() : is_under_open_mpis_mpirun();
+  if (is_foreign && !is_running()) {
+    return concat("its mpirun is that of ", is_built_for_open_mpi() ? "MPICH" : "Open MPI",
+                  ", while Halay was built for ", family_name());
   }
-  throw Error(ErrorCode::InvalidArgument,
-              concat("init_among: the list must have ranks below ", size,
-                     ", each once, and among them the caller's, ", own));
+  return load_module(find_mpirun());
 }
 
-// The lowest rank that can share memory with this one.
-std::string find_machine(const Communicator& world) {
-  MPI_Comm shared = MPI_COMM_NULL;
-  check(
-      MPI_Comm_split_type(world.get(), MPI_COMM_TYPE_SHARED, world.rank(), MPI_INFO_NULL, &shared),
-      "MPI_Comm_split_type");
-  const auto machine = make_bootstrap(std::make_shared<Communicator>(shared));
-  return allgather(*machine, std::to_string(world.rank())).front();
-}
-
-JobConnection connect_over(const std::shared_ptr<Communicator>& world) {
-  prepare_final_meeting(*world);
-  return {make_bootstrap(world), make_transport(world), find_machine(*world)};
+[[noreturn]] void refuse_job(const std::optional<Job>& job, const std::string& problem) {
+  const std::string who = job && job->size ? concat("the launcher started ", *job->size, " ranks (",
+                                                    job->size_variable, ')')
+                                           : "this job needs MPI";
+  throw Error(ErrorCode::InvalidSetting,
+              concat(who, ", but ", problem, '.', kNewLine, "Install ", family_name(),
+                     " on every host (", install_commands(),
+                     "), and use its mpirun and no other MPI. Or start the job without MPI: "
+                     "halayrun --gloo -np N PROGRAM."));
 }
 
 // Open MPI does not guard its writes to the socket of a rank that has died. Unlike SIG_IGN, a
 // handler is not passed on to the programs that this process starts.
 void survive_closed_sockets() {
-  struct sigaction action{};
+  struct sigaction action {};
   if (sigaction(SIGPIPE, nullptr, &action) != 0 || action.sa_handler != SIG_DFL) return;
   action.sa_handler = [](int) {};
   action.sa_flags = SA_RESTART;
   sigaction(SIGPIPE, &action, nullptr);
 }
 
-void start_mpi(const Job& job) {
+void require_descriptors() {
   if (const auto problem = lack_of_descriptors(16)) throw Error(ErrorCode::Aborted, *problem);
-  keep_local_job_off_network(job);
-  spare_small_shared_memory(job);
-  int level = MPI_THREAD_SINGLE;
-  check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level), "MPI_Init_thread");
-  set_must_finalize(true);
 }
 
 }  // namespace
 
-std::optional<JobConnection> connect(const Members& members, void (*before_finalize)(),
-                                     const Awaited& awaited) {
-  enter_start_thread();
+void prepare(const Members& members) {
+  if (is_finalized()) throw Error(ErrorCode::InvalidUsage, "init() was called after MPI_Finalize");
   const std::optional<Job> job = detect_job();
-  if (!ask(MPI_Initialized, "MPI_Initialized")) {
-    if (members.communicator) {
-      throw Error(ErrorCode::InvalidArgument,
-                  "init_among: MPI has not started, so it has no communicator");
-    }
-    if (!job) {
-      check_list(members.ranks, 0, 1);
-      return std::nullopt;
-    }
-    start_mpi(*job);
+  const bool has_started = is_running();
+  if (!has_started && members.communicator) {
+    throw Error(ErrorCode::InvalidArgument,
+                "init_among: MPI has not started, so it has no communicator");
   }
-  call_at_finalize(before_finalize);
-  int level = MPI_THREAD_SINGLE;
-  check(MPI_Query_thread(&level), "MPI_Query_thread");
-  if (level < MPI_THREAD_MULTIPLE) {
-    throw Error(ErrorCode::InvalidUsage,
-                "MPI runs without MPI_THREAD_MULTIPLE, which the background thread needs. Start it "
-                "with MPI_Init_thread at that level, or leave starting it to halay::init().");
-  }
-  reserve_mpis_shared_memory();
-  if (job && job->size != job->local_size) survive_closed_sockets();
-
-  int world_size = 0;
-  check(MPI_Comm_size(MPI_COMM_WORLD, &world_size), "MPI_Comm_size");
-  if (job && job->size && *job->size > 1 && world_size == 1) {
-    throw Error(ErrorCode::InvalidSetting,
-                concat("the launcher started ", *job->size, " ranks (", job->size_variable,
-                       "), but MPI sees 1, so each would train alone. Use the mpirun of the MPI "
-                       "that Halay was built with, or srun --mpi=pmix."));
-  }
-  MPI_Comm parent = members.communicator ? MPI_Comm_f2c(*members.communicator) : MPI_COMM_WORLD;
-  if (parent == MPI_COMM_NULL || parent == MPI_Comm{}) {
-    throw Error(ErrorCode::InvalidArgument, "init_among: the communicator is null or unknown");
-  }
-  if (members.ranks.empty()) return connect_over(std::make_shared<Communicator>(duplicate(parent)));
-  int rank = 0, size = 0;
-  check(MPI_Comm_rank(parent, &rank), "MPI_Comm_rank");
-  check(MPI_Comm_size(parent, &size), "MPI_Comm_size");
-  check_list(members.ranks, rank, size);
-  return connect_over(among(parent, members.ranks, rank, awaited));
+  if (!has_started && !job) return;
+  const std::string problem = load_for_launcher();
+  const bool is_alone = (!job || job->size == 1) && !members.communicator;
+  if (!problem.empty() && !is_alone) refuse_job(job, problem);
 }
 
-void require_not_finalized() {
-  if (is_finalized()) throw Error(ErrorCode::InvalidUsage, "init() was called after MPI_Finalize");
+std::optional<JobConnection> connect(const Members& members, void (*before_finalize)(),
+                                     const Awaited& awaited) {
+  const std::optional<Job> job = detect_job();
+  Module* const module = loaded_module();
+  const bool has_started = module != nullptr && is_running();
+  if (module == nullptr || (!has_started && !job)) {
+    check_rank_list(members.ranks, 0, 1);
+    return std::nullopt;
+  }
+  module->enter_start_thread();
+  if (!has_started) {
+    require_descriptors();
+    keep_local_job_off_network(*job);
+    spare_small_shared_memory(*job);
+    module->start();
+  }
+  module->attach(before_finalize);
+  reserve_mpis_shared_memory();
+  const bool spans_hosts = job && job->size != job->local_size;
+  if (spans_hosts) survive_closed_sockets();
+
+  if (job && job->size && *job->size > 1 && module->world_size() == 1) {
+    throw Error(ErrorCode::InvalidSetting,
+                concat("the launcher started ", *job->size, " ranks (", job->size_variable,
+                       "), but MPI sees 1, so each would train alone. Use the mpirun of ",
+                       library_file(find_loaded_library()), ", or srun --mpi=pmix."));
+  }
+  return module->connect(members, spans_hosts, awaited);
 }
 
 bool is_finalized() {
-  return ask(MPI_Finalized, "MPI_Finalized");
+  return ask_any_mpi("MPI_Finalized");
 }
 
 bool suits_launcher() {
-#ifdef OPEN_MPI
-  return any_is_set({"PMIX_RANK"});
-#else
-  return any_is_set({"PMI_RANK", "PMI_ID"});
-#endif
+  const bool has_protocol =
+      is_built_for_open_mpi() ? any_is_set({"PMIX_RANK"}) : any_is_set({"PMI_RANK", "PMI_ID"});
+  return has_protocol && load_for_launcher().empty();
 }
 
 bool is_running() {
-  return ask(MPI_Initialized, "MPI_Initialized") && !is_finalized();
+  return ask_any_mpi("MPI_Initialized") && !is_finalized();
 }
 
-std::string describe_library() {
-  std::array<char, MPI_MAX_LIBRARY_VERSION_STRING + 1> text{};
-  int length = 0;
-  check(MPI_Get_library_version(text.data(), &length), "MPI_Get_library_version");
-  const std::string all = text.data();
-  return all.substr(0, all.find_first_of(",\n"));
+LibraryReport describe_library(const std::filesystem::path& mpirun) try {
+  const std::string problem = load_module(mpirun);
+  if (!problem.empty()) return {false, concat(problem, ". To install it: ", install_commands())};
+  return {true, concat(loaded_module()->version(), ", ", library_file(find_loaded_library()))};
+} catch (const Error& error) {
+  return {false, error.reason()};
 }
 
 }  // namespace halay::mpi

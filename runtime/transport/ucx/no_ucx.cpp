@@ -16,8 +16,8 @@ std::unique_ptr<Endpoint> open_endpoint(int /*size*/, bool /*is_one_machine*/) {
                      "libucx-dev, or conda install -c conda-forge ucx) and build Halay again."));
 }
 
-std::string describe_library() {
-  return {};
+LibraryReport describe_library() {
+  return {false, "Halay was built without it"};
 }
 
 }  // namespace halay::ucx

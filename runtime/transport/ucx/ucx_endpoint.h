@@ -3,9 +3,9 @@
 // All that the rest of the runtime knows of UCX.
 
 #include <memory>
-#include <string>
 
 #include "runtime/transport/endpoint.h"
+#include "runtime/transport/library_report.h"
 
 namespace halay::ucx {
 
@@ -13,7 +13,7 @@ namespace halay::ucx {
 /// `is_one_machine` the hosts are pretended, and the traffic stays on loopback.
 std::unique_ptr<Endpoint> open_endpoint(int size, bool is_one_machine);
 
-/// Its version, or why it cannot be loaded. Empty in a build without UCX.
-std::string describe_library();
+/// The library that open_endpoint() would use. It loads UCX.
+LibraryReport describe_library();
 
 }  // namespace halay::ucx

@@ -1,4 +1,4 @@
-#include "runtime/transport/mpi/calls.h"
+#include "runtime/transport/mpi/module/calls.h"
 
 #include <dlfcn.h>
 #include <halay/error.h>
@@ -9,8 +9,6 @@
 #include <mutex>
 #include <thread>
 
-#include "runtime/core/supervisor_link.h"
-#include "runtime/transport/mpi/finalize.h"
 #include "support/backoff.h"
 #include "support/text.h"
 
@@ -32,21 +30,13 @@ bool is_over(MPI_Request& request) {
   return MPI_Test(&request, &done, MPI_STATUS_IGNORE) != MPI_SUCCESS || done != 0;
 }
 
-// MPI mostly fails because a rank has died. A supervisor soon says which one, and how.
-std::optional<std::string> await_cause() {
-  static const Clock::time_point deadline = Clock::now() + std::chrono::milliseconds(500);
-  while (is_supervised() && !failure_of_job() && Clock::now() < deadline)
-    std::this_thread::sleep_for(std::chrono::milliseconds(5));
-  return failure_of_job();
-}
-
 }  // namespace
 
-void enter_start_thread() {
+void mark_start_thread() {
   is_start_thread = true;
 }
 
-bool halt_start() {
+bool halt_start_thread() {
   if (!start_must_halt.exchange(true)) {
     // MPI_Comm_create_group blocks. Open MPI calls such a function while it waits, without locks.
     using Register = int (*)(int (*)());
@@ -59,13 +49,20 @@ bool halt_start() {
 void check(int code, const char* call, int peer) {
   if (start_must_halt) halt_if_start_thread();
   if (code == MPI_SUCCESS) return;
-  tell_launcher("broken");
-  if (const auto cause = await_cause()) throw Error(ErrorCode::Aborted, *cause);
+  callbacks.on_failure();
   std::array<char, MPI_MAX_ERROR_STRING + 1> text{};
   int length = 0;
   if (MPI_Error_string(code, text.data(), &length) != MPI_SUCCESS) text = {'?'};
   const std::string with = peer < 0 ? "" : concat(" with rank ", peer);
   throw Error(ErrorCode::Aborted, concat(call, with, " failed: ", text.data()));
+}
+
+std::string library_version() {
+  std::array<char, MPI_MAX_LIBRARY_VERSION_STRING + 1> text{};
+  int length = 0;
+  check(MPI_Get_library_version(text.data(), &length), "MPI_Get_library_version");
+  const std::string all = text.data();
+  return all.substr(0, all.find_first_of(",\n"));
 }
 
 bool wait(MPI_Request& request, Clock::time_point deadline) {

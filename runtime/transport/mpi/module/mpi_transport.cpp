@@ -1,11 +1,8 @@
-#include <halay/error.h>
-
 #include <bit>
 #include <thread>
 
-#include "runtime/core/launch_environment.h"
-#include "runtime/core/supervisor_link.h"
-#include "runtime/transport/mpi/connection.h"
+#include "runtime/transport/mpi/module/connection.h"
+#include "runtime/transport/mpi/module/final_meeting.h"
 
 namespace halay::mpi {
 namespace {
@@ -21,12 +18,8 @@ MPI_Request request_of(const Transfer& transfer) {
 // After a failed write to a dead peer's socket, another send corrupts Open MPI 4's event loop,
 // which then never returns. One turn of that loop in between prevents it.
 bool may_corrupt_event_loop() {
-#if defined(OMPI_MAJOR_VERSION) && OMPI_MAJOR_VERSION < 5
-  const std::optional<Job> job = detect_job();
-  return job && job->size != job->local_size;
-#else
-  return false;
-#endif
+  const std::string version = library_version();
+  return version.starts_with("Open MPI v3.") || version.starts_with("Open MPI v4.");
 }
 
 void run_event_loop_unless_complete(MPI_Request request) {
@@ -37,7 +30,8 @@ void run_event_loop_unless_complete(MPI_Request request) {
 
 class MpiTransport final : public Transport {
  public:
-  explicit MpiTransport(std::shared_ptr<Communicator> comm) : comm_(std::move(comm)) {}
+  MpiTransport(std::shared_ptr<Communicator> comm, bool spans_hosts)
+      : comm_(std::move(comm)), guards_sockets_(spans_hosts && may_corrupt_event_loop()) {}
 
   Transfer send(int peer, int tag, std::span<const std::byte> message) override {
     MPI_Request request = MPI_REQUEST_NULL;
@@ -81,30 +75,25 @@ class MpiTransport final : public Transport {
     keep_until_complete(request, owner);
   }
 
-  // MPI does not tell when a rank has died, but halayrun does. The delay lets an op finish in which
-  // that rank has done its part.
-  void check_among(std::span<const int> /*ranks*/) override {
-    if (const auto failure = failure_of_job(std::chrono::milliseconds(500)))
-      throw Error(ErrorCode::Aborted, *failure);
-  }
+  void check_among(std::span<const int> /*ranks*/) override { callbacks.check_job(); }
 
   // MPI has nothing to sleep on.
   void sleep(Duration limit) override { std::this_thread::sleep_for(limit); }
 
   void abort() noexcept override {
     comm_->never_free();
-    set_must_finalize(false);
+    final_meeting::must_finalize = false;
   }
 
  private:
   std::shared_ptr<Communicator> comm_;
-  const bool guards_sockets_ = may_corrupt_event_loop();
+  const bool guards_sockets_;
 };
 
 }  // namespace
 
-std::shared_ptr<Transport> make_transport(std::shared_ptr<Communicator> comm) {
-  return std::make_shared<MpiTransport>(std::move(comm));
+std::shared_ptr<Transport> make_transport(std::shared_ptr<Communicator> comm, bool spans_hosts) {
+  return std::make_shared<MpiTransport>(std::move(comm), spans_hosts);
 }
 
 }  // namespace halay::mpi

@@ -1,15 +1,24 @@
 #pragma once
 
-// The product's only mpi.h. Only the files of this folder include this one.
+// Checked calls of MPI. Only the files of this folder include this one.
 
 #include <mpi.h>
 
+#include "runtime/transport/mpi/module.h"
 #include "runtime/transport/transport.h"
 
 namespace halay::mpi {
 
-/// The thread that runs connect() says so first. After halt_start(), it never returns from check().
-void enter_start_thread();
+/// The runtime's, from the moment that it has loaded this module.
+inline Callbacks callbacks{};
+
+/// The thread that runs connect() says so first. After halt_start_thread(), it never returns from
+/// check().
+void mark_start_thread();
+bool halt_start_thread();
+
+/// Such as "Open MPI v5.0.11". That of the library in use, which may not be that of the headers.
+std::string library_version();
 
 /// Throws Aborted, naming `call` and any `peer`, unless `code` is MPI_SUCCESS.
 void check(int code, const char* call, int peer = kAnyPeer);

@@ -1,6 +1,6 @@
 #include <numeric>
 
-#include "runtime/transport/mpi/connection.h"
+#include "runtime/transport/mpi/module/connection.h"
 
 namespace halay::mpi {
 namespace {

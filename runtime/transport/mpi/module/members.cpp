@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "runtime/transport/mpi/connection.h"
+#include "runtime/transport/mpi/module/connection.h"
 #include "support/text.h"
 
 namespace halay::mpi {
