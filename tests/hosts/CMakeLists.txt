@@ -1,5 +1,5 @@
 # Jobs on hosts that are network namespaces, with the build's Open MPI and with Debian's 4.1.
-add_executable(host_tests slurm_test.cpp ucx_test.cpp ssh_test.cpp testbed.cpp)
+add_executable(host_tests loading_test.cpp slurm_test.cpp ucx_test.cpp ssh_test.cpp testbed.cpp)
 target_link_libraries(host_tests PRIVATE halay_launcher test_jobs)
 if(HALAY_TORCH)
   target_compile_definitions(host_tests PRIVATE HALAY_TORCH_TESTS="$<TARGET_FILE:torch_tests>")
@@ -18,6 +18,7 @@ set_tests_properties(hosts.without_mpi PROPERTIES LABELS hosts TIMEOUT 300)
 set_tests_properties(hosts.external.without_mpi PROPERTIES LABELS external TIMEOUT 900)
 
 set(debian /usr/lib/${CMAKE_SYSTEM_PROCESSOR}-linux-gnu)
+target_compile_definitions(host_tests PRIVATE HALAY_DEBIAN_FOLDER="${debian}")
 if(NOT EXISTS ${debian}/libmpi.so.40 OR NOT EXISTS /usr/bin/orterun)
   target_compile_definitions(host_tests PRIVATE HALAY_OLD_MPIRUN="" HALAY_OLD_SCENARIO="")
   return()

@@ -1,5 +1,5 @@
-// Jobs on several hosts that no MPI launcher has started. The program that is built for Debian's
-// Open MPI loads Debian's UCX.
+// Jobs on several hosts that no MPI launcher has started. Debian's Open MPI stands for Debian's
+// UCX here.
 
 #include <csignal>
 
@@ -18,10 +18,12 @@ class WithoutMpi : public Testbed {
 
   // Ranks 0 and 2 are on the first host, and rank 1 is on the second.
   std::list<Job> start(const std::string& name, const std::string& milliseconds = "20000") const {
+    const char* ucx = GetParam().mpirun == HALAY_MPIRUN ? "" : HALAY_DEBIAN_FOLDER "/libucp.so.0";
     std::list<Job> ranks;
     for (int rank = 0; rank < 3; ++rank) {
-      ranks.emplace_back(on_host(1 + rank % 2, {GetParam().scenario, name, folder / "store",
-                                                std::to_string(rank), "3", milliseconds}));
+      ranks.emplace_back(
+          on_host(1 + rank % 2, {"env", concat("HALAY_UCX_LIBRARY=", ucx), GetParam().scenario,
+                                 name, folder / "store", std::to_string(rank), "3", milliseconds}));
     }
     return ranks;
   }

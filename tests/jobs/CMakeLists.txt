@@ -5,16 +5,23 @@ list(TRANSFORM scenario_sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 set(scenario_sources ${scenario_sources} PARENT_SCOPE)
 add_executable(scenario ${scenario_sources})
 target_link_libraries(scenario PRIVATE halay::runtime MPI::MPI_CXX)
+add_executable(plain_rank plain_rank.cpp)
+target_link_libraries(plain_rank PRIVATE halay::runtime ${CMAKE_DL_LIBS})
+add_library(other_mpi MODULE other_mpi.cpp)
 add_library(test_jobs STATIC job.cpp)
+add_dependencies(test_jobs plain_rank other_mpi)
 target_include_directories(test_jobs PUBLIC ${PROJECT_SOURCE_DIR}/runtime/include)
 target_compile_definitions(test_jobs PUBLIC HALAY_BIN="${PROJECT_BINARY_DIR}/bin"
                            HALAY_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
+                           HALAY_PLAIN_RANK="$<TARGET_FILE:plain_rank>"
+                           HALAY_OTHER_MPI="$<TARGET_FILE:other_mpi>"
+                           HALAY_MPI_FOLDER="${HALAY_MPI_FOLDER}" HALAY_UCX_FOLDER="${HALAY_UCX_FOLDER}"
                            HALAY_WITH_UCX=$<BOOL:${HALAY_WITH_UCX}>
                            HALAY_MPIRUN="${HALAY_MPIRUN}" HALAY_SCENARIO="$<TARGET_FILE:scenario>")
 target_link_libraries(test_jobs PUBLIC GTest::gtest_main nlohmann_json::nlohmann_json)
 add_executable(job_tests direct_test.cpp faults_test.cpp hangs_test.cpp launcher_test.cpp lifetime_test.cpp
                lint_test.cpp membership_test.cpp saving_test.cpp store_test.cpp timeline_test.cpp
-               waits_test.cpp)
+               loading_test.cpp waits_test.cpp)
 if(TARGET halay_example_data AND TARGET halay-bench)
   target_sources(job_tests PRIVATE benchmarks_test.cpp examples_test.cpp
                  ${PROJECT_SOURCE_DIR}/benchmarks/workload_list.cpp)

@@ -74,7 +74,7 @@ SharedLibrary choose_library(const fs::path& mpirun, const Variables& defaults) 
   if (void* loaded = find_loaded_library()) {
     if (is_of_family(loaded)) return {loaded, ""};
     return {nullptr, concat("the program has loaded ", library_file(loaded),
-                            ", but Halay was built for ", family_name())};
+                            ", while Halay was built for ", family_name())};
   }
   if (const std::string file = mpi_library_setting(); !file.empty()) {
     SharedLibrary named = open_if_of_family(file, defaults);

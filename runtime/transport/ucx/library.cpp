@@ -31,9 +31,23 @@ SharedLibrary open_if_recent(const std::string& file) {
   return {nullptr, concat(file, " is UCX ", major, '.', minor, ", and Halay needs 1.13 or later")};
 }
 
+// The search path of a program, as of conda's Python, would give a library that has none of its own
+// the parts of another UCX. So its own parts are loaded before it.
+SharedLibrary open_with_own_parts(const std::filesystem::path& file) {
+  std::error_code error;
+  const std::filesystem::path folder = std::filesystem::canonical(file, error).parent_path();
+  if (!file.has_parent_path() || error) return open_if_recent(file);
+  dlopen((folder / "libucm.so.0").c_str(), RTLD_LAZY | RTLD_LOCAL);  // It calls the next one.
+  for (const char* part : {"libucs.so.0", "libuct.so.0"})
+    open_library(folder / part, ucx_defaults(/*keeps_memory_hooks=*/false));
+  return open_if_recent(file);
+}
+
 SharedLibrary choose_library() {
+  // An MPI may have brought one. A second would be given the parts of that one.
+  if (dlopen(kLibraryName, RTLD_LAZY | RTLD_NOLOAD) != nullptr) return open_if_recent(kLibraryName);
   if (const std::string file = ucx_library_setting(); !file.empty()) {
-    SharedLibrary named = open_if_recent(file);
+    SharedLibrary named = open_with_own_parts(file);
     if (named.handle != nullptr) return named;
     throw Error(ErrorCode::InvalidSetting,
                 concat("HALAY_UCX_LIBRARY is ", quote(file), ", but must be the path of UCX's ",
