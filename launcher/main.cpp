@@ -1,6 +1,8 @@
 #include <dlfcn.h>
 
 #include <cstdlib>
+#include <filesystem>
+#include <iostream>
 
 #include "launcher/base/failure.h"
 #include "launcher/base/strings.h"
@@ -9,6 +11,7 @@
 #include "launcher/job/launch.h"
 #include "launcher/placement/binding.h"
 #include "launcher/spawn/direct/daemon.h"
+#include "launcher/spawn/mpirun/installation.h"
 #include "launcher/supervise/supervisor.h"
 #include "launcher/supervise/timeline_observer.h"
 #include "runtime/core/launch_environment.h"
@@ -16,12 +19,24 @@
 namespace halay::launcher {
 namespace {
 
-void print_build() {
+void print_build(const Options& options) {
   void* runtime = dlopen(HALAY_RUNTIME, RTLD_NOW);
   void* print = runtime != nullptr ? dlsym(runtime, "halay_print_build") : nullptr;
   if (print == nullptr)
     throw Failure(EXIT_FAILURE, std::string("cannot load the runtime: ") + dlerror());
-  reinterpret_cast<void (*)()>(print)();
+  const MpiSearch search = find_mpi(options.start_timeout);
+  std::error_code ignored;
+  const std::filesystem::path mpirun =
+      std::filesystem::canonical(search.found ? search.found->mpirun : "", ignored);
+  reinterpret_cast<void (*)(const char*)>(print)(mpirun.c_str());
+
+  std::cout << "\nhalayrun starts the ranks:\n";
+  if (search.found) {
+    std::cout << "    through " << search.found->mpirun << '\n';
+  } else {
+    std::cout << "    itself, without MPI. " << search.remedy << '\n';
+  }
+  for (const std::string& problem : search.problems) std::cout << "    " << problem << '\n';
 }
 
 int run(const StringList& arguments) {
@@ -44,7 +59,7 @@ int run(const StringList& arguments) {
   if (!options) return 0;
   options->has_caller = has_caller;
   if (options->check_build) {
-    print_build();
+    print_build(*options);
     return 0;
   }
   if (detect_job().value_or(Job{}).local_rank.value_or(0) == 0) {

@@ -56,6 +56,7 @@ int nccl_version() {
 }  // namespace halay
 
 // halayrun looks this up by name, since linking NCCL would slow the start of every rank.
-extern "C" void halay_print_build() {
-  std::cout << halay::describe_build("");
+// `mpirun` is the one that it would launch through, or empty.
+extern "C" void halay_print_build(const char* mpirun) {
+  std::cout << halay::describe_build(mpirun);
 }

@@ -11,7 +11,7 @@
 #include "tests/jobs/scenario.h"
 #include "tests/support/gpu.h"
 
-extern "C" void halay_print_build();
+extern "C" void halay_print_build(const char* mpirun);
 
 namespace {
 
@@ -260,6 +260,6 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): a failu
                 {"stuck-device", stuck_device},
                 {"steady", steady},
                 {"traced", traced},
-                {"check-build", [](const Arguments&) { halay_print_build(); }}},
+                {"check-build", [](const Arguments&) { halay_print_build(""); }}},
                argc, argv);
 }

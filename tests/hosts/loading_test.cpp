@@ -57,6 +57,9 @@ TEST_P(Libraries, MpiIsThatOfTheMpirun) {
                       "testhost1:2,testhost2", HALAY_PLAIN_RANK, "hello"}));
   EXPECT_TRUE(succeeds(job));
   EXPECT_EQ(job.count(concat("3 ranks over mpi sum 6 MPI ", debian, "; ")), 3) << job.output();
+  Job report({HALAY_BIN "/halayrun", "--check-build"}, {"HALAY_MPIRUN=" + old.mpirun});
+  EXPECT_TRUE(succeeds(
+      report, {"[X] MPI (Open MPI v4.", debian + "/libmpi.so.40)", "through " + old.mpirun}));
 }
 
 TEST_P(Libraries, WithoutMpiALaunchedJobUsesItsStoreOrSaysWhatToInstall) {

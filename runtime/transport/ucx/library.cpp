@@ -4,6 +4,7 @@
 #include <halay/error.h>
 
 #include <filesystem>
+#include <ranges>
 #include <vector>
 
 #include "runtime/core/settings_table.h"
@@ -37,15 +38,23 @@ SharedLibrary open_with_own_parts(const std::filesystem::path& file) {
   std::error_code error;
   const std::filesystem::path folder = std::filesystem::canonical(file, error).parent_path();
   if (!file.has_parent_path() || error) return open_if_recent(file);
-  dlopen((folder / "libucm.so.0").c_str(), RTLD_LAZY | RTLD_LOCAL);  // It calls the next one.
-  for (const char* part : {"libucs.so.0", "libuct.so.0"})
-    open_library(folder / part, ucx_defaults(/*keeps_memory_hooks=*/false));
-  return open_if_recent(file);
+  // Lazily, since it calls the next one.
+  std::vector<void*> parts{dlopen((folder / "libucm.so.0").c_str(), RTLD_LAZY | RTLD_LOCAL)};
+  for (const char* name : {"libucs.so.0", "libuct.so.0"})
+    parts.push_back(open_library(folder / name, ucx_defaults(/*keeps_memory_hooks=*/false)).handle);
+  SharedLibrary ucp = open_if_recent(file);
+  for (void* part : parts | std::views::reverse) {
+    if (part != nullptr) dlclose(part);
+  }
+  return ucp;
 }
 
 SharedLibrary choose_library() {
   // An MPI may have brought one. A second would be given the parts of that one.
-  if (dlopen(kLibraryName, RTLD_LAZY | RTLD_NOLOAD) != nullptr) return open_if_recent(kLibraryName);
+  if (void* loaded = dlopen(kLibraryName, RTLD_LAZY | RTLD_NOLOAD)) {
+    dlclose(loaded);
+    return open_if_recent(kLibraryName);
+  }
   if (const std::string file = ucx_library_setting(); !file.empty()) {
     SharedLibrary named = open_with_own_parts(file);
     if (named.handle != nullptr) return named;
@@ -137,8 +146,11 @@ LibraryReport describe_library() try {
   const SharedLibrary ucp = choose_library();
   if (ucp.handle == nullptr)
     return {false, concat(ucp.problem, ". To install it: ", kInstallCommands)};
-  const auto version = library().get_version_string;
-  return {true, concat(version(), ", ", file_of(reinterpret_cast<const void*>(version)))};
+  void* const version = dlsym(ucp.handle, "ucp_get_version_string");
+  const std::string text = concat(reinterpret_cast<decltype(&ucp_get_version_string)>(version)(),
+                                  ", ", file_of(version));
+  dlclose(ucp.handle);  // An MPI that is loaded next may need its own.
+  return {true, text};
 } catch (const Error& error) {
   return {false, error.reason()};
 }

@@ -13,7 +13,7 @@ namespace halay::ucx {
 /// `is_one_machine` the hosts are pretended, and the traffic stays on loopback.
 std::unique_ptr<Endpoint> open_endpoint(int size, bool is_one_machine);
 
-/// The library that open_endpoint() would use. It loads UCX.
+/// The library that open_endpoint() would use. It loads UCX for a moment.
 LibraryReport describe_library();
 
 }  // namespace halay::ucx
