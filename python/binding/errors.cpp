@@ -79,9 +79,8 @@ void raise_in_python(const std::exception_ptr& thrown) {
 }
 
 void bind_errors(py::module_& module) {
-  internal_error = PyErr_NewExceptionWithDoc(
-      "halay.torch.HorovodInternalError",
-      "An op has failed for a reason that involves other ranks.", PyExc_RuntimeError, nullptr);
+  py::object defined = py::module_::import("halay.common.exceptions").attr("HorovodInternalError");
+  internal_error = defined.release().ptr();
   // It has both bases, since Horovod raises a ValueError in some of these cases and a
   // HorovodInternalError in the rest.
   usage_error = PyErr_NewExceptionWithDoc(

@@ -1,8 +1,9 @@
 """usage: python -m halay SCRIPT [ARGUMENTS...]
        python -m halay -m MODULE [ARGUMENTS...]
 
-Runs a script as python would. Its process groups of torch.distributed run on Halay if they ask for
-"gloo", "nccl" or the default, also in the Python processes that it starts."""
+Runs a script as python would, except that `import horovod` gives Halay, and that process groups of
+torch.distributed run on Halay if they ask for "gloo", "nccl" or the default. That also holds in the
+Python processes that the script starts."""
 
 import os
 import sys

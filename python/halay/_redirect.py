@@ -1,14 +1,18 @@
-"""Runs process groups that ask for Gloo, NCCL or the default on Halay, once torch is imported."""
+"""What `python -m halay` does to a process.
+
+`horovod` becomes Halay. Process groups that ask for Gloo, NCCL or the default run on Halay too.
+"""
 
 import functools
 import importlib.abc
 import importlib.util
 import sys
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from halay import _launcher
+from halay import _aliases, _launcher
 
 _REPLACED = "gloo", "nccl"
 
@@ -67,9 +71,11 @@ def _redirect_groups() -> None:
 
 
 class _AfterTorch(importlib.abc.MetaPathFinder):
-    """Finds torch as it would be found otherwise, and redirects its groups after it has loaded."""
+    """Finds torch as it would be found otherwise, and calls `action` after it has loaded."""
 
-    is_searching = False
+    def __init__(self, action: Callable[[], None]) -> None:
+        self.action = action
+        self.is_searching = False
 
     def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
         if name != "torch" or self.is_searching:
@@ -82,17 +88,23 @@ class _AfterTorch(importlib.abc.MetaPathFinder):
         if spec is not None and spec.loader is not None:
             load = spec.loader.exec_module
 
-            def load_and_redirect(module: ModuleType) -> None:
+            def load_and_act(module: ModuleType) -> None:
                 load(module)
-                _redirect_groups()
+                self.action()
 
-            spec.loader.exec_module = load_and_redirect  # type: ignore[method-assign]
+            spec.loader.exec_module = load_and_act  # type: ignore[method-assign]
         return spec
 
 
-def install() -> None:
-    _launcher.set_variables()
+def after_torch(action: Callable[[], None]) -> None:
+    """Calls `action` as soon as something has imported torch."""
     if "torch" in sys.modules:
-        _redirect_groups()
+        action()
     else:
-        sys.meta_path.insert(0, _AfterTorch())
+        sys.meta_path.insert(0, _AfterTorch(action))
+
+
+def install() -> None:
+    _aliases.install()
+    _launcher.set_variables()
+    after_torch(_redirect_groups)

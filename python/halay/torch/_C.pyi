@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 from torch._C._distributed_c10d import Backend, Store
 
+from halay.common.exceptions import HorovodInternalError as HorovodInternalError
+
 _Inputs = Tensor | tuple[Tensor, ...]
 _Closure = Callable[[], Tensor | None]
 
-class HorovodInternalError(RuntimeError): ...
 class UsageError(HorovodInternalError, ValueError): ...
 
 def init(ranks: Sequence[int], communicator: int | None, /) -> list[int]: ...

@@ -6,6 +6,8 @@ from typing import NoReturn
 from halay.torch import _version_check  # noqa: F401
 
 # isort: split
+from halay import _missing
+from halay.common.util import check_extension
 from halay.torch import _tracing  # noqa: F401
 from halay.torch._C import HorovodInternalError, UsageError
 from halay.torch.basics import (
@@ -91,8 +93,7 @@ from halay.torch.timeline import Span, mark_step
 
 
 def __getattr__(name: str) -> NoReturn:
-    reason = "; Halay has no elastic training" if name == "elastic" else ""
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}{reason}")
+    raise _missing.attribute_error(__name__, name)
 
 
 __all__ = [
@@ -128,6 +129,7 @@ __all__ = [
     "broadcast_optimizer_state",
     "broadcast_parameters",
     "ccl_built",
+    "check_extension",
     "check_replicas",
     "compile_backend",
     "cross_rank",

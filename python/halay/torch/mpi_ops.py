@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from halay.common.exceptions import HorovodInternalError as HorovodInternalError
 from halay.torch import _C
 from halay.torch._job import job
 

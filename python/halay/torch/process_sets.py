@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, SupportsIndex
 
 from halay.torch import _C
 from halay.torch._job import job, place
@@ -37,6 +37,12 @@ class ProcessSet:
         if not self.ranks or not self.included():
             raise ValueError(f"rank {place().rank} is not in {self}")
         return self.ranks.index(place().rank)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        # A copy of the global set would keep the ranks of another job, as after halay.run().
+        if self is global_process_set:
+            return "global_process_set"
+        return super().__reduce_ex__(protocol)
 
     def __repr__(self) -> str:
         fields = f"process_set_id={self.process_set_id}, ranks={self.ranks}"

@@ -1,0 +1,115 @@
+"""Runs a function on the ranks of a new job, as horovod.run() does."""
+
+import operator
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NoReturn, TypeVar
+
+from halay import _missing
+from halay.runner._failures import JobError
+
+__all__ = ["JobError", "run"]
+
+_Result = TypeVar("_Result")
+_Path = str | os.PathLike[str]
+
+
+def run(
+    func: Callable[..., _Result],
+    args: Iterable[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    num_proc: int = 1,
+    min_num_proc: int | None = None,
+    max_num_proc: int | None = None,
+    slots: int | None = None,
+    reset_limit: int | None = None,
+    cooldown_range: Iterable[int] | None = None,
+    hosts: str | None = None,
+    hostfile: _Path | None = None,
+    host_discovery_script: _Path | None = None,
+    start_timeout: float | None = None,
+    ssh_port: int | None = None,
+    ssh_identity_file: _Path | None = None,
+    disable_cache: bool | None = None,
+    output_filename: _Path | None = None,
+    verbose: int | None = None,
+    use_gloo: bool | None = None,
+    use_mpi: bool | None = None,
+    mpi_args: str | None = None,
+    network_interface: str | None = None,
+    network_interfaces: Iterable[str] | None = None,
+    executable: _Path | None = None,
+    np: int | None = None,
+    min_np: int | None = None,
+    max_np: int | None = None,
+) -> list[_Result]:
+    """Calls `func(*args, **kwargs)` in `np` new processes, and returns their results by rank.
+
+    `num_proc` is another name for `np`, and `executable` is the ranks' Python. The other options
+    are halayrun's flags of the same names. Those for elastic training raise ValueError.
+
+    If the function fails, the first failure is raised here, with the rank's traceback as its
+    __cause__. JobError stands for a failure that has no exception of its own.
+    """
+    # They import cloudpickle and subprocess, which `import horovod` should not wait for.
+    from halay.runner import _job, _pickling
+
+    _refuse_elastic(
+        min_num_proc=min_num_proc,
+        max_num_proc=max_num_proc,
+        min_np=min_np,
+        max_np=max_np,
+        slots=slots,
+        reset_limit=reset_limit,
+        cooldown_range=cooldown_range,
+        host_discovery_script=host_discovery_script,
+    )
+    if not callable(func):
+        raise TypeError(f"halay.run() needs a function to call, not {func!r}")
+    if np is not None and num_proc not in (1, np):
+        raise ValueError(f"halay.run() got np={np} and num_proc={num_proc}; give only one")
+    if hosts is not None and hostfile is not None:
+        raise ValueError("halay.run() takes hosts or hostfile, but not both")
+    if use_gloo and use_mpi:
+        raise ValueError("halay.run() takes use_gloo or use_mpi, but not both")
+    size = operator.index(num_proc if np is None else np)
+    interfaces = network_interface or network_interfaces
+    if interfaces is not None and not isinstance(interfaces, str):
+        interfaces = ",".join(interfaces)
+
+    values = {
+        "--num-proc": size,
+        "--hosts": hosts,
+        "--hostfile": hostfile,
+        "--start-timeout": start_timeout,
+        "--ssh-port": ssh_port,
+        "--ssh-identity-file": ssh_identity_file,
+        "--output-filename": output_filename,
+        "--mpi-args": mpi_args,
+        "--network-interfaces": interfaces,
+    }
+    switches = {"--verbose": verbose, "--gloo": use_gloo, "--mpi": use_mpi}
+    options = [
+        f"{flag}={_text(value)}" for flag, value in values.items() if value not in (None, "")
+    ]
+    options += [flag for flag, is_on in switches.items() if is_on]
+
+    call = _pickling.PickledCall(func, tuple(args), dict(kwargs or {}))
+    return _job.run(call, size, options, os.fspath(executable or sys.executable))
+
+
+def _refuse_elastic(**options: object) -> None:
+    given = [name for name, value in options.items() if value is not None]
+    if given:
+        raise ValueError(
+            f"halay.run() cannot take {' and '.join(given)}, since Halay has no elastic training"
+        )
+
+
+def _text(value: object) -> str:
+    return os.fsdecode(value) if isinstance(value, os.PathLike) else str(value)
+
+
+def __getattr__(name: str) -> NoReturn:
+    raise _missing.attribute_error(__name__, name)
