@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/socket.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -32,6 +33,7 @@ void CallerLink::take(const Hub::Arrival& arrival) {
   const StringList words = message.words();
   if (message.kind == Message::Kind::Answer) {
     unsent_.push_back(concat("answer ", number, ' ', message.bytes.size(), '\n') + message.bytes);
+    rank.has_answered = true;
     rank.owed += std::ssize(message.bytes);
   } else if (words[0] == "started") {
     rank.credit = window_;
@@ -39,6 +41,8 @@ void CallerLink::take(const Hub::Arrival& arrival) {
     rank.credit += whole_number(words[1]).value_or(0);
   } else if (words[0] == "ended") {
     rank.has_ended = true;
+    const bool has_raised = rank.has_answered && whole_number(words[1]) == W_EXITCODE(1, 0);
+    if (has_raised && !has_trouble_) knows_cause_ = true;
     unsent_.push_back(concat("ended ", number, ' ', words[1], ' ', words[2], '\n'));
   } else if (words[0] == "gone") {
     rank.has_ended = true;

@@ -36,6 +36,10 @@ class CallerLink {
   /// Call after each wait.
   void advance();
 
+  /// The job's failure began with a rank that has sent its exception. The caller can then tell the
+  /// cause better than the order of the ranks' exits does.
+  bool knows_cause() const { return knows_cause_; }
+
   bool is_gone() const;
   bool has_unsent() const { return !unsent_.empty() && !is_gone(); }
 
@@ -43,6 +47,7 @@ class CallerLink {
   struct Rank {
     long credit = 0;  // For the caller's bytes.
     long owed = 0;    // For its own.
+    bool has_answered = false;
     bool has_ended = false;
   };
 
@@ -57,6 +62,7 @@ class CallerLink {
   std::vector<Rank> ranks_;
   std::deque<std::string> unsent_;
   bool has_trouble_ = false;
+  bool knows_cause_ = false;
 };
 
 }  // namespace halay::launcher

@@ -65,6 +65,11 @@ def run(
         cooldown_range=cooldown_range,
         host_discovery_script=host_discovery_script,
     )
+    if "halay.runner._rank" in sys.modules:  # Each new rank might start the next, without end.
+        raise RuntimeError(
+            "halay.run() was called in one of its own ranks. If a module calls it as it is "
+            'imported, put that call under `if __name__ == "__main__":`.'
+        )
     if not callable(func):
         raise TypeError(f"halay.run() needs a function to call, not {func!r}")
     if np is not None and num_proc not in (1, np):

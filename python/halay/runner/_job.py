@@ -65,11 +65,10 @@ def _path_for(python: str) -> list[str]:
     if python == sys.executable:
         return path
     # Another Python has libraries of its own.
-    homes = sys.prefix, sys.base_prefix, site.getuserbase()
-    libraries = tuple(
-        os.path.join(home, lib, "python") for home in homes for lib in ("lib", "lib64")
-    )
-    return [folder for folder in path if not folder.startswith(libraries)]
+    standard = os.path.dirname(os.__file__)
+    archive = f"python{sys.version_info.major}{sys.version_info.minor}.zip"
+    libraries = standard, site.getusersitepackages(), *site.getsitepackages()
+    return [each for each in path if not each.startswith(libraries) and not each.endswith(archive)]
 
 
 def _environment() -> dict[str, str]:

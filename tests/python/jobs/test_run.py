@@ -58,10 +58,10 @@ def start(tmp_path):
     """Starts a caller, whose functions and classes are thus those of __main__."""
     callers = []
 
-    def start(script, *options):
+    def start(script):
         (tmp_path / "caller.py").write_text(textwrap.dedent(script))
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        command = [sys.executable, *options, "caller.py"]
+        command = [sys.executable, "caller.py"]
         callers.append(subprocess.Popen(command, cwd=tmp_path, text=True, **pipes))
         return callers[-1]
 
@@ -156,11 +156,12 @@ def test_a_failure_is_raised_in_the_caller(action, kind, text):
         halay.run(lambda: action() if rank() == 1 else None, np=2)
 
 
-def test_the_cause_is_raised_although_other_ranks_report_first(tmp_path):
+def test_the_cause_is_raised_although_other_ranks_report_first(tmp_path, capsys):
     """As when a rank shuts down in a `finally`, and so fails the others' ops."""
 
     def work():
         if rank() == 0:
+            wait_until(lambda: len(os.listdir(tmp_path)) == 2)
             raise HorovodInternalError("rank 1 has left")
         told = threading.Event()
         signal.signal(signal.SIGTERM, lambda *_: told.set())
@@ -170,16 +171,22 @@ def test_the_cause_is_raised_although_other_ranks_report_first(tmp_path):
             raise OSError(28, "the cause")
         sys.exit(3)
 
-    def work_once_all_are_ready():
-        if rank() == 0:
-            wait_until(lambda: len(os.listdir(tmp_path)) == 2)
-        work()
-
     with pytest.raises(OSError, match="the cause") as caught:
-        halay.run(work_once_all_are_ready, np=3)
+        halay.run(work, np=3)
     assert caught.value.errno == 28
     printed = "".join(traceback.format_exception(caught.value))
     assert "rank 1 failed first" in printed and 'raise OSError(28, "the cause")' in printed
+    assert "failed first" not in capsys.readouterr().err  # halayrun would name rank 0.
+
+
+def test_a_thread_cannot_keep_a_failure_from_the_caller():
+    def work():
+        sys.modules["halay.runner._rank"]._LONGEST_FAILING_EXIT = 0.2
+        threading.Thread(target=threading.Event().wait).start()
+        raise KeyError("stuck")
+
+    with pytest.raises(KeyError, match="stuck"):
+        halay.run(work)
 
 
 def test_a_rank_may_use_both_interfaces_and_its_error_is_the_cause():
@@ -205,6 +212,11 @@ def test_a_rank_may_use_both_interfaces_and_its_error_is_the_cause():
     with pytest.MonkeyPatch.context() as patch, pytest.raises(ValueError, match="^the total is 6$"):
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")
         halay.run(work, np=2)
+
+
+def test_a_rank_cannot_start_a_job():
+    with pytest.raises(RuntimeError, match="in one of its own ranks"):
+        halay.run(lambda: halay.run(print))
 
 
 @pytest.mark.parametrize(
