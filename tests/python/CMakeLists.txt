@@ -48,12 +48,14 @@ halay_add_python_test(distributed.launchers 3 ${by_default} distributed/test_lau
 halay_add_python_test(distributed.report 3 ${by_default} distributed/test_findings.py
                       distributed/test_traces.py)
 
-# Only `ctest -C external` runs these. Two of them install packages, and one downloads a model.
+# Only `ctest -C external` runs these. Three of them install packages, and one downloads a model.
 list(SUBLIST pytest 1 -1 pytest_arguments)
 set(with_packages ${Python_EXECUTABLE} distributed/external/environment.py ${pytest_arguments})
 halay_add_python_test(external.pytorch_suite 4 ${with_packages}
                       distributed/external/test_pytorch_suite.py)
 halay_add_python_test(external.frameworks 4 ${with_packages}
                       distributed/external/test_frameworks.py)
+halay_add_python_test(external.horovod_users 3 ${with_packages}
+                      distributed/external/test_horovod_users.py)
 halay_add_python_test(external.variants 4 ${pytest} -m external distributed
                       --ignore=distributed/external)

@@ -210,6 +210,26 @@ def test_mpirun_on_two_hosts(job, hosts):
     job.check_launched(output, "ab", mpi=True)
 
 
+def test_a_function_reaches_a_host_that_shares_no_files(hosts, tmp_path):
+    agent = tmp_path / "agent"
+    hide = f"mount -t tmpfs none {tmp_path}; cd /"
+    agent.write_text(f'#!/bin/sh\nhost=$1; shift; exec {HOSTS_SCRIPT} "$host" "{hide}; $*"\n')
+    agent.chmod(0o755)
+    script = """if True:
+        import os, socket, halay
+
+        def work(data):
+            return socket.gethostname(), os.path.exists("agent"), data[int(os.environ["RANK"]) :]
+
+        data = os.urandom(3_000_000)
+        assert halay.run(work, [data], np=3, hosts="10.77.0.1:1,10.77.0.2:2") == [
+            ("testhost1", True, data), *[("testhost2", False, data[r:]) for r in (1, 2)]
+        ]
+    """
+    command = hosts.on(1, [sys.executable, "-c", script], tmp_path)
+    run(command, tmp_path, TMPDIR=tmp_path, PRTE_MCA_plm_ssh_agent=agent)
+
+
 def in_slurm(job, hosts, launcher):
     hosts.start_slurm()
     return run(hosts.on(1, [*launcher, *job.command()], job.folder), job.folder)

@@ -24,9 +24,11 @@ def test_the_code_in_the_docs_runs(run):
     blocks = [
         b for page in pages for b in re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
     ]
-    assert blocks
-    job = run(3, "\n".join(blocks))
+    launching = [block for block in blocks if "halay.run(" in block]
+    assert 0 < len(launching) < len(blocks)
+    job = run(3, "\n".join(block for block in blocks if block not in launching))
     assert job.returncode == 0, job.stdout
+    subprocess.run([sys.executable, "-c", "\n".join(launching)], check=True, timeout=200)
 
 
 def test_idle_compute_threads_share_a_large_sum(run, monkeypatch):

@@ -15,7 +15,15 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).resolve().parents[4] / "benchmarks" / "peers"))
 import environments  # noqa: E402
 
-PACKAGES = ["accelerate==1.*", "expecttest==0.3.*", "lightning==2.*", "transformers==5.*"]
+PACKAGES = [
+    "accelerate==1.*",
+    "expecttest==0.3.*",
+    "ipykernel==7.*",
+    "lightning==2.*",
+    "pyro-ppl==1.*",
+    "pytorch-ignite==0.5.*",
+    "transformers==5.*",
+]
 
 
 def install():
