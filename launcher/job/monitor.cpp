@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <csignal>
+#include <string_view>
 #include <utility>
 
 #include "launcher/base/process.h"
@@ -245,6 +246,11 @@ std::optional<std::string> Monitor::explain_timeline(const std::string& path) co
     return rank.stage == Stage::InInit || !rank.init_error.empty();
   });
   return explain_missing_timeline(path, has_called_init_, has_failed);
+}
+
+bool Monitor::blames_a_rank() const {
+  const std::optional<Failure> found = verdict();
+  return blamed_rank_ && failure_ && found && std::string_view(found->what()) == failure_->what();
 }
 
 std::optional<Failure> Monitor::verdict() const {

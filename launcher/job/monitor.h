@@ -50,6 +50,9 @@ class Monitor {
   /// At the very end: why the job has failed, unless it has not.
   std::optional<Failure> verdict() const;
 
+  /// Whether that verdict is the way in which a rank has ended.
+  bool blames_a_rank() const;
+
  private:
   using Stage = RankState::Stage;
 

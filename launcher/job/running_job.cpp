@@ -180,7 +180,7 @@ int RunningJob::conclude() {
     say("the job itself has succeeded, but some of its output is lost.");
     return EXIT_FAILURE;
   }
-  if (caller_ && caller_->knows_cause()) return failure->code;
+  if (caller_ && caller_->knows_cause() && monitor_.blames_a_rank()) return failure->code;
   const auto shortage = monitor_.has_failed_in_start()
                             ? spawner_.find_shortage(/*after_failure=*/true)
                             : std::nullopt;

@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import unquote, urlparse
 
 from halay._build import HAS_CUDA, TORCH_VERSION
+from halay.common.exceptions import HorovodVersionMismatchError
 
 
 def _release(version: str) -> str:
@@ -51,12 +52,10 @@ def _torch_to_install() -> str:
 
 
 def require_own_torch() -> None:
-    """Raises ImportError with the commands that mend it."""
+    """Raises an ImportError with the commands that mend it."""
     import torch
 
     version = str(torch.__version__)
     if version == TORCH_VERSION or (not HAS_CUDA and _release(version) == _release(TORCH_VERSION)):
         return
-    raise ImportError(
-        f"Halay was built for torch {TORCH_VERSION}, but this is torch {version}. {_remedy()}"
-    )
+    raise HorovodVersionMismatchError("torch", version, TORCH_VERSION, _remedy())

@@ -22,10 +22,12 @@ def get_version_mismatch_message(name: str, version: str, installed_version: str
 class HorovodVersionMismatchError(ImportError):
     """The framework `name` has `version`, but Halay was built for `installed_version`."""
 
-    def __init__(self, name: str, version: str, installed_version: str) -> None:
-        super().__init__(get_version_mismatch_message(name, version, installed_version), name=name)
+    def __init__(self, name: str, version: str, installed_version: str, remedy: str = "") -> None:
+        message = get_version_mismatch_message(name, version, installed_version)
+        super().__init__(f"{message} {remedy}".strip(), name=name)
+        self.remedy = remedy
         self.version = version
         self.installed_version = installed_version
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.name, self.version, self.installed_version)
+        return type(self), (self.name, self.version, self.installed_version, self.remedy)

@@ -13,9 +13,8 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterable
 
-_PROGRAM = os.path.join(
-    os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "bin", "halayrun"
-)
+from halay import _programs
+
 _PIECE = 1 << 18
 _RANKS_LINE = re.compile(r"\[\d+\] ")
 
@@ -67,7 +66,7 @@ class Halayrun:
             with theirs:
                 # A session of its own, so that a Ctrl-C reaches it once, and only through here.
                 process = subprocess.Popen(
-                    [_PROGRAM, "--call", *arguments],
+                    [_programs.path_of("halayrun"), "--call", *arguments],
                     stdin=theirs.fileno(),
                     stdout=subprocess.PIPE,
                     stderr=subprocess.PIPE,

@@ -210,19 +210,21 @@ def test_mpirun_on_two_hosts(job, hosts):
     job.check_launched(output, "ab", mpi=True)
 
 
-def test_a_function_reaches_a_host_that_shares_no_files(hosts, tmp_path):
+@pytest.mark.parametrize("use_gloo", [False, True], ids=["mpi", "direct"])
+def test_a_function_reaches_a_host_that_shares_no_files(hosts, tmp_path, use_gloo):
     agent = tmp_path / "agent"
     hide = f"mount -t tmpfs none {tmp_path}; cd /"
     agent.write_text(f'#!/bin/sh\nhost=$1; shift; exec {HOSTS_SCRIPT} "$host" "{hide}; $*"\n')
     agent.chmod(0o755)
-    script = """if True:
+    script = f"""if True:
         import os, socket, halay
 
         def work(data):
             return socket.gethostname(), os.path.exists("agent"), data[int(os.environ["RANK"]) :]
 
         data = os.urandom(3_000_000)
-        assert halay.run(work, [data], np=3, hosts="10.77.0.1:1,10.77.0.2:2") == [
+        hosts = "10.77.0.1:1,10.77.0.2:2"
+        assert halay.run(work, [data], np=3, hosts=hosts, use_gloo={use_gloo}) == [
             ("testhost1", True, data), *[("testhost2", False, data[r:]) for r in (1, 2)]
         ]
     """

@@ -62,7 +62,7 @@ def test_another_torch_is_refused_with_the_remedy():
     result = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, timeout=100
     )
-    assert "ImportError: Halay was built for torch 2." in result.stderr
+    assert "HorovodVersionMismatchError: Halay was built for torch 2." in result.stderr
     assert "this is torch 2.99.0" in result.stderr
     assert "pip install --force-reinstall" in result.stderr
 

@@ -20,6 +20,8 @@ from halay.common.exceptions import HorovodInternalError
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])  # The ranks need not import pytest.
 
+with_and_without_mpi = pytest.mark.parametrize("use_gloo", [False, True], ids=["mpi", "direct"])
+
 
 def rank():
     return int(os.environ["RANK"])
@@ -71,7 +73,8 @@ def start(tmp_path):
             caller.kill()
 
 
-def test_large_arguments_and_results_and_the_output(capsys, tmp_path):
+@with_and_without_mpi
+def test_large_arguments_and_results_and_the_output(capsys, tmp_path, use_gloo):
     data = os.urandom(20_000_003)
 
     def work(data, *, step):
@@ -79,7 +82,9 @@ def test_large_arguments_and_results_and_the_output(capsys, tmp_path):
         print("warning", file=sys.stderr)
         return hashlib.sha256(data).digest(), data[rank() :: step]
 
-    results = halay.run(work, (data,), {"step": 2}, np=3, output_filename=tmp_path)
+    results = halay.run(
+        work, (data,), {"step": 2}, np=3, output_filename=tmp_path, use_gloo=use_gloo
+    )
     assert results == [(hashlib.sha256(data).digest(), data[r::2]) for r in range(3)]
     output = capsys.readouterr()
     assert sorted(output.out.splitlines()) == [f"[{r}] é from {r}" for r in range(3)]
@@ -151,9 +156,10 @@ def raise_(error):
     ],
     ids=["own", "unpicklable error", "unpicklable result", "exit", "_exit", "killed"],
 )
-def test_a_failure_is_raised_in_the_caller(action, kind, text):
+@with_and_without_mpi
+def test_a_failure_is_raised_in_the_caller(action, kind, text, use_gloo):
     with pytest.raises(kind, match=text):
-        halay.run(lambda: action() if rank() == 1 else None, np=2)
+        halay.run(lambda: action() if rank() == 1 else None, np=2, use_gloo=use_gloo)
 
 
 def test_the_cause_is_raised_although_other_ranks_report_first(tmp_path, capsys):
@@ -189,7 +195,8 @@ def test_a_thread_cannot_keep_a_failure_from_the_caller():
         halay.run(work)
 
 
-def test_a_rank_may_use_both_interfaces_and_its_error_is_the_cause():
+@with_and_without_mpi
+def test_a_rank_may_use_both_interfaces_and_its_error_is_the_cause(monkeypatch, use_gloo):
     def work():
         import torch
         import torch.distributed as dist
@@ -204,14 +211,14 @@ def test_a_rank_may_use_both_interfaces_and_its_error_is_the_cause():
         try:
             total = hvd.allreduce(total, op=hvd.Sum)
             if hvd.rank() == 1:
-                raise ValueError(f"the total is {total}")
+                raise ValueError(f"the total is {total}, and MPI is {hvd.mpi_enabled()}")
             hvd.barrier()
         finally:
             hvd.shutdown()
 
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(ValueError, match="^the total is 6$"):
-        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
-        halay.run(work, np=2)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    with pytest.raises(ValueError, match=f"^the total is 6, and MPI is {not use_gloo}$"):
+        halay.run(work, np=2, use_gloo=use_gloo)
 
 
 def test_a_rank_cannot_start_a_job():
@@ -239,8 +246,9 @@ def test_bad_options(options, kind, text):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
-def test_the_job_ends_with_the_caller(start, ending):
-    script = """
+@with_and_without_mpi
+def test_the_job_ends_with_the_caller(start, ending, use_gloo):
+    script = f"""
         import signal, time
         import halay
 
@@ -253,7 +261,7 @@ def test_the_job_ends_with_the_caller(start, ending):
 
         signal.signal(signal.SIGINT, signal.default_int_handler)
         try:
-            halay.run(work, np=2)
+            halay.run(work, np=2, use_gloo={use_gloo})
         except KeyboardInterrupt:
             print("interrupted", flush=True)
             input()
