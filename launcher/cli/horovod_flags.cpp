@@ -84,7 +84,7 @@ constexpr std::array kHorovodFlags = std::to_array<HorovodFlag>({
 
     // One entry, so that --mpi overrides a file's choice of Gloo.
     {"--gloo,!--mpi", "controller", Switch, Chooses,
-     "Start the ranks without MPI, also if there is one"},
+     "Run the job without MPI. By default, MPI is used if it is there"},
     {"--jsrun", "", Switch, Refused,
      "halayrun does not launch through jsrun. Try jsrun OPTIONS halayrun PROGRAM"},
     {"--host-discovery-script", "", Text, Refused, kNoElastic},

@@ -21,6 +21,7 @@ std::vector<cli::Option> horovod_options(std::vector<FlagValue>& values) {
   for (const HorovodFlag& definition : horovod_flags()) {
     const bool is_switch = definition.value == HorovodFlag::Value::Switch;
     const char* label = definition.value == HorovodFlag::Value::Text ? "TEXT" : "N";
+    const bool has_effect = definition.action == HorovodFlag::Action::Sets || definition.action == HorovodFlag::Action::Chooses;
     bool turns_on = true, is_first = true;
     for (std::string flag : split(definition.flags, ",")) {
       if (flag.starts_with('!')) {
@@ -32,8 +33,7 @@ std::vector<cli::Option> horovod_options(std::vector<FlagValue>& values) {
       const auto take = [=, &values, &definition](const std::string& value) {
         values.push_back({&definition, is_switch ? state : value, flag});
       };
-      const bool is_shown =
-          definition.action == HorovodFlag::Action::Sets && std::exchange(is_first, false);
+      const bool is_shown = has_effect && std::exchange(is_first, false);
       const std::string help = concat(turns_on ? "" : "Do not: ", definition.text);
       options.push_back({flag, {is_switch ? "" : label, take}, is_shown ? help : ""});
     }
@@ -89,7 +89,7 @@ std::optional<Options> parse_options(const StringList& arguments) {
        "Start this many ranks; may exceed the cores"},
       {"--config-file", optional_text(config, "FILE"), "Take settings from horovodrun's YAML file"},
       {"--no-bind", cli::flag(no_bind), "Share the cores by thread counts only, not by affinity"},
-      {"--verbose", cli::flag(options.verbose), "Show the mpirun command, and each rank's cores"},
+      {"--verbose", cli::flag(options.verbose), "Show the commands, and each rank's cores"},
       {"-cb,--check-build", cli::flag(options.check_build),
        "List what is built, and the GPUs found"}};
   const auto add_interfaces = [&](const std::string& names) {
@@ -103,7 +103,7 @@ std::optional<Options> parse_options(const StringList& arguments) {
       {"-hostfile,--hostfile", optional_text(hostfile, "FILE"),
        "Hosts in a file, as lines: node1 slots=4"},
       {"--dry-run", cli::flag(options.dry_run),
-       "Only show each rank's host and the mpirun command"},
+       "Only show each rank's host and the commands"},
       {"-p,--ssh-port", cli::number(port, 1, 65535), "The port of ssh on all hosts"},
       {"-i,--ssh-identity-file", optional_text(identity, "FILE"), "The private key for ssh"},
       {"--network-interfaces,--network-interface",
@@ -136,7 +136,7 @@ std::optional<Options> parse_options(const StringList& arguments) {
       .version = HALAY_VERSION,
       .footer =
           "horovodrun's other flags are accepted with a note if they have no meaning here, and "
-          "refused if they ask for Gloo, jsrun or elastic training."};
+          "refused if they ask for jsrun or elastic training."};
 
   const cli::Result parsed = parse_or_fail(program, arguments);
   if (!parsed.answer.empty()) {
