@@ -34,21 +34,22 @@ target_compile_definitions(job_tests PRIVATE HALAY_FAULTY_SYSTEM="$<TARGET_FILE:
 gtest_discover_tests(job_tests TEST_PREFIX jobs. DISCOVERY_MODE PRE_TEST
                      PROPERTIES LABELS jobs TIMEOUT 600 PROCESSORS 2)
 
-# The same without MPI: the quick ones by default, and with `ctest -C external` all that can.
+# The same without MPI: the quick ones by default, and with `ctest -C external` the others.
 set(quick Launcher.Passes* Launcher.Tags* Launcher.LeavesInput* Launcher.SaysWhy*
     Launcher.KeepsTheRanksOff* Placement.SharesTheCores* End.ComesSoonAfterASignal*
     Threads.StartAgain* Threads.SayOnASignal* Saving.SurvivesASigterm* Suspension.* Supervisor.*
     Init.InAChild* Fork.* Finalize.NamesAStopped*)
-set(needs_mpi Direct.* Lint.* Launcher.EveryWay* Launcher.RunsACommandLine* Launcher.PrintsACommand*
+set(others Launcher.* Placement.* Saving.* Threads.* Start.* Stall.* Timeline.* Join.* Signal.*
+    Deadlock.* Faults.* Resources.* End.* Finalize.* Mounts.WhoseShared*)
+set(needs_mpi Launcher.EveryWay* Launcher.RunsACommandLine* Launcher.PrintsACommand*
     Launcher.BlamesNoRank* Launcher.HasItsRanks* Threads.LeaveMpi* Threads.SubmitNothing*
-    Sets.ThatOneRank* End.AfterAFailure* Bench.*BesideMpi Bench.Draws* StoreVote.*
-    Start.AmongSome* Init.UnderMpirun* Init.CanBe* Init.Takes* Init.ThatWas*
-    Init.AmongDifferent* Mounts.WithoutRoom* Mounts.WithLittle* Mounts.ThatHide* Shortage.*)
+    End.AfterAFailure* Start.AmongSome*)
+list(JOIN others : others)
 list(JOIN quick : quick)
 list(JOIN needs_mpi : needs_mpi)
 add_test(NAME jobs.without_mpi COMMAND job_tests --gtest_filter=${quick})
 add_test(NAME jobs.external.without_mpi CONFIGURATIONS external
-         COMMAND job_tests --gtest_filter=-${quick}:${needs_mpi})
+         COMMAND job_tests --gtest_filter=${others}-${quick}:${needs_mpi})
 # The scenarios link MPI, whose UCX would spend 0.3 s on its memory hooks.
 set_tests_properties(jobs.without_mpi jobs.external.without_mpi PROPERTIES LABELS jobs PROCESSORS 2
                      TIMEOUT 900 ENVIRONMENT "HALAY_TEST_WITHOUT_MPI=1;UCX_MEM_EVENTS=no")

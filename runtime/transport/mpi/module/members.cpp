@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "runtime/transport/mpi/module/connection.h"
+#include "runtime/transport/rank_list.h"
 #include "support/text.h"
 
 namespace halay::mpi {
@@ -28,18 +29,12 @@ std::string swap_bytes(Bootstrap& pair, const std::string& own) {
   return pair.allgather(own, Clock::time_point::max())[1 - pair.rank()];
 }
 
-std::string format_list(const std::vector<int>& ranks) {
-  std::string text;
-  for (const int rank : ranks) text += concat(text.empty() ? "" : ", ", rank);
-  return concat('{', text, '}');
-}
-
 // The lowest rank of a list meets each other one on a communicator of two, on which both agree
 // whatever else they have listed. Messages on `parent` would be simpler, but the application's own
 // receives could take them. Returns how the lists differ, or nothing.
 std::string compare_lists(MPI_Comm parent, std::vector<int> ranks, int own,
                           const Awaited& awaited) {
-  const std::string list = format_list(ranks);
+  const std::string list = format_rank_list(ranks);
   std::ranges::sort(ranks);
   const int first = ranks.front();
   if (own != first) {
