@@ -74,11 +74,12 @@ TEST_P(Slurm, RunsJobsInAnAllocationAndAsAStep) {
   Job here(allocated({"-H", "localhost:3", GetParam().scenario, "hello"}));
   EXPECT_TRUE(succeeds(here, {"[2] rank 2 of 3 on shm with", " MPI sum 6"}));
 
-  // From a step that has taken every core, as a shell of `srun --pty` does.
+  // From a terminal in a step that has taken every core.
   if (!has_mpi()) {
-    Job nested(in_cluster({"srun", "-N3", "-n4", "sh", "-c",
-                           R"([ $SLURM_PROCID != 0 ] || SLURM_PTY_PORT=1 exec "$@")", "sh",
-                           halayrun, "--gloo", "-np", "4", GetParam().scenario, "hello"}));
+    const Words step = in_cluster({"srun", "-N3", "-n4", "--pty", "sh", "-c",
+                                   R"([ $SLURM_PROCID != 0 ] || exec "$@")", "sh", halayrun,
+                                   "--gloo", "-np", "4", GetParam().scenario, "hello"});
+    Job nested({"script", "-qec", launcher::for_shell(step), "/dev/null"}, {"SHELL=/bin/sh"});
     EXPECT_TRUE(succeeds(nested, {"[3] rank 3 of 4 on " + backend() + " sum 10"}));
     return;
   }

@@ -19,11 +19,10 @@ if "halay" in sys.argv:
 
 
 def has_mpi_started():
-    if "halay.torch._C" not in sys.modules:
+    loaded = [word for word in Path("/proc/self/maps").read_text().split() if "/libmpi.so" in word]
+    if not loaded:
         return False
-    ctypes.CDLL(sys.modules["halay.torch._C"].__file__).MPI_Initialized(
-        ctypes.byref(flag := ctypes.c_int())
-    )
+    ctypes.CDLL(loaded[0]).MPI_Initialized(ctypes.byref(flag := ctypes.c_int()))
     return bool(flag.value)
 
 
