@@ -29,7 +29,7 @@ if(HALAY_PYPI_MPI)
   add_library(MPI::MPI_CXX INTERFACE IMPORTED)
   target_include_directories(MPI::MPI_CXX INTERFACE ${HALAY_PYPI_MPI})
   target_compile_definitions(MPI::MPI_CXX INTERFACE OMPI_SKIP_MPICXX)
-  set(HALAY_MPIRUN "" CACHE FILEPATH "")
+  set(MPIEXEC_EXECUTABLE "")
 endif()
 
 # The package has a copy for hosts without a UCX of their own, less the modules for CUDA.
