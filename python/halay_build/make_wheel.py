@@ -19,14 +19,16 @@ _FROM_TORCH = ("libtorch*.so", "libc10*.so", "libnccl.so.2")
 
 
 def _run(*command: str | Path, **variables: str) -> None:
-    if subprocess.run(command, env=os.environ | variables).returncode != 0:
-        sys.exit(f"wheel: this failed: {' '.join(map(str, command))}")
+    try:
+        subprocess.run(list(map(str, command)), env=os.environ | variables, check=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        sys.exit(f"wheel: {error}")
 
 
 def _environment(python: str, folder: Path, *packages: str) -> Path:
     """Returns its Python."""
-    if not (folder / "bin/pip").exists():
-        _run(python, "-m", "venv", folder)
+    if not all((folder / "bin" / name).exists() for name in ("pip", "python")):
+        _run(python, "-m", "venv", "--clear", folder)
     print(f"wheel: {', '.join(packages)} in {folder}", file=sys.stderr)
     _run(folder / "bin/python", "-m", "pip", "install", "--quiet", *packages)
     return folder / "bin/python"
