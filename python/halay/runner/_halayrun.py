@@ -56,8 +56,10 @@ class Halayrun:
 
     @property
     def last_words(self) -> str:
-        """What halayrun, ssh and mpirun have written last."""
-        return "\n".join(self._errors.own_lines)
+        """What halayrun has written last, or else what ssh and mpirun have."""
+        text = "\n".join(self._errors.own_lines)
+        own = re.search(r"^halayrun: .*", text, re.MULTILINE | re.DOTALL)
+        return own[0] if own else text
 
     def run(self, arguments: list[str], environment: dict[str, str]) -> int:
         """Returns halayrun's exit code. If this is interrupted, it ends the job first."""
