@@ -1,5 +1,5 @@
 add_library(halay_support STATIC cores.cpp environment.cpp language.cpp shared_library.cpp
-            text.cpp value_pieces.cpp)
+            text.cpp)
 target_link_libraries(halay_support PUBLIC ${CMAKE_DL_LIBS})
 target_include_directories(halay_support PUBLIC ${PROJECT_SOURCE_DIR})
 

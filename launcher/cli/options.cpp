@@ -21,7 +21,8 @@ std::vector<cli::Option> horovod_options(std::vector<FlagValue>& values) {
   for (const HorovodFlag& definition : horovod_flags()) {
     const bool is_switch = definition.value == HorovodFlag::Value::Switch;
     const char* label = definition.value == HorovodFlag::Value::Text ? "TEXT" : "N";
-    const bool has_effect = definition.action == HorovodFlag::Action::Sets || definition.action == HorovodFlag::Action::Chooses;
+    const bool has_effect = definition.action == HorovodFlag::Action::Sets ||
+                            definition.action == HorovodFlag::Action::Chooses;
     bool turns_on = true, is_first = true;
     for (std::string flag : split(definition.flags, ",")) {
       if (flag.starts_with('!')) {
@@ -102,8 +103,7 @@ std::optional<Options> parse_options(const StringList& arguments) {
        {"--hostfile"}},
       {"-hostfile,--hostfile", optional_text(hostfile, "FILE"),
        "Hosts in a file, as lines: node1 slots=4"},
-      {"--dry-run", cli::flag(options.dry_run),
-       "Only show each rank's host and the commands"},
+      {"--dry-run", cli::flag(options.dry_run), "Only show each rank's host and the commands"},
       {"-p,--ssh-port", cli::number(port, 1, 65535), "The port of ssh on all hosts"},
       {"-i,--ssh-identity-file", optional_text(identity, "FILE"), "The private key for ssh"},
       {"--network-interfaces,--network-interface",

@@ -51,7 +51,8 @@ class Slurm : public Testbed {
 
   // `halayrun ARGUMENTS...` with all three hosts allocated.
   Words allocated(const Words& arguments) const {
-    Words words{"salloc", "-N3", "-n4", HALAY_BIN "/halayrun", has_mpi() ? "--mpi" : "--gloo"};
+    Words words{"salloc", "-N3", "-n4", concat(HALAY_BIN, "/halayrun"),
+                has_mpi() ? "--mpi" : "--gloo"};
     launcher::append(words, arguments);
     return in_cluster(words);
   }
