@@ -5,7 +5,12 @@ option(HALAY_PORTABLE "Build for other machines: use and name no library of this
 set(CMAKE_INSTALL_RPATH_USE_LINK_PATH OFF)
 set(CMAKE_INSTALL_RPATH $ORIGIN $ORIGIN/../lib $ORIGIN/../../torch/lib $ORIGIN/../../nvidia/nccl/lib)
 list(PREPEND CMAKE_PREFIX_PATH ${HALAY_PYTHON_TORCH}/../nvidia/nccl)
-if(NOT HALAY_PORTABLE)
+if(HALAY_PORTABLE)
+  # torch's checks keep the name of their file.
+  foreach(map ${HALAY_PYTHON_PREFIX}=python ${HALAY_PYTHON_TORCH}=torch ${PROJECT_SOURCE_DIR}=halay)
+    add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fmacro-prefix-map=${map}>")
+  endforeach()
+else()
   list(PREPEND CMAKE_PREFIX_PATH ${HALAY_PYTHON_PREFIX})  # Such as conda's libraries.
   list(APPEND CMAKE_INSTALL_RPATH ${HALAY_PYTHON_TORCH}/lib)  # For `pip install --user`.
 endif()

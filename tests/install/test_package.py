@@ -167,5 +167,5 @@ def test_a_wheel_is_for_one_torch_and_names_nothing_of_its_machine(by_installer)
     with zipfile.ZipFile(by_installer.source) as wheel:
         assert not [name for name in wheel.namelist() if not re.match(r"halay[/-]", name)]
         for name in wheel.namelist():
-            if name.endswith((".cmake", ".py")):
-                assert str(STATE) not in wheel.read(name).decode(), name
+            for folder in STATE, ROOT, "/pip-build-env":
+                assert os.fsencode(folder) not in wheel.read(name), name
