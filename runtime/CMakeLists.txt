@@ -35,6 +35,7 @@ function(halay_add_mpi_transport target)
                         CXX_VISIBILITY_PRESET hidden)
   target_include_directories(${target}_module PRIVATE ${here}/include)
   target_link_libraries(${target}_module PRIVATE halay_support halay_mpi_headers Threads::Threads)
+  target_compile_options(${target}_module PRIVATE -fno-plt)  # One jump less in each call of MPI.
   target_link_options(${target}_module PRIVATE LINKER:--exclude-libs,ALL)
 
   set(sources finalize.cpp job.cpp library.cpp loader.cpp)
