@@ -30,8 +30,7 @@ std::filesystem::path own_library_folder() {
   // Unlike the library's name, its origin is absolute, and so survives a change of directory.
   std::array<char, PATH_MAX> origin{};
   const bool is_library = object != nullptr && *object->l_name != '\0';
-  if (is_library && dlinfo(object, RTLD_DI_ORIGIN, origin.data()) == 0)
-    return std::filesystem::path(origin.data());
+  if (is_library && dlinfo(object, RTLD_DI_ORIGIN, origin.data()) == 0) return origin.data();
   std::error_code error;
   return std::filesystem::read_symlink("/proc/self/exe", error).parent_path().parent_path() / "lib";
 }

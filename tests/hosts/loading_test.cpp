@@ -52,12 +52,13 @@ class Libraries : public Testbed {
 };
 
 TEST_P(Libraries, MpiIsThatOfTheMpirun) {
+  const std::string halayrun = HALAY_BIN "/halayrun";
   const Mpi old = all_mpis().back();
-  Job job(on_host(1, {"env", "HALAY_MPIRUN=" + old.mpirun, HALAY_BIN "/halayrun", "-H",
-                      "testhost1:2,testhost2", HALAY_PLAIN_RANK, "hello"}));
+  Job job(on_host(1, {"env", "HALAY_MPIRUN=" + old.mpirun, halayrun, "-H", "testhost1:2,testhost2",
+                      HALAY_PLAIN_RANK, "hello"}));
   EXPECT_TRUE(succeeds(job));
   EXPECT_EQ(job.count(concat("3 ranks over mpi sum 6 MPI ", debian, "; ")), 3) << job.output();
-  Job report({HALAY_BIN "/halayrun", "--check-build"}, {"HALAY_MPIRUN=" + old.mpirun});
+  Job report({halayrun, "--check-build"}, {"HALAY_MPIRUN=" + old.mpirun});
   EXPECT_TRUE(succeeds(
       report, {"[X] MPI (Open MPI v4.", debian + "/libmpi.so.40)", "through " + old.mpirun}));
 }

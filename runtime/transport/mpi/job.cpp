@@ -65,7 +65,7 @@ std::string load_for_launcher() {
 // Open MPI does not guard its writes to the socket of a rank that has died. Unlike SIG_IGN, a
 // handler is not passed on to the programs that this process starts.
 void survive_closed_sockets() {
-  struct sigaction action {};
+  struct sigaction action{};
   if (sigaction(SIGPIPE, nullptr, &action) != 0 || action.sa_handler != SIG_DFL) return;
   action.sa_handler = [](int) {};
   action.sa_flags = SA_RESTART;
@@ -89,7 +89,9 @@ void prepare(const Members& members) {
   if (!has_started && !job) return;
   const std::string problem = load_for_launcher();
   const bool is_alone = (!job || job->size == 1) && !members.communicator;
-  if (!problem.empty() && !is_alone) refuse_job(job, problem);
+  if (problem.empty() || is_alone) return;
+  require_descriptors();  // Their lack also keeps a library from loading.
+  refuse_job(job, problem);
 }
 
 std::optional<JobConnection> connect(const Members& members, void (*before_finalize)(),
