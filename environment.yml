@@ -24,7 +24,6 @@ dependencies:
   - patch=2.*
   - ccache=4.*
   - nlohmann_json=3.12.*
-  - cli11=2.*
   - yaml-cpp=0.8.*
   - zlib=1.*
   - cloudpickle=3.*

@@ -41,6 +41,9 @@ endif()
 if(HALAY_PYPI_UCX AND HALAY_UCX)
   foreach(name ucm ucp ucs uct)
     install(FILES ${HALAY_PYPI_UCX}/lib/lib${name}.so.0 DESTINATION ${CMAKE_INSTALL_LIBDIR}/ucx)
+    # They come with a folder of their makers' machine.
+    set(copy \${CMAKE_INSTALL_PREFIX}/${CMAKE_INSTALL_LIBDIR}/ucx/lib${name}.so.0)
+    install(CODE "file(RPATH_SET FILE \"${copy}\" NEW_RPATH \$ORIGIN)")
   endforeach()
 endif()
 

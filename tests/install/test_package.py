@@ -148,9 +148,9 @@ def test_another_torch_gets_the_commands_that_mend_it(by_installer):
 
 def test_no_file_looks_for_libraries_in_a_build_folder(by_installer):
     package = by_installer.site / "halay"
-    for file in [*package.glob("bin/*"), *package.glob("*/*.so")]:
+    for file in [*package.glob("bin/*"), *package.rglob("*.so*")]:
         section = by_installer.run("readelf", "-d", file).stdout
-        assert "libmpi" not in section and "libucp" not in section
+        assert not re.search(r"NEEDED.*lib(mpi|ucp)", section), file
         for folders in re.findall(r"R\w*PATH.*\[(.*)\]", section):
             for folder in folders.split(":"):
                 is_torchs = by_installer.route != "wheel" and folder.startswith(str(STATE))
