@@ -40,7 +40,8 @@ if(HALAY_TORCH AND NOT TARGET torch_cuda AND Torch_VERSION VERSION_GREATER_EQUAL
   target_compile_options(emulated_torch PRIVATE -O3)  # That of the precompiled header.
   target_sources(emulated_torch PRIVATE $<TARGET_OBJECTS:torch_tests>
                  $<TARGET_OBJECTS:torch_memory_tests> $<TARGET_OBJECTS:test_ranks>)
-  target_link_libraries(emulated_torch PRIVATE halay_core halay_mpi halay_gpu emulator test_support GTest::gtest)
+  target_link_libraries(emulated_torch PRIVATE halay_core halay_mpi halay_gpu emulator test_support GTest::gtest
+                        $<TARGET_NAME_IF_EXISTS:halay_bare_mpi>)
   halay_add_emulated_tests(torch emulated_torch BACKENDS nccl RANKS 2 3)
   halay_add_emulated_tests(torch emulated_torch BACKENDS pinned RANKS 3)
 else()
