@@ -4,7 +4,7 @@ import operator
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from halay import _missing
 from halay.runner._failures import JobError
@@ -116,5 +116,7 @@ def _text(value: object) -> str:
     return os.fsdecode(value) if isinstance(value, os.PathLike) else str(value)
 
 
-def __getattr__(name: str) -> NoReturn:
-    raise _missing.attribute_error(__name__, name)
+if not TYPE_CHECKING:  # A type checker would accept any name.
+
+    def __getattr__(name: str) -> NoReturn:
+        raise _missing.attribute_error(__name__, name)

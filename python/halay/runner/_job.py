@@ -22,16 +22,7 @@ _RANK_PROGRAM = (
     "__import__('halay.runner._rank', fromlist=['main']).main()"
 )
 
-# They describe the caller's own job, if RANK is among them.
-_JOB_VARIABLES = (
-    "RANK",
-    "WORLD_SIZE",
-    "LOCAL_RANK",
-    "LOCAL_WORLD_SIZE",
-    "GROUP_RANK",
-    "MASTER_ADDR",
-    "MASTER_PORT",
-)
+_RANK_VARIABLES = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK"
 
 
 def run(call: PickledCall, size: int, options: list[str], python: str) -> list[Any]:
@@ -73,13 +64,13 @@ def _path_for(python: str) -> list[str]:
 
 def _environment() -> dict[str, str]:
     """From os.environ, which lacks what MPI has set in a caller that has started it."""
-    variables = dict(os.environ)
-    if "RANK" not in variables:
-        return variables
+    stale = set(_RANK_VARIABLES)
+    if "RANK" in os.environ:  # Then these are of the caller's own job, and no choice for this one.
+        stale |= {"MASTER_ADDR", "MASTER_PORT"}
     return {
         name: value
-        for name, value in variables.items()
-        if name not in _JOB_VARIABLES and not name.startswith("TORCHELASTIC_")
+        for name, value in os.environ.items()
+        if name not in stale and not name.startswith("TORCHELASTIC_")
     }
 
 

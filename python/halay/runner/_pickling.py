@@ -2,6 +2,7 @@
 
 import io
 import linecache
+import marshal
 import pickle
 import sys
 from collections.abc import Callable
@@ -13,7 +14,15 @@ import cloudpickle
 Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
 
-class _CallPickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        # cloudpickle drops the name of the code's file, which tracebacks and torch.jit need.
+        if isinstance(value, CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
+class _CallPickler(_Pickler):
     """Notes what it has pickled by value."""
 
     def __init__(self, file: IO[bytes]) -> None:
@@ -81,7 +90,7 @@ class CallReader:
 
         # A class that went back by value would overwrite the methods of the caller's class, with
         # copies that no longer see the caller's globals.
-        class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        class Pickler(_Pickler):
             def reducer_override(self, value: Any) -> Any:
                 if id(value) in classes:
                     return _definition, (classes[id(value)][0],)

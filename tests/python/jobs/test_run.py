@@ -1,6 +1,7 @@
 """halay.run(). Most functions here do without torch, so that their jobs take under a second."""
 
 import hashlib
+import inspect
 import os
 import signal
 import subprocess
@@ -9,6 +10,7 @@ import textwrap
 import threading
 import time
 import traceback
+import types
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -275,3 +277,24 @@ def test_the_job_ends_with_the_caller(start, ending, use_gloo):
         lines = sorted(caller.stdout.readline() for _ in range(3))
         assert lines == ["[0] saved\n", "[1] saved\n", "interrupted\n"]
     wait_until(lambda: not any(map(is_alive, job)))
+
+
+def test_the_ranks_know_the_source_whatever_cloudpickle_does_with_code(monkeypatch):
+    def forget_the_file(code):
+        return reduce_code(code.replace(co_filename="<dynamic-code>"))
+
+    table = cloudpickle.Pickler._dispatch_table
+    reduce_code = table[types.CodeType]
+    monkeypatch.setitem(table, types.CodeType, forget_the_file)  # As from version 3.1.3 on.
+
+    def work():
+        return inspect.getsource(work)
+
+    assert halay.run(work) == [inspect.getsource(work)]
+
+
+def test_the_callers_variables_do_not_number_the_ranks(monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    found = halay.run(lambda: (os.environ["LOCAL_RANK"], os.environ["WORLD_SIZE"]), np=3)
+    assert found == [("0", "3"), ("1", "3"), ("2", "3")]
