@@ -1,5 +1,5 @@
 # Installed as halay-libtorch.cmake, which finds LibTorch for a project that uses Halay, and sets
-# halay_libtorch_version and halay_libtorch_folder.
+# halay_libtorch_version, _folder and _advice.
 
 # The project's own LibTorch comes first, and the one that Halay was built with last.
 set(halay_saved_prefix_path "${CMAKE_PREFIX_PATH}")
@@ -10,3 +10,4 @@ endif()
 set(CMAKE_PREFIX_PATH "${halay_saved_prefix_path}")
 set(halay_libtorch_version "${Torch_VERSION}")
 set(halay_libtorch_folder "${Torch_DIR}")
+set(halay_libtorch_advice "Set Torch_DIR")

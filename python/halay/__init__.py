@@ -17,6 +17,8 @@ else:
     def __getattr__(name: str) -> object:
         if name in ("JobError", "run"):
             return getattr(importlib.import_module("halay.runner"), name)
+        if name == "common":
+            return importlib.import_module("halay.common")
         raise _missing.attribute_error(__name__, name)
 
 

@@ -5,7 +5,9 @@ Runs a script as python would, except that `import horovod` gives Halay, and tha
 torch.distributed run on Halay if they ask for "gloo", "nccl" or the default. That also holds in the
 Python processes that the script starts."""
 
+import itertools
 import os
+import re
 import sys
 
 
@@ -18,7 +20,8 @@ def main() -> None:
     # They end in "-m", "halay", either of which may be joined to what is before it.
     joined = options.pop().removesuffix("halay") or options.pop()
     options += [joined[:-1]] if joined != "-m" else []
-    if sys.flags.ignore_environment or sys.flags.no_site:
+    later_flags = itertools.takewhile(re.compile("-[bBdEiIOPqsSuvx]+").fullmatch, arguments)
+    if sys.flags.ignore_environment or sys.flags.no_site or set("EIS") & set("".join(later_flags)):
         sys.exit(
             "halay: python -m halay needs PYTHONPATH and site, so it cannot run with -E, -I or -S"
         )

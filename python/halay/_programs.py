@@ -1,6 +1,5 @@
 """The programs in the package, and the commands on PATH that run them."""
 
-import importlib.util
 import os
 import signal
 import sys
@@ -22,7 +21,22 @@ def _become(program: str) -> NoReturn:
     os.execv(path_of(program), [path_of(program), *sys.argv[1:]])
 
 
+def _use_own_torch(program: str) -> None:
+    """For a program that loads the runtime. torch may lie in another folder of packages."""
+    from halay._torch_version import require_own_torch
+
+    try:
+        require_own_torch()
+    except ImportError as error:
+        sys.exit(f"{program}: {error}")
+    [torch] = sys.modules["torch"].__path__
+    folders = [os.environ.get("LD_LIBRARY_PATH"), f"{torch}/lib", f"{torch}/../nvidia/nccl/lib"]
+    os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))
+
+
 def halayrun() -> NoReturn:
+    if sys.argv[1:] in (["--check-build"], ["-cb"]):
+        _use_own_torch("halayrun")
     _become("halayrun")
 
 
@@ -31,18 +45,5 @@ def report() -> NoReturn:
 
 
 def bench() -> NoReturn:
-    from halay._torch_version import require_own_torch
-
-    try:
-        require_own_torch()
-    except ImportError as error:
-        sys.exit(f"halay-bench: {error}")
-    # It may lie in another folder of packages than Halay.
-    torch = importlib.util.find_spec("torch")
-    assert torch and torch.origin
-    folders = [
-        os.environ.get("LD_LIBRARY_PATH"),
-        os.path.join(os.path.dirname(torch.origin), "lib"),
-    ]
-    os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))
+    _use_own_torch("halay-bench")
     _become("halay-bench")

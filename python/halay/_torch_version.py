@@ -16,11 +16,14 @@ def _release(version: str) -> str:
     return re.sub(r"\+(cpu|cu\d+)$", "", version)
 
 
-def _source(origin: dict[str, Any]) -> str | None:
-    """What the installer was given to build, from its record (PEP 610)."""
+def _source(origin: dict[str, Any]) -> list[str]:
+    """What the installer was given to build, from its record (PEP 610). Empty for a wheel."""
     if vcs := origin.get("vcs_info"):
-        return f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"
-    return unquote(urlparse(origin["url"]).path) if "dir_info" in origin else None
+        return [f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"]
+    if "dir_info" not in origin:
+        return []
+    folder = unquote(urlparse(origin["url"]).path)
+    return ["-e", folder] if origin["dir_info"].get("editable") else [folder]
 
 
 def _remedy() -> str:
@@ -39,7 +42,7 @@ def _remedy() -> str:
     where = "" if source else ", where SOURCE is its folder or git URL"
     return (
         f"Build Halay for this torch{where}:\n"
-        f"    {install} {afresh} --no-deps {shlex.quote(source or 'SOURCE')}\n"
+        f"    {install} {afresh} --no-deps {shlex.join(source or ['SOURCE'])}\n"
         "Or go back to that torch:\n"
         f"    {install} {_torch_to_install()}"
     )

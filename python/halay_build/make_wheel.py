@@ -7,6 +7,7 @@ old a system it runs on, which follows from this machine's C and C++ libraries.
 import argparse
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -16,6 +17,7 @@ ROOT = Path(__file__).resolve().parents[2]
 
 # The user's torch brings these, and has loaded them before Halay.
 _FROM_TORCH = ("libtorch*.so", "libc10*.so", "libnccl.so.2")
+_TOOLS = ("pip>=23", "auditwheel>=6.2", "patchelf", "wheel")
 
 
 def _run(*command: str | Path, **variables: str) -> None:
@@ -59,7 +61,8 @@ def tie_to_torch(unpacked: Path) -> None:
 
 def _build(python: str | Path, tools: Path, work: Path, out: Path) -> Path:
     _run(
-        *(python, "-m", "pip", "wheel", "--verbose", "--no-deps", "--wheel-dir", work / "built"),
+        *(tools, "-m", "pip", "--python", python, "wheel", "--verbose", "--no-deps"),
+        *("--wheel-dir", work / "built"),
         *("--config-settings=cmake.define.HALAY_PORTABLE=ON", ROOT),
     )
     _run(tools, "-m", "wheel", "unpack", "--dest", work / "unpacked", *(work / "built").iterdir())
@@ -88,14 +91,14 @@ def main() -> None:
     options = parser.parse_args()
     state = Path(os.environ.get("HALAY_DEV_STATE", ROOT / ".dev")) / "wheel"
 
-    python = options.python
+    python = shutil.which(options.python) or parser.error(f"{options.python!r} is no program")
     if options.torch:
         if not re.fullmatch(r"[0-9][\w.+]*", options.torch):
             parser.error(f"{options.torch!r} is no version of torch")
         abi = _ask(python, "sysconfig.get_config_var('SOABI')")
         folder = state / f"torch-{options.torch}-{abi}"
-        python = _environment(python, folder, f"torch=={options.torch}")
-    tools = _environment(sys.executable, state / "tools", "auditwheel>=6.2", "patchelf", "wheel")
+        python = str(_environment(python, folder, f"torch=={options.torch}"))
+    tools = _environment(sys.executable, state / "tools", *_TOOLS)
     options.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=options.out) as work:
         print(_build(python, tools, Path(work), options.out))

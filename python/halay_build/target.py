@@ -20,7 +20,8 @@ OLDEST_TORCH = (2, 10)
 # It does not import torch, which takes seconds.
 _QUESTION = """
 import importlib.util, json, os, runpy, sys
-folder = os.path.dirname(importlib.util.find_spec("torch").origin)
+sys.path[:] = filter(None, sys.path)  # Not the working folder.
+folder = os.path.dirname(os.path.abspath(importlib.util.find_spec("torch").origin))
 facts = runpy.run_path(os.path.join(folder, "version.py"))
 print(json.dumps([sys.prefix, folder, facts["__version__"], facts["cuda"]]))
 """
@@ -57,37 +58,35 @@ def _cmake_options(settings: Settings) -> dict[str, str]:
     return options
 
 
-def _python_of_uv(uv: Path) -> str:
-    """uv builds in an environment of its own. This asks it which one it installs into."""
+class _Installer:
+    """The process that runs this build, with the environment that the user has given it."""
 
-    def words_in(file: str) -> list[str]:
-        return os.fsdecode((uv / file).read_bytes()).split("\0")[:-1]
+    def __init__(self) -> None:
+        process = Path("/proc", str(os.getppid()))
 
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("-p", "--python", action="append", default=[])
-    parser.add_argument("--system", action="append_const", const="--system", default=[])
-    given, _ = parser.parse_known_args(words_in("cmdline")[1:])
-    variables = dict(word.partition("=")[::2] for word in words_in("environ"))
-    request = given.python[-1:] or variables.get("UV_PYTHON", "").splitlines()
-    answer = subprocess.run(
-        [(uv / "exe").resolve(), "python", "find", *given.system, *request],
-        cwd=(uv / "cwd").resolve(),
-        env=variables,
-        capture_output=True,
-        text=True,
-    )
-    return answer.stdout.strip() or sys.executable
+        def words_in(file: str) -> list[str]:
+            return os.fsdecode((process / file).read_bytes()).split("\0")[:-1]
 
+        self.program, self.folder = (process / "exe").resolve(), (process / "cwd").resolve()
+        self.arguments = words_in("cmdline")[1:]
+        self.variables = dict(word.partition("=")[::2] for word in words_in("environ"))
+        self.is_uv = self.program.name == "uv"
 
-def _ask(python: str) -> tuple[str, str, str, str | None] | None:
-    # pip hides the environment's packages through these variables.
-    unhidden = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "PYTHONNOUSERSITE")}
-    for variables in dict(os.environ), unhidden:
-        answer = subprocess.run([python, "-c", _QUESTION], env=variables, capture_output=True)
-        if answer.returncode == 0:
-            prefix, folder, version, cuda = json.loads(answer.stdout.splitlines()[-1])
-            return prefix, folder, version, cuda
-    return None
+    def output_of(self, *command: str | Path) -> str:
+        """The last line, or nothing if the command fails."""
+        answer = subprocess.run(command, cwd=self.folder, env=self.variables, capture_output=True)
+        return os.fsdecode(answer.stdout).splitlines()[-1] if answer.returncode == 0 else ""
+
+    def python(self) -> str:
+        """uv builds with a Python of its own, so this asks it which one it installs into."""
+        if not self.is_uv:
+            return sys.executable
+        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        parser.add_argument("-p", "--python", default=self.variables.get("UV_PYTHON"))
+        parser.add_argument("--system", action="store_const", const="--system")
+        given, _ = parser.parse_known_args(self.arguments)
+        request = filter(None, (given.system, given.python))
+        return self.output_of(self.program, "python", "find", *request) or sys.executable
 
 
 def _require_tools(options: dict[str, str]) -> None:
@@ -95,7 +94,7 @@ def _require_tools(options: dict[str, str]) -> None:
     if not is_chosen and not any(map(shutil.which, ("c++", "g++", "clang++"))):
         refuse(
             "the build needs a C++ compiler, GCC 12 or later. Install one, or use a wheel:",
-            "sudo apt install g++    # or: conda install -c conda-forge gxx",
+            "sudo apt install g++    # or: conda install -c conda-forge gxx=14",
         )
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         version = sysconfig.get_python_version()
@@ -107,23 +106,20 @@ def _require_tools(options: dict[str, str]) -> None:
 
 def find_target(settings: Settings) -> Target:
     """Ends the process with the command that mends it, if Halay cannot be built."""
-    parent = Path("/proc", str(os.getppid()))
-    is_uv = (parent / "comm").read_text() == "uv\n"
-    python = os.environ.get("HALAY_BUILD_FOR") or (
-        _python_of_uv(parent) if is_uv else sys.executable
-    )
+    installer = _Installer()
+    python = os.environ.get("HALAY_BUILD_FOR") or installer.python()
     if not shutil.which(python):
         refuse(f"HALAY_BUILD_FOR is {python!r}, which is no program.", "unset HALAY_BUILD_FOR")
     quoted = shlex.quote(python)
-    install = f"uv pip install --python {quoted}" if is_uv else f"{quoted} -m pip install"
-    facts = _ask(python)
-    if facts is None:
+    install = f"uv pip install --python {quoted}" if installer.is_uv else f"{quoted} -m pip install"
+    facts = installer.output_of(python, "-c", _QUESTION)
+    if not facts:
         refuse(
             f"it is built for the torch that you have, and {python} has none. If another Python "
             "has yours, set HALAY_BUILD_FOR to that one. Otherwise install torch first:",
             f"{install} torch",
         )
-    prefix, folder, version, cuda = facts
+    prefix, folder, version, cuda = json.loads(facts)
     if tuple(map(int, version.split(".")[:2])) < OLDEST_TORCH:
         oldest = ".".join(map(str, OLDEST_TORCH))
         refuse(

@@ -1,5 +1,6 @@
 """What the build back end decides, for pretended installations of torch, CUDA and MPI."""
 
+import subprocess
 import sys
 from pathlib import Path
 
@@ -50,6 +51,18 @@ def test_it_finds_torch_and_the_users_options(machine):
     found = target.find_target({"cmake.define.HALAY_CUDA": "ON", "build-dir": "x"})
     assert (found.torch, found.torch_version) == (machine.folder / "torch", "2.11.0+cu130")
     assert found.options == {"HALAY_CUDA": "ON", "MPI_HOME": "/an mpi"}
+
+
+def test_it_finds_a_torch_on_the_path_that_pip_hides(machine):
+    machine.python("2.12.0")
+    backend = "from halay_build import target; print(target.find_target({}).torch_version)"
+    pip = f"""if True:
+        import os, subprocess, sys
+        os.environ["PYTHONPATH"] = {str(ROOT / "python")!r}
+        subprocess.run([sys.executable, "-B", "-c", {backend!r}], check=True)"""
+    machine.set("HALAY_BUILD_FOR", "")
+    machine.set("PYTHONPATH", str(machine.folder))
+    assert subprocess.check_output([sys.executable, "-c", pip], text=True, timeout=60) == "2.12.0\n"
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import sys
 import zipfile
 
 import pytest
@@ -114,6 +115,22 @@ def test_it_has_types_and_no_horovod(installed):
     for name in "py.typed", "torch/_C.pyi":
         assert (installed.site / "halay" / name).exists()
     assert not list(installed.site.glob("horovod*")) and not list(installed.site.glob("halay_*"))
+
+
+def test_a_type_checker_finds_a_wrong_name(installed):
+    (installed.folder / "typo.py").write_text("import halay.torch as hvd\nhvd.alreduce(1)\n")
+    (installed.folder / "mypy.ini").write_text(  # Reading torch's types would take long.
+        "[mypy]\n[mypy-torch.*]\nfollow_imports = skip\nfollow_imports_for_stubs = True\n"
+    )
+    mypy = [sys.executable, "-m", "mypy", "--python-executable", installed.python, "typo.py"]
+    assert 'has no attribute "alreduce"' in installed.run(*mypy, check=False).stdout
+
+
+def test_the_check_of_the_build_refuses_another_torch(installed, tmp_path):
+    (tmp_path / "torch.py").write_text("__version__ = '2.99.0'")
+    check = installed.run("halayrun", "--check-build", check=False, PYTHONPATH=str(tmp_path))
+    assert check.returncode == 1 and "this is torch 2.99.0" in check.stdout
+    assert "[X] LibTorch" in installed.run("halayrun", "--check-build").stdout
 
 
 def test_a_cpp_project_finds_it(installed, tmp_path):

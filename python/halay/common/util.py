@@ -5,7 +5,7 @@ import importlib
 import itertools
 import os
 from collections.abc import Iterator, Sequence
-from typing import NoReturn, TypeVar
+from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 from halay import _missing
 
@@ -95,5 +95,7 @@ def is_iterable(x: object) -> bool:
     return False
 
 
-def __getattr__(name: str) -> NoReturn:
-    raise _missing.attribute_error(__name__, name)
+if not TYPE_CHECKING:  # A type checker would accept any name.
+
+    def __getattr__(name: str) -> NoReturn:
+        raise _missing.attribute_error(__name__, name)

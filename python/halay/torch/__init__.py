@@ -1,6 +1,6 @@
 """The API of horovod.torch, without elastic training."""
 
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 # First, since under another torch the library would fail to load, or crash.
 from halay.torch import _version_check  # noqa: F401
@@ -91,9 +91,10 @@ from halay.torch.shared_memory import empty_shared, in_shared_memory, move_to_sh
 from halay.torch.sync_batch_norm import SyncBatchNorm
 from halay.torch.timeline import Span, mark_step
 
+if not TYPE_CHECKING:  # A type checker would accept any name.
 
-def __getattr__(name: str) -> NoReturn:
-    raise _missing.attribute_error(__name__, name)
+    def __getattr__(name: str) -> NoReturn:
+        raise _missing.attribute_error(__name__, name)
 
 
 __all__ = [

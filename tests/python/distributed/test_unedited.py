@@ -56,6 +56,7 @@ def test_errors_are_those_of_python(tmp_path):
         assert run([sys.executable, "-m", "halay", script], tmp_path, status=status) == plain
     assert "usage: python -m halay" in run([sys.executable, "-m", "halay"], tmp_path, status=2)
     assert "cannot run with" in run([sys.executable, "-S", "-m", "halay", "x"], tmp_path, status=1)
+    assert "cannot run with" in run([sys.executable, "-m", "halay", "-uI", "x"], tmp_path, status=1)
 
 
 def test_variables_set_before_the_import_of_torch_count(tmp_path):
