@@ -11,6 +11,7 @@
 #include "runtime/core/launch_environment.h"
 #include "runtime/core/processes.h"
 #include "runtime/core/supervisor_link.h"
+#include "support/environment.h"
 #include "support/text.h"
 
 namespace halay::launcher {
@@ -47,6 +48,19 @@ void forget_enclosing_job(pid_t supervisor) {
   }
 }
 
+// With these, mpirun would fail, and ranks that start MPI would take themselves for that process.
+void forget_mpi_singleton() {
+  if (!has_mpi_singleton()) return;
+  for (const auto& [name, value] : environment()) {
+    if (name.starts_with("PMIX_") && !name.starts_with("PMIX_MCA_")) unsetenv(name.c_str());
+  }
+  for (const char* name : {"OMPI_APP_CTX_NUM_PROCS", "OMPI_MCA_ess", "OMPI_MCA_orte_ess_num_procs",
+                           "OMPI_MCA_orte_launch", "OMPI_MCA_orte_precondition_transports",
+                           "OMPI_MCA_pmix", "ORTE_SCHIZO_DETECTION"}) {
+    unsetenv(name);
+  }
+}
+
 // "--mpi-args", or nothing.
 std::string name_flags_for_mpirun(const Options& options) {
   StringList flags;
@@ -58,6 +72,7 @@ std::string name_flags_for_mpirun(const Options& options) {
 }  // namespace
 
 std::unique_ptr<Spawner> choose_spawner(const Options& options) {
+  forget_mpi_singleton();
   const pid_t supervisor = find_enclosing_supervisor();
   const bool is_in_rank_of_mpirun = supervisor != 0 && !is_in_direct_job();
   if (supervisor == 0) {

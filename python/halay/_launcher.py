@@ -45,11 +45,18 @@ def _slurm_local_size() -> str | None:
     return None
 
 
+def _pmix_variable(name: str) -> str:
+    """Open MPI 4 also sets PMIx's variables when it starts without a launcher."""
+    env = os.environ
+    is_singleton = env.get("OMPI_MCA_ess") == "singleton" and not env.get("OMPI_COMM_WORLD_SIZE")
+    return "" if is_singleton else env.get(name, "")
+
+
 def is_in_direct_job() -> bool:
     """Whether halayrun has started this rank without MPI. The runtime has the same rule."""
     env = os.environ
     has_nearer_launcher = env.get("SLURM_STEP_NUM_TASKS", "1") not in ("", "1") or any(
-        env.get(name) for name in ("PMIX_NAMESPACE", "PMI_FD", "PMI_PORT")
+        (_pmix_variable("PMIX_NAMESPACE"), env.get("PMI_FD"), env.get("PMI_PORT"))
     )
     return bool(env.get("HALAYRUN_JOB")) and not has_nearer_launcher
 
@@ -75,7 +82,8 @@ def _find_job() -> _Job | None:
         )
     if "SLURM_STEP_NUM_TASKS" in env:
         rank, size = env["SLURM_PROCID"], env["SLURM_STEP_NUM_TASKS"]
-        return _Job(rank, size, env.get("SLURM_LOCALID"), _slurm_local_size(), "PMIX_RANK" in env)
+        can_meet = bool(_pmix_variable("PMIX_RANK"))
+        return _Job(rank, size, env.get("SLURM_LOCALID"), _slurm_local_size(), can_meet)
     return None
 
 

@@ -53,7 +53,8 @@ std::string name_launched_job(int rank, int size) {
   }
   if (job->is_direct) return "halayrun " + variable(kDirectJobVariable);
   if (mpi::is_finalized() || !can_join(*job)) return {};
-  if (any_is_set({"PMIX_NAMESPACE"})) return "pmix " + variable("PMIX_NAMESPACE");
+  if (const std::string name = pmix_variable("PMIX_NAMESPACE"); !name.empty())
+    return "pmix " + name;
   if (job->size_variable.starts_with("SLURM"))
     return concat("slurm ", variable("SLURM_JOB_ID"), '.', variable("SLURM_STEP_ID"));
   return "pmi " + variable("PMI_KVSNAME");

@@ -57,12 +57,19 @@ std::string machine_name() {
   return gethostname(name.data(), name.size() - 1) == 0 ? name.data() : "unknown";
 }
 
+bool has_mpi_singleton() {
+  return variable("OMPI_MCA_ess") == "singleton" && !any_is_set({"OMPI_COMM_WORLD_SIZE"});
+}
+
+std::string pmix_variable(const char* name) {
+  return has_mpi_singleton() ? "" : variable(name);
+}
+
 // halayrun takes these variables out of a direct job's environment. So if one is set, a rank has
 // run a launcher of its own, and that is the nearer one.
 bool is_in_direct_job() {
-  return any_is_set({kDirectJobVariable}) &&
-         !any_is_set({"PMIX_NAMESPACE", "PMI_FD", "PMI_PORT"}) &&
-         number_in("SLURM_STEP_NUM_TASKS").value_or(1) == 1;
+  return any_is_set({kDirectJobVariable}) && pmix_variable("PMIX_NAMESPACE").empty() &&
+         !any_is_set({"PMI_FD", "PMI_PORT"}) && number_in("SLURM_STEP_NUM_TASKS").value_or(1) == 1;
 }
 
 const char* rank_variable() {
@@ -74,7 +81,9 @@ const char* rank_variable() {
 }
 
 std::optional<int> launched_rank() {
-  return number_in(rank_variable());
+  const char* name = rank_variable();
+  if (has_mpi_singleton() && std::strcmp(name, "PMIX_RANK") == 0) return std::nullopt;
+  return number_in(name);
 }
 
 pid_t find_launcher() {
@@ -106,7 +115,7 @@ std::optional<Job> detect_job() {
     if (*size == 1) return std::nullopt;  // Such as the shell of `srun --pty bash`.
     return Job{"SLURM_STEP_NUM_TASKS", size, number_in("SLURM_LOCALID"), slurm_local_size()};
   }
-  if (number_in("PMI_RANK") || number_in("PMIX_RANK") || number_in("PMI_SIZE")) {
+  if (number_in("PMI_RANK") || !pmix_variable("PMIX_RANK").empty() || number_in("PMI_SIZE")) {
     return Job{"PMI_SIZE", number_in("PMI_SIZE"), std::nullopt, std::nullopt};
   }
   return std::nullopt;

@@ -40,6 +40,13 @@ std::vector<int> slurm_counts(const char* name);
 
 std::string machine_name();
 
+/// Whether this process, or one above it, has started Open MPI 4 without a launcher. That leaves
+/// variables of PMIx in the environment, as a launcher would.
+bool has_mpi_singleton();
+
+/// A variable of PMIx, if a launcher has set it.
+std::string pmix_variable(const char* name);
+
 /// The variable in which the launcher gives each rank its number, and that number.
 const char* rank_variable();
 std::optional<int> launched_rank();

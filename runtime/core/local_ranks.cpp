@@ -26,8 +26,8 @@ bool has_mark(pid_t pid, std::string_view call) {
 // Differs for the ranks of a job that a rank has launched.
 std::string rank_identity(const std::string& announced) {
   std::string values = announced + std::to_string(launched_rank().value_or(-1));
-  for (const char* name :
-       {kDirectJobVariable, "PMIX_NAMESPACE", "PMI_SIZE", "SLURM_JOB_ID", "SLURM_STEP_ID"}) {
+  values += ' ' + pmix_variable("PMIX_NAMESPACE");
+  for (const char* name : {kDirectJobVariable, "PMI_SIZE", "SLURM_JOB_ID", "SLURM_STEP_ID"}) {
     values += ' ' + variable(name);
   }
   return std::to_string(hash_of(values));

@@ -84,6 +84,20 @@ TEST_P(Libraries, WithoutMpiALaunchedJobUsesItsStoreOrSaysWhatToInstall) {
   }
 }
 
+// Open MPI 4 gives such a process some of a launcher's variables.
+TEST_P(Libraries, AnMpiThatAProgramStartsAloneIsNoLauncher) {
+  const std::string library = debian + "/libmpi.so.40";
+  Job job(halayrun(
+      {"--gloo", "-np", "3", HALAY_PLAIN_RANK, "own-mpi", library, HALAY_PLAIN_RANK " hello"}));
+  EXPECT_TRUE(succeeds(job, {"started by rank 2 and is no part of its job"}));
+  EXPECT_EQ(job.count("3 ranks over socket sum 6"), 6) << job.output();
+  EXPECT_EQ(job.count("1 ranks over threads sum 1"), 3) << job.output();
+
+  Job lone(on_host(1, {HALAY_PLAIN_RANK, "own-mpi", library,
+                       HALAY_BIN "/halayrun --mpi -np 2 " HALAY_PLAIN_RANK " hello"}));
+  EXPECT_TRUE(succeeds(lone, {"[1] 2 ranks over mpi sum 3", "the child has ended with 0"}));
+}
+
 TEST_P(Libraries, TwoVersionsOfUcxWorkTogetherQuietly) {
   std::list<Job> ranks =
       meet("HALAY_UCX_LIBRARY=", concat("HALAY_UCX_LIBRARY=", debian, "/libucp.so.0"));

@@ -4,6 +4,7 @@
 #include <fnmatch.h>
 
 #include <csignal>
+#include <cstdlib>
 #include <filesystem>
 #include <fstream>
 
@@ -57,7 +58,7 @@ void meet_as_launched(const Arguments& arguments) {
   meet_in_folder({arguments.at(0), std::getenv("PMIX_RANK"), arguments.at(1)});
 }
 
-// As mpi4py does, with a library whose symbols are not global.
+// `LIBRARY [COMMAND]`: as mpi4py does, with a library whose symbols are not global.
 void start_mpi_first(const Arguments& arguments) {
   void* const library = dlopen(arguments.at(0).c_str(), RTLD_NOW | RTLD_LOCAL);
   constexpr int kThreadMultiple = 3;
@@ -65,6 +66,12 @@ void start_mpi_first(const Arguments& arguments) {
   reinterpret_cast<int (*)(int*, char***, int, int*)>(dlsym(library, "MPI_Init_thread"))(
       nullptr, nullptr, kThreadMultiple, &level);
   hello({});
+  if (arguments.size() > 1) {
+    // NOLINTNEXTLINE(bugprone-command-processor,cert-env33-c)
+    say("the child has ended with ", std::system(arguments[1].c_str()));
+    shutdown();
+    hello({});
+  }
   reinterpret_cast<int (*)()>(dlsym(library, "MPI_Finalize"))();
 }
 

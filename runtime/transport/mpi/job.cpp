@@ -129,8 +129,8 @@ bool is_finalized() {
 }
 
 bool suits_launcher() {
-  const bool has_protocol =
-      is_built_for_open_mpi() ? any_is_set({"PMIX_RANK"}) : any_is_set({"PMI_RANK", "PMI_ID"});
+  const bool has_protocol = is_built_for_open_mpi() ? !pmix_variable("PMIX_RANK").empty()
+                                                    : any_is_set({"PMI_RANK", "PMI_ID"});
   return has_protocol && load_for_launcher().empty();
 }
 

@@ -62,6 +62,18 @@ TEST_F(Environment, ABatchScriptIsNoJob) {
   EXPECT_FALSE(detect_job());
 }
 
+TEST_F(Environment, AnMpiSingletonIsNoJob) {
+  set("OMPI_MCA_ess", "singleton");
+  set("PMIX_NAMESPACE", "335151105");
+  set("PMIX_RANK", "0");
+  EXPECT_FALSE(detect_job());
+  EXPECT_FALSE(launched_rank());
+  set(kDirectJobVariable, "outer");
+  EXPECT_TRUE(is_in_direct_job());
+  set("OMPI_COMM_WORLD_SIZE", "2");
+  EXPECT_FALSE(is_in_direct_job());
+}
+
 TEST_F(Environment, AJobStepTellsItsLocalRanks) {
   set("SLURM_STEP_NUM_TASKS", "12");
   set("SLURM_STEP_TASKS_PER_NODE", "4(x2),3,1");
