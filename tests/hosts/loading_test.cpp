@@ -105,6 +105,25 @@ TEST_P(Libraries, TwoVersionsOfUcxWorkTogetherQuietly) {
   EXPECT_EQ(ranks.back().output(), line_with_ucx(debian));
 }
 
+TEST_P(Libraries, BothVersionsOfUcxUseABridgeThatIsChosen) {
+  for (const int host : {1, 2}) {
+    shell_on(host,
+             concat("ip link add docker0 up type bridge; ip address add 172.17.0.1/16 dev docker0;"
+                    "ip link add br0 type bridge forward_delay 0; ip address flush dev eth0;"
+                    "ip link set eth0 master br0; ip link set br0 addrgenmode none up;"
+                    "ip address add 10.77.0.",
+                    host, "/24 dev br0"));
+  }
+  for (const std::string& place : {own_ucx, debian}) {
+    Job job(halayrun({"--gloo", "--no-tag-output", "-H", "testhost1,testhost2", HALAY_PLAIN_RANK,
+                      "hello"}),
+            {concat("HALAY_UCX_LIBRARY=", place, "/libucp.so.0")});
+    EXPECT_EQ(job.output(), line_with_ucx(place) + line_with_ucx(place));
+  }
+  for (Job& job : meet("UCX_NET_DEVICES=br0", "UCX_NET_DEVICES=br0"))
+    EXPECT_EQ(job.output(), line_with_ucx(own_ucx));
+}
+
 TEST_P(Libraries, WithoutUcxAJobUsesThePackagesCopyOrSaysWhatToInstall) {
   const std::string installed = install();
   shell(concat("cp '", own_ucx, "'/libuc[mpst].so.0 '", package(), "/ucx'"));

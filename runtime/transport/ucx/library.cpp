@@ -103,6 +103,7 @@ Library load_library() {
     throw Error(ErrorCode::Aborted, concat("this UCX lacks ", name, ". Install 1.13 or later."));
   };
   return {.status_string = find("ucs_status_string"),
+          .get_version = find("ucp_get_version"),
           .get_version_string = find("ucp_get_version_string"),
           .config_read = find("ucp_config_read"),
           .config_modify = find("ucp_config_modify"),

@@ -10,6 +10,7 @@ namespace halay::ucx {
 /// and signal handlers, so it is loaded when a job needs it.
 struct Library {
   decltype(&ucs_status_string) status_string;
+  decltype(&ucp_get_version) get_version;
   decltype(&ucp_get_version_string) get_version_string;
   decltype(&ucp_config_read) config_read;
   decltype(&ucp_config_modify) config_modify;

@@ -6,8 +6,10 @@
 
 #include <atomic>
 #include <csignal>
+#include <sstream>
 
 #include "runtime/core/launch_environment.h"
+#include "support/environment.h"
 #include "support/text.h"
 
 namespace halay::ucx {
@@ -45,6 +47,27 @@ class BlockedSignals {
   sigset_t before_{};
 };
 
+// Newer versions refuse the short name, and older ones take the long one but ignore it.
+void turn_on_for_tcp(ucp_config_t* config, const std::string& name) {
+  if (any_is_set({("UCX_TCP_" + name).c_str()})) return;
+  if (library().config_modify(config, name.c_str(), "y") == UCS_OK) return;
+  check(library().config_modify(config, ("TCP_" + name).c_str(), "y"), "ucp_config_modify");
+}
+
+// From 1.16 on, UCX leaves out all bridges, even one that is named. With a list of devices it can
+// be allowed them, and still takes none that is not on the list, such as docker0.
+bool hides_a_chosen_bridge() {
+  unsigned major = 0, minor = 0, release = 0;
+  library().get_version(&major, &minor, &release);
+  const std::string devices = variable("UCX_NET_DEVICES");
+  if ((major == 1 && minor < 16) || devices.starts_with('^')) return false;
+  std::istringstream list(devices);
+  for (std::string name; std::getline(list, name, ',');) {
+    if (access(concat("/sys/class/net/", name, "/bridge").c_str(), F_OK) == 0) return true;
+  }
+  return false;
+}
+
 std::shared_ptr<ucp_context> make_context(int size, bool stays_on_loopback) {
   const Library& ucp = library();
   ucp_config_t* config = nullptr;
@@ -54,10 +77,9 @@ std::shared_ptr<ucp_context> make_context(int size, bool stays_on_loopback) {
     check(ucp.config_modify(config, "NET_DEVICES", "lo"), "ucp_config_modify");
   // In UCX's shared memory, a rank may read from a peer that has aborted and reused its buffers.
   if (!any_is_set({"UCX_TLS"})) check(ucp.config_modify(config, "TLS", "^sm"), "ucp_config_modify");
-  // Otherwise a host that drops packets blocks UCX's calls for minutes. Newer versions refuse
-  // the short name, and older ones take the long one but ignore it.
-  if (!any_is_set({"UCX_TCP_CONN_NB"}) && ucp.config_modify(config, "CONN_NB", "y") != UCS_OK)
-    check(ucp.config_modify(config, "TCP_CONN_NB", "y"), "ucp_config_modify");
+  // Otherwise a host that drops packets blocks UCX's calls for minutes.
+  turn_on_for_tcp(config, "CONN_NB");
+  if (hides_a_chosen_bridge()) turn_on_for_tcp(config, "BRIDGE_ENABLE");
 
   ucp_params_t wanted{};
   wanted.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_TAG_SENDER_MASK |
