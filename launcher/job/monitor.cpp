@@ -62,7 +62,8 @@ void Monitor::take(int rank, StringList report, Duration now) {
     state.is_dismissed = true;
   } else if (kind == "vanished" && ranks_.size() > 1) {
     const std::string how =
-        "the process that called init() has ended without shutting down, while its script went on.";
+        concat("the process that called init() has ended without shutting down",
+               has_mpi_ ? " and finalizing MPI" : "", ", while its script went on.");
     note_trouble(concat("on ", name(rank), ", ", how));
     if (report[1] != "1")
       blame(state.is_broken ? secondary_failure_ : failure_,
@@ -107,13 +108,17 @@ void Monitor::take_ending(int rank, int status, bool was_told) {
   state.has_ended = true;
   state.left_cleanly =
       status == 0 && (state.stage == Stage::Started || state.stage == Stage::Finalized);
-  if (state.left_cleanly) return;
+  if (state.left_cleanly) {
+    state.stage_since = now_;  // It may have shut down long before.
+    return;
+  }
 
   std::string how = describe_ending(status);
   if (!state.init_error.empty()) {
     how += ", after init() had failed: " + state.init_error;
   } else if (status == 0) {
-    how += ", but without shutting down, as after _exit() or an error that it has caught";
+    how += concat(", but without shutting down", has_mpi_ ? " and finalizing MPI" : "",
+                  ", as after _exit() or an error that it has caught");
   }
   if (!how.ends_with('.')) how += '.';
   note_trouble(name(rank) + ' ' + how);

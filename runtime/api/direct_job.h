@@ -15,7 +15,7 @@ JobConnection connect(const Members& members, const Settings& settings);
 /// Whether connect() has succeeded in this process.
 bool has_joined();
 
-/// For a clean exit, after all engines have shut down. Tells halayrun that this rank has left in
+/// For when no engine takes ops any more. Tells halayrun that this rank has left in
 /// order, unless it has had to close its connections early since its last start.
 void leave();
 

@@ -63,6 +63,9 @@ void flush_output() {
 
 std::atomic<int> starts_in_progress = 0;
 
+// Keeps the news of one thread's departure from following that of another thread's start.
+struct DepartureLock : std::mutex {};
+
 // MPI_Finalize was given up. Only a failing exit makes the launcher end the ranks that are missing.
 std::atomic<bool> has_given_up = false;
 
@@ -262,7 +265,16 @@ std::shared_ptr<Engine> keep_until_end(std::unique_ptr<Engine> engine) {
   return shared;
 }
 
+void note_departure() {
+  if (!direct::has_joined() || is_forked_child() || CallInProgress::exists()) return;
+  const std::scoped_lock lock(of_this_process<DepartureLock>());
+  if (is_failing || starts_in_progress > 0) return;
+  if (std::ranges::none_of(live_engines(), [](auto& each) { return each->queue().is_open(); }))
+    direct::leave();
+}
+
 void count_start(int change) {
+  const std::scoped_lock lock(of_this_process<DepartureLock>());
   starts_in_progress += change;
 }
 

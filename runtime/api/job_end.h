@@ -23,7 +23,11 @@ std::shared_ptr<Engine> keep_until_end(std::unique_ptr<Engine> engine);
 /// Those that it has taken and that still exist, oldest first.
 std::vector<std::shared_ptr<Engine>> live_engines();
 
-/// Counts the calls of init() that are inside MPI. While there is one, MPI cannot be finalized.
+/// Call after a runtime has left its job. Without MPI, a process that has left all of them owes
+/// nothing more, and may end without its exit handlers, as Python's forked processes do.
+void note_departure();
+
+/// Counts the unfinished starts of a launched job. While there is one, MPI cannot be finalized.
 void count_start(int change);
 
 /// For the start of MPI_Finalize.

@@ -154,13 +154,17 @@ void warn_of_own_mpi(const Membership& membership) {
 
 std::shared_ptr<Engine> join_direct_job(const Members& members,
                                         const std::optional<Settings>& settings) {
-  const auto tell_stage = [] { tell_launcher(direct::has_joined() ? "ready" : "unready"); };
+  const auto tell_stage = [] {
+    tell_launcher(direct::has_joined() ? "ready" : "unready");
+    count_start(-1);
+  };
+  count_start(1);
   tell_launcher(members == Members{} ? "init" : "ready");
   try {
     std::shared_ptr<Engine> engine =
         start_on(direct::connect(members, limits_for_start(settings)), settings);
-    tell_stage();
     warn_of_own_mpi(engine->membership());
+    tell_stage();
     return engine;
   } catch (...) {
     tell_stage();

@@ -1,6 +1,7 @@
 #include <halay/hooks.h>
 #include <halay/runtime.h>
 
+#include "runtime/api/job_end.h"
 #include "runtime/api/launched_job.h"
 #include "runtime/api/startup.h"
 #include "runtime/collectives/requests.h"
@@ -148,10 +149,12 @@ std::uint64_t Runtime::joins() const {
 
 void Runtime::shutdown() {
   engine_->shutdown();
+  note_departure();
 }
 
 void Runtime::leave() {
   engine_->leave();
+  note_departure();
 }
 
 void Runtime::when_deserted(std::function<void()> action) {

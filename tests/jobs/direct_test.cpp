@@ -192,6 +192,19 @@ TEST_F(Direct, MakesAJobOfAListOfRanksAndNamesWhoStaysAwayFromTheNext) {
                        {"rank 0 to call init_among with the list {0, 1, 2}, and not with {0, 1}"}));
 }
 
+TEST_F(Direct, NeedsNoExitHandlersAfterAShutdown) {
+  Job job(gloo(3, {HALAY_PLAIN_RANK, "skip-exit-handlers", "1"}));
+  Job in_script(
+      gloo(3, {"sh", "-c", R"("$0" skip-exit-handlers 1; sleep 1; echo saved)", HALAY_PLAIN_RANK}));
+  Job restarted(gloo(3, {HALAY_PLAIN_RANK, "skip-exit-handlers", "2"}));
+  EXPECT_TRUE(succeeds(job));
+  EXPECT_EQ(job.count("\n"), 3) << job.output();
+  EXPECT_TRUE(succeeds(in_script));
+  EXPECT_EQ(in_script.count("saved"), 3);
+  EXPECT_EQ(restarted.status(), 1);
+  EXPECT_TRUE(mentions(restarted.last_line(), {"but without shutting down"}));
+}
+
 TEST_F(Direct, GoesOnWithoutItsDaemon) {
   Job job(gloo(3, {scenario_program(), "train", "stop"}));
   job.await("all ranks are up");

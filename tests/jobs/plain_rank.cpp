@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <fnmatch.h>
+#include <unistd.h>
 
 #include <csignal>
 #include <cstdlib>
@@ -44,6 +45,14 @@ void hello(const Arguments& /*arguments*/) {
   report(runtime());
 }
 
+// `STARTS`: shuts down after the first, and then ends as Python's forked processes do.
+void skip_exit_handlers(const Arguments& arguments) {
+  hello({});
+  shutdown();
+  if (arguments.at(0) == "2") hello({});
+  _exit(0);
+}
+
 // `FOLDER RANK SIZE`
 void meet_in_folder(const Arguments& arguments) {
   std::filesystem::create_directories(arguments.at(0));
@@ -81,6 +90,7 @@ void start_mpi_first(const Arguments& arguments) {
 int main(int argc, char** argv) {
   using namespace halay::test;
   run_scenario({{"hello", hello},
+                {"skip-exit-handlers", skip_exit_handlers},
                 {"store", meet_in_folder},
                 {"store-as-launched", meet_as_launched},
                 {"own-mpi", start_mpi_first}},
