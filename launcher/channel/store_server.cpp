@@ -1,20 +1,28 @@
 #include "launcher/channel/store_server.h"
 
+#include "runtime/core/supervisor_link.h"
+
 namespace halay::launcher {
 
 void StoreServer::take(const Hub::Arrival& arrival) {
   const auto& [rank, message] = arrival;
   if (message.kind == Message::Kind::Value) {
     const std::optional<KeyAndValue> whole = collectors_[rank].take(message.bytes);
-    if (!whole) return;
-    Entry& entry = entries_[whole->key];
-    entry.pieces = cut_into_pieces(whole->key, whole->value);
-    for (const int watcher : entry.watchers) send(watcher, entry);
+    if (whole) set(whole->key, whole->value);
   } else if (const StringList words = message.words(); words[0] == "watch") {
     Entry& entry = entries_[words[1]];
     entry.watchers.insert(rank);
     send(rank, entry);
+  } else if (words[0] == "ended" && words[1] == "0") {
+    exited_ += ' ' + std::to_string(rank);
+    set(kExitedRanksKey, exited_);
   }
+}
+
+void StoreServer::set(const std::string& key, const std::string& value) {
+  Entry& entry = entries_[key];
+  entry.pieces = cut_into_pieces(key, value);
+  for (const int watcher : entry.watchers) send(watcher, entry);
 }
 
 void StoreServer::send(int rank, const Entry& entry) {

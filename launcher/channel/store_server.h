@@ -24,11 +24,13 @@ class StoreServer {
     std::set<int> watchers;
   };
 
+  void set(const std::string& key, const std::string& value);
   void send(int rank, const Entry& entry);
 
   Hub& hub_;
   std::map<std::string, Entry> entries_;
   std::map<int, PieceCollector> collectors_;  // By rank.
+  std::string exited_;
 };
 
 }  // namespace halay::launcher

@@ -153,7 +153,10 @@ void RunningJob::release_supervisors() {
   }
   if (!released_at_) return;
   const bool are_all_done = std::ranges::all_of(ranks, &RankState::is_done);
-  const Duration patience = !is_ending ? 30s : are_all_done ? 2s : 500ms;
+  // mpirun and srun have to tidy up. ssh has not, and may have lost its connection unawares.
+  const bool tidies_up = spawner_.plan().has_mpi || spawner_.plan().method == Plan::Method::Slurm;
+  Duration patience = are_all_done ? 2s : 500ms;
+  if (!is_ending) patience = tidies_up ? 30s : 1s;
   if (now_ - *released_at_ >= patience) spawner_.end();
 }
 

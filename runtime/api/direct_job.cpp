@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <sstream>
 #include <utility>
 
 #include "runtime/core/launch_environment.h"
@@ -21,10 +22,22 @@ namespace {
 
 std::atomic<bool> has_connected = false, has_closed_early = false;
 
-// The keys of halayrun's store that start with a prefix.
+// halayrun watches only a start among all ranks, since it knows of no lists.
+void require_running(const std::vector<int>& ranks) {
+  if (ranks.empty()) return;
+  std::istringstream exited(find_in_launcher(kExitedRanksKey).value_or(""));
+  for (int rank = 0; exited >> rank;) {
+    if (std::ranges::find(ranks, rank) == ranks.end()) continue;
+    throw Error(ErrorCode::RankLeft, concat("init_among: rank ", rank, " is on the list ",
+                                            format_rank_list(ranks), ", but has exited"));
+  }
+}
+
+// The keys of halayrun's store that start with a prefix. It fails once one of `needed` has exited.
 class LauncherStore final : public KeyValueStore {
  public:
-  explicit LauncherStore(std::string prefix) : prefix_(std::move(prefix)) {}
+  explicit LauncherStore(std::string prefix, std::vector<int> needed = {})
+      : prefix_(std::move(prefix)), needed_(std::move(needed)) {}
 
   void set(const std::string& key, const std::string& value) override {
     set_in_launcher(prefix_ + key, value);
@@ -32,11 +45,13 @@ class LauncherStore final : public KeyValueStore {
 
   std::optional<std::string> find(const std::string& key) override {
     if (const auto failure = failure_of_job()) throw Error(ErrorCode::Aborted, *failure);
+    require_running(needed_);
     return find_in_launcher(prefix_ + key);
   }
 
  private:
   std::string prefix_;
+  std::vector<int> needed_;
 };
 
 void check_members(const Members& members, int own, int size) {
@@ -50,7 +65,7 @@ void check_members(const Members& members, int own, int size) {
 
 // The store's own exchange would name the missing ranks by their places in the list.
 void await_same_list(const std::vector<int>& ranks, int own, StartWait wait) {
-  LauncherStore lists("list/");
+  LauncherStore lists("list/", ranks);
   const std::string list = format_rank_list(ranks);
   lists.set(std::to_string(own), list);
   // Another list is no error, since it may be left from an earlier start.
@@ -77,10 +92,16 @@ JobConnection meet_all(int own, int size, Settings settings) {
 JobConnection meet_some(const std::vector<int>& ranks, int own, const Settings& settings) {
   await_same_list(ranks, own, StartWait(own, start_limit(settings), settings));
   const Rendezvous some{
-      std::make_shared<LauncherStore>(concat(hash_of(format_rank_list(ranks)), '/')),
+      std::make_shared<LauncherStore>(concat(hash_of(format_rank_list(ranks)), '/'), ranks),
       static_cast<int>(std::ranges::find(ranks, own) - ranks.begin()),
       static_cast<int>(ranks.size()), start_limit(settings)};
-  return store::connect(some, settings);
+  try {
+    return store::connect(some, settings);
+  } catch (const Error& error) {
+    // It would be put down to the store.
+    if (error.code() == ErrorCode::Aborted) require_running(ranks);
+    throw;
+  }
 }
 
 JobConnection meet(const Members& members, const Settings& settings) {

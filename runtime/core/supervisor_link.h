@@ -15,6 +15,9 @@ namespace halay {
 inline constexpr const char* kSupervisorSocket = "HALAYRUN_SOCKET";
 inline constexpr const char* kObserverSocket = "HALAYRUN_OBSERVER";
 
+/// The key of the store in which halayrun lists the ranks that have exited with 0, as " 2 0".
+inline constexpr const char* kExitedRanksKey = "exited";
+
 /// Sends halayrun a notice, if it has started this rank:
 ///   init                init() has begun, and waits for all ranks
 ///   ready               the rank has joined, and so must say "finalized" before it exits
@@ -23,11 +26,11 @@ inline constexpr const char* kObserverSocket = "HALAYRUN_OBSERVER";
 ///   timeline            the timeline that the settings ask for has started
 ///   traced RANK END PATH a timeline has ended in order; without the text, another has begun
 ///   broken              a connection has failed, perhaps only because another rank has
-///   aborted             the rank closes its connections, which the others may notice before its
-///   end finalize            MPI_Finalize waits for the other ranks finalized           it no
-///   longer does, or a rank without MPI has left in order set PIECE           for halayrun's store;
-///   see support/value_pieces.h watch KEY           halayrun is to send that key's value, now and
-///   after each change
+///   aborted             the rank closes its connections, which others may notice before its end
+///   finalize            MPI_Finalize waits for the other ranks
+///   finalized           it no longer does, or a rank without MPI has left in order
+///   set PIECE           for halayrun's store; see support/value_pieces.h
+///   watch KEY           halayrun is to send that key's value, now and after each change
 /// The supervisor sends "failure TEXT" and "value PIECE".
 void tell_launcher(std::string_view kind, std::string_view text = {}) noexcept;
 

@@ -499,6 +499,14 @@ TEST_P(SshWithoutMpi, LogsInOnceSetsHorovodsVariablesAndSurvivesTheLossOfItsLogi
   EXPECT_TRUE(nothing_is_left());
 }
 
+TEST_P(SshWithoutMpi, EndsWithoutWaitingForALoginThatIsLostInSilence) {
+  Job job(halayrun({"-H", "testhost1,testhost3", "ip", "rule", "add", "ipproto", "tcp", "sport",
+                    "22", "blackhole"}),
+          {}, 20s);
+  EXPECT_TRUE(succeeds(job));
+  EXPECT_EQ(job.output(), "");
+}
+
 TEST_P(SshWithoutMpi, NamesAHostWhoseDaemonEndsOrHangsAfterItsCheck) {
   // The daemon gets only the first line of its input.
   for (const auto& [rest, message] :

@@ -192,6 +192,15 @@ TEST_F(Direct, MakesAJobOfAListOfRanksAndNamesWhoStaysAwayFromTheNext) {
                        {"rank 0 to call init_among with the list {0, 1, 2}, and not with {0, 1}"}));
 }
 
+TEST_F(Direct, WaitsForNoListedRankThatHasExited) {
+  for (const int starts : {0, 1}) {
+    Job job(gloo(3, {HALAY_PLAIN_RANK, "outlast-a-member", std::to_string(starts)}));
+    EXPECT_EQ(job.status(), 1);
+    EXPECT_EQ(job.count("2 ranks over socket sum 3"), 2 * starts);
+    EXPECT_TRUE(mentions(job.last_line(), {"rank 2 is on the list {0, 2}, but has exited"}));
+  }
+}
+
 TEST_F(Direct, NeedsNoExitHandlersAfterAShutdown) {
   Job job(gloo(3, {HALAY_PLAIN_RANK, "skip-exit-handlers", "1"}));
   Job in_script(

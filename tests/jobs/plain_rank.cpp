@@ -53,6 +53,18 @@ void skip_exit_handlers(const Arguments& arguments) {
   _exit(0);
 }
 
+// `STARTS`: ranks 0 and 2 meet that often, and then rank 0 tries again.
+void outlast_a_member(const Arguments& arguments) {
+  const std::string own = std::getenv("HALAYRUN_RANK");
+  if (own == "1") return;
+  for (int start = 0; start < std::stoi(arguments.at(0)); ++start) {
+    init_among({.ranks = {0, 2}});
+    report(runtime());
+    shutdown();
+  }
+  if (own == "0") init_among({.ranks = {0, 2}});
+}
+
 // `FOLDER RANK SIZE`
 void meet_in_folder(const Arguments& arguments) {
   std::filesystem::create_directories(arguments.at(0));
@@ -91,6 +103,7 @@ int main(int argc, char** argv) {
   using namespace halay::test;
   run_scenario({{"hello", hello},
                 {"skip-exit-handlers", skip_exit_handlers},
+                {"outlast-a-member", outlast_a_member},
                 {"store", meet_in_folder},
                 {"store-as-launched", meet_as_launched},
                 {"own-mpi", start_mpi_first}},
