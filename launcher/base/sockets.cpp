@@ -19,6 +19,16 @@ namespace {
 
 constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
 
+using SocketAddress = std::unique_ptr<addrinfo, void (*)(addrinfo*)>;
+
+// Null unless both are numeric.
+SocketAddress socket_address(const std::string& address, const std::string& port) {
+  addrinfo hints{}, *list = nullptr;
+  hints.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV;
+  const bool is_found = getaddrinfo(address.c_str(), port.c_str(), &hints, &list) == 0;
+  return {is_found ? list : nullptr, freeaddrinfo};
+}
+
 }  // namespace
 
 Listener listen_on_network() {
@@ -54,16 +64,16 @@ Descriptor accept_from(const Listener& listener) {
   return Descriptor(accept4(listener.socket.get(), nullptr, nullptr, kSocketFlags));
 }
 
-Descriptor start_connecting(const std::string& address, const std::string& port) {
-  addrinfo hints{}, *list = nullptr;
-  hints.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV;
-  if (getaddrinfo(address.c_str(), port.c_str(), &hints, &list) != 0) {
+Descriptor start_connecting(const std::string& address, const std::string& port,
+                            const std::string& source) {
+  const SocketAddress to = socket_address(address, port), from = socket_address(source, "0");
+  if (!to) {
     errno = EINVAL;
     return Descriptor();
   }
-  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(list, freeaddrinfo);
-  Descriptor own(socket(list->ai_family, SOCK_STREAM | kSocketFlags, 0));
-  if (own && connect(own.get(), list->ai_addr, list->ai_addrlen) != 0 && errno != EINPROGRESS)
+  Descriptor own(socket(to->ai_family, SOCK_STREAM | kSocketFlags, 0));
+  if (own && from && bind(own.get(), from->ai_addr, from->ai_addrlen) != 0) return Descriptor();
+  if (own && connect(own.get(), to->ai_addr, to->ai_addrlen) != 0 && errno != EINPROGRESS)
     return Descriptor();
   return own;
 }

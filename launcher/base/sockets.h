@@ -24,8 +24,10 @@ Listener listen_locally(int type);
 /// The next connection, or none.
 Descriptor accept_from(const Listener& listener);
 
-/// Begins a TCP connection. Without a socket, errno says why.
-Descriptor start_connecting(const std::string& address, const std::string& port);
+/// Begins a TCP connection, from the address `source` if one is given. Without a socket, errno says
+/// why.
+Descriptor start_connecting(const std::string& address, const std::string& port,
+                            const std::string& source = {});
 
 /// 0 once it is connected, EINPROGRESS before, or why it has failed.
 int connection_error(const Descriptor& socket);

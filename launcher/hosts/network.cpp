@@ -91,6 +91,17 @@ StringList active_rdma_ports() {
   return ports;
 }
 
+bool is_on(const StringList& network, const Interface& interface) {
+  return holds(network, interface.name) || holds(network, interface.subnet());
+}
+
+bool is_known_to_work(const Address& address, const HostNetwork& host,
+                      const std::vector<HostNetwork>& hosts) {
+  if (!host.is_launcher) return holds(host.sources, address) || holds(host.routed, address);
+  return std::ranges::none_of(
+      hosts, [&](const HostNetwork& other) { return holds(other.missed, address); });
+}
+
 }  // namespace
 
 std::string Address::text() const {
@@ -151,6 +162,22 @@ std::vector<Interface> own_interfaces() {
   return interfaces;
 }
 
+const Interface* entry_for_ucx(const std::vector<Interface>& own, const std::string& device) {
+  const Interface* first = nullptr;
+  for (const Interface& entry : own) {
+    if (entry.name != device) continue;
+    if (!entry.address.is_ipv6) return &entry;
+    if (first == nullptr) first = &entry;
+  }
+  return first;
+}
+
+bool has_other_subnet(const std::vector<Interface>& own, const Interface& entry) {
+  return std::ranges::any_of(own, [&](const Interface& other) {
+    return other.device() == entry.device() && other.subnet() != entry.subnet();
+  });
+}
+
 bool is_this_host(const std::string& name) {
   if (const auto address = parse_address(name)) return is_own(*address);
   static const std::string own = lower_case(machine_name());
@@ -196,20 +223,53 @@ StringList choose_network(const std::vector<HostNetwork>& hosts,
   return {subnets.begin(), subnets.end()};
 }
 
+StringList narrow_for_ucx(StringList network, const std::vector<HostNetwork>& hosts,
+                          const std::vector<Interface>& launcher) {
+  if (hosts.size() < 2 || any_is_set({"UCX_NET_DEVICES"}) || !active_rdma_ports().empty())
+    return network;
+  const std::set<std::string> shared = subnets_of_all(hosts, launcher);
+  for (const HostNetwork& host : hosts) {
+    for (const Interface& chosen : host.interfaces) {
+      if (!is_on(network, chosen)) continue;
+      const Interface* used = entry_for_ucx(host.interfaces, chosen.device());
+      if (used != nullptr &&
+          (!has_other_subnet(host.interfaces, *used) || shared.contains(used->subnet()) ||
+           is_known_to_work(used->address, host, hosts))) {
+        continue;
+      }
+      std::erase(network, chosen.name);
+      std::erase(network, chosen.subnet());
+      const auto has_some = [&](const HostNetwork& each) {
+        return std::ranges::any_of(each.interfaces,
+                                   [&](const Interface& own) { return is_on(network, own); });
+      };
+      if (std::ranges::all_of(hosts, has_some)) continue;
+      const std::string cause =
+          used == nullptr ? concat(chosen.device(), " has only aliases, which UCX does not use")
+                          : concat("UCX uses only the first address of ", chosen.device(),
+                                   ", and not all hosts can reach ", used->address.text());
+      throw Failure(EXIT_FAILURE,
+                    concat("a job without MPI cannot use the network of ", host.host, " (",
+                           describe(host.interfaces), "): ", cause,
+                           ".\nMake the shared address the first of its interface, or use --mpi. "
+                           "Setting UCX_NET_DEVICES skips this check."));
+    }
+  }
+  return network;
+}
+
 void use_network(const StringList& wanted, bool has_mpi) {
   if (wanted.empty()) return;
   const std::vector<Interface> own = own_interfaces();
-  StringList names;
+  StringList names, devices;
   for (const Interface& interface : own) {
-    if ((holds(wanted, interface.name) || holds(wanted, interface.subnet())) &&
-        !holds(names, interface.name)) {
-      names.push_back(interface.name);
-    }
+    if (!is_on(wanted, interface)) continue;
+    if (!holds(names, interface.name)) names.push_back(interface.name);
+    if (!holds(devices, interface.device())) devices.push_back(interface.device());
   }
   if (names.empty()) throw missing_interface("its host", wanted, own);
   if (!has_mpi) {
     // UCX has one list for all of its transports, and the choice is only meant for TCP.
-    StringList devices = names;
     append(devices, active_rdma_ports());
     setenv("UCX_NET_DEVICES", join(devices, ",").c_str(), 0);
   } else if (!any_is_set({"OMPI_MCA_btl_tcp_if_exclude"})) {

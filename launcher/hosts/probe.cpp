@@ -73,6 +73,8 @@ HostNetwork read_answer(const HostProbe& host_probe, const Login& login, int cod
       found.interfaces.push_back({fact[2], *address, whole_number(fact[3]).value_or(0)});
     } else if (fact[0] == "reached") {
       found.sources.push_back(*address);
+    } else if (fact[0] == "routed") {
+      found.routed.push_back(*address);
     } else {
       found.missed.push_back(*address);
       found.reason = fact[2];
@@ -118,12 +120,29 @@ struct ConnectAttempt {
   std::string target;
   Descriptor socket;
   int error = EINPROGRESS;
+  std::string source;  // Unless empty, it is not left to the system.
 };
 
-ConnectAttempt begin_attempt(const std::string& target, const std::string& port) {
-  Descriptor own = start_connecting(target, port);
+ConnectAttempt begin_attempt(const std::string& target, const std::string& port,
+                             const std::string& source = {}) {
+  Descriptor own = start_connecting(target, port, source);
   const int error = own ? EINPROGRESS : errno;
-  return {target, std::move(own), error};
+  return {target, std::move(own), error, source};
+}
+
+// UCX's addresses that the system may not choose by itself, since their device has others, and
+// the launcher is not in their subnet.
+StringList doubtful_sources(const std::vector<Interface>& own, const StringList& targets) {
+  StringList sources;
+  for (const Interface& entry : own) {
+    if (entry_for_ucx(own, entry.name) != &entry || !has_other_subnet(own, entry)) continue;
+    const auto is_neighbour = [&](const std::string& target) {
+      const std::optional<Address> address = parse_address(target);
+      return address && Interface{"", *address, entry.prefix}.subnet() == entry.subnet();
+    };
+    if (std::ranges::none_of(targets, is_neighbour)) sources.push_back(entry.address.text());
+  }
+  return sources;
 }
 
 // Gives the first connection 5 s, and the others enough to send a lost packet again.
@@ -206,6 +225,7 @@ ProbedHosts probe_hosts(const std::vector<Host>& hosts, const Login& login,
   if (failures.empty()) {
     refuse_duplicate_hosts(found);
     probed.network = choose_network(found, own, interfaces);
+    if (login.stays) probed.network = narrow_for_ucx(probed.network, found, own);
     return probed;
   }
 
@@ -217,7 +237,7 @@ ProbedHosts probe_hosts(const std::vector<Host>& hosts, const Login& login,
   throw Failure(failures.begin()->second.code, join(messages, "\nhalayrun: "));
 }
 
-void answer_probe(const StringList& arguments) {
+void answer_probe(const StringList& arguments, bool for_ucx) {
   if (const auto problem = lack_of_temporary_space(kLeastTemporaryBytes))
     print_fact({"problem", *problem});
   const std::vector<Interface> own = own_interfaces();
@@ -233,8 +253,17 @@ void answer_probe(const StringList& arguments) {
     attempts.insert(is_also_here ? attempts.begin() : attempts.end(),
                     begin_attempt(arguments[i], arguments[0]));
   }
+  const StringList targets(arguments.begin() + 1, arguments.end());
+  for (const std::string& source : for_ucx ? doubtful_sources(own, targets) : StringList()) {
+    for (const std::string& target : targets)
+      attempts.push_back(begin_attempt(target, arguments[0], source));
+  }
   finish_connecting(attempts);
   for (const ConnectAttempt& attempt : attempts) {
+    if (!attempt.source.empty()) {
+      if (attempt.error == 0) print_fact({"routed", attempt.source, "", ""});
+      continue;
+    }
     sockaddr_storage source{};
     socklen_t size = sizeof(source);
     auto* const general = reinterpret_cast<sockaddr*>(&source);

@@ -37,8 +37,9 @@ struct ProbedHosts {
 ProbedHosts probe_hosts(const std::vector<Host>& hosts, const Login& login,
                         const StringList& interfaces, Duration limit);
 
-/// `halayrun --probe PORT ADDRESS...`, which probe_hosts runs on each host.
-void answer_probe(const StringList& arguments);
+/// `halayrun --probe PORT ADDRESS...`, which probe_hosts runs on each host. `for_ucx`, it also
+/// tries out the addresses that UCX would use.
+void answer_probe(const StringList& arguments, bool for_ucx = false);
 
 /// Prints a line that find_fact() knows among those of login scripts, which may print anything.
 void print_fact(const StringList& fact);

@@ -507,6 +507,23 @@ TEST_P(SshWithoutMpi, EndsWithoutWaitingForALoginThatIsLostInSilence) {
   EXPECT_EQ(job.output(), "");
 }
 
+TEST_P(SshWithoutMpi, ChecksTheAddressThatUcxWouldUse) {
+  const Words hello{"-H", "testhost1,testhost2", HALAY_PLAIN_RANK, "hello"};
+  const auto works_quietly = [&] {
+    Job job(halayrun(hello));
+    return job.status() == 0 && job.count("over ucx sum 3") == 2 && job.count("\n") == 2;
+  };
+  shell_on(1, "ip address add 10.77.0.11/24 dev eth0 label eth0:1");
+  EXPECT_TRUE(works_quietly());
+  shell_on(2, "ip address flush dev eth0; ip address add 10.77.0.2/24 dev eth0 label eth0:1");
+  EXPECT_TRUE(fails_with(hello, 1, {"network of testhost2", "eth0 has only aliases"}));
+  shell_on(2, "ip address add 10.82.0.1/24 dev eth0");
+  EXPECT_TRUE(
+      fails_with(hello, 1, {"network of testhost2", "first address of eth0", "reach 10.82.0.1"}));
+  shell_on(1, "ip route add 10.82.0.0/24 via 10.77.0.2");
+  EXPECT_TRUE(works_quietly());
+}
+
 TEST_P(SshWithoutMpi, NamesAHostWhoseDaemonEndsOrHangsAfterItsCheck) {
   // The daemon gets only the first line of its input.
   for (const auto& [rest, message] :

@@ -101,7 +101,7 @@ HostOrder HostOrder::read(std::string_view line) {
 int run_daemon() {
   InputLines input;
   const StringList probe = unpack(input.next().value_or(""));
-  if (!probe.empty()) answer_probe(probe);
+  if (!probe.empty()) answer_probe(probe, /*for_ucx=*/true);
   const std::optional<std::string> order = input.next();
   if (!order) return EXIT_FAILURE;  // Another host has failed its check.
 
