@@ -25,6 +25,13 @@ using namespace std::chrono_literals;
 
 constexpr std::string_view kVersionMark = "halayrun ", kFactMark = "halayrun-found ";
 
+// The end of what ssh or the host has said.
+std::string last_lines(const std::string& output) {
+  StringList lines = split(output, "\r\n");
+  lines.erase(lines.begin(), lines.end() - std::min<std::ptrdiff_t>(std::ssize(lines), 3));
+  return lines.empty() ? "" : "\n  " + join(lines, "\n  ");
+}
+
 struct HostProbe {
   std::string host;
   std::unique_ptr<CapturedProcess> process;
@@ -36,6 +43,21 @@ struct HostProbe {
     const bool has_answered =
         process->output().find(concat(kFactMark, "probed\n")) != std::string::npos;
     return login.stays && has_answered ? 0 : code;
+  }
+
+  // For a login that has ended or is overdue. A daemon prints facts as soon as it has read a line.
+  void require_input(const Login& login) const {
+    const std::string& output = process->output();
+    if (!login.stays || output.find(concat(kVersionMark, HALAY_VERSION)) == std::string::npos ||
+        output.find(kFactMark) != std::string::npos) {
+      return;
+    }
+    throw Failure(
+        EXIT_FAILURE,
+        concat("halayrun has started on ", host, ", but its standard input has not arrived. `",
+               login.shell.front(),
+               "` must pass that on, which `ssh -n` does not, and no login script may read it.",
+               last_lines(output)));
   }
 };
 
@@ -49,13 +71,6 @@ HostProbe start_probe(const std::string& host, const Login& login, const StringL
                                                           CapturedProcess::Kind::Lasting)};
   probe.process->send(pack(arguments));
   return probe;
-}
-
-// The end of what ssh or the host has said.
-std::string last_lines(const std::string& output) {
-  StringList lines = split(output, "\r\n");
-  lines.erase(lines.begin(), lines.end() - std::min<std::ptrdiff_t>(std::ssize(lines), 3));
-  return lines.empty() ? "" : "\n  " + join(lines, "\n  ");
 }
 
 HostNetwork read_answer(const HostProbe& host_probe, const Login& login, int code) {
@@ -85,6 +100,7 @@ HostNetwork read_answer(const HostProbe& host_probe, const Login& login, int cod
                   concat(host_probe.host, " has Halay ", version, ", and this host has ",
                          HALAY_VERSION ". Install one version everywhere."));
   }
+  if (code == 0 || code == EXIT_FAILURE) host_probe.require_input(login);
   if (code == 0 && !version.empty()) return found;
   if (code == 0 || code == 126 || code == 127) {
     throw Failure(code == 0 ? EXIT_FAILURE : code,
@@ -212,6 +228,7 @@ ProbedHosts probe_hosts(const std::vector<Host>& hosts, const Login& login,
           probed.daemons.emplace(host_probe.host, std::move(host_probe.process));
         }
         if (code || Clock::now() - host_probe.start < limit) return code.has_value();
+        host_probe.require_input(login);
         throw Failure(EXIT_FAILURE,
                       concat("cannot reach ", host_probe.host, ": no answer within ",
                              in_seconds(limit), ". If it is only slow, raise --start-timeout.",

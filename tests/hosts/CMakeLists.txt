@@ -9,7 +9,8 @@ gtest_discover_tests(host_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES TEST_FI
                      PROPERTIES LABELS hosts TIMEOUT 300)
 # Without MPI: a few by default, and the others with `ctest -C external`.
 set(quick *.LogsInOnce*/NoMpi *.BringsArguments*/NoMpi
-    *.NamesAHostThatIsKilledInMidStepRankFirst/NoMpi *.EndsEveryRankOnASignal/NoMpi)
+    *.NamesAHostThatIsKilledInMidStepRankFirst/NoMpi *.EndsEveryRankOnASignal/NoMpi
+    *.EndsWithoutWaiting*/NoMpi *.ChecksTheAddress*/NoMpi *.NamesARemoteShell*/NoMpi)
 list(JOIN quick : quick)
 add_test(NAME hosts.without_mpi COMMAND host_tests --gtest_filter=${quick})
 add_test(NAME hosts.external.without_mpi CONFIGURATIONS external

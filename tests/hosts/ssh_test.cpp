@@ -524,6 +524,18 @@ TEST_P(SshWithoutMpi, ChecksTheAddressThatUcxWouldUse) {
   EXPECT_TRUE(works_quietly());
 }
 
+TEST_P(SshWithoutMpi, NamesARemoteShellThatDropsOrReadsItsInput) {
+  for (const char* first : {"exec </dev/null", "read line"}) {
+    const std::string agent =
+        folder.write("agent", concat("#!/bin/sh\n", first, "\nexec ssh \"$@\"\n"));
+    std::filesystem::permissions(agent, std::filesystem::perms::owner_all);
+    Job job(halayrun({"-H", "testhost1,testhost2", "--start-timeout", "3", "true"}),
+            {"OMPI_MCA_plm_rsh_agent=" + agent});
+    EXPECT_EQ(job.status(), 1);
+    EXPECT_TRUE(mentions(job.output(), {"on testhost2, but its standard input has not arrived"}));
+  }
+}
+
 TEST_P(SshWithoutMpi, NamesAHostWhoseDaemonEndsOrHangsAfterItsCheck) {
   // The daemon gets only the first line of its input.
   for (const auto& [rest, message] :
