@@ -17,15 +17,6 @@
 namespace halay::launcher {
 namespace {
 
-// The supervisor of the rank that this process belongs to, or 0.
-pid_t find_enclosing_supervisor() {
-  if (!any_is_set({kSupervisorSocket})) return 0;
-  for (const pid_t pid : ancestors_of(getpid())) {
-    if (!process_variable(pid, SupervisorConfig::kVariable).empty()) return pid;
-  }
-  return 0;
-}
-
 // Each rank of `mpirun -np 4 halayrun -np 4` would start a job of its own. Of the tasks of
 // `srun --pty`, only one has a user.
 void refuse_second_launcher() {
@@ -73,7 +64,7 @@ std::string name_flags_for_mpirun(const Options& options) {
 
 std::unique_ptr<Spawner> choose_spawner(const Options& options) {
   forget_mpi_singleton();
-  const pid_t supervisor = find_enclosing_supervisor();
+  const pid_t supervisor = any_is_set({kSupervisorSocket}) ? find_supervisor() : 0;
   const bool is_in_rank_of_mpirun = supervisor != 0 && !is_in_direct_job();
   if (supervisor == 0) {
     refuse_second_launcher();

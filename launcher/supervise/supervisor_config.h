@@ -5,6 +5,7 @@
 
 #include "launcher/base/strings.h"
 #include "launcher/channel/ticket.h"
+#include "runtime/core/supervisor_link.h"
 
 namespace halay::launcher {
 
@@ -14,7 +15,7 @@ inline constexpr const char* kTerminalVariable = "HALAYRUN_TERMINAL";
 /// From halayrun to all supervisors, in one variable. It holds the job's secret, so it is on no
 /// command line, and the ranks do not inherit it.
 struct SupervisorConfig {
-  static constexpr const char* kVariable = "HALAYRUN_BRIEFING";
+  static constexpr const char* kVariable = kBriefingVariable;
 
   /// These two come first in every version. If the version is another, the rest is not used.
   std::string version;

@@ -179,6 +179,14 @@ std::shared_ptr<Engine> join_launched_job(const Members& members,
     if (is_started_by_a_rank())
       return start_in_child_of_rank(launched_rank().value_or(0), members, settings);
     claim_rank();
+  } else if (const auto forgotten = find_forgotten_rank(); forgotten && !members.communicator) {
+    if (!forgotten->is_this_process)
+      return start_in_child_of_rank(forgotten->rank, members, settings);
+    throw Error(
+        ErrorCode::InvalidSetting,
+        concat("halayrun has started this process as rank ", forgotten->rank, " of ",
+               forgotten->size, ", but its environment has been emptied, so it would train alone.",
+               kNewLine, "Start the program without `env -i` or the like."));
   }
   try {
     return is_in_direct_job() ? join_direct_job(members, settings)

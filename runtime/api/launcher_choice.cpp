@@ -2,10 +2,13 @@
 
 #include <unistd.h>
 
+#include <cstdlib>
+
 #include "runtime/core/launch_environment.h"
 #include "runtime/core/local_ranks.h"
 #include "runtime/core/process.h"
 #include "runtime/core/processes.h"
+#include "runtime/core/supervisor_link.h"
 #include "runtime/transport/mpi/job.h"
 #include "support/environment.h"
 #include "support/text.h"
@@ -43,6 +46,23 @@ std::optional<AnnouncedJob> find_announced_job() {
   return AnnouncedJob{*rank, *size,
                       concat(*rank, ' ', *size, ' ', variable("MASTER_ADDR"), ' ',
                              variable("MASTER_PORT"), ' ', variable(kTorchrunVariable))};
+}
+
+std::optional<ForgottenRank> find_forgotten_rank() {
+  // Whoever has taken out only the job's name wants to run alone.
+  if (any_is_set({kRankVariable})) return std::nullopt;
+  const pid_t supervisor = find_supervisor();
+  if (supervisor == 0) return std::nullopt;
+  const auto number = [&](const char* of_mpirun, const char* of_halayrun) {
+    std::string text = process_variable(supervisor, of_mpirun);
+    if (text.empty()) text = process_variable(supervisor, of_halayrun);
+    return static_cast<int>(std::strtol(text.c_str(), nullptr, 10));
+  };
+  const int size = number("OMPI_COMM_WORLD_SIZE", kSizeVariable);
+  if (size <= 1) return std::nullopt;
+  // A supervisor adopts orphans too, but only the rank's program leads a process group.
+  const bool is_program = supervisor == getppid() && getpgrp() == getpid() && getsid(0) != getpid();
+  return ForgottenRank{number("OMPI_COMM_WORLD_RANK", kRankVariable), size, is_program};
 }
 
 std::string name_launched_job(int rank, int size) {

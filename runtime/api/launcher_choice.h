@@ -18,6 +18,16 @@ struct AnnouncedJob {
 /// That job, if init() is to join it and not that of halayrun, mpirun or srun.
 std::optional<AnnouncedJob> find_announced_job();
 
+/// A rank of halayrun, in a job of several, whose variables have not reached this process.
+struct ForgottenRank {
+  int rank;
+  int size;
+  bool is_this_process;  ///< Otherwise the rank's program has started this one.
+};
+
+/// For a process whose environment speaks of no launcher, as after `env -i`.
+std::optional<ForgottenRank> find_forgotten_rank();
+
 /// A name for the job of halayrun, mpirun or srun in which this very process is rank `rank` of
 /// `size`, and which it can join. Empty if there is none.
 std::string name_launched_job(int rank, int size);

@@ -12,6 +12,7 @@
 #include <mutex>
 #include <utility>
 
+#include "runtime/core/processes.h"
 #include "support/environment.h"
 #include "support/value_pieces.h"
 
@@ -103,6 +104,13 @@ bool is_supervised() {
   const std::scoped_lock lock(link.mutex);
   link.receive();
   return link.is_open;
+}
+
+pid_t find_supervisor() {
+  for (const pid_t pid : ancestors_of(getpid())) {
+    if (!process_variable(pid, kBriefingVariable).empty()) return pid;
+  }
+  return 0;
 }
 
 std::optional<std::string> failure_of_job(Duration age) {

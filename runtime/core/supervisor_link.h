@@ -2,6 +2,8 @@
 
 // A rank's connection to the process that halayrun has put above it. Thread-safe.
 
+#include <sys/types.h>
+
 #include <optional>
 #include <string>
 #include <string_view>
@@ -14,6 +16,9 @@ namespace halay {
 /// rank's waits and tells it of failures. An observer only listens.
 inline constexpr const char* kSupervisorSocket = "HALAYRUN_SOCKET";
 inline constexpr const char* kObserverSocket = "HALAYRUN_OBSERVER";
+
+/// halayrun's instructions to a supervisor. The rank does not inherit them.
+inline constexpr const char* kBriefingVariable = "HALAYRUN_BRIEFING";
 
 /// The key of the store in which halayrun lists the ranks that have exited with 0, as " 2 0".
 inline constexpr const char* kExitedRanksKey = "exited";
@@ -35,6 +40,9 @@ inline constexpr const char* kExitedRanksKey = "exited";
 void tell_launcher(std::string_view kind, std::string_view text = {}) noexcept;
 
 bool is_supervised();
+
+/// The nearest supervisor above this process, whatever its environment says. 0 if there is none.
+pid_t find_supervisor();
 
 /// Why the job is ending, once the supervisor's message about it has been known for `age`.
 std::optional<std::string> failure_of_job(Duration age = Duration(0));

@@ -147,6 +147,21 @@ TEST_F(Direct, FailsARankThatCannotReachItsSupervisor) {
   EXPECT_EQ(job.count("sum "), 0);
 }
 
+TEST_F(Direct, LetsNoRankWithAnEmptyEnvironmentTrainAloneInSilence) {
+  for (const char* kind : {"--gloo", "--mpi"}) {
+    Job job({kLauncher, kind, "-np", "3", "env", "-i", HALAY_PLAIN_RANK, "hello"});
+    EXPECT_EQ(job.status(), 1);
+    EXPECT_TRUE(mentions(job.output(), {" of 3, but its environment has been emptied"}));
+    EXPECT_EQ(job.count("sum "), 0);
+    Job children({kLauncher, kind, "-np", "3", "sh", "-c", R"(env -i "$0" hello && true)",
+                  HALAY_PLAIN_RANK});
+    EXPECT_TRUE(succeeds(children, {"started by rank 2 and is no part of its job"}));
+  }
+  Job alone(gloo(1, {"env", "-i", HALAY_PLAIN_RANK, "hello"}));
+  EXPECT_TRUE(succeeds(alone));
+  EXPECT_EQ(alone.count("\n"), 1) << alone.output();
+}
+
 TEST_F(Direct, WarnsOnceIfTheProgramStartsMpiItself) {
   Job job(gloo(2, {scenario_program(), "own-mpi", "explicit"}));
   EXPECT_TRUE(succeeds(job, {"run 2 sum 3", "MPI counts 1"}));
