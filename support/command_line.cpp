@@ -160,6 +160,15 @@ struct Table {
   std::map<std::string, std::string> long_name_of;
 };
 
+// Whether `word` is one of the table's options, or their end.
+bool is_option(const Table& table, const std::string& word) {
+  const std::string name = word.substr(0, word.find('='));
+  if (word == "--" || table.long_name_of.contains(name)) return true;
+  return name.size() > 2 && std::ranges::any_of(table.options, [&](const option& known) {
+           return known.name != nullptr && concat("--", known.name).starts_with(name);
+         });
+}
+
 // Returns the options among `words`, and stores the operands.
 std::vector<Use> scan(const Program& program, const std::vector<Entry>& entries, Words words) {
   const Table table(entries, program.operands.end_options);
@@ -201,9 +210,16 @@ std::vector<Use> scan(const Program& program, const std::vector<Entry>& entries,
     if (key == '?') throw UsageError(why_unknown(entries, typed));
     if (key == kOperand) {
       take_operand(optarg);
-    } else {
-      uses.push_back({table.by_key.at(key), optarg != nullptr ? optarg : ""});
+      continue;
     }
+    const Use use{table.by_key.at(key), optarg != nullptr ? optarg : ""};
+    const bool is_next_word = optarg == argv[optind - 1];
+    if (is_next_word && !use.entry->option.takes_options && is_option(table, use.value)) {
+      throw UsageError(concat(typed, " needs a value, but ", use.value,
+                              " is an option. If that is the value, write ", use.entry->name(), '=',
+                              use.value));
+    }
+    uses.push_back(use);
   }
   std::for_each(words.begin() + next, words.end(), take_operand);
   return uses;

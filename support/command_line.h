@@ -38,6 +38,7 @@ struct Option {
   Words excludes{};
   Words needs{};  ///< At least one of these.
   bool required = false;
+  bool takes_options = false;  ///< Its value is another program's options, and may look like any.
 };
 
 struct Group {

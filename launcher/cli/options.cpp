@@ -114,9 +114,14 @@ std::optional<Options> parse_options(const StringList& arguments) {
        "Seconds that each stage of the start may take. Default: 30"},
       {"--grace-period", optional_text(grace, "N"),
        "Seconds for ranks to save after a signal or a failure. Default: 30"},
-      {"--mpi-args", cli::text(options.mpi_args, "TEXT"), "More options for mpirun"},
-      {"--binding-args", cli::text(options.binding_args, "TEXT"),
-       "mpirun's options for mapping and binding"}};
+      {.names = "--mpi-args",
+       .target = cli::text(options.mpi_args, "TEXT"),
+       .help = "More options for mpirun",
+       .takes_options = true},
+      {.names = "--binding-args",
+       .target = cli::text(options.binding_args, "TEXT"),
+       .help = "mpirun's options for mapping and binding",
+       .takes_options = true}};
   const std::vector<cli::Option> output{
       {"--output-filename", cli::text(options.output.folder, "DIR"),
        "Also write DIR/rank.N/stdout and stderr"},

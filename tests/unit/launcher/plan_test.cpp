@@ -96,7 +96,7 @@ TEST_F(Launch, TakesEverySpellingOfHorovodruns) {
   EXPECT_TRUE(options("-cb").check_build);
   EXPECT_TRUE(options("-np 1 --prefix x").output.timestamps);
   EXPECT_EQ(options("-np 1 --net 'a, b' x y").interfaces, (StringList{"a", "b"}));
-  EXPECT_EQ(options("-np 1 --mpi-args -np -i -cb x").mpi_args, "-np");
+  EXPECT_EQ(options("-np 1 --mpi-args -np -i=-cb x").mpi_args, "-np");
   EXPECT_EQ(options("-np 1 -- -cb").command, StringList{"-cb"});
   // mpirun's spellings are not taken for something else.
   EXPECT_TRUE(is_refused("-np 1 -host a x", {"unknown option -host;"}));
@@ -152,6 +152,9 @@ TEST_F(Launch, RefusesWhatHalayLacksOrIsWrong) {
   EXPECT_TRUE(is_refused("-H a:1 -hostfile f x", {"excludes"}));
   EXPECT_TRUE(is_refused("--dry-run x", {"--dry-run needs -np"}));
   EXPECT_TRUE(is_refused("--stall x", {"could be --stall-check or "}));
+  EXPECT_TRUE(is_refused("-np 1 --timeline --gloo x", {"--timeline needs a value, but --gloo"}));
+  EXPECT_TRUE(is_refused("--mpi-args --verbose x", {"--mpi-args needs -np"}));
+  EXPECT_TRUE(is_refused("--binding-args --verbose x", {"--binding-args needs -np"}));
   EXPECT_TRUE(is_refused("-np", {"-np needs a value"}));
   EXPECT_TRUE(is_refused("-np 1 x " + std::string(120'000, 'y'), {"more than 120000 bytes"}));
 }

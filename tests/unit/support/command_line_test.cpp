@@ -103,6 +103,21 @@ TEST_F(CommandLine, TakesOperandsAnywhereOrEndsAtTheFirst) {
   EXPECT_EQ(count, 3);
 }
 
+TEST_F(CommandLine, TakesNoOptionForAValueUnlessTold) {
+  for (const std::string word : {"--fast", "--col", "-cn", "--count=3", "-h", "--"}) {
+    EXPECT_TRUE(is_refused({"--slow", "--file", word},
+                           concat("--file needs a value, but ", word,
+                                  " is an option. If that is the value, write --file=", word)));
+    EXPECT_EQ(refusal({"--slow", "--file=" + word}), "");
+    EXPECT_EQ(file, word);
+  }
+  for (const char* word : {"-", "-1", "--other", "--fast and more"})
+    EXPECT_EQ(refusal({"--slow", "--file", word}), "");
+  program.groups[1].options[2].takes_options = true;
+  EXPECT_EQ(refusal({"--slow", "--file", "--fast"}), "");
+  EXPECT_EQ(file, "--fast");
+}
+
 TEST_F(CommandLine, NamesEachMistakeAndPrintsNothing) {
   testing::internal::CaptureStderr();
   EXPECT_TRUE(is_refused({"--typo=1"}, "unknown option --typo"));
