@@ -110,6 +110,9 @@ std::optional<Waits::Finding> Waits::watch_init(const RankStates& ranks, Duratio
     text += "A signal has stopped " + stopped + '.';
   } else if (!late.empty()) {
     text += "It has not been called on " + late + '.';
+  } else if (!has_mpi_ &&
+             std::ranges::count(ranks, first->host, &RankState::host) == std::ssize(ranks)) {
+    text += "All ranks have called it, so their host may be overloaded.";
   } else {
     text += concat(
         "All ranks have called it, so ", has_mpi_ ? "MPI" : "UCX",
