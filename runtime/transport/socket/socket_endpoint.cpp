@@ -171,7 +171,7 @@ class SocketEndpoint final : public Endpoint {
 }  // namespace
 
 std::unique_ptr<Endpoint> open_endpoint(int size) {
-  if (const auto problem = lack_of_descriptors(size + 4)) throw Error(ErrorCode::Aborted, *problem);
+  if (const auto problem = lack_of_descriptors(size + 5)) throw Error(ErrorCode::Aborted, *problem);
   return std::make_unique<SocketEndpoint>();
 }
 

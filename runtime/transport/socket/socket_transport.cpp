@@ -1,10 +1,14 @@
 #include "runtime/transport/socket/socket_transport.h"
 
+#include <sys/epoll.h>
+
 #include <algorithm>
+#include <cerrno>
 #include <iterator>
 #include <map>
 #include <mutex>
 #include <optional>
+#include <system_error>
 #include <unordered_map>
 
 #include "runtime/transport/lost_peers.h"
@@ -14,13 +18,22 @@
 namespace halay::sockets {
 namespace {
 
+// With poll(), each look would cost a step for every rank, and hundreds would do little else.
+OwnedDescriptor make_poller() {
+  OwnedDescriptor poller(epoll_create1(EPOLL_CLOEXEC));
+  if (poller) return poller;
+  throw Error(ErrorCode::Aborted,
+              "epoll_create1 failed: " + std::generic_category().message(errno));
+}
+
 // Every call reads all that has arrived, whether or not a receive waits for it. So a message that
 // nobody wants yet holds up no other, and a peer counts as lost only after its last message.
 class SocketTransport final : public Transport {
  public:
   SocketTransport(int rank, std::vector<OwnedDescriptor> sockets, std::vector<std::string> hosts)
-      : rank_(rank), lost_(std::move(hosts)) {
-    for (OwnedDescriptor& socket : sockets) streams_.emplace_back(std::move(socket));
+      : rank_(rank), ready_(sockets.size()), lost_(std::move(hosts)) {
+    for (int peer = 0; peer < std::ssize(sockets); ++peer)
+      streams_.emplace_back(std::move(sockets[peer]), poller_.get(), peer);
   }
 
   Transfer send(int peer, int tag, std::span<const std::byte> message) override {
@@ -73,9 +86,9 @@ class SocketTransport final : public Transport {
   void sleep(Duration limit) override {
     std::unique_lock lock(mutex_);
     if (progress()) return;
-    std::vector<pollfd> awaited = interests();
     lock.unlock();
-    wait_for_descriptors(awaited, limit);
+    pollfd any{poller_.get(), POLLIN, 0};
+    wait_for_descriptors({&any, 1}, limit);
   }
 
   void abort() noexcept override {
@@ -108,18 +121,12 @@ class SocketTransport final : public Transport {
     Arrival message;
   };
 
-  std::vector<pollfd> interests() const {
-    std::vector<pollfd> all(streams_.size());
-    std::ranges::transform(streams_, all.begin(), &MessageStream::interest);
-    return all;
-  }
-
   // False if no socket was ready.
   bool progress() {
-    std::vector<pollfd> ready = interests();
-    if (!wait_for_descriptors(ready, Duration(0))) return false;
-    for (int peer = 0; peer < std::ssize(ready); ++peer) {
-      if (ready[peer].revents == 0) continue;
+    const int events = epoll_wait(poller_.get(), ready_.data(), static_cast<int>(ready_.size()), 0);
+    if (events <= 0) return false;
+    for (const epoll_event& event : std::span(ready_).first(events)) {
+      const int peer = event.data.fd;
       MessageStream& stream = streams_[peer];
       stream.write();
       // A peer that takes no more has gone, so its messages come to an end.
@@ -183,8 +190,10 @@ class SocketTransport final : public Transport {
   }
 
   const int rank_;
+  const OwnedDescriptor poller_ = make_poller();
   std::mutex mutex_;                   // Guards the rest.
   std::deque<MessageStream> streams_;  // By rank. This rank's has no socket.
+  std::vector<epoll_event> ready_;
   LostPeers lost_;
   std::unordered_map<std::uintptr_t, Receive> receives_;  // Until they are over.
   std::uintptr_t last_id_ = 0;

@@ -1,10 +1,13 @@
 #include "runtime/transport/socket/stream.h"
 
+#include <halay/error.h>
+#include <sys/epoll.h>
 #include <sys/socket.h>
 
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <system_error>
 #include <utility>
 
 namespace halay::sockets {
@@ -15,6 +18,19 @@ bool is_passing(int error) {
 }
 
 }  // namespace
+
+MessageStream::MessageStream(OwnedDescriptor socket, int poller, int key)
+    : socket_(std::move(socket)), poller_(poller), key_(key) {
+  if (!socket_ || change_interest(EPOLL_CTL_ADD)) return;
+  throw Error(ErrorCode::Aborted,
+              "epoll_ctl failed for a Unix socket: " + std::generic_category().message(errno));
+}
+
+// Only adding can fail, since it takes memory.
+bool MessageStream::change_interest(int operation) {
+  epoll_event wanted{.events = awaits_room_ ? EPOLLIN | EPOLLOUT : EPOLLIN, .data = {.fd = key_}};
+  return epoll_ctl(poller_, operation, socket_.get(), &wanted) == 0;
+}
 
 std::uint64_t MessageStream::queue(int tag, std::span<const std::byte> message) {
   outgoing_.push_back(
@@ -34,6 +50,13 @@ void MessageStream::withdraw(std::uint64_t number) {
 }
 
 void MessageStream::write() {
+  write_queued();
+  const bool awaits_room = !outgoing_.empty();
+  if (std::exchange(awaits_room_, awaits_room) != awaits_room && !has_ended_)
+    change_interest(EPOLL_CTL_MOD);
+}
+
+void MessageStream::write_queued() {
   while (!outgoing_.empty() && !cannot_send_) {
     Outgoing& message = outgoing_.front();
     const std::size_t header_left = sizeof(Header) - message.header_written;
@@ -83,14 +106,10 @@ std::optional<Arrival> MessageStream::read() {
 }
 
 void MessageStream::close() {
+  if (socket_ && !has_ended_) change_interest(EPOLL_CTL_DEL);
   has_ended_ = true;
   cannot_send_ = true;
   if (socket_) shutdown(socket_.get(), SHUT_RDWR);
-}
-
-pollfd MessageStream::interest() const {
-  const short events = outgoing_.empty() ? POLLIN : POLLIN | POLLOUT;
-  return {has_ended_ ? -1 : socket_.get(), events, 0};
 }
 
 }  // namespace halay::sockets

@@ -28,7 +28,8 @@ struct Arrival {
 /// Tagged messages over one nonblocking stream socket. Not thread-safe.
 class MessageStream {
  public:
-  explicit MessageStream(OwnedDescriptor socket) : socket_(std::move(socket)) {}
+  /// Keeps what it waits for in the epoll set `poller`, under `key`. Throws Aborted.
+  MessageStream(OwnedDescriptor socket, int poller, int key);
 
   /// Queues a message, and returns its number. Its memory is in use until has_sent().
   std::uint64_t queue(int tag, std::span<const std::byte> message);
@@ -49,11 +50,8 @@ class MessageStream {
   /// Whether the queued messages will never leave.
   bool cannot_send() const { return cannot_send_; }
 
-  /// The peer can still read what has been written. The descriptor stays, for those that poll it.
+  /// The peer can still read what has been written.
   void close();
-
-  /// What to wait for.
-  pollfd interest() const;
 
  private:
   struct Header {
@@ -70,7 +68,12 @@ class MessageStream {
   // Reads until `room` is full, of which `filled_` bytes are there already.
   bool fill(std::span<std::byte> room);
 
+  void write_queued();
+  bool change_interest(int operation);
+
   OwnedDescriptor socket_;
+  int poller_, key_;
+  bool awaits_room_ = false;
   std::deque<Outgoing> outgoing_;
   std::uint64_t sent_ = 0;  // The number of the first in that queue.
   Header header_{};
