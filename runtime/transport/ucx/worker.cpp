@@ -47,20 +47,24 @@ class BlockedSignals {
   sigset_t before_{};
 };
 
-// Newer versions refuse the short name, and older ones take the long one but ignore it.
+bool is_at_least(unsigned wanted_minor) {
+  unsigned major = 0, minor = 0, release = 0;
+  library().get_version(&major, &minor, &release);
+  return major > 1 || minor >= wanted_minor;
+}
+
+// The name has its prefix from 1.17 on. Most versions take the wrong one too, and then ignore it.
 void turn_on_for_tcp(ucp_config_t* config, const std::string& name) {
   if (any_is_set({("UCX_TCP_" + name).c_str()})) return;
-  if (library().config_modify(config, name.c_str(), "y") == UCS_OK) return;
-  check(library().config_modify(config, ("TCP_" + name).c_str(), "y"), "ucp_config_modify");
+  const std::string key = is_at_least(17) ? "TCP_" + name : name;
+  check(library().config_modify(config, key.c_str(), "y"), "ucp_config_modify");
 }
 
 // From 1.16 on, UCX leaves out all bridges, even one that is named. With a list of devices it can
 // be allowed them, and still takes none that is not on the list, such as docker0.
 bool hides_a_chosen_bridge() {
-  unsigned major = 0, minor = 0, release = 0;
-  library().get_version(&major, &minor, &release);
   const std::string devices = variable("UCX_NET_DEVICES");
-  if ((major == 1 && minor < 16) || devices.starts_with('^')) return false;
+  if (!is_at_least(16) || devices.starts_with('^')) return false;
   std::istringstream list(devices);
   for (std::string name; std::getline(list, name, ',');) {
     if (access(concat("/sys/class/net/", name, "/bridge").c_str(), F_OK) == 0) return true;
