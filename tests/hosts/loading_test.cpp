@@ -87,8 +87,8 @@ TEST_P(Libraries, WithoutMpiALaunchedJobUsesItsStoreOrSaysWhatToInstall) {
 // Open MPI 4 gives such a process some of a launcher's variables.
 TEST_P(Libraries, AnMpiThatAProgramStartsAloneIsNoLauncher) {
   const std::string library = debian + "/libmpi.so.40";
-  Job job(halayrun(
-      {"--gloo", "-np", "3", HALAY_PLAIN_RANK, "own-mpi", library, HALAY_PLAIN_RANK " hello"}));
+  Job job(halayrun({"--gloo", "-np", "3", HALAY_PLAIN_RANK, "own-mpi", library,
+                    concat(HALAY_PLAIN_RANK, " hello")}));
   EXPECT_TRUE(succeeds(job, {"started by rank 2 and is no part of its job"}));
   EXPECT_EQ(job.count("3 ranks over socket sum 6"), 6) << job.output();
   EXPECT_EQ(job.count("1 ranks over threads sum 1"), 3) << job.output();
