@@ -176,6 +176,10 @@ class Mirror {
 
 // NOLINTEND(misc-no-recursion)
 
+struct IgnoreWarnings final : c10::WarningHandler {
+  void process(const c10::Warning& /*warning*/) override {}
+};
+
 template <c10::DispatchKey Key = c10::DispatchKey::CPU>
 void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
@@ -195,6 +199,10 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
                        schema.name() == "aten::_index_put_impl_";
   TORCH_CHECK(may_mix || !mirror.mixes_devices(), schema.name(),
               ": Expected all tensors to be on the same device, but found cuda and cpu");
+  // mse_loss resizes its own result, and a warning of that in each call would bury a failure.
+  IgnoreWarnings ignore;
+  std::optional<c10::WarningUtils::WarningHandlerGuard> quiet;
+  if (schema.name() == "aten::mse_loss") quiet.emplace(&ignore);
   op.redispatchBoxed(c10::DispatchKeySet(Key), stack);
   mirror.write_back();
   for (auto result = stack->end() - std::ssize(schema.returns()); result != stack->end();
