@@ -95,7 +95,7 @@ Binding bind_rank(bool bind) {
   const Job job = detect_job().value_or(Job{});
   if (job.size && !job.is_direct) {
     keep_local_job_off_network(job);
-    spare_small_shared_memory(job);
+    place_mpis_shared_memory(job);
   }
   // Without a launcher, or with one that does not count local ranks, there is nothing to share.
   if (!job.local_rank || !job.local_size || *job.local_rank < 0 ||

@@ -5,6 +5,7 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdlib>
 #include <filesystem>
@@ -27,6 +28,22 @@ std::optional<std::uintmax_t> free_bytes(const char* folder) {
   return lacks_inodes ? 0 : (geteuid() == 0 ? disk.f_bfree : disk.f_bavail) * disk.f_frsize;
 }
 
+// Open MPI's name for a rank's segment is sm_segment.HOST.UID.JOB.LOCAL_RANK, with "vader" in 4.
+bool is_mpis_segment(const std::filesystem::path& file, const Job& job) {
+  const std::string name = file.filename();
+  return (name.starts_with("sm_segment.") || name.starts_with("vader_segment.")) &&
+         name.find(concat('.', geteuid(), '.')) != std::string::npos &&
+         name.ends_with(concat('.', job.local_rank.value_or(0)));
+}
+
+// JOB is a hash of 16 bits. If two jobs get the same, the later one overwrites the other's
+// messages. Each version has another hash, so any other job's segment counts.
+bool may_take_another_jobs_segment(const Job& job) {
+  std::error_code error;
+  return std::ranges::any_of(std::filesystem::directory_iterator("/dev/shm", error),
+                             [&](const auto& file) { return is_mpis_segment(file.path(), job); });
+}
+
 }  // namespace
 
 // The variables and the order are Open MPI's.
@@ -37,13 +54,18 @@ std::string temporary_folder() {
   return "/tmp";
 }
 
-void spare_small_shared_memory(const Job& job) {
+void place_mpis_shared_memory(const Job& job) {
   // Open MPI maps 16 MiB for each rank without reserving them, and Halay takes up to 8.
   const std::uintmax_t wanted = (std::uintmax_t{24} << 20) * job.local_size.value_or(8);
-  if (free_bytes("/dev/shm").value_or(wanted) >= wanted) return;
-  // The launcher removes its own folder, also after a crash.
+  const auto has_room = [&](const char* folder) {
+    return free_bytes(folder).value_or(wanted) >= wanted;
+  };
+  // The launcher has a folder for each job, and removes it also after a crash.
   const std::string own = variable("PMIX_SERVER_TMPDIR");
-  const std::string folder = access(own.c_str(), W_OK) == 0 ? own : temporary_folder();
+  const bool has_own = access(own.c_str(), W_OK) == 0;
+  const bool gives_way = has_own && has_room(own.c_str()) && may_take_another_jobs_segment(job);
+  if (has_room("/dev/shm") && !gives_way) return;
+  const std::string folder = has_own ? own : temporary_folder();
   // Open MPI 5 calls the transport "sm", and takes 4's name too.
   if (!any_is_set({"OMPI_MCA_btl_sm_backing_directory"}))
     setenv("OMPI_MCA_btl_vader_backing_directory", folder.c_str(), 0);
@@ -51,12 +73,10 @@ void spare_small_shared_memory(const Job& job) {
 
 void reserve_mpis_shared_memory() {
   constexpr off_t kUsedBytes = off_t{4} << 20;  // It hands the segment out from its start.
-  const std::string ending = concat('.', detect_job().value_or(Job{}).local_rank.value_or(0));
+  const Job job = detect_job().value_or(Job{});
   std::istringstream mappings(process_file(getpid(), "maps"));
   for (std::string path; mappings >> path;) {
-    const bool is_segment =
-        path.starts_with("/dev/shm/sm_segment.") || path.starts_with("/dev/shm/vader_segment.");
-    if (!is_segment || !path.ends_with(ending)) continue;
+    if (!is_mpis_segment(path, job)) continue;
     const int file = open(path.c_str(), O_RDWR | O_CLOEXEC);
     if (file < 0) continue;
     fallocate(file, FALLOC_FL_KEEP_SIZE, 0, kUsedBytes);

@@ -12,12 +12,12 @@ namespace halay {
 
 std::string temporary_folder();
 
-/// If /dev/shm is too small for Open MPI's own segments, tells it to keep them with its temporary
-/// files instead. Variables that are set stay as they are.
-void spare_small_shared_memory(const Job& job);
+/// Tells Open MPI to keep this rank's segment with its temporary files, if /dev/shm is too small or
+/// has a segment of another job that could get the same name. Variables that are set stay.
+void place_mpis_shared_memory(const Job& job);
 
 /// After MPI has started. Reserves the pages of Open MPI's segment that Halay's messages use, so
-/// that a /dev/shm which fills up later cannot end the rank with SIGBUS.
+/// that a file system which fills up later cannot end the rank with SIGBUS.
 void reserve_mpis_shared_memory();
 
 /// What is wrong, unless this process can open `count` more files.

@@ -11,9 +11,11 @@
 #include <ctime>
 #include <filesystem>
 #include <fstream>
+#include <sstream>
 #include <thread>
 
 #include "runtime/core/launch_environment.h"
+#include "runtime/core/processes.h"
 #include "runtime/transport/mpi/job.h"
 #include "tests/jobs/sum.h"
 
@@ -199,6 +201,24 @@ void fill_shared_memory(const Arguments& /*arguments*/) {
   for (int i = 0; i < 2000; ++i) Total(concat("traced ", i)).get();
 }
 
+// Writes the first file once MPI is in use, and goes on when the second exists.
+void meet_another_job(const Arguments& arguments) {
+  init();
+  say_sum("before");
+  if (rank() == 0) {
+    std::istringstream mappings(process_file(getpid(), "maps"));
+    for (std::filesystem::path file; mappings >> file;) {
+      if (file.filename().string().find("_segment.") != std::string::npos)
+        say("segment ", file.filename().string());
+    }
+    std::ofstream(arguments.at(0)).put('x');
+  }
+  while (!std::filesystem::exists(arguments.at(1))) std::this_thread::sleep_for(10ms);
+  float total = 0;
+  for (int i = 0; i < 100; ++i) total += Total(concat("after ", i), 10'000).get();
+  say("total ", total);
+}
+
 void lack_descriptors(const Arguments& /*arguments*/) {
   const rlimit few{10, 10};
   if (world_rank() == 1) setrlimit(RLIMIT_NOFILE, &few);
@@ -240,6 +260,7 @@ Scenarios ending_scenarios() {
           {"finalize-after-timeout", finalize_after_timeout},
           {"start-children", start_children},
           {"fill-shared-memory", fill_shared_memory},
+          {"meet-another-job", meet_another_job},
           {"lack-descriptors", lack_descriptors},
           {"interrupt-changes", interrupt_changes}};
 }

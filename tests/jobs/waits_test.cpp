@@ -186,6 +186,30 @@ TEST_F(Mounts, WhoseSharedMemoryFillsUpLaterStillRunAJob) {
   EXPECT_EQ(job.count("the set's sum 4"), 2);
 }
 
+// Open MPI's id of a job is a hash of mpirun's process id, which the namespaces make equal.
+TEST_F(Mounts, WhoseSharedMemoryServesTwoJobsWithOneIdKeepThemApart) {
+  const std::string script = R"(
+    mount -t tmpfs none /dev/shm
+    mkdir first.tmp second.tmp
+    alone="unshare --pid --fork --kill-child --mount-proc"
+    TMPDIR=$PWD/first.tmp $alone "$@" first second &
+    until [ -e first ]; do sleep 0.01; done
+    TMPDIR=$PWD/second.tmp $alone "$@" second first
+    wait $!)";
+  for (const Words& launch : {scenario(3, {"meet-another-job"}),
+                              under_mpirun(3, {scenario_program(), "meet-another-job"})}) {
+    Words command{"unshare", "--mount", "sh", "-ec", script, "sh"};
+    launcher::append(command, launch);
+    Job job(command, {"HALAY_CPU_OPERATIONS=mpi"});
+    ASSERT_TRUE(succeeds(job));
+    EXPECT_EQ(job.count("total 600\n"), 6) << job.output();
+    const std::string output = job.output();
+    const std::size_t line = output.find("segment ");
+    ASSERT_NE(line, std::string::npos) << output;
+    EXPECT_EQ(job.count(output.substr(line, output.find('\n', line) - line)), 2) << output;
+  }
+}
+
 // Ranks cannot see each other's processes here, and so need a segment with a name.
 TEST_F(Mounts, ThatHideTheOtherRanksLeaveNoSegmentBehind) {
   const std::string script = "mount -t tmpfs none /dev/shm; \"$@\"; ls /dev/shm";
