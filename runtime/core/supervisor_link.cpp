@@ -10,6 +10,7 @@
 #include <cerrno>
 #include <map>
 #include <mutex>
+#include <thread>
 #include <utility>
 
 #include "runtime/core/processes.h"
@@ -18,6 +19,8 @@
 
 namespace halay {
 namespace {
+
+constexpr Duration kTimeForNews = std::chrono::milliseconds(500);
 
 constexpr std::size_t kLongestNotice = 4000;
 
@@ -119,6 +122,16 @@ std::optional<std::string> failure_of_job(Duration age) {
   const std::scoped_lock lock(link.mutex);
   link.receive();
   return Clock::now() - link.heard_at >= age ? link.failure : std::nullopt;
+}
+
+void require_live_job() {
+  if (const auto failure = failure_of_job(kTimeForNews)) throw Error(ErrorCode::Aborted, *failure);
+}
+
+void await_cause_of_break(Clock::time_point first_break) {
+  tell_launcher("broken");
+  while (is_supervised() && !failure_of_job() && Clock::now() < first_break + kTimeForNews)
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
 }
 
 void set_in_launcher(const std::string& key, const std::string& value) {

@@ -47,6 +47,14 @@ pid_t find_supervisor();
 /// Why the job is ending, once the supervisor's message about it has been known for `age`.
 std::optional<std::string> failure_of_job(Duration age = Duration(0));
 
+/// Throws Aborted once the job is known to have failed. A short delay lets an op finish in which
+/// the failed rank has done its part.
+void require_live_job();
+
+/// A connection mostly breaks because a rank has died, and halayrun soon says which one, and how.
+/// This reports the break, and waits for that news until shortly after `first_break`.
+void await_cause_of_break(Clock::time_point first_break);
+
 /// Sets a key in the store that halayrun keeps for the job. Throws Aborted without a supervisor.
 void set_in_launcher(const std::string& key, const std::string& value);
 

@@ -4,7 +4,6 @@
 #include <halay/error.h>
 
 #include <atomic>
-#include <thread>
 
 #include "runtime/core/launch_environment.h"
 #include "runtime/core/process.h"
@@ -20,24 +19,14 @@ namespace {
 // load at once get the same module.
 std::atomic<Module*> the_module = nullptr;
 
-// MPI mostly fails because a rank has died. A supervisor soon says which one, and how.
 void throw_cause_of_failure() {
-  tell_launcher("broken");
-  static const Clock::time_point deadline = Clock::now() + std::chrono::milliseconds(500);
-  while (is_supervised() && !failure_of_job() && Clock::now() < deadline)
-    std::this_thread::sleep_for(std::chrono::milliseconds(5));
+  static const Clock::time_point first_break = Clock::now();
+  await_cause_of_break(first_break);
   if (const auto cause = failure_of_job()) throw Error(ErrorCode::Aborted, *cause);
 }
 
-// MPI does not tell when a rank has died, but halayrun does. The delay lets an op finish in which
-// that rank has done its part.
-void throw_if_job_has_failed() {
-  if (const auto failure = failure_of_job(std::chrono::milliseconds(500)))
-    throw Error(ErrorCode::Aborted, *failure);
-}
-
-constexpr Callbacks kCallbacks{.on_failure = throw_cause_of_failure,
-                               .check_job = throw_if_job_has_failed};
+// MPI does not tell when a rank has died, but halayrun does.
+constexpr Callbacks kCallbacks{.on_failure = throw_cause_of_failure, .check_job = require_live_job};
 
 }  // namespace
 

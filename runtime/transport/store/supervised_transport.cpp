@@ -4,7 +4,6 @@
 
 #include <atomic>
 #include <mutex>
-#include <thread>
 #include <utility>
 
 #include "runtime/core/supervisor_link.h"
@@ -35,9 +34,8 @@ class SupervisedTransport final : public Transport {
     plain_->cancel(transfer, owner);
   }
 
-  // The delay lets an op finish in which the failed rank has done its part.
   void check_among(std::span<const int> ranks) override {
-    if (const auto failure = failure_of_job(kDelay)) throw Error(ErrorCode::Aborted, *failure);
+    require_live_job();
     try {
       plain_->check_among(ranks);
     } catch (const Error& error) {
@@ -56,17 +54,9 @@ class SupervisedTransport final : public Transport {
   }
 
  private:
-  static constexpr Duration kDelay = std::chrono::milliseconds(500);
-
-  // A connection mostly fails because a rank has died. halayrun soon says which one, and how.
   Error explain(const Error& error) {
     if (has_aborted_) return error;
-    std::call_once(first_error_, [] {
-      tell_launcher("broken");
-      const Clock::time_point deadline = Clock::now() + kDelay;
-      while (is_supervised() && !failure_of_job() && Clock::now() < deadline)
-        std::this_thread::sleep_for(std::chrono::milliseconds(2));
-    });
+    std::call_once(first_error_, [] { await_cause_of_break(Clock::now()); });
     if (const auto failure = failure_of_job()) return {ErrorCode::Aborted, *failure};
     return error;
   }
