@@ -35,6 +35,15 @@ std::filesystem::path own_library_folder() {
   return std::filesystem::read_symlink("/proc/self/exe", error).parent_path().parent_path() / "lib";
 }
 
+// The libraries are then in PREFIX/lib/python3.N/site-packages/halay/lib.
+std::filesystem::path in_python_environment(const std::filesystem::path& path) {
+  std::error_code error;
+  const std::filesystem::path packages =
+      std::filesystem::weakly_canonical(own_library_folder(), error).parent_path().parent_path();
+  if (!packages.filename().string().ends_with("-packages")) return {};
+  return packages.parent_path().parent_path().parent_path() / path;
+}
+
 SharedLibrary open_module(const std::string& name) {
   const std::filesystem::path file = own_library_folder() / name;
   std::error_code error;

@@ -22,6 +22,9 @@ SharedLibrary open_library(const std::string& file, const Variables& defaults = 
 /// Where Halay's libraries are: beside the one that holds this code, or in ../lib for a program.
 std::filesystem::path own_library_folder();
 
+/// `path` in the Python environment into which pip has installed Halay. Empty without one.
+std::filesystem::path in_python_environment(const std::filesystem::path& path);
+
 /// Loads a module that is installed with those libraries.
 SharedLibrary open_module(const std::string& name);
 

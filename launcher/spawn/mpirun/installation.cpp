@@ -8,20 +8,13 @@
 #include "launcher/base/failure.h"
 #include "launcher/base/process.h"
 #include "support/environment.h"
+#include "support/shared_library.h"
 #include "support/text.h"
 
 namespace halay::launcher {
 namespace {
 
 constexpr bool kIsBuiltForOpenMpi = HALAY_WITH_OPEN_MPI;
-
-// In a wheel, this program is PREFIX/lib/python3.N/site-packages/halay/bin/halayrun.
-std::string mpirun_of_python_environment() {
-  const std::filesystem::path packages =
-      std::filesystem::path(own_path()).parent_path().parent_path().parent_path();
-  if (!packages.filename().string().ends_with("-packages")) return {};
-  return packages.parent_path().parent_path().parent_path() / "bin/mpirun";
-}
 
 std::string ask_for_version(const std::string& mpirun, Duration limit) {
   CapturedProcess answer({mpirun, "--version"});
@@ -65,7 +58,7 @@ StringList list_mpiruns(StringList& problems) {
   StringList paths;
   std::set<std::filesystem::path> known;
   for (const std::string& name : {named.empty() ? HALAY_MPIRUN : named, std::string("mpirun"),
-                                  mpirun_of_python_environment()}) {
+                                  in_python_environment("bin/mpirun").string()}) {
     if (name.empty()) continue;
     try {
       const std::string path = find_program(name);

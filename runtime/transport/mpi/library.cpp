@@ -44,15 +44,6 @@ std::vector<fs::path> folders_beside(const fs::path& mpirun) {
   return {prefix / "lib", prefix / "lib64", prefix / "lib" / concat(system.machine, "-linux-gnu")};
 }
 
-// The package is PREFIX/lib/python3.N/site-packages/halay, and pip puts MPI in PREFIX/lib.
-fs::path folder_of_python_environment() {
-  std::error_code error;
-  const fs::path own = fs::weakly_canonical(own_library_folder(), error);
-  const fs::path packages = own.parent_path().parent_path();
-  if (!packages.filename().string().ends_with("-packages")) return {};
-  return packages.parent_path().parent_path().parent_path() / "lib";
-}
-
 // Paths that exist, and names for the system's loader to look up.
 std::vector<std::string> list_candidates(const fs::path& mpirun) {
   std::vector<std::string> files;
@@ -65,7 +56,7 @@ std::vector<std::string> list_candidates(const fs::path& mpirun) {
   for (const fs::path& folder : folders_beside(mpirun)) add_from(folder);
   add_from(HALAY_MPI_FOLDER);
   for (const std::string& name : library_names()) files.push_back(name);
-  add_from(folder_of_python_environment());
+  add_from(in_python_environment("lib"));
   return files;
 }
 
