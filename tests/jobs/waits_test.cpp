@@ -187,7 +187,7 @@ TEST_F(Mounts, WhoseSharedMemoryFillsUpLaterStillRunAJob) {
 }
 
 // Open MPI's id of a job is a hash of mpirun's process id, which the namespaces make equal.
-TEST_F(Mounts, WhoseSharedMemoryServesTwoJobsWithOneIdKeepThemApart) {
+TEST_F(Mounts, ThatServeTwoMpiJobsWithOneIdKeepThemApart) {
   const std::string script = R"(
     mount -t tmpfs none /dev/shm
     mkdir first.tmp second.tmp
