@@ -24,7 +24,9 @@ void Descriptor::stop_blocking() const {
 std::string Descriptor::read_some() {
   if (number_ < 0) return {};
   std::array<char, std::size_t{1} << 16> buffer;
-  const ssize_t count = read(number_, buffer.data(), buffer.size());
+  ssize_t count = read(number_, buffer.data(), buffer.size());
+  // A socket of packets whose peer has left some unread says so first, and then gives its own.
+  if (count < 0 && errno == ECONNRESET) count = read(number_, buffer.data(), buffer.size());
   if (count > 0) return {buffer.data(), static_cast<std::size_t>(count)};
   // A terminal ends with EIO.
   if (count == 0 || (errno != EAGAIN && errno != EINTR)) *this = Descriptor();

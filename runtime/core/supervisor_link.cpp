@@ -51,6 +51,7 @@ struct SupervisorLink {
   void receive() {
     while (is_open) {
       const ssize_t length = recv(supervisor, buffer.data(), buffer.size(), 0);
+      if (length < 0 && errno == ECONNRESET) continue;  // The supervisor's last messages follow.
       is_open = length > 0 || (length < 0 && errno == EAGAIN);
       if (length <= 0) return;
       take({buffer.data(), static_cast<std::size_t>(length)});

@@ -148,17 +148,36 @@ TEST(SupervisorConfig, KeepsItsTicketWhateverFollows) {
   EXPECT_EQ(config.ticket.addresses, (StringList{"10.0.0.1", "fd00::1"}));
 }
 
+Descriptor connect_as_runtime() {
+  const std::string name = '\0' + std::string(std::getenv("HALAY_TEST_SOCKET"));
+  sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
+  const std::size_t size = sizeof(sa_family_t) + name.copy(address.sun_path, name.size());
+  Descriptor own(socket(AF_UNIX, SOCK_SEQPACKET, 0));
+  EXPECT_EQ(connect(own.get(), reinterpret_cast<sockaddr*>(&address), size), 0);
+  return own;
+}
+
+TEST(RuntimeSocket, HearsTheLastNoticesOfARankThatEndsWithUnreadMessages) {
+  test::ScopedVariables variables;
+  variables.set("HALAY_TEST_SOCKET", nullptr);
+  RuntimeSocket runtime("HALAY_TEST_SOCKET", getpid());
+  {
+    const Descriptor own = connect_as_runtime();
+    EXPECT_TRUE(runtime.receive().empty());
+    runtime.send("value never read");
+    write_all(own.get(), "traced t.json");
+    write_all(own.get(), "finalized");
+  }
+  EXPECT_EQ(runtime.receive(), (std::vector<StringList>{{"traced", "t.json"}, {"finalized", ""}}));
+}
+
 TEST(RuntimeSocket, HearsOnlyItsOwnersProcesses) {
   test::ScopedVariables variables;
   variables.set("HALAY_TEST_SOCKET", nullptr);
   const pid_t stranger = spawn({"sleep", "100"}, SIGKILL, [] {});
   for (const pid_t owner : {getpid(), getppid(), stranger}) {
     RuntimeSocket runtime("HALAY_TEST_SOCKET", owner);
-    const std::string name = '\0' + std::string(std::getenv("HALAY_TEST_SOCKET"));
-    sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
-    const std::size_t size = sizeof(sa_family_t) + name.copy(address.sun_path, name.size());
-    const Descriptor own(socket(AF_UNIX, SOCK_SEQPACKET, 0));
-    ASSERT_EQ(connect(own.get(), reinterpret_cast<sockaddr*>(&address), size), 0);
+    const Descriptor own = connect_as_runtime();
     write_all(own.get(), "error a b");
     EXPECT_EQ(runtime.receive(), (owner == stranger ? std::vector<StringList>()
                                                     : std::vector<StringList>{{"error", "a b"}}));
