@@ -36,9 +36,23 @@ bool is_mpis_segment(const std::filesystem::path& file, const Job& job) {
          name.ends_with(concat('.', job.local_rank.value_or(0)));
 }
 
+// A rank that is starting has no segment yet. So it locks a byte of the folder, which stands for
+// its user and local rank, and then looks for other holders. Of two such ranks, one sees the other.
+bool is_another_rank_starting(const SegmentClaim& claim, const Job& job) {
+  if (!claim) return false;
+  struct flock byte{};
+  byte.l_type = F_RDLCK;
+  byte.l_start = (off_t{geteuid()} << 24) + job.local_rank.value_or(0);
+  byte.l_len = 1;
+  if (fcntl(dirfd(claim.get()), F_OFD_SETLK, &byte) != 0) return false;
+  byte.l_type = F_WRLCK;
+  return fcntl(dirfd(claim.get()), F_OFD_GETLK, &byte) == 0 && byte.l_type != F_UNLCK;
+}
+
 // JOB is a hash of 16 bits. If two jobs get the same, the later one overwrites the other's
 // messages. Each version has another hash, so any other job's segment counts.
-bool may_take_another_jobs_segment(const Job& job) {
+bool may_take_another_jobs_segment(const SegmentClaim& claim, const Job& job) {
+  if (is_another_rank_starting(claim, job)) return true;
   std::error_code error;
   return std::ranges::any_of(std::filesystem::directory_iterator("/dev/shm", error),
                              [&](const auto& file) { return is_mpis_segment(file.path(), job); });
@@ -54,7 +68,8 @@ std::string temporary_folder() {
   return "/tmp";
 }
 
-void place_mpis_shared_memory(const Job& job) {
+SegmentClaim place_mpis_shared_memory(const Job& job) {
+  SegmentClaim claim(opendir("/dev/shm"), closedir);
   // Open MPI maps 16 MiB for each rank without reserving them, and Halay takes up to 8.
   const std::uintmax_t wanted = (std::uintmax_t{24} << 20) * job.local_size.value_or(8);
   const auto has_room = [&](const char* folder) {
@@ -63,12 +78,14 @@ void place_mpis_shared_memory(const Job& job) {
   // The launcher has a folder for each job, and removes it also after a crash.
   const std::string own = variable("PMIX_SERVER_TMPDIR");
   const bool has_own = access(own.c_str(), W_OK) == 0;
-  const bool gives_way = has_own && has_room(own.c_str()) && may_take_another_jobs_segment(job);
-  if (has_room("/dev/shm") && !gives_way) return;
+  const bool gives_way =
+      has_own && has_room(own.c_str()) && may_take_another_jobs_segment(claim, job);
+  if (has_room("/dev/shm") && !gives_way) return claim;
   const std::string folder = has_own ? own : temporary_folder();
   // Open MPI 5 calls the transport "sm", and takes 4's name too.
   if (!any_is_set({"OMPI_MCA_btl_sm_backing_directory"}))
     setenv("OMPI_MCA_btl_vader_backing_directory", folder.c_str(), 0);
+  return claim;
 }
 
 void reserve_mpis_shared_memory() {

@@ -2,7 +2,10 @@
 
 // What MPI needs of its host. When it runs short, Open MPI crashes or hangs without saying why.
 
+#include <dirent.h>
+
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -12,9 +15,12 @@ namespace halay {
 
 std::string temporary_folder();
 
+/// Shows other jobs that this rank is about to make its segment. Hold it while MPI starts.
+using SegmentClaim = std::unique_ptr<DIR, int (*)(DIR*)>;
+
 /// Tells Open MPI to keep this rank's segment with its temporary files, if /dev/shm is too small or
 /// has a segment of another job that could get the same name. Variables that are set stay.
-void place_mpis_shared_memory(const Job& job);
+SegmentClaim place_mpis_shared_memory(const Job& job);
 
 /// After MPI has started. Reserves the pages of Open MPI's segment that Halay's messages use, so
 /// that a file system which fills up later cannot end the rank with SIGBUS.

@@ -193,14 +193,19 @@ TEST_F(Mounts, ThatServeTwoMpiJobsWithOneIdKeepThemApart) {
     mkdir first.tmp second.tmp
     alone="unshare --pid --fork --kill-child --mount-proc"
     TMPDIR=$PWD/first.tmp $alone "$@" first second &
-    until [ -e first ]; do sleep 0.01; done
+    until [ -e $AWAITED ]; do sleep 0.01; done
     TMPDIR=$PWD/second.tmp $alone "$@" second first
     wait $!)";
-  for (const Words& launch : {scenario(3, {"meet-another-job"}),
-                              under_mpirun(3, {scenario_program(), "meet-another-job"})}) {
+  const Words halayrun = scenario(3, {"meet-another-job"});
+  const Words mpirun = under_mpirun(3, {scenario_program(), "meet-another-job"});
+  // The second job starts once the first is running, or at the same moment.
+  for (const auto& [launch, awaited] : {std::pair{halayrun, "AWAITED=first"},
+                                        {mpirun, "AWAITED=first"},
+                                        {halayrun, "AWAITED=."},
+                                        {mpirun, "AWAITED=."}}) {
     Words command{"unshare", "--mount", "sh", "-ec", script, "sh"};
     launcher::append(command, launch);
-    Job job(command, {"HALAY_CPU_OPERATIONS=mpi"});
+    Job job(command, {"HALAY_CPU_OPERATIONS=mpi", awaited});
     ASSERT_TRUE(succeeds(job));
     EXPECT_EQ(job.count("total 600\n"), 6) << job.output();
     const std::string output = job.output();

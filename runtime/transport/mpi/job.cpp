@@ -107,7 +107,7 @@ std::optional<JobConnection> connect(const Members& members, void (*before_final
   if (!has_started) {
     require_descriptors();
     keep_local_job_off_network(*job);
-    place_mpis_shared_memory(*job);
+    const SegmentClaim claim = place_mpis_shared_memory(*job);
     module->start();
   }
   module->attach(before_finalize);
