@@ -14,6 +14,7 @@ ORDER = [
     "timeline/report",
     "runtime/include",
     "runtime/core",
+    "runtime/elastic",
     "runtime/transport",
     "runtime/transport/mpi",
     "runtime/transport/mpi/module",
