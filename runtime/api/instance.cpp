@@ -1,5 +1,6 @@
 // The process-wide runtime.
 
+#include <halay/hooks.h>
 #include <halay/runtime.h>
 
 #include <atomic>
@@ -21,7 +22,7 @@ struct InitLock : std::mutex {};
 void init_among(const Members& members, const std::optional<Settings>& settings) {
   if (is_initialized() && members == Members{}) return;
   if (is_initialized()) require_generation(current_generation);
-  const std::scoped_lock lock(of_this_process<InitLock>());
+  std::unique_lock<std::mutex> lock(of_this_process<InitLock>());
   // Never destroyed, so runtime() needs no lock and its result stays valid after a shutdown.
   static auto* const runtimes = new std::list<Runtime>;
   static auto* const running = new Members;
@@ -29,6 +30,8 @@ void init_among(const Members& members, const std::optional<Settings>& settings)
     current = &runtimes->emplace_back(members, settings);
     current_generation = fork_generation();
     *running = members;
+    lock.unlock();
+    after_init(*current);
   } else if (members != Members{} && members != *running) {
     throw Error(ErrorCode::InvalidUsage,
                 "init_among: the runtime is running among other members. Call shutdown() first.");

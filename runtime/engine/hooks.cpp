@@ -11,6 +11,7 @@ namespace halay {
 namespace {
 
 std::atomic<InterruptionCheck> installed_check = nullptr, installed_after_wait = nullptr;
+std::atomic<void (*)(Runtime&)> installed_after_init = nullptr;
 std::atomic<void (*)(Runtime&)> installed_after_join = nullptr;
 std::atomic<StoreFactory> installed_store_factory = nullptr;
 std::atomic<const ComputeThreads*> installed_compute_threads = nullptr;
@@ -52,6 +53,14 @@ void set_after_wait(void (*hook)()) {
 void after_wait() {
   const auto hook = installed_after_wait.load(std::memory_order_relaxed);
   if (hook != nullptr && !is_background_thread) hook();
+}
+
+void set_after_init(void (*hook)(Runtime&)) noexcept {
+  installed_after_init = hook;
+}
+
+void after_init(Runtime& runtime) {
+  if (const auto hook = installed_after_init.load()) hook(runtime);
 }
 
 void set_after_join(void (*hook)(Runtime&)) noexcept {

@@ -37,6 +37,12 @@ InterruptionCheck interruption_check();
 void set_after_wait(void (*hook)());
 void after_wait();
 
+/// From now on, `hook` is called with each new process-wide runtime, before init(), enter() or
+/// rejoin() returns. No lock is held, and no op of an earlier runtime writes to a buffer any more.
+/// It runs no op.
+void set_after_init(void (*hook)(Runtime&)) noexcept;
+void after_init(Runtime& runtime);
+
 /// From now on, each rank calls `hook` before join() returns. It may run ops.
 void set_after_join(void (*hook)(Runtime&)) noexcept;
 void after_join(Runtime& runtime);
