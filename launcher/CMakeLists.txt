@@ -3,6 +3,7 @@ add_library(halay_launcher STATIC
             base/descriptor.cpp base/failure.cpp base/process.cpp
             base/signal_queue.cpp base/sockets.cpp base/strings.cpp
             hosts/host_list.cpp hosts/network.cpp hosts/probe.cpp hosts/slurm.cpp hosts/ssh.cpp
+            hosts/discovery.cpp cli/elastic_options.cpp cli/seconds.cpp
             cli/config_file.cpp cli/horovod_flags.cpp cli/input_file.cpp cli/options.cpp
             placement/binding.cpp placement/core_share.cpp placement/machine.cpp
             output/async_writer.cpp output/console.cpp output/rank_files.cpp

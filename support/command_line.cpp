@@ -212,12 +212,17 @@ std::vector<Use> scan(const Program& program, const std::vector<Entry>& entries,
       take_operand(optarg);
       continue;
     }
-    const Use use{table.by_key.at(key), optarg != nullptr ? optarg : ""};
+    Use use{table.by_key.at(key), optarg != nullptr ? optarg : ""};
     const bool is_next_word = optarg == argv[optind - 1];
     if (is_next_word && !use.entry->option.takes_options && is_option(table, use.value)) {
       throw UsageError(concat(typed, " needs a value, but ", use.value,
                               " is an option. If that is the value, write ", use.entry->name(), '=',
                               use.value));
+    }
+    if (use.entry->option.takes_pair && use.value.find_first_of(", ") == std::string::npos) {
+      if (optind == count || words[optind].find_first_not_of("0123456789.") != std::string::npos)
+        throw UsageError(concat(typed, " needs two numbers: ", use.entry->option.target.label));
+      use.value += ',' + words[optind++];
     }
     uses.push_back(use);
   }

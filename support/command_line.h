@@ -39,6 +39,7 @@ struct Option {
   Words needs{};  ///< At least one of these.
   bool required = false;
   bool takes_options = false;  ///< Its value is another program's options, and may look like any.
+  bool takes_pair = false;     ///< Its value is two numbers: "1,9", or as two words.
 };
 
 struct Group {

@@ -65,7 +65,6 @@ std::string utf16_to_utf8(std::string bytes) {
   iconv_close(converter);
   if (in_left > 0) throw TextFileError(Cause::BadUtf16, kNotText);
   text.resize(text.size() - out_left);
-  refuse_binary(text);
   return text;
 }
 
@@ -82,8 +81,12 @@ std::string replace_all(std::string_view text, std::string_view from, std::strin
 }  // namespace
 
 std::string read_text_file(const std::filesystem::path& path, std::size_t most_bytes) {
-  std::string text = read_bytes(path, most_bytes);
-  if (has_utf16_mark(text)) text = utf16_to_utf8(std::move(text));
+  return decode_text(read_bytes(path, most_bytes));
+}
+
+std::string decode_text(std::string bytes) {
+  std::string text = has_utf16_mark(bytes) ? utf16_to_utf8(std::move(bytes)) : std::move(bytes);
+  refuse_binary(text);
   text = replace_all(text, "\xEF\xBB\xBF", "");  // Files that were joined have several marks.
   text = replace_all(text, "\r\n", "\n");
   std::ranges::replace(text, '\r', '\n');

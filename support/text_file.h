@@ -22,4 +22,7 @@ struct TextFileError : std::runtime_error {
 /// than `most_bytes`.
 std::string read_text_file(const std::filesystem::path& path, std::size_t most_bytes);
 
+/// The same for bytes from elsewhere, such as a program's output.
+std::string decode_text(std::string bytes);
+
 }  // namespace halay

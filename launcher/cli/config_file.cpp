@@ -64,9 +64,14 @@ class ConfigReader {
     const auto bad = [&](std::string_view wanted) {
       return Failure(kUsage, concat(place(name.Mark()), key, " must be ", wanted));
     };
-    if (!node.IsScalar()) throw bad("a single value");
-    FlagValue given{&*definition, node.Scalar(),
-                    concat(key, " (", path_, ':', name.Mark().line + 1, ')')};
+    std::string text = node.Scalar();
+    if (definition->value == HorovodFlag::Value::Range && !node.IsScalar()) {
+      if (!node.IsSequence() || node.size() != 2) throw bad("two numbers, as [10, 100]");
+      text = concat(node[0].Scalar(), ' ', node[1].Scalar());
+    } else if (!node.IsScalar()) {
+      throw bad("a single value");
+    }
+    FlagValue given{&*definition, text, concat(key, " (", path_, ':', name.Mark().line + 1, ')')};
     if (key == "controller") {
       const std::string controller = lower_case(given.value);
       if (controller != "mpi" && controller != "gloo") throw bad("mpi or gloo");

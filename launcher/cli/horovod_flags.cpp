@@ -23,7 +23,7 @@ constexpr std::string_view
     kNoTuner = "Halay has no autotuner, since it has no cycle time to tune",
     kOwnLevels = "Halay chooses by itself whether to work within each host first",
     kNoStamps = "Halay's messages have no time of their own; -prefix-timestamp gives each line one",
-    kNoElastic = "Halay has no elastic training, and a job keeps the hosts that it starts with";
+    kNotElastic = "only --min-np or --host-discovery-script makes a job elastic";
 
 // Since the program may change its folder before init().
 std::string absolute_timeline(const std::string& path) {
@@ -78,8 +78,6 @@ constexpr std::array kHorovodFlags = std::to_array<HorovodFlag>({
      "Halay gives NCCL one stream, which keeps the order the same on all ranks"},
     {"--thread-affinity", "library_options.thread_affinity", Text, Ignored,
      "the background thread runs on its rank's share of the cores"},
-    {"--gloo-timeout-seconds", "library_options.gloo_timeout_seconds", Count, Ignored,
-     "the stall check sets the limits, with or without MPI"},
     {"--disable-cache", "", Switch, Ignored, "halayrun checks the hosts anew at every start"},
 
     // One entry, so that --mpi overrides a file's choice of Gloo.
@@ -87,20 +85,32 @@ constexpr std::array kHorovodFlags = std::to_array<HorovodFlag>({
      "Run the job without MPI. By default, MPI is used if it is there"},
     {"--jsrun", "", Switch, Refused,
      "halayrun does not launch through jsrun. Try jsrun OPTIONS halayrun PROGRAM"},
-    {"--host-discovery-script", "", Text, Refused, kNoElastic},
-    {"--min-np,--min-num-proc", "", Text, Refused, kNoElastic},
-    {"--max-np,--max-num-proc", "", Text, Refused, kNoElastic},
-    {"--slots-per-host", "", Text, Refused, kNoElastic},
-    {"--reset-limit", "", Text, Refused, kNoElastic},
-    {"--blacklist-cooldown-range", "", Text, Refused, kNoElastic},
-    {"--elastic-timeout", "", Text, Refused, kNoElastic},
+
+    {"--min-np,--min-num-proc", "elastic.min_np", Count, Elastic,
+     "Keep training while this many ranks are left. Default: -np"},
+    {"--max-np,--max-num-proc", "elastic.max_np", Count, Elastic,
+     "Grow to this many ranks at most"},
+    {"--host-discovery-script", "elastic.host_discovery_script", Text, Elastic,
+     "A command that prints the current hosts, as lines: node1:4"},
+    {"--slots-per-host", "elastic.slots_per_host", Count, Elastic,
+     "The slots of a host that the script prints without a number"},
+    {"--elastic-timeout", "elastic.timeout", Number, Elastic,
+     "Seconds to wait for enough slots. Default: 600"},
+    {"--reset-limit", "elastic.reset_limit", Count, Elastic,
+     "Fail if the ranks change more often than this"},
+    {"--blacklist-cooldown-range", "elastic.blacklist_cooldown_range", Range, Elastic,
+     "The shortest and longest ban of a failing host, in seconds"},
+    {"--silence-timeout", "elastic.silence_timeout", Number, Elastic,
+     "Seconds that a host may be silent or a rank stopped. Default: 30"},
+    {"--gloo-timeout-seconds", "library_options.gloo_timeout_seconds", Number, Elastic,
+     "horovodrun's name for --silence-timeout"},
 });
 
 void check_value(const FlagValue& given) {
   const HorovodFlag::Value kind = given.definition->value;
   char* end = nullptr;
   const bool is_number = std::strtod(given.value.c_str(), &end) >= 0 && *end == '\0';
-  if (kind == Switch || kind == Text) return;
+  if (kind == Switch || kind == Range || kind == Text) return;
   if (kind == Count && whole_number(given.value)) return;
   if (kind == Number && is_number && !given.value.empty()) return;
   throw Failure(kUsage, concat(given.source, " is ", quote(given.value), ", but must be a ",
@@ -113,13 +123,16 @@ std::span<const HorovodFlag> horovod_flags() {
   return kHorovodFlags;
 }
 
-Variables settings_from_flags(const std::vector<FlagValue>& values, StringList& notes) {
+Variables settings_from_flags(const std::vector<FlagValue>& values, bool is_elastic,
+                              StringList& notes) {
   std::map<const HorovodFlag*, FlagValue> last;
   for (const FlagValue& given : values) last.insert_or_assign(given.definition, given);
   Variables variables;
   std::map<std::string_view, StringList> ignored;  // By reason.
   for (const auto& [definition, given] : last) {
+    if (definition->action == Elastic && is_elastic) continue;  // See read_elastic_options().
     check_value(given);
+    if (definition->action == Elastic) ignored[kNotElastic].push_back(given.source);
     if (definition->action == Refused && (definition->value != Switch || given.value == "1"))
       throw Failure(kUsage, concat(given.source, " is refused: ", definition->text, '.'));
     if (definition->action == Ignored) ignored[definition->text].push_back(given.source);

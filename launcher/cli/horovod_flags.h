@@ -9,8 +9,8 @@ namespace halay::launcher {
 
 /// One of horovodrun's flags that tune a job or choose its kind, and what Halay makes of it.
 struct HorovodFlag {
-  enum class Value { Switch, Count, Number, Text };
-  enum class Action { Sets, Chooses, Ignored, Refused };
+  enum class Value { Switch, Count, Number, Range, Text };
+  enum class Action { Sets, Chooses, Elastic, Ignored, Refused };
 
   std::string_view flags;  ///< Separated by commas. Those after a '!' turn a switch off.
   std::string_view key;    ///< In the config file, as "section.name", if it can be there.
@@ -34,7 +34,8 @@ std::vector<FlagValue> read_config_file(const std::string& path, StringList& not
 
 /// The HALAY_* variables for `values`. If a flag is given twice, the last value counts. Adds a note
 /// for each flag without effect. Throws Failure for a bad value, or for a feature that Halay lacks.
-Variables settings_from_flags(const std::vector<FlagValue>& values, StringList& notes);
+Variables settings_from_flags(const std::vector<FlagValue>& values, bool is_elastic,
+                              StringList& notes);
 
 /// Who starts the ranks: mpirun for --mpi, and halayrun itself for --gloo.
 enum class Controller { Any, Mpi, Direct };

@@ -6,6 +6,7 @@
 #include "launcher/base/failure.h"
 #include "launcher/cli/horovod_flags.h"
 #include "launcher/cli/input_file.h"
+#include "launcher/cli/seconds.h"
 #include "runtime/core/launch_environment.h"
 #include "support/command_line.h"
 #include "support/text.h"
@@ -16,12 +17,15 @@ namespace {
 // The groups whose options make no sense without a job to launch.
 constexpr const char *kHostsGroup = "Hosts", *kOutputGroup = "Output";
 
-std::vector<cli::Option> horovod_options(std::vector<FlagValue>& values) {
+std::vector<cli::Option> horovod_options(std::vector<FlagValue>& values, bool elastic) {
   std::vector<cli::Option> options;
   for (const HorovodFlag& definition : horovod_flags()) {
+    if ((definition.action == HorovodFlag::Action::Elastic) != elastic) continue;
     const bool is_switch = definition.value == HorovodFlag::Value::Switch;
+    const bool is_range = definition.value == HorovodFlag::Value::Range;
     const char* label = definition.value == HorovodFlag::Value::Text ? "TEXT" : "N";
-    const bool has_effect = definition.action == HorovodFlag::Action::Sets ||
+    if (is_range) label = "MIN MAX";
+    const bool has_effect = elastic || definition.action == HorovodFlag::Action::Sets ||
                             definition.action == HorovodFlag::Action::Chooses;
     bool turns_on = true, is_first = true;
     for (std::string flag : split(definition.flags, ",")) {
@@ -37,6 +41,7 @@ std::vector<cli::Option> horovod_options(std::vector<FlagValue>& values) {
       const bool is_shown = has_effect && std::exchange(is_first, false);
       const std::string help = concat(turns_on ? "" : "Do not: ", definition.text);
       options.push_back({flag, {is_switch ? "" : label, take}, is_shown ? help : ""});
+      options.back().takes_pair = is_range;
     }
   }
   return options;
@@ -55,26 +60,6 @@ cli::Result parse_or_fail(const cli::Program& program, const StringList& argumen
   } catch (const cli::UsageError& error) {
     throw Failure(kUsage, error.what());
   }
-}
-
-// The value of `flag`, or else of the first of `variables` that is set.
-std::optional<Duration> read_seconds(const char* flag, std::optional<std::string> text,
-                                     std::initializer_list<const char*> variables,
-                                     bool allows_zero) {
-  const char* source = flag;
-  for (const char* name : variables) {
-    if (text || !any_is_set({name})) continue;
-    source = name;
-    text = variable(name);
-  }
-  if (!text) return std::nullopt;
-  char* end = nullptr;
-  const double seconds = std::strtod(text->c_str(), &end);
-  if (!text->empty() && *end == '\0' && (allows_zero ? seconds >= 0 : seconds > 0) &&
-      seconds <= 1e6)
-    return std::chrono::ceil<Duration>(std::chrono::duration<double>(seconds));
-  throw Failure(kUsage, concat(source, " is ", quote(*text), ", but must be a number of seconds ",
-                               allows_zero ? "from 0" : "above 0,", " up to 1000000"));
 }
 
 }  // namespace
@@ -136,12 +121,13 @@ std::optional<Options> parse_options(const StringList& arguments) {
       .groups = {{"Options", general},
                  {kHostsGroup, hosts},
                  {kOutputGroup, output},
-                 {"Settings", horovod_options(flags)}},
+                 {"Elastic training", horovod_options(flags, /*elastic=*/true)},
+                 {"Settings", horovod_options(flags, /*elastic=*/false)}},
       .operands = {.label = "PROGRAM [ARGS...]", .words = &options.command, .end_options = true},
       .version = HALAY_VERSION,
       .footer =
           "horovodrun's other flags are accepted with a note if they have no meaning here, and "
-          "refused if they ask for jsrun or elastic training."};
+          "refused if they ask for jsrun."};
 
   const cli::Result parsed = parse_or_fail(program, arguments);
   if (!parsed.answer.empty()) {
@@ -153,14 +139,15 @@ std::optional<Options> parse_options(const StringList& arguments) {
   std::vector<FlagValue> values;
   if (config) values = read_config_file(*config, options.notes);
   values.insert(values.end(), flags.begin(), flags.end());
-  options.settings = settings_from_flags(values, options.notes);
+  const bool is_elastic = asks_for_elastic_job(values);
+  options.settings = settings_from_flags(values, is_elastic, options.notes);
   options.controller = controller_from_flags(values);
   if (tcp) options.settings["NCCL_IB_DISABLE"] = "1";
   if (options.command.empty())
     throw Failure(kUsage, "no program to run; try halayrun -np 2 ./train");
 
   options.bind = !no_bind;
-  options.launches = options.ranks > 0 || list || hostfile;
+  options.launches = options.ranks > 0 || list || hostfile || is_elastic;
   if (!options.launches) {
     for (const auto& [name, group] : parsed.given) {
       if (group != kHostsGroup && group != kOutputGroup) continue;
@@ -180,6 +167,7 @@ std::optional<Options> parse_options(const StringList& arguments) {
   options.grace_period =
       read_seconds("--grace-period", grace, {"HALAY_GRACE_PERIOD"}, /*allows_zero=*/true)
           .value_or(options.grace_period);
+  if (is_elastic) read_elastic_options(values, options);
   return options;
 }
 

@@ -2,6 +2,7 @@
 
 #include "launcher/base/process.h"
 #include "launcher/base/strings.h"
+#include "launcher/cli/elastic_options.h"
 #include "launcher/cli/horovod_flags.h"
 #include "launcher/hosts/host_list.h"
 #include "support/environment.h"
@@ -23,6 +24,9 @@ struct Options {
   std::vector<Host> hosts;  ///< Empty unless given.
   Variables settings;       ///< From the flags and the config file.
   StringList notes;         ///< For the user, about options that have no effect.
+
+  /// If it is set, `ranks` is above 0 and the controller is Direct.
+  std::optional<ElasticOptions> elastic;
 
   Controller controller = Controller::Any;
   bool bind = true;

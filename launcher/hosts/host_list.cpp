@@ -50,7 +50,7 @@ StringList tokenize(std::string_view line) {
   return split(spaced, " \t\f\v");
 }
 
-Host parse_line(const StringList& words) {
+Host parse_line(const StringList& words, int default_slots) {
   if (words.size() > 1 && words[1] == "=") throw Failure(kUsage, "the host's name must come first");
   auto [name, slots] = name_and_slots(words[0]);
   std::optional<int> most;
@@ -71,7 +71,7 @@ Host parse_line(const StringList& words) {
   }
   if (slots && most && *slots > *most)
     throw Failure(kUsage, concat("slots=", *slots, " is more than max_slots=", *most));
-  return {std::move(name), slots.value_or(most.value_or(1))};
+  return {std::move(name), slots.value_or(most.value_or(default_slots))};
 }
 
 }  // namespace
@@ -112,18 +112,24 @@ std::vector<Host> parse_host_list(const std::string& list) {
   return hosts;
 }
 
-std::vector<Host> parse_hostfile(std::string_view text, const std::string& path) {
+std::vector<Host> parse_host_lines(std::string_view text, const std::string& place,
+                                   int default_slots) {
   std::vector<Host> hosts;
   for (int number = 1; !text.empty(); ++number) {
     const std::string_view line = text.substr(0, text.find('\n'));
     text.remove_prefix(std::min(line.size() + 1, text.size()));
     try {
       if (const StringList words = tokenize(line); !words.empty())
-        hosts.push_back(parse_line(words));
+        hosts.push_back(parse_line(words, default_slots));
     } catch (const Failure& failure) {
-      throw Failure(kUsage, concat(path, ':', number, ": ", failure.what()));
+      throw Failure(kUsage, concat(place, number, ": ", failure.what()));
     }
   }
+  return hosts;
+}
+
+std::vector<Host> parse_hostfile(std::string_view text, const std::string& path) {
+  std::vector<Host> hosts = parse_host_lines(text, path + ':', /*default_slots=*/1);
   if (hosts.empty()) throw Failure(kUsage, path + " names no host; try a line \"node1 slots=4\"");
   return hosts;
 }

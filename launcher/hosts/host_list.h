@@ -22,6 +22,11 @@ std::string host_name(std::string_view text);
 /// The argument of -H: "a:2,b:4". Each mention of a host is an entry of its own.
 std::vector<Host> parse_host_list(const std::string& list);
 
+/// An entry for each line in the form of a hostfile's. A Failure starts with `place` and the line's
+/// number.
+std::vector<Host> parse_host_lines(std::string_view text, const std::string& place,
+                                   int default_slots);
+
 /// What read_text gave for the file `path`. A Failure names the file and the line.
 std::vector<Host> parse_hostfile(std::string_view text, const std::string& path);
 

@@ -138,12 +138,6 @@ TEST_F(Launch, SaysInOneLineThatAFlagHasNoMeaning) {
 }
 
 TEST_F(Launch, RefusesWhatHalayLacksOrIsWrong) {
-  for (const char* flag :
-       {"--host-discovery-script f", "--min-np 1", "--max-num-proc 4", "--slots-per-host 2",
-        "--reset-limit 1", "--elastic-timeout 9", "--blacklist-cooldown-range 1 9"}) {
-    EXPECT_TRUE(
-        is_refused(std::string("-np 2 ") + flag + " x", {"is refused", "no elastic training"}));
-  }
   EXPECT_TRUE(is_refused("--jsrun x", {"--jsrun is refused"}));
   EXPECT_TRUE(is_refused("--cycle-time-ms -1 x", {"--cycle-time-ms is \"-1\""}));
   EXPECT_TRUE(is_refused("--fusion-threshold-mb big x", {"--fusion-threshold-mb is \"big\""}));
