@@ -136,7 +136,8 @@ class Work {
   Operation* operation_;  // The engine owns it.
 };
 
-/// Where this rank stands. Local ranks share a host; cross ranks share a local rank.
+/// Where this rank stands. Local ranks share a host; cross ranks share a local rank. In an elastic
+/// job the local rank is the worker's slot, which may be above the local size.
 struct Place {
   int rank = 0;
   int size = 1;
@@ -258,6 +259,7 @@ class Runtime {
   void warn(const std::string& message) const;
 
  private:
+  friend class Instances;
   explicit Runtime(std::shared_ptr<Engine> engine) : engine_(std::move(engine)) {}
   static Work run_on(const std::shared_ptr<Engine>& engine, const Request& request);
   void start_timeline_of_settings();
