@@ -52,11 +52,11 @@ endfunction()
 function(halay_add_runtime_objects target timeline)
   set(here ${CMAKE_CURRENT_FUNCTION_LIST_DIR})
   set(sources
-      core/local_ranks.cpp core/process.cpp core/tree.cpp
+      core/local_ranks.cpp core/process.cpp core/tree.cpp elastic/assignments.cpp
       transport/allgather.cpp transport/bootstrap.cpp transport/channel.cpp
       transport/fabric.cpp transport/subgroup_transport.cpp
       transport/descriptors.cpp transport/endpoint.cpp transport/lost_peers.cpp
-      transport/store/supervised_transport.cpp
+      transport/store/round_transport.cpp transport/store/supervised_transport.cpp
       transport/start_wait.cpp transport/threads/thread_job.cpp
       transport/socket/socket_endpoint.cpp transport/socket/socket_transport.cpp
       transport/socket/stream.cpp transport/store/exchange.cpp transport/store/store_job.cpp
@@ -87,8 +87,9 @@ function(halay_add_runtime_objects target timeline)
       engine/process_set_table.cpp engine/stand_ins.cpp engine/submission_queue.cpp
       engine/unfinished_ops.cpp
       api/announced_store.cpp api/direct_job.cpp api/launcher_choice.cpp api/shared_memory.cpp
-      api/instance.cpp api/job_end.cpp api/launched_job.cpp api/process_sets.cpp api/runtime.cpp
-      api/startup.cpp api/subgroup.cpp api/subgroup_meeting.cpp api/timeline.cpp)
+      api/instances.cpp api/job_end.cpp api/launched_job.cpp api/process_sets.cpp api/runtime.cpp
+      api/startup.cpp api/subgroup.cpp api/subgroup_meeting.cpp api/timeline.cpp
+      api/rounds.cpp api/worker.cpp)
   if(HALAY_WITH_UCX)
     list(APPEND sources transport/ucx/library.cpp transport/ucx/own_files.cpp
          transport/ucx/ucx_endpoint.cpp transport/ucx/ucx_transport.cpp transport/ucx/worker.cpp)
@@ -105,6 +106,7 @@ function(halay_add_runtime_objects target timeline)
   target_compile_definitions(${target} PRIVATE HALAY_VERSION="${PROJECT_VERSION}")
   target_compile_options(${target} PRIVATE -ffp-contract=off -fno-semantic-interposition)
   target_link_libraries(${target} PUBLIC ${timeline} halay_job Threads::Threads rt ${CMAKE_DL_LIBS})
+  target_link_libraries(${target} PRIVATE nlohmann_json::nlohmann_json)
 
   set(instruction_sets baseline)
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
@@ -170,7 +172,7 @@ set_target_properties(halay_runtime PROPERTIES EXPORT_NAME runtime
 target_sources(halay_runtime PUBLIC FILE_SET HEADERS BASE_DIRS include FILES
                include/halay/cuda.h include/halay/hooks.h include/halay/store.h include/halay/traits.h
                include/halay/error.h include/halay/process_set.h include/halay/runtime.h
-               include/halay/settings.h include/halay/shared_memory.h
+               include/halay/rounds.h include/halay/settings.h include/halay/shared_memory.h
                include/halay/timeline.h include/halay/types.h)
 target_compile_features(halay_runtime PUBLIC cxx_std_20)
 target_link_libraries(halay_runtime PRIVATE halay_core halay_gpu halay_mpi halay_build_report)

@@ -142,6 +142,14 @@ JobConnection connect(const Members& members, const Settings& settings) try {
   throw;
 }
 
+std::shared_ptr<KeyValueStore> open_store(std::string prefix) {
+  return std::make_shared<LauncherStore>(std::move(prefix));
+}
+
+void note_joined() {
+  has_connected = true;
+}
+
 bool has_joined() {
   return has_connected;
 }

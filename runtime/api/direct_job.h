@@ -12,7 +12,13 @@ namespace halay::direct {
 /// throws leaves nothing behind. Only one may run at a time.
 JobConnection connect(const Members& members, const Settings& settings);
 
-/// Whether connect() has succeeded in this process.
+/// The keys of halayrun's store that start with `prefix`.
+std::shared_ptr<KeyValueStore> open_store(std::string prefix);
+
+/// For an elastic worker, which connects by itself.
+void note_joined();
+
+/// Whether connect() has succeeded in this process, or note_joined() has been called.
 bool has_joined();
 
 /// For when no engine takes ops any more. Tells halayrun that this rank has left in

@@ -184,7 +184,10 @@ void at_exit(int status, void* /*argument*/) {
   }
   is_failing = true;
   const std::vector<std::shared_ptr<Engine>> engines = live_engines();
-  if (!engines.empty() && engines.front()->membership().place.size > 1) {
+  if (!engines.empty() && engines.front()->membership().is_elastic) {
+    // The job may go on, and halayrun says how.
+    if (interrupted || !failure_of_job()) limit_exit(status, kLongestFailingExit);
+  } else if (!engines.empty() && engines.front()->membership().place.size > 1) {
     const Membership& membership = engines.front()->membership();
     // Otherwise the job is ending already, and the grace period is the limit.
     if (interrupted || !failure_of_job()) {

@@ -1,5 +1,7 @@
 #include "runtime/api/launched_job.h"
 
+#include <halay/rounds.h>
+
 #include <utility>
 
 #include "runtime/api/announced_store.h"
@@ -7,6 +9,7 @@
 #include "runtime/api/job_end.h"
 #include "runtime/api/launcher_choice.h"
 #include "runtime/api/startup.h"
+#include "runtime/api/worker.h"
 #include "runtime/core/launch_environment.h"
 #include "runtime/core/local_ranks.h"
 #include "runtime/core/log.h"
@@ -42,17 +45,6 @@ std::shared_ptr<timeline::Recorder> share_timeline(Membership& membership, Boots
   membership.is_guest = any_rank(ranks, writer != nullptr);
   return writer && writer->membership().place.rank == membership.place.rank ? writer->recorder()
                                                                             : nullptr;
-}
-
-std::shared_ptr<Engine> start_on(std::optional<JobConnection> job,
-                                 const std::optional<Settings>& settings) {
-  if (!job) job = std::move(threads::connect(1).front());
-  watch_for_exit();
-  listen_for_inquiries();
-  Membership membership = agree_on_membership(*job, settings);
-  std::shared_ptr<timeline::Recorder> recorder = share_timeline(membership, *job->bootstrap);
-  return keep_until_end(
-      std::make_unique<Engine>(job->transport, std::move(membership), std::move(recorder)));
 }
 
 // Such a process would be taken for the rank itself, and wait for ever for the others.
@@ -97,13 +89,6 @@ std::shared_ptr<Start> begin_start(const Members& members,
     }
   });
   return start;
-}
-
-// A bad setting is reported later, by all ranks together.
-Settings limits_for_start(const std::optional<Settings>& given) try {
-  return given ? *given : settings_at_start();
-} catch (const Error&) {
-  return {};
 }
 
 // Open MPI changes the environment early in its start. Until then the program's own code, which may
@@ -188,6 +173,7 @@ std::shared_ptr<Engine> join_launched_job(const Members& members,
                forgotten->size, ", but its environment has been emptied, so it would train alone.",
                kNewLine, "Start the program without `env -i` or the like."));
   }
+  if (elastic::is_elastic_job()) return elastic::Worker::get().start_engine();
   try {
     return is_in_direct_job() ? join_direct_job(members, settings)
                               : join_mpi_job(members, settings);
@@ -222,6 +208,25 @@ struct StartLock : std::mutex {};
 
 }  // namespace
 
+std::shared_ptr<Engine> start_on(std::optional<JobConnection> job,
+                                 const std::optional<Settings>& settings,
+                                 const std::function<void(Membership&)>& adjust) {
+  if (!job) job = std::move(threads::connect(1).front());
+  watch_for_exit();
+  listen_for_inquiries();
+  Membership membership = agree_on_membership(*job, settings);
+  if (adjust) adjust(membership);
+  std::shared_ptr<timeline::Recorder> recorder = share_timeline(membership, *job->bootstrap);
+  return keep_until_end(
+      std::make_unique<Engine>(job->transport, std::move(membership), std::move(recorder)));
+}
+
+Settings limits_for_start(const std::optional<Settings>& given) try {
+  return given ? *given : settings_at_start();
+} catch (const Error&) {
+  return {};
+}
+
 std::shared_ptr<Engine> start_engine(const Rendezvous& rendezvous,
                                      const std::optional<Settings>& settings) {
   check_rendezvous(rendezvous);
@@ -230,7 +235,8 @@ std::shared_ptr<Engine> start_engine(const Rendezvous& rendezvous,
   {
     const std::scoped_lock lock(of_this_process<StartLock>());
     copy_environment();
-    launched_job = name_launched_job(rendezvous.rank, rendezvous.size);
+    if (!elastic::is_elastic_job())
+      launched_job = name_launched_job(rendezvous.rank, rendezvous.size);
     const std::optional<AnnouncedJob> announced = find_announced_job();
     if (announced && !is_started_by_a_rank(announced->identity)) claim_rank(announced->identity);
   }
@@ -247,7 +253,7 @@ std::shared_ptr<Engine> start_engine(const Members& members,
   const std::scoped_lock lock(of_this_process<StartLock>());
   copy_environment();
   const std::optional<AnnouncedJob> announced = find_announced_job();
-  if (!announced) return join_launched_job(members, settings);
+  if (!announced || elastic::is_elastic_job()) return join_launched_job(members, settings);
   if (members == Members{}) return join_announced_job(*announced, settings);
   // MPI may have been started by the application, with ranks of its own.
   if (mpi::is_running()) return join_launched_job(members, settings);

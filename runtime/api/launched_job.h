@@ -4,8 +4,11 @@
 
 #include <halay/runtime.h>
 
+#include <functional>
 #include <memory>
 #include <optional>
+
+#include "runtime/transport/bootstrap.h"
 
 namespace halay {
 
@@ -18,5 +21,13 @@ std::shared_ptr<Engine> start_engine(const Members& members,
 /// unless the ranks have chosen MPI.
 std::shared_ptr<Engine> start_engine(const Rendezvous& rendezvous,
                                      const std::optional<Settings>& settings);
+
+/// Starts an engine among the ranks of `job`, or alone. `adjust` may change what they have agreed.
+std::shared_ptr<Engine> start_on(std::optional<JobConnection> job,
+                                 const std::optional<Settings>& settings,
+                                 const std::function<void(Membership&)>& adjust = nullptr);
+
+/// The settings that limit a start's waits. A bad one is reported later, by all ranks together.
+Settings limits_for_start(const std::optional<Settings>& given);
 
 }  // namespace halay

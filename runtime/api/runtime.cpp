@@ -171,13 +171,13 @@ bool Runtime::running() const {
 }
 
 const Place& Runtime::place() const {
-  return engine_->membership().place;
+  return engine_->membership().shown_place();
 }
 
 bool Runtime::is_homogeneous() const {
   const Tree& tree = engine_->membership().tree;
   for (int host = 0; host < tree.host_count(); ++host) {
-    if (std::ssize(tree.ranks_of(host)) != place().local_size) return false;
+    if (std::ssize(tree.ranks_of(host)) != std::ssize(tree.ranks_of(0))) return false;
   }
   return true;
 }

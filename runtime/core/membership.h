@@ -3,6 +3,7 @@
 #include <halay/runtime.h>
 
 #include <array>
+#include <optional>
 #include <string_view>
 
 #include "runtime/core/tree.h"
@@ -32,6 +33,11 @@ struct Membership {
   /// It writes into the timeline of another runtime, as a subgroup does.
   bool is_guest = false;
   bool is_subgroup = false;
+  bool is_elastic = false;  ///< halayrun reports its failures, and another round may follow.
+  /// Of an elastic worker on standby, which is alone but shows the program this place.
+  std::optional<Place> likely_place{};
+
+  const Place& shown_place() const { return likely_place ? *likely_place : place; }
 };
 
 }  // namespace halay

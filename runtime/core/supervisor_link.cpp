@@ -44,6 +44,7 @@ struct SupervisorLink {
   bool is_open = supervisor >= 0;
   std::optional<std::string> failure;
   Clock::time_point heard_at;
+  std::uint64_t messages = 0;
   std::map<std::string, std::optional<std::string>> values;  // Of the keys that are watched.
   PieceCollector pieces;
   std::string buffer = std::string(2 * kPieceBytes, '\0');
@@ -54,6 +55,7 @@ struct SupervisorLink {
       if (length < 0 && errno == ECONNRESET) continue;  // The supervisor's last messages follow.
       is_open = length > 0 || (length < 0 && errno == EAGAIN);
       if (length <= 0) return;
+      ++messages;
       take({buffer.data(), static_cast<std::size_t>(length)});
     }
   }
@@ -79,8 +81,14 @@ SupervisorLink& supervisor_link() {
   throw Error(ErrorCode::Aborted, "halayrun cannot be reached");
 }
 
-// Unlike another notice, it may not get lost if the socket is full.
-void send_for_store(const std::string& notice) {
+std::string make_notice(std::string_view kind, std::string_view text) {
+  std::string notice(kind);
+  if (!text.empty()) (notice += ' ') += text.substr(0, kLongestNotice);
+  return notice;
+}
+
+// It waits if the socket is full.
+void send_surely(const std::string& notice) {
   while (is_supervised()) {
     const int socket = supervisor_link().supervisor;
     if (send(socket, notice.data(), notice.size(), MSG_NOSIGNAL) >= 0) return;
@@ -95,11 +103,31 @@ void send_for_store(const std::string& notice) {
 
 void tell_launcher(std::string_view kind, std::string_view text) noexcept {
   if (supervisor_link().owner != getpid()) return;
-  std::string notice(kind);
-  if (!text.empty()) (notice += ' ') += text.substr(0, kLongestNotice);
+  const std::string notice = make_notice(kind, text);
   for (const int listener : {supervisor_link().supervisor, supervisor_link().observer}) {
     if (listener >= 0) send(listener, notice.data(), notice.size(), MSG_NOSIGNAL);
   }
+}
+
+void send_to_launcher(std::string_view kind, std::string_view text) {
+  send_surely(make_notice(kind, text));
+}
+
+void tell_supervisor_in_handler(std::string_view notice) noexcept {
+  send(supervisor_link().supervisor, notice.data(), notice.size(), MSG_NOSIGNAL);
+}
+
+std::uint64_t count_news() {
+  SupervisorLink& link = supervisor_link();
+  if (link.owner != getpid()) return 0;
+  const std::scoped_lock lock(link.mutex);
+  link.receive();
+  return link.messages;
+}
+
+void await_news(Duration limit) {
+  pollfd news{supervisor_link().supervisor, POLLIN, 0};
+  poll(&news, 1, static_cast<int>(std::chrono::ceil<std::chrono::milliseconds>(limit).count()));
 }
 
 bool is_supervised() {
@@ -136,7 +164,7 @@ void await_cause_of_break(Clock::time_point first_break) {
 }
 
 void set_in_launcher(const std::string& key, const std::string& value) {
-  for (const std::string& piece : cut_into_pieces(key, value)) send_for_store("set " + piece);
+  for (const std::string& piece : cut_into_pieces(key, value)) send_surely("set " + piece);
 }
 
 std::optional<std::string> find_in_launcher(const std::string& key) {
@@ -147,7 +175,7 @@ std::optional<std::string> find_in_launcher(const std::string& key) {
     const auto [entry, is_new] = link.values.try_emplace(key);
     if (!is_new) return entry->second;
   }
-  send_for_store("watch " + key);
+  send_surely("watch " + key);
   return std::nullopt;
 }
 

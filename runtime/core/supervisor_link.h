@@ -4,6 +4,7 @@
 
 #include <sys/types.h>
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -39,7 +40,19 @@ inline constexpr const char* kExitedRanksKey = "exited";
 /// The supervisor sends "failure TEXT" and "value PIECE".
 void tell_launcher(std::string_view kind, std::string_view text = {}) noexcept;
 
+/// The same for a notice that may not get lost. Throws Aborted without a supervisor.
+void send_to_launcher(std::string_view kind, std::string_view text = {});
+
+/// For a signal handler, once any other function here has been called.
+void tell_supervisor_in_handler(std::string_view notice) noexcept;
+
 bool is_supervised();
+
+/// How many messages the supervisor has sent.
+std::uint64_t count_news();
+
+/// Returns after `limit`, or sooner if a message arrives that no other thread takes.
+void await_news(Duration limit);
 
 /// The nearest supervisor above this process, whatever its environment says. 0 if there is none.
 pid_t find_supervisor();

@@ -50,6 +50,7 @@ struct Assignment {
   int slot = 0;  ///< On its host. It never changes, and is the worker's local_rank().
   int local_size = 0, cross_rank = 0, cross_size = 0;
   bool wants_change = false;  ///< The members are to leave the round together, at their next vote.
+  bool adds_workers = false;  ///< That change is not only a removal.
   int finished = 0;           ///< The greatest COUNT that all members have sent with "finish".
   std::string failure;        ///< Once it is set, every op of the round fails with it.
 
@@ -57,7 +58,8 @@ struct Assignment {
 };
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Assignment, status, round, rank, size, slot, local_size,
-                                   cross_rank, cross_size, wants_change, finished, failure)
+                                   cross_rank, cross_size, wants_change, adds_workers, finished,
+                                   failure)
 
 inline std::string assignment_key(int worker) {
   return "assignment/" + std::to_string(worker);

@@ -8,19 +8,34 @@
 #include "timeline/record/stages.h"
 
 namespace halay {
+namespace {
+
+std::shared_ptr<Group> world_of(const Place& place) {
+  return Group::world(place.rank, place.size);
+}
+
+}  // namespace
 
 Engine::Engine(std::shared_ptr<Transport> transport, Membership membership,
                std::shared_ptr<timeline::Recorder> recorder)
     : membership_(std::move(membership)),
-      world_(Group::world(membership_.place.rank, membership_.place.size)),
+      world_(world_of(membership_.shown_place())),
       recorder_(recorder ? std::move(recorder)
                          : std::make_shared<timeline::Recorder>(membership_.place.rank)),
-      idle_pipeline_(std::make_unique<Pipeline>(std::move(transport), membership_, world_,
-                                                recorder_, doorbell_)),
+      idle_pipeline_(std::make_unique<Pipeline>(
+          std::move(transport), membership_,
+          membership_.likely_place ? world_of(membership_.place) : world_, recorder_, doorbell_)),
       cpu_backend_(idle_pipeline_->cpu_backend()),
       queue_(idle_pipeline_->gpu(), *recorder_, membership_.tree.in_job(membership_.place.rank)),
       driver_(std::move(idle_pipeline_), queue_, doorbell_, /*may_spin=*/membership_.cores >= 1),
-      sets_(world_, driver_) {}
+      sets_(world_, driver_) {
+  if (!membership_.likely_place) return;
+  queue_.fail(Error(ErrorCode::InvalidUsage,
+                    concat("this worker has started while the others train, and joins them only in "
+                           "elastic.run.",
+                           kNewLine, "Move every collective into the function that it runs.")),
+              {});
+}
 
 Engine::~Engine() {
   abandon();
@@ -120,6 +135,43 @@ void Engine::abort() {
   driver_.poll();  // Sends the news.
 }
 
+bool Engine::drop(const Error& error) {
+  require_own_process();
+  queue_.fail(error, {});
+  queue_.note_failure_seen();
+  queue_.close();
+  bool is_device_stuck = false;
+  driver_.between_steps([&](Pipeline& pipeline) { pipeline.give_up(error); });
+  driver_.drive_until([this](const Driver::Step& last) {
+    return last.finished || (last.failed && queue_.unfinished() == 0);
+  });
+  const std::scoped_lock once(shutdown_mutex_);
+  if (driver_.is_stopped()) return true;
+  const std::scoped_lock unchanged(changes_mutex_);
+  driver_.stop();
+  driver_.between_steps([&](Pipeline& pipeline) { is_device_stuck = pipeline.is_device_stuck(); });
+  sets_.mark_all_removed();
+  free_pipeline(/*all_have_left=*/false);
+  return !is_device_stuck;
+}
+
+void Engine::wait_for_device() {
+  require_own_process();
+  if (queue_.unfinished() > 0) {
+    std::uint64_t admitted = 0;
+    driver_.between_steps([&](Pipeline& pipeline) { admitted = pipeline.unfinished().admitted(); });
+    driver_.drive_until(
+        [&](const Driver::Step&) {
+          bool is_busy = false;
+          driver_.between_steps(
+              [&](Pipeline& pipeline) { is_busy = pipeline.unfinished().is_on_device(admitted); });
+          return !is_busy;
+        },
+        /*interruptible=*/true);
+  }
+  queue_.check_open();
+}
+
 void Engine::shutdown() {
   if (is_inherited() || CallInProgress::exists()) return;
   const std::scoped_lock once(shutdown_mutex_);
@@ -148,6 +200,7 @@ bool Engine::wait_for_all_to_leave() {
   if (end.finished && !end.cut_off) return true;
   // A subgroup loses no rank that its job does not, and that says so.
   if (is_abandoned_ || (membership_.is_subgroup && end.cut_off)) return false;
+  if (membership_.is_elastic) return false;
 
   std::string message =
       concat("rank ", membership_.tree.in_job(membership_.place.rank),
@@ -168,7 +221,7 @@ void Engine::free_pipeline(bool all_have_left) {
   try {
     is_clean = all_have_left && pipeline->close(!was_adding_a_set, kPatienceAfterFailure);
   } catch (const Error& error) {
-    if (!membership_.is_subgroup)
+    if (!membership_.is_subgroup && !membership_.is_elastic)
       log(membership_.settings.log_level, LogLevel::Error, error.reason());
   }
   if (!is_clean) pipeline->abandon();

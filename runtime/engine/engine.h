@@ -41,6 +41,14 @@ class Engine {
   /// application has not got, and so may be stuck, it waits only for kPatienceAfterFailure.
   void shutdown();
 
+  /// Fails every op and frees all that the engine has, without waiting for any rank. False if a
+  /// device that is stuck may still write to the ops' buffers.
+  bool drop(const Error& error);
+
+  /// Returns once the device has passed every op whose wait may have returned. Throws the runtime's
+  /// failure.
+  void wait_for_device();
+
   /// For a process that is ending: stops without waiting for any rank, and frees nothing.
   void abandon();
 

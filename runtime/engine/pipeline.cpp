@@ -72,6 +72,7 @@ void Pipeline::add_set(const Group& members, std::unique_ptr<BackendSet> backend
 }
 
 bool Pipeline::step(Operations& submitted, StepResults& results) {
+  if (given_up_) fail(*given_up_, results);
   if (failure_) {
     admit(submitted);
     fail(*failure_, results);
@@ -258,6 +259,8 @@ bool Pipeline::close(bool clean, Duration patience) {
   clean = mailbox_.close(Channel(transport_, *world_, Traffic::Setup), clean && !data_abandoned_,
                          failure_ ? Clock::now() + patience : Clock::time_point::max());
   timeline_.close_file();
+  // NCCL's orderly end would wait for a rank that is lost just now.
+  if (membership_.is_elastic) executor_->stop_backends();
   return clean;
 }
 

@@ -40,6 +40,9 @@ class Pipeline final : HealthMonitor::Subject {
   /// For an exception from work that was done outside a step.
   void fail_at_next_step(std::exception_ptr cause) { outside_error_ = std::move(cause); }
 
+  /// The next step fails every op. It does not tell the other ranks.
+  void give_up(const Error& error) { given_up_ = error; }
+
   /// See Runtime::when_deserted().
   void when_deserted(std::function<void()> action) { on_desertion_ = std::move(action); }
 
@@ -73,6 +76,9 @@ class Pipeline final : HealthMonitor::Subject {
   /// for any rank.
   void abandon() noexcept;
 
+  bool is_device_stuck() const { return executor_->is_device_stuck(); }
+
+  const UnfinishedOps& unfinished() const { return unfinished_; }
   HealthMonitor& health() { return health_; }
   TimelineService& timeline() { return timeline_; }
   Gpu* gpu() const { return executor_->gpu(); }
@@ -114,6 +120,7 @@ class Pipeline final : HealthMonitor::Subject {
   bool closing_ = false;
 
   std::exception_ptr outside_error_;
+  std::optional<Error> given_up_;
   std::optional<Error> failure_;
   bool data_abandoned_ = false;
   bool mail_broken_ = false;

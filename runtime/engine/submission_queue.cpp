@@ -126,6 +126,11 @@ void SubmissionQueue::fail(const Error& error, const Operations& spoiled) {
   for (Operation* operation : spoiled) operation->spoiled = true;
 }
 
+std::optional<Error> SubmissionQueue::failure() const {
+  const std::scoped_lock lock(mutex_);
+  return failure_;
+}
+
 void SubmissionQueue::check_open() {
   const std::scoped_lock lock(mutex_);
   check_open_locked();

@@ -48,6 +48,8 @@ class SubmissionQueue {
   /// Only the first failure counts. `spoiled` ops throw it from now on.
   void fail(const Error& error, const Operations& spoiled);
 
+  std::optional<Error> failure() const;
+
   /// Throws the failure, or InvalidUsage after close().
   void check_open();
 

@@ -26,6 +26,13 @@ void UnfinishedOps::fail_all(const Error& error, StepResults& results) {
   }
 }
 
+bool UnfinishedOps::is_on_device(std::uint64_t count) const {
+  return std::ranges::any_of(operations_, [count](const Operation* operation) {
+    return operation->number < count && operation->running &&
+           operation->signature.device == DeviceKind::Cuda;
+  });
+}
+
 Workload UnfinishedOps::survey(Duration now) {
   Workload workload;
   workload.admitted = admitted_;

@@ -54,6 +54,11 @@ class UnfinishedOps {
 
   void fail_all(const Error& error, StepResults& results);
 
+  std::uint64_t admitted() const { return admitted_; }
+
+  /// Whether a GPU has yet to finish one of the first `count` ops that were admitted.
+  bool is_on_device(std::uint64_t count) const;
+
   /// Also restarts the clocks of the ops that may wait for as long as they like.
   Workload survey(Duration now);
 

@@ -21,11 +21,13 @@ std::chrono::milliseconds start_limit(const Settings& settings) {
       has_limit ? std::min(settings.stall_shutdown_time, kNoLimit) : kNoLimit);
 }
 
-StartWait::StartWait(int rank, std::chrono::milliseconds limit, const Settings& settings)
+StartWait::StartWait(int rank, std::chrono::milliseconds limit, const Settings& settings,
+                     std::function<void()> check)
     : rank_(rank),
       limit_(limit),
       between_warnings_(settings.stall_check_disable ? Seconds(0) : settings.stall_check_time),
-      log_level_(settings.log_level) {}
+      log_level_(settings.log_level),
+      check_(std::move(check)) {}
 
 void StartWait::until(const std::function<bool()>& is_done,
                       const std::function<std::string()>& awaited,
@@ -38,6 +40,7 @@ void StartWait::until(const std::function<bool()>& is_done,
   const Clock::time_point begin = Clock::now();
   for (Clock::time_point before = begin; !is_done();) {
     if (const InterruptionCheck check = interruption_check()) check();
+    if (check_) check_();
     // Time in which this process was suspended does not count.
     const Clock::time_point now = Clock::now();
     waited_ += std::min<Duration>(now - std::exchange(before, now), 2s);

@@ -16,8 +16,9 @@ std::chrono::milliseconds start_limit(const Settings& settings);
 /// The waits of one start outside MPI, which share a limit.
 class StartWait {
  public:
-  /// `settings` say when to warn.
-  StartWait(int rank, std::chrono::milliseconds limit, const Settings& settings);
+  /// `settings` say when to warn. `check` runs again and again in a wait, and may throw to end it.
+  StartWait(int rank, std::chrono::milliseconds limit, const Settings& settings,
+            std::function<void()> check = nullptr);
 
   /// Calls `is_done` until it is true. Warns at the stall time and throws Timeout at the limit,
   /// both with whom `awaited` names. Also throws what the interruption check throws. Between the
@@ -35,6 +36,7 @@ class StartWait {
   Seconds limit_;
   Seconds between_warnings_;  // 0 for none.
   LogLevel log_level_;
+  std::function<void()> check_;
   Seconds waited_{0}, last_warning_{0};
 };
 

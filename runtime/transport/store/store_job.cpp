@@ -77,8 +77,9 @@ std::shared_ptr<Transport> with_store(std::shared_ptr<Transport> transport,
 }  // namespace
 
 std::optional<JobConnection> connect(const Rendezvous& rendezvous, const Settings& settings,
-                                     const std::string& launched_job) {
-  StartWait wait(rendezvous.rank, rendezvous.timeout, settings);
+                                     const std::string& launched_job,
+                                     const std::function<void()>& check) {
+  StartWait wait(rendezvous.rank, rendezvous.timeout, settings, check);
   const Introduction own{identify_machine(), settings.host_id,
                          settings.host_id.empty() ? machine_name() : settings.host_id,
                          launched_job};
@@ -113,9 +114,10 @@ std::optional<JobConnection> connect(const Rendezvous& rendezvous, const Setting
                        is_one_host ? TransportKind::Socket : TransportKind::Ucx};
 }
 
-JobConnection connect(const Rendezvous& rendezvous, const Settings& settings) {
+JobConnection connect(const Rendezvous& rendezvous, const Settings& settings,
+                      const std::function<void()>& check) {
   // NOLINTNEXTLINE(bugprone-unchecked-optional-access): no launched job is named.
-  return *connect(rendezvous, settings, "");
+  return *connect(rendezvous, settings, "", check);
 }
 
 std::unique_ptr<Bootstrap> make_bootstrap(const std::shared_ptr<Transport>& transport, int rank,

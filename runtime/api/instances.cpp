@@ -1,12 +1,12 @@
-// The process-wide runtime.
+#include "runtime/api/instances.h"
 
 #include <halay/hooks.h>
-#include <halay/runtime.h>
+#include <halay/rounds.h>
 
 #include <atomic>
-#include <list>
-#include <mutex>
+#include <iterator>
 
+#include "runtime/api/worker.h"
 #include "runtime/core/process.h"
 
 namespace halay {
@@ -19,23 +19,56 @@ struct InitLock : std::mutex {};
 
 }  // namespace
 
+std::unique_lock<std::mutex> Instances::lock() {
+  return std::unique_lock<std::mutex>(of_this_process<InitLock>());
+}
+
+Runtime& Instances::start(const Members& members, const std::optional<Settings>& settings) {
+  // Never destroyed, so runtime() needs no lock and its result stays valid after a shutdown.
+  static auto* const runtimes = new std::list<Runtime>;
+  Runtime& started = runtimes->emplace_back(members, settings);
+  current = &started;
+  current_generation = fork_generation();
+  if (elastic::is_elastic_job()) free_old_engine(*runtimes);
+  return started;
+}
+
+// An elastic job has no end of rounds. An old runtime only has to say that it has been shut down,
+// and the first engine can do that for all. No call is still inside one that ended so long ago.
+void Instances::free_old_engine(std::list<Runtime>& runtimes) {
+  constexpr int kRecentEngines = 8;
+  if (std::ssize(runtimes) <= kRecentEngines + 1) return;
+  std::prev(runtimes.end(), kRecentEngines + 1)->engine_ = runtimes.front().engine_;
+}
+
+Engine& Instances::newest_engine() {
+  const Runtime* instance = current;
+  if (instance == nullptr) throw Error(ErrorCode::InvalidUsage, "call halay::init() first");
+  return *instance->engine_;
+}
+
 void init_among(const Members& members, const std::optional<Settings>& settings) {
   if (is_initialized() && members == Members{}) return;
   if (is_initialized()) require_generation(current_generation);
-  std::unique_lock<std::mutex> lock(of_this_process<InitLock>());
-  // Never destroyed, so runtime() needs no lock and its result stays valid after a shutdown.
-  static auto* const runtimes = new std::list<Runtime>;
+  std::unique_lock lock = Instances::lock();
   static auto* const running = new Members;
-  if (!is_initialized()) {
-    current = &runtimes->emplace_back(members, settings);
-    current_generation = fork_generation();
-    *running = members;
-    lock.unlock();
-    after_init(*current);
-  } else if (members != Members{} && members != *running) {
+  if (is_initialized()) {
+    if (members == Members{} || members == *running) return;
     throw Error(ErrorCode::InvalidUsage,
                 "init_among: the runtime is running among other members. Call shutdown() first.");
   }
+  if (!elastic::is_elastic_job()) {
+    Instances::start(members, settings);
+  } else if (members == Members{}) {
+    elastic::Worker::get().start(settings);
+  } else {
+    throw Error(ErrorCode::InvalidUsage,
+                "init_among: halayrun chooses the members of an elastic job. Call init().");
+  }
+  *running = members;
+  Runtime& started = *current;
+  lock.unlock();
+  after_init(started);
 }
 
 void init() {

@@ -1,0 +1,254 @@
+// Trains model.h in an elastic job, with halay/rounds.h and without LibTorch. history.h reads its
+// log, which has these lines:
+//   start WORKER PID SLOT ROUND WEIGHTS SAMPLES    after init(). ROUND is 0 on standby.
+//   resume ROUND RANK SIZE SLOT STEPS HASH         after a sync
+//   step ROUND STEPS PARENT RANK EPOCH SAMPLE...   before a step. PARENT is the last step's round.
+//   commit ROUND STEPS                             after a save
+//   failure ROUND REASON
+//   done ROUND RANK SIZE STEPS PARENT HASH
+//   dismissed
+
+#include <fcntl.h>
+#include <halay/rounds.h>
+#include <halay/runtime.h>
+#include <halay/shared_memory.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <csignal>
+#include <cstdlib>
+#include <fstream>
+#include <iostream>
+#include <sstream>
+#include <thread>
+
+#include "support/command_line.h"
+#include "support/environment.h"
+#include "support/text.h"
+#include "tests/elastic/model.h"
+
+namespace halay::test {
+namespace {
+
+struct Options {
+  std::string folder, until;
+  int epochs = 3, samples = 50, batch = 2, weights = 64, commit_every = 1, step_ms = 0;
+  bool shared = false, joins = false;
+  cli::Words faults;
+};
+
+Options parse_options(const cli::Words& arguments) {
+  Options o;
+  const cli::Program program{
+      "elastic_worker",
+      "Trains an exact model in an elastic job.",
+      {{"Options",
+        {{"--folder", cli::text(o.folder, "PATH"),
+          "Log to PATH/worker-N.log too, without printing steps and commits. A file PATH/fault-N "
+          "with the words POINT ACTION is a fault for worker N, as soon as it exists."},
+         {"--epochs", cli::positive(o.epochs), "The least number of epochs"},
+         {"--until", cli::text(o.until, "FILE"), "Begin further epochs until FILE exists"},
+         {"--samples", cli::positive(o.samples), "In an epoch"},
+         {"--batch", cli::positive(o.batch), "Samples in a step of one rank"},
+         {"--weights", cli::positive(o.weights), "Of 8 bytes each"},
+         {"--shared", cli::flag(o.shared), "Keep the weights in shared memory"},
+         {"--commit-every", cli::positive(o.commit_every), "Steps between commits"},
+         {"--step-ms", cli::number(o.step_ms, 0, 1'000'000), "Sleep in each step"},
+         {"--join", cli::flag(o.joins), "End each epoch with commits that only rank 0 makes"},
+         {"--fault", cli::store(o.faults, "FAULT", [](const std::string& word) { return word; }),
+          "WORKER:POINT:STEPS:ACTION. That worker, or all, acts once when it is at POINT (start, "
+          "sync, step, vote, save, finish or recovery) after at least STEPS steps. ACTION is kill, "
+          "stop, term, exit, throw, abort or hang."}}}}};
+  const cli::Result result = cli::parse(program, arguments);
+  if (!result.answer.empty()) throw cli::UsageError(result.answer);
+  return o;
+}
+
+struct Progress {
+  std::int64_t epoch = 0, position = 0, steps = 0;
+  std::int64_t parent = 0;  // The round of the last step.
+};
+
+class Trainer {
+ public:
+  explicit Trainer(Options options) : options_(std::move(options)) {
+    if (options_.shared) {
+      weights_ = {static_cast<std::uint64_t*>(allocate_shared_memory(weights_.size_bytes())),
+                  weights_.size()};
+    }
+    if (!options_.folder.empty()) {
+      log_ = open(concat(options_.folder, "/worker-", worker_, ".log").c_str(),
+                  O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
+    }
+    // Only a worker of the first round has weights that are right.
+    fill_weights(weights_, elastic::current_round() == 0 ? getpid() : 0);
+    save();
+    say("start", worker_, getpid(), local_rank(), elastic::current_round(), weights_.size(),
+        options_.samples);
+    pass("start");
+  }
+
+  void run() {
+    for (bool is_member = elastic::enter(); is_member; is_member = elastic::rejoin()) {
+      try {
+        sync();
+        if (!train()) continue;
+        pass("finish");
+        elastic::finish();
+        say("done", elastic::current_round(), rank(), size(), progress_.steps, progress_.parent,
+            fingerprint(weights_));
+        return;
+      } catch (const Error& error) {
+        if (!elastic::is_recoverable(error)) throw;
+        elastic::abandon(error.reason());
+        restore();
+        const std::string_view reason = error.reason();
+        say("failure", elastic::current_round(), reason.substr(0, reason.find('\n')));
+        pass("recovery");
+      }
+    }
+    say("dismissed");
+  }
+
+ private:
+  template <typename... Values>
+  void say(std::string_view kind, const Values&... values) const {
+    const std::string line = (std::string(kind) + ... + concat(' ', values)) + '\n';
+    const bool is_frequent = kind == "step" || kind == "commit";
+    if (log_ < 0 || !is_frequent) std::cout << line << std::flush;
+    if (log_ >= 0 && write(log_, line.data(), line.size()) != std::ssize(line))
+      throw std::runtime_error("the log cannot be written");
+  }
+
+  static void act(const std::string& action) {
+    if (action == "kill") kill(getpid(), SIGKILL);
+    if (action == "stop") kill(getpid(), SIGSTOP);
+    if (action == "term") kill(getpid(), SIGTERM);
+    if (action == "exit") std::exit(3);
+    if (action == "throw") throw std::runtime_error("the program has failed on purpose");
+    if (action == "abort") throw Error(ErrorCode::Aborted, "an op has failed on purpose");
+    while (action == "hang") pause();
+  }
+
+  void pass(std::string_view point) {
+    std::string who, where, action;
+    for (std::string& fault : options_.faults) {
+      std::ranges::replace(fault, ':', ' ');
+      std::int64_t steps = 0;
+      if (!(std::istringstream(fault) >> who >> where >> steps >> action)) continue;
+      if ((who != "all" && who != worker_) || where != point || progress_.steps < steps) continue;
+      fault.clear();
+      act(action);
+    }
+    if (log_ < 0 || !(std::ifstream(fault_file_) >> where >> action) || where != point) return;
+    unlink(fault_file_.c_str());
+    act(action);
+  }
+
+  static void run_in_place(Collective collective, void* data, std::size_t bytes) {
+    runtime().run({.signature = {.collective = collective,
+                                 .dtype = DataType::UInt64,
+                                 .shape = {static_cast<std::int64_t>(bytes / 8)},
+                                 .op = ReduceOp::Sum},
+                   .input = data,
+                   .output = data});
+  }
+
+  void save() {
+    saved_progress_ = progress_;
+    std::ranges::copy(weights_, saved_weights_.begin());
+  }
+
+  void restore() {
+    progress_ = saved_progress_;
+    std::ranges::copy(saved_weights_, weights_.begin());
+  }
+
+  void sync() {
+    run_in_place(Collective::Broadcast, &progress_, sizeof(progress_));
+    pass("sync");
+    run_in_place(Collective::Broadcast, weights_.data(), weights_.size_bytes());
+    save();
+    say("resume", elastic::current_round(), rank(), size(), local_rank(), progress_.steps,
+        fingerprint(weights_));
+    elastic::note_resumed();
+  }
+
+  // False if the ranks are to leave the round.
+  bool commit() {
+    pass("vote");
+    const elastic::Changes changes = elastic::vote();
+    pass("save");
+    save();
+    say("commit", elastic::current_round(), progress_.steps);
+    elastic::note_commit();
+    return !changes.any;
+  }
+
+  // The weights are reduced in place, so that an op which writes too late does harm.
+  void step() {
+    std::vector<int> samples;
+    std::string list = concat(progress_.epoch);
+    const auto first = static_cast<int>(progress_.position) + rank() * options_.batch;
+    for (int sample = first; sample < std::min(first + options_.batch, options_.samples);
+         ++sample) {
+      samples.push_back(sample);
+      list += concat(' ', sample);
+    }
+    say("step", elastic::current_round(), progress_.steps + 1, progress_.parent, rank(), list);
+    apply_samples(weights_, progress_.epoch, samples, /*keeps_weights=*/rank() == 0);
+    std::this_thread::sleep_for(std::chrono::milliseconds(options_.step_ms));
+    pass("step");
+    run_in_place(Collective::Allreduce, weights_.data(), weights_.size_bytes());
+    ++progress_.steps;
+    progress_.parent = elastic::current_round();
+    progress_.position += std::int64_t{size()} * options_.batch;
+    if (progress_.position < options_.samples) return;
+    progress_.position = 0;
+    ++progress_.epoch;
+  }
+
+  bool is_done() const {
+    if (progress_.position > 0 || progress_.epoch < options_.epochs) return false;
+    if (options_.until.empty()) return true;
+    std::uint64_t exists = access(options_.until.c_str(), F_OK) == 0 ? 1 : 0;
+    run_in_place(Collective::Allreduce, &exists, sizeof(exists));
+    return exists > 0;
+  }
+
+  // False as for commit().
+  bool train() {
+    while (!is_done()) {
+      step();
+      if (options_.joins && progress_.position == 0) {
+        if (rank() == 0 && size() > 1 && !commit())
+          throw std::runtime_error("a vote has ended the round during a join");
+        join();
+      }
+      if (progress_.steps % options_.commit_every == 0 && !commit()) return false;
+    }
+    return true;
+  }
+
+  Options options_;
+  const std::string worker_ =
+      elastic::is_elastic_job() ? variable("HALAYRUN_WORKER") : std::to_string(rank());
+  const std::string fault_file_ = concat(options_.folder, "/fault-", worker_);
+  int log_ = -1;
+  std::vector<std::uint64_t> own_weights_ = std::vector<std::uint64_t>(options_.weights);
+  std::vector<std::uint64_t> saved_weights_ = own_weights_;
+  Weights weights_ = own_weights_;
+  Progress progress_, saved_progress_;
+};
+
+}  // namespace
+}  // namespace halay::test
+
+int main(int argc, char** argv) try {
+  const auto options = halay::test::parse_options({argv + 1, argv + argc});
+  halay::init();
+  halay::test::Trainer(options).run();
+} catch (const std::exception& error) {
+  std::cerr << halay::concat(error.what(), '\n');
+  return 1;
+}
