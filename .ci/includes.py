@@ -68,6 +68,7 @@ ORDER = [
     "launcher/spawn/mpirun",
     "launcher/spawn/direct",
     "launcher/job",
+    "launcher/elastic",
     "launcher",
 ]
 
@@ -75,7 +76,7 @@ ORDER = [
 OUTSIDE = {
     "torch_ops": ("support", "timeline/record", "runtime/include"),
     "python": ("support", "timeline/record", "runtime/include", "torch_ops"),
-    "launcher": ("support", "timeline/record", "runtime/include", "runtime/core"),
+    "launcher": ("support", "timeline/record", "runtime/include", "runtime/core", "runtime/elastic"),
 }
 
 # Headers that only one file of the product, or the files of one folder, may include.

@@ -14,12 +14,16 @@ add_library(halay_launcher STATIC
             spawn/plan.cpp spawn/mpirun/command.cpp spawn/mpirun/messages.cpp
             spawn/mpirun/installation.cpp spawn/mpirun/mpi_args.cpp spawn/mpirun/mpirun.cpp
             spawn/direct/daemon.cpp spawn/direct/direct.cpp spawn/direct/rank_variables.cpp
-            job/spawner_choice.cpp
+            spawn/direct/daemon_start.cpp
+            job/job_signals.cpp job/preparation.cpp job/spawner_choice.cpp
             job/grace_period.cpp job/launch.cpp job/monitor.cpp job/rank_states.cpp job/relay.cpp
-            job/caller_link.cpp job/running_job.cpp job/waits.cpp)
+            job/caller_link.cpp job/running_job.cpp job/waits.cpp
+            elastic/change_log.cpp elastic/coordinator.cpp elastic/daemons.cpp elastic/elastic_job.cpp
+            elastic/failure_streak.cpp elastic/launch_elastic.cpp elastic/slot_pool.cpp
+            elastic/worker.cpp elastic/worker_table.cpp)
 target_include_directories(halay_launcher PUBLIC ${PROJECT_SOURCE_DIR})
 # Before 0.8, yaml-cpp's target had no namespace.
-target_link_libraries(halay_launcher PUBLIC halay_job
+target_link_libraries(halay_launcher PUBLIC halay_job nlohmann_json::nlohmann_json
                       PRIVATE halay_text_file halay_timeline halay_command_line Threads::Threads
                       $<IF:$<TARGET_EXISTS:yaml-cpp::yaml-cpp>,yaml-cpp::yaml-cpp,yaml-cpp>)
 cmake_path(GET MPIEXEC_EXECUTABLE PARENT_PATH mpi_bin)

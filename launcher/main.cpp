@@ -6,6 +6,7 @@
 
 #include "launcher/base/failure.h"
 #include "launcher/base/strings.h"
+#include "launcher/elastic/launch_elastic.h"
 #include "launcher/hosts/probe.h"
 #include "launcher/hosts/ssh.h"
 #include "launcher/job/launch.h"
@@ -65,6 +66,7 @@ int run(const StringList& arguments) {
   if (detect_job().value_or(Job{}).local_rank.value_or(0) == 0) {
     for (const std::string& note : options->notes) tell_user(note);
   }
+  if (options->elastic) return launch_elastic_job(*options);
   if (options->launches) return launch_job(*options);
   if (options->controller == Controller::Direct && !is_in_direct_job())
     throw Failure(kUsage, "--gloo needs -np; without that, halayrun only wraps one rank");

@@ -16,6 +16,7 @@
 //   note TEXT                  for the user
 //   alive STOPPED              the heartbeat, with "1" while a signal has stopped the rank
 //   NOTICE TEXT                from the runtime; see runtime/core/supervisor_link.h
+//   leaving                    in an elastic job, it has got SIGTERM, and has not passed that on
 //   dismissed                  the spawner is ending the job, and may kill the supervisor
 //   vanished TOLD              the runtime has died without leaving the job, and its script goes on
 //   ended STATUS TOLD          as waitpid gives it, and "1" if the rank had been told to end
@@ -29,6 +30,8 @@
 //   signal SIGNAL              for all of the rank's processes
 // From both:
 //   credit BYTES               that many bytes have been passed on
+//
+// In an elastic job, RANK is the worker's number.
 //
 // A message of the kind Value is a piece for the store, or from it; see store_server.h.
 

@@ -20,13 +20,24 @@ bool is_same_secret(const std::string& given, const std::string& secret) {
 Hub::Hub(int ranks, bool has_other_hosts)
     : local_(listen_locally(SOCK_STREAM)),
       network_(has_other_hosts ? listen_on_network() : Listener{Descriptor(), ""}),
-      ticket_{random_word(), random_word(), local_.name, network_.name, {}},
-      ranks_(ranks) {}
+      ticket_{random_word(), random_word(), local_.name, network_.name, {}} {
+  for (int rank = 0; rank < ranks; ++rank) expect(rank);
+}
+
+void Hub::send(int rank, const Message& message) {
+  if (const auto slot = ranks_.find(rank); slot != ranks_.end())
+    slot->second.connection.send(message);
+}
+
+void Hub::send_to_all(const StringList& order) {
+  const Message message = Message::of(order);
+  for (auto& [rank, slot] : ranks_) slot.connection.send(message);
+}
 
 void Hub::watch(Poller& poller) const {
   poller.watch(local_.socket.get());
   poller.watch(network_.socket.get());
-  for (const Slot& slot : ranks_) slot.connection.watch(poller);
+  for (const auto& [rank, slot] : ranks_) slot.connection.watch(poller);
   for (const Visitor& visitor : visitors_) visitor.connection.watch(poller);
 }
 
@@ -48,7 +59,7 @@ void Hub::examine(Connection& visitor, std::vector<Arrival>& arrivals) {
   Connection connection = std::exchange(visitor, Connection());
   const StringList words = messages.front().words();
   const std::optional<int> rank = whole_number(words[2]);
-  if (!is_same_secret(words[1], ticket_.secret) || !rank || *rank >= std::ssize(ranks_)) return;
+  if (!is_same_secret(words[1], ticket_.secret) || !rank || !ranks_.contains(*rank)) return;
   Slot& slot = ranks_[*rank];
   if (words[0] == "hello" && !slot.is_taken) {
     slot = {std::move(connection), true};
@@ -61,8 +72,8 @@ void Hub::examine(Connection& visitor, std::vector<Arrival>& arrivals) {
 
 std::vector<Hub::Arrival> Hub::receive(const Poller& poller) {
   std::vector<Arrival> arrivals;
-  for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
-    Connection& connection = ranks_[rank].connection;
+  for (auto& [rank, slot] : ranks_) {
+    Connection& connection = slot.connection;
     if (!poller.is_ready(connection.socket().get())) continue;
     for (Message& message : connection.exchange()) arrivals.push_back({rank, std::move(message)});
     if (!connection.is_open()) arrivals.push_back({rank, Message::of({"gone"})});

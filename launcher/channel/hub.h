@@ -1,6 +1,7 @@
 #pragma once
 
 #include <list>
+#include <map>
 
 #include "launcher/base/sockets.h"
 #include "launcher/channel/connection.h"
@@ -9,6 +10,7 @@
 namespace halay::launcher {
 
 /// halayrun's end of the connections. It lets in one holder of the job's secret for each rank.
+/// In an elastic job, a worker's number takes the place of the rank.
 class Hub {
  public:
   struct Arrival {
@@ -23,16 +25,21 @@ class Hub {
   /// Without the addresses.
   const Ticket& ticket() const { return ticket_; }
 
+  /// Lets in one more, besides the first `ranks`.
+  void expect(int rank) { ranks_.try_emplace(rank); }
+
   void watch(Poller& poller) const;
 
   /// After the poller's wait.
   std::vector<Arrival> receive(const Poller& poller);
 
   /// It is dropped unless the rank is connected.
-  void send(int rank, const Message& message) { ranks_[rank].connection.send(message); }
+  void send(int rank, const Message& message);
+
+  void send_to_all(const StringList& order);
 
   /// Also keeps the rank from connecting later.
-  void close(int rank) { ranks_[rank] = {Connection(), true}; }
+  void close(int rank) { ranks_.erase(rank); }
 
  private:
   struct Slot {
@@ -50,7 +57,7 @@ class Hub {
 
   Listener local_, network_;
   Ticket ticket_;
-  std::vector<Slot> ranks_;
+  std::map<int, Slot> ranks_;
   std::list<Visitor> visitors_;  // They have not shown the secret yet.
 };
 

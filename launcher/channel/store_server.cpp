@@ -25,6 +25,15 @@ void StoreServer::set(const std::string& key, const std::string& value) {
   for (const int watcher : entry.watchers) send(watcher, entry);
 }
 
+void StoreServer::forget(int rank, const std::string& key) {
+  collectors_.erase(rank);
+  entries_.erase(key);
+  for (auto& [name, entry] : entries_) entry.watchers.erase(rank);
+  std::erase_if(entries_, [](const auto& entry) {
+    return entry.second.watchers.empty() && entry.second.pieces.empty();
+  });
+}
+
 void StoreServer::send(int rank, const Entry& entry) {
   for (const std::string& piece : entry.pieces) hub_.send(rank, {Message::Kind::Value, piece});
 }

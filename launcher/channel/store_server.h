@@ -18,13 +18,17 @@ class StoreServer {
   /// Ignores what is not meant for the store.
   void take(const Hub::Arrival& arrival);
 
+  void set(const std::string& key, const std::string& value);
+
+  /// Drops what is kept for a rank that has gone, and a `key` that only it has used.
+  void forget(int rank, const std::string& key);
+
  private:
   struct Entry {
     StringList pieces;  // None until the key is set.
     std::set<int> watchers;
   };
 
-  void set(const std::string& key, const std::string& value);
   void send(int rank, const Entry& entry);
 
   Hub& hub_;

@@ -32,6 +32,8 @@ std::string last_lines(const std::string& output) {
   return lines.empty() ? "" : "\n  " + join(lines, "\n  ");
 }
 
+}  // namespace
+
 struct HostProbe {
   std::string host;
   std::unique_ptr<CapturedProcess> process;
@@ -60,6 +62,8 @@ struct HostProbe {
                last_lines(output)));
   }
 };
+
+namespace {
 
 HostProbe start_probe(const std::string& host, const Login& login, const StringList& arguments) {
   if (!login.stays) {
@@ -189,6 +193,47 @@ Command Login::command(const std::string& host, const StringList& arguments) con
   return words;
 }
 
+HostCheck::HostCheck(const std::string& host, Login login, const Listener& listener, Duration limit)
+    : login_(std::move(login)), limit_(limit) {
+  StringList arguments{listener.name};
+  for (const Interface& interface : own_interfaces()) arguments.push_back(interface.address.text());
+  probe_ = std::make_unique<HostProbe>(start_probe(host, login_, arguments));
+}
+
+HostCheck::~HostCheck() = default;
+
+const std::string& HostCheck::host() const {
+  return probe_->host;
+}
+
+void HostCheck::watch(Poller& poller) const {
+  probe_->process->watch(poller);
+}
+
+std::optional<HostNetwork> HostCheck::advance() {
+  if (const std::optional<int> code = probe_->advance(login_))
+    return read_answer(*probe_, login_, *code);
+  if (Clock::now() - probe_->start < limit_) return std::nullopt;
+  probe_->require_input(login_);
+  throw Failure(EXIT_FAILURE,
+                concat("cannot reach ", host(), ": no answer within ", in_seconds(limit_),
+                       ". If it is only slow, raise --start-timeout.",
+                       last_lines(probe_->process->output())));
+}
+
+std::unique_ptr<CapturedProcess> HostCheck::take_daemon() {
+  probe_->process->take_lines();
+  return std::move(probe_->process);
+}
+
+StringList agree_on_network(const std::vector<HostNetwork>& hosts, const StringList& interfaces,
+                            bool for_ucx) {
+  const std::vector<Interface> own = own_interfaces();
+  refuse_duplicate_hosts(hosts);
+  const StringList network = choose_network(hosts, own, interfaces);
+  return for_ucx ? narrow_for_ucx(network, hosts, own) : network;
+}
+
 ProbedHosts probe_hosts(const std::vector<Host>& hosts, const Login& login,
                         const StringList& interfaces, Duration limit) {
   constexpr std::size_t kAtOnce = 128, kNamed = 8;
@@ -207,42 +252,29 @@ ProbedHosts probe_hosts(const std::vector<Host>& hosts, const Login& login,
   find_program(login.shell.front());
 
   const Listener listener = listen_on_network();
-  StringList arguments{listener.name};
-  for (const Interface& interface : own) arguments.push_back(interface.address.text());
-
   ProbedHosts probed;
-  std::list<HostProbe> running;
+  std::list<HostCheck> running;
   std::map<std::string, Failure> failures;
   for (auto next = remote.begin(); next != remote.end() || !running.empty();) {
     for (; next != remote.end() && running.size() < kAtOnce; ++next)
-      running.push_back(start_probe(*next, login, arguments));
+      running.emplace_back(*next, login, listener, limit);
     std::this_thread::sleep_for(2ms);
     while (accept_from(listener)) {
     }
-    running.remove_if([&](HostProbe& host_probe) {
+    running.remove_if([&](HostCheck& check) {
       try {
-        const std::optional<int> code = host_probe.advance(login);
-        if (code) found.push_back(read_answer(host_probe, login, *code));
-        if (code && login.stays) {
-          host_probe.process->take_lines();
-          probed.daemons.emplace(host_probe.host, std::move(host_probe.process));
-        }
-        if (code || Clock::now() - host_probe.start < limit) return code.has_value();
-        host_probe.require_input(login);
-        throw Failure(EXIT_FAILURE,
-                      concat("cannot reach ", host_probe.host, ": no answer within ",
-                             in_seconds(limit), ". If it is only slow, raise --start-timeout.",
-                             last_lines(host_probe.process->output())));
+        const std::optional<HostNetwork> answer = check.advance();
+        if (answer) found.push_back(*answer);
+        if (answer && login.stays) probed.daemons.emplace(check.host(), check.take_daemon());
+        return answer.has_value();
       } catch (const Failure& failure) {
-        failures.emplace(host_probe.host, failure);
+        failures.emplace(check.host(), failure);
         return true;
       }
     });
   }
   if (failures.empty()) {
-    refuse_duplicate_hosts(found);
-    probed.network = choose_network(found, own, interfaces);
-    if (login.stays) probed.network = narrow_for_ucx(probed.network, found, own);
+    probed.network = agree_on_network(found, interfaces, /*for_ucx=*/login.stays);
     return probed;
   }
 

@@ -5,10 +5,13 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 
 #include "launcher/base/process.h"
+#include "launcher/base/sockets.h"
 #include "launcher/base/strings.h"
 #include "launcher/hosts/host_list.h"
+#include "launcher/hosts/network.h"
 
 namespace halay::launcher {
 
@@ -26,6 +29,34 @@ struct Login {
     return command(host, {"--daemon", host});
   }
 };
+
+struct HostProbe;
+
+/// The check of one other host. No call blocks.
+class HostCheck {
+ public:
+  /// The host will connect to `listener`, whose queue the caller keeps empty. Throws Failure.
+  HostCheck(const std::string& host, Login login, const Listener& listener, Duration limit);
+  ~HostCheck();
+
+  const std::string& host() const;
+  void watch(Poller& poller) const;
+
+  /// The host's answer, once it is there. Throws Failure if the host is unfit or overdue.
+  std::optional<HostNetwork> advance();
+
+  /// After the answer: the login that stays.
+  std::unique_ptr<CapturedProcess> take_daemon();
+
+ private:
+  Login login_;
+  Duration limit_;
+  std::unique_ptr<HostProbe> probe_;
+};
+
+/// The network of a job on `hosts`, for use_network. Throws Failure, naming the host at fault.
+StringList agree_on_network(const std::vector<HostNetwork>& hosts, const StringList& interfaces,
+                            bool for_ucx);
 
 struct ProbedHosts {
   StringList network;  ///< For use_network.

@@ -1,9 +1,6 @@
 #include "launcher/job/launch.h"
 
-#include <fcntl.h>
-#include <halay/error.h>
 #include <halay/settings.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -11,36 +8,13 @@
 #include <iostream>
 
 #include "launcher/hosts/network.h"
+#include "launcher/job/preparation.h"
 #include "launcher/job/running_job.h"
 #include "launcher/job/spawner_choice.h"
 #include "runtime/core/resources.h"
 
 namespace halay::launcher {
 namespace {
-
-// Undoes what would confuse this process, and returns the limit on open files that it had.
-long tidy_inheritance() {
-  // A socket must not get the number of a closed standard stream. These cannot be used either.
-  for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
-    if (fcntl(stream, F_GETFD) < 0) open("/dev/null", stream == STDIN_FILENO ? O_WRONLY : O_RDONLY);
-  }
-  static_cast<void>(std::signal(SIGCHLD, SIG_DFL));
-  rlimit limit{};
-  getrlimit(RLIMIT_NOFILE, &limit);
-  const rlim_t before = limit.rlim_cur;
-  limit.rlim_cur = std::max(before, std::min<rlim_t>(limit.rlim_max, 8 * kMostRanks));
-  setrlimit(RLIMIT_NOFILE, &limit);
-  return static_cast<long>(before);
-}
-
-// A bad setting gets one message here, rather than one from each rank.
-Settings read_settings() {
-  try {
-    return Settings::from_environment();
-  } catch (const Error& error) {
-    throw Failure(kUsage, error.reason());
-  }
-}
 
 Limits limits_of(const Options& options, const Settings& settings, const Plan& plan) {
   if (settings.stall_check_disable) return {.start = options.start_timeout};
@@ -58,14 +32,6 @@ void require_resources(const Spawner& spawner) {
   if (!problem)
     problem = lack_of_descriptors(16 + for_each_rank * static_cast<int>(plan.host_of_rank.size()));
   if (problem) throw Failure(EXIT_FAILURE, *problem);
-}
-
-Ticket ticket_of(const Hub& hub) {
-  Ticket ticket = hub.ticket();
-  if (ticket.port.empty()) return ticket;
-  for (const Interface& interface : own_interfaces())
-    ticket.addresses.push_back(interface.address.text());
-  return ticket;
 }
 
 }  // namespace

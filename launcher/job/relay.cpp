@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <system_error>
 
 #include "launcher/base/failure.h"
 
@@ -59,7 +60,8 @@ void Relay::take(const Hub::Arrival& arrival, Duration now) {
   const Chunk chunk{rank, message.kind == Message::Kind::Out ? Stream::Out : Stream::Err,
                     message.bytes};
   console_.take(chunk, now);
-  if (const auto warning = files_.take(chunk)) console_.interject("halayrun: " + *warning + '\n');
+  if (const auto warning = files_.take(console_.rank_of(rank), chunk.stream, chunk.bytes))
+    console_.interject("halayrun: " + *warning + '\n');
   owed_[rank] += std::ssize(message.bytes);
 }
 
@@ -72,6 +74,18 @@ void Relay::advance(const Poller& poller, bool are_saving) {
     hub_.send(debt.first, Message::of({"credit", std::to_string(debt.second)}));
     return true;
   });
+}
+
+void Relay::forget(int rank) {
+  console_.forget(rank);
+  owed_.erase(rank);
+  if (rank == 0) has_input_ = false;
+}
+
+std::optional<std::string> Relay::explain_lost_output() const {
+  if (writer_.error() == 0) return std::nullopt;
+  return "some of the output could not be written: " +
+         std::generic_category().message(writer_.error());
 }
 
 void Relay::read_input() {

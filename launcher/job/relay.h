@@ -25,6 +25,12 @@ class Relay {
   /// Call after each wait. While ranks `are_saving`, more may pile up, so that they do not block.
   void advance(const Poller& poller, bool are_saving);
 
+  /// For a worker of an elastic job that has gone.
+  void forget(int rank);
+
+  /// Why the standard streams lack some of the output, if they do.
+  std::optional<std::string> explain_lost_output() const;
+
   bool are_files_whole() const { return !files_.has_failed(); }
 
   Console& console() { return console_; }

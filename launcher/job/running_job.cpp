@@ -2,34 +2,13 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <system_error>
 #include <utility>
 
+#include "launcher/job/job_signals.h"
 #include "support/text.h"
 
 namespace halay::launcher {
-namespace {
-
 using namespace std::chrono_literals;
-
-constexpr Duration kTick = 50ms;
-
-bool is_ignored(int signal) {
-  struct sigaction action{};
-  return sigaction(signal, nullptr, &action) == 0 && action.sa_handler == SIG_IGN;
-}
-
-// A signal that this process has inherited as ignored, as under nohup, stays ignored.
-sigset_t signals_to_handle() {
-  sigset_t signals;
-  sigemptyset(&signals);
-  for (const int signal : {SIGCHLD, SIGHUP, SIGINT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2}) {
-    if (!is_ignored(signal)) sigaddset(&signals, signal);
-  }
-  return signals;
-}
-
-}  // namespace
 
 RunningJob::RunningJob(Spawner& spawner, Hub& hub, Monitor monitor, Duration grace_period,
                        std::string timeline, bool has_caller)
@@ -69,10 +48,9 @@ void RunningJob::step() {
   if (caller_) caller_->watch(poller);
   spawner_.watch(poller);
   poller.wait(kTick);
-  const Clock::time_point time = Clock::now();
-  now_ += std::min<Duration>(time - std::exchange(last_step_, time), 10 * kTick);
+  now_ = clock_.advance();
 
-  while (const auto signal = signals_.next()) take_signal(static_cast<int>(signal->ssi_signo));
+  take_signals(signals_, hub_, grace_, now_);
   if (relay_.writer().error() == EPIPE) grace_.take_signal(SIGPIPE, now_);
   for (const Hub::Arrival& arrival : hub_.receive(poller)) {
     const StringList report = arrival.message.words();
@@ -102,34 +80,16 @@ void RunningJob::step() {
   }
   if (caller_) serve_caller();
   if (monitor_.trouble()) grace_.take_failure(*monitor_.trouble(), now_);
-  for (const StringList& order : grace_.take_orders()) send_to_all(order);
+  for (const StringList& order : grace_.take_orders()) hub_.send_to_all(order);
   const std::string lines = monitor_.take_messages() + grace_.take_messages();
   if (!lines.empty()) relay_.console().interject(lines);
   release_supervisors();
-}
-
-void RunningJob::take_signal(int signal) {
-  if (signal == SIGCHLD) return;
-  if (signal == SIGUSR1 || signal == SIGUSR2) {
-    send_to_all({"signal", std::to_string(signal)});
-  } else if (signal == SIGTSTP) {
-    send_to_all({"signal", std::to_string(SIGSTOP)});
-    static_cast<void>(raise(SIGSTOP));
-    send_to_all({"signal", std::to_string(SIGCONT)});
-  } else {
-    grace_.take_signal(signal, now_);
-  }
 }
 
 void RunningJob::serve_caller() {
   if (monitor_.trouble()) caller_->take_trouble();
   caller_->advance();
   if (caller_->is_gone()) grace_.take_signal(SIGHUP, now_);
-}
-
-void RunningJob::send_to_all(const StringList& order) {
-  const Message message = Message::of(order);
-  for (int rank = 0; rank < std::ssize(monitor_.ranks()); ++rank) hub_.send(rank, message);
 }
 
 // mpirun would end the other ranks when a supervisor exits, so all stay until the end. The
@@ -145,7 +105,7 @@ void RunningJob::release_supervisors() {
   };
   if (!released_at_ && std::ranges::none_of(ranks, is_awaited)) {
     released_at_ = now_;
-    if (const auto order = monitor_.blame_for_timeline()) send_to_all(*order);
+    if (const auto order = monitor_.blame_for_timeline()) hub_.send_to_all(*order);
   }
   for (int rank = 0; rank < std::ssize(ranks); ++rank) {
     const bool leaves_early = !is_ending && ranks[rank].is_done && ranks[rank].has_skipped_init();
@@ -175,8 +135,7 @@ int RunningJob::conclude() {
     return EXIT_FAILURE;
   }
 
-  if (error != 0)
-    say("some of the output could not be written: " + std::generic_category().message(error));
+  if (const auto reason = relay_.explain_lost_output()) say(*reason);
   const std::optional<Failure> failure = monitor_.verdict();
   if (!failure) {
     if (error == 0 && relay_.are_files_whole()) return EXIT_SUCCESS;

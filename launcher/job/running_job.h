@@ -4,6 +4,7 @@
 #include "launcher/channel/store_server.h"
 #include "launcher/job/caller_link.h"
 #include "launcher/job/grace_period.h"
+#include "launcher/job/job_clock.h"
 #include "launcher/job/monitor.h"
 #include "launcher/job/relay.h"
 
@@ -21,9 +22,7 @@ class RunningJob {
 
  private:
   void step();
-  void take_signal(int signal);
   void serve_caller();
-  void send_to_all(const StringList& order);
   void release_supervisors();
   int conclude();
 
@@ -37,9 +36,8 @@ class RunningJob {
   GracePeriod grace_;
   std::string timeline_;
 
-  // The job's time skips the spans in which this process was stopped, and could hear nothing.
+  JobClock clock_;
   Duration now_{0}, last_tick_{0};
-  Clock::time_point last_step_ = Clock::now();
   std::optional<Duration> released_at_;
   std::optional<std::string> bad_ending_;  // From before any rank was killed.
 };

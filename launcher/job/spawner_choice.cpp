@@ -62,7 +62,7 @@ std::string name_flags_for_mpirun(const Options& options) {
 
 }  // namespace
 
-std::unique_ptr<Spawner> choose_spawner(const Options& options) {
+bool leave_enclosing_job() {
   forget_mpi_singleton();
   const pid_t supervisor = any_is_set({kSupervisorSocket}) ? find_supervisor() : 0;
   const bool is_in_rank_of_mpirun = supervisor != 0 && !is_in_direct_job();
@@ -72,7 +72,11 @@ std::unique_ptr<Spawner> choose_spawner(const Options& options) {
     forget_enclosing_job(supervisor);
   }
   forget_variables_of_rank();
+  return is_in_rank_of_mpirun;
+}
 
+std::unique_ptr<Spawner> choose_spawner(const Options& options) {
+  const bool is_in_rank_of_mpirun = leave_enclosing_job();
   const std::string flags = name_flags_for_mpirun(options);
   if (options.controller == Controller::Direct) {
     if (!flags.empty())

@@ -22,8 +22,8 @@ Console::Console(OutputOptions output, bool one_file, Writer writer)
     : options_(std::move(output)), one_file_(one_file), writer_(std::move(writer)) {}
 
 void Console::take(const Chunk& chunk, Duration now) {
-  Line& line =
-      lines_.try_emplace({chunk.rank, chunk.stream}, Line{chunk.rank, chunk.stream}).first->second;
+  const Line empty{rank_of(chunk.rank), chunk.stream};
+  Line& line = lines_.try_emplace({chunk.rank, chunk.stream}, empty).first->second;
   for (const char byte : chunk.bytes) take_byte(line, byte, now);
   if (line.rank == 0 && line.is_redrawn && !line.text.empty()) show(line, false);
   flush();
@@ -45,6 +45,32 @@ void Console::take_byte(Line& line, char byte, Duration now) {
   if (!line.since) line.since = now;
   line.text += byte;
   if (line.text.size() >= kLongestHeld) show(line, false);
+}
+
+void Console::show_as(int source, int rank) {
+  ranks_[source] = rank;
+  for (const Stream stream : {Stream::Out, Stream::Err}) {
+    if (const auto line = lines_.find({source, stream}); line != lines_.end())
+      line->second.rank = rank;
+  }
+}
+
+int Console::rank_of(int source) const {
+  const auto known = ranks_.find(source);
+  return known == ranks_.end() ? source : known->second;
+}
+
+void Console::forget(int source) {
+  for (const Stream stream : {Stream::Out, Stream::Err}) {
+    const auto entry = lines_.find({source, stream});
+    if (entry == lines_.end()) continue;
+    Line& line = entry->second;
+    if (!line.text.empty()) show(line, false);
+    if (open_line(stream) == &line) end_open_line(stream);
+    lines_.erase(entry);
+  }
+  ranks_.erase(source);
+  flush();
 }
 
 void Console::tick(Duration now) {

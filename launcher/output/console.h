@@ -20,6 +20,15 @@ class Console {
 
   void take(const Chunk& chunk, Duration now);
 
+  /// From now on, the chunks of `source` are shown as those of `rank`. For an elastic job, whose
+  /// chunks have a worker's number.
+  void show_as(int source, int rank);
+
+  int rank_of(int source) const;
+
+  /// Shows what is left of a source that has ended, and drops it.
+  void forget(int source);
+
   /// Shows the unfinished lines that have waited long enough.
   void tick(Duration now);
 
@@ -54,6 +63,7 @@ class Console {
   bool one_file_;
   Writer writer_;
   std::map<std::pair<int, Stream>, Line> lines_;
+  std::map<int, int> ranks_;           // By source.
   std::array<const Line*, 2> open_{};  // In each file, the one that the cursor is in.
   Stream buffered_ = Stream::Out;
   std::string buffer_;

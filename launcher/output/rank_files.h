@@ -3,6 +3,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 
 #include "launcher/base/descriptor.h"
@@ -16,8 +17,8 @@ class RankFiles {
   /// Makes or empties the files, unless `folder` is empty. Throws Failure.
   RankFiles(const std::string& folder, int ranks);
 
-  /// Returns a warning the first time that it fails.
-  std::optional<std::string> take(const Chunk& chunk);
+  /// Returns a warning the first time that it fails. A further rank gets its files now.
+  std::optional<std::string> take(int rank, Stream stream, std::string_view bytes);
 
   bool has_failed() const { return has_failed_; }
 
@@ -27,6 +28,10 @@ class RankFiles {
     Descriptor descriptor;
   };
 
+  void open_files(int rank);
+
+  std::string folder_;
+  std::size_t digits_;
   std::map<std::pair<int, Stream>, File> files_;
   bool has_failed_ = false;
 };

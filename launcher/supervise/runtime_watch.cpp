@@ -22,10 +22,12 @@ void RuntimeWatch::take_notice(const StringList& notice) {
   }
   if (kind == "unready" || kind == "finalized") is_needed_ = false;
   if (kind == "aborted") has_aborted_ = true;
+  if (kind == "leaving") has_caught_sigterm_ = true;
   if (kind == "traced") traced_ = notice[1];
   if (kind == "set") uplink_.send(Message{Message::Kind::Value, notice[1]});
-  for (const char* known : {"init", "ready", "unready", "error", "timeline", "traced", "broken",
-                            "finalize", "finalized", "watch"}) {
+  for (const char* known :
+       {"init", "ready", "unready", "error", "timeline", "traced", "broken", "finalize",
+        "finalized", "watch", "enlist", "resumed", "finish", "leaving"}) {
     if (kind == known) uplink_.send(notice);
   }
 }

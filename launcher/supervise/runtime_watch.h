@@ -30,6 +30,9 @@ class RuntimeWatch {
   /// It has closed its connections, so other ranks may fail of that before it has ended.
   bool has_aborted() const { return has_aborted_; }
 
+  /// In an elastic job: the runtime's own handler has got a SIGTERM, so the program has none.
+  bool has_caught_sigterm() const { return has_caught_sigterm_; }
+
   /// The text of that notice.
   const std::string& traced() const { return traced_; }
 
@@ -43,7 +46,7 @@ class RuntimeWatch {
   Uplink& uplink_;
   RuntimeSocket socket_;
   std::string traced_;
-  bool has_called_init_ = false, has_aborted_ = false;
+  bool has_called_init_ = false, has_aborted_ = false, has_caught_sigterm_ = false;
   bool is_needed_ = false;  // It has yet to leave the job.
   Clock::time_point seen_at_ = Clock::now();
 };

@@ -19,6 +19,7 @@
 #include "launcher/supervise/timeline_observer.h"
 #include "runtime/core/launch_environment.h"
 #include "runtime/core/processes.h"
+#include "runtime/elastic/protocol.h"
 #include "support/environment.h"
 #include "support/text.h"
 
@@ -133,7 +134,7 @@ class Supervisor {
     if (!process_) return;
     if (words[0] == "stop") {
       was_told_ |= !status_;
-      stop(number);
+      end_by(number);
     } else if (words[0] == "failure") {
       take_failure(words[1]);
     } else if (words[0] == "kill") {
@@ -173,6 +174,21 @@ class Supervisor {
     if (signal != SIGTERM || is_dismissed_) process_->ask_to_end(signal, runtime_->process());
   }
 
+  void end_by(int signal) {
+    if (fatal_signal_ == 0) fatal_signal_ = signal;
+    stop(signal);
+  }
+
+  // An elastic runtime takes SIGTERM for a wish to leave at the next commit. When the job ends, the
+  // program instead meets the fate that it would meet in a fixed job.
+  void override_leaving() {
+    if (fatal_signal_ == 0 || !runtime_->has_caught_sigterm()) return;
+    const pid_t pid = runtime_->process();
+    if (pid == 0 || std::exchange(has_overridden_, true)) return;
+    const bool is_deaf = fatal_signal_ == SIGTERM || has_signal(pid, "SigIgn", fatal_signal_);
+    kill(pid, is_deaf ? SIGKILL : fatal_signal_);
+  }
+
   // A second SIGTERM could interrupt the save. If this process and its daemon have both got one,
   // every process has, and the rank gets another only after half of its time.
   void deliver_sigterm(Clock::time_point now) {
@@ -194,8 +210,10 @@ class Supervisor {
     }
     if (!process_ || signal == SIGCHLD || signal == SIGPIPE) return;
     got_sigterm_ |= signal == SIGTERM;
-    if (ends) {
-      stop(signal);
+    if (worker_ && signal == SIGTERM) {
+      uplink_.send(StringList{"leaving"});
+    } else if (ends) {
+      end_by(signal);
     } else {
       process_->pass_on(signal, runtime_->process());
     }
@@ -216,7 +234,13 @@ class Supervisor {
       }
     }
     if (!process_) return;
+    // The ranks of an elastic job hold hours of work, and get the time to save it.
+    if (worker_ && !cut_off_ && !uplink_.is_open() && !status_) {
+      cut_off_ = now;
+      take_failure("halayrun has been lost.");
+    }
     deliver_sigterm(now);
+    override_leaving();
     if (!status_ && runtime_->has_vanished(now)) uplink_.send({"vanished", was_told_ ? "1" : "0"});
     if (process_->wants_terminal() && !std::exchange(has_named_terminal_, true)) {
       uplink_.send({"note",
@@ -275,7 +299,8 @@ class Supervisor {
   }
 
   const SupervisorConfig config_;
-  const int rank_ = launched_rank().value_or(0);
+  const std::optional<int> worker_ = number_in(elastic::kWorkerVariable);  // In an elastic job.
+  const int rank_ = worker_.value_or(launched_rank().value_or(0));
   const pid_t daemon_ = getppid();
   Uplink uplink_;
   SignalQueue signals_{all_signals()};
@@ -287,6 +312,8 @@ class Supervisor {
   bool was_told_ = false;  // To end, or that the job has failed, while the program still ran.
   bool is_dismissed_ = false, got_sigterm_ = false, has_named_terminal_ = false;
   int stop_signal_ = 0;
+  int fatal_signal_ = 0;  // Unlike that one, it is never only the news of a failure.
+  bool has_overridden_ = false;
   Clock::time_point stopped_at_;
   bool has_finished_ = false;
   std::optional<Clock::time_point> failed_at_, cut_off_, killed_at_;

@@ -32,9 +32,9 @@ class InputLines {
   void watch(Poller& poller) const { poller.watch(file_.get()); }
 
   // After the poller's wait.
-  bool has_more(const Poller& poller) {
+  StringList take(const Poller& poller) {
     if (poller.is_ready(file_.get())) unread_ += file_.read_some();
-    return !unread_.empty();
+    return take_lines(unread_);
   }
 
  private:
@@ -57,10 +57,11 @@ bool is_pending(int signal) {
 }
 
 // Each one's rank, by its process.
-std::map<pid_t, int> start_supervisors(const HostOrder& order) {
+using Supervisors = std::map<pid_t, int>;
+
+void start_supervisors(const HostOrder& order, Supervisors& supervisors) {
   set_variables(order.variables, /*overwrite=*/true);
   forget_other_launchers();
-  std::map<pid_t, int> supervisors;
   for (const HostOrder::Rank& rank : order.ranks) {
     const pid_t pid = spawn(order.supervisor, /*orphan_signal=*/0, [&] {
       dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
@@ -69,10 +70,19 @@ std::map<pid_t, int> start_supervisors(const HostOrder& order) {
     });
     supervisors.emplace(pid, rank.number);
   }
-  return supervisors;
 }
 
-void reap(std::map<pid_t, int>& supervisors) {
+void obey(const std::string& line, Supervisors& supervisors) {
+  if (line != "end" && !line.starts_with("kill ")) {
+    start_supervisors(HostOrder::read(line), supervisors);
+    return;
+  }
+  for (const auto& [pid, rank] : supervisors) {
+    if (line == "end" || line == "kill " + std::to_string(rank)) kill(pid, SIGKILL);
+  }
+}
+
+void reap(Supervisors& supervisors) {
   int status = 0;
   for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
     const auto ended = supervisors.extract(pid);
@@ -110,7 +120,9 @@ int run_daemon() {
   sigaddset(&child_signal, SIGCHLD);
   const SignalQueue children(child_signal);
   block_all_signals();
-  std::map<pid_t, int> supervisors = start_supervisors(HostOrder::read(*order));
+  Supervisors supervisors;
+  start_supervisors(HostOrder::read(*order), supervisors);
+  for (const std::string& line : input.take(Poller())) obey(line, supervisors);
   for (bool was_terminated = false; !supervisors.empty(); reap(supervisors)) {
     Poller poller;
     input.watch(poller);
@@ -119,8 +131,7 @@ int run_daemon() {
     while (children.next()) {
     }
     if (is_pending(SIGTERM) && !std::exchange(was_terminated, true)) print_fact({"terminated"});
-    if (!input.has_more(poller)) continue;
-    for (const auto& [pid, rank] : supervisors) kill(pid, SIGKILL);
+    for (const std::string& line : input.take(poller)) obey(line, supervisors);
   }
   return EXIT_SUCCESS;
 }

@@ -6,8 +6,11 @@
 // command lines:
 //   the arguments of the probe, which it answers. For halayrun's own host, an empty line.
 //   a HostOrder
-//   anything, to make it kill the supervisors
-// and prints facts, as launcher/hosts/probe.h does:
+// and then any of:
+//   another HostOrder
+//   kill RANK           kills that supervisor
+//   end                 kills all supervisors
+// It prints facts, as launcher/hosts/probe.h does:
 //   exited RANK CODE    that supervisor has ended
 //   terminated          the daemon has got SIGTERM
 //

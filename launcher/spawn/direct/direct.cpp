@@ -1,12 +1,12 @@
 #include "launcher/spawn/direct/direct.h"
 
 #include <algorithm>
-#include <filesystem>
 #include <utility>
 
 #include "launcher/hosts/network.h"
 #include "launcher/hosts/probe.h"
 #include "launcher/spawn/direct/daemon.h"
+#include "launcher/spawn/direct/daemon_start.h"
 #include "launcher/spawn/direct/rank_variables.h"
 #include "runtime/core/resources.h"
 #include "support/text.h"
@@ -14,62 +14,12 @@
 namespace halay::launcher {
 namespace {
 
-Plan plan_without_mpi(const Options& options) {
-  Plan plan;
-  plan.has_mpi = false;
-  choose_hosts(options, plan);
-  plan.folder = std::filesystem::current_path();
-  plan.ssh = remote_shell(options);
-  plan.settings = options.settings;
-  plan.output = options.output;
-  return plan;
-}
-
-// A step with all that the allocation has on its host, even if other steps use that too.
-Login login_for(const Plan& plan) {
-  if (plan.method != Plan::Method::Slurm) return {.shell = plan.ssh, .stays = true};
-  return {.shell = {"srun", "--nodes=1", "--ntasks=1", "--ntasks-per-node=1", "--overlap",
-                    "--whole", "--mpi=none", "--cpu-bind=none", "--export=ALL", "--chdir=/",
-                    "--input=all", "--quiet"},
-          .is_srun = true,
-          .stays = true};
-}
-
-Command supervisor_command(const Options& options) {
-  Command words{own_path(), "--rank"};
-  if (!options.bind) words.emplace_back("--no-bind");
-  // No shell reads these, so only a word that the supervisor would misread is encoded.
-  for (const std::string& word : options.command) {
-    const bool is_program = &word == options.command.data();
-    words.push_back(is_program || word.starts_with('+') ? encode(word) : word);
-  }
-  return words;
-}
-
-StringList forwarded_variables() {
-  StringList entries;
-  for (const auto& [name, value] : environment()) {
-    if (is_forwarded(name)) entries.push_back(concat(name, '=', value));
-  }
-  return entries;
-}
-
 // halayrun's end of one host's daemon.
 struct HostDaemon {
   std::string host;
   std::vector<int> ranks;
   std::unique_ptr<CapturedProcess> process;
   bool has_ended = false;
-
-  SpawnerMessage read_line(const std::string& line) const {
-    StringList fact = find_fact(line);
-    if (fact.empty()) return {concat(host, ": ", line, '\n')};
-    fact.resize(3);
-    SpawnerMessage message{.text = "", .was_terminated = fact[0] == "terminated"};
-    if (const std::optional<int> rank = whole_number(fact[1]); rank && fact[0] == "exited")
-      message.exited = {*rank, whole_number(fact[2]).value_or(1)};
-    return message;
-  }
 };
 
 class Direct final : public Spawner {
@@ -111,16 +61,11 @@ class Direct final : public Spawner {
       HostDaemon& daemon =
           daemons_.emplace_back(HostDaemon{host.name, {}, std::move(probed_.daemons[host.name])});
       HostOrder order{supervisor_, {}, {}};
-      if (!daemon.process) {
-        daemon.process = std::make_unique<CapturedProcess>(
-            Command{own_path(), "--daemon", host.name}, CapturedProcess::Kind::Lasting);
-        daemon.process->send("");
-      } else if (!login_.is_srun) {
-        order.variables = forwarded_variables();
+      const bool is_remote = daemon.process != nullptr;
+      if (!is_remote) {
+        daemon.process = start_local_daemon(host.name);
       }
-      // srun has taken the environment along before this one was set.
-      append(order.variables, {concat(kTerminalVariable, '=', variable(kTerminalVariable)),
-                               concat(SupervisorConfig::kVariable, '=', config.write())});
+      order.variables = variables_for_daemon(config, is_remote && !login_.is_srun);
       for (int slot = 0; slot < host.slots; ++slot, ++next_rank) {
         daemon.ranks.push_back(next_rank);
         order.ranks.push_back({next_rank, variables[next_rank]});
@@ -142,7 +87,7 @@ class Direct final : public Spawner {
       if (is_overdue) daemon.process->kill();
       const std::optional<int> code = daemon.process->advance();
       for (const std::string& line : daemon.process->take_lines())
-        messages.push_back(daemon.read_line(line));
+        messages.push_back(read_daemons_line(daemon.host, line));
       daemon.has_ended = code.has_value();
       if (code.value_or(0) != 0 && !is_overdue)
         messages.push_back({.text = "", .without_daemon = daemon.ranks});

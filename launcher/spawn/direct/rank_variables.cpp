@@ -4,31 +4,12 @@
 #include <map>
 
 #include "runtime/core/launch_environment.h"
+#include "runtime/elastic/protocol.h"
 #include "support/environment.h"
 #include "support/text.h"
 
 namespace halay::launcher {
 namespace {
-
-struct RankPlace {
-  std::string job, host;
-  int rank = 0, size = 0, local_rank = 0, local_size = 0, cross_rank = 0, cross_size = 0;
-
-  Variables variables() const {
-    return {{kDirectJobVariable, job},
-            {kRankVariable, std::to_string(rank)},
-            {kSizeVariable, std::to_string(size)},
-            {kLocalRankVariable, std::to_string(local_rank)},
-            {kLocalSizeVariable, std::to_string(local_size)},
-            {"HOROVOD_HOSTNAME", host},
-            {"HOROVOD_RANK", std::to_string(rank)},
-            {"HOROVOD_SIZE", std::to_string(size)},
-            {"HOROVOD_LOCAL_RANK", std::to_string(local_rank)},
-            {"HOROVOD_LOCAL_SIZE", std::to_string(local_size)},
-            {"HOROVOD_CROSS_RANK", std::to_string(cross_rank)},
-            {"HOROVOD_CROSS_SIZE", std::to_string(cross_size)}};
-  }
-};
 
 bool is_of_another_launcher(const std::string& name) {
   if (name.starts_with("PMIX_MCA_")) return false;  // The user's own.
@@ -44,6 +25,24 @@ bool is_of_another_launcher(const std::string& name) {
 }
 
 }  // namespace
+
+StringList RankPlace::variables() const {
+  const Variables all{{kDirectJobVariable, job},
+                      {kRankVariable, std::to_string(rank)},
+                      {kSizeVariable, std::to_string(size)},
+                      {kLocalRankVariable, std::to_string(local_rank)},
+                      {kLocalSizeVariable, std::to_string(local_size)},
+                      {"HOROVOD_HOSTNAME", host},
+                      {"HOROVOD_RANK", std::to_string(rank)},
+                      {"HOROVOD_SIZE", std::to_string(size)},
+                      {"HOROVOD_LOCAL_RANK", std::to_string(local_rank)},
+                      {"HOROVOD_LOCAL_SIZE", std::to_string(local_size)},
+                      {"HOROVOD_CROSS_RANK", std::to_string(cross_rank)},
+                      {"HOROVOD_CROSS_SIZE", std::to_string(cross_size)}};
+  StringList entries;
+  for (const auto& [name, value] : all) entries.push_back(concat(name, '=', value));
+  return entries;
+}
 
 std::vector<StringList> variables_of_ranks(const std::string& name,
                                            const std::vector<Host>& hosts) {
@@ -63,15 +62,15 @@ std::vector<StringList> variables_of_ranks(const std::string& name,
   for (RankPlace& place : places) {
     place.size = static_cast<int>(places.size());
     place.cross_size = hosts_with[place.local_rank];
-    StringList& entries = all.emplace_back();
-    for (const auto& [variable, value] : place.variables())
-      entries.push_back(concat(variable, '=', value));
+    all.push_back(place.variables());
   }
   return all;
 }
 
 void forget_variables_of_rank() {
-  for (const auto& [name, value] : RankPlace().variables()) unsetenv(name.c_str());
+  for (const std::string& entry : RankPlace().variables())
+    unsetenv(entry.substr(0, entry.find('=')).c_str());
+  unsetenv(elastic::kWorkerVariable);
 }
 
 void forget_other_launchers() {

@@ -9,8 +9,15 @@
 
 namespace halay::launcher {
 
-/// For each rank of the job `name` on `hosts`, as "NAME=value": halayrun's own, and those that
-/// horovodrun sets with Gloo.
+struct RankPlace {
+  std::string job, host;
+  int rank = 0, size = 0, local_rank = 0, local_size = 0, cross_rank = 0, cross_size = 0;
+
+  /// As "NAME=value": halayrun's own, and those that horovodrun sets with Gloo.
+  StringList variables() const;
+};
+
+/// Those for each rank of the job `name` on `hosts`.
 std::vector<StringList> variables_of_ranks(const std::string& name, const std::vector<Host>& hosts);
 
 /// Unsets those, for a halayrun that such a rank has started.

@@ -1,0 +1,541 @@
+#include "launcher/elastic/coordinator.h"
+
+#include <algorithm>
+#include <csignal>
+#include <cstdlib>
+#include <sstream>
+
+#include "support/text.h"
+
+namespace halay::launcher {
+namespace {
+
+using namespace std::chrono_literals;
+using Status = elastic::Assignment::Status;
+
+// Workers that were started together join together, unless some take this much longer.
+constexpr Duration kSameStart = 1s, kTimeToGather = 10s;
+
+constexpr Duration kTimeToName = 60s;
+
+// For a worker that has never trained, and so has nothing to save.
+constexpr Duration kTimeForNewcomer = 2s;
+
+std::string without_full_stop(std::string text) {
+  if (text.ends_with('.')) text.pop_back();
+  return text;
+}
+
+bool is_in_round(const Worker& worker) {
+  return worker.stage == Worker::Stage::InRound;
+}
+
+bool is_enlisted(const Worker& worker) {
+  return worker.stage == Worker::Stage::Enlisted;
+}
+
+bool is_starting_founder(const Worker& worker) {
+  return worker.is_founder && worker.stage == Worker::Stage::Starting;
+}
+
+}  // namespace
+
+// Events.
+
+void Coordinator::set_hosts(const std::vector<Host>& hosts) {
+  slots_.set_hosts(hosts);
+  slots_.mark_unlisted(workers_.select(&Worker::is_in));
+}
+
+void Coordinator::take(int number, StringList report, Duration now) {
+  now_ = now;
+  Worker* worker = workers_.find(number);
+  if (worker == nullptr || worker->is_gone) return;
+  report.resize(3);
+  if (const std::optional<Loss> loss = workers_.take(*worker, report, now)) {
+    take_loss(*worker, *loss);
+  } else if (worker->is_in()) {
+    take_notice(*worker, report);
+  }
+}
+
+void Coordinator::take_unstarted(int number, Loss loss, Duration now) {
+  now_ = now;
+  Worker* worker = workers_.find(number);
+  if (worker == nullptr || worker->is_connected) return;
+  worker->has_ended = true;
+  worker->is_gone = true;
+  loss.since = now;
+  take_loss(*worker, loss);
+}
+
+void Coordinator::take_sigterm(const std::string& host, Duration now) {
+  now_ = now;
+  for (Worker* worker : workers_.select(&Worker::is_in)) {
+    if (worker->slot.host == host) take_sigterm(*worker);
+  }
+}
+
+void Coordinator::stop(const std::string& reason, Duration now) {
+  now_ = now;
+  end(reason);
+}
+
+void Coordinator::take_notice(Worker& worker, const StringList& notice) {
+  const std::string& kind = notice[0];
+  if (kind == "init") take_init(worker);
+  if (kind == "enlist") take_enlistment(worker, notice[1]);
+  if (kind == "ready") worker.has_returned_from_init = true;
+  if (kind == "leaving") take_sigterm(worker);
+  if (kind != "resumed" && kind != "finish") return;
+  std::istringstream fields(notice[1]);
+  int round = 0;
+  if (!(fields >> round) || round != round_.number || !is_in_round(worker)) return;
+  if (kind == "resumed") {
+    take_resumption(worker);
+  } else {
+    fields >> worker.finishes;
+  }
+}
+
+void Coordinator::take_init(Worker& worker) {
+  if (worker.stage != Stage::Starting) return;
+  if (round_.number == 0) {
+    enter(worker, Stage::Enlisted);
+    if (!round_.first_enlisted_at) round_.first_enlisted_at = now_;
+    return;
+  }
+  enter(worker, Stage::Standby);
+  const Workers order = likely_order();
+  const auto place = std::ranges::find(order, &worker);
+  if (place != order.end()) worker.assignment = places_of(order)[place - order.begin()];
+}
+
+void Coordinator::take_enlistment(Worker& worker, const std::string& text) {
+  std::istringstream fields(text);
+  int round = -1;
+  elastic::Commit commit;
+  std::string reason;
+  if (!(fields >> round >> commit.round >> commit.index)) return;
+  std::getline(fields >> std::ws, reason);
+  if (worker.stage == Stage::Standby && round == 0) enter(worker, Stage::Enlisted);
+  if (!is_in_round(worker) || round != round_.number) return;
+  enter(worker, Stage::Enlisted);
+  worker.commit = std::max(worker.commit, commit);
+  if (!round_.first_enlisted_at) round_.first_enlisted_at = now_;
+  log_.note_halt(now_);
+  if (reason.empty() || !round_.failure.empty()) return;
+  round_.complaint = {concat(worker.name(), " reported: ", without_full_stop(reason)), EXIT_FAILURE,
+                      /*is_from_outside=*/false};
+  fail_round(round_.complaint->text, now_);
+}
+
+void Coordinator::take_resumption(Worker& worker) {
+  worker.has_resumed = true;
+  if (!worker.trains_since) worker.trains_since = now_;
+  const int resumed =
+      workers_.count([](const Worker& each) { return is_in_round(each) && each.has_resumed; });
+  if (resumed < round_.size || !round_.failure.empty()) return;
+  if (const auto line = log_.take_resumption(round_.number, round_.size, now_)) say(*line);
+}
+
+void Coordinator::take_sigterm(Worker& worker) {
+  if (std::exchange(worker.got_sigterm, true)) return;
+  slots_.take_sigterm(worker.slot.machine, now_);
+}
+
+void Coordinator::take_loss(Worker& worker, const Loss& loss) {
+  if (!worker.is_in()) {
+    if (loss.kind == Loss::Kind::Exit) worker.kill_at.reset();
+    return;
+  }
+  const bool has_finished = worker.finishes > 0 && worker.finishes == round_.finished;
+  const bool is_needed = worker.is_member || (worker.is_founder && round_.number == 0);
+  if (loss.kind == Loss::Kind::Exit && is_needed && (has_finished || !worker.got_sigterm)) {
+    take_exit(worker);
+    return;
+  }
+  workers_.retire(worker, rules_.grace_period, now_);
+  if (loss.kind == Loss::Kind::Sigterm) take_sigterm(worker);
+  if (phase_ == Phase::Over) {
+    if (worker.is_member) fail_round(worker.name() + ' ' + without_full_stop(loss.what), now_);
+    if (!verdict_ && loss.kind == Loss::Kind::Error && loss.code != 128 + SIGINT &&
+        loss.code != 128 + SIGHUP)
+      say(concat(worker.name(), ' ', without_full_stop(loss.what), '.'));
+    return;
+  }
+  SlotPool::Penalty penalty;
+  if (!worker.is_leaving()) penalty = slots_.take_failure(worker, loss.kind, now_);
+  if (worker.is_member) {
+    lose_member(worker, loss);
+  } else {
+    lose_newcomer(worker, loss, penalty);
+  }
+  if (!penalty.ban.empty()) say(penalty.ban);
+}
+
+// The others may still be in their last op, so this does not fail the round.
+void Coordinator::take_exit(Worker& worker) {
+  workers_.retire(worker, Duration::max(), now_);
+  if (round_.first_exit.empty()) round_.first_exit = worker.name();
+  phase_ = std::max(phase_, Phase::Finishing);
+}
+
+void Coordinator::lose_member(const Worker& worker, const Loss& loss) {
+  const std::string what = without_full_stop(loss.what);
+  log_.note(worker, what);
+  const Cause cause{worker.name() + ' ' + what, std::max(loss.code, 1),
+                    loss.kind != Loss::Kind::Error};
+  if (!round_.cause) round_.cause = cause;
+  fail_round(cause.text, loss.since);
+}
+
+void Coordinator::lose_newcomer(const Worker& worker, const Loss& loss,
+                                const SlotPool::Penalty& penalty) {
+  const Cause cause{worker.name() + ' ' + without_full_stop(loss.what), std::max(loss.code, 1),
+                    loss.kind != Loss::Kind::Error};
+  bool is_hopeless = !cause.is_from_outside && penalty.keeps_failing && penalty.ban.empty() &&
+                     short_since_ && rules_.has_fixed_hosts();
+  if (round_.number == 0 && loss.kind == Loss::Kind::Unreachable) {
+    // A wrong name in a fixed list is a mistake, and no passing fault.
+    is_hopeless =
+        rules_.has_fixed_hosts() && slots_.count_slots() - worker.slot.sharers < rules_.np;
+  } else if (round_.number == 0) {
+    ++lost_at_start_;
+    if (!round_.cause) round_.cause = cause;
+  }
+  if (round_.number == 0 && worker.is_founder && !cause.is_from_outside) {
+    if (--founders_without_error_ == 0) {
+      give_up({round_.cause->code,
+               concat("all ranks have failed at the start. The first: ", round_.cause->text, '.')});
+      return;
+    }
+  }
+  if (is_hopeless) {
+    give_up({cause.code, cause.text + '.'});
+  } else if (penalty.pause > 0s && penalty.ban.empty()) {
+    say(concat(cause.text, ". Its slot pauses for ", in_seconds(penalty.pause), '.'));
+  } else {
+    say(cause.text + '.');
+  }
+}
+
+void Coordinator::fail_round(const std::string& text, Duration since) {
+  log_.note_halt(since);
+  if (round_.failure.empty()) round_.failure = text + '.';
+}
+
+// Decisions.
+
+void Coordinator::advance(Duration now) {
+  now_ = now;
+  for (Worker* worker : workers_.select([](const Worker&) { return true; })) {
+    if (const std::optional<Loss> loss = workers_.check(*worker, now)) take_loss(*worker, *loss);
+  }
+  if (phase_ == Phase::Running) {
+    watch_stragglers();
+    close_round();
+  }
+  follow_finish();
+  dismiss_leavers();
+  start_workers();
+  if (phase_ == Phase::Running) try_next_round();
+  publish();
+  workers_.sweep(now);
+}
+
+void Coordinator::start_workers() {
+  if (phase_ > Phase::Running) return;
+  const int wanted = rules_.max_np - workers_.count(&Worker::stays);
+  if (wanted <= 0) return;
+  const std::vector<Slot> free = slots_.find_free(
+      workers_.select([](const Worker& worker) { return !worker.has_ended; }), wanted, now_);
+  const bool are_founders = phase_ == Phase::AwaitingSlots;
+  if (are_founders && std::ssize(free) < rules_.np) {
+    wait_for_ranks(static_cast<int>(free.size()), rules_.np);
+    return;
+  }
+  if (free.empty()) return;
+  if (are_founders) {
+    phase_ = Phase::Running;
+    founders_without_error_ = static_cast<int>(free.size());
+    short_since_.reset();
+    has_named_shortage_ = false;
+  }
+  for (const Slot& slot : free) workers_.add(slot, now_).is_founder = are_founders;
+  const Workers order = likely_order();
+  const std::vector<elastic::Assignment> places = places_of(order);
+  for (std::size_t rank = order.size() - free.size(); rank < order.size(); ++rank) {
+    Worker& worker = *order[rank];
+    worker.assignment = places[rank];
+    actions_.starts.push_back({worker.number, worker.slot, worker.assignment});
+    if (rules_.verbose && !are_founders) say(concat("starting ", worker.name(), '.'));
+  }
+}
+
+// `finished` and `failure` exclude each other, so that finish() returns on all members or on none.
+void Coordinator::follow_finish() {
+  const Workers training = workers_.select(is_in_round);
+  int least = 0, most = 0;
+  if (!training.empty()) {
+    const auto [first, last] = std::ranges::minmax(training, {}, &Worker::finishes);
+    least = first->finishes;
+    most = last->finishes;
+  }
+  if (round_.failure.empty() && std::ssize(training) == round_.size)
+    round_.finished = std::max(round_.finished, least);
+  if (phase_ != Phase::Finishing) return;
+
+  const bool has_members = !members().empty();
+  const bool is_missed = most > round_.finished || round_.first_enlisted_at;
+  if (round_.cause && (!has_members || is_missed)) {
+    give_up({round_.cause->code, round_.cause->text + '.'});
+  } else if (round_.number == 0 && is_missed) {
+    give_up({EXIT_FAILURE,
+             round_.first_exit + " exited without calling init(), which other ranks did."});
+  } else if (has_members && is_missed) {
+    give_up({EXIT_FAILURE,
+             round_.first_exit + " exited with code 0 while other ranks were still training."});
+  }
+}
+
+// A member that is busy after the end of its training keeps nobody waiting, and is left alone.
+void Coordinator::watch_stragglers() {
+  if (!round_.first_enlisted_at || round_.is_closed) return;
+  const bool is_start = round_.number == 0;
+  const Workers late = workers_.select(is_start ? is_starting_founder : is_in_round);
+  if (late.empty()) return;
+  const Duration waited = now_ - *round_.first_enlisted_at;
+  const Duration limit = std::max(rules_.timeout, is_start ? rules_.start_timeout : 0s);
+  const char* task = is_start ? "call init()" : "leave the last round";
+  if (waited >= limit) {
+    for (Worker* worker : late) {
+      worker->kill_at = now_;
+      take_loss(*worker, {Loss::Kind::Kill, EXIT_FAILURE,
+                          concat("did not ", task, " within ", in_seconds(limit)), now_});
+    }
+  } else if (waited >= kTimeToName && !std::exchange(round_.has_named_stragglers, true)) {
+    say(concat("the next round has waited ", in_seconds(kTimeToName), " for ", name_workers(late),
+               " to ", task, ". After ", in_seconds(limit),
+               " (--elastic-timeout), it goes on without."));
+  }
+}
+
+void Coordinator::close_round() {
+  if (phase_ != Phase::Running || round_.number == 0 || workers_.count(is_in_round) > 0) return;
+  elastic::Commit newest;
+  const Workers survivors = members();
+  for (const Worker* worker : survivors) newest = std::max(newest, worker->commit);
+  const std::optional<Cause>& cause = round_.cause ? round_.cause : round_.complaint;
+  if (!std::exchange(round_.is_closed, true)) {
+    if (!round_.cause && round_.complaint) log_.note(round_.complaint->text);
+    const std::int64_t commits = newest.round == round_.number ? newest.index - 1 : 0;
+    const std::optional<Failure> failure = streak_.take_round(commits, cause);
+    if (failure) {
+      give_up(*failure);
+      return;
+    }
+    if (rules_.reset_limit && round_.number > *rules_.reset_limit && !survivors.empty()) {
+      give_up({cause ? cause->code : EXIT_FAILURE,
+               concat("the job would need more than ", counted(*rules_.reset_limit, "reset"),
+                      " (--reset-limit)", cause ? ", since " + cause->text : "", '.')});
+      return;
+    }
+  }
+  if (newest != elastic::Commit{}) return;
+  // While one is still in init(), nothing has been trained, and it can start as rank 0.
+  const auto fresh = std::ranges::find(survivors, false, &Worker::has_returned_from_init);
+  if (fresh != survivors.end()) {
+    (*fresh)->commit = {0, 1};
+    return;
+  }
+  // Without survivors, the commits of this round are unknown, and so is an earlier failure's part.
+  const std::optional<Cause>& first =
+      survivors.empty() || !streak_.first() ? cause : streak_.first();
+  give_up({first ? first->code : EXIT_FAILURE,
+           concat(survivors.empty() ? "no rank is left" : "no rank that holds the state is left",
+                  first ? ". The first failure: " + first->text : "", '.')});
+}
+
+void Coordinator::dismiss_leavers() {
+  if (phase_ == Phase::Over) return;
+  // The founders are the job until a round has formed, as with a program that never calls init().
+  const bool is_finishing = phase_ == Phase::Finishing;
+  for (Worker* worker : workers_.select(&Worker::is_in)) {
+    const bool is_spare = is_finishing && !(worker->is_founder && round_.number == 0);
+    if (!worker->is_member && (worker->is_leaving() || is_spare)) dismiss(*worker);
+  }
+  if (!round_.is_closed || phase_ != Phase::Running) return;
+  const Workers survivors = members();
+  // The only holder of the newest state stays for one more round.
+  const Worker* source = std::ranges::max(survivors, {}, [](const Worker* worker) {
+    return std::pair(worker->commit, !worker->is_leaving());
+  });
+  for (Worker* worker : survivors) {
+    if (!worker->is_leaving() || worker == source) continue;
+    log_.note(*worker, worker->got_sigterm ? "left on SIGTERM" : "left, being no longer listed");
+    dismiss(*worker);
+  }
+}
+
+void Coordinator::try_next_round() {
+  const bool is_start = round_.number == 0;
+  if (is_start ? workers_.count(is_starting_founder) > 0 : !round_.is_closed) return;
+  const Workers enlisted = workers_.select(is_enlisted);
+  const auto present = static_cast<int>(enlisted.size());
+  const bool has_leaver = std::ranges::any_of(enlisted, &Worker::is_leaving);
+  int needed = std::max(rules_.min_np, has_leaver ? 2 : 1);
+  if (is_start) needed = std::max(needed, rules_.np - lost_at_start_);
+  if (present < needed) {
+    wait_for_ranks(present, needed);
+  } else if (is_start || std::ssize(members()) >= needed || are_newcomers_ready()) {
+    form_round(enlisted);
+  }
+}
+
+void Coordinator::wait_for_ranks(int present, int needed) {
+  if (!short_since_) short_since_ = now_;
+  const Duration waited = now_ - *short_since_;
+  const bool is_over = waited >= rules_.timeout;
+  const bool counts_slots = phase_ == Phase::AwaitingSlots;
+  // The discovery script gets a moment for its first answer.
+  if (!is_over && (has_named_shortage_ || (counts_slots && waited < 1s))) return;
+  const int lacking = needed - present;
+  std::string what =
+      concat(lacking, " more ", counts_slots ? "slot" : "rank", lacking > 1 ? "s" : "");
+  if (round_.number == 0) {
+    what += concat(", to start with ", needed, '.');
+  } else if (needed > rules_.min_np) {
+    what += concat(", to take over the state from ", name_workers(members()), '.');
+  } else {
+    what += concat(", since --min-np is ", needed, '.');
+  }
+  what += slots_.explain_closed_hosts(now_);
+  has_named_shortage_ = true;
+  if (!is_over) {
+    const std::string events = log_.take_events();
+    say(concat(events, events.empty() ? "waiting" : "Waiting", " up to ",
+               in_seconds(rules_.timeout), " for ", what));
+    return;
+  }
+  const std::optional<Cause>& cause = round_.number == 0 ? round_.cause : streak_.first();
+  give_up({EXIT_FAILURE, concat("giving up after waiting ", in_seconds(rules_.timeout),
+                                " (--elastic-timeout) for ", what,
+                                cause ? concat(" The first failure: ", cause->text, '.') : "")});
+}
+
+void Coordinator::form_round(Workers members) {
+  // The source of the state is first. A leaver must not keep out the one that it is to hand over
+  // to.
+  const auto source = std::ranges::max_element(members, {}, [](const Worker* worker) {
+    return std::pair(worker->commit, worker->is_member);
+  });
+  std::rotate(members.begin(), source, source + 1);
+  std::stable_partition(members.begin() + 1, members.end(),
+                        [](const Worker* worker) { return worker->is_member; });
+  const int most = std::max(rules_.max_np, members.front()->is_leaving() ? 2 : 1);
+  members.resize(std::min<std::size_t>(members.size(), most));
+
+  for (Worker* worker : workers_.select(&Worker::is_member)) {
+    if (!worker->is_in()) worker->is_member = false;
+  }
+  round_ = {.number = round_.number + 1, .size = static_cast<int>(members.size())};
+  const std::vector<elastic::Assignment> places = places_of(members);
+  for (int rank = 0; rank < round_.size; ++rank) {
+    Worker& worker = *members[rank];
+    worker.assignment = places[rank];
+    worker.assignment.status = Status::Member;
+    worker.assignment.round = round_.number;
+    if (!std::exchange(worker.is_member, true) && round_.number > 1) log_.note(worker, "joined");
+    worker.finishes = 0;
+    worker.has_resumed = false;
+    enter(worker, Stage::InRound);
+  }
+  short_since_.reset();
+  has_named_shortage_ = false;
+  if (rules_.verbose) say(concat("round ", round_.number, " has ", name_workers(members), '.'));
+}
+
+// Each change costs a halt, and counts towards --reset-limit.
+bool Coordinator::are_newcomers_ready() {
+  const Workers coming = workers_.select(&Worker::is_coming);
+  const auto is_ready = [&](const Worker& worker) {
+    if (worker.is_member || !is_enlisted(worker)) return false;
+    return now_ - worker.stage_since >= kTimeToGather ||
+           std::ranges::none_of(coming, [&](const Worker* other) {
+             return std::chrono::abs(other->started_at - worker.started_at) < kSameStart;
+           });
+  };
+  return workers_.count(is_ready) > 0;
+}
+
+void Coordinator::publish() {
+  const bool wants_change =
+      phase_ == Phase::Running && round_.number > 0 &&
+      (round_.first_enlisted_at || std::ranges::any_of(members(), &Worker::is_leaving) ||
+       (round_.size < rules_.max_np && are_newcomers_ready()));
+  for (Worker* worker : workers_.select([](const Worker& each) { return !each.has_ended; })) {
+    elastic::Assignment& assignment = worker->assignment;
+    if (is_in_round(*worker)) {
+      assignment.wants_change = wants_change;
+      assignment.finished = round_.finished;
+      assignment.failure = round_.failure;
+    }
+    const bool is_left_to_save = !verdict_ && is_in_round(*worker);
+    if (phase_ == Phase::Over && worker->is_in() && !is_left_to_save) {
+      assignment.status = Status::Over;
+      assignment.failure = end_reason_;
+    }
+    // A candidate for the first round gets no answer until that has formed.
+    const bool has_answer = assignment.status != Status::Standby ||
+                            (round_.number > 0 && worker->stage != Stage::Starting);
+    if (!has_answer || worker->published == assignment) continue;
+    worker->published = assignment;
+    actions_.assignments.emplace_back(worker->number, assignment);
+  }
+}
+
+void Coordinator::enter(Worker& worker, Stage stage) const {
+  worker.stage = stage;
+  worker.stage_since = now_;
+}
+
+void Coordinator::dismiss(Worker& worker) {
+  worker.assignment.status = Status::Dismissed;
+  if (worker.stage == Stage::Starting && worker.is_connected)
+    actions_.orders.push_back({worker.number, {"stop", std::to_string(SIGTERM)}});
+  workers_.retire(
+      worker, std::min(rules_.grace_period, worker.is_member ? Duration::max() : kTimeForNewcomer),
+      now_);
+}
+
+void Coordinator::end(const std::string& reason) {
+  if (std::exchange(phase_, Phase::Over) == Phase::Over) return;
+  end_reason_ = reason;
+  for (Worker* worker : workers_.select(&Worker::is_in)) {
+    const bool is_needed = worker->is_member || (worker->is_founder && round_.number == 0);
+    if (!is_needed || !worker->is_connected) dismiss(*worker);
+  }
+}
+
+void Coordinator::give_up(const Failure& failure) {
+  if (phase_ == Phase::Over) return;
+  verdict_ = failure;
+  end(failure.what());
+}
+
+// Those of the last round that are still in the job.
+Workers Coordinator::members() {
+  return workers_.select([](const Worker& worker) { return worker.is_member && worker.is_in(); });
+}
+
+// The members count even if they are leaving, so that no newcomer takes itself for rank 0.
+Workers Coordinator::likely_order() {
+  Workers order = members();
+  for (Worker* worker : workers_.select(&Worker::stays)) {
+    if (!worker->is_member) order.push_back(worker);
+  }
+  return order;
+}
+
+}  // namespace halay::launcher

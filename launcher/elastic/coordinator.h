@@ -1,0 +1,123 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "launcher/base/failure.h"
+#include "launcher/elastic/actions.h"
+#include "launcher/elastic/change_log.h"
+#include "launcher/elastic/failure_streak.h"
+#include "launcher/elastic/slot_pool.h"
+#include "launcher/elastic/worker_table.h"
+
+namespace halay::launcher {
+
+/// Decides who trains in each round of an elastic job; see runtime/elastic/protocol.h. It is a pure
+/// state machine, whose time starts at 0: call advance() after events, and several times a second.
+class Coordinator {
+ public:
+  explicit Coordinator(Rules rules) : rules_(std::move(rules)) {}
+  Coordinator(const Coordinator&) = delete;
+  Coordinator& operator=(const Coordinator&) = delete;
+
+  /// All that the job may use from now on, each name once.
+  void set_hosts(const std::vector<Host>& hosts);
+
+  /// See connection.h and Hub::Arrival. Output counts as a report without words.
+  void take(int number, StringList report, Duration now);
+
+  /// The worker's supervisor will never connect. It is ignored if that has connected already.
+  void take_unstarted(int number, Loss loss, Duration now);
+
+  /// The daemon of this host has got SIGTERM.
+  void take_sigterm(const std::string& host, Duration now);
+
+  /// The user ends the job, so no round follows. The members end by the GracePeriod's orders.
+  void stop(const std::string& reason, Duration now);
+
+  void advance(Duration now);
+
+  Actions take_actions() { return std::exchange(actions_, {}); }
+
+  /// Why the job has failed, as soon as it has.
+  const std::optional<Failure>& verdict() const { return verdict_; }
+
+  /// The job has ended, and so have all of its workers.
+  bool is_done() const { return phase_ >= Phase::Finishing && workers_.is_empty(); }
+
+  RankStates ranks() const { return workers_.as_ranks(); }
+
+ private:
+  using Stage = Worker::Stage;
+
+  enum class Phase {
+    AwaitingSlots,
+    Running,
+    Finishing,  // A member's program has ended well.
+    Over,
+  };
+
+  struct Round {
+    int number = 0;
+    int size = 0;
+    int finished = 0;
+    std::string failure{};             // For the members.
+    std::optional<Cause> cause{};      // The first of its workers that was lost.
+    std::optional<Cause> complaint{};  // The first reason with which one has enlisted.
+    std::string first_exit{};          // The name of the first that has exited with 0.
+    std::optional<Duration> first_enlisted_at{};
+    bool has_named_stragglers = false;
+    bool is_closed = false;  // All of its members have left it.
+  };
+
+  void take_notice(Worker& worker, const StringList& notice);
+  void take_init(Worker& worker);
+  void take_enlistment(Worker& worker, const std::string& text);
+  void take_resumption(Worker& worker);
+  void take_sigterm(Worker& worker);
+  void take_loss(Worker& worker, const Loss& loss);
+  void take_exit(Worker& worker);
+  void lose_member(const Worker& worker, const Loss& loss);
+  void lose_newcomer(const Worker& worker, const Loss& loss, const SlotPool::Penalty& penalty);
+  void fail_round(const std::string& text, Duration since);
+
+  void start_workers();
+  void follow_finish();
+  void watch_stragglers();
+  void close_round();
+  void dismiss_leavers();
+  void try_next_round();
+  void wait_for_ranks(int present, int needed);
+  void form_round(Workers members);
+  bool are_newcomers_ready();
+  void publish();
+
+  void enter(Worker& worker, Stage stage) const;
+  void dismiss(Worker& worker);
+  void end(const std::string& reason);
+  void give_up(const Failure& failure);
+  void say(std::string line) { actions_.lines.push_back(std::move(line)); }
+  Workers members();
+  Workers likely_order();
+
+  const Rules rules_;
+  Actions actions_;
+  WorkerTable workers_{rules_, actions_};
+  SlotPool slots_{rules_};
+  FailureStreak streak_;
+  ChangeLog log_;
+
+  Duration now_{0};
+  Phase phase_ = Phase::AwaitingSlots;
+  Round round_;
+  int lost_at_start_ = 0;  // Workers that have dropped out before the first round.
+  int founders_without_error_ = 0;
+  std::optional<Duration> short_since_;  // Of ranks, or before the start of slots.
+  bool has_named_shortage_ = false;
+  std::string end_reason_;
+  std::optional<Failure> verdict_;
+};
+
+}  // namespace halay::launcher
