@@ -22,7 +22,8 @@ add_library(halay_torch SHARED
             optimizer/replicas/join_sync.cpp optimizer/replicas/replica_monitor.cpp
             optimizer/replicas/weight_sample.cpp
             optimizer/step/averager.cpp optimizer/step/libtorch_optimizer.cpp
-            optimizer/api/distributed_optimizer.cpp optimizer/api/replicas.cpp
+            optimizer/api/distributed_optimizer.cpp optimizer/api/lasting_averager.cpp
+            optimizer/api/replicas.cpp
             nn/fused_batch_norm.cpp nn/sync_batch_norm.cpp nn/sync_batch_norm_module.cpp
             data/sampler.cpp
             tracing/scope_probe.cpp tracing/script_inspector.cpp tracing/stage_probe.cpp

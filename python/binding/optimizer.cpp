@@ -3,8 +3,7 @@
 
 #include "python/binding/binding.h"
 #include "torch_ops/ops/custom/dispatch.h"
-#include "torch_ops/optimizer/api/current_job.h"
-#include "torch_ops/optimizer/step/averager.h"
+#include "torch_ops/optimizer/api/lasting_averager.h"
 
 namespace halay::python {
 namespace {
@@ -62,6 +61,21 @@ class PythonOptimizer final : public detail::LocalOptimizer {
     }
   }
 
+  void forget_step() override {
+    const py::gil_scoped_acquire gil;
+    local_().attr("forget_step")();
+  }
+
+  std::shared_ptr<const void> keep_alive() const override {
+    const py::gil_scoped_acquire gil;
+    py::object local = local_();
+    if (local.is_none()) return nullptr;
+    return {local.release().ptr(), [](PyObject* held) {
+              const py::gil_scoped_acquire gil_again;
+              Py_DECREF(held);
+            }};
+  }
+
   std::pair<at::Tensor, detail::Decoder> encode(const at::Tensor& gradient) const {
     const py::gil_scoped_acquire gil;
     return local_().attr("encode")(gradient).cast<std::pair<at::Tensor, detail::Decoder>>();
@@ -89,12 +103,11 @@ class PythonOptimizer final : public detail::LocalOptimizer {
 // A hook may hold one of its locks while it waits for the GIL, so it never runs with the GIL.
 class Averager {
  public:
-  Averager(Runtime& runtime, py::handle local, const OptimizerOptions& options, bool encodes)
-      : local_(local) {
+  Averager(py::handle local, const OptimizerOptions& options, bool encodes) : local_(local) {
     const py::gil_scoped_release release;
     detail::Codec codec;
     if (encodes) codec = [this](const at::Tensor& gradient) { return local_.encode(gradient); };
-    averager_.emplace(runtime, local_, options, std::move(codec));
+    averager_.emplace(local_, options, std::move(codec));
   }
   Averager(const Averager&) = delete;
   Averager& operator=(const Averager&) = delete;
@@ -103,11 +116,7 @@ class Averager {
     averager_.reset();
   }
 
-  void synchronize(bool again) {
-    detail::require_current_job(averager_->runtime());
-    averager_->synchronize(again);
-  }
-
+  void synchronize(bool again) { averager_->synchronize(again); }
   void forget() { averager_->forget(); }
   void set_passes(std::optional<int> passes) { averager_->set_passes(passes); }
 
@@ -125,21 +134,19 @@ class Averager {
     if (skips) {
       averager_->step_without_synchronize(run, own_loss);
     } else {
-      detail::require_current_job(averager_->runtime());
       averager_->step(run, own_loss);
     }
   }
 
  private:
   PythonOptimizer local_;
-  std::optional<detail::Averager> averager_;
+  std::optional<detail::LastingAverager> averager_;
 };
 
 std::unique_ptr<Averager> make_averager(py::handle local, int op, bool half, bool encodes,
                                         double predivide, int num_groups,
                                         std::vector<Tensors> groups, bool sparse_as_dense, int set,
                                         bool check_replicas, std::string name) {
-  Runtime& runtime = halay::runtime();
   const OptimizerOptions options{.name = std::move(name),
                                  .op = dispatch::to_reduce_op(op),
                                  .compression = half ? Compression::Fp16 : Compression::None,
@@ -147,10 +154,10 @@ std::unique_ptr<Averager> make_averager(py::handle local, int op, bool half, boo
                                  .num_groups = num_groups,
                                  .groups = std::move(groups),
                                  .sparse_as_dense = sparse_as_dense,
-                                 .process_set = runtime.process_set(set),
+                                 .process_set = runtime().process_set(set),
                                  .check_replicas = check_replicas,
                                  .edits_between_passes = true};
-  return std::make_unique<Averager>(runtime, local, options, encodes);
+  return std::make_unique<Averager>(local, options, encodes);
 }
 
 }  // namespace

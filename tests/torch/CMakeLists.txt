@@ -23,6 +23,6 @@ halay_add_rank_tests(torch.uncached torch_tests BACKENDS shm RANKS 3 LABELS conf
                      ENVIRONMENT HALAY_CACHE_CAPACITY=0 GTEST_FILTER=*Join*)
 
 # A program of its own, since it shuts the process-wide runtime down.
-halay_add_torch_program(torch_runtime_tests own_runtime_test.cpp)
+halay_add_torch_program(torch_runtime_tests own_runtime_test.cpp second_init_test.cpp)
 target_link_libraries(torch_runtime_tests PRIVATE test_ranks ${cuda_library})
 halay_add_rank_tests(torch.own_runtime torch_runtime_tests BACKENDS shm RANKS 1 3 LABELS conformance)

@@ -124,7 +124,10 @@ TEST_F(OwnRuntime, UpdatesOnlyItsOwnOptimizersAfterAJoin) {
 // The numbers are part of the ops' names, so they must not depend on what other runtimes do.
 TEST_F(OwnRuntime, NumbersItsOptimizersByItself) {
   const auto next_suffix = [](Runtime& runtime) {
-    return detail::OptimizerContext(runtime, {}).suffix;
+    torch::optim::SGD sgd(std::vector{torch::zeros({1})}, 1.0);
+    const detail::LibTorchOptimizer local(sgd, NamedTensors());
+    return detail::OptimizerContext(runtime, OptimizerOptions(), local, detail::Numbering::AtOnce)
+        .suffix;
   };
   std::optional<Runtime> other(std::in_place);
   EXPECT_EQ(next_suffix(own), "");
@@ -132,21 +135,6 @@ TEST_F(OwnRuntime, NumbersItsOptimizersByItself) {
   EXPECT_EQ(next_suffix(own), "#2");
   other.emplace();  // At the same address.
   EXPECT_EQ(next_suffix(*other), "");
-}
-
-TEST(SecondInit, KeepsModulesAndGraphsButNotOptimizers) {
-  shutdown();
-  SyncBatchNorm norm(1);
-  init();
-  torch::optim::SGD sgd(norm->parameters(), 1.0);
-  DistributedOptimizer optimizer(sgd);
-  const Tensor input = torch::randn({2, 1}).requires_grad_();
-  const Tensor loss = allreduce(norm(input)).sum();
-  shutdown();
-  init();
-  EXPECT_NO_THROW(loss.backward());
-  EXPECT_TRUE(fails(ErrorCode::InvalidUsage, {"Make a new one"}, [&] { optimizer.step(); }));
-  EXPECT_TRUE(fails(ErrorCode::InvalidUsage, {"Make a new one"}, [&] { optimizer.synchronize(); }));
 }
 
 }  // namespace

@@ -61,6 +61,12 @@ class LocalOptimizer:
         if scaler and scale:
             scaler.load_state_dict(scale)
 
+    def forget_step(self) -> None:
+        """A scaler that took the dropped gradients for unscaled would not unscale the next ones."""
+        self.synchronized = self.unscaled = False
+        if scaler := self.scaler and self.scaler():
+            scaler._per_optimizer_states.clear()
+
     def encode(self, gradient: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         encoded, context = self._compression.compress(gradient)
         return encoded, lambda result: self._compression.decompress(result, context)

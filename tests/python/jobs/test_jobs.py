@@ -221,7 +221,7 @@ def test_communicators_make_a_job_and_a_set(run):
     ]
 
 
-def test_an_optimizer_of_an_earlier_job_is_refused_and_a_new_one_is_right(run):
+def test_optimizers_go_on_in_a_job_of_other_ranks(run):
     job = run(
         3,
         """
@@ -229,27 +229,42 @@ def test_an_optimizer_of_an_earlier_job_is_refused_and_a_new_one_is_right(run):
         import halay.torch as hvd
         me = int(os.environ["OMPI_COMM_WORLD_RANK"])
         os.environ.update(WORLD_SIZE="3", RANK=str(me))  # As some scripts set them.
-        weight = torch.nn.Parameter(torch.zeros(1))
-        make = lambda: hvd.DistributedOptimizer(torch.optim.SGD([weight], 0), op=hvd.Sum)
+
+        class Doubled:
+            compress = staticmethod(lambda tensor: (tensor * 2, None))
+            decompress = staticmethod(lambda tensor, context: tensor / 2)
+
+        def make(weight, **options):
+            return hvd.DistributedOptimizer(torch.optim.SGD([weight], 1), op=hvd.Sum, **options)
+
         hvd.init([0, 1] if me < 2 else [2])
-        old = make()
-        weight.sum().backward()
-        old.step()
+        weights = [torch.nn.Parameter(torch.zeros(1)) for _ in range(3)]
+        unused = [make(torch.nn.Parameter(torch.zeros(1))) for _ in range(me // 2)]
+        plain, encoded = make(weights[0]), make(weights[1], compression=Doubled)
+        scaled, scaler = make(weights[2]), torch.amp.GradScaler("cpu", 4)
+        scatter = torch.compile(lambda x: hvd.reducescatter(x).view(-1, 2) + 1, backend="aot_eager")
+        scatter(torch.ones(12))
+        scaler.scale(sum(weights)).backward()  # A step that never ends.
+        scaler.unscale_(scaled)
         hvd.shutdown()
         hvd.init()
-        new = make()
-        weight.grad = None
         for _ in range(2):
-            (weight * (me + 1)).sum().backward()
+            ((weights[0] + weights[1] + scaler.scale(weights[2])) * (me + 1)).backward()
+            plain.step(), encoded.step(), scaler.step(scaled), scaler.update()
+            plain.zero_grad(), encoded.zero_grad(), scaled.zero_grad()
+        print("got", [weight.item() for weight in weights], scatter(torch.ones(12)).tolist())
+
+        # A new one takes the parameter over, and counts a result that was kept only once.
+        new = make(weights[0], sparse_as_dense=True)
+        for _ in range(2):
+            (weights[0] * (me + 1)).backward()
             new.step()
-        try:
-            old.step()
-        except hvd.UsageError as error:
-            print("sum", weight.grad.item(), error)
+        print("sum", weights[0].grad.item())
         """,
     )
     assert job.returncode == 0, job.stdout
-    assert job.stdout.count("sum 12.0 halay: this distributed optimizer belongs to a job") == 3
+    assert job.stdout.count("got [-12.0, -12.0, -12.0] [[2.0, 2.0], [2.0, 2.0]]") == 3, job.stdout
+    assert job.stdout.count("sum 12.0") == 3
 
 
 def test_a_job_without_mpi_says_so_loads_none_and_keeps_its_children_out(run):

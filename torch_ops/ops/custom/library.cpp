@@ -1,6 +1,7 @@
 // Registers the custom ops, with their kernels for real and Meta tensors.
 
 #include <ATen/ops/empty.h>
+#include <halay/rounds.h>
 #include <halay/torch/objects.h>
 #include <halay/traits.h>
 
@@ -21,7 +22,12 @@ using dispatch::to_process_set;
 class HandleTable {
  public:
   std::int64_t add(GroupHandle handle) {
+    decltype(handles_) of_last_round;  // Freed outside the lock, since that can run Python.
     const std::scoped_lock lock(mutex_);
+    // A failure unwinds the code that would have synchronized a round's last handles.
+    if (const int round = elastic::current_round(); std::exchange(round_, round) != round) {
+      of_last_round.swap(handles_);
+    }
     handles_.emplace(++last_, std::move(handle));
     return last_;
   }
@@ -40,6 +46,7 @@ class HandleTable {
   std::mutex mutex_;
   std::unordered_map<std::int64_t, GroupHandle> handles_;
   std::int64_t last_ = 0;
+  int round_ = 0;
 };
 
 HandleTable& handles() {

@@ -1,11 +1,10 @@
-// The public optimizer, which runs on the process-wide runtime of the moment that it is made.
+// The public optimizer, which runs on the process-wide runtime.
 
 #include <halay/torch/optimizer.h>
 #include <torch/optim/optimizer.h>
 #include <torch/ordered_dict.h>
 
-#include "torch_ops/optimizer/api/current_job.h"
-#include "torch_ops/optimizer/step/averager.h"
+#include "torch_ops/optimizer/api/lasting_averager.h"
 #include "torch_ops/optimizer/step/libtorch_optimizer.h"
 
 namespace halay {
@@ -13,10 +12,10 @@ namespace halay {
 struct DistributedOptimizer::Impl {
   Impl(torch::optim::Optimizer& optimizer, const NamedTensors& named,
        const OptimizerOptions& options, Update update)
-      : local(optimizer, named), averager(runtime(), local, options), update(std::move(update)) {}
+      : local(optimizer, named), averager(local, options), update(std::move(update)) {}
 
   detail::LibTorchOptimizer local;
-  detail::Averager averager;
+  detail::LastingAverager averager;
   Update update;
 };
 
@@ -49,12 +48,10 @@ void DistributedOptimizer::set_backward_passes_per_step(std::optional<int> passe
 }
 
 void DistributedOptimizer::synchronize() {
-  detail::require_current_job(impl_->averager.runtime());
   impl_->averager.synchronize(/*again=*/true);
 }
 
 void DistributedOptimizer::ensure_synchronized() {
-  detail::require_current_job(impl_->averager.runtime());
   impl_->averager.synchronize(/*again=*/false);
 }
 
@@ -63,7 +60,6 @@ torch::optim::Optimizer& DistributedOptimizer::optimizer() const {
 }
 
 at::Tensor DistributedOptimizer::step(const Closure& closure) {
-  detail::require_current_job(impl_->averager.runtime());
   return impl_->averager.step(impl_->update, closure);
 }
 

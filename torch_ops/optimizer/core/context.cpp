@@ -1,10 +1,12 @@
 #include "torch_ops/optimizer/core/context.h"
 
+#include <atomic>
 #include <cmath>
 #include <map>
 #include <mutex>
 
 #include "support/text.h"
+#include "torch_ops/optimizer/core/agreement.h"
 #include "torch_ops/optimizer/core/per_runtime.h"
 
 namespace halay::detail {
@@ -14,29 +16,35 @@ void require_option(bool holds, std::string_view rule) {
   if (!holds) throw Error(ErrorCode::InvalidArgument, concat("DistributedOptimizer: ", rule));
 }
 
-// How many optimizers a runtime has had, by process set and name.
+// How many optimizers a runtime has had, by process set and label.
 struct OptimizerCounts {
+  static inline std::atomic<std::uint64_t> jobs = 0;
+
+  const std::uint64_t job = ++jobs;
   std::mutex mutex;
-  std::map<std::pair<int, std::string>, int> by_name;
+  std::map<std::pair<int, std::string>, int> by_label;
 };
 
-// Optimizers of one name are numbered, since an op that an earlier one sent may still be waiting.
-std::string next_suffix(const Runtime& runtime, const OptimizerOptions& options) {
+// Optimizers of one label are numbered, since an op that an earlier one sent may still be waiting.
+std::string next_suffix(const Runtime& runtime, int set_id, const std::string& label) {
   const auto counts = state_of<OptimizerCounts>(runtime);
   const std::scoped_lock lock(counts->mutex);
-  const int number = ++counts->by_name[{options.process_set.id(), options.name}];
-  return (options.name.empty() ? "" : '#' + options.name) +
-         (number == 1 ? "" : concat('#', number));
+  const int number = ++counts->by_label[{set_id, label}];
+  return label + (number == 1 ? "" : concat('#', number));
+}
+
+// Stands in for the number, and depends on no optimizer that has other parameters.
+std::string label_by_contents(const std::string& name, const LocalOptimizer& optimizer) {
+  std::vector<const at::Tensor*> parameters;
+  optimizer.list_parameters(parameters);
+  std::uint64_t hash = hash_of(concat(name, ' ', optimizer.class_name()));
+  for (const at::Tensor* each : parameters) hash = mix(hash, hash_of(optimizer.name_of(*each)));
+  return concat('@', std::hex, hash >> 32);
 }
 
 }  // namespace
 
-OptimizerContext::OptimizerContext(Runtime& runtime, const OptimizerOptions& given)
-    : runtime(runtime),
-      options(given),
-      set_id(set().id()),
-      members(resolve_set(runtime, set()).ranks()),
-      ranks(static_cast<int>(members.size())) {
+OptimizerSettings::OptimizerSettings(const OptimizerOptions& given) : options(given) {
   set_passes(options.backward_passes_per_step);
   const double factor = options.gradient_predivide_factor;
   require_option(options.op <= Adasum, "op must be Average, Sum or Adasum");
@@ -48,7 +56,6 @@ OptimizerContext::OptimizerContext(Runtime& runtime, const OptimizerOptions& giv
   require_option(options.num_groups >= 0, "num_groups must not be negative");
   require_option(options.num_groups == 0 || options.groups.empty(),
                  "give num_groups or groups, not both");
-  require_option(set_id >= 0, "the process set has been removed");
   for (int group = 0; group < std::ssize(given.groups); ++group) {
     for (const at::Tensor& parameter : given.groups[group]) {
       require_option(
@@ -57,12 +64,36 @@ OptimizerContext::OptimizerContext(Runtime& runtime, const OptimizerOptions& giv
     }
   }
   options.groups.clear();
-  suffix = next_suffix(runtime, options);
 }
 
-void OptimizerContext::set_passes(std::optional<int> passes) {
+void OptimizerSettings::set_passes(std::optional<int> passes) {
   require_option(passes.value_or(1) > 0, "backward_passes_per_step must be at least 1");
   options.backward_passes_per_step = passes;
+}
+
+OptimizerContext::OptimizerContext(Runtime& runtime, const OptimizerSettings& settings,
+                                   const LocalOptimizer& optimizer, Numbering numbering)
+    : OptimizerSettings(settings),
+      runtime(runtime),
+      job(state_of<OptimizerCounts>(runtime)->job),
+      live_set(resolve_set(runtime, set())),
+      set_id(set().id()),
+      members(live_set.ranks()),
+      ranks(static_cast<int>(members.size())) {
+  require_option(set_id >= 0, "the process set has been removed");
+  if (numbering == Numbering::AtOnce) {
+    take_number();
+  } else {
+    suffix = next_suffix(runtime, set_id, label_by_contents(options.name, optimizer));
+  }
+  first_suffix = suffix;
+}
+
+bool OptimizerContext::take_number() {
+  if (is_numbered) return false;
+  suffix = next_suffix(runtime, set_id, options.name.empty() ? "" : '#' + options.name);
+  is_numbered = true;
+  return true;
 }
 
 AllreduceOptions OptimizerContext::reduction(std::string_view stem) const {

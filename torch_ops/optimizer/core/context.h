@@ -3,19 +3,49 @@
 #include <halay/torch/optimizer.h>
 
 #include <algorithm>
+#include <unordered_map>
 
 #include "torch_ops/ops/core/call.h"
+#include "torch_ops/optimizer/core/local_optimizer.h"
 
 namespace halay::detail {
 
-/// What the parts of one distributed optimizer need to know. Only
-/// `options.backward_passes_per_step` changes.
-struct OptimizerContext {
-  /// `runtime` must outlive it. Throws InvalidArgument for options that make no sense.
-  OptimizerContext(Runtime& runtime, const OptimizerOptions& given);
+/// The options of a distributed optimizer, which hold for any runtime.
+struct OptimizerSettings {
+  /// Throws InvalidArgument for options that make no sense.
+  OptimizerSettings(const OptimizerOptions& given);  // NOLINT(google-explicit-constructor)
 
   /// Throws InvalidArgument for a bad number.
   void set_passes(std::optional<int> passes);
+
+  OptimizerOptions options;  ///< Without the tensors of `groups`.
+  /// Which of those each parameter is in. The addresses are never dereferenced.
+  std::unordered_map<const void*, int> groups;
+};
+
+/// When an optimizer gets the number that tells its ops from those of others with its name.
+enum class Numbering : std::uint8_t {
+  AtOnce,       ///< Ranks make the same optimizers in the same order.
+  AtFirstVote,  ///< They differ in their past, and agree only in which optimizers they step.
+};
+
+/// What the parts of one distributed optimizer need to know. Only
+/// `options.backward_passes_per_step` changes, and `suffix` once.
+struct OptimizerContext : OptimizerSettings {
+  /// `runtime` must outlive its use. Throws InvalidArgument if the process set has been removed.
+  OptimizerContext(Runtime& runtime, const OptimizerSettings& settings,
+                   const LocalOptimizer& optimizer, Numbering numbering);
+
+  /// Gives `suffix` its final value. False if it has that already.
+  bool take_number();
+
+  /// Whether the runtime and the process set still take ops.
+  bool is_live() const { return live_set.id() >= 0 && runtime.running(); }
+
+  /// The name of an op that may come before the first vote. Thread-safe.
+  std::string early_op_name(std::string_view stem) const {
+    return std::string(stem) + first_suffix;
+  }
 
   /// The name of one of this optimizer's ops.
   std::string op_name(std::string_view stem) const { return std::string(stem) + suffix; }
@@ -38,13 +68,14 @@ struct OptimizerContext {
   std::uint64_t checksum() const;
 
   Runtime& runtime;
-  OptimizerOptions options;  ///< Without the tensors of `groups`.
-  /// Which of those each parameter is in. The addresses are never dereferenced.
-  std::unordered_map<const void*, int> groups;
+  std::uint64_t job;         ///< Above 0, and different for each runtime of this process.
+  ProcessSet live_set;       ///< set(), as that runtime has it.
   int set_id;                ///< A set forgets its id when it is removed.
   std::vector<int> members;  ///< Of the set, in rising order.
   int ranks;                 ///< How many those are.
   std::string suffix;
+  std::string first_suffix;  ///< What `suffix` was at the start.
+  bool is_numbered = false;
 };
 
 }  // namespace halay::detail

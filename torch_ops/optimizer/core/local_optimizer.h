@@ -23,6 +23,12 @@ class LocalOptimizer {
 
   /// All members call it. If it throws an Error, it does so on all.
   virtual void broadcast_state(Runtime& runtime, int root, const BroadcastOptions& options) = 0;
+
+  /// The step that was under way will never end, and its gradients are gone.
+  virtual void forget_step() {}
+
+  /// While the result lives, no garbage collector frees the optimizer. Null if one has begun to.
+  virtual std::shared_ptr<const void> keep_alive() const { return {std::shared_ptr<void>(), this}; }
 };
 
 }  // namespace halay::detail

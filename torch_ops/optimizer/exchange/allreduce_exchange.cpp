@@ -127,10 +127,7 @@ class AllreduceExchange final : public Exchange {
     return place.local_size == place.size ? std::optional(runtime.cores()) : std::nullopt;
   }
 
-  bool can_send() const {
-    const Runtime& runtime = context_.runtime;
-    return runtime.running() && joins_ == runtime.joins() && context_.set().id() >= 0;
-  }
+  bool can_send() const { return context_.is_live() && joins_ == context_.runtime.joins(); }
 
   bool is_sent_early(const Bucket& bucket) const { return bucket.is_on_gpu() || cpus_overlap_; }
 

@@ -35,7 +35,7 @@ void DriftProbe::on_vote() {
 // A loop that always accumulates so many passes is probed only once, since that waits for a GPU.
 void DriftProbe::on_pass(const GradientWatcher::Pass& pass) {
   if (pass.number < kFirstProbe || pass.number <= pass.number_before) return;
-  if (!context_.runtime.running() || context_.set().id() < 0) return;
+  if (!context_.is_live()) return;
   const std::scoped_lock lock(mutex_);
   const at::NoGradGuard no_grad;
   if (watcher_ == &pass.watcher && poll(handle_)) {
@@ -56,9 +56,10 @@ void DriftProbe::send(const GradientWatcher::Pass& pass) {
   ++unanswered_;
   const std::uint64_t joins = context_.runtime.joins();
   const std::uint64_t exchanges = pass.epoch.joins == joins ? pass.epoch.exchanges : 0;
-  Call call(AllgatherOptions{context_.op_name(concat("optimizer.replicas.", pass.name, '.', joins,
+  Call call(
+      AllgatherOptions{context_.early_op_name(concat("optimizer.replicas.", pass.name, '.', joins,
                                                      '.', exchanges, '.', pass.number)),
-                             context_.set()});
+                       context_.set()});
   call.speculative = true;
   const at::Tensor values = sample_values(pass.parameter, pass.number);
   handle_ = launch_async(context_.runtime, std::move(call),

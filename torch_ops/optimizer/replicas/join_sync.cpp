@@ -50,7 +50,7 @@ JoinSync::~JoinSync() {
 
 // The same on ranks whose optimizers correspond.
 std::string JoinSync::key() const {
-  std::uint64_t hash = mix(hash_of(context_.suffix), context_.set_id);
+  std::uint64_t hash = mix(hash_of(context_.first_suffix), context_.set_id);
   for (const Parameter& parameter : list_()) {
     const at::Tensor& value = parameter.value();
     hash = mix(mix(mix(hash, hash_of(parameter.name)), shape_hash(value)), is_comparable(value));
@@ -112,9 +112,9 @@ void JoinSync::copy_from(int root) {
   }
   try {
     broadcast_parameters(context_.runtime, weights, root,
-                         {context_.op_name("optimizer.weights"), context_.set()});
+                         {context_.early_op_name("optimizer.weights"), context_.set()});
     optimizer_.broadcast_state(context_.runtime, root,
-                               {context_.op_name("optimizer.state"), context_.set()});
+                               {context_.early_op_name("optimizer.state"), context_.set()});
   } catch (const Error& error) {
     if (error.code() != ErrorCode::InvalidArgument && error.code() != ErrorCode::Mismatch) throw;
     if (context_.rank() != root) return;

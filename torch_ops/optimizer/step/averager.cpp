@@ -36,23 +36,29 @@ at::Tensor as_update(const Averager::Closure& closure, const auto& step) {
 
 }  // namespace
 
-Averager::Averager(Runtime& runtime, LocalOptimizer& optimizer, const OptimizerOptions& options,
-                   Codec codec)
-    : context_(runtime, options),
+Averager::Averager(Runtime& runtime, LocalOptimizer& optimizer, const OptimizerSettings& settings,
+                   Codec codec, Numbering numbering)
+    : context_(runtime, settings, optimizer, numbering),
       optimizer_(optimizer),
       alone_(context_.ranks == 1 || !context_.is_member()),
       exchange_(make_exchange(context_, std::move(codec))),
       checksum_(mix(context_.checksum(), hash_of(exchange_->kind()))),
-      reduction_(mix(checksum_, reinterpret_cast<std::uintptr_t>(&context_.runtime))),
+      reduction_(mix(checksum_, context_.job)),
       monitor_(context_, optimizer),
       probe_(context_),
       parameters_(optimizer, *this, context_.suffix),
       voters_(context_.ranks) {
   if (alone_) return;
   updated_parameters();
-  if (options.check_replicas) {
+  if (context_.options.check_replicas) {
     join_sync_.emplace(context_, optimizer, [this] { return updated_parameters(); });
   }
+}
+
+void Averager::watch_also_alone() {
+  if (context_.runtime.place().size > 1) return;
+  watches_alone_ = true;
+  updated_parameters();
 }
 
 double Averager::copies() const {
@@ -70,12 +76,13 @@ std::span<Parameter> Averager::updated_parameters() {
   using enum GradientWatcher::Edits;
   const OptimizerOptions& options = context_.options;
   const auto edits = options.edits_between_passes ? AllowedBetweenPasses : Refused;
-  parameters_.update({reduction_, exchange_->sends_early() ? edits : Allowed,
-                      options.backward_passes_per_step, copies()});
+  parameters_.update({reduction_, exchange_->sends_early() && !alone_ ? edits : Allowed,
+                      options.backward_passes_per_step, copies(), context_.job});
   return parameters_.all();
 }
 
 bool Averager::on_pass(const GradientWatcher::Pass& pass) try {
+  if (alone_) return false;
   if (context_.options.check_replicas) probe_.on_pass(pass);
   return exchange_->on_pass(pass);
 } catch (const Error& error) {
@@ -168,6 +175,7 @@ std::optional<Error> Averager::refusal(std::span<const Parameter> parameters) co
 }
 
 void Averager::exchange(Trigger trigger) {
+  if (context_.take_number()) parameters_.name_gradients();
   name_in_timeline();
   const std::span<Parameter> parameters = updated_parameters();
   parameters_.prefetch_gradients();
@@ -230,9 +238,18 @@ at::Tensor Averager::run_update(const std::function<at::Tensor()>& update) {
   return loss;
 }
 
+at::Tensor Averager::step_alone(const Update& update, const Closure& closure) {
+  at::Tensor loss = update(closure);
+  if (!watches_alone_) return loss;
+  for (const Parameter& parameter : updated_parameters()) {
+    parameter.watcher->end_exchange(parameter.value(), /*has_result=*/false, /*joins=*/0);
+  }
+  return loss;
+}
+
 at::Tensor Averager::step(const Update& update, const Closure& closure) {
   return as_update(closure, [&](const Closure& watched) {
-    if (alone_) return update(watched);
+    if (alone_) return step_alone(update, watched);
     if (exchange_->combines_steps()) {
       exchange(Trigger::Step);
       const Uninterruptible uninterruptible;
@@ -261,7 +278,7 @@ at::Tensor Averager::step(const Update& update, const Closure& closure) {
 
 at::Tensor Averager::step_without_synchronize(const Update& update, const Closure& closure) {
   return as_update(closure, [&](const Closure& watched) {
-    return alone_ ? update(watched) : run_update([&] { return update(watched); });
+    return alone_ ? step_alone(update, watched) : run_update([&] { return update(watched); });
   });
 }
 

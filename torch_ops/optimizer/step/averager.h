@@ -15,11 +15,12 @@ class Averager final : GradientWatcher::Listener {
   /// The local optimizer's step. The closure may be empty.
   using Update = std::function<at::Tensor(const Closure&)>;
 
-  /// `runtime` and `optimizer` must outlive it.
-  Averager(Runtime& runtime, LocalOptimizer& optimizer, const OptimizerOptions& options,
-           Codec codec = nullptr);
+  /// `optimizer` must outlive it, and `runtime` its use.
+  Averager(Runtime& runtime, LocalOptimizer& optimizer, const OptimizerSettings& settings,
+           Codec codec = nullptr, Numbering numbering = Numbering::AtOnce);
 
-  Runtime& runtime() const { return context_.runtime; }
+  /// Hooks the parameters also in a world of one, so that drop_gradient() knows the loop's habit.
+  void watch_also_alone();
 
   /// The gradients are about to be cleared.
   void forget();
@@ -50,6 +51,7 @@ class Averager final : GradientWatcher::Listener {
   std::optional<Error> refusal(std::span<const Parameter> parameters) const;
   void note_step(bool was_used = false);
   at::Tensor run_update(const std::function<at::Tensor()>& update);
+  at::Tensor step_alone(const Update& update, const Closure& closure);
   double copies() const;
   void name_in_timeline() const;
 
@@ -64,6 +66,7 @@ class Averager final : GradientWatcher::Listener {
   ParameterList parameters_;  // Last of what hooks use, since its destructor stops the hooks.
   std::optional<JoinSync> join_sync_;
 
+  bool watches_alone_ = false;
   bool averaged_ = false;         // Since the last step() or zero_grad().
   bool all_have_losses_ = false;  // At the last vote.
   int voters_;

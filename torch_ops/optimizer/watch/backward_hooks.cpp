@@ -139,6 +139,12 @@ bool BackwardHooks::belong_to(const at::Tensor& parameter) {
   return true;
 }
 
+at::Tensor BackwardHooks::parameter() const {
+  c10::TensorImpl* impl = parameter_;
+  if (impl == nullptr || c10::raw::intrusive_ptr::use_count(impl) == 0) return {};
+  return tensor_of(impl);
+}
+
 void BackwardHooks::set_in_use(bool in_use) {
   in_use_ = in_use;
   if (in_use || !fallback_) return;

@@ -28,6 +28,9 @@ class BackwardHooks : public std::enable_shared_from_this<BackwardHooks> {
   bool belong_to(const at::Tensor& parameter);
 
  protected:
+  /// Undefined once it is gone.
+  at::Tensor parameter() const;
+
   /// While they are not in use, the hooks do nothing and hold nothing.
   void set_in_use(bool in_use);
 

@@ -3,6 +3,8 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/csrc/autograd/graph_task.h>
 
+#include <unordered_set>
+
 #include "support/prefetch.h"
 #include "torch_ops/ops/core/launch.h"
 
@@ -26,7 +28,27 @@ bool may_have_foreign_alias(const at::Tensor& gradient) {
   return !storage.resizable() || storage.use_count() > 1 || gradient.use_count() > owners;
 }
 
+struct AllWatchers {
+  static AllWatchers& get() {
+    static auto* const instance = new AllWatchers;  // Never destroyed: parameters may be static.
+    return *instance;
+  }
+
+  std::mutex mutex;
+  std::unordered_set<GradientWatcher*> all;
+};
+
 }  // namespace
+
+GradientWatcher::GradientWatcher() {
+  const std::scoped_lock lock(AllWatchers::get().mutex);
+  AllWatchers::get().all.insert(this);
+}
+
+GradientWatcher::~GradientWatcher() {
+  const std::scoped_lock lock(AllWatchers::get().mutex);
+  AllWatchers::get().all.erase(this);
+}
 
 std::shared_ptr<GradientWatcher> GradientWatcher::of(const at::Tensor& parameter) {
   static std::mutex mutex;
@@ -35,6 +57,40 @@ std::shared_ptr<GradientWatcher> GradientWatcher::of(const at::Tensor& parameter
   auto watcher = std::make_shared<GradientWatcher>();
   watcher->install(parameter);
   return watcher;
+}
+
+// A zero that stayed where the loop leaves none would let momentum move an unused parameter.
+void GradientWatcher::drop_gradient(const at::Tensor& parameter) {
+  if (!parameter.is_leaf()) return;
+  bool keeps_memory = false;
+  if (const auto watcher = std::static_pointer_cast<GradientWatcher>(find(parameter))) {
+    watcher->forget();
+    const std::scoped_lock lock(watcher->mutex_);
+    watcher->passes_ = 0;
+    keeps_memory = watcher->keeps_memory_;
+  }
+  const at::Tensor& gradient = parameter.grad();
+  if (!gradient.defined()) return;
+  if (keeps_memory && !gradient.requires_grad()) {
+    const at::AutoDispatchBelowADInplaceOrView no_autograd;
+    gradient.zero_();
+  } else {
+    parameter.mutable_grad().reset();
+  }
+}
+
+void GradientWatcher::drop_all_gradients() {
+  std::vector<std::shared_ptr<BackwardHooks>> watchers;
+  {
+    const std::scoped_lock lock(AllWatchers::get().mutex);
+    for (GradientWatcher* each : AllWatchers::get().all) {
+      if (auto living = each->weak_from_this().lock()) watchers.push_back(std::move(living));
+    }
+  }
+  for (const auto& each : watchers) {
+    const at::Tensor parameter = std::static_pointer_cast<GradientWatcher>(each)->parameter();
+    if (parameter.defined()) drop_gradient(parameter);
+  }
 }
 
 void GradientWatcher::subscribe(Listener& listener, std::string name, const Options& options) {
@@ -46,6 +102,7 @@ void GradientWatcher::subscribe(Listener& listener, std::string name, const Opti
   reduction_ = options.reduction;
   edits_ = options.edits;
   copies_ = options.copies;
+  if (std::exchange(job_, options.job) != options.job) epoch_ = {};
   set_in_use(true);
 }
 
@@ -114,6 +171,7 @@ void GradientWatcher::keep_share_of_result(const at::Tensor& parameter, bool in_
 }
 
 void GradientWatcher::begin_pass(const at::Tensor& parameter) {
+  if (passes_ == 0 && result_ != Result::UntilStep) keeps_memory_ = parameter.grad().defined();
   keep_share_of_result(parameter, /*in_backward=*/true);
   detect_edits(parameter.grad());
   after_pass_.clear();
@@ -128,6 +186,7 @@ void GradientWatcher::before_accumulation(const at::Tensor& parameter) {
   const std::scoped_lock lock(mutex_);
   // Nothing of Halay's may become part of a CUDA graph, whose replays no hook sees.
   if (is_capturing(parameter.device())) {
+    keeps_memory_ = true;
     reset_pass_state();
     result_ = Result::No;
     result_location_ = {};

@@ -47,6 +47,7 @@ class GradientWatcher final : public BackwardHooks {
     Edits edits;
     std::optional<int> passes;  ///< By default as many as in the step before.
     double copies;              ///< See set_copies().
+    std::uint64_t job;          ///< Epochs count from the start of each.
   };
 
   struct Observation {
@@ -57,7 +58,17 @@ class GradientWatcher final : public BackwardHooks {
     std::optional<int> untouched_since, cleared_since;
   };
 
+  GradientWatcher();
+  ~GradientWatcher() override;
+
   static std::shared_ptr<GradientWatcher> of(const at::Tensor& parameter);
+
+  /// Clears a parameter's gradient as the training loop does: it is zeroed if the loop or a CUDA
+  /// graph has been seen to keep its memory, and otherwise removed. No backward may be running.
+  static void drop_gradient(const at::Tensor& parameter);
+
+  /// The same for each parameter that has ever been watched.
+  static void drop_all_gradients();
 
   void subscribe(Listener& listener, std::string name, const Options& options);
   /// Waits for a call of the listener that is running.
@@ -125,7 +136,9 @@ class GradientWatcher final : public BackwardHooks {
   std::uint64_t arrival_ = 0;
   int task_ = 0;
   bool under_ddp_ = false;
-  bool has_alias_ = false;  // Before the last pass.
+  bool has_alias_ = false;     // Before the last pass.
+  bool keeps_memory_ = false;  // The gradient is there already when a step's first pass comes.
+  std::uint64_t job_ = 0;
   Epoch epoch_;
 
   WriteMark after_pass_;

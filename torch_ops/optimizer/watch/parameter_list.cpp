@@ -53,7 +53,7 @@ void ParameterList::rebuild(const GradientWatcher::Options& options) {
     if (is_new) {
       std::string name = optimizer_.name_of(*tensor);
       if (name.empty()) name = std::to_string(positions.size());
-      parameters.push_back({tensor, GradientWatcher::of(*tensor), name, "grad." + name + suffix_});
+      parameters.push_back({tensor, GradientWatcher::of(*tensor), name, ""});
     }
     positions.push_back(place->second);
   }
@@ -66,7 +66,12 @@ void ParameterList::rebuild(const GradientWatcher::Options& options) {
   for (const Parameter& parameter : parameters_) parameter.watcher->unsubscribe(listener_);
   parameters_ = std::move(parameters);
   positions_ = std::move(positions);
+  name_gradients();
   ++rebuilds_;
+}
+
+void ParameterList::name_gradients() {
+  for (Parameter& parameter : parameters_) parameter.op_name = "grad." + parameter.name + suffix_;
 }
 
 std::uint64_t ParameterList::structure() const {

@@ -32,6 +32,9 @@ class ParameterList {
   /// Call it before each use, since parameters may have been added, removed or swapped.
   void update(const GradientWatcher::Options& options);
 
+  /// Call it when the suffix has changed.
+  void name_gradients();
+
   void prefetch_gradients() const;
 
   std::span<Parameter> all() { return parameters_; }
