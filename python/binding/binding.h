@@ -19,5 +19,8 @@ void bind_job(py::module_& module);
 void bind_ops(py::module_& module);
 void bind_optimizer(py::module_& module);
 void bind_process_group(py::module_& module);
+void bind_rounds(py::module_& module);
+void bind_shuffle(py::module_& module);
+void bind_snapshot(py::module_& module);
 
 }  // namespace halay::python

@@ -13,7 +13,7 @@ namespace halay::python {
 namespace {
 
 // Never released, like the module.
-PyObject *internal_error = nullptr, *usage_error = nullptr;
+PyObject *internal_error = nullptr, *usage_error = nullptr, *recent_errors = nullptr;
 unsigned long main_thread = 0;
 
 PyObject* exception_type(ErrorCode code) {
@@ -25,9 +25,18 @@ PyObject* exception_type(ErrorCode code) {
   }
 }
 
+// hvd.elastic.run needs the code, also where torch has kept only the text for an error of its own.
 void set_python_error(const Error& error) {
+  PyErr_Clear();
   // Unlike PyErr_SetString, this takes text that is not valid UTF-8.
-  PyErr_Format(exception_type(error.code()), "%s", error.what());
+  const auto text = py::reinterpret_steal<py::object>(PyUnicode_FromFormat("%s", error.what()));
+  if (!text) return;
+  const py::handle type = exception_type(error.code());
+  const py::object exception = type(text);
+  const int code = static_cast<int>(error.code());
+  exception.attr("_halay_code") = code;
+  py::handle(recent_errors).attr("append")(py::make_tuple(text, code));
+  PyErr_SetObject(type.ptr(), exception.ptr());
 }
 
 // Throws any other exception on.
@@ -88,6 +97,10 @@ void bind_errors(py::module_& module) {
       py::make_tuple(py::handle(internal_error), py::handle(PyExc_ValueError)).ptr(), nullptr);
   module.attr("HorovodInternalError") = py::handle(internal_error);
   module.attr("UsageError") = py::handle(usage_error);
+  constexpr int kRecentErrors = 64;
+  recent_errors =
+      py::module_::import("collections").attr("deque")(py::tuple(), kRecentErrors).release().ptr();
+  module.attr("recent_errors") = py::handle(recent_errors);
 
   py::register_local_exception_translator(translate_own);
   detail::set_error_translator([](const Error& error) {

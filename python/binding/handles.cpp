@@ -37,13 +37,17 @@ std::vector<std::shared_ptr<void>>& interrupted() {
 
 std::int64_t last_number = 0;
 
+void remember_dropped(std::int64_t number) {
+  dropped().insert(number);
+  if (dropped().size() > kMaxRemembered) dropped().erase(dropped().begin());
+}
+
 void drop_handle(PyObject* handle) {
   const py::error_scope keeps_any_error;
   const auto found = pending().find(PyLong_AsLongLong(handle));
   if (found == pending().end() || found->second.handle != handle) return;
   auto node = pending().extract(found);
-  dropped().insert(node.key());
-  if (dropped().size() > kMaxRemembered) dropped().erase(dropped().begin());
+  remember_dropped(node.key());
   if (!detail::work_of(node.mapped().op).is_complete())
     orphans().push_back(std::move(node.mapped()));
 }
@@ -101,6 +105,23 @@ bool is_ready(std::int64_t number) {
   return poll(op);
 }
 
+// Nothing else would free the ops of a failed round whose handles were copied as plain numbers.
+void free_abandoned_ops() {
+  for (auto each = pending().begin(); each != pending().end();) {
+    if (each->second.handle != nullptr) {
+      ++each;
+      continue;
+    }
+    remember_dropped(each->first);
+    orphans().push_back(std::move(each->second));
+    each = pending().erase(each);
+  }
+  for (std::size_t before = 0; before != orphans().size() + interrupted().size();) {
+    before = orphans().size() + interrupted().size();
+    free_finished_orphans();
+  }
+}
+
 }  // namespace
 
 void keep_until_unused(std::shared_ptr<void> owner) {
@@ -143,6 +164,7 @@ void bind_handles(py::module_& module) {
   module.attr("Handle") = py::handle(handle_type);
   module.def("poll", is_ready);
   module.def("synchronize", finish);
+  module.def("free_abandoned_ops", free_abandoned_ops);
 }
 
 }  // namespace halay::python

@@ -13,11 +13,13 @@ void bind_job(py::module_& module) {
       "init",
       [](std::vector<int> ranks, std::optional<int> communicator) {
         init_among({std::move(ranks), communicator});
-        const Place& place = runtime().place();
-        return std::array{place.rank,       place.size,       place.local_rank,
-                          place.local_size, place.cross_rank, place.cross_size};
       },
       WithoutGil());
+  module.def("place", [] {
+    const Place& place = runtime().place();
+    return std::array{place.rank,       place.size,       place.local_rank,
+                      place.local_size, place.cross_rank, place.cross_size};
+  });
   module.def("shutdown", &halay::shutdown, WithoutGil());
   module.def("is_initialized", &is_initialized);
   module.def("is_homogeneous", &is_homogeneous);
@@ -59,6 +61,9 @@ PYBIND11_MODULE(_C, module) {
   halay::python::bind_ops(module);
   halay::python::bind_blocking(module);
   halay::python::bind_optimizer(module);
+  halay::python::bind_rounds(module);
+  halay::python::bind_shuffle(module);
+  halay::python::bind_snapshot(module);
   halay::python::bind_call_sites(module);
   halay::python::bind_process_group(module);
   halay::python::bind_script_inspector(module);

@@ -18,12 +18,16 @@ HOROVOD_VERSION = "0.28.1"  # Whose API Halay has.
 SHARED = frozenset(
     {
         "common",
+        "common.elastic",
         "common.exceptions",
         "common.process_sets",
         "common.util",
         "runner",
         "torch",
         "torch.compression",
+        "torch.elastic",
+        "torch.elastic.sampler",
+        "torch.elastic.state",
         "torch.functions",
         "torch.mpi_ops",
         "torch.optimizer",

@@ -4,7 +4,6 @@ import sys
 from importlib.machinery import ModuleSpec
 
 _ONLY_TORCH = "Halay is for PyTorch only, as halay.torch."
-_ELASTIC = "Halay has no elastic training. Save checkpoints, and restart a job that has failed."
 _LAUNCH = "Start a job with the command halayrun, or with halay.run()."
 _INTERNAL = "It is internal to Horovod."
 
@@ -17,9 +16,6 @@ _ADVICE = {
     "spark": _LAUNCH,
     "ray": _LAUNCH,
     "data": "Use torch.utils.data.DataLoader, whose workers load in the background.",
-    "torch.elastic": _ELASTIC,
-    "common.elastic": _ELASTIC,
-    "runner.elastic": _ELASTIC,
     "torch.mpi_lib_v2": _INTERNAL,
     "common.basics": "halay.torch has init(), rank() and the other functions of HorovodBasics.",
     "common.util.check_installed_version": "Importing halay.torch checks the version of torch.",
@@ -29,6 +25,7 @@ _ADVICE = {
     "common.util.is_version_greater_equal_than": "Use packaging.version.",
     "runner.common": _LAUNCH,
     "runner.driver": _LAUNCH,
+    "runner.elastic": _LAUNCH,
     "runner.gloo_run": _LAUNCH,
     "runner.http": _LAUNCH,
     "runner.js_run": _LAUNCH,

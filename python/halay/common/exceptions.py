@@ -8,7 +8,10 @@ class HorovodInternalError(RuntimeError):
 
 
 class HostsUpdatedInterrupt(RuntimeError):
-    """The hosts of an elastic job have changed. Halay has no such jobs, and never raises it."""
+    """Ranks are to join or leave an elastic job. hvd.elastic.run catches it.
+
+    `skip_sync` says that ranks only leave. The state is synced all the same.
+    """
 
     def __init__(self, skip_sync: bool) -> None:
         super().__init__(skip_sync)

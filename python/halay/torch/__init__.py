@@ -1,4 +1,4 @@
-"""The API of horovod.torch, without elastic training."""
+"""The API of horovod.torch."""
 
 from typing import TYPE_CHECKING, NoReturn
 
@@ -8,7 +8,7 @@ from halay.torch import _version_check  # noqa: F401
 # isort: split
 from halay import _missing
 from halay.common.util import check_extension
-from halay.torch import _tracing  # noqa: F401
+from halay.torch import _tracing, elastic  # noqa: F401
 from halay.torch._C import HorovodInternalError, UsageError
 from halay.torch.basics import (
     ccl_built,
@@ -138,6 +138,7 @@ __all__ = [
     "cuda_built",
     "ddl_built",
     "device",
+    "elastic",
     "empty_shared",
     "global_process_set",
     "gloo_built",

@@ -18,6 +18,10 @@ class Place(NamedTuple):
 class Job:
     place: Place | None = None
     communicator: Any = None  # The one of mpi4py that init() was given.
+    # The process sets that init() was given. Each round of an elastic job adds them again.
+    initial_sets: tuple[Any, ...] = ()
+    # run_fn() is calling its `reset`, for which it has done the shutdown() and init() already.
+    is_resetting = False
     # Those that live, as _local.LocalOptimizer, in the order in which they were made.
     optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 

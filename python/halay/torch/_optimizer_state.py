@@ -18,56 +18,35 @@ from torch.utils._pytree import (
 )
 
 from halay.torch import _C
-from halay.torch._transfer import broadcast_among, named_tensors, unpickle
+from halay.torch._transfer import Room, broadcast_among, is_ordinary, named_tensors, unpickle
 from halay.torch.basics import rank
 from halay.torch.process_sets import ProcessSet, id_of
 
 
-@dataclasses.dataclass
-class _Room:
-    """Stands for a tensor in a pickle, so that its values can travel in place."""
-
-    shape: torch.Size
-    dtype: torch.dtype
-    on_cpu: bool
-
-
-def _travels_alone(value: Any) -> bool:
-    if not isinstance(value, Tensor) or value.layout != torch.strided:
-        return False
-    return type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
-
-
-def _room_for(tensor: Tensor) -> _Room:
-    return _Room(tensor.shape, tensor.dtype, tensor.is_cpu)
-
-
 def _tensors_in(tree: Any) -> dict[int, Tensor]:
     """Each one once, by its id. Groups often share one learning rate."""
-    return {id(leaf): leaf for leaf in tree_leaves(tree) if _travels_alone(leaf)}
+    return {id(leaf): leaf for leaf in tree_leaves(tree) if is_ordinary(leaf)}
 
 
 def _outline(tree: Any) -> Any:
     named_tensors(leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor))  # It may refuse.
-    rooms = {key: _room_for(tensor) for key, tensor in _tensors_in(tree).items()}
+    rooms = {key: Room.like(tensor) for key, tensor in _tensors_in(tree).items()}
     return tree_map(lambda leaf: rooms.get(id(leaf), leaf), tree)
 
 
 def _filled(outline: Any, own: Any, gpu: torch.device) -> Any:
-    """With one tensor for each _Room: the one that `own` has in that place, if it fits."""
+    """With one tensor for each Room: the one that `own` has in that place, if it fits."""
     known = {keystr(path): leaf for path, leaf in tree_leaves_with_path(own)}
     unused = _tensors_in(own)
     tensors: dict[int, Tensor] = {}
 
     def fill(path: Any, room: Any) -> Any:
-        if not isinstance(room, _Room):
+        if not isinstance(room, Room):
             return room
         if id(room) not in tensors:
             old = unused.pop(id(known.get(keystr(path))), None)
-            if old is None or _room_for(old) != room:
-                old = torch.empty(
-                    room.shape, dtype=room.dtype, device="cpu" if room.on_cpu else gpu
-                )
+            if old is None or Room.like(old) != room:
+                old = room.allocate(gpu)
             tensors[id(room)] = old
         return tensors[id(room)]
 
@@ -105,7 +84,7 @@ class _Broadcast:
         return tree
 
 
-def _has_own_checkpoint(optimizer: Optimizer) -> bool:
+def has_own_checkpoint(optimizer: Optimizer) -> bool:
     """Then its state_dict() may show more than its `state` and its groups."""
     return (
         type(optimizer).state_dict is not Optimizer.state_dict
@@ -114,7 +93,7 @@ def _has_own_checkpoint(optimizer: Optimizer) -> bool:
     )
 
 
-def _with_nested(optimizer: Optimizer, found: list[Optimizer]) -> list[Optimizer]:
+def with_nested(optimizer: Optimizer, found: list[Optimizer]) -> list[Optimizer]:
     """SAM and Lookahead, for instance, keep the optimizer that has the moments as an attribute."""
     if local := vars(optimizer).get("_halay"):
         optimizer = local.inner
@@ -122,13 +101,13 @@ def _with_nested(optimizer: Optimizer, found: list[Optimizer]) -> list[Optimizer
         found.append(optimizer)
         for value in vars(optimizer).values():
             if isinstance(value, Optimizer):
-                _with_nested(value, found)
+                with_nested(value, found)
     return found
 
 
 def _require_same(optimizers: list[Optimizer], process_set: ProcessSet) -> None:
     layout = [
-        (_has_own_checkpoint(each), [[p.shape for p in g["params"]] for g in each.param_groups])
+        (has_own_checkpoint(each), [[p.shape for p in g["params"]] for g in each.param_groups])
         for each in optimizers
     ]
     layouts = _C.allgather_bytes(repr(layout).encode(), "", id_of(process_set))
@@ -165,13 +144,13 @@ def _copy_attributes(optimizer: Optimizer, broadcast: _Broadcast) -> None:
 @torch.inference_mode(False)
 def copy_state(optimizer: Optimizer, root: int, process_set: ProcessSet) -> None:
     """All members call it."""
-    optimizers = _with_nested(optimizer, [])
+    optimizers = with_nested(optimizer, [])
     _require_same(optimizers, process_set)
     devices = (p.device for group in optimizer.param_groups for p in group["params"])
     gpu = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
     broadcast = _Broadcast(root, process_set, gpu)
     for each in optimizers:
-        if _has_own_checkpoint(each):
+        if has_own_checkpoint(each):
             checkpoint = broadcast.tree(each.state_dict)
             if rank() != root:
                 each.load_state_dict(checkpoint)

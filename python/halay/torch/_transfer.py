@@ -1,5 +1,6 @@
 """How pickles and lists of tensors get to other ranks."""
 
+import dataclasses
 import io
 import pickle
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,6 +16,35 @@ from halay.torch.process_sets import ProcessSet
 Parameters = Mapping[str, Tensor] | Iterable[Tensor | tuple[str, Tensor]]
 
 
+@dataclasses.dataclass
+class Room:
+    """Stands for a tensor in a pickle, so that its values can travel in place."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    on_cpu: bool
+    # A fused optimizer needs its state in the memory order of the parameters.
+    strides: tuple[int, ...] = dataclasses.field(compare=False)
+
+    @staticmethod
+    def like(tensor: Tensor) -> "Room":
+        dense = tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")
+        return Room(tensor.shape, tensor.dtype, tensor.is_cpu, dense.stride())
+
+    def allocate(self, gpu: torch.device) -> Tensor:
+        device = "cpu" if self.on_cpu else gpu
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
+
+
+def is_ordinary(value: Any) -> bool:
+    """Whether it is a tensor whose values lie in memory as its strides say."""
+    if not isinstance(value, Tensor) or value.layout != torch.strided:
+        return False
+    if value.is_quantized or value.is_nested or value.is_meta:
+        return False
+    return type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
 def _onto_own_gpu(storage: Any, location: str) -> Any:
     if not location.startswith("cuda"):
         return None  # Which leaves it to torch.
@@ -25,7 +55,7 @@ def _load_storage(data: bytes) -> Any:
     return torch.load(io.BytesIO(data), map_location=_onto_own_gpu, weights_only=False)
 
 
-class _Unpickler(pickle.Unpickler):
+class Unpickler(pickle.Unpickler):
     """A tensor would land on its sender's GPU, where this rank would then need a context."""
 
     def find_class(self, module: str, name: str) -> Any:
@@ -34,7 +64,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def unpickle(data: bytes) -> Any:
-    return _Unpickler(io.BytesIO(data)).load()
+    return Unpickler(io.BytesIO(data)).load()
 
 
 def _plain_tensors(name: str | None, tensor: Any) -> Iterator[tuple[str | None, Tensor]]:

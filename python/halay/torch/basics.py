@@ -26,13 +26,18 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = Non
     is_communicator = hasattr(comm, "py2f")
     if not is_communicator and comm is not None and not isinstance(comm, Sequence):
         raise ValueError("comm must be a list of ranks, or a communicator of mpi4py")
-    started = _C.init([], comm.py2f()) if is_communicator else _C.init(list(comm or []), None)
-    job.place, job.communicator = Place(*started), comm if is_communicator else None
+    if is_communicator:
+        _C.init([], comm.py2f())
+    else:
+        _C.init(list(comm or []), None)
+    job.place, job.communicator = Place(*_C.place()), comm if is_communicator else None
     register_global_set()
+    job.initial_sets = tuple(each for each in process_sets or () if each.process_set_id != 0)
+    if _C.is_elastic_job() and _C.current_round() == 0:  # On standby, where no op can run.
+        return
     try:
-        for process_set in process_sets or ():
-            if process_set.process_set_id != 0:
-                add_process_set(process_set)
+        for process_set in job.initial_sets:
+            add_process_set(process_set)
     except (ValueError, _C.HorovodInternalError) as error:
         shutdown()
         raise ValueError(f"init() cannot make the process sets: {error}") from error
@@ -40,6 +45,8 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = Non
 
 def shutdown() -> None:
     """Lets submitted ops finish, and waits until all ranks have called it. init() may follow."""
+    if job.is_resetting:
+        return
     job.place = job.communicator = None
     forget_sets()
     _C.shutdown()

@@ -59,12 +59,16 @@ def test_a_script_for_horovod_runs_unedited(python):
         assert (mpi_built(), gloo_built()) == (hvd.mpi_built(), hvd.gloo_built())
         assert nccl_built() == hvd.nccl_built()
         assert extension_available("torch") and not extension_available("tensorflow")
-        assert not hasattr(hvd, "elastic") and not importlib.util.find_spec("horovod.torch.elastic")
+        from horovod.common.elastic import ObjectState, State, run_fn
+        from horovod.torch.elastic.sampler import ElasticSampler
+        from horovod.torch.elastic.state import TorchState
+        assert (hvd.elastic.TorchState, hvd.elastic.ElasticSampler) == (TorchState, ElasticSampler)
+        assert TorchState.__mro__[1:3] == (ObjectState, State)
+        assert not importlib.util.find_spec("horovod.torch.mpi_lib_v2")
         for statement, text in {
-            "hvd.elastic.run": "no elastic training",
-            "import horovod.torch.elastic": "no elastic training",
-            "from horovod.torch import elastic": "no elastic training",
-            "from horovod.torch.elastic.state import TorchState": "no elastic training",
+            "hvd.mpi_lib_v2": "internal to Horovod",
+            "import horovod.torch.mpi_lib_v2": "internal to Horovod",
+            "from horovod.torch import mpi_lib_v2": "internal to Horovod",
             "import horovod.torch.basics": "No module named 'horovod.torch.basics'",
         }.items():
             try:
@@ -123,7 +127,7 @@ def test_a_missing_part_is_named(python, top):
             "import {top}.tensorflow.keras as hvd",
             "from {top} import spark",
             "from {top}.runner.common.util import secret",
-            "from {top}.common.elastic import State",
+            "from {top}.runner.elastic.driver import ElasticDriver",
             "{top}.ray",
             "import {top}.jax",
             "{top}.jax",
@@ -141,7 +145,7 @@ def test_a_missing_part_is_named(python, top):
         "tensorflow": "PyTorch only",
         "spark": "halay.run()",
         "runner.common": "halayrun",
-        "common.elastic": "no elastic training",
+        "runner.elastic": "halayrun",
         "ray": "halay.run()",
     }
     for line, (part, text) in zip(lines, advice.items(), strict=False):

@@ -67,8 +67,8 @@ def test_mistakes_are_named():
         hvd.alltoall(torch.ones(SIZE), [])
     with pytest.raises(hvd.HorovodInternalError, match="has no gradient"):
         hvd.allreduce(torch.ones(1, requires_grad=True), op=hvd.Max).backward()
-    with pytest.raises(AttributeError, match="no elastic"):
-        _ = hvd.elastic
+    with pytest.raises(AttributeError, match="internal to Horovod"):
+        _ = hvd.mpi_lib_v2
 
 
 @several

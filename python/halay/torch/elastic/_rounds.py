@@ -1,0 +1,171 @@
+"""The loop that takes a training function from one round of an elastic job to the next."""
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
+
+from halay.common.exceptions import HostsUpdatedInterrupt
+from halay.torch import _C
+from halay.torch._job import Place, job, place
+from halay.torch.elastic._errors import reason_to_recover, release_frames
+from halay.torch.functions import broadcast_object
+from halay.torch.process_sets import add_process_set, forget_sets, register_global_set
+
+if TYPE_CHECKING:
+    from halay.torch.elastic._base import State
+
+_State = TypeVar("_State", bound="State")
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+class Worker:
+    """What this process knows of its own part in the job."""
+
+    is_in_run = False
+    is_voting = False  # Inside run(), in an elastic job.
+    is_newcomer = False  # It has come from standby, and has yet to get the state.
+    commit = 0, 0  # The round and the number of the last save that all ranks have voted for.
+    calls = 0  # Of functions that run() has wrapped.
+    calls_of_job = 0  # A newcomer's count may be behind the others'.
+
+
+worker = Worker()
+
+
+def save_after_vote(state: "State", only_for_change: bool) -> None:
+    """Raises HostsUpdatedInterrupt, on all ranks alike, if ranks are to join or leave."""
+    has_change, only_removals = _C.vote() if worker.is_voting else (False, False)
+    if only_for_change and not has_change:
+        return
+    state.save()
+    if worker.is_voting:
+        _C.note_commit()
+        worker.commit = worker.commit[0], worker.commit[1] + 1
+    if has_change:
+        raise HostsUpdatedInterrupt(only_removals)
+
+
+def _start_round(start: Callable[[], bool]) -> None:
+    job.place = None
+    forget_sets()
+    _C.recent_errors.clear()
+    if not start():
+        raise SystemExit(0)
+    job.place = Place(*_C.place())
+    register_global_set()
+
+
+def _add_initial_sets() -> None:
+    for process_set in job.initial_sets:
+        if all(rank < place().size for rank in process_set.ranks):
+            add_process_set(process_set)
+
+
+def _is_behind_the_job(has_skipped: bool) -> bool:
+    """A newcomer's script starts from its top, also if the others have reached a later call."""
+    if not has_skipped:
+        worker.calls_of_job = broadcast_object(worker.calls, name="halay.elastic.calls")
+    return worker.calls < worker.calls_of_job
+
+
+def _resume(state: "State") -> None:
+    state.sync()
+    _C.vote()  # On a GPU, only this shows that the values have arrived.
+    state.save()
+    _C.note_resumed()
+    worker.is_newcomer = False
+    worker.commit = _C.current_round(), 1
+
+
+def _roll_back(state: "State") -> None:
+    _C.free_abandoned_ops()
+    state.restore()
+    for local in list(job.optimizers.values()):
+        local.inner.zero_grad()
+
+
+def _run_in_rounds(state: "State", train: Callable[[], Any], reset: Callable[[], Any]) -> Any:
+    # The script may have loaded a checkpoint since it made the state, and the first sync may fail.
+    state.save()
+    has_skipped = worker.calls <= worker.calls_of_job
+    is_new_round = _C.current_round() == 0
+    if is_new_round:
+        worker.is_newcomer = True
+        _start_round(_C.enter)
+    while True:
+        try:
+            if is_new_round:
+                _add_initial_sets()
+            if is_new_round and not worker.is_newcomer:
+                _call_reset(reset)
+                state.on_reset()
+            if _is_behind_the_job(has_skipped):
+                return None
+            _resume(state)
+            result = train()
+            _C.finish()
+            return result
+        except HostsUpdatedInterrupt as interrupt:
+            release_frames(interrupt)
+        except Exception as error:
+            reason = reason_to_recover(error)
+            if reason is None:
+                raise
+            # First, since the other ranks wait for this one, and ending a loader takes its time.
+            _C.abandon(reason.encode(errors="replace"))
+            release_frames(error)
+            _roll_back(state)
+        result = None
+        _start_round(_C.rejoin)
+        is_new_round, has_skipped = True, False
+
+
+def _call_reset(reset: Callable[[], Any]) -> None:
+    job.is_resetting = True
+    try:
+        reset()
+    finally:
+        job.is_resetting = False
+
+
+def run_fn(
+    func: Callable[Concatenate[_State, _Arguments], _Result], reset: Callable[[], Any]
+) -> Callable[Concatenate[_State, _Arguments], _Result]:
+    """As run(), but survivors also call `reset` in each new round, before the reset callbacks.
+
+    Halay has been started again by then, so shutdown() and init() do nothing inside `reset`.
+    """
+
+    @functools.wraps(func)
+    def wrapper(state: _State, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        place()
+        if not callable(getattr(state, "sync", None)):
+            raise TypeError(f"the first argument must be a State, not {type(state).__name__}")
+        was_in_run, was_voting = worker.is_in_run, worker.is_voting
+        worker.is_in_run, worker.is_voting = True, _C.is_elastic_job()
+        try:
+            if was_in_run or not worker.is_voting:  # The outer call recovers, or nothing does.
+                state.sync()
+                state.save()
+                return func(state, *args, **kwargs)
+            worker.calls += 1
+            return cast(_Result, _run_in_rounds(state, lambda: func(state, *args, **kwargs), reset))
+        finally:
+            worker.is_in_run, worker.is_voting = was_in_run, was_voting
+
+    return cast(Callable[Concatenate[_State, _Arguments], _Result], wrapper)
+
+
+def run(
+    func: Callable[Concatenate[_State, _Arguments], _Result],
+) -> Callable[Concatenate[_State, _Arguments], _Result]:
+    """Wraps `func(state, ...)`, which all ranks must call, so that it outlasts changes of ranks.
+
+    The wrapper syncs the state and calls `func`. After a failure it restores the last commit, and
+    after any change it syncs and calls `func` again, among the new ranks. It returns once `func`
+    has returned on all of them. A rank that the job no longer needs gets SystemExit(0).
+
+    In a job that is not elastic, it syncs and calls `func` once, and catches nothing.
+    """
+    return run_fn(func, lambda: None)
