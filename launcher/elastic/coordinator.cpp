@@ -470,14 +470,17 @@ bool Coordinator::are_newcomers_ready() {
 }
 
 void Coordinator::publish() {
+  const bool can_change = phase_ == Phase::Running && round_.number > 0;
+  const bool has_leaver = std::ranges::any_of(members(), &Worker::is_leaving);
+  const bool adds_workers =
+      can_change && (round_.size < rules_.max_np || has_leaver) && are_newcomers_ready();
   const bool wants_change =
-      phase_ == Phase::Running && round_.number > 0 &&
-      (round_.first_enlisted_at || std::ranges::any_of(members(), &Worker::is_leaving) ||
-       (round_.size < rules_.max_np && are_newcomers_ready()));
+      adds_workers || (can_change && (has_leaver || round_.first_enlisted_at));
   for (Worker* worker : workers_.select([](const Worker& each) { return !each.has_ended; })) {
     elastic::Assignment& assignment = worker->assignment;
     if (is_in_round(*worker)) {
       assignment.wants_change = wants_change;
+      assignment.adds_workers = adds_workers;
       assignment.finished = round_.finished;
       assignment.failure = round_.failure;
     }

@@ -7,7 +7,7 @@ add_dependencies(test_elastic elastic_worker halayrun)
 target_compile_definitions(test_elastic PUBLIC HALAY_ELASTIC_WORKER="$<TARGET_FILE:elastic_worker>")
 target_link_libraries(test_elastic PUBLIC test_jobs halay_support)
 
-add_executable(round_tests rounds_test.cpp)
-target_link_libraries(round_tests PRIVATE test_elastic halay_job)
+add_executable(round_tests launcher_test.cpp rounds_test.cpp)
+target_link_libraries(round_tests PRIVATE test_elastic halay_launcher)
 gtest_discover_tests(round_tests TEST_PREFIX elastic. DISCOVERY_MODE PRE_TEST
                      PROPERTIES LABELS elastic TIMEOUT 120)

@@ -18,6 +18,13 @@ add_test(NAME hosts.external.without_mpi CONFIGURATIONS external
 set_tests_properties(hosts.without_mpi PROPERTIES LABELS hosts TIMEOUT 300)
 set_tests_properties(hosts.external.without_mpi PROPERTIES LABELS external TIMEOUT 900)
 
+# Elastic jobs never use MPI.
+add_executable(elastic_host_tests elastic_test.cpp testbed.cpp)
+target_link_libraries(elastic_host_tests PRIVATE halay_launcher test_elastic)
+target_compile_definitions(elastic_host_tests PRIVATE HALAY_OLD_MPIRUN="" HALAY_OLD_SCENARIO="")
+gtest_discover_tests(elastic_host_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES
+                     PROPERTIES LABELS hosts TIMEOUT 120)
+
 set(debian /usr/lib/${CMAKE_SYSTEM_PROCESSOR}-linux-gnu)
 target_compile_definitions(host_tests PRIVATE HALAY_DEBIAN_FOLDER="${debian}")
 if(NOT EXISTS ${debian}/libmpi.so.40 OR NOT EXISTS /usr/bin/orterun)

@@ -91,6 +91,16 @@ TEST_F(Hubs, AdmitOneHolderOfTheSecretForEachRank) {
   EXPECT_EQ(heard, (std::vector{1, 0}));
 }
 
+TEST_F(Hubs, AdmitALaterWorkerOnlyWithTheSecretAndOnlyOnce) {
+  hub.expect(7);
+  Ticket wrong = hub.ticket();
+  wrong.secret = wrong.job;
+  EXPECT_FALSE(admits(wrong, 7));
+  EXPECT_TRUE(admits(hub.ticket(), 7));
+  hub.close(7);
+  EXPECT_FALSE(admits(hub.ticket(), 7));
+}
+
 TEST_F(Hubs, AreNotKeptFromTheirRanksByConnectionsThatSayNothing) {
   std::vector<Descriptor> idle(100);
   for (Descriptor& each : idle) each = connect_locally(hub.ticket().local_name);

@@ -41,6 +41,16 @@ TEST(Console, KeepsLinesWholeAndShowsAPromptInTime) {
   EXPECT_EQ(screen.text, "[1] cut\n");
 }
 
+TEST(Console, ShowsAWorkerAsItsCurrentRank) {
+  Screen screen;
+  screen.console.show_as(7, 2);
+  EXPECT_EQ(screen.put(7, "a\nb"), "[2] a\n");
+  screen.console.show_as(7, 1);
+  EXPECT_EQ(screen.put(7, "c\nlast"), "[1] bc\n");
+  screen.console.forget(7);
+  EXPECT_EQ(screen.put(3, "d\n"), "[1] last\n[3] d\n");
+}
+
 TEST(Console, KeepsRankZerosProgressLineReadable) {
   Screen screen;
   EXPECT_EQ(screen.put(0, "\r10%"), "[0] 10%");
