@@ -4,6 +4,7 @@
 #include <csignal>
 #include <cstdlib>
 #include <sstream>
+#include <string_view>
 
 #include "support/text.h"
 
@@ -204,8 +205,8 @@ void Coordinator::lose_newcomer(const Worker& worker, const Loss& loss,
     ++lost_at_start_;
     if (!round_.cause) round_.cause = cause;
   }
-  if (round_.number == 0 && worker.is_founder && !cause.is_from_outside) {
-    if (--founders_without_error_ == 0) {
+  if (round_.number == 0 && worker.is_founder) {
+    if (--founders_left_ == 0 && round_.cause && !round_.cause->is_from_outside) {
       give_up({round_.cause->code,
                concat("all ranks have failed at the start. The first: ", round_.cause->text, '.')});
       return;
@@ -258,7 +259,7 @@ void Coordinator::start_workers() {
   if (free.empty()) return;
   if (are_founders) {
     phase_ = Phase::Running;
-    founders_without_error_ = static_cast<int>(free.size());
+    founders_left_ = static_cast<int>(free.size());
     short_since_.reset();
     has_named_shortage_ = false;
   }
@@ -363,7 +364,9 @@ void Coordinator::dismiss_leavers() {
   const bool is_finishing = phase_ == Phase::Finishing;
   for (Worker* worker : workers_.select(&Worker::is_in)) {
     const bool is_spare = is_finishing && !(worker->is_founder && round_.number == 0);
-    if (!worker->is_member && (worker->is_leaving() || is_spare)) dismiss(*worker);
+    if (worker->is_member || !(worker->is_leaving() || is_spare)) continue;
+    if (round_.number == 0) ++lost_at_start_;
+    dismiss(*worker);
   }
   if (!round_.is_closed || phase_ != Phase::Running) return;
   const Workers survivors = members();
@@ -386,7 +389,10 @@ void Coordinator::try_next_round() {
   const bool has_leaver = std::ranges::any_of(enlisted, &Worker::is_leaving);
   int needed = std::max(rules_.min_np, has_leaver ? 2 : 1);
   if (is_start) needed = std::max(needed, rules_.np - lost_at_start_);
-  if (present < needed) {
+  if (has_leaver && rules_.has_fixed_hosts() && slots_.has_one_slot()) {
+    give_up({128 + SIGTERM,
+             enlisted.front()->name() + " has got SIGTERM, and no other slot can take over."});
+  } else if (present < needed) {
     wait_for_ranks(present, needed);
   } else if (is_start || std::ssize(members()) >= needed || are_newcomers_ready()) {
     form_round(enlisted);
@@ -524,6 +530,9 @@ void Coordinator::end(const std::string& reason) {
 void Coordinator::give_up(const Failure& failure) {
   if (phase_ == Phase::Over) return;
   verdict_ = failure;
+  std::string events = log_.take_events();
+  if (!events.empty()) events.pop_back();
+  if (std::string_view(failure.what()).find(events) == std::string_view::npos) say(events);
   end(failure.what());
 }
 

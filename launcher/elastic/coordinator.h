@@ -113,7 +113,7 @@ class Coordinator {
   Phase phase_ = Phase::AwaitingSlots;
   Round round_;
   int lost_at_start_ = 0;  // Workers that have dropped out before the first round.
-  int founders_without_error_ = 0;
+  int founders_left_ = 0;
   std::optional<Duration> short_since_;  // Of ranks, or before the start of slots.
   bool has_named_shortage_ = false;
   std::string end_reason_;

@@ -44,8 +44,9 @@ Plan plan_of(Options options, const Rules& rules) {
 }
 
 std::string describe(const Options& options, const Rules& rules, const Plan& plan) {
-  StringList lines{concat("an elastic job of ", rules.min_np, " to ", rules.max_np,
-                          " ranks, which starts with at least ", rules.np)};
+  const std::string most = rules.max_np == kMostRanks ? "or more" : concat("to ", rules.max_np);
+  StringList lines{concat("an elastic job of ", rules.min_np, ' ', most,
+                          " ranks, which starts once it has ", counted(rules.np, "slot"))};
   if (!rules.has_fixed_hosts()) lines.push_back("the hosts come from: " + rules.discovery_script);
   for (const Host& host : plan.hosts)
     lines.push_back(host.name + ": " + counted(host.slots, "slot"));

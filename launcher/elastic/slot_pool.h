@@ -35,6 +35,8 @@ class SlotPool {
   /// Those of the listed hosts that are not banned for good.
   int count_slots() const;
 
+  bool has_one_slot() const { return hosts_.size() == 1 && count_slots() == 1; }
+
   Penalty take_failure(const Worker& worker, Loss::Kind kind, Duration now);
 
   /// A machine that has got SIGTERM is about to go down, so it gets no workers for a while.

@@ -147,14 +147,38 @@ TEST(ElasticLaunch, EndsOnASignalAsAFixedJobDoes) {
   }
 }
 
-TEST(ElasticLaunch, LeavesNothingBehindWhenItIsKilled) {
-  ElasticJob job({"-np", "3", "--min-np", "3", "--grace-period", "100"},
-                 {"--fault", "1:step:3:kill", "--fault", "3:start:0:kill"});
-  job.await("a new worker (localhost, slot 1) was ended by signal 9");
-  job.await("Round 2 goes on");
+TEST(ElasticLaunch, LetsRanksWithAHandlerSaveTogetherOnSigterm) {
+  Job job(halayrun_with(
+              {"-np", "3", "--min-np", "2", HALAY_SCENARIO, "preempt", std::to_string(SIGTERM)}),
+          {"UCX_MEM_EVENTS=no"});
+  job.await("all ranks are up");
+  kill(job.pid(), SIGTERM);
+  EXPECT_EQ(job.status(), 128 + SIGTERM);
+  EXPECT_EQ(job.count("sum 6"), 3) << job.output();
+}
+
+TEST(ElasticLaunch, GivesTheRanksAnErrorAndLeavesNothingWhenItIsKilled) {
+  Job job(halayrun_with({"-np", "3", "--min-np", "2", "--grace-period", "100", "sh", "-c",
+                         R"(exec "$0" --until end --folder . 2>errors-$HALAYRUN_WORKER)",
+                         HALAY_ELASTIC_WORKER}));
+  for (const int rank : {0, 1, 2}) job.await(concat("resume 1 ", rank));
   const std::vector<pid_t> all = descendants_of(job.pid());
   kill(job.pid(), SIGKILL);
   EXPECT_TRUE(all_end(all));
+  for (const int worker : {0, 1, 2}) {
+    EXPECT_TRUE(
+        mentions(read_file(job.folder() / concat("errors-", worker)), {"halayrun has been lost"}));
+  }
+}
+
+TEST(ElasticLaunch, ReplacesAWorkerWhoseScriptOutlivesItAndOneThatFailsAsItStarts) {
+  Job job(halayrun_with({"-np", "2", "--min-np", "1", "sh", "-c", R"("$0" "$@" || sleep 100)",
+                         HALAY_ELASTIC_WORKER, "--until", "end", "--folder", ".", "--step-ms", "2",
+                         "--fault", "1:step:3:kill", "--fault", "2:start:0:kill"}));
+  job.await("rank 1 (localhost) joined. Round 3");
+  job.folder().write("end", "");
+  EXPECT_TRUE(succeeds(job, {"rank 1 (localhost) lost the process that called init()",
+                             "a new worker (localhost, slot 1) lost", "pauses for 0.5 s."}));
 }
 
 TEST(ElasticLaunch, AdmitsNoWorkerWithoutTheSecret) {

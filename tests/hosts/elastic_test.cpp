@@ -42,7 +42,8 @@ TEST_P(ElasticHosts, ComeAndGoAsTheScriptSays) {
   list("testhost1:2\n");
   Job job(train({"-np", "2", "--reset-limit", "2", "--host-discovery-script", script()}));
   job.await("resume 1 0");
-  list("testhost1:2\ntesthost2:2\n10.77.0.99:1\n");
+  shell("ip -n testswitch link set port3 nomaster");  // Its check must hold up nobody.
+  list("testhost1:2\ntesthost2:2\ntesthost3:1\n");
   job.await("ranks 2-3 (testhost2) joined. Round 2 goes on with 4 ranks");
   list("testhost2:2\n");
   job.await("ranks 0-1 (testhost1) left, being no longer listed. Round 3 goes on with 2 ranks");

@@ -172,8 +172,10 @@ class ModelJob {
   void decide() {
     coordinator.advance(now);
     const Actions actions = coordinator.take_actions();
-    for (const Actions::Start& start : actions.starts) take_start(start);
+    for (const Actions::Start& start : actions.starts)
+      workers[start.number] = {.slot = start.slot, .is_busy = newcomers_are_busy};
     for (const int number : actions.cut_off) workers.erase(number);
+    for (const Actions::Start& start : actions.starts) take_start(start);
     std::map<int, int> next;  // By rank.
     for (const auto& [number, assignment] : actions.assignments) {
       if (assignment.status == Status::Member && assignment.round > round)
@@ -192,11 +194,11 @@ class ModelJob {
   }
 
   void take_start(const Actions::Start& start) {
-    for (const auto& [number, other] : workers)
-      EXPECT_FALSE(other.slot.machine == start.slot.machine &&
+    for (const auto& [number, other] : workers) {
+      EXPECT_FALSE(number != start.number && other.slot.machine == start.slot.machine &&
                    other.slot.index == start.slot.index);
+    }
     EXPECT_TRUE(known.insert(start.number).second);
-    workers[start.number] = {.slot = start.slot, .is_busy = newcomers_are_busy};
   }
 
   void take_round(const std::map<int, int>& next) {
@@ -434,6 +436,13 @@ TEST(Coordinator, KeepsNewWorkersFromAHostThatHasGotSigterm) {
   EXPECT_EQ(job.sizes, (Numbers{3, 1, 3}));
 }
 
+TEST(Coordinator, DoesNotWaitForASlotThatCannotCome) {
+  ModelJob job(elastic_rules(1, 1, 1), {{"a", 1}});
+  job.report(0, {"leaving"});
+  job.run(100ms);
+  EXPECT_EQ(job.verdict(), "143: rank 0 (a) has got SIGTERM, and no other slot can take over.");
+}
+
 TEST(Coordinator, FailsTheJobIfARankFailsAfterItsTraining) {
   ModelJob job(elastic_rules(2, 1, 2), {{"a", 2}});
   for (const int number : {0, 1}) job.report(number, {"finish", "1 1"});
@@ -461,6 +470,7 @@ TEST(Coordinator, KeepsItsRulesUnderRandomFaults) {
     Rules rules = elastic_rules(3, 1 + draw(3), 3 + draw(5), true);
     rules.silence_timeout = 300ms;
     rules.timeout = 20s;
+    rules.start_timeout = 200ms;
     rules.cooldown = {100ms, 300ms};
     const std::vector<Host> all{{"a", 3}, {"b", 2}, {"c", 2}};
     ModelJob job(rules, all);
