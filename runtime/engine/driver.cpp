@@ -1,5 +1,8 @@
 #include "runtime/engine/driver.h"
 
+#include <optional>
+
+#include "runtime/backends/captures.h"
 #include "support/backoff.h"
 #include "support/short_slice.h"
 #include "support/thread.h"
@@ -21,6 +24,19 @@ constexpr Clock::time_point kNotIdle = Clock::time_point::max();
 
 Duration sleep_limit(bool polling, Duration waited) {
   return polling ? polling_interval(waited) : kLongestSleep;
+}
+
+void release_buffers(const Operations& retired) {
+  std::optional<cuda::IgnoreCaptures> ignore_captures;
+  for (Operation* operation : retired) {
+    if (operation->signature.device == DeviceKind::Cuda && !ignore_captures) {
+      ignore_captures.emplace();
+    }
+    operation->first.allocate = nullptr;
+    operation->others.clear();
+    operation->owner = nullptr;
+    operation->end(Operation::kUnretired);
+  }
 }
 
 }  // namespace
@@ -59,12 +75,7 @@ Driver::Step Driver::step(std::unique_lock<std::mutex> driving, Doorbell& bell,
 
   // Outside the lock, since freeing a tensor can run anything; and before the waiter goes on, so
   // that it finds its tensors no longer shared.
-  for (Operation* operation : results.retired) {
-    operation->first.allocate = nullptr;
-    operation->others.clear();
-    operation->owner = nullptr;
-    operation->end(Operation::kUnretired);
-  }
+  release_buffers(results.retired);
   for (Operation* operation : results.completed) operation->end(Operation::kIncomplete);
   if (!results.completed.empty() || (step.moved && step.finished)) bell.ring(Doorbell::kCallers);
   if (!results.completed.empty() && is_watched_) notify_watchers();

@@ -1,4 +1,5 @@
 #include "runtime/engine/executor.h"
+#include "runtime/backends/captures.h"
 
 #include "runtime/collectives/requests.h"
 #include "runtime/core/key.h"
@@ -35,7 +36,7 @@ void Executor::start(const Round& round, const HealthMonitor& health, StepResult
   const Clock::time_point now = tracer_.is_on() ? Clock::now() : Clock::time_point{};
   launched_.clear();
   agreed_.clear();
-  bool entered = false;
+  std::optional<cuda::IgnoreCaptures> ignore_captures;  // For the allocation of results.
   for (std::size_t i = 0; i < round.size(); ++i) {
     prefetch_ahead(round, i);
     auto& operation = static_cast<Operation&>(*round[i]);
@@ -43,8 +44,9 @@ void Executor::start(const Round& round, const HealthMonitor& health, StepResult
       unfinished_.note_all_joined();
       continue;
     }
-    if (operation.signature.device == DeviceKind::Cuda && !std::exchange(entered, true)) {
+    if (operation.signature.device == DeviceKind::Cuda && !ignore_captures) {
       enter_device();
+      ignore_captures.emplace();
     }
     const std::size_t before = launched_.size();
     const std::size_t count =

@@ -237,6 +237,39 @@ TEST_P(Streams, LeaveTheCaptureOfAnotherStreamAlone) {
   EXPECT_EQ(tensor.read(), expected);
 }
 
+TEST_P(Streams, AllocateAndFreeTensorsWithoutSpoilingACapture) {
+  static auto* const captured = static_cast<cudaStream_t>(make_stream());
+  const Signature signature = allgather_of(Float32, {kCount});
+  const Bytes own = own_bytes(Float32), expected = start("", signature, own).bytes();
+  const Buffer input(own);
+  input.read();
+
+  std::atomic<bool> is_capturing = false, has_freed = false;
+  std::shared_ptr<std::byte> result;
+  Request request = in_place(signature, input, test_stream());
+  request.allocate = [&](std::size_t bytes) {
+    while (!is_capturing) std::this_thread::yield();
+    result = allocate_on_gpu(bytes, std::byte{0});
+    return result.get();
+  };
+  request.owner = {nullptr, [&, memory = allocate_on_gpu(1, std::byte{0})](void*) mutable {
+                     memory = nullptr;
+                     has_freed = true;
+                   }};
+  Work work = runtime().submit(request);
+  request.owner = nullptr;
+
+  EXPECT_EQ(cudaStreamBeginCapture(captured, cudaStreamCaptureModeGlobal), cudaSuccess);
+  is_capturing = true;
+  while (!has_freed) std::this_thread::sleep_for(1ms);
+  cudaGraph_t graph = nullptr;
+  EXPECT_EQ(cudaStreamEndCapture(captured, &graph), cudaSuccess);
+  work.wait(test_stream());
+  Bytes gathered(expected.size());
+  download(gathered.data(), result.get(), gathered.size(), test_stream());
+  EXPECT_TRUE(gathered == expected);
+}
+
 TEST_P(Streams, NameTheRankWhoseTensorIsOnTheCpu) {
   if (size() == 1) GTEST_SKIP() << "one rank cannot disagree";
   Bytes own = own_bytes(Float32);

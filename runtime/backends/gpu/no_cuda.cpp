@@ -3,6 +3,7 @@
 #include <halay/cuda.h>
 #include <halay/runtime.h>
 
+#include "runtime/backends/captures.h"
 #include "runtime/backends/gpu/gpu.h"
 
 namespace halay {
@@ -14,6 +15,9 @@ bool cuda_built() {
 bool cuda::is_capturing(void* /*stream*/) {
   return false;
 }
+
+cuda::IgnoreCaptures::IgnoreCaptures() = default;
+cuda::IgnoreCaptures::~IgnoreCaptures() = default;
 
 void cuda::set_lender(Lender /*allocate*/) noexcept {}
 

@@ -145,6 +145,7 @@ cudaError_t cudaStreamQuery(cudaStream_t stream) {
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  require_no_capture(__func__);
   return call(__func__, [&] { Stream::of(stream).now().wait(); });
 }
 
@@ -223,14 +224,17 @@ cudaError_t cudaMalloc(void** devPtr, std::size_t size) {
 }
 
 cudaError_t cudaFree(void* devPtr) {
+  require_no_capture(__func__);
   return call(__func__, [&] { Stream::synchronize_all(), free_on_device(devPtr); });
 }
 
 cudaError_t cudaMallocAsync(void** devPtr, std::size_t size, cudaStream_t /*hStream*/) {
+  require_no_capture(__func__);
   return call(__func__, [&] { *devPtr = allocate_on_device(size); });
 }
 
 cudaError_t cudaFreeAsync(void* devPtr, cudaStream_t hStream) {
+  require_no_capture(__func__);
   return call(__func__,
               [&] { Stream::of(hStream).queue("a free", [=] { free_on_device(devPtr); }); });
 }
@@ -241,6 +245,7 @@ cudaError_t cudaMallocHost(void** ptr, std::size_t size) {
 }
 
 cudaError_t cudaFreeHost(void* ptr) {
+  require_no_capture(__func__);
   return call(__func__, [&] { Stream::synchronize_all(), free_pinned(ptr); });
 }
 

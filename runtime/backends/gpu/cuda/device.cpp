@@ -14,6 +14,17 @@ void check(cudaError_t code, const char* call) {
   throw Error(ErrorCode::Aborted, concat(call, " failed: ", cudaGetErrorString(code)));
 }
 
+IgnoreCaptures::IgnoreCaptures() {
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  former_mode_ = mode;
+}
+
+IgnoreCaptures::~IgnoreCaptures() {
+  auto mode = static_cast<cudaStreamCaptureMode>(former_mode_);
+  cudaThreadExchangeStreamCaptureMode(&mode);
+}
+
 cudaDeviceProp properties_of(int index) {
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, index), "cudaGetDeviceProperties");

@@ -7,6 +7,7 @@
 #include <mutex>
 #include <optional>
 
+#include "runtime/backends/captures.h"
 #include "runtime/backends/gpu/cuda/choice.h"
 #include "runtime/collectives/batch.h"
 
@@ -20,19 +21,6 @@ cudaDeviceProp properties_of(int index);
 
 /// How long a rank that has failed waits for its device.
 inline constexpr Duration kPatience = std::chrono::seconds(2);
-
-/// While the application captures a CUDA graph, a query or an allocation on any thread would fail
-/// and spoil the capture. This exempts the calling thread, whose device must be selected.
-class IgnoreCaptures {
- public:
-  IgnoreCaptures() { cudaThreadExchangeStreamCaptureMode(&other_); }
-  IgnoreCaptures(const IgnoreCaptures&) = delete;
-  IgnoreCaptures& operator=(const IgnoreCaptures&) = delete;
-  ~IgnoreCaptures() { cudaThreadExchangeStreamCaptureMode(&other_); }
-
- private:
-  cudaStreamCaptureMode other_ = cudaStreamCaptureModeRelaxed;
-};
 
 class Event;
 
