@@ -18,6 +18,14 @@ Settings settings_without_timeline() {
   return settings;
 }
 
+struct GroupOptions : c10d::Backend::Options {
+  explicit GroupOptions(const Options& options) : Options(options) {}
+};
+
+c10::intrusive_ptr<GroupOptions> copy_options(const c10d::Backend::Options& options) {
+  return c10::make_intrusive<GroupOptions>(options);
+}
+
 // A thread that takes the GIL from a dying interpreter is ended in a way that aborts C++.
 void stop_calling_python() {
   dist::stop_callbacks(std::chrono::seconds(5));
@@ -29,6 +37,13 @@ void stop_calling_python() {
 void bind_process_group(py::module_& module) {
   using Timeout = ProcessGroupHalay::Timeout;
   const py::object base = py::module_::import("torch._C._distributed_c10d").attr("Backend");
+  // torch's split_group deep-copies a back end's options, which their base class does not allow.
+  py::class_<GroupOptions, c10::intrusive_ptr<GroupOptions>>(module, "GroupOptions",
+                                                             base.attr("Options"))
+      .def("__copy__", [](const GroupOptions& options) { return copy_options(options); })
+      .def("__deepcopy__", [](const GroupOptions& options, const py::dict& /*memo*/) {
+        return copy_options(options);
+      });
   py::class_<ProcessGroupHalay, ProcessGroupHalay::Pointer>(module, "ProcessGroupHalay", base)
       .def(py::init([](const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
                        Timeout timeout, bool is_traced) {
@@ -38,7 +53,9 @@ void bind_process_group(py::module_& module) {
         return ProcessGroupHalay::create(store, rank, size, timeout, settings);
       }))
       .def("new_group", &ProcessGroupHalay::new_group, WithoutGil())
-      .def_property_readonly("options", &ProcessGroupHalay::getBackendOptions)
+      .def_property_readonly(
+          "options",
+          [](ProcessGroupHalay& group) { return copy_options(*group.getBackendOptions()); })
       .def("_set_default_timeout", &ProcessGroupHalay::setTimeout)
       // torch calls it on the ranks outside a new group, which Halay does not need.
       .def("perform_nocolor_split", [](const ProcessGroupHalay&, const py::object& /*device*/) {});

@@ -1,5 +1,6 @@
 """Groups, futures, errors and the end."""
 
+import copy
 import multiprocessing
 import os
 import signal
@@ -29,6 +30,20 @@ def meet_without_halay(name, size):
     store.add(name, 1)
     while store.add(name, 0) < size:
         time.sleep(0.01)
+
+
+def test_a_group_splits_with_a_copy_of_its_options(on_ranks):
+    """As split_group and a device mesh do it, which call this only for a group with a GPU."""
+
+    def body(rank, size):
+        world = dist.group.WORLD
+        options = copy.deepcopy(world._get_backend(torch.device("cuda")).options)
+        members = [1] if rank == 1 else [0, 2]
+        part = world.split_group(members, opts=options, group_name=str(members))
+        part.allreduce([tensor := torch.tensor(10**rank)]).wait()
+        assert tensor.item() == (10 if rank == 1 else 101)
+
+    on_ranks(body)
 
 
 @pytest.mark.parametrize("hosts", ["aaaa", "abba"])
