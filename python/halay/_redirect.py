@@ -4,15 +4,10 @@
 """
 
 import functools
-import importlib.abc
-import importlib.util
 import sys
-from collections.abc import Callable
-from importlib.machinery import ModuleSpec
-from types import ModuleType
 from typing import Any
 
-from halay import _aliases, _launcher
+from halay import _aliases, _imports, _launcher
 
 _REPLACED = "gloo", "nccl"
 
@@ -70,41 +65,7 @@ def _redirect_groups() -> None:
     _launcher.extend_rendezvous()
 
 
-class _AfterTorch(importlib.abc.MetaPathFinder):
-    """Finds torch as it would be found otherwise, and calls `action` after it has loaded."""
-
-    def __init__(self, action: Callable[[], None]) -> None:
-        self.action = action
-        self.is_searching = False
-
-    def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
-        if name != "torch" or self.is_searching:
-            return None
-        self.is_searching = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self.is_searching = False
-        if spec is not None and spec.loader is not None:
-            load = spec.loader.exec_module
-
-            def load_and_act(module: ModuleType) -> None:
-                load(module)
-                self.action()
-
-            spec.loader.exec_module = load_and_act  # type: ignore[method-assign]
-        return spec
-
-
-def after_torch(action: Callable[[], None]) -> None:
-    """Calls `action` as soon as something has imported torch."""
-    if "torch" in sys.modules:
-        action()
-    else:
-        sys.meta_path.insert(0, _AfterTorch(action))
-
-
 def install() -> None:
     _aliases.install()
     _launcher.set_variables()
-    after_torch(_redirect_groups)
+    _imports.after_import("torch", _redirect_groups)

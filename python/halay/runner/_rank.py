@@ -12,7 +12,7 @@ import sys
 import traceback
 from typing import IO, NoReturn
 
-from halay import _aliases, _launcher, _redirect
+from halay import _aliases, _imports, _launcher
 from halay.common.exceptions import HorovodInternalError
 from halay.runner import _messages
 from halay.runner._messages import Failure, Origin, Setup
@@ -86,7 +86,7 @@ def _prepare(setup: Setup) -> None:
             linecache.cache[name] = sum(map(len, lines)), None, lines, name
     _aliases.install()
     _launcher.set_variables()
-    _redirect.after_torch(_launcher.extend_rendezvous)
+    _imports.after_import("torch", _launcher.extend_rendezvous)
     if setup.has_backend:
         importlib.import_module("halay.distributed")
 

@@ -1,11 +1,14 @@
 """What torch.compile must know about the custom ops, besides their Meta kernels."""
 
+import sys
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 
+from halay._imports import after_import
 from halay.torch import _C  # noqa: F401  (It registers the ops.)
 from halay.torch.process_sets import size_of
 
@@ -45,3 +48,23 @@ for _name, _fake in (
 ):
     torch.library.register_fake(f"halay::{_name}", _fake)
     torch.fx.node.has_side_effect(getattr(torch.ops.halay, _name).default)
+
+
+def _keep_ordered_ops_out_of_cuda_graphs() -> None:
+    """From torch 2.11 on, Inductor misses the tag cudagraph_unsafe on an op that is ordered.
+
+    It looks at the graph's node, whose target is then with_effects.
+    """
+    utils: Any = sys.modules["torch._inductor.utils"]
+    is_unsafe = getattr(utils, "is_cudagraph_unsafe_fx_node", None)
+    if is_unsafe is None:
+        return
+
+    def is_unsafe_or_collective(node: torch.fx.Node) -> bool:
+        is_ordered = node.target is torch.ops.higher_order.with_effects
+        return (is_ordered and getattr(node.args[1], "namespace", "") == "halay") or is_unsafe(node)
+
+    utils.is_cudagraph_unsafe_fx_node = is_unsafe_or_collective
+
+
+after_import("torch._inductor.utils", _keep_ordered_ops_out_of_cuda_graphs)

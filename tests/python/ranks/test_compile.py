@@ -94,6 +94,25 @@ def test_no_op_may_enter_a_cuda_graph():
         assert torch.Tag.cudagraph_unsafe in getattr(torch.ops.halay, name).default.tags
 
 
+@pytest.mark.skipif(SIZE != 2, reason="Inductor takes long")
+def test_inductor_cuts_its_cuda_graphs_at_ordered_ops():
+    from torch._inductor import config, scheduler, utils
+
+    verdicts = {}
+
+    def note_verdicts(nodes):
+        for node in nodes:
+            if isinstance(node, scheduler.ExternKernelSchedulerNode) and node.node.op_overload:
+                verdicts[str(node.node.op_overload)] = utils.is_cudagraph_unsafe_op(node.node)
+        return nodes
+
+    x = torch.full((2, 2), RANK + 1.0)
+    with config.patch(_pre_fusion_custom_pass=note_verdicts, force_disable_caches=True):
+        total = torch.compile(lambda x: hvd.allreduce(x @ x, op=hvd.Sum), fullgraph=True)(x)
+    assert total.tolist() == [[10, 10], [10, 10]]
+    assert verdicts == {"aten.mm.out": False, "halay.allreduce.default": True}
+
+
 def test_compiled_autograd_trains():
     twins = Twins()
     for _ in range(3):
