@@ -1,35 +1,36 @@
 """Training on a GPU, against one process and beside DDP: halayrun -np 2 python training.py
 
 With --rehearse it runs on CPUs too, and leaves out what needs CUDA graphs. Ranks that must share a
-card talk through sockets, as in benchmarks/one_card.h, so their times say nothing of NCCL's speed.
+card talk through sockets, so their times say nothing of NCCL's speed.
 """
 
+import contextlib
 import copy
+import json
 import os
+import pathlib
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
 import traceback
 
 import torch
+import torch.distributed as dist
+from one_card import use_nccl
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import parallel
 from torch.testing import assert_close
 
 import halay.distributed  # noqa: F401
 import halay.torch as hvd
 
-os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-os.environ["HALAY_GPU_OPERATIONS"] = "nccl"
-if 0 < torch.cuda.device_count() < int(os.environ["OMPI_COMM_WORLD_LOCAL_SIZE"]):
-    os.environ.update(NCCL_HOSTID=f"rank-{os.environ['OMPI_COMM_WORLD_RANK']}", NCCL_NET="Socket")
-    os.environ.update({f"NCCL_{way}_DISABLE": "1" for way in ("IB", "P2P", "SHM")})
-    os.environ.update({f"NCCL_{way}_ENABLE": "0" for way in ("MNNVL", "NVLS", "RAS")})
-    os.environ.setdefault("NCCL_MAX_CTAS", "2")
-
+use_nccl(int(os.environ["OMPI_COMM_WORLD_LOCAL_SIZE"]))
 hvd.init()
 RANK, SIZE, DEVICE = hvd.rank(), hvd.size(), hvd.device()
 ON_GPU = DEVICE.type == "cuda"
@@ -175,10 +176,10 @@ def beside_ddp():
     with tempfile.TemporaryDirectory() as folder:
         store = hvd.broadcast_object(f"file://{folder}/store")
         backend, width = ("nccl", 1024) if ON_GPU else ("gloo", 64)
-        torch.distributed.init_process_group(backend, store, rank=RANK, world_size=SIZE)
+        dist.init_process_group(backend, store, rank=RANK, world_size=SIZE)
         ours = measure(lambda model, sgd: (model, hvd.DistributedOptimizer(sgd)), width)
         ddp = measure(lambda model, sgd: (nn.parallel.DistributedDataParallel(model), sgd), width)
-        torch.distributed.destroy_process_group()
+        dist.destroy_process_group()
         hvd.barrier()
     if RANK == 0:
         for name, (_, milliseconds, peak) in ("Halay", ours), ("DDP", ddp):
@@ -187,9 +188,17 @@ def beside_ddp():
     assert ours[2] <= 1.05 * ddp[2], "Halay takes more memory than DDP"
 
 
-def as_a_back_end(wrap):
-    torch.distributed.init_process_group("halay", device_id=DEVICE if ON_GPU else None)
+@contextlib.contextmanager
+def a_process_group():
+    dist.init_process_group("halay", device_id=DEVICE if ON_GPU else None)
     try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def as_a_back_end(wrap, tolerance=1e-5):
+    with a_process_group():
         model = make_model()
         forward = wrap(model)
         optimizer = momentum(model)
@@ -201,13 +210,22 @@ def as_a_back_end(wrap):
         trained.load_state_dict(
             {k: getattr(v, "full_tensor", v.clone)() for k, v in weights.items()}
         )
-    finally:
-        torch.distributed.destroy_process_group()
-    require_one_process(trained)
+    require_one_process(trained, tolerance=tolerance)
 
 
 def ddp_on_halay():
     as_a_back_end(lambda model: nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.01))
+
+
+def ddp_with_a_hook_and_bucket_views():
+    def wrap(model):
+        ddp = nn.parallel.DistributedDataParallel(
+            model, bucket_cap_mb=0.01, gradient_as_bucket_view=True
+        )
+        ddp.register_comm_hook(None, default_hooks.fp16_compress_hook)
+        return ddp
+
+    as_a_back_end(wrap, tolerance=5e-4)
 
 
 def fsdp2_on_halay():
@@ -221,8 +239,69 @@ def fsdp2_on_halay():
     as_a_back_end(shard)
 
 
+def tensor_parallel_on_halay():
+    with a_process_group():
+        whole, model, rows = make_model(layers=2), make_model(layers=2), batches(0)[0]
+        plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+        parallel.parallelize_module(model, init_device_mesh(DEVICE.type, (SIZE,)), plan)
+        for each in whole, model:
+            loss_of(each, rows).backward()
+        for ours, theirs in zip(model.parameters(), whole.parameters(), strict=True):
+            assert_close(ours.grad.full_tensor(), theirs.grad)
+
+
+def late(tensor):
+    """A copy that the device gets to only after the host has gone on."""
+    if ON_GPU:
+        torch.cuda._sleep(20_000_000)
+    return tensor.clone()
+
+
+def calls_of_torch_distributed_on_a_side_stream():
+    rows = batches(0)[:, :SIZE].contiguous()
+    own, before, after = rows[RANK], (RANK - 1) % SIZE, (RANK + 1) % SIZE
+    finish()
+    with a_process_group(), torch.cuda.stream(torch.cuda.Stream() if ON_GPU else None):
+        future = dist.all_reduce(late(own), async_op=True).get_future()
+        assert_close(future.then(lambda done: 2 * done.value()[0]).wait(), 2 * rows.sum(0))
+        dist.broadcast(got := late(own), 1)
+        assert_close(got, rows[1])
+        dist.all_gather(parts := [torch.empty_like(own) for _ in rows], late(own))
+        assert_close(torch.stack(parts), rows)
+        dist.reduce_scatter(got := torch.empty_like(own[0]), list(late(own)), dist.ReduceOp.AVG)
+        assert_close(got, rows.mean(0)[RANK])
+        dist.all_to_all_single(got := torch.empty_like(own), late(own))
+        assert_close(got, rows[:, RANK])
+        pair = dist.P2POp(dist.isend, late(own), after), dist.P2POp(dist.irecv, got, before)
+        for work in dist.batch_isend_irecv(list(pair)):
+            work.wait()
+        assert_close(got, rows[before])
+        dist.all_gather_object(names := [None] * SIZE, f"rank {RANK}")
+        assert names == [f"rank {rank}" for rank in range(SIZE)]
+
+
+def a_timeline():
+    model = make_model()
+    optimizer = hvd.DistributedOptimizer(momentum(model), model.named_parameters())
+    with tempfile.TemporaryDirectory() as folder:
+        trace = pathlib.Path(hvd.broadcast_object(folder), "trace.json")
+        hvd.start_timeline(str(trace))
+        for step in range(STEPS):
+            optimizer.zero_grad()
+            loss_of(model, batches(step)[RANK]).backward()
+            optimizer.step()
+        finish()
+        hvd.stop_timeline()
+        if RANK == 0:
+            events = json.loads(trace.read_text())
+            assert ("NCCL_ALLREDUCE" in {event.get("name") for event in events}) == ON_GPU
+            subprocess.run(["halay-report", trace], check=True)
+    require_one_process(model)
+
+
 CASES = [amp, amp_and_a_fused_optimizer, objects_with_tensors, beside_ddp, the_compile_backend]
-CASES += [ddp_on_halay, fsdp2_on_halay]
+CASES += [ddp_on_halay, ddp_with_a_hook_and_bucket_views, fsdp2_on_halay, tensor_parallel_on_halay]
+CASES += [calls_of_torch_distributed_on_a_side_stream, a_timeline]
 failed = False
 for case in CASES + ([a_captured_backward, reduce_overhead] if ON_GPU else []):
     try:

@@ -346,6 +346,7 @@ def test_the_compile_backend_lets_gradients_leave_during_backward(run, tmp_path)
 
 def test_the_script_for_gpus_rehearses_on_cpus(run, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests" / "gpu"), prepend=os.pathsep)
     job = run(2, (ROOT / "tests" / "gpu" / "training.py").read_text(), "--rehearse")
     assert job.returncode == 0, job.stdout
-    assert job.stdout.count(" passed") == 7
+    assert job.stdout.count(" passed") == 11
