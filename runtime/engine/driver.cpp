@@ -42,10 +42,11 @@ void release_buffers(const Operations& retired) {
 }  // namespace
 
 Driver::Driver(std::unique_ptr<Pipeline> pipeline, SubmissionQueue& queue,
-               std::shared_ptr<OwnDoorbell> doorbell, bool may_spin)
+               std::shared_ptr<OwnDoorbell> doorbell, bool may_spin, bool is_elastic)
     : queue_(queue),
       doorbell_(std::move(doorbell)),
       may_spin_(may_spin),
+      longest_sleep_of_caller_(is_elastic ? kBetweenLooksForNews : kLongestSleep),
       pipeline_(std::move(pipeline)),
       background_([this] { run_in_background(); }) {}
 
@@ -145,7 +146,8 @@ bool Driver::drive_until_check(const Done& done, Clock::time_point& idle_since,
       if (last.moved || done(last)) continue;
       {
         const ShortSlice to_wake_promptly(policy.competes(now));
-        bell->sleep(Doorbell::kCallers, ticket, sleep_limit(last.polling, idle));
+        bell->sleep(Doorbell::kCallers, ticket,
+                    std::min(sleep_limit(last.polling, idle), longest_sleep_of_caller_));
       }
       if (!interruptible || interruption_check() == nullptr) continue;
       if (!first_sleep) first_sleep = now;

@@ -32,7 +32,7 @@ class Driver {
 
   /// Starts the background thread. `may_spin` is false where ranks outnumber cores.
   Driver(std::unique_ptr<Pipeline> pipeline, SubmissionQueue& queue,
-         std::shared_ptr<OwnDoorbell> doorbell, bool may_spin);
+         std::shared_ptr<OwnDoorbell> doorbell, bool may_spin, bool is_elastic);
   Driver(const Driver&) = delete;
   Driver& operator=(const Driver&) = delete;
   ~Driver() { stop(); }
@@ -97,6 +97,7 @@ class Driver {
   SubmissionQueue& queue_;
   const std::shared_ptr<OwnDoorbell> doorbell_;
   const bool may_spin_;
+  const Duration longest_sleep_of_caller_;
 
   std::mutex mutex_;  // Guards the next three. Taken before the queue's.
   std::unique_ptr<Pipeline> pipeline_;

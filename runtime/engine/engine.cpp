@@ -27,7 +27,8 @@ Engine::Engine(std::shared_ptr<Transport> transport, Membership membership,
           membership_.likely_place ? world_of(membership_.place) : world_, recorder_, doorbell_)),
       cpu_backend_(idle_pipeline_->cpu_backend()),
       queue_(idle_pipeline_->gpu(), *recorder_, membership_.tree.in_job(membership_.place.rank)),
-      driver_(std::move(idle_pipeline_), queue_, doorbell_, /*may_spin=*/membership_.cores >= 1),
+      driver_(std::move(idle_pipeline_), queue_, doorbell_, /*may_spin=*/membership_.cores >= 1,
+              membership_.is_elastic),
       sets_(world_, driver_) {
   if (!membership_.likely_place) return;
   queue_.fail(Error(ErrorCode::InvalidUsage,

@@ -150,9 +150,9 @@ bool Executor::abandon(const Error& cause, StepResults& results) {
     unfinished_.retire(*operation, results);
   }
   if (!left.spoiled.empty()) {
-    // The application may never call again, and would then keep what it got.
+    // The application may never call again, and would then keep what it got. An elastic one votes.
     const Operation& first = *left.spoiled.front();
-    log(membership_.settings.log_level, LogLevel::Error,
+    log(membership_.settings.log_level, membership_.is_elastic ? LogLevel::Info : LogLevel::Error,
         concat("the GPU of rank ", membership_.tree.in_job(membership_.place.rank),
                " did not finish ", format_op(first.key, first.signature),
                ", so its result and all later ones are undefined: ", cause.reason()));

@@ -6,6 +6,7 @@
 #include "runtime/core/key.h"
 #include "runtime/core/log.h"
 #include "runtime/transport/fabric.h"
+#include "support/coarse_clock.h"
 #include "support/text.h"
 
 namespace halay {
@@ -156,6 +157,10 @@ void Pipeline::keep_watch(StepResults& results) {
   if (health_.has_findings()) {
     if (const std::optional<Error> error = health_.take_findings()) fail(*error, results);
     health_.send_messages();
+  }
+  if (membership_.is_elastic && coarse_now() - last_look_for_news_ >= kBetweenLooksForNews / 2) {
+    last_look_for_news_ = coarse_now();
+    transport_->check_peers();
   }
   if (!has_ticked) return;
   timeline_.tick();

@@ -7,6 +7,9 @@
 
 namespace halay {
 
+/// halayrun's news rings no doorbell. So an elastic worker looks for it this often while it waits.
+inline constexpr Duration kBetweenLooksForNews = std::chrono::milliseconds(10);
+
 /// One step of a rank's progress: messages, health, negotiation and then data. It has no thread and
 /// never waits. The Driver calls step() on whichever thread is driving, one at a time.
 class Pipeline final : HealthMonitor::Subject {
@@ -116,6 +119,7 @@ class Pipeline final : HealthMonitor::Subject {
   std::string last_submitted_;
   std::function<void()> on_desertion_;
   Duration last_company_{0};
+  Clock::time_point last_look_for_news_;
   bool leaving_ = false;
   bool closing_ = false;
 

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <csignal>
 #include <mutex>
 #include <system_error>
 
@@ -39,6 +40,7 @@ std::optional<PeerArenas> PeerArenas::connect(Bootstrap& host) {
   bool reaches_all = true;
   for (const std::string& text : allgather(host, concat(path, ' ', identity_of(path)))) {
     const std::size_t space = text.find(' ');
+    arenas.processes_.push_back(std::stoi(text.substr(text.find_first_of("0123456789"))));
     reaches_all &= arenas.files_.emplace_back(
                        open_file(text.substr(0, space), text.substr(space + 1))) != nullptr;
   }
@@ -62,6 +64,11 @@ PeerArenas::File PeerArenas::open_file(const std::string& path, const std::strin
   if (!*file) return nullptr;
   known = file;
   return file;
+}
+
+// Its number means the same here, since its file was found under that.
+bool PeerArenas::has_ended(int rank) const {
+  return kill(processes_[rank], 0) != 0 && errno == ESRCH;
 }
 
 std::byte* PeerArenas::at(int rank, std::uint64_t offset) {

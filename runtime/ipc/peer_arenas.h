@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/types.h>
+
 #include <map>
 #include <memory>
 #include <optional>
@@ -29,6 +31,9 @@ class PeerArenas {
   /// Throws Aborted if it cannot be mapped.
   std::byte* at(int rank, std::uint64_t offset);
 
+  /// Whether that rank's process is known to be gone, with all of its threads.
+  bool has_ended(int rank) const;
+
  private:
   using File = std::shared_ptr<const OwnedDescriptor>;
 
@@ -49,6 +54,7 @@ class PeerArenas {
 
   Arena::File own_;                                          // Keeps the file that the others know.
   std::vector<File> files_;                                  // By rank.
+  std::vector<pid_t> processes_;                             // By rank.
   std::map<std::pair<int, std::uint64_t>, Window> windows_;  // By rank and offset.
   std::uint64_t generation_ = 0;
 };

@@ -168,6 +168,21 @@ TEST(Failures, OfTheNetworkSpoilResultsThatWereHandedOut) {
   }
 }
 
+TEST(Votes, WaitForTheDevice) {
+  Job job(on_gpus(3, {"vote-waits"}));
+  EXPECT_TRUE(succeeds(job));
+  EXPECT_EQ(job.count("has waited"), 3) << job.output();
+}
+
+TEST(Votes, PassNoAbortedOpAndCommunicatorsAreMadeAgain) {
+  for (const std::string how : {"garbled", "killed", "busy"}) {
+    Job job(halayrun_with({"-np", "3", "--min-np", "2", HALAY_GPU_SCENARIO, "recover", how}));
+    EXPECT_TRUE(succeeds(job));
+    EXPECT_EQ(job.count("garbage") + job.count("emulated GPU: "), 0) << job.output();
+    EXPECT_EQ(job.count("made 2, aborted 1"), how == "killed" ? 2 : 3) << job.output();
+  }
+}
+
 // Runs a scenario and returns what the ranks tell their launcher.
 Words notices_of(const Words& arguments) {
   const launcher::Listener listener = launcher::listen_locally(SOCK_SEQPACKET);

@@ -1,8 +1,10 @@
 // The programs that jobs_test.cpp starts, on emulated GPUs.
 
 #include <cuda_runtime_api.h>
+#include <halay/rounds.h>
 #include <halay/runtime.h>
 
+#include <atomic>
 #include <csignal>
 #include <optional>
 #include <thread>
@@ -245,6 +247,67 @@ void traced(const Arguments& /*arguments*/) {
   std::this_thread::sleep_for(250ms);
 }
 
+// The stream of the op is held back for a while, which only the vote has to wait for.
+void vote_waits(const Arguments& /*arguments*/) {
+  start();
+  const Tensor tensor;
+  runtime().run(tensor.request("warm"));
+  tensor.last();
+  Gate gate(test_stream());
+  runtime().run(tensor.request("w"));
+  std::atomic<bool> is_open = false;
+  const std::jthread opener([&] {
+    std::this_thread::sleep_for(200ms);
+    is_open = true;
+    gate.open();
+  });
+  elastic::vote();
+  say(who(), is_open ? " has waited" : " has not waited");
+}
+
+std::jthread hold_stream(std::chrono::milliseconds time) {
+  return std::jthread([time, gate = std::make_shared<Gate>(test_stream())] {
+    std::this_thread::sleep_for(time);
+    gate->open();
+  });
+}
+
+// HOW: what becomes of worker 1 in the first round. Each step sums ones.
+void recover(const Arguments& arguments) {
+  start();
+  const std::string& how = arguments.at(0);
+  const Tensor tensor;
+  const auto set = [&](float value) {
+    upload(tensor.memory.get(), std::vector<float>(tensor.count, value).data(), tensor.count * 4);
+  };
+  std::jthread busy;
+  for (bool is_member = elastic::enter(); is_member; is_member = elastic::rejoin()) {
+    try {
+      elastic::note_resumed();
+      for (int i = 0; i < 4; ++i) {
+        const bool fails = i == 2 && rank() == 1 && elastic::current_round() == 1;
+        if (fails) emulator::set_network(how == "garbled" ? Network::Garbled : Network::Silent);
+        set(1);
+        if (fails && how == "busy") busy = hold_stream(2300ms);
+        runtime().run(tensor.request("w"));
+        if (fails && how == "busy") throw Error(ErrorCode::Aborted, "on purpose");
+        if (fails && how == "killed") static_cast<void>(std::raise(SIGKILL));
+        elastic::vote();
+        if (tensor.last() != static_cast<float>(size())) say(who(), " has committed garbage");
+        elastic::note_commit();
+      }
+      elastic::finish();
+      break;
+    } catch (const Error& error) {
+      if (!elastic::is_recoverable(error)) throw;
+      elastic::abandon(error.reason());
+      emulator::set_network(Network::Working);
+    }
+  }
+  say("communicators made ", emulator::count_calls("ncclCommInitRankConfig"), ", aborted ",
+      emulator::count_calls("ncclCommAbort"));
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): a failure of the test.
@@ -260,6 +323,8 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): a failu
                 {"stuck-device", stuck_device},
                 {"steady", steady},
                 {"traced", traced},
+                {"vote-waits", vote_waits},
+                {"recover", recover},
                 {"check-build", [](const Arguments&) { halay_print_build(""); }}},
                argc, argv);
 }

@@ -16,7 +16,7 @@ namespace {
 // What one call of progress() reads at most, from all ranks together, unless one step is more.
 constexpr std::size_t kDirectBytesPerCall = std::size_t{2} << 20;
 
-// A peer that is still in this rank's buffers after so long is stopped, dead or short of a core.
+// A peer that is still in this rank's buffers after so long is stopped or short of a core.
 constexpr auto kPatienceWithPeers = std::chrono::milliseconds(100);
 
 }  // namespace
@@ -176,7 +176,7 @@ bool DirectBackend::abandon() {
 bool DirectBackend::wait_until_peers_stop() const {
   const Clock::time_point deadline = Clock::now() + kPatienceWithPeers;
   for (int peer = 0; peer < size_; ++peer) {
-    while (control(peer).is_working) {
+    while (control(peer).is_working && !arenas_.has_ended(peer)) {
       if (Clock::now() > deadline) return false;
       std::this_thread::sleep_for(std::chrono::microseconds(100));
     }

@@ -1,5 +1,7 @@
 #include "runtime/backends/gpu/cuda/stream.h"
 
+#include <halay/rounds.h>
+
 #include <thread>
 #include <utility>
 
@@ -79,10 +81,14 @@ void Stream::record_phases(std::size_t count) {
 }
 
 // The stream waits for the application's streams, which may never go on.
+Duration patience_with_queued_work() {
+  return elastic::is_elastic_job() ? std::chrono::minutes(1) : kPatience;
+}
+
 bool drain(cudaStream_t stream) {
   const Clock::time_point start = Clock::now();
   while (cudaStreamQuery(stream) == cudaErrorNotReady) {
-    if (Clock::now() - start > kPatience) return false;
+    if (Clock::now() - start > patience_with_queued_work()) return false;
     std::this_thread::sleep_for(polling_interval(Clock::now() - start));
   }
   return true;

@@ -70,4 +70,8 @@ class Stream {
 /// still use its buffers.
 bool drain(cudaStream_t stream);
 
+/// How long a rank that has failed waits for work that may be queued behind the program's own.
+/// An elastic worker waits longer than kPatience, since it cannot go on if it gives up.
+Duration patience_with_queued_work();
+
 }  // namespace halay::cuda

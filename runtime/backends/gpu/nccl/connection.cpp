@@ -5,6 +5,7 @@
 #include <thread>
 #include <utility>
 
+#include "runtime/backends/gpu/cuda/stream.h"
 #include "runtime/core/launch_environment.h"
 #include "runtime/core/supervisor_link.h"
 #include "support/backoff.h"
@@ -246,10 +247,11 @@ bool Connection::abort() {
   if (is_stuck && comm->is_set_up) {
     LaunchThread second(device_, nullptr);
     second.post([comm] { comm->abort(); });
-    return second.wait(kPatience) && thread_->wait(kPatience / 4);
+    return second.wait(patience_with_queued_work()) && thread_->wait(kPatience / 4);
   }
   thread_->post([comm] { comm->abort(); });
-  return is_stuck || thread_->wait(kPatience);  // A set-up that is stuck has no kernels.
+  // A set-up that is stuck has no kernels.
+  return is_stuck || thread_->wait(patience_with_queued_work());
 }
 
 }  // namespace halay::cuda

@@ -51,7 +51,7 @@ class Connection {
   void broadcast(std::span<const Lane> lanes);
 
   /// Stops running kernels, whatever the other ranks do. Nothing may be called afterwards. False if
-  /// NCCL has not let go after kPatience, as when its kernels are queued behind work that is stuck.
+  /// NCCL has not let go in time, as when its kernels are queued behind work that is stuck.
   bool abort();
 
   int rank() const { return members_.rank(); }
