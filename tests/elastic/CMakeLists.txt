@@ -1,6 +1,6 @@
 # Elastic jobs of a worker without LibTorch.
 add_executable(elastic_worker worker.cpp)
-target_link_libraries(elastic_worker PRIVATE halay::runtime halay_command_line halay_support)
+target_link_libraries(elastic_worker PRIVATE halay::runtime halay_command_line halay_job)
 
 add_library(test_elastic STATIC history.cpp)
 add_dependencies(test_elastic elastic_worker halayrun)
@@ -11,3 +11,9 @@ add_executable(round_tests launcher_test.cpp rounds_test.cpp)
 target_link_libraries(round_tests PRIVATE test_elastic halay_launcher)
 gtest_discover_tests(round_tests TEST_PREFIX elastic. DISCOVERY_MODE PRE_TEST
                      PROPERTIES LABELS elastic TIMEOUT 120)
+
+add_executable(chaos_tests chaos.cpp chaos_test.cpp live_workers.cpp ../hosts/testbed.cpp)
+target_link_libraries(chaos_tests PRIVATE test_elastic halay_launcher halay_command_line)
+target_compile_definitions(chaos_tests PRIVATE HALAY_OLD_MPIRUN="" HALAY_OLD_SCENARIO="")
+gtest_discover_tests(chaos_tests TEST_PREFIX elastic. DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES
+                     PROPERTIES LABELS elastic TIMEOUT 300 PROCESSORS 2)

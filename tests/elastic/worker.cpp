@@ -1,17 +1,19 @@
 // Trains model.h in an elastic job, with halay/rounds.h and without LibTorch. history.h reads its
 // log, which has these lines:
-//   start WORKER PID SLOT ROUND WEIGHTS SAMPLES    after init(). ROUND is 0 on standby.
+//   start WORKER PID SLOT ROUND WEIGHTS SAMPLES HOST   after init(). ROUND is 0 on standby.
 //   resume ROUND RANK SIZE SLOT STEPS HASH         after a sync
 //   step ROUND STEPS PARENT RANK EPOCH SAMPLE...   before a step. PARENT is the last step's round.
 //   commit ROUND STEPS                             after a save
 //   failure ROUND REASON
 //   done ROUND RANK SIZE STEPS PARENT HASH
 //   dismissed
+//   usage ROUND heap BYTES USAGE                    see --rounds
 
 #include <fcntl.h>
 #include <halay/rounds.h>
 #include <halay/runtime.h>
 #include <halay/shared_memory.h>
+#include <malloc.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -22,10 +24,12 @@
 #include <sstream>
 #include <thread>
 
+#include "runtime/core/launch_environment.h"
 #include "support/command_line.h"
 #include "support/environment.h"
 #include "support/text.h"
 #include "tests/elastic/model.h"
+#include "tests/elastic/usage.h"
 
 namespace halay::test {
 namespace {
@@ -33,7 +37,8 @@ namespace {
 struct Options {
   std::string folder, until;
   int epochs = 3, samples = 50, batch = 2, weights = 64, commit_every = 1, step_ms = 0;
-  bool shared = false, joins = false;
+  int rounds = 0;
+  bool shared = false, joins = false, tries_early_op = false, has_set = false;
   cli::Words faults;
 };
 
@@ -55,6 +60,10 @@ Options parse_options(const cli::Words& arguments) {
          {"--commit-every", cli::positive(o.commit_every), "Steps between commits"},
          {"--step-ms", cli::number(o.step_ms, 0, 1'000'000), "Sleep in each step"},
          {"--join", cli::flag(o.joins), "End each epoch with commits that only rank 0 makes"},
+         {"--early-op", cli::flag(o.tries_early_op), "Try an op on standby"},
+         {"--set", cli::flag(o.has_set), "Add a process set in each round, and try the last one"},
+         {"--rounds", cli::number(o.rounds, 0, 1'000'000),
+          "Let one rank after another fail the first N rounds, and log the usage twice"},
          {"--fault", cli::store(o.faults, "FAULT", [](const std::string& word) { return word; }),
           "WORKER:POINT:STEPS:ACTION. That worker, or all, acts once when it is at POINT (start, "
           "sync, step, vote, save, finish or recovery) after at least STEPS steps. ACTION is kill, "
@@ -84,7 +93,8 @@ class Trainer {
     fill_weights(weights_, elastic::current_round() == 0 ? getpid() : 0);
     save();
     say("start", worker_, getpid(), local_rank(), elastic::current_round(), weights_.size(),
-        options_.samples);
+        options_.samples, machine_name());
+    if (options_.tries_early_op && elastic::current_round() == 0) try_op("early op", {});
     pass("start");
   }
 
@@ -104,6 +114,7 @@ class Trainer {
         restore();
         const std::string_view reason = error.reason();
         say("failure", elastic::current_round(), reason.substr(0, reason.find('\n')));
+        say_usage();
         pass("recovery");
       }
     }
@@ -154,6 +165,30 @@ class Trainer {
                    .output = data});
   }
 
+  void try_op(std::string_view label, const ProcessSet& set) const try {
+    barrier({.process_set = set});
+  } catch (const Error& error) {
+    if (elastic::is_recoverable(error)) throw;
+    say(label, "of rank", rank(), "of", global_process_set.size(), "refused:", error.reason());
+  }
+
+  void renew_set() {
+    if (set_.id() != 0) try_op("old set", set_);
+    set_ = add_process_set({0});
+  }
+
+  void fail_round_on_purpose() const {
+    const int round = elastic::current_round();
+    if (commits_ == 2 && round <= options_.rounds && rank() == round % size()) act("abort");
+  }
+
+  // Between two rounds, since what a running one holds depends on timing.
+  void say_usage() const {
+    const int round = elastic::current_round();
+    if (round == options_.rounds / 2 || round == options_.rounds)
+      say("usage", round, "heap", mallinfo2().uordblks, usage_of(getpid()));
+  }
+
   void save() {
     saved_progress_ = progress_;
     std::ranges::copy(weights_, saved_weights_.begin());
@@ -172,6 +207,8 @@ class Trainer {
     say("resume", elastic::current_round(), rank(), size(), local_rank(), progress_.steps,
         fingerprint(weights_));
     elastic::note_resumed();
+    commits_ = 0;
+    if (options_.has_set) renew_set();
   }
 
   // False if the ranks are to leave the round.
@@ -182,6 +219,7 @@ class Trainer {
     save();
     say("commit", elastic::current_round(), progress_.steps);
     elastic::note_commit();
+    ++commits_;
     return !changes.any;
   }
 
@@ -199,6 +237,7 @@ class Trainer {
     apply_samples(weights_, progress_.epoch, samples, /*keeps_weights=*/rank() == 0);
     std::this_thread::sleep_for(std::chrono::milliseconds(options_.step_ms));
     pass("step");
+    fail_round_on_purpose();
     run_in_place(Collective::Allreduce, weights_.data(), weights_.size_bytes());
     ++progress_.steps;
     progress_.parent = elastic::current_round();
@@ -209,6 +248,7 @@ class Trainer {
   }
 
   bool is_done() const {
+    if (elastic::current_round() <= options_.rounds) return false;
     if (progress_.position > 0 || progress_.epoch < options_.epochs) return false;
     if (options_.until.empty()) return true;
     std::uint64_t exists = access(options_.until.c_str(), F_OK) == 0 ? 1 : 0;
@@ -235,6 +275,8 @@ class Trainer {
       elastic::is_elastic_job() ? variable("HALAYRUN_WORKER") : std::to_string(rank());
   const std::string fault_file_ = concat(options_.folder, "/fault-", worker_);
   int log_ = -1;
+  int commits_ = 0;  // In this round.
+  ProcessSet set_;
   std::vector<std::uint64_t> own_weights_ = std::vector<std::uint64_t>(options_.weights);
   std::vector<std::uint64_t> saved_weights_ = own_weights_;
   Weights weights_ = own_weights_;
