@@ -28,7 +28,8 @@ add_library(halay_torch SHARED
             data/sampler.cpp
             tracing/scope_probe.cpp tracing/script_inspector.cpp tracing/stage_probe.cpp
             c10d/call_site.cpp c10d/callback_pool.cpp c10d/collectives.cpp c10d/communicator.cpp c10d/op.cpp
-            c10d/operands.cpp c10d/ops_in_flight.cpp c10d/process_group.cpp c10d/store.cpp c10d/work.cpp)
+            c10d/operands.cpp c10d/ops_in_flight.cpp c10d/process_group.cpp c10d/reconfiguration.cpp
+            c10d/store.cpp c10d/work.cpp)
 add_library(halay::torch ALIAS halay_torch)
 set_target_properties(halay_torch PROPERTIES EXPORT_NAME torch
                       VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})

@@ -52,6 +52,11 @@ void bind_process_group(py::module_& module) {
         const py::gil_scoped_release release;
         return ProcessGroupHalay::create(store, rank, size, timeout, settings);
       }))
+      .def_static(
+          "reconfigurable",
+          [](const c10::intrusive_ptr<c10d::Store>& store, int rank, int size, Timeout timeout) {
+            return ProcessGroupHalay::create_reconfigurable(store, rank, size, timeout);
+          })
       .def("new_group", &ProcessGroupHalay::new_group, WithoutGil())
       .def_property_readonly(
           "options",

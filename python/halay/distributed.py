@@ -33,6 +33,11 @@ def _create(options: Any, _options_of_other_backends: object) -> ProcessGroupHal
 
 
 def _make_backend(options: Any) -> ProcessGroupHalay:
+    if getattr(options, "enable_reconfigure", False):  # From torch 2.14 on.
+        _end_with_forked_process()
+        return ProcessGroupHalay.reconfigurable(
+            options.store, options.group_rank, options.group_size, options.timeout
+        )
     ranks = list(options.global_ranks_in_group)
     if ranks and (world := _default_backend()) is not None:
         return world.new_group(ranks, options.timeout)

@@ -42,7 +42,7 @@ set(by_default ${pytest} -m "not external")
 halay_add_python_test(distributed.interface 4 ${by_default} distributed/test_collectives.py
                       distributed/test_groups.py distributed/test_shared_tensors.py)
 halay_add_python_test(distributed.clients 4 ${by_default} distributed/test_clients.py
-                      distributed/test_endings.py)
+                      distributed/test_endings.py distributed/test_reconfigure.py)
 halay_add_python_test(distributed.launchers 3 ${by_default} distributed/test_launchers.py
                       distributed/test_unedited.py)
 halay_add_python_test(distributed.report 3 ${by_default} distributed/test_findings.py

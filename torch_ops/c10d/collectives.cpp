@@ -164,12 +164,13 @@ void split_elements(Operands& operands, const at::Tensor& tensor,
 }  // namespace
 
 Result ProcessGroupHalay::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
-  return group_->launch(
+  const auto group = current();
+  return group->launch(
       call_of(Collective::Broadcast, {OpType::BROADCAST, "halay:broadcast"}, {}, tensors, options),
       [&](Operands& operands) {
         const at::Tensor& tensor = operands.only(tensors);
         operands.describe(tensor);
-        if (set_root(operands, options.rootRank, *group_) != rank_) {
+        if (set_root(operands, options.rootRank, *group) != rank_) {
           operands.call.output = operands.write(tensor);
           return;
         }
@@ -179,10 +180,11 @@ Result ProcessGroupHalay::broadcast(Tensors& tensors, const c10d::BroadcastOptio
 }
 
 Result ProcessGroupHalay::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
+  const auto group = current();
   const Communicator::Call call = call_of(Collective::Allreduce, kAllreduce, {}, tensors, options);
   if (tensors.size() == 1 && tensors[0].defined() && tensors[0].is_sparse())
-    return group_->launch_sparse_allreduce(call, options.reduceOp);
-  return group_->launch(call, [&](Operands& operands) {
+    return group->launch_sparse_allreduce(call, options.reduceOp);
+  return group->launch(call, [&](Operands& operands) {
     const at::Tensor& tensor = operands.only(tensors);
     operands.set_reduction(options.reduceOp);
     operands.describe(tensor);
@@ -199,18 +201,19 @@ Result ProcessGroupHalay::allreduce_sparse(Tensors& tensors,
 
 Result ProcessGroupHalay::allreduce_coalesced(Tensors& tensors,
                                               const c10d::AllreduceCoalescedOptions& options) {
-  return group_->launch(
+  return current()->launch(
       call_of(Collective::Allreduce, {OpType::ALLREDUCE_COALESCED, kAllreduce.title}, {}, tensors,
               options),
       [&](Operands& operands) { reduce_in_place(operands, tensors, options.reduceOp); });
 }
 
 Result ProcessGroupHalay::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
-  return group_->launch(
+  const auto group = current();
+  return group->launch(
       call_of(Collective::Reduce, {OpType::REDUCE, "halay:reduce"}, {}, tensors, options),
       [&](Operands& operands) {
         const at::Tensor& tensor = operands.only(tensors);
-        if (set_root(operands, options.rootRank, *group_) == rank_) {
+        if (set_root(operands, options.rootRank, *group) == rank_) {
           reduce_in_place(operands, tensor, options.reduceOp);
           return;
         }
@@ -223,29 +226,31 @@ Result ProcessGroupHalay::reduce(Tensors& tensors, const c10d::ReduceOptions& op
 
 Result ProcessGroupHalay::allgather(TensorLists& outputs, Tensors& inputs,
                                     const c10d::AllgatherOptions& options) {
-  return group_->launch(
-      call_of(Collective::AllgatherBlocks, {OpType::ALLGATHER, "halay:all_gather"}, inputs,
-              first_of(outputs), options),
-      [&](Operands& operands) {
-        gather_into_list(operands, operands.only(outputs), operands.only(inputs), *group_);
-      });
+  const auto group = current();
+  return group->launch(call_of(Collective::AllgatherBlocks, {OpType::ALLGATHER, "halay:all_gather"},
+                               inputs, first_of(outputs), options),
+                       [&](Operands& operands) {
+                         gather_into_list(operands, operands.only(outputs), operands.only(inputs),
+                                          *group);
+                       });
 }
 
 // `outputs` has a list for each rank, with a tensor for each input.
 Result ProcessGroupHalay::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
                                               const c10d::AllgatherOptions& options) {
+  const auto group = current();
   Tensors all;
   for (const Tensors& list : outputs) all.insert(all.end(), list.begin(), list.end());
-  return group_->launch(
+  return group->launch(
       call_of(Collective::AllgatherBlocks, {OpType::ALLGATHER_COALESCED, "halay:all_gather"},
               inputs, all, options),
       [&](Operands& operands) {
-        require_one_each(operands, outputs.size(), *group_);
+        require_one_each(operands, outputs.size(), *group);
         for (const Tensors& list : outputs) require_pairs(operands, inputs.size(), list.size());
         for (std::size_t i = 0; i < inputs.size(); ++i) {
           Tensors column;
           for (const Tensors& list : outputs) column.push_back(list[i]);
-          gather_into_list(operands, column, inputs[i], *group_);
+          gather_into_list(operands, column, inputs[i], *group);
         }
       });
 }
@@ -253,29 +258,30 @@ Result ProcessGroupHalay::allgather_coalesced(TensorLists& outputs, Tensors& inp
 Result ProcessGroupHalay::_allgather_base(at::Tensor& output, at::Tensor& input,
                                           const c10d::AllgatherOptions& options) {
   return allgather_flat(
-      *group_, call_of(Collective::AllgatherBlocks, {OpType::_ALLGATHER_BASE, "halay:all_gather"},
-                       input, output, options));
+      *current(), call_of(Collective::AllgatherBlocks,
+                          {OpType::_ALLGATHER_BASE, "halay:all_gather"}, input, output, options));
 }
 
 Result ProcessGroupHalay::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                                           const c10d::AllgatherOptions& options) {
   return allgather_flat(
-      *group_, call_of(Collective::AllgatherBlocks, {OpType::COALESCED, "halay:all_gather"}, inputs,
-                       outputs, options));
+      *current(), call_of(Collective::AllgatherBlocks, {OpType::COALESCED, "halay:all_gather"},
+                          inputs, outputs, options));
 }
 
 Result ProcessGroupHalay::reduce_scatter(Tensors& outputs, TensorLists& inputs,
                                          const c10d::ReduceScatterOptions& options) {
-  return group_->launch(
+  const auto group = current();
+  return group->launch(
       call_of(Collective::ReducescatterBlocks, {OpType::REDUCE_SCATTER, "halay:reduce_scatter"},
               first_of(inputs), outputs, options),
       [&](Operands& operands) {
         const Tensors& list = operands.only(inputs);
         const at::Tensor& output = operands.only(outputs);
         operands.set_reduction(options.reduceOp);
-        describe_list(operands, list, *group_);
+        describe_list(operands, list, *group);
         require_elements(operands, list[rank_], output);
-        const std::span<Block> blocks = add_blocks(operands, *group_);
+        const std::span<Block> blocks = add_blocks(operands, *group);
         blocks[rank_].output = operands.write(output);
         for (int member = 0; member < size_; ++member)
           blocks[member].input = operands.read(list[member], blocks[member].output);
@@ -285,7 +291,7 @@ Result ProcessGroupHalay::reduce_scatter(Tensors& outputs, TensorLists& inputs,
 Result ProcessGroupHalay::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
                                                const c10d::ReduceScatterOptions& options) {
   return reduce_scatter_flat(
-      *group_,
+      *current(),
       call_of(Collective::ReducescatterBlocks,
               {OpType::_REDUCE_SCATTER_BASE, "halay:reduce_scatter"}, input, output, options),
       options.reduceOp);
@@ -294,7 +300,7 @@ Result ProcessGroupHalay::_reduce_scatter_base(at::Tensor& output, at::Tensor& i
 Result ProcessGroupHalay::reduce_scatter_tensor_coalesced(
     Tensors& outputs, Tensors& inputs, const c10d::ReduceScatterOptions& options) {
   return reduce_scatter_flat(
-      *group_,
+      *current(),
       call_of(Collective::ReducescatterBlocks, {OpType::COALESCED, "halay:reduce_scatter"}, inputs,
               outputs, options),
       options.reduceOp);
@@ -302,100 +308,103 @@ Result ProcessGroupHalay::reduce_scatter_tensor_coalesced(
 
 Result ProcessGroupHalay::gather(TensorLists& outputs, Tensors& inputs,
                                  const c10d::GatherOptions& options) {
-  return group_->launch(call_of(Collective::Gather, {OpType::GATHER, "halay:gather"}, inputs,
-                                first_of(outputs), options),
-                        [&](Operands& operands) {
-                          const at::Tensor& input = operands.only(inputs);
-                          operands.describe(input);
-                          const int root = set_root(operands, options.rootRank, *group_);
-                          const std::span<Block> blocks = add_blocks(operands, *group_);
-                          if (root == rank_)
-                            require_one_each(operands, operands.only(outputs).size(), *group_);
-                          for (int member = 0; root == rank_ && member < size_; ++member) {
-                            require_elements(operands, outputs[0][member], input);
-                            blocks[member].output = operands.write(outputs[0][member]);
-                          }
-                          blocks[root].input = operands.read(input, blocks[root].output);
-                        });
+  const auto group = current();
+  return group->launch(call_of(Collective::Gather, {OpType::GATHER, "halay:gather"}, inputs,
+                               first_of(outputs), options),
+                       [&](Operands& operands) {
+                         const at::Tensor& input = operands.only(inputs);
+                         operands.describe(input);
+                         const int root = set_root(operands, options.rootRank, *group);
+                         const std::span<Block> blocks = add_blocks(operands, *group);
+                         if (root == rank_)
+                           require_one_each(operands, operands.only(outputs).size(), *group);
+                         for (int member = 0; root == rank_ && member < size_; ++member) {
+                           require_elements(operands, outputs[0][member], input);
+                           blocks[member].output = operands.write(outputs[0][member]);
+                         }
+                         blocks[root].input = operands.read(input, blocks[root].output);
+                       });
 }
 
 #if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14
 Result ProcessGroupHalay::gather_single(at::Tensor& output, at::Tensor& input,
                                         const c10d::GatherOptions& options) {
+  const auto group = current();
   const bool is_root = options.rootRank == rank_;
-  return group_->launch(call_of(Collective::Gather, {OpType::GATHER, "halay:gather"}, input,
-                                is_root ? at::TensorList(output) : at::TensorList(), options),
-                        [&](Operands& operands) {
-                          operands.describe(input);
-                          const int root = set_root(operands, options.rootRank, *group_);
-                          Block& block =
-                              (is_root ? gather_into_flat(operands, output, input, *group_)
-                                       : add_blocks(operands, *group_))[root];
-                          block.input = operands.read(input, block.output);
-                        });
+  return group->launch(call_of(Collective::Gather, {OpType::GATHER, "halay:gather"}, input,
+                               is_root ? at::TensorList(output) : at::TensorList(), options),
+                       [&](Operands& operands) {
+                         operands.describe(input);
+                         const int root = set_root(operands, options.rootRank, *group);
+                         Block& block = (is_root ? gather_into_flat(operands, output, input, *group)
+                                                 : add_blocks(operands, *group))[root];
+                         block.input = operands.read(input, block.output);
+                       });
 }
 #endif
 
 Result ProcessGroupHalay::scatter(Tensors& outputs, TensorLists& inputs,
                                   const c10d::ScatterOptions& options) {
-  return group_->launch(call_of(Collective::Scatter, {OpType::SCATTER, "halay:scatter"},
-                                first_of(inputs), outputs, options),
-                        [&](Operands& operands) {
-                          const at::Tensor& output = operands.only(outputs);
-                          operands.describe(output);
-                          const int root = set_root(operands, options.rootRank, *group_);
-                          const std::span<Block> blocks = add_blocks(operands, *group_);
-                          blocks[root].output = operands.write(output);
-                          if (root == rank_)
-                            require_one_each(operands, operands.only(inputs).size(), *group_);
-                          for (int member = 0; root == rank_ && member < size_; ++member) {
-                            require_elements(operands, inputs[0][member], output);
-                            blocks[member].input =
-                                operands.read(inputs[0][member], blocks[member].output);
-                          }
-                        });
+  const auto group = current();
+  return group->launch(call_of(Collective::Scatter, {OpType::SCATTER, "halay:scatter"},
+                               first_of(inputs), outputs, options),
+                       [&](Operands& operands) {
+                         const at::Tensor& output = operands.only(outputs);
+                         operands.describe(output);
+                         const int root = set_root(operands, options.rootRank, *group);
+                         const std::span<Block> blocks = add_blocks(operands, *group);
+                         blocks[root].output = operands.write(output);
+                         if (root == rank_)
+                           require_one_each(operands, operands.only(inputs).size(), *group);
+                         for (int member = 0; root == rank_ && member < size_; ++member) {
+                           require_elements(operands, inputs[0][member], output);
+                           blocks[member].input =
+                               operands.read(inputs[0][member], blocks[member].output);
+                         }
+                       });
 }
 
 Result ProcessGroupHalay::alltoall(Tensors& outputs, Tensors& inputs,
                                    const c10d::AllToAllOptions& options) {
-  return group_->launch(call_of(Collective::AlltoallBlocks, {OpType::ALLTOALL, "halay:all_to_all"},
-                                inputs, outputs, options),
-                        [&](Operands& operands) {
-                          require_one_each(operands, inputs.size(), *group_);
-                          require_one_each(operands, outputs.size(), *group_);
-                          operands.describe(inputs.front());
-                          const std::span<Block> blocks = add_blocks(operands, *group_);
-                          for (int member = 0; member < size_; ++member)
-                            blocks[member].output = operands.write(outputs[member]);
-                          for (int member = 0; member < size_; ++member)
-                            blocks[member].input = operands.read(inputs[member]);
-                          for (const Tensors* side : {&inputs, &outputs}) {
-                            for (const at::Tensor& tensor : *side)
-                              operands.call.block_counts.push_back(tensor.numel());
-                          }
-                        });
+  const auto group = current();
+  return group->launch(call_of(Collective::AlltoallBlocks, {OpType::ALLTOALL, "halay:all_to_all"},
+                               inputs, outputs, options),
+                       [&](Operands& operands) {
+                         require_one_each(operands, inputs.size(), *group);
+                         require_one_each(operands, outputs.size(), *group);
+                         operands.describe(inputs.front());
+                         const std::span<Block> blocks = add_blocks(operands, *group);
+                         for (int member = 0; member < size_; ++member)
+                           blocks[member].output = operands.write(outputs[member]);
+                         for (int member = 0; member < size_; ++member)
+                           blocks[member].input = operands.read(inputs[member]);
+                         for (const Tensors* side : {&inputs, &outputs}) {
+                           for (const at::Tensor& tensor : *side)
+                             operands.call.block_counts.push_back(tensor.numel());
+                         }
+                       });
 }
 
 Result ProcessGroupHalay::alltoall_base(at::Tensor& output, at::Tensor& input,
                                         std::vector<std::int64_t>& output_splits,
                                         std::vector<std::int64_t>& input_splits,
                                         const c10d::AllToAllOptions& options) {
-  return group_->launch(
-      call_of(Collective::AlltoallBlocks, {OpType::ALLTOALL_BASE, "halay:all_to_all"}, input,
-              output, options),
-      [&](Operands& operands) {
-        operands.describe(input);
-        std::byte* to = operands.write(output);
-        const std::byte* from = operands.read(input);
-        split_elements(operands, input, input_splits, *group_);
-        split_elements(operands, output, output_splits, *group_);
-        const std::span<Block> blocks = add_blocks(operands, *group_);
-        for (int member = 0; member < size_; ++member) {
-          blocks[member] = {from, to};
-          from += operands.call.block_counts[member] * input.itemsize();
-          to += operands.call.block_counts[size_ + member] * input.itemsize();
-        }
-      });
+  const auto group = current();
+  return group->launch(call_of(Collective::AlltoallBlocks,
+                               {OpType::ALLTOALL_BASE, "halay:all_to_all"}, input, output, options),
+                       [&](Operands& operands) {
+                         operands.describe(input);
+                         std::byte* to = operands.write(output);
+                         const std::byte* from = operands.read(input);
+                         split_elements(operands, input, input_splits, *group);
+                         split_elements(operands, output, output_splits, *group);
+                         const std::span<Block> blocks = add_blocks(operands, *group);
+                         for (int member = 0; member < size_; ++member) {
+                           blocks[member] = {from, to};
+                           from += operands.call.block_counts[member] * input.itemsize();
+                           to += operands.call.block_counts[size_ + member] * input.itemsize();
+                         }
+                       });
 }
 
 }  // namespace halay

@@ -219,6 +219,17 @@ void Communicator::abort() {
   shutdown();
 }
 
+bool Communicator::leave() {
+  if (!runtime_->running()) return false;
+  runtime_->leave();
+  return true;
+}
+
+void Communicator::abort_after_leaving() {
+  if (!is_shut_down_ && !*is_deserted_) runtime_->abort();
+  shutdown();
+}
+
 // Scripts destroy their groups at different times, and also on their way out with an exception.
 // So the wait for the other ranks has a thread of its own.
 void Communicator::shutdown() {

@@ -47,6 +47,11 @@ class Communicator {
   void abort();
   void shutdown();
 
+  /// abort() in two steps, between which the other ranks can finish their ops. The second is only
+  /// for a first that returns true, which it does unless the group has ended already.
+  bool leave();
+  void abort_after_leaving();
+
  private:
   using Submit = c10::function_ref<Op::Parts(Operands&)>;
 

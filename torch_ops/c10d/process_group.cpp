@@ -4,6 +4,7 @@
 
 #include "support/text.h"
 #include "torch_ops/c10d/communicator.h"
+#include "torch_ops/c10d/reconfiguration.h"
 #include "torch_ops/c10d/store.h"
 
 namespace halay {
@@ -59,7 +60,7 @@ Pointer ProcessGroupHalay::create(const c10::intrusive_ptr<c10d::Store>& store, 
 }
 
 Pointer ProcessGroupHalay::new_group(const std::vector<int>& ranks, Timeout timeout) const {
-  return make_group(*group_, ranks, timeout);
+  return make_group(*current(), ranks, timeout);
 }
 
 ProcessGroupHalay::ProcessGroupHalay(std::shared_ptr<dist::Communicator> group)
@@ -76,40 +77,41 @@ c10::intrusive_ptr<c10d::Backend> ProcessGroupHalay::split(
     if (rank < 0 || rank >= size_)
       throw Error(ErrorCode::InvalidArgument,
                   concat("split: there is no rank ", rank, " in a group of ", size_));
-    in_job.push_back(group_->in_job(rank));
+    in_job.push_back(current()->in_job(rank));
   }
-  return new_group(in_job, options ? options->timeout : group_->timeout());
+  return new_group(in_job, options ? options->timeout : timeout());
 }
 
 c10::intrusive_ptr<c10d::Backend::Options> ProcessGroupHalay::getBackendOptions() {
-  return c10::make_intrusive<Options>(getBackendName(), group_->timeout());
+  return c10::make_intrusive<Options>(getBackendName(), timeout());
 }
 
 Result ProcessGroupHalay::send(Tensors& tensors, int peer, int tag) {
-  return launch_paired(*group_, {Collective::Send, {c10d::OpType::SEND, "halay:send"}, tensors},
+  return launch_paired(*current(), {Collective::Send, {c10d::OpType::SEND, "halay:send"}, tensors},
                        peer, tag);
 }
 
 Result ProcessGroupHalay::recv(Tensors& tensors, int peer, int tag) {
-  return launch_paired(
-      *group_, {Collective::Receive, {c10d::OpType::RECV, "halay:recv"}, {}, tensors}, peer, tag);
+  return launch_paired(*current(),
+                       {Collective::Receive, {c10d::OpType::RECV, "halay:recv"}, {}, tensors}, peer,
+                       tag);
 }
 
 Result ProcessGroupHalay::recvAnysource(Tensors& tensors, int tag) {
   return launch_paired(
-      *group_,
+      *current(),
       {Collective::Receive, {c10d::OpType::RECVANYSOURCE, "halay:recvAnySource"}, {}, tensors},
       kAnyRank, tag);
 }
 
 Result ProcessGroupHalay::barrier(const c10d::BarrierOptions& options) {
-  return group_->launch({Collective::Barrier,
-                         {c10d::OpType::BARRIER, "halay:barrier"},
-                         {},
-                         {},
-                         options.timeout,
-                         options.asyncOp},
-                        [](dist::Operands&) {});
+  return current()->launch({Collective::Barrier,
+                            {c10d::OpType::BARRIER, "halay:barrier"},
+                            {},
+                            {},
+                            options.timeout,
+                            options.asyncOp},
+                           [](dist::Operands&) {});
 }
 
 void ProcessGroupHalay::monitoredBarrier(const c10d::BarrierOptions& options,
@@ -121,27 +123,29 @@ void ProcessGroupHalay::monitoredBarrier(const c10d::BarrierOptions& options,
 }
 
 void ProcessGroupHalay::startCoalescing() {
-  group_->start_coalescing();
+  current()->start_coalescing();
 }
 
 Result ProcessGroupHalay::endCoalescing() {
-  return group_->end_coalescing();
+  return current()->end_coalescing();
 }
 
 void ProcessGroupHalay::setTimeout(Timeout timeout) {
-  group_->set_timeout(timeout);
+  if (reconfiguration_) reconfiguration_->set_timeout(timeout);
+  if (const auto group = find_group()) group->set_timeout(timeout);
 }
 
 std::uint64_t ProcessGroupHalay::getSequenceNumberForGroup() {
-  return group_->calls();
+  const auto group = find_group();
+  return group ? group->calls() : 0;
 }
 
 void ProcessGroupHalay::abort() {
-  group_->abort();
+  if (const auto group = find_group()) group->abort();
 }
 
 void ProcessGroupHalay::shutdown() {
-  group_->shutdown();
+  if (const auto group = find_group()) group->shutdown();
 }
 
 }  // namespace halay

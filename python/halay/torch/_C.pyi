@@ -107,6 +107,10 @@ class ProcessGroupHalay(Backend):
     def __init__(
         self, store: Store, rank: int, size: int, timeout: timedelta, is_traced: bool, /
     ) -> None: ...
+    @staticmethod
+    def reconfigurable(
+        store: Store, rank: int, size: int, timeout: timedelta, /
+    ) -> ProcessGroupHalay: ...
     def new_group(self, ranks: list[int], timeout: timedelta, /) -> ProcessGroupHalay: ...
 
 class Span:

@@ -5,6 +5,7 @@
 #include <halay/runtime.h>
 #include <torch/version.h>
 
+#include <mutex>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
@@ -12,7 +13,8 @@ namespace halay {
 
 namespace dist {
 class Communicator;
-}
+class Reconfiguration;
+}  // namespace dist
 
 /// One process group, for CPU and CUDA tensors. Its collectives pair up in the order of the calls.
 /// Calls and their Work throw halay::Error. Safe to call from any number of threads.
@@ -34,11 +36,17 @@ class ProcessGroupHalay final : public c10d::Backend {
                         Timeout timeout = kBackendDefaultTimeout,
                         const std::optional<Settings>& settings = {});
 
+  /// A group that has no members until reconfigure(), and waits for nobody. It keeps the store.
+  static Pointer create_reconfigurable(const c10::intrusive_ptr<c10d::Store>& store, int rank,
+                                       int size, Timeout timeout = kBackendDefaultTimeout,
+                                       const std::optional<Settings>& settings = {});
+
   /// A group of these ranks, which count as in the first group that create() made. Only they call
   /// it.
   Pointer new_group(const std::vector<int>& ranks, Timeout timeout = kBackendDefaultTimeout) const;
 
   explicit ProcessGroupHalay(std::shared_ptr<dist::Communicator> group);
+  ProcessGroupHalay(std::shared_ptr<dist::Reconfiguration> reconfiguration, int rank, int size);
 
   // NOLINTBEGIN(readability-const-return-type, readability-identifier-naming): LibTorch's names.
   const std::string getBackendName() const override { return "halay"; }
@@ -100,6 +108,14 @@ class ProcessGroupHalay final : public c10d::Backend {
                                           const c10::intrusive_ptr<Options>& options) override;
   c10::intrusive_ptr<Options> getBackendOptions() override;
 
+#ifdef C10D_BACKEND_HAS_RECONFIGURE
+  bool supportsReconfigure() const override { return reconfiguration_ != nullptr; }
+  c10d::ReconfigureHandle get_reconfigure_handle() const override;
+  /// All new members call it, while no other thread calls the group. It returns when they have met,
+  /// and the old members' ops have then ended or failed.
+  Result reconfigure(const c10d::ReconfigureOptions& options) override;
+#endif
+
   void setTimeout(Timeout timeout) override;
   void setSequenceNumberForGroup() override {}
   std::uint64_t getSequenceNumberForGroup() override;
@@ -114,6 +130,13 @@ class ProcessGroupHalay final : public c10d::Backend {
   void shutdown() override;
 
  private:
+  // A reconfigurable group has none at first. The second then throws.
+  std::shared_ptr<dist::Communicator> find_group() const;
+  std::shared_ptr<dist::Communicator> current() const;
+  Timeout timeout() const;
+
+  const std::shared_ptr<dist::Reconfiguration> reconfiguration_;
+  mutable std::mutex mutex_;  // Guards the next.
   std::shared_ptr<dist::Communicator> group_;
 };
 
