@@ -6,7 +6,7 @@ add_library(halay_launcher STATIC
             hosts/discovery.cpp cli/elastic_options.cpp cli/seconds.cpp
             cli/config_file.cpp cli/horovod_flags.cpp cli/input_file.cpp cli/options.cpp
             placement/binding.cpp placement/core_share.cpp placement/machine.cpp
-            output/async_writer.cpp output/console.cpp output/rank_files.cpp
+            output/async_writer.cpp output/console.cpp output/job_timeline.cpp output/rank_files.cpp
             channel/connection.cpp channel/hub.cpp channel/store_server.cpp channel/uplink.cpp
             supervise/rank_process.cpp supervise/rank_streams.cpp supervise/runtime_socket.cpp
             supervise/rank_setup.cpp supervise/runtime_watch.cpp

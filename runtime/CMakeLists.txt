@@ -81,7 +81,8 @@ function(halay_add_runtime_objects target timeline)
       backends/reduce/reducer.cpp backends/shm/flags.cpp backends/shm/plan.cpp
       backends/shm/shm_backend.cpp backends/shm/stripe.cpp backends/shm/striping.cpp
       backends/direct/direct_backend.cpp backends/direct/offer.cpp
-      tracing/timeline_service.cpp tracing/tracer.cpp
+      tracing/process_description.cpp tracing/timeline_service.cpp tracing/tracer.cpp
+      tracing/worker_timeline.cpp
       engine/backend_set.cpp engine/batches_in_flight.cpp engine/driver.cpp engine/engine.cpp
       engine/executor.cpp engine/hooks.cpp engine/operation_table.cpp engine/pipeline.cpp
       engine/process_set_table.cpp engine/stand_ins.cpp engine/submission_queue.cpp

@@ -34,6 +34,7 @@
 // In an elastic job, RANK is the worker's number.
 //
 // A message of the kind Value is a piece for the store, or from it; see store_server.h.
+// One of the kind Timeline is passed on as it is; see runtime/elastic/timeline_protocol.h.
 
 #include <optional>
 #include <string>
@@ -46,7 +47,15 @@
 namespace halay::launcher {
 
 struct Message {
-  enum class Kind : char { Words = 'w', Out = 'o', Err = 'e', In = 'i', Answer = 'a', Value = 'v' };
+  enum class Kind : char {
+    Words = 'w',
+    Out = 'o',
+    Err = 'e',
+    In = 'i',
+    Answer = 'a',
+    Value = 'v',
+    Timeline = 't'
+  };
 
   Kind kind;
   std::string bytes;  ///< Empty input is its end.

@@ -72,6 +72,7 @@ void ElasticJob::step() {
   if (is_tick) {
     next_tick_ = now_ + kTick;
     relay_.console().tick(now_);
+    for (const std::string& warning : trace_.take_messages()) say(warning);
     if (grace_.has_begun()) grace_.tick(coordinator_.ranks(), now_);
   }
   for (const StringList& order : grace_.take_orders()) hub_.send_to_all(order);
@@ -85,6 +86,10 @@ bool ElasticJob::take_arrivals(const Poller& poller) {
   for (const Hub::Arrival& arrival : hub_.receive(poller)) {
     const StringList report = arrival.message.words();
     const std::string& kind = report[0];
+    if (arrival.message.kind == Message::Kind::Timeline) {
+      if (const auto state = trace_.take(arrival.rank, arrival.message.bytes))
+        hub_.send(arrival.rank, {Message::Kind::Timeline, *state});
+    }
     relay_.take(arrival, now_);
     if (kind != "ended") store_.take(arrival);  // Its list of exits would grow for ever.
     coordinator_.take(arrival.rank, report, now_);
@@ -123,18 +128,38 @@ void ElasticJob::act(const Actions& actions) {
   for (const auto& [number, assignment] : actions.assignments) {
     store_.set(elastic::assignment_key(number), elastic::encode(assignment));
     relay_.console().show_as(number, assignment.rank);
+    trace_.note_assignment(number, assignment);
   }
   for (const int number : actions.forgotten) {
     hub_.close(number);
     store_.forget(number, elastic::assignment_key(number));
     relay_.forget(number);
+    trace_.forget(number);
   }
   for (const std::string& line : actions.lines) say(line);
+}
+
+void ElasticJob::say(const std::string& line) {
+  relay_.console().interject("halayrun: " + line + '\n');
+  trace_.note_line(line);
+}
+
+void ElasticJob::end_timeline() {
+  const std::optional<Failure>& failure = coordinator_.verdict();
+  if (grace_.signal() != 0) {
+    trace_.end(128 + grace_.signal(), concat("it has got signal ", grace_.signal()));
+  } else if (failure) {
+    trace_.end(failure->code, failure->what());
+  } else {
+    trace_.end(EXIT_SUCCESS, "");
+  }
+  for (const std::string& warning : trace_.take_messages()) say(warning);
 }
 
 // Writes the last lines, and returns the exit code.
 int ElasticJob::conclude() {
   relay_.console().finish();
+  end_timeline();
   while (relay_.writer().queued() > 0 && grace_.signal() == 0) step();
   if (!timeline_.empty() && !has_timeline_)
     say(explain_missing_timeline(timeline_, has_called_init_, has_called_init_ && !has_joined_));

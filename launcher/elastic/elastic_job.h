@@ -11,6 +11,7 @@
 #include "launcher/job/grace_period.h"
 #include "launcher/job/job_clock.h"
 #include "launcher/job/relay.h"
+#include "launcher/output/job_timeline.h"
 
 namespace halay::launcher {
 
@@ -31,8 +32,9 @@ class ElasticJob {
   bool take_news_of_daemons();
   bool take_news_of_discovery();
   void act(const Actions& actions);
+  void end_timeline();
   int conclude();
-  void say(const std::string& line) { relay_.console().interject("halayrun: " + line + '\n'); }
+  void say(const std::string& line);
 
   Hub& hub_;
   SignalQueue signals_;  // Before the relay's thread.
@@ -43,6 +45,7 @@ class ElasticJob {
   Coordinator coordinator_;
   GracePeriod grace_;
   std::string timeline_;
+  JobTimeline trace_;
   bool has_called_init_ = false, has_joined_ = false, has_timeline_ = false;
 
   JobClock clock_;

@@ -48,7 +48,6 @@ void Relay::watch(Poller& poller) {
 
 void Relay::take(const Hub::Arrival& arrival, Duration now) {
   const auto& [rank, message] = arrival;
-  if (message.kind == Message::Kind::Answer || message.kind == Message::Kind::Value) return;
   if (message.kind == Message::Kind::Words) {
     if (rank != 0) return;
     const StringList words = message.words();
@@ -57,6 +56,7 @@ void Relay::take(const Hub::Arrival& arrival, Duration now) {
     if (words[0] == "ended" || words[0] == "gone") has_input_ = false;
     return;
   }
+  if (message.kind != Message::Kind::Out && message.kind != Message::Kind::Err) return;
   const Chunk chunk{rank, message.kind == Message::Kind::Out ? Stream::Out : Stream::Err,
                     message.bytes};
   console_.take(chunk, now);

@@ -3,13 +3,22 @@
 #include <unistd.h>
 
 #include "runtime/core/supervisor_link.h"
+#include "runtime/elastic/protocol.h"
+#include "runtime/elastic/timeline_protocol.h"
+#include "support/environment.h"
 
 namespace halay::launcher {
 
-RuntimeWatch::RuntimeWatch(Uplink& uplink)
-    : uplink_(uplink), socket_(kSupervisorSocket, getpid()) {}
+RuntimeWatch::RuntimeWatch(Uplink& uplink) : uplink_(uplink), socket_(kSupervisorSocket, getpid()) {
+  if (any_is_set({elastic::kWorkerVariable})) timeline_.emplace(elastic::kTimelineSocket, getpid());
+}
 
 void RuntimeWatch::advance() {
+  // First, so that a worker's events reach halayrun before what it has said after them.
+  if (timeline_) {
+    for (const StringList& message : timeline_->receive())
+      uplink_.send(Message{Message::Kind::Timeline, join(message, " ")});
+  }
   for (const StringList& notice : socket_.receive()) take_notice(notice);
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "launcher/channel/uplink.h"
@@ -14,12 +15,18 @@ class RuntimeWatch {
   /// Puts its socket's name into the environment. Throws Failure.
   explicit RuntimeWatch(Uplink& uplink);
 
-  void watch(Poller& poller) const { socket_.watch(poller); }
+  void watch(Poller& poller) const {
+    socket_.watch(poller);
+    if (timeline_) timeline_->watch(poller);
+  }
 
   /// Call after each wait.
   void advance();
 
   void take_value(const std::string& piece) { socket_.send("value " + piece); }
+  void take_timeline_state(const std::string& state) {
+    if (timeline_) timeline_->send(state);
+  }
   void tell_of_failure(const std::string& text) { socket_.tell_of_failure(text); }
 
   /// The process that has called init(), while it lives. 0 if there is none.
@@ -45,6 +52,7 @@ class RuntimeWatch {
 
   Uplink& uplink_;
   RuntimeSocket socket_;
+  std::optional<RuntimeSocket> timeline_;  // In an elastic job.
   std::string traced_;
   bool has_called_init_ = false, has_aborted_ = false, has_caught_sigterm_ = false;
   bool is_needed_ = false;  // It has yet to leave the job.

@@ -128,6 +128,8 @@ class Supervisor {
   void take_order(const Message& message) {
     if (message.kind == Message::Kind::In && streams_) streams_->add_input(message.bytes);
     if (message.kind == Message::Kind::Value && runtime_) runtime_->take_value(message.bytes);
+    if (message.kind == Message::Kind::Timeline && runtime_)
+      runtime_->take_timeline_state(message.bytes);
     const StringList words = message.words();
     const int number = whole_number(words[1]).value_or(0);
     if (words[0] == "credit" && streams_) streams_->add_credit(number);

@@ -18,6 +18,7 @@
 #include "runtime/core/supervisor_link.h"
 #include "runtime/health/job_wait.h"
 #include "runtime/health/signals.h"
+#include "runtime/tracing/worker_timeline.h"
 #include "runtime/transport/mpi/job.h"
 #include "runtime/transport/store/store_job.h"
 #include "runtime/transport/threads/thread_job.h"
@@ -31,6 +32,13 @@ namespace {
 // A script may use both hvd.init() and a process group, and only one runtime can write the file of
 // the settings. The later one becomes its guest. Returns the guest's recorder, or null.
 std::shared_ptr<timeline::Recorder> share_timeline(Membership& membership, Bootstrap& ranks) {
+  if (elastic::is_elastic_job()) {
+    // halayrun writes the file, which another runtime of this process must not replace.
+    membership.is_guest = !membership.is_elastic && !membership.settings.timeline.empty();
+    WorkerTimeline* worker = WorkerTimeline::instance();
+    const bool is_member = membership.is_elastic && !membership.likely_place;
+    return is_member && worker != nullptr ? worker->recorder() : nullptr;
+  }
   if (membership.settings.timeline.empty()) return nullptr;
   std::shared_ptr<Engine> writer;
   for (const std::shared_ptr<Engine>& engine : live_engines()) {

@@ -9,6 +9,7 @@
 #include "runtime/core/supervisor_link.h"
 #include "runtime/elastic/assignments.h"
 #include "runtime/engine/engine.h"
+#include "runtime/tracing/worker_timeline.h"
 
 namespace halay::elastic {
 namespace {
@@ -39,7 +40,9 @@ int current_round() {
 }
 
 bool enter() {
-  if (is_elastic_job() && Worker::get().round() == 0) return rejoin();
+  if (!is_elastic_job()) return true;
+  if (Worker::get().round() == 0) return rejoin();
+  WorkerTimeline::note(WorkerTimeline::Step::Entered);
   return true;
 }
 
@@ -55,6 +58,7 @@ Changes vote() {
     request.votes[kFlags] |= kAddsWorkers;
   request.votes[kCommitIndex] = worker.commit_index();
   const Work work = runtime().run(request);
+  WorkerTimeline::note(WorkerTimeline::Step::Voted);
   worker.note_vote(static_cast<std::int64_t>(work.tally()[kCommitIndex]));
   // A rank in a join could not follow, so the change waits until it is back.
   const std::uint64_t flags = work.tally()[kFlags];
@@ -65,17 +69,22 @@ Changes vote() {
 void note_resumed() {
   if (!is_elastic_job()) return;
   Worker::get().note_commit();
+  WorkerTimeline::note(WorkerTimeline::Step::Resumed);
   send_to_launcher("resumed", std::to_string(Worker::get().round()));
 }
 
 void note_commit() {
-  if (is_elastic_job()) Worker::get().note_commit();
+  if (!is_elastic_job()) return;
+  Worker::get().note_commit();
+  WorkerTimeline::note(WorkerTimeline::Step::Committed);
 }
 
 void finish() {
   // The training function may have shut the runtime down.
   if (is_initialized()) Instances::newest_engine().wait_for_device();
-  if (is_elastic_job()) Worker::get().finish();
+  if (!is_elastic_job()) return;
+  Worker::get().finish();
+  WorkerTimeline::note(WorkerTimeline::Step::Finished);
 }
 
 bool is_recoverable(const Error& error) {

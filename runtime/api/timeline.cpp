@@ -6,6 +6,7 @@
 
 #include "runtime/core/settings_table.h"
 #include "runtime/engine/engine.h"
+#include "runtime/tracing/worker_timeline.h"
 #include "support/text.h"
 #include "timeline/record/stages.h"
 
@@ -35,6 +36,24 @@ std::optional<int> await_verdict(Driver& driver) {
   return verdict;
 }
 
+std::string explain_unwritable(std::string_view writer, const std::string& path, int error) {
+  if (error == 0) return {};
+  return concat(writer, " cannot write the timeline ", quote(path), ": ",
+                std::generic_category().message(error));
+}
+
+// Returns 0 or an errno, on all ranks.
+int carry_out_in_launcher(Runtime& runtime, WorkerTimeline& worker, const TimelineCommand& order,
+                          bool orders) {
+  const int own_error = orders ? worker.open(order.path, order.max_bytes) : 0;
+  const std::uint64_t error = vote_on_timeline(runtime, own_error).tally().front();
+  worker.follow();
+  vote_on_timeline(runtime, 0);
+  if (orders) worker.close_old();
+  vote_on_timeline(runtime, 0);
+  return static_cast<int>(error);
+}
+
 // Returns why the file cannot be written, or nothing.
 std::string carry_out(Runtime& runtime, Engine& engine, const TimelineCommand& order) {
   engine.require_own_process();
@@ -42,6 +61,7 @@ std::string carry_out(Runtime& runtime, Engine& engine, const TimelineCommand& o
     throw Error(ErrorCode::InvalidUsage,
                 "the timeline belongs to the runtime or the process group that was started first");
   }
+  if (engine.membership().likely_place) return {};  // It will join the timeline that is running.
   const std::scoped_lock changing(engine.changes());
   bool orders = false;
   {
@@ -52,6 +72,10 @@ std::string carry_out(Runtime& runtime, Engine& engine, const TimelineCommand& o
     }
     orders = is_first_present(runtime.place().rank, met.absent());
   }
+  if (WorkerTimeline* worker = timeline_of_worker(*engine.recorder())) {
+    return explain_unwritable("halayrun", order.path,
+                              carry_out_in_launcher(runtime, *worker, order, orders));
+  }
   if (orders) {
     engine.driver().between_steps([&](Pipeline& pipeline) { pipeline.timeline().order(order); });
   }
@@ -60,18 +84,21 @@ std::string carry_out(Runtime& runtime, Engine& engine, const TimelineCommand& o
     if (orders) verdict = await_verdict(engine.driver()).value_or(-1) + 1;
     verdict = vote_on_timeline(runtime, verdict).tally().front();
     if (verdict == 0) continue;
-    if (verdict == 1) return {};
-    return concat("rank 0 cannot write the timeline ", quote(order.path), ": ",
-                  std::generic_category().message(static_cast<int>(verdict - 1)));
+    return explain_unwritable("rank 0", order.path, static_cast<int>(verdict - 1));
   }
 }
 
 }  // namespace
 
 void Runtime::start_timeline_of_settings() {
-  if (settings().timeline.empty() || engine_->membership().is_guest) return;
-  const std::string problem =
-      carry_out(*this, *engine_, {settings().timeline, settings().timeline_max_bytes, true});
+  if (engine_->membership().is_guest) return;
+  const std::string& path = settings().timeline;
+  std::string problem;
+  if (WorkerTimeline* worker = timeline_of_worker(*engine_->recorder())) {
+    problem = explain_unwritable("halayrun", path, worker->begin_round(engine_->membership()));
+  } else if (!path.empty()) {
+    problem = carry_out(*this, *engine_, {path, settings().timeline_max_bytes, true});
+  }
   if (problem.empty()) return;
   shutdown();
   throw Error(ErrorCode::InvalidSetting, problem);

@@ -13,6 +13,7 @@
 #include "runtime/core/process.h"
 #include "runtime/core/supervisor_link.h"
 #include "runtime/elastic/assignments.h"
+#include "runtime/tracing/worker_timeline.h"
 #include "runtime/transport/start_wait.h"
 #include "runtime/transport/store/store_job.h"
 #include "runtime/transport/threads/thread_job.h"
@@ -140,6 +141,7 @@ void Worker::enlist() {
   if (was_leaving_) send_to_launcher("leaving");  // The handler could not wait for room.
   std::string text = concat(round_.load(), ' ', commit_.round, ' ', commit_.index);
   if (!failure_.empty()) text += ' ' + std::exchange(failure_, {});
+  WorkerTimeline::note(WorkerTimeline::Step::Enlisted);
   send_to_launcher("enlist", text);
   is_enlisted_ = true;
 }
@@ -148,6 +150,7 @@ void Worker::enlist() {
 bool Worker::take_place(const Assignment& assignment) {
   round_ = assignment.status == Status::Member ? assignment.round : 0;
   is_enlisted_ = assignment.status == Status::Dismissed;
+  WorkerTimeline::note_assigned(round_);
   voted_index_ = 0;
   finishes_ = 0;
   place_to_take_ = assignment;

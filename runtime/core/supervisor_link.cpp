@@ -24,20 +24,9 @@ constexpr Duration kTimeForNews = std::chrono::milliseconds(500);
 
 constexpr std::size_t kLongestNotice = 4000;
 
-int connect_to(const std::string& name) {
-  sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
-  if (name.empty() || name.size() >= sizeof(address.sun_path)) return -1;
-  const char* end = std::ranges::copy(name, address.sun_path + 1).out;
-  const int own = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-  const auto size = static_cast<socklen_t>(end - reinterpret_cast<char*>(&address));
-  if (connect(own, reinterpret_cast<sockaddr*>(&address), size) == 0) return own;
-  close(own);
-  return -1;
-}
-
 struct SupervisorLink {
-  const int supervisor = connect_to(variable(kSupervisorSocket));
-  const int observer = connect_to(variable(kObserverSocket));
+  const int supervisor = connect_to_launcher(variable(kSupervisorSocket));
+  const int observer = connect_to_launcher(variable(kObserverSocket));
   const pid_t owner = getpid();  // A fork must not speak for the rank, nor take its messages.
 
   std::mutex mutex;  // Guards the rest.
@@ -100,6 +89,17 @@ void send_surely(const std::string& notice) {
 }
 
 }  // namespace
+
+int connect_to_launcher(const std::string& name) {
+  sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
+  if (name.empty() || name.size() >= sizeof(address.sun_path)) return -1;
+  const char* end = std::ranges::copy(name, address.sun_path + 1).out;
+  const int own = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+  const auto size = static_cast<socklen_t>(end - reinterpret_cast<char*>(&address));
+  if (connect(own, reinterpret_cast<sockaddr*>(&address), size) == 0) return own;
+  close(own);
+  return -1;
+}
 
 void tell_launcher(std::string_view kind, std::string_view text) noexcept {
   if (supervisor_link().owner != getpid()) return;

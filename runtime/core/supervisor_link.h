@@ -24,6 +24,9 @@ inline constexpr const char* kBriefingVariable = "HALAYRUN_BRIEFING";
 /// The key of the store in which halayrun lists the ranks that have exited with 0, as " 2 0".
 inline constexpr const char* kExitedRanksKey = "exited";
 
+/// A socket that does not block, or -1. `name` is the value of such a variable.
+int connect_to_launcher(const std::string& name);
+
 /// Sends halayrun a notice, if it has started this rank:
 ///   init                init() has begun, and waits for all ranks
 ///   ready               the rank has joined, and so must say "finalized" before it exits

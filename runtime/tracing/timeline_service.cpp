@@ -1,15 +1,12 @@
 #include "runtime/tracing/timeline_service.h"
 
-#include <unistd.h>
-
 #include <system_error>
 #include <utility>
 
-#include "runtime/core/launch_environment.h"
 #include "runtime/core/log.h"
 #include "runtime/core/supervisor_link.h"
-#include "support/cores.h"
-#include "support/language.h"
+#include "runtime/tracing/process_description.h"
+#include "runtime/tracing/worker_timeline.h"
 #include "support/text.h"
 #include "support/thread.h"
 #include "timeline/record/late_exit.h"
@@ -24,28 +21,6 @@ std::int64_t count_of(Clock::time_point time) {
 
 Clock::time_point read_time(Reader& in) {
   return Clock::time_point(Clock::duration(in.get<std::int64_t>()));
-}
-
-timeline::List list_threads(const std::vector<Core>& cores) {
-  timeline::List list;
-  for (const Core& core : cores) {
-    for (const int cpu : core) list.add(cpu);
-  }
-  return list;
-}
-
-timeline::Args describe_process(const Membership& membership, bool at_init) {
-  timeline::Args args;
-  args.add("ranks", membership.place.size).add("host", membership.host_name);
-  args.add("machine", membership.machine);
-  args.add("fusion_threshold", static_cast<std::int64_t>(membership.settings.fusion_threshold));
-  args.add("from_init", at_init ? 1 : 0).add("sees_autograd", timeline::has_probe() ? 1 : 0);
-  args.add("language", name_of(program_language()));
-  // These make OpenMP confine the first thread, whose cores then say nothing about the others'.
-  if (any_is_set({"OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"})) return args;
-  const std::vector<Core> own = allowed_cores(getpid());
-  args.add("cores", std::ssize(own)).add("cpus", list_threads(own));
-  return std::move(args.add("launcher_cpus", list_threads(allowed_cores(find_launcher()))));
 }
 
 std::unique_ptr<timeline::TraceFile> replace_file(std::unique_ptr<timeline::TraceFile> old,
@@ -211,7 +186,7 @@ void TimelineService::receive_origin(Reader& in) {
   }
   in.fill(order_.max_bytes, order_.at_init, file_path_);
   recorder_->start(origin, order_.max_bytes / membership_.place.size,
-                   describe_process(membership_, order_.at_init));
+                   describe_process(membership_).add("from_init", order_.at_init ? 1 : 0));
   timeline::note_no_late_exit();
   if (is_supervised()) tell_launcher("traced");
   scheduler_.emplace();
@@ -223,7 +198,7 @@ void TimelineService::receive_origin(Reader& in) {
 }
 
 void TimelineService::tick() {
-  if (!recorder_->is_on()) return;
+  if (!recorder_->is_on() || timeline_of_worker(*recorder_) != nullptr) return;
   if (scheduler_ && !said_full_) scheduler_->sample(*recorder_);
   ship();
   if (finder_ && !pinging_ && !said_full_) ping();
@@ -257,6 +232,10 @@ void TimelineService::ship() {
 
 void TimelineService::finish(std::string_view reason, bool send) {
   if (std::exchange(finished_, true)) return;
+  if (WorkerTimeline* worker = timeline_of_worker(*recorder_)) {
+    worker->end_round(reason);
+    return;
+  }
   stop(reason);
   if (send || membership_.place.rank == 0) ship();
   read_own_mail();

@@ -25,6 +25,8 @@ struct TimelineCommand {
 ///
 /// For an order, rank 0 stops all ranks, closes the old file, opens the new one, starts all ranks
 /// and gives its verdict. Other hosts start through their leaders, which first find the origin.
+///
+/// In an elastic job it only tells the WorkerTimeline of the round's end.
 class TimelineService {
  public:
   using Send = std::function<void(int to, std::string_view bytes)>;

@@ -3,12 +3,14 @@ add_executable(elastic_worker worker.cpp)
 target_link_libraries(elastic_worker PRIVATE halay::runtime halay_command_line halay_job)
 
 add_library(test_elastic STATIC history.cpp)
-add_dependencies(test_elastic elastic_worker halayrun)
+add_dependencies(test_elastic elastic_worker halayrun halay-report)
 target_compile_definitions(test_elastic PUBLIC HALAY_ELASTIC_WORKER="$<TARGET_FILE:elastic_worker>")
 target_link_libraries(test_elastic PUBLIC test_jobs halay_support)
 
-add_executable(round_tests launcher_test.cpp rounds_test.cpp)
-target_link_libraries(round_tests PRIVATE test_elastic halay_launcher)
+add_executable(round_tests launcher_test.cpp rounds_test.cpp timeline_test.cpp)
+target_link_libraries(round_tests PRIVATE test_elastic halay_launcher nlohmann_json::nlohmann_json)
+target_compile_definitions(round_tests PRIVATE HALAY_FAULTY_SYSTEM="$<TARGET_FILE:faulty_system>")
+add_dependencies(round_tests faulty_system)
 gtest_discover_tests(round_tests TEST_PREFIX elastic. DISCOVERY_MODE PRE_TEST
                      PROPERTIES LABELS elastic TIMEOUT 120)
 

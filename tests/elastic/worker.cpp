@@ -35,7 +35,7 @@ namespace halay::test {
 namespace {
 
 struct Options {
-  std::string folder, until;
+  std::string folder, until, window, slow;
   int epochs = 3, samples = 50, batch = 2, weights = 64, commit_every = 1, step_ms = 0;
   int rounds = 0;
   bool shared = false, joins = false, tries_early_op = false, has_set = false;
@@ -51,6 +51,8 @@ Options parse_options(const cli::Words& arguments) {
         {{"--folder", cli::text(o.folder, "PATH"),
           "Log to PATH/worker-N.log too, without printing steps and commits. A file PATH/fault-N "
           "with the words POINT ACTION is a fault for worker N, as soon as it exists."},
+         {"--window", cli::text(o.window, "FILE"),
+          "Record a timeline from the first sync to the end"},
          {"--epochs", cli::positive(o.epochs), "The least number of epochs"},
          {"--until", cli::text(o.until, "FILE"), "Begin further epochs until FILE exists"},
          {"--samples", cli::positive(o.samples), "In an epoch"},
@@ -59,6 +61,7 @@ Options parse_options(const cli::Words& arguments) {
          {"--shared", cli::flag(o.shared), "Keep the weights in shared memory"},
          {"--commit-every", cli::positive(o.commit_every), "Steps between commits"},
          {"--step-ms", cli::number(o.step_ms, 0, 1'000'000), "Sleep in each step"},
+         {"--slow", cli::text(o.slow, "WORKER"), "This one sleeps 30 ms more"},
          {"--join", cli::flag(o.joins), "End each epoch with commits that only rank 0 makes"},
          {"--early-op", cli::flag(o.tries_early_op), "Try an op on standby"},
          {"--set", cli::flag(o.has_set), "Add a process set in each round, and try the last one"},
@@ -236,9 +239,11 @@ class Trainer {
     say("step", elastic::current_round(), progress_.steps + 1, progress_.parent, rank(), list);
     apply_samples(weights_, progress_.epoch, samples, /*keeps_weights=*/rank() == 0);
     std::this_thread::sleep_for(std::chrono::milliseconds(options_.step_ms));
+    if (worker_ == options_.slow) std::this_thread::sleep_for(std::chrono::milliseconds(30));
     pass("step");
     fail_round_on_purpose();
     run_in_place(Collective::Allreduce, weights_.data(), weights_.size_bytes());
+    mark_step();
     ++progress_.steps;
     progress_.parent = elastic::current_round();
     progress_.position += std::int64_t{size()} * options_.batch;
@@ -258,6 +263,7 @@ class Trainer {
 
   // False as for commit().
   bool train() {
+    if (!options_.window.empty()) start_timeline(options_.window);
     while (!is_done()) {
       step();
       if (options_.joins && progress_.position == 0) {
@@ -267,6 +273,7 @@ class Trainer {
       }
       if (progress_.steps % options_.commit_every == 0 && !commit()) return false;
     }
+    if (!options_.window.empty()) stop_timeline();
     return true;
   }
 

@@ -20,7 +20,7 @@ set_tests_properties(hosts.external.without_mpi PROPERTIES LABELS external TIMEO
 
 # Elastic jobs never use MPI.
 add_executable(elastic_host_tests elastic_test.cpp testbed.cpp)
-target_link_libraries(elastic_host_tests PRIVATE halay_launcher test_elastic)
+target_link_libraries(elastic_host_tests PRIVATE halay_launcher test_elastic nlohmann_json::nlohmann_json)
 target_compile_definitions(elastic_host_tests PRIVATE HALAY_OLD_MPIRUN="" HALAY_OLD_SCENARIO="")
 gtest_discover_tests(elastic_host_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES
                      PROPERTIES LABELS hosts TIMEOUT 120)

@@ -7,6 +7,8 @@
 #include "support/text.h"
 #include "tests/elastic/history.h"
 #include "tests/hosts/testbed.h"
+#include "tests/jobs/trace.h"
+#include "tests/report/report.h"
 
 namespace halay::test {
 namespace {
@@ -93,6 +95,23 @@ TEST_P(ElasticHosts, ThatCannotBeReachedAtTheStartAreNamed) {
   EXPECT_TRUE(
       mentions(job.output(), {"rank 1 (testhost3) could not start: cannot reach testhost3"}));
   EXPECT_TRUE(nothing_is_left());
+}
+
+TEST_P(ElasticHosts, ShareOneTimelineWithoutAFileSystem) {
+  const std::string path = folder.write("own/t.json", "");
+  for (const int host : {2, 3}) shell_on(host, "mount -t tmpfs none " + folder / "own");
+  list("testhost2:1\ntesthost3:2\n");
+  Job job(train(
+      {"-np", "3", "--min-np", "1", "--host-discovery-script", script(), "--timeline", path}));
+  for (int rank = 0; rank < 3; ++rank) job.await(concat("resume 1 ", rank));
+  signal_host(2, SIGKILL);
+  job.await("(testhost2) joined");
+  expect_good_end(job);
+  EXPECT_EQ(shell_on(3, "ls " + folder / "own"), "");
+  EXPECT_EQ(Trace(path).processes.size(), 5);
+  const nlohmann::json changes = report_on({path}).at("elastic").at("changes");
+  EXPECT_EQ(changes.front().at("left"), nlohmann::json::array({0}));
+  EXPECT_EQ(changes.back().at("ranks"), 3);
 }
 
 INSTANTIATE_TEST_SUITE_P(, ElasticHosts, testing::Values(no_mpi()));

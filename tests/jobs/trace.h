@@ -69,7 +69,8 @@ struct Trace {
     const std::string name = event.at("name"), category = event.at("cat");
     const double begin = event.at("ts"), end = begin + event.at("dur").get<double>();
     // Steps lie around the stages, and end with one.
-    double& until = busy_until_[{event.at("tid"), name == "STEP"}];
+    // An elastic worker's wait lies inside another mark.
+    double& until = busy_until_[{event.at("tid"), name == "STEP" || name == "WAIT_FOR_ROUND"}];
     EXPECT_GE(begin + 1e-4, until) << "slices overlap: " << event;
     until = end;
     if (name == "STEP") {

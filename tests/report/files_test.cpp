@@ -179,7 +179,7 @@ TEST_F(ReportFiles, ThatCannotBeReadAreRefusedWithTheCause) {
            {std::string("\xff\xfe[\0", 4), "UTF-16"},
            {std::string(100'000, '['), "nested more than 64"},
            {R"([{"name": ")" + std::string(9 << 20, 'x'), "8 MiB"},
-           {changed("\"halay_format\":1", "\"halay_format\":2"), "the format 2"},
+           {changed("\"halay_format\":1", "\"halay_format\":3"), "the format 3"},
            {changed("\"ranks\":2", "\"ranks\":1e9"), "between 0 and 65535"},
            {changed("\"STEP\",", "\"STEP\"?"), "damaged"}}) {
     EXPECT_TRUE(refuses({folder.write("t.json", text)}, cause));

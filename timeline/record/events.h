@@ -9,8 +9,12 @@
 
 namespace halay::timeline {
 
-/// Rises when a reader of the old format would misread the new one.
-inline constexpr int kFormatVersion = 1;
+/// A file has a new version only if a reader of the old ones would misread it. That is so for an
+/// elastic job's, whose processes are workers and not ranks.
+inline constexpr int kFixedFormat = 1, kElasticFormat = 2;
+
+/// halayrun's own track in such a file. The workers' pids are below it.
+inline constexpr int kLauncherPid = 999'999;
 
 using Nanoseconds = std::chrono::nanoseconds;
 

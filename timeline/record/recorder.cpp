@@ -26,12 +26,14 @@ void Recorder::start(Time origin, std::size_t max_bytes, Args process) {
   wait_rows_.assign(1, started_);
   device_rows_.clear();
   lines_.clear();
-  process.add("name", "rank " + std::to_string(pid_ - 1)).add("halay_format", kFormatVersion);
+  process.add("name", label());
+  process.add("halay_format", owner_ == Owner::Worker ? kElasticFormat : kFixedFormat);
   event('M', "process_name").end(process);
   event('M', "process_sort_index").end(Args().add("sort_index", pid_ - 1));
   name_row(kTraining, "training");
   name_row(kWaits, "blocked");
   name_row(kEngine, "engine");
+  if (owner_ == Owner::Worker) name_row(kElastic, "elastic");
   room_ = static_cast<std::ptrdiff_t>(max_bytes) - std::ssize(lines_) - kBytesOfLastNotes;
   on_ = true;
 }
@@ -43,6 +45,37 @@ void Recorder::stop(std::string_view reason, Args totals) {
   if (dropped_ > 1) add_note("EVENTS_DROPPED", Args().add("count", dropped_));
   add_note("TIMELINE_END", with_counts(totals.add("reason", reason)));
   on_ = false;
+}
+
+void Recorder::begin_round(const Args& args) {
+  const std::scoped_lock lock(mutex_);
+  if (!on_) return;
+  recorded_ = {};
+  device_rows_.clear();  // So that each round names its GPU.
+  add_note("ROUND_BEGIN", with_counts(args));
+}
+
+void Recorder::end_round(Args totals) {
+  const std::scoped_lock lock(mutex_);
+  if (!on_) return;
+  flush_work();
+  if (dropped_ > 1) add_note("EVENTS_DROPPED", Args().add("count", dropped_));
+  add_note("ROUND_END", with_counts(std::move(totals)));
+}
+
+void Recorder::mark(const Interval& interval, const Args& args) {
+  const std::scoped_lock lock(mutex_);
+  if (on_ && clock_.at(interval.end) > Nanoseconds(0)) add_slice(kElastic, "elastic", interval, args);
+}
+
+void Recorder::frequent_mark(const Interval& interval, const Args& args) {
+  const std::scoped_lock lock(mutex_);
+  record(interval.begin, [&] { add_slice(kElastic, "elastic", interval, args); });
+}
+
+void Recorder::set_room(std::int64_t bytes) {
+  const std::scoped_lock lock(mutex_);
+  room_ = bytes - std::ssize(lines_) - kBytesOfLastNotes;
 }
 
 void Recorder::move_origin(Time origin) {
@@ -209,9 +242,13 @@ Event Recorder::event(char phase, std::string_view name, int row) {
   return {lines_, phase, name, pid_, row * kIdsOfARow + pid_};
 }
 
+std::string Recorder::label() const {
+  return (owner_ == Owner::Worker ? "worker " : "rank ") + std::to_string(pid_ - 1);
+}
+
 void Recorder::name_row(int row, std::string_view name, Args args) {
   // With the rank, since a row that is pinned in Perfetto stands apart from its process.
-  args.add("name", ("rank " + std::to_string(pid_ - 1) + ": ").append(name));
+  args.add("name", (label() + ": ").append(name));
   event('M', "thread_name", row).end(args);
 }
 

@@ -23,7 +23,12 @@ struct Interval {
 /// or comes after stop(), is ignored. Thread-safe.
 class Recorder {
  public:
-  explicit Recorder(int rank) : pid_(rank + 1) {}
+  /// A worker of an elastic job keeps its recorder, whichever rank it has.
+  enum class Owner { Rank, Worker };
+
+  explicit Recorder(int number, Owner owner = Owner::Rank) : pid_(number + 1), owner_(owner) {}
+
+  Owner owner() const { return owner_; }
 
   /// A hint, which saves callers their work while nothing is recorded.
   bool is_on() const { return on_.load(std::memory_order_relaxed); }
@@ -31,6 +36,17 @@ class Recorder {
   /// Times count from `origin`. Events beyond `max_bytes` are dropped and counted.
   void start(Time origin, std::size_t max_bytes, Args process);
   void stop(std::string_view reason, Args totals = {});
+
+  /// Each round of a worker counts its events anew. These two, and mark(), also work when it is full.
+  void begin_round(const Args& args);
+  void end_round(Args totals);
+
+  /// Slices of a worker's row "elastic". They must nest, and may have begun before start().
+  void mark(const Interval& interval, const Args& args);
+  void frequent_mark(const Interval& interval, const Args& args);
+
+  /// Replaces `max_bytes`: the next take() may have this many.
+  void set_room(std::int64_t bytes);
 
   void move_origin(Time origin);
   Nanoseconds timestamp(Time time) const;
@@ -70,7 +86,7 @@ class Recorder {
   std::string take();
 
  private:
-  enum Row : int { kTraining, kWaits, kEngine, kDevice, kMoreWaits, kMoreDevices = 2000 };
+  enum Row : int { kTraining, kWaits, kEngine, kDevice, kMoreWaits, kElastic = 1999, kMoreDevices = 2000 };
 
   struct Work {
     Interval interval;
@@ -90,8 +106,10 @@ class Recorder {
   void add_slice(int row, std::string_view category, const Interval& interval, const Args& args);
   void add_note(std::string_view name, const Args& args);
   void flush_work();
+  std::string label() const;
 
   const int pid_;  // Counts from 1, since Perfetto gives 0 a meaning of its own.
+  const Owner owner_;
   std::atomic<bool> on_ = false;
   std::atomic<std::uint64_t> batches_ = 0;
 

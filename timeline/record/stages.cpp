@@ -19,6 +19,7 @@ struct Loop {
   std::shared_ptr<Recorder> recorder;
   Stage stage = Stage::Other;
   Args stage_args{};
+  Time begin = Time::clock::now();
   Time stage_begin{}, step_begin{};
   StepEnd last_end = StepEnd::Marked;
   std::int64_t stages = 0, steps = 0, epochs = 0, epoch_steps = 0;
@@ -242,8 +243,10 @@ Progress progress_now() {
 void record_span(std::string_view name, const Progress& begin, Args args) {
   with_loop([&](Loop& loop) {
     const Progress end = loop.progress();
-    const std::int64_t steps = end.steps - begin.steps;
-    const bool outside = end.changes == begin.changes && loop.stage == Stage::Other;
+    // A worker's recorder outlasts the loop, whose counts start anew in each round.
+    const bool is_of_this_loop = begin.time >= loop.begin;
+    const std::int64_t steps = is_of_this_loop ? end.steps - begin.steps : 0;
+    const bool outside = is_of_this_loop && end.changes == begin.changes && loop.stage == Stage::Other;
     if (!loop.recorder->span("user", {name, begin.time, end.time},
                              args.add("steps", steps).add("outside", outside ? 1 : 0)))
       return;

@@ -58,6 +58,13 @@ class OriginFinder {
     return ++pings_ == kFirstPings;
   }
 
+  /// Ends the first pings if they have not ruled `origin` out.
+  void settle_if_possible(Time origin) {
+    if (origin < earliest_ || origin > latest_) return;
+    origin_ = origin;
+    pings_ = kFirstPings;
+  }
+
   bool is_known() const { return pings_ == kFirstPings; }
   Time origin() const { return origin_; }
 

@@ -15,10 +15,8 @@ std::vector<int> ranks_that_ended(const Summary& summary, std::string_view reaso
 }
 
 std::string describe_failed_op(const FailedOp& op) {
-  std::string error = op.error;
-  std::ranges::replace_if(error, [](unsigned char c) { return c < ' ' || c == 0x7f; }, ' ');
-  return concat("rank ", op.rank, op.step > 0 ? " in step " + fixed(op.step, 0) : "", ": ", error,
-                error.ends_with('.') ? "" : ".");
+  return concat("rank ", op.rank, op.step > 0 ? " in step " + fixed(op.step, 0) : "", ": ",
+                as_plain_line(op.error), '.');
 }
 
 // A rank that shuts down in a `finally` block leaves the job before its error shows.
@@ -31,7 +29,14 @@ bool has_left_by_choice(const Summary& summary) {
   });
 }
 
+std::string describe_end_of_elastic_job(const ElasticSummary& job) {
+  if (job.ending.empty()) return "The trace has no end from halayrun.";
+  return concat("halayrun ended with status ", job.status, job.last_line.empty() ? "" : ": ",
+                as_plain_line(job.last_line), '.');
+}
+
 std::string describe_failure(const Summary& summary) {
+  if (summary.elastic) return describe_end_of_elastic_job(*summary.elastic);
   std::string text;
   // First, since its error names the rank that has died.
   if (summary.last_failed_op && !has_left_by_choice(summary)) {

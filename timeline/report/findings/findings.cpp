@@ -1,8 +1,13 @@
+#include <algorithm>
+#include <utility>
+
+#include "support/text.h"
 #include "timeline/report/findings/finders.h"
 
 namespace halay::report {
+namespace {
 
-Report make_report(Summary summary, std::optional<Comparison> comparison) {
+Report judge(Summary summary, std::optional<Comparison> comparison) {
   Report report{std::move(summary), std::move(comparison), {}, {}};
   const Summary& s = report.summary;
   const auto add = [&](const MaybeFinding& found) {
@@ -29,6 +34,35 @@ Report make_report(Summary summary, std::optional<Comparison> comparison) {
   add(find_slow_link(s, short_of_cores));
   add(find_bound_by_communication(report, short_of_cores));
   if (!report.straggler) add(find_small_collective(s, short_of_cores));
+  return report;
+}
+
+// A rank means nothing outside its round.
+void name_round(Finding& finding, const Summary& round, std::optional<int> straggler) {
+  std::string place = concat("in round ", round.round);
+  if (finding.id == "straggler" && straggler && std::cmp_less(*straggler, round.workers.size()))
+    place += concat(", where that rank is worker ", round.workers[*straggler]);
+  finding.title += " (" + place + ')';
+}
+
+}  // namespace
+
+Report make_report(Summary summary, std::optional<Comparison> comparison) {
+  std::vector<Summary> other_rounds = std::exchange(summary.other_long_rounds, {});
+  Report report = judge(std::move(summary), std::move(comparison));
+  if (!report.summary.elastic || report.summary.elastic->rounds < 2) return report;
+  for (Finding& finding : report.findings) {
+    if (finding.id != "failed" && finding.id != "unfinished")
+      name_round(finding, report.summary, report.straggler);
+  }
+  for (Summary& round : other_rounds) {
+    Report other = judge(std::move(round), std::nullopt);
+    for (Finding& finding : other.findings) {
+      if (std::ranges::count(report.findings, finding.id, &Finding::id) > 0) continue;
+      name_round(finding, other.summary, other.straggler);
+      report.findings.push_back(std::move(finding));
+    }
+  }
   return report;
 }
 

@@ -1,5 +1,6 @@
 // One page without scripts. Every text from a trace goes through escape().
 
+#include "timeline/report/output/changes.h"
 #include "timeline/report/output/phrases.h"
 #include "timeline/report/summary/units.h"
 
@@ -158,6 +159,21 @@ std::string series_chart(const Summary& summary) {
           : "");
 }
 
+std::string elastic_section(const ElasticSummary& job) {
+  constexpr std::size_t kChangesOnPage = 100;
+  std::string html = element("h2", describe_rounds(job));
+  if (const double total = job.time.total(); total > 0) {
+    html += "<table id=\"elastic\">";
+    for (const TimePart& part : list_time_parts(job.time)) {
+      html += "<tr>" + element("td", part.label) + element("td", as_time(part.time), "number") +
+              element("td", as_percent(part.time / total), "number");
+    }
+    html += "</table>\n";
+  }
+  for (const std::string& line : describe_changes(job, kChangesOnPage)) html += element("p", line);
+  return html;
+}
+
 std::string tensors_table(const Summary& summary) {
   if (summary.tensors.empty()) return {};
   const Cost& worst = summary.tensors.front().cost;
@@ -199,6 +215,7 @@ std::string to_html(const Report& report) {
                    element("p", finding.evidence), element("p", "Fix: " + finding.fix), "</div>\n");
   }
 
+  if (summary.elastic) html += elastic_section(*summary.elastic);
   html += element("h2", summary.basis == Basis::Whole ? "Time" : "Step time") + key() +
           steps_table(steps);
   if (!summary.sees_all_waits()) {

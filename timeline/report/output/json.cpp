@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "timeline/report/findings/report.h"
+#include "timeline/report/output/changes.h"
 
 namespace halay::report {
 namespace {
@@ -74,6 +75,33 @@ Json describe_pauses(const Summary& summary) {
   return pauses;
 }
 
+Json describe_elastic_job(const Summary& summary) {
+  if (!summary.elastic) return {};
+  const ElasticSummary& job = *summary.elastic;
+  const double total = job.time.total();
+  Json time{{"total_ms", milliseconds(total)}};
+  for (const TimePart& part : list_time_parts(job.time))
+    time[std::string(part.key) + "_ms"] = milliseconds(part.time);
+  Json changes = Json::array();
+  for (const Change& change : job.changes) {
+    changes.push_back({{"at_ms", milliseconds(change.time)},
+                       {"round", change.round},
+                       {"ranks_before", change.size_before},
+                       {"ranks", change.size},
+                       {"left", change.left},
+                       {"came", change.came},
+                       {"cause", or_null(change.cause)},
+                       {"lost_ms", milliseconds(change.lost)},
+                       {"steps_rolled_back", as_integer(change.steps_rolled_back)}});
+  }
+  return {{"rounds", as_integer(job.rounds)},
+          {"round", summary.round},
+          {"workers", summary.workers},
+          {"useful_share", total > 0 ? Json(job.time.useful / total) : Json()},
+          {"time", std::move(time)},
+          {"changes", std::move(changes)}};
+}
+
 Json describe(const Summary& summary) {
   Json tensors = Json::array(), spans = Json::array(), ranks = Json::array();
   for (const auto& [name, cost] : summary.tensors) {
@@ -121,6 +149,7 @@ Json describe(const Summary& summary) {
             {"fill", or_null(summary.batch_fill())}}},
           {"tensors", std::move(tensors)},
           {"spans", std::move(spans)},
+          {"elastic", describe_elastic_job(summary)},
           {"by_rank", std::move(ranks)}};
 }
 

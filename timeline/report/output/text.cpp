@@ -1,12 +1,13 @@
 #include <iomanip>
 
+#include "timeline/report/output/changes.h"
 #include "timeline/report/output/phrases.h"
 #include "timeline/report/summary/units.h"
 
 namespace halay::report {
 namespace {
 
-constexpr std::size_t kColumns = 100, kTensorsOnScreen = 5;
+constexpr std::size_t kColumns = 100, kTensorsOnScreen = 5, kChangesOnScreen = 10;
 
 // Breaks at spaces. Lines after the first are indented as far as `lead` is long.
 std::string wrap(const std::string& lead, std::string_view text) {
@@ -49,6 +50,20 @@ std::string step_table(const Report& report) {
   return text;
 }
 
+std::string elastic_table(const ElasticSummary& job) {
+  std::string text = describe_rounds(job) + '\n';
+  if (const double total = job.time.total(); total > 0) {
+    text += concat(padded("Time in training", 28), std::setw(11), as_time(total), '\n');
+    for (const TimePart& part : list_time_parts(job.time)) {
+      text += concat("  ", padded(part.label, 26), std::setw(11), as_time(part.time), std::setw(6),
+                     as_percent(part.time / total), '\n');
+    }
+  }
+  if (!job.changes.empty()) text += "Changes\n";
+  for (const std::string& line : describe_changes(job, kChangesOnScreen)) text += wrap("  - ", line);
+  return text;
+}
+
 std::string tensor_table(const Summary& summary) {
   if (summary.tensors.empty()) return {};
   std::string text =
@@ -74,6 +89,7 @@ std::string to_text(const Report& report) {
     text += concat(quote(summary->path), ": ", describe_job(*summary), '\n');
     for (const std::string& note : summary->notes) text += wrap("  ", note);
   }
+  if (report.summary.elastic) text += '\n' + elastic_table(*report.summary.elastic);
   text += '\n' + step_table(report);
   for (const auto& [label, figure] : list_figures(report.summary))
     text += wrap(padded(label, 16), figure);

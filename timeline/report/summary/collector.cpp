@@ -110,7 +110,16 @@ void Collector::take(const TraceEvent& event) {
     }
     return;
   }
-  Rank& rank = found->second;
+  take_known(found->second, event);
+}
+
+void Collector::take_of_rank(int number, const TraceEvent& event) {
+  if (event.own.text("ph") != "e") take_known(ranks_.at(number), event);
+}
+
+void Collector::take_known(Rank& rank, const TraceEvent& event) {
+  const std::string_view phase = event.own.text("ph"), name = event.own.text("name");
+  const Fields& args = event.args;
   if (phase == "M") {
     if (args.find("uuid") != nullptr) rank.summary.gpu = args.text("uuid").substr(0, kLongestLabel);
     return;
@@ -128,6 +137,8 @@ void Collector::take(const TraceEvent& event) {
     if (name == "CPU_PERCENT") take_sample(rank, begin, args);
   } else if (category == "training") {
     take_stage(rank, name, begin + length, length, args);
+  } else if (category == "elastic" && name == "COMMIT") {
+    costs_.add(rank.number, CostTable::Kind::Span, "commit", {.count = 1, .time = length});
   } else if (category == "blocked") {
     take_wait(rank, begin, length, args);
   } else if (args.find("duration_us") != nullptr) {  // Else it is a phase inside one of these.
@@ -143,10 +154,15 @@ void Collector::take_process(int number, const Fields& args) {
   const double format = args.number("halay_format");
   if (format == 0) return;
   if (had_unknown_rank_) throw_reordered();
-  if (format > timeline::kFormatVersion) {
+  if (format > timeline::kElasticFormat) {
     throw BadFile(concat("it has the format ", format, ", and this halay-report reads up to ",
-                         timeline::kFormatVersion, "; use that of the Halay that wrote it"));
+                         timeline::kElasticFormat, "; use that of the Halay that wrote it"));
   }
+  if (format == timeline::kElasticFormat) throw_reordered();  // See RoundSplitter::is_start().
+  add_rank(number, args);
+}
+
+void Collector::add_rank(int number, const Fields& args) {
   whole_.size = std::max({whole_.size, whole_number(args.number("ranks")), number + 1});
   if (number < 0 || whole_.size > kMostRanks) {
     throw BadFile(concat("its ranks must lie between 0 and ", kMostRanks - 1));
@@ -243,7 +259,7 @@ void Collector::take_instant(Rank& rank, std::string_view name, const Fields& ar
     whole_.uses.fsdp |= args.text("uses") == "fsdp";
   }
   if (name == "AFFINITY_CHANGED") rank.summary.cpus = 0;
-  if (name != "TIMELINE_END") return;
+  if (name != "TIMELINE_END" && name != "ROUND_END") return;
   rank.summary.ending = args.text("reason").substr(0, kLongestLabel);
   rank.all_steps = args.number(rank.basis == Basis::Steps ? "steps" : "backwards");
   // RDMA bypasses an interface's counters, so the busiest one may have carried only chatter.

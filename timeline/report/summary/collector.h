@@ -16,6 +16,10 @@ class Collector {
   /// Throws BadFile for a trace of another program, of a later format, or in another order.
   void take(const TraceEvent& event);
 
+  /// For a caller that knows the ranks better than the events' pids do.
+  void add_rank(int number, const Fields& args);
+  void take_of_rank(int number, const TraceEvent& event);
+
   Summary finish();
 
  private:
@@ -53,6 +57,7 @@ class Collector {
     double all_steps = 0;
   };
 
+  void take_known(Rank& rank, const TraceEvent& event);
   void take_process(int number, const Fields& args);
   void take_stage(Rank& rank, std::string_view name, double end, double length, const Fields& args);
   void take_wait(Rank& rank, double begin, double length, const Fields& args);

@@ -3,6 +3,7 @@
 #include "support/text.h"
 #include "timeline/report/summary/collector.h"
 #include "timeline/report/summary/notes.h"
+#include "timeline/report/summary/round_splitter.h"
 
 namespace halay::report {
 
@@ -97,9 +98,17 @@ std::optional<double> Summary::batch_fill() const {
 
 Summary summarize(const std::string& path) {
   Collector collector;
-  const ReadResult reading =
-      read_trace(path, [&](const TraceEvent& event) { collector.take(event); });
-  Summary summary = collector.finish();
+  std::optional<RoundSplitter> rounds;
+  bool is_first = true;
+  const ReadResult reading = read_trace(path, [&](const TraceEvent& event) {
+    if (std::exchange(is_first, false) && RoundSplitter::is_start(event)) rounds.emplace();
+    if (rounds) {
+      rounds->take(event);
+    } else {
+      collector.take(event);
+    }
+  });
+  Summary summary = rounds ? rounds->finish() : collector.finish();
   summary.path = path;
   summary.reading = reading;
   summary.notes = list_notes(summary);

@@ -9,6 +9,7 @@
 
 #include "support/language.h"
 #include "timeline/report/summary/cost_table.h"
+#include "timeline/report/summary/elastic_summary.h"
 #include "timeline/report/summary/filter_check.h"
 #include "timeline/report/summary/loader_check.h"
 #include "timeline/report/summary/optimizer_names.h"
@@ -122,6 +123,12 @@ struct Summary {
   /// The means of runs of `steps_per_point` steps.
   std::vector<Sums> series;
   std::size_t steps_per_point = 1;
+
+  /// In an elastic job, the figures above are those of one round.
+  int round = 0;
+  std::vector<int> workers;  ///< By rank.
+  std::optional<ElasticSummary> elastic;
+  std::vector<Summary> other_long_rounds;
 
   bool has_failed() const;
   bool lacks_ranks() const { return std::cmp_less(ranks.size(), size); }

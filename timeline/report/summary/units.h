@@ -2,6 +2,7 @@
 
 // Numbers and names as people read them.
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstdio>
@@ -61,6 +62,14 @@ inline std::string as_name(std::string_view name, std::size_t most = 44) {
   while (head > 0 && continues(head)) --head;
   while (tail < name.size() && continues(tail)) ++tail;
   return quote(concat(name.substr(0, head), "...", name.substr(tail)));
+}
+
+/// The first line, with spaces for control characters, and without a full stop.
+inline std::string as_plain_line(std::string_view text) {
+  std::string line(text.substr(0, text.find('\n')));
+  std::ranges::replace_if(line, [](unsigned char c) { return c < ' ' || c == 0x7f; }, ' ');
+  if (line.ends_with('.')) line.pop_back();
+  return line;
 }
 
 /// ` at "train.py:12"`, or nothing for an unknown place.

@@ -93,6 +93,8 @@ def _run_in_rounds(state: "State", train: Callable[[], Any], reset: Callable[[],
     if is_new_round:
         worker.is_newcomer = True
         _start_round(_C.enter)
+    else:
+        _C.enter()  # For a member, it only tells the timeline that the sync begins.
     while True:
         try:
             if is_new_round:
