@@ -76,7 +76,13 @@ ORDER = [
 OUTSIDE = {
     "torch_ops": ("support", "timeline/record", "runtime/include"),
     "python": ("support", "timeline/record", "runtime/include", "torch_ops"),
-    "launcher": ("support", "timeline/record", "runtime/include", "runtime/core", "runtime/elastic"),
+    "launcher": (
+        "support",
+        "timeline/record",
+        "runtime/include",
+        "runtime/core",
+        "runtime/elastic",
+    ),
 }
 
 # Headers that only one file of the product, or the files of one folder, may include.

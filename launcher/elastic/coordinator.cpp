@@ -424,6 +424,9 @@ void Coordinator::wait_for_ranks(int present, int needed) {
                in_seconds(rules_.timeout), " for ", what));
     return;
   }
+  if (const Workers coming = workers_.select(&Worker::is_coming); !coming.empty())
+    what += concat(" Still starting: ", coming.front()->name(),
+                   coming.size() > 1 ? " and others." : ".");
   const std::optional<Cause>& cause = round_.number == 0 ? round_.cause : streak_.first();
   give_up({EXIT_FAILURE, concat("giving up after waiting ", in_seconds(rules_.timeout),
                                 " (--elastic-timeout) for ", what,
@@ -431,14 +434,13 @@ void Coordinator::wait_for_ranks(int present, int needed) {
 }
 
 void Coordinator::form_round(Workers members) {
-  // The source of the state is first. A leaver must not keep out the one that it is to hand over
-  // to.
   const auto source = std::ranges::max_element(members, {}, [](const Worker* worker) {
     return std::pair(worker->commit, worker->is_member);
   });
   std::rotate(members.begin(), source, source + 1);
   std::stable_partition(members.begin() + 1, members.end(),
                         [](const Worker* worker) { return worker->is_member; });
+  // A leaver must not keep out the worker that is to take over its state.
   const int most = std::max(rules_.max_np, members.front()->is_leaving() ? 2 : 1);
   members.resize(std::min<std::size_t>(members.size(), most));
 

@@ -91,8 +91,7 @@ std::optional<Loss> WorkerTable::check(Worker& worker, Duration now) {
     return Loss{Loss::Kind::Kill, EXIT_FAILURE, "was silent for " + in_seconds(limit),
                 worker.last_heard};
   }
-  if (!worker.is_stopped || now - worker.last_running < limit)
-    return std::nullopt;
+  if (!worker.is_stopped || now - worker.last_running < limit) return std::nullopt;
   worker.kill_at = now;
   worker.is_stopped = false;
   return Loss{Loss::Kind::Kill, 128 + SIGKILL, "was stopped for " + in_seconds(limit),

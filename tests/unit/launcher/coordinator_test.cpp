@@ -339,6 +339,17 @@ TEST(Coordinator, WaitsBelowTheMinimumAndSaysForWhat) {
   EXPECT_TRUE(job.coordinator.is_done());
 }
 
+TEST(Coordinator, NamesANewcomerThatComesTooLate) {
+  Rules rules = elastic_rules(2, 2, 2);
+  rules.timeout = 4s;
+  ModelJob job(rules, {{"a", 2}});
+  job.newcomers_are_busy = true;
+  job.kill(1);
+  job.run(5s);
+  EXPECT_TRUE(test::mentions(job.verdict(), {"Still starting: a new worker (a, slot 1).",
+                                             "The first failure: rank 1 (a)"}));
+}
+
 TEST(Coordinator, GivesUpOnFailuresWithNoCommitBetweenThem) {
   for (const auto& [status, limit] : {std::pair{W_EXITCODE(7, 0), 3}, {SIGKILL, 10}}) {
     ModelJob job(elastic_rules(12, 1, 12), {{"a", 12}});
