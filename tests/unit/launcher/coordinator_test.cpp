@@ -189,7 +189,10 @@ class ModelJob {
     for (const int number : actions.forgotten) EXPECT_EQ(known.erase(number), 1);
     for (const std::string& line : actions.lines) lines += line + '\n';
     for (const auto& [number, order] : actions.orders) {
-      if (workers.contains(number)) end(number, order[0] == "kill" ? SIGKILL : SIGTERM);
+      if (workers.erase(number) == 0) continue;
+      const int signal = order[0] == "kill" ? SIGKILL : SIGTERM;
+      coordinator.take(number, {"ended", std::to_string(signal), "1"}, now);
+      coordinator.take(number, {"done"}, now);
     }
   }
 
