@@ -19,7 +19,7 @@ void JobTimeline::Trace::append(const std::string& lines) {
 void JobTimeline::Trace::mark(std::string_view name, const timeline::Args& args) {
   std::string line;
   timeline::Event(line, 'i', name, kLauncherPid, kLauncherPid)
-      .add("s", "g")
+      .add("s", "p")
       .add("ts", Clock::now() - origin)
       .end(args);
   append(line);

@@ -65,7 +65,8 @@ void Recorder::end_round(Args totals) {
 
 void Recorder::mark(const Interval& interval, const Args& args) {
   const std::scoped_lock lock(mutex_);
-  if (on_ && clock_.at(interval.end) > Nanoseconds(0)) add_slice(kElastic, "elastic", interval, args);
+  if (on_ && clock_.at(interval.end) > Nanoseconds(0))
+    add_slice(kElastic, "elastic", interval, args);
 }
 
 void Recorder::frequent_mark(const Interval& interval, const Args& args) {

@@ -37,7 +37,8 @@ class Recorder {
   void start(Time origin, std::size_t max_bytes, Args process);
   void stop(std::string_view reason, Args totals = {});
 
-  /// Each round of a worker counts its events anew. These two, and mark(), also work when it is full.
+  /// Each round of a worker counts its events anew. These two, and mark(), also work when it is
+  /// full.
   void begin_round(const Args& args);
   void end_round(Args totals);
 
@@ -86,7 +87,15 @@ class Recorder {
   std::string take();
 
  private:
-  enum Row : int { kTraining, kWaits, kEngine, kDevice, kMoreWaits, kElastic = 1999, kMoreDevices = 2000 };
+  enum Row : int {
+    kTraining,
+    kWaits,
+    kEngine,
+    kDevice,
+    kMoreWaits,
+    kElastic = 1999,
+    kMoreDevices = 2000
+  };
 
   struct Work {
     Interval interval;

@@ -246,7 +246,8 @@ void record_span(std::string_view name, const Progress& begin, Args args) {
     // A worker's recorder outlasts the loop, whose counts start anew in each round.
     const bool is_of_this_loop = begin.time >= loop.begin;
     const std::int64_t steps = is_of_this_loop ? end.steps - begin.steps : 0;
-    const bool outside = is_of_this_loop && end.changes == begin.changes && loop.stage == Stage::Other;
+    const bool outside =
+        is_of_this_loop && end.changes == begin.changes && loop.stage == Stage::Other;
     if (!loop.recorder->span("user", {name, begin.time, end.time},
                              args.add("steps", steps).add("outside", outside ? 1 : 0)))
       return;

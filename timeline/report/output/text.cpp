@@ -60,7 +60,8 @@ std::string elastic_table(const ElasticSummary& job) {
     }
   }
   if (!job.changes.empty()) text += "Changes\n";
-  for (const std::string& line : describe_changes(job, kChangesOnScreen)) text += wrap("  - ", line);
+  for (const std::string& line : describe_changes(job, kChangesOnScreen))
+    text += wrap("  - ", line);
   return text;
 }
 

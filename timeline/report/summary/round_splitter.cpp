@@ -52,7 +52,7 @@ void RoundSplitter::take(const TraceEvent& event) {
   if (seat == seats_.end()) return;
   const int rank = seat->second.rank;
   const auto found = open_.find(seat->second.round);
-  if (ends) seats_.erase(seat);
+  if (ends || found == open_.end()) seats_.erase(seat);
   if (found == open_.end()) return;
 
   Round& round = found->second;
@@ -94,7 +94,8 @@ void RoundSplitter::close_oldest() {
 
 Summary RoundSplitter::finish() {
   while (!open_.empty()) close_oldest();
-  if (longest_.empty()) throw BadFile("it is the trace of an elastic job, but has no worker's events");
+  if (longest_.empty())
+    throw BadFile("it is the trace of an elastic job, but has no worker's events");
   Summary summary = std::move(longest_.front());
   longest_.erase(longest_.begin());
   for (Summary& round : longest_) {
