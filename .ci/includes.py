@@ -54,6 +54,7 @@ ORDER = [
     "torch_ops/optimizer/api",
     "torch_ops/nn",
     "torch_ops/data",
+    "torch_ops/elastic",
     "torch_ops/tracing",
     "torch_ops/c10d",
     "python/binding",

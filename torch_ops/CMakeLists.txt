@@ -18,6 +18,7 @@ add_library(halay_torch SHARED
             optimizer/exchange/layout.cpp optimizer/exchange/overlap_policy.cpp
             optimizer/replicas/broadcast_optimizer_state.cpp
             optimizer/replicas/broadcast_parameters.cpp optimizer/replicas/check_replicas.cpp
+            optimizer/replicas/checkpoint.cpp
             optimizer/replicas/drift.cpp optimizer/replicas/drift_probe.cpp
             optimizer/replicas/join_sync.cpp optimizer/replicas/replica_monitor.cpp
             optimizer/replicas/weight_sample.cpp
@@ -29,13 +30,17 @@ add_library(halay_torch SHARED
             tracing/scope_probe.cpp tracing/script_inspector.cpp tracing/stage_probe.cpp
             c10d/call_site.cpp c10d/callback_pool.cpp c10d/collectives.cpp c10d/communicator.cpp c10d/op.cpp
             c10d/operands.cpp c10d/ops_in_flight.cpp c10d/process_group.cpp c10d/reconfiguration.cpp
-            c10d/store.cpp c10d/work.cpp)
+            c10d/store.cpp c10d/work.cpp
+            elastic/generator_handler.cpp elastic/record.cpp elastic/run.cpp elastic/sampler.cpp
+            elastic/snapshot.cpp elastic/state.cpp elastic/transfer.cpp elastic/walk_module.cpp
+            elastic/walk_optimizer.cpp elastic/walk_scheduler.cpp)
 add_library(halay::torch ALIAS halay_torch)
 set_target_properties(halay_torch PROPERTIES EXPORT_NAME torch
                       VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 target_sources(halay_torch PUBLIC FILE_SET HEADERS BASE_DIRS include FILES
                include/halay/torch.h include/halay/torch/collectives.h
-               include/halay/torch/distributed.h include/halay/torch/objects.h
+               include/halay/torch/distributed.h include/halay/torch/elastic.h
+               include/halay/torch/objects.h
                include/halay/torch/optimizer.h include/halay/torch/process_group.h
                include/halay/torch/replicas.h include/halay/torch/sampler.h
                include/halay/torch/shared_memory.h include/halay/torch/sync_batch_norm.h)
@@ -50,14 +55,17 @@ endif()
 # Parsing LibTorch takes most of a file's time, so all files that use it share one parse.
 target_precompile_headers(halay_torch PRIVATE <torch/torch.h>)
 
-# A program of this project that uses LibTorch.
-function(halay_add_torch_program name)
-  add_executable(${name} ${ARGN})
+# For a target of this project that uses LibTorch.
+function(halay_use_torch name)
   target_link_libraries(${name} PRIVATE halay::torch)
   target_precompile_headers(${name} REUSE_FROM halay_torch)
   # The flags that the precompiled header was made with.
   set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE OFF)
   target_compile_options(${name} PRIVATE -fPIC -fno-semantic-interposition -pthread)
+endfunction()
+function(halay_add_torch_program name)
+  add_executable(${name} ${ARGN})
+  halay_use_torch(${name})
 endfunction()
 set_target_properties(halay_torch PROPERTIES DEFINE_SYMBOL "")
 

@@ -19,3 +19,20 @@ target_link_libraries(chaos_tests PRIVATE test_elastic halay_launcher halay_comm
 target_compile_definitions(chaos_tests PRIVATE HALAY_OLD_MPIRUN="" HALAY_OLD_SCENARIO="")
 gtest_discover_tests(chaos_tests TEST_PREFIX elastic. DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES
                      PROPERTIES LABELS elastic TIMEOUT 300 PROCESSORS 2)
+
+# The same with LibTorch, and its programs from tests/torch.
+if(TARGET halay-elastic)
+  add_executable(elastic_training_tests training_test.cpp)
+  add_dependencies(elastic_training_tests elastic_commits elastic_trainer halay-elastic halayrun)
+  target_compile_definitions(elastic_training_tests PRIVATE
+                             HALAY_ELASTIC_COMMITS="$<TARGET_FILE:elastic_commits>"
+                             HALAY_ELASTIC_TRAINER="$<TARGET_FILE:elastic_trainer>")
+  if(TARGET emulated_trainer)
+    add_dependencies(elastic_training_tests emulated_trainer)
+    target_compile_definitions(elastic_training_tests PRIVATE
+                               HALAY_EMULATED_TRAINER="$<TARGET_FILE:emulated_trainer>")
+  endif()
+  target_link_libraries(elastic_training_tests PRIVATE test_jobs)
+  gtest_discover_tests(elastic_training_tests TEST_PREFIX elastic. DISCOVERY_MODE PRE_TEST
+                       PROPERTIES LABELS elastic TIMEOUT 150 PROCESSORS 2)
+endif()

@@ -34,10 +34,18 @@ set_tests_properties(emulated.kernels PROPERTIES LABELS gpu-emulated TIMEOUT 120
 # LibTorch's CUDA build has the device already. The program's own copy of the runtime comes before
 # the library's, also for the calls from halay::torch.
 if(HALAY_TORCH AND NOT TARGET torch_cuda AND Torch_VERSION VERSION_GREATER_EQUAL 2.11)
-  halay_add_torch_program(emulated_torch emulator/torch_batch_norm.cpp emulator/torch_device.cpp
-                          emulator/torch_kernels.cpp steady_state_test.cpp
+  add_library(emulated_torch_device OBJECT emulator/torch_batch_norm.cpp emulator/torch_device.cpp
+              emulator/torch_kernels.cpp)
+  halay_use_torch(emulated_torch_device)
+  target_link_libraries(emulated_torch_device PRIVATE emulator test_support)
+  target_compile_options(emulated_torch_device PRIVATE -O3)  # That of the precompiled header.
+  add_executable(emulated_trainer $<TARGET_OBJECTS:elastic_trainer>)
+  target_link_libraries(emulated_trainer PRIVATE emulated_torch_device halay::torch halay_core
+                        halay_mpi halay_gpu emulator test_support)
+  halay_add_torch_program(emulated_torch steady_state_test.cpp
                           ${PROJECT_SOURCE_DIR}/benchmarks/workload_list.cpp)
-  target_compile_options(emulated_torch PRIVATE -O3)  # That of the precompiled header.
+  target_compile_options(emulated_torch PRIVATE -O3)
+  target_link_libraries(emulated_torch PRIVATE emulated_torch_device)
   target_sources(emulated_torch PRIVATE $<TARGET_OBJECTS:torch_tests>
                  $<TARGET_OBJECTS:torch_memory_tests> $<TARGET_OBJECTS:test_ranks>)
   target_link_libraries(emulated_torch PRIVATE halay_core halay_mpi halay_gpu emulator test_support GTest::gtest

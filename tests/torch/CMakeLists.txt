@@ -1,6 +1,6 @@
 halay_add_torch_program(torch_tests
                         collectives_test.cpp custom_ops_test.cpp
-                        distributed_test.cpp drift_test.cpp gradients_test.cpp
+                        distributed_test.cpp drift_test.cpp elastic_test.cpp gradients_test.cpp
                         loops_test.cpp options_test.cpp overlap_test.cpp
                         process_group_test.cpp replicas_test.cpp sampler_test.cpp
                         sync_batch_norm_test.cpp tensors_test.cpp
@@ -26,3 +26,7 @@ halay_add_rank_tests(torch.uncached torch_tests BACKENDS shm RANKS 3 LABELS conf
 halay_add_torch_program(torch_runtime_tests own_runtime_test.cpp second_init_test.cpp)
 target_link_libraries(torch_runtime_tests PRIVATE test_ranks ${cuda_library})
 halay_add_rank_tests(torch.own_runtime torch_runtime_tests BACKENDS shm RANKS 1 3 LABELS conformance)
+
+# The workers of tests/elastic/training_test.cpp.
+halay_add_torch_program(elastic_trainer elastic_trainer.cpp)
+halay_add_torch_program(elastic_commits elastic_commits.cpp)

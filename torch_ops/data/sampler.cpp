@@ -2,10 +2,8 @@
 #include <halay/torch/sampler.h>
 #include <torch/serialize/archive.h>
 
-#include <numeric>
-#include <random>
-
 #include "support/text.h"
+#include "torch_ops/data/order.h"
 
 namespace halay {
 
@@ -36,18 +34,6 @@ struct DistributedSampler::State {
     if (options.remainder == Remainder::Keep) return (samples + ranks - 1 - rank) / ranks;
     return (samples + ranks - 1) / ranks;
   }
-
-  // Not std::shuffle, whose order differs between standard libraries, and so could between hosts.
-  std::vector<std::size_t> order_in(std::uint64_t epoch) const {
-    std::vector<std::size_t> order(samples);
-    std::iota(order.begin(), order.end(), 0);
-    if (!options.shuffle) return order;
-    std::seed_seq seeds{options.seed, options.seed >> 32, epoch, epoch >> 32};
-    std::mt19937_64 random(seeds);
-    for (std::size_t left = samples; left > 1; --left)
-      std::swap(order[left - 1], order[random() % left]);
-    return order;
-  }
 };
 
 DistributedSampler::DistributedSampler(std::size_t samples, const SamplerOptions& options)
@@ -69,7 +55,8 @@ void DistributedSampler::reset(std::optional<std::size_t> samples) {
   State& s = *state_;
   if (samples) s.resize(*samples);
   s.current = std::exchange(s.upcoming, {s.upcoming.epoch + 1, 0});
-  const std::vector<std::size_t> order = s.order_in(s.current->epoch);
+  const std::vector<std::size_t> order =
+      detail::sample_order(s.samples, s.options.shuffle, s.options.seed, s.current->epoch);
   s.shard.resize(s.shard_size());
   for (std::size_t i = 0; i < s.shard.size(); ++i)
     s.shard[i] = order[(i * s.ranks + s.rank) % s.samples];

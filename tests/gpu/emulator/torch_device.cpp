@@ -130,6 +130,9 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   void* getStreamNativeHandle(const c10::Stream stream) const override {
     return handle_of(stream.id());
   }
+  void synchronizeDevice(c10::DeviceIndex /*index*/) const override {
+    Stream::synchronize_all();  // A process uses only one emulated GPU.
+  }
   void synchronizeStream(const c10::Stream& stream) const override {
     check(cudaStreamSynchronize(handle_of(stream.id())));
   }

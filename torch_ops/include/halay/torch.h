@@ -5,6 +5,7 @@
 #include <halay/runtime.h>
 #include <halay/torch/collectives.h>
 #include <halay/torch/distributed.h>
+#include <halay/torch/elastic.h>
 #include <halay/torch/objects.h>
 #include <halay/torch/optimizer.h>
 #include <halay/torch/replicas.h>

@@ -1,0 +1,205 @@
+#include "torch_ops/elastic/state.h"
+
+#include <c10/core/InferenceMode.h>
+#include <c10/util/Type.h>
+#include <halay/rounds.h>
+
+#include <algorithm>
+
+#include "support/text.h"
+#include "torch_ops/elastic/generator_handler.h"
+#include "torch_ops/elastic/sampler.h"
+#include "torch_ops/elastic/transfer.h"
+#include "torch_ops/elastic/walks.h"
+#include "torch_ops/optimizer/watch/gradient_watcher.h"
+
+namespace halay::elastic {
+namespace {
+
+using detail::Holding;
+using detail::Walker;
+
+class GradientDropper final : public Walker {
+ public:
+  void label(std::string_view /*name*/, std::string_view /*fact*/,
+             std::int64_t /*number*/) override {}
+  void parameter(const at::Tensor& tensor) override {
+    detail::GradientWatcher::drop_gradient(tensor);
+  }
+};
+
+}  // namespace
+
+void State::Impl::add(std::string name, std::string_view kind, detail::Walk walk,
+                      std::shared_ptr<Handler> handler) {
+  if (is_running) {
+    throw Error(
+        ErrorCode::InvalidUsage,
+        concat("elastic::State: add ", quote(name),
+               " before run(), which syncs a newcomer before the training function starts"));
+  }
+  if (std::ranges::find(parts_, name, &Part::name) != parts_.end())
+    throw Error(ErrorCode::InvalidArgument, concat("elastic::State has ", quote(name), " already"));
+  parts_.push_back({std::move(name), kind, std::move(walk), std::move(handler)});
+  is_saved_ = false;
+}
+
+void State::Impl::walk_parts(Walker& walker) const {
+  for (const Part& part : parts_) {
+    walker.label(part.name, part.kind);
+    if (part.walk) part.walk(walker);
+  }
+}
+
+detail::Walk State::Impl::whole() const {
+  return [this](Walker& walker) { walk_parts(walker); };
+}
+
+// Tensors that are made in inference mode could not be trained afterwards.
+void State::Impl::save() {
+  const c10::InferenceMode trainable(false);
+  snapshot_.save(whole());
+  for (const Part& part : parts_) {
+    if (part.handler) part.handler->save();
+  }
+  is_saved_ = true;
+}
+
+void State::Impl::restore() {
+  if (!is_saved_) {
+    throw Error(ErrorCode::InvalidUsage,
+                "elastic::State: restore() needs a commit() after the last add()");
+  }
+  const c10::InferenceMode trainable(false);
+  drop_gradients();
+  snapshot_.restore(whole());
+  for (const Part& part : parts_) {
+    if (part.handler) part.handler->restore();
+  }
+}
+
+void State::Impl::sync() {
+  const c10::InferenceMode trainable(false);
+  detail::transfer_state(runtime(), whole());
+  for (const Part& part : parts_) {
+    if (part.handler) part.handler->sync();
+  }
+}
+
+void State::Impl::drop_gradients() const {
+  GradientDropper dropper;
+  walk_parts(dropper);
+}
+
+State::State() : impl_(std::make_unique<Impl>()) {}
+State::~State() = default;
+
+State& State::add(std::string name, torch::nn::Module& module) {
+  impl_->add(std::move(name), "a module",
+             [&module](Walker& walker) { detail::walk_module(walker, module); });
+  return *this;
+}
+
+State& State::add(std::string name, torch::optim::Optimizer& optimizer) {
+  impl_->add(std::move(name), "an optimizer",
+             [&optimizer](Walker& walker) { detail::walk_optimizer(walker, optimizer); });
+  return *this;
+}
+
+State& State::add(std::string name, DistributedOptimizer& optimizer) {
+  return add(std::move(name), optimizer.optimizer());
+}
+
+State& State::add(std::string name, torch::optim::LRScheduler& scheduler) {
+  impl_->add(std::move(name), "a scheduler",
+             [&scheduler](Walker& walker) { detail::walk_scheduler(walker, scheduler); });
+  return *this;
+}
+
+State& State::add(std::string name, torch::optim::ReduceLROnPlateauScheduler& scheduler) {
+  impl_->add(std::move(name), "a plateau scheduler",
+             [&scheduler](Walker& walker) { detail::walk_scheduler(walker, scheduler); });
+  return *this;
+}
+
+State& State::add(std::string name, const Sampler& sampler) {
+  // A newcomer whose data set has another size is refused, and not given indices beyond its end.
+  const auto first_size = static_cast<std::int64_t>(sampler.shared_->progress.samples);
+  impl_->add(std::move(name), "a sampler", [shared = sampler.shared_, first_size](Walker& walker) {
+    walker.label({}, "samples:", first_size);
+    walker.values(shared->progress);
+    if (walker.loads()) shared->shard.reset();
+  });
+  return *this;
+}
+
+State& State::add(std::string name, const at::Generator& generator) {
+  std::shared_ptr<Handler> handler = detail::make_generator_handler(generator, name);
+  const std::string_view kind = generator.device().is_cpu() ? "a generator" : "a GPU's generator";
+  impl_->add(std::move(name), kind, nullptr, std::move(handler));
+  return *this;
+}
+
+State& State::add(std::string name, at::Tensor& tensor) {
+  impl_->add(std::move(name), "a tensor",
+             [&tensor](Walker& walker) { walker.tensor(tensor, Holding::Variable, at::Tensor()); });
+  return *this;
+}
+
+State& State::add(std::string name, std::vector<at::Tensor>& tensors) {
+  impl_->add(std::move(name), "a list of tensors", [&tensors](Walker& walker) {
+    walker.tensors(tensors, Holding::Variable, at::Tensor());
+  });
+  return *this;
+}
+
+State& State::add(std::string name, std::shared_ptr<Handler> handler) {
+  if (!handler)
+    throw Error(ErrorCode::InvalidArgument,
+                concat("elastic::State: the handler ", quote(name), " is null"));
+  impl_->add(std::move(name), "a handler", nullptr, std::move(handler));
+  return *this;
+}
+
+State& State::add_bytes(std::string name, const std::type_info& type, std::size_t unit,
+                        Bytes bytes) {
+  auto walk = [fact =
+                   concat("of type ", c10::demangle(type.name()), ", in units of ", unit, " bytes"),
+               bytes = std::move(bytes)](Walker& walker) {
+    walker.label({}, fact);
+    const std::size_t size = walker.pass(bytes(std::nullopt).size());
+    walker.bytes(bytes(size));
+  };
+  impl_->add(std::move(name), "a value", std::move(walk));
+  return *this;
+}
+
+void State::add_reset_callback(std::function<void()> callback) {
+  if (!callback)
+    throw Error(ErrorCode::InvalidArgument, "elastic::State: the reset callback is empty");
+  impl_->reset_callbacks.push_back(std::move(callback));
+}
+
+void State::commit() {
+  const Changes changes = vote();
+  impl_->save();
+  note_commit();
+  if (changes.any && impl_->is_running) throw HostsUpdatedInterrupt();
+}
+
+void State::check_host_updates() {
+  if (!vote().any || !impl_->is_running) return;
+  impl_->save();
+  note_commit();
+  throw HostsUpdatedInterrupt();
+}
+
+void State::restore() {
+  impl_->restore();
+}
+
+void State::sync() {
+  impl_->sync();
+}
+
+}  // namespace halay::elastic

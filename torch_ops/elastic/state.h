@@ -1,0 +1,41 @@
+#pragma once
+
+#include <halay/torch/elastic.h>
+
+#include "torch_ops/elastic/snapshot.h"
+
+namespace halay::elastic {
+
+/// What State and run() share.
+class State::Impl {
+ public:
+  /// `kind` must be a literal. `walk` and `handler` may each be empty.
+  void add(std::string name, std::string_view kind, detail::Walk walk,
+           std::shared_ptr<Handler> handler = nullptr);
+
+  void save();
+  void restore();
+  void sync();
+  void drop_gradients() const;
+  void wait_for_devices() const { snapshot_.wait_for_devices(); }
+
+  std::vector<std::function<void()>> reset_callbacks;
+  bool is_running = false;  ///< Inside run().
+
+ private:
+  struct Part {
+    std::string name;
+    std::string_view kind;
+    detail::Walk walk;
+    std::shared_ptr<Handler> handler;
+  };
+
+  void walk_parts(detail::Walker& walker) const;
+  detail::Walk whole() const;
+
+  std::vector<Part> parts_;
+  detail::Snapshot snapshot_;
+  bool is_saved_ = false;  // With all the parts that it has now.
+};
+
+}  // namespace halay::elastic

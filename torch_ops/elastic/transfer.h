@@ -1,0 +1,13 @@
+#pragma once
+
+#include <halay/runtime.h>
+
+#include "torch_ops/elastic/walker.h"
+
+namespace halay::detail {
+
+/// Gives all ranks the state of rank 0, whose record shapes their tensors. All must call it. They
+/// throw Mismatch, with nothing changed, if their states differ in structure.
+void transfer_state(Runtime& runtime, const Walk& walk);
+
+}  // namespace halay::detail
