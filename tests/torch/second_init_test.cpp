@@ -104,6 +104,14 @@ TEST_F(SecondInit, KeepsOptimizersOfEachKindWhateverTheirPast) {
   EXPECT_NEAR(adasum.value(), -1, 1e-9);
 }
 
+TEST_F(SecondInit, MakesASamplerDivideAmongTheNewRanks) {
+  split();
+  DistributedSampler sampler(all_, {.shuffle = false});
+  unite();
+  EXPECT_EQ(sampler.size(), 1);
+  EXPECT_EQ(sampler.next(all_), std::vector<std::size_t>(1, rank()));
+}
+
 TEST_F(SecondInit, KeepsSparseGradientsSparse) {
   split();
   torch::nn::Embedding table(torch::nn::EmbeddingOptions(all_, 1).sparse(true));

@@ -1,4 +1,4 @@
-#include <halay/error.h>
+#include <halay/runtime.h>
 #include <halay/torch/sampler.h>
 #include <torch/serialize/archive.h>
 
@@ -19,6 +19,13 @@ struct DistributedSampler::State {
   Place upcoming{};                // Where the next reset() starts.
   std::optional<Place> current{};  // Since the last one.
   std::vector<std::size_t> shard{};
+
+  // The job may have been started again with other ranks, as an elastic one is.
+  void follow_job() {
+    if (options.process_set.id() != 0 || !is_initialized()) return;
+    rank = halay::rank();
+    ranks = halay::size();
+  }
 
   void resize(std::size_t count) {
     if (options.remainder == Remainder::Drop && count > 0 && count < ranks) {
@@ -48,12 +55,14 @@ void DistributedSampler::set_epoch(std::uint64_t epoch, std::size_t skip) {
 }
 
 std::size_t DistributedSampler::size() const {
+  state_->follow_job();
   return state_->shard_size();
 }
 
 void DistributedSampler::reset(std::optional<std::size_t> samples) {
   State& s = *state_;
-  if (samples) s.resize(*samples);
+  s.follow_job();
+  s.resize(samples.value_or(s.samples));
   s.current = std::exchange(s.upcoming, {s.upcoming.epoch + 1, 0});
   const std::vector<std::size_t> order =
       detail::sample_order(s.samples, s.options.shuffle, s.options.seed, s.current->epoch);
