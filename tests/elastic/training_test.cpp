@@ -69,12 +69,12 @@ TEST(ElasticTraining, SurvivesKillsOnEmulatedGpus) {
 TEST(ElasticTraining, AllocatesNothingInACommitAfterTheFirst) {
   const Words command{HALAY_ELASTIC_COMMITS, "3", "300"};
   Job fixed(on_ranks(1, command));
-  ASSERT_TRUE(succeeds(fixed, {"in a later one: 0\n"}));
+  ASSERT_TRUE(succeeds(fixed, {"and at most 0\n"}));
   EXPECT_GT(fixed.numbers_after("in the first commit:").at(0), 1000);
   // The engine keeps a few short lists for any op, and so for the vote. One tensor would take more.
   Job elastic(elastic_ranks(2, 1, command));
   ASSERT_TRUE(succeeds(elastic));
-  EXPECT_LT(std::ranges::max(elastic.numbers_after("in a later one:")), 128);
+  EXPECT_LT(std::ranges::max(elastic.numbers_after("at least")), 128);
 }
 
 TEST(ElasticTraining, ExampleLearnsOnAfterAKill) {

@@ -4,8 +4,8 @@
 
 #include <halay/torch.h>
 
+#include <algorithm>
 #include <cstdlib>
-#include <cstring>
 #include <iostream>
 
 namespace {
@@ -46,8 +46,8 @@ void measure(int layers, int width) {
   };
   halay::elastic::run(state, [&] {
     const std::size_t first = bytes_of_commit();
-    std::size_t later = 0;
-    for (int step = 0; step < 10; ++step) later = std::max(later, bytes_of_commit());
+    std::vector<std::size_t> later(10);
+    std::ranges::generate(later, bytes_of_commit);
 
     const torch::Tensor from = torch::ones({3L * layers * width * (width + 1)}), to = from.clone();
     const double commit = microseconds_of([&] { state.commit(); });
@@ -56,8 +56,9 @@ void measure(int layers, int width) {
       to.copy_(from);
     });
     std::cout << c10::str("bytes from new in the first commit: ", first,
-                          ", in a later one: ", later, "\n", from.nbytes(), " bytes: commit ",
-                          commit, " us, copy ", copy, " us, ratio ", commit / copy, '\n');
+                          ", in later ones at least ", std::ranges::min(later), " and at most ",
+                          std::ranges::max(later), "\n", from.nbytes(), " bytes: commit ", commit,
+                          " us, copy ", copy, " us, ratio ", commit / copy, '\n');
   });
 }
 

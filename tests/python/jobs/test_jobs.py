@@ -267,6 +267,47 @@ def test_optimizers_go_on_in_a_job_of_other_ranks(run):
     assert job.stdout.count("sum 12.0") == 3
 
 
+def test_no_gradient_of_a_failed_round_reaches_the_next(run):
+    job = run(
+        3,
+        """
+        import gc, os, torch
+        import halay.torch as hvd
+        hvd.init()
+        kept, remade, combined = (torch.nn.Parameter(torch.zeros(1)) for _ in range(3))
+        sgd = lambda weight: torch.optim.SGD([weight], 1)
+        lasting = hvd.DistributedOptimizer(sgd(kept), backward_passes_per_step=2)
+        adasum = hvd.DistributedOptimizer(sgd(combined), op=hvd.Adasum)
+        state = hvd.elastic.TorchState(torch.nn.ParameterList([kept, remade, combined]), step=0)
+
+        @hvd.elastic.run
+        def train(state):
+            brief = hvd.DistributedOptimizer(sgd(remade))
+            try:
+                while state.step < 4:
+                    for _ in range(2):
+                        ((kept + remade) * (hvd.rank() + 1) + combined).backward()
+                        if (hvd.size(), hvd.rank(), state.step) == (3, 0, 2):
+                            os.kill(os.getpid(), 9)
+                        hvd.barrier()
+                    for optimizer in brief, lasting, adasum:
+                        optimizer.step()
+                        optimizer.zero_grad()
+                    state.step += 1
+                    state.commit()
+            finally:
+                brief = optimizer = None
+                gc.collect()
+
+        train(state)
+        print("got", kept.item(), remade.item(), combined.item())
+        """,
+        flags=["--min-np", "2"],
+    )
+    assert job.returncode == 0, job.stdout
+    assert job.stdout.count("got -14.0 -14.0 -8.0") >= 2, job.stdout
+
+
 def test_a_job_without_mpi_says_so_loads_none_and_keeps_its_children_out(run):
     job = run(
         3,
