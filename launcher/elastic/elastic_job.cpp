@@ -14,15 +14,16 @@ namespace halay::launcher {
 using namespace std::chrono_literals;
 
 ElasticJob::ElasticJob(const Rules& rules, const Plan& plan, Hub& hub, Daemons::Setup setup,
-                       std::string timeline)
+                       std::string timeline, bool has_caller)
     : hub_(hub),
       signals_(signals_to_handle()),
-      relay_(plan, hub, /*has_caller=*/false),
+      relay_(plan, hub, has_caller),
       store_(hub),
       daemons_(std::move(setup)),
       coordinator_(rules),
       grace_(rules.grace_period),
       timeline_(std::move(timeline)) {
+  if (has_caller) caller_.emplace(hub, /*ranks=*/0, Relay::window_for(plan.host_of_rank.size()));
   if (rules.has_fixed_hosts()) {
     coordinator_.set_hosts(plan.hosts);
   } else {
@@ -37,7 +38,10 @@ int ElasticJob::run() {
   for (const Duration deadline = now_ + 1s; !daemons_.have_all_ended() && now_ < deadline;) step();
   const int code = conclude();
   // A reader may take its time, unless the user wants the job to end.
-  for (std::optional<Duration> deadline; relay_.writer().queued() > 0; step()) {
+  const auto has_unsent = [&] {
+    return relay_.writer().queued() > 0 || (caller_ && caller_->has_unsent());
+  };
+  for (std::optional<Duration> deadline; has_unsent(); step()) {
     if (grace_.signal() != 0 && !deadline) deadline = now_ + (grace_.is_over() ? 1s : 5s);
     if (deadline && now_ >= *deadline) break;
   }
@@ -52,6 +56,7 @@ void ElasticJob::step() {
   hub_.watch(poller);
   relay_.watch(poller);
   daemons_.watch(poller);
+  if (caller_) caller_->watch(poller);
   if (discovery_) discovery_->watch(poller);
   poller.wait(std::max<Duration>(next_tick_ - now_, 0s));
   now_ = clock_.advance();
@@ -68,6 +73,8 @@ void ElasticJob::step() {
   const bool is_tick = now_ >= next_tick_;
   if (has_news || is_tick) coordinator_.advance(now_);
   act(coordinator_.take_actions());
+  if (caller_) caller_->advance();
+  if (caller_ && caller_->is_gone()) grace_.take_signal(SIGHUP, now_);
   if (coordinator_.verdict()) grace_.take_failure(coordinator_.verdict()->what(), now_);
   if (is_tick) {
     next_tick_ = now_ + kTick;
@@ -91,6 +98,7 @@ bool ElasticJob::take_arrivals(const Poller& poller) {
         hub_.send(arrival.rank, {Message::Kind::Timeline, *state});
     }
     relay_.take(arrival, now_);
+    if (caller_) caller_->take(arrival);
     if (kind != "ended") store_.take(arrival);  // Its list of exits would grow for ever.
     coordinator_.take(arrival.rank, report, now_);
     has_news |= !kind.empty() && kind != "alive" && kind != "credit" && kind != "watch";
@@ -121,6 +129,7 @@ void ElasticJob::act(const Actions& actions) {
   for (const Actions::Start& start : actions.starts) {
     hub_.expect(start.number);
     relay_.console().show_as(start.number, start.place.rank);
+    if (caller_) caller_->add(start.number);
     daemons_.start(start);
   }
   for (const auto& [number, order] : actions.orders) hub_.send(number, Message::of(order));
@@ -129,12 +138,14 @@ void ElasticJob::act(const Actions& actions) {
     store_.set(elastic::assignment_key(number), elastic::encode(assignment));
     relay_.console().show_as(number, assignment.rank);
     trace_.note_assignment(number, assignment);
+    if (caller_) caller_->take(number, assignment);
   }
   for (const int number : actions.forgotten) {
     hub_.close(number);
     store_.forget(number, elastic::assignment_key(number));
     relay_.forget(number);
     trace_.forget(number);
+    if (caller_) caller_->forget(number);
   }
   for (const std::string& line : actions.lines) say(line);
 }

@@ -8,6 +8,7 @@
 #include "launcher/elastic/coordinator.h"
 #include "launcher/elastic/daemons.h"
 #include "launcher/hosts/discovery.h"
+#include "launcher/job/caller_link.h"
 #include "launcher/job/grace_period.h"
 #include "launcher/job/job_clock.h"
 #include "launcher/job/relay.h"
@@ -21,7 +22,7 @@ class ElasticJob {
   /// `plan` has the fixed hosts, if any. `timeline` is the file that the user expects, if any.
   /// Throws Failure.
   ElasticJob(const Rules& rules, const Plan& plan, Hub& hub, Daemons::Setup setup,
-             std::string timeline);
+             std::string timeline, bool has_caller);
 
   /// Returns the code to exit with. After a signal to end, it dies of that signal instead.
   int run();
@@ -42,6 +43,7 @@ class ElasticJob {
   StoreServer store_;
   Daemons daemons_;
   std::optional<Discovery> discovery_;
+  std::optional<CallerLink> caller_;
   Coordinator coordinator_;
   GracePeriod grace_;
   std::string timeline_;

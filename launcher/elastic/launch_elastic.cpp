@@ -62,8 +62,6 @@ std::string describe(const Options& options, const Rules& rules, const Plan& pla
 }  // namespace
 
 int launch_elastic_job(const Options& options) {
-  if (options.has_caller)
-    throw Failure(kUsage, "halay.run() cannot start an elastic job; use halayrun");
   const long open_files = tidy_inheritance();
   leave_enclosing_job();
   const Rules rules = rules_of(options);
@@ -93,12 +91,13 @@ int launch_elastic_job(const Options& options) {
                                 .grace_period = options.grace_period,
                                 .window = Relay::window_for(plan.host_of_rank.size()),
                                 .open_files = open_files,
+                                .has_caller = options.has_caller,
                                 .variables = {"WORLD_SIZE"},  // No value would stay true.
                                 .defaults = {}};
   return ElasticJob(rules, plan, hub,
                     {login_for(plan), supervisor_command(options), config, options.interfaces,
                      options.verbose},
-                    settings.timeline)
+                    settings.timeline, options.has_caller)
       .run();
 }
 

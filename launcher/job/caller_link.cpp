@@ -18,8 +18,17 @@ CallerLink::CallerLink(Hub& hub, int ranks, long window)
       socket_(fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0)),
       caller_(getppid()),
       window_(window),
-      ranks_(ranks) {
+      is_elastic_(ranks == 0) {
   socket_.stop_blocking();
+  for (int rank = 0; rank < ranks; ++rank) add(rank);
+}
+
+void CallerLink::take(int worker, const elastic::Assignment& assignment) {
+  const auto found = ranks_.find(worker);
+  if (found == ranks_.end() || assignment.status != elastic::Assignment::Status::Member) return;
+  if (std::exchange(found->second.round, assignment.round) == assignment.round) return;
+  unsent_.push_back(concat("member ", worker, ' ', assignment.round, ' ', assignment.rank, ' ',
+                           assignment.size, '\n'));
 }
 
 void CallerLink::watch(Poller& poller) const {
@@ -29,7 +38,9 @@ void CallerLink::watch(Poller& poller) const {
 
 void CallerLink::take(const Hub::Arrival& arrival) {
   const auto& [number, message] = arrival;
-  Rank& rank = ranks_[number];
+  const auto found = ranks_.find(number);
+  if (found == ranks_.end()) return;
+  Rank& rank = found->second;
   const StringList words = message.words();
   if (message.kind == Message::Kind::Answer) {
     unsent_.push_back(concat("answer ", number, ' ', message.bytes.size(), '\n') + message.bytes);
@@ -54,13 +65,13 @@ void CallerLink::take_trouble() {
 }
 
 void CallerLink::advance() {
-  if (have_all_room()) read_from_caller();
+  if (have_all_room()) received_ += socket_.read_some();
+  write_to_ranks();
   write_to_caller();
   if (!unsent_.empty()) return;
-  for (int number = 0; number < std::ssize(ranks_); ++number) {
-    long& owed = ranks_[number].owed;
-    if (owed >= window_ / 4)
-      hub_.send(number, Message::of({"credit", std::to_string(std::exchange(owed, 0))}));
+  for (auto& [number, rank] : ranks_) {
+    if (rank.owed >= window_ / 4)
+      hub_.send(number, Message::of({"credit", std::to_string(std::exchange(rank.owed, 0))}));
   }
 }
 
@@ -70,18 +81,28 @@ bool CallerLink::is_gone() const {
 }
 
 bool CallerLink::have_all_room() const {
-  return std::ranges::all_of(ranks_,
-                             [](const Rank& rank) { return rank.credit > 0 || rank.has_ended; });
+  return is_elastic_ || std::ranges::all_of(ranks_, [](const auto& entry) {
+           return entry.second.credit > 0 || entry.second.has_ended;
+         });
 }
 
-void CallerLink::read_from_caller() {
-  const Message message{Message::Kind::In, socket_.read_some()};
-  if (message.bytes.empty()) return;
-  for (int number = 0; number < std::ssize(ranks_); ++number) {
-    if (ranks_[number].has_ended) continue;
-    hub_.send(number, message);
-    ranks_[number].credit -= std::ssize(message.bytes);
+void CallerLink::write_to_ranks() {
+  constexpr std::size_t kPiece = std::size_t{64} << 10;
+  const std::size_t end = dropped_ + received_.size();
+  std::size_t sent_to_all = end;
+  for (auto& [number, rank] : ranks_) {
+    if (rank.has_ended) continue;
+    while (rank.credit > 0 && rank.sent < end) {
+      const Message message{Message::Kind::In, received_.substr(rank.sent - dropped_, kPiece)};
+      hub_.send(number, message);
+      rank.sent += message.bytes.size();
+      rank.credit -= std::ssize(message.bytes);
+    }
+    sent_to_all = std::min(sent_to_all, rank.sent);
   }
+  if (is_elastic_) return;
+  received_.erase(0, sent_to_all - dropped_);
+  dropped_ = sent_to_all;
 }
 
 void CallerLink::write_to_caller() {

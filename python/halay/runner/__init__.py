@@ -47,7 +47,8 @@ def run(
     """Calls `func(*args, **kwargs)` in `np` new processes, and returns their results by rank.
 
     `num_proc` is another name for `np`, and `executable` is the ranks' Python. The other options
-    are halayrun's flags of the same names. Those for elastic training raise ValueError.
+    are halayrun's flags of the same names. With `min_np` or `host_discovery_script` the job is
+    elastic, and the results are those of its last ranks.
 
     If the function fails, the first failure is raised here, with the rank's traceback as its
     __cause__. JobError stands for a failure that has no exception of its own.
@@ -55,16 +56,6 @@ def run(
     # They import cloudpickle and subprocess, which `import horovod` should not wait for.
     from halay.runner import _job, _pickling
 
-    _refuse_elastic(
-        min_num_proc=min_num_proc,
-        max_num_proc=max_num_proc,
-        min_np=min_np,
-        max_np=max_np,
-        slots=slots,
-        reset_limit=reset_limit,
-        cooldown_range=cooldown_range,
-        host_discovery_script=host_discovery_script,
-    )
     if "halay.runner._rank" in sys.modules:  # Each new rank might start the next, without end.
         raise RuntimeError(
             "halay.run() was called in one of its own ranks. If a module calls it as it is "
@@ -83,6 +74,11 @@ def run(
     if interfaces is not None and not isinstance(interfaces, str):
         interfaces = ",".join(interfaces)
 
+    least = _either("min_np", min_np, "min_num_proc", min_num_proc)
+    is_elastic = least is not None or bool(host_discovery_script)
+    if is_elastic and np is None and num_proc == 1:  # Since num_proc has a default.
+        size = least or 1
+
     values = {
         "--num-proc": size,
         "--hosts": hosts,
@@ -93,23 +89,31 @@ def run(
         "--output-filename": output_filename,
         "--mpi-args": mpi_args,
         "--network-interfaces": interfaces,
+        "--min-np": least,
+        "--max-np": _either("max_np", max_np, "max_num_proc", max_num_proc),
+        "--slots-per-host": slots,
+        "--reset-limit": reset_limit,
+        "--host-discovery-script": host_discovery_script,
     }
     switches = {"--verbose": verbose, "--gloo": use_gloo, "--mpi": use_mpi}
     options = [
         f"{flag}={_text(value)}" for flag, value in values.items() if value not in (None, "")
     ]
     options += [flag for flag, is_on in switches.items() if is_on]
+    if cooldown_range is not None:
+        if len(cooldown := list(map(str, cooldown_range))) != 2:
+            raise ValueError("halay.run() needs two numbers as cooldown_range: least and most")
+        options += ["--blacklist-cooldown-range", *cooldown]
 
     call = _pickling.PickledCall(func, tuple(args), dict(kwargs or {}))
-    return _job.run(call, size, options, os.fspath(executable or sys.executable))
+    python = os.fspath(executable or sys.executable)
+    return _job.run(call, None if is_elastic else size, options, python)
 
 
-def _refuse_elastic(**options: object) -> None:
-    given = [name for name, value in options.items() if value is not None]
-    if given:
-        raise ValueError(
-            f"halay.run() cannot take {' and '.join(given)}, since Halay has no elastic training"
-        )
+def _either(name: str, value: int | None, other_name: str, other: int | None) -> int | None:
+    if None not in (value, other) and value != other:
+        raise ValueError(f"halay.run() got {name}={value} and {other_name}={other}; give only one")
+    return other if value is None else value
 
 
 def _text(value: object) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 from halay.runner import _failures, _messages
 from halay.runner._failures import JobError, RankFailure
 from halay.runner._halayrun import Halayrun
+from halay.runner._messages import Origin
 from halay.runner._pickling import PickledCall
 from halay.runner._reports import Reports
 
@@ -25,7 +26,8 @@ _RANK_PROGRAM = (
 _RANK_VARIABLES = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK"
 
 
-def run(call: PickledCall, size: int, options: list[str], python: str) -> list[Any]:
+def run(call: PickledCall, size: int | None, options: list[str], python: str) -> list[Any]:
+    """An elastic job has no `size`."""
     setup = _messages.Setup(
         python=sys.implementation.cache_tag,
         path=_path_for(python),
@@ -41,7 +43,13 @@ def run(call: PickledCall, size: int, options: list[str], python: str) -> list[A
 
     if code < 0:
         raise JobError(f"halayrun was ended by {_failures.describe_signal(-code)}")
-    failures = reports.failures()
+    if size is None:
+        size = reports.keep_last_round()
+        # A rank's death need not end an elastic job, so halayrun has to say why it has ended.
+        own = [each for each in reports.failures() if each.failure.origin == Origin.OWN]
+        failures = own if code != 0 else []
+    else:
+        failures = reports.failures()
     if cause := _failures.find_cause(failures):
         raise _exception_of(cause, call, reports) from _failures.traceback_of(cause, failures)
     if code == _BAD_OPTION and reports.is_empty:

@@ -45,6 +45,8 @@ def main() -> None:
     except BaseException as error:
         if os.getpid() != process:  # Only the rank answers, and no fork of it.
             raise
+        if isinstance(error, SystemExit) and not error.code and "HALAYRUN_WORKER" in os.environ:
+            raise  # This is how a rank leaves an elastic job.
         status = 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
         failure = _describe(error)
         if failure.origin == Origin.ENDING:  # It must not end the caller.

@@ -16,6 +16,7 @@ class _Rank:
         self.answered_at = self.ended_at = 0
         self.status: int | None = None
         self.was_told = False
+        self.round = self.place = 0  # The last ones, in an elastic job.
 
     def read_answer(self) -> tuple[Failure | None, bool]:
         """Its failure, and whether the answer is whole. The answer is left at its second part."""
@@ -38,6 +39,7 @@ class Reports:
         self._unread = bytearray()
         self._count = 0
         self._trouble_at: int | None = None
+        self._round = self._size = 0
 
     @property
     def is_empty(self) -> bool:
@@ -63,9 +65,24 @@ class Reports:
                     numbers[1],
                     bool(numbers[2]),
                 )
+            elif kind == b"member":
+                rank = self._ranks[numbers[0]]
+                rank.round, rank.place, self._size = numbers[1:]
+                self._round = rank.round
             elif kind == b"trouble":
                 self._trouble_at = self._count
             del self._unread[:end]
+
+    def keep_last_round(self) -> int:
+        """Leaves only the last ranks of an elastic job, under those ranks. Returns their number."""
+        if self._round == 0:  # The function has not called init(), so each is a job of its own.
+            ranks = [rank for _, rank in sorted(self._ranks.items()) if rank.answered_at]
+            ranks = [rank for rank in ranks if not rank.read_answer()[0]] or ranks
+            self._ranks = defaultdict(_Rank, enumerate(ranks))
+            return max(len(ranks), 1)
+        last = {rank.place: rank for rank in self._ranks.values() if rank.round == self._round}
+        self._ranks = defaultdict(_Rank, last)
+        return self._size
 
     def failures(self) -> list[RankFailure]:
         """In the order of their arrival."""

@@ -228,6 +228,12 @@ def test_a_rank_cannot_start_a_job():
         halay.run(lambda: halay.run(print))
 
 
+def test_an_elastic_job_raises_the_error_that_ends_it():
+    with pytest.raises(ZeroDivisionError):
+        halay.run(lambda: 1 / 0, np=2, min_np=1, cooldown_range=(1, 2), reset_limit=3)
+    assert halay.run(rank, min_np=2, host_discovery_script="echo localhost", slots=2) == [0, 1]
+
+
 @pytest.mark.parametrize(
     "options, kind, text",
     [
@@ -236,7 +242,9 @@ def test_a_rank_cannot_start_a_job():
         ({"np": 2, "hosts": "localhost:1"}, ValueError, "slot"),
         ({"hosts": "localhost:1", "hostfile": "x"}, ValueError, "not both"),
         ({"use_gloo": True, "use_mpi": True}, ValueError, "not both"),
-        ({"min_np": 1, "slots": 2}, ValueError, "min_np and slots, since Halay has no elastic"),
+        ({"min_np": 1, "min_num_proc": 2}, ValueError, "only one"),
+        ({"min_np": 3, "max_np": 2}, ValueError, "--max-np"),
+        ({"min_np": 1, "cooldown_range": [1]}, ValueError, "two numbers"),
         ({"executable": "/no/python"}, halay.JobError, "/no/python"),
         ({"executable": "false"}, halay.JobError, "rank 0 exited with code 1 before"),
         ({"args": [threading.Lock()]}, TypeError, "cannot pickle"),
