@@ -31,6 +31,7 @@ halay_add_python_test(compile.2 2 halayrun -np 2 ${pytest} --capture=sys ranks/t
 halay_add_python_test(saving 2 ${pytest} jobs/test_saving.py)
 halay_add_python_test(jobs 3 ${pytest} jobs/test_jobs.py jobs/test_report.py jobs/test_torchrun.py)
 halay_add_python_test(run 3 ${pytest} jobs/test_run.py jobs/test_as_horovod.py)
+halay_add_python_test(elastic 3 ${pytest} jobs/test_elastic.py)
 halay_add_python_test(benchmarks 3 ${pytest} jobs/test_benchmarks.py)
 halay_add_python_test(horovod_results 1 ${Python_EXECUTABLE} jobs/horovod_results.py)
 set_tests_properties(python.horovod_results PROPERTIES RUN_SERIAL ON SKIP_RETURN_CODE 77

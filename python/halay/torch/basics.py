@@ -9,7 +9,7 @@ import torch
 from halay import _launcher
 from halay.torch import _C
 from halay.torch._job import Place, job, place
-from halay.torch.process_sets import ProcessSet, add_process_set, forget_sets, register_global_set
+from halay.torch.process_sets import ProcessSet, add_initial_sets, forget_sets, register_global_set
 
 
 def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = None) -> None:
@@ -36,8 +36,7 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = Non
     if _C.is_elastic_job() and _C.current_round() == 0:  # On standby, where no op can run.
         return
     try:
-        for process_set in job.initial_sets:
-            add_process_set(process_set)
+        add_initial_sets()
     except (ValueError, _C.HorovodInternalError) as error:
         shutdown()
         raise ValueError(f"init() cannot make the process sets: {error}") from error
@@ -49,6 +48,7 @@ def shutdown() -> None:
         return
     job.place = job.communicator = None
     forget_sets()
+    job.initial_sets = ()
     _C.shutdown()
 
 

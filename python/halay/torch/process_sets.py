@@ -90,6 +90,16 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
     return process_set
 
 
+def add_initial_sets() -> None:
+    """Those that init() was given. An elastic job may shrink to one of them, or below it."""
+    is_elastic = _C.is_elastic_job()
+    for process_set in job.initial_sets:
+        if is_elastic and process_set.ranks == global_process_set.ranks:
+            process_set.process_set_id = 0
+        elif not is_elastic or all(rank < place().size for rank in process_set.ranks or ()):
+            add_process_set(process_set)
+
+
 def remove_process_set(process_set: ProcessSet) -> bool:
     """All ranks must call it. False for the global set, and for one that is not registered."""
     set_id = process_set.process_set_id
@@ -121,5 +131,7 @@ def register_global_set() -> None:
 
 def forget_sets() -> None:
     _unclaimed.clear()
+    for process_set in job.initial_sets:
+        process_set.process_set_id = None
     for set_id in list(_registered)[1:]:
         _registered.pop(set_id).process_set_id = None

@@ -9,7 +9,7 @@ from halay.torch import _C
 from halay.torch._job import Place, job, place
 from halay.torch.elastic._errors import reason_to_recover, release_frames
 from halay.torch.functions import broadcast_object
-from halay.torch.process_sets import add_process_set, forget_sets, register_global_set
+from halay.torch.process_sets import add_initial_sets, forget_sets, register_global_set
 
 if TYPE_CHECKING:
     from halay.torch.elastic._base import State
@@ -56,12 +56,6 @@ def _start_round(start: Callable[[], bool]) -> None:
     register_global_set()
 
 
-def _add_initial_sets() -> None:
-    for process_set in job.initial_sets:
-        if all(rank < place().size for rank in process_set.ranks):
-            add_process_set(process_set)
-
-
 def _is_behind_the_job(has_skipped: bool) -> bool:
     """A newcomer's script starts from its top, also if the others have reached a later call."""
     if not has_skipped:
@@ -98,7 +92,7 @@ def _run_in_rounds(state: "State", train: Callable[[], Any], reset: Callable[[],
     while True:
         try:
             if is_new_round:
-                _add_initial_sets()
+                add_initial_sets()
             if is_new_round and not worker.is_newcomer:
                 _call_reset(reset)
                 state.on_reset()
