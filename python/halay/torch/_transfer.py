@@ -32,8 +32,10 @@ class Room:
         return Room(tensor.shape, tensor.dtype, tensor.is_cpu, dense.stride())
 
     def allocate(self, gpu: torch.device) -> Tensor:
-        device = "cpu" if self.on_cpu else gpu
-        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
+        if not self.on_cpu:
+            return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=gpu)
+        # Page faults would take several times as long as the copy that the other ranks wait for.
+        return _C.empty_with_huge_pages(self.shape, self.strides, self.dtype)
 
 
 def is_ordinary(value: Any) -> bool:
