@@ -37,8 +37,7 @@ bool refresh_item(PyObject* live, PyObject*& saved) {
 
 // What is saved of a dict is a list of its keys and values, in turns.
 bool refresh_container(PyObject* live, std::span<PyObject*> saved) {
-  if (PyList_Check(live))
-    return std::ranges::equal(items_of(live), saved, refresh_item);
+  if (PyList_Check(live)) return std::ranges::equal(items_of(live), saved, refresh_item);
   if (!PyDict_Check(live) || 2 * PyDict_GET_SIZE(live) != std::ssize(saved)) return false;
   Py_ssize_t position = 0;
   PyObject* key = nullptr;
@@ -50,10 +49,10 @@ bool refresh_container(PyObject* live, std::span<PyObject*> saved) {
 }
 
 bool refresh_containers(const py::list& containers, const py::list& contents) {
-  return std::ranges::equal(items_of(containers), items_of(contents),
-                            [](PyObject* live, PyObject* saved) {
-                              return PyList_Check(saved) && refresh_container(live, items_of(saved));
-                            });
+  return std::ranges::equal(
+      items_of(containers), items_of(contents), [](PyObject* live, PyObject* saved) {
+        return PyList_Check(saved) && refresh_container(live, items_of(saved));
+      });
 }
 
 // Tensors that one launch can copy.
@@ -109,7 +108,8 @@ bool copy_tensors(const py::list& targets, const py::list& sources) {
   const c10::InferenceMode untracked;
   for (const CopyGroup& group : groups) at::_foreach_copy_(group.targets, group.sources);
   for (const Bytes& bytes : plain) std::memcpy(bytes.to, bytes.from, bytes.count);
-  for (std::size_t i = 0; i < others.targets.size(); ++i) others.targets[i].copy_(others.sources[i]);
+  for (std::size_t i = 0; i < others.targets.size(); ++i)
+    others.targets[i].copy_(others.sources[i]);
   return true;
 }
 

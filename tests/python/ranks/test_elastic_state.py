@@ -444,3 +444,42 @@ def test_bad_values_are_refused_on_all_ranks():
 def test_models_that_differ_are_refused():
     with pytest.raises(ValueError, match="ranks 0 and 1 differ: only one of them has 'bias'"):
         TorchState(torch.nn.Linear(1, 1, bias=RANK == 0)).sync()
+
+
+@pytest.mark.parametrize("kind", ["cpu", "cuda"])
+def test_a_commit_and_a_restore_do_not_wait_for_the_device(kind):
+    if kind == "cuda" and torch.cuda.device_count() < SIZE:
+        pytest.skip("needs a GPU for each rank")
+    device = hvd.device() if kind == "cuda" else torch.device("cpu")
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4)).to(device)
+    optimizer, scaler = torch.optim.Adam(model.parameters()), torch.amp.GradScaler(kind)
+    noise = torch.Generator(device).manual_seed(RANK)
+    state = TorchState(
+        model, optimizer, scaler=scaler, noise=noise, total=torch.zeros(4).to(device)
+    )
+
+    def train():
+        optimizer.zero_grad()
+        output = model(torch.randn(5, 4, generator=noise, device=device))
+        scaler.scale(output[0].square().sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        state.total += output[0].detach()
+        return copy.deepcopy((model.state_dict(), optimizer.state_dict()["state"], state.total))
+
+    def without_waits(action):
+        if kind == "cuda":
+            torch.cuda.set_sync_debug_mode("error")
+        try:
+            action()
+        finally:
+            if kind == "cuda":
+                torch.cuda.set_sync_debug_mode("default")
+
+    train()
+    state.sync()
+    train()
+    without_waits(state.commit)
+    expected = train()
+    without_waits(state.restore)
+    assert_equal(train(), expected)
