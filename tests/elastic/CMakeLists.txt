@@ -17,6 +17,14 @@ gtest_discover_tests(round_tests TEST_PREFIX elastic. DISCOVERY_MODE PRE_TEST
 add_executable(chaos_tests chaos.cpp chaos_test.cpp live_workers.cpp ../hosts/testbed.cpp)
 target_link_libraries(chaos_tests PRIVATE test_elastic halay_launcher halay_command_line)
 target_compile_definitions(chaos_tests PRIVATE HALAY_OLD_MPIRUN="" HALAY_OLD_SCENARIO="")
+if(HALAY_TORCH)
+  halay_add_torch_program(elastic_torch_worker torch_worker.cpp)
+  target_compile_options(elastic_torch_worker PRIVATE -O3)  # That of the precompiled header.
+  target_link_libraries(elastic_torch_worker PRIVATE halay_command_line halay_job)
+  add_dependencies(chaos_tests elastic_torch_worker)
+  set(torch_worker $<TARGET_FILE:elastic_torch_worker>)
+endif()
+target_compile_definitions(chaos_tests PRIVATE HALAY_ELASTIC_TORCH_WORKER="${torch_worker}")
 gtest_discover_tests(chaos_tests TEST_PREFIX elastic. DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES
                      PROPERTIES LABELS elastic TIMEOUT 300 PROCESSORS 2)
 

@@ -83,11 +83,16 @@ class Chaos {
   Words command() {
     list_hosts();
     const std::string& path = folder_.path();
-    Words words{"-np", "3", "--min-np", "2", "--silence-timeout", options_.silence_timeout};
+    Words words{"-np", "3", "--min-np", "2", "--silence-timeout", concat(options_.silence_timeout)};
     words.insert(words.end(), {"--host-discovery-script", "cat " + path + "/hosts"});
     words.insert(words.end(), {"--blacklist-cooldown-range", "0.02,0.05", "--grace-period", "2"});
-    words.insert(words.end(), {HALAY_ELASTIC_WORKER, "--folder", path, "--until", path + "/end"});
-    words.insert(words.end(), {"--weights", "4096", "--samples", "101", "--shared"});
+    if (options_.uses_torch) {
+      words.emplace_back(HALAY_ELASTIC_TORCH_WORKER);
+    } else {
+      words.insert(words.end(), {HALAY_ELASTIC_WORKER, "--shared"});
+    }
+    words.insert(words.end(), {"--folder", path, "--until", path + "/end"});
+    words.insert(words.end(), {"--weights", "4096", "--samples", "101"});
     words.insert(words.end(), {"--step-ms", "1", "--commit-every", "2"});
     return site_.halayrun(words);
   }
@@ -293,7 +298,7 @@ class Chaos {
 
   void heal(int host) {
     site_.set_cut(host, false);
-    const std::chrono::duration<double> timeout(std::stod(options_.silence_timeout));
+    const std::chrono::duration<double> timeout(options_.silence_timeout);
     doubtful_until_[host] = Clock::now() + std::chrono::ceil<Duration>(4 * timeout + 2s);
   }
 

@@ -10,7 +10,8 @@ namespace halay::test {
 struct ChaosOptions {
   unsigned seed = 1;
   int faults = 12;
-  std::string silence_timeout = "0.6";  ///< In seconds.
+  double silence_timeout = 0.6;  ///< In seconds.
+  bool uses_torch = false;
   bool is_verbose = false;
 };
 
@@ -24,9 +25,9 @@ struct ChaosSite {
   std::function<void(int host, bool is_cut)> set_cut = nullptr;
 };
 
-/// Runs a job of worker.cpp under random faults, and fails the test unless it goes on after each,
-/// trains exactly, and holds no more at its end than early on. The seed fixes the random numbers,
-/// but not how the processes are scheduled.
+/// Runs a job of worker.cpp or torch_worker.cpp under random faults, and fails the test unless it
+/// goes on after each, trains exactly, and holds no more at its end than early on. The seed fixes
+/// the random numbers, but not how the processes are scheduled.
 void run_chaos(const ChaosSite& site, const ChaosOptions& options);
 
 }  // namespace halay::test

@@ -14,6 +14,15 @@ TEST(Chaos, OnOneHost) {
   run_chaos({.hosts = {"localhost"}, .slots = 5, .halayrun = halayrun_with}, given);
 }
 
+// LibTorch's workers take much longer to start.
+TEST(Chaos, WithLibTorch) {
+  if (std::string_view(HALAY_ELASTIC_TORCH_WORKER).empty()) GTEST_SKIP() << "needs LibTorch";
+  ChaosOptions options = given;
+  options.uses_torch = true;
+  options.faults = (given.faults + 2) / 3;
+  run_chaos({.hosts = {"localhost"}, .slots = 4, .halayrun = halayrun_with}, options);
+}
+
 using ChaosOnHosts = Testbed;
 INSTANTIATE_TEST_SUITE_P(Three, ChaosOnHosts, testing::Values(no_mpi()),
                          testing::PrintToStringParamName());
@@ -42,8 +51,10 @@ int main(int argc, char** argv) try {
       "Kills, stops, cuts off and adds the ranks of an elastic job at random moments.",
       {{"Options",
         {{"--seed", cli::positive(given.seed), "For the choice of faults and moments"},
-         {"--faults", cli::positive(given.faults), "How many, in each test"},
-         {"--silence-timeout", cli::text(given.silence_timeout, "SECONDS"), "As halayrun's"},
+         {"--faults", cli::positive(given.faults),
+          "How many in each test, and a third of that in Chaos.WithLibTorch"},
+         {"--silence-timeout", cli::positive(given.silence_timeout), "As halayrun's, in seconds"},
+         {"--torch", cli::flag(given.uses_torch), "Use LibTorch's workers in every test"},
          {"--verbose", cli::flag(given.is_verbose), "Print each burst of faults"}}}}};
   const std::string answer = cli::parse(program, {argv + 1, argv + argc}).answer;
   std::cout << answer;

@@ -29,6 +29,7 @@ struct Point {
 
 struct Step {
   std::int64_t parent = 0, epoch = 0;
+  int ranks = 0;
   std::vector<int> samples;  // Of all ranks.
 };
 
@@ -95,6 +96,7 @@ class History {
     Point point;
     words >> point.round >> point.steps;
     Step& step = steps_[point];
+    ++step.ranks;
     words >> step.parent >> ignored_ >> step.epoch;
     for (int sample = 0; words >> sample;) step.samples.push_back(sample);
   }
@@ -111,8 +113,14 @@ class History {
   void check_samples(const std::vector<const Step*>& chain) const {
     require(!chain.empty(), "no step was made");
     std::vector<std::vector<int>> counts(chain.back()->epoch + 1, std::vector<int>(samples_));
-    for (const Step* step : chain) {
-      for (const int sample : step->samples) ++counts.at(step->epoch).at(sample);
+    for (std::size_t i = 0; i < chain.size(); ++i) {
+      const Step& step = *chain[i];
+      const bool is_last = i + 1 == chain.size() || chain[i + 1]->epoch != step.epoch;
+      int padding = is_last ? step.ranks - 1 : 0;
+      for (const int sample : step.samples) {
+        int& count = counts.at(step.epoch).at(sample);
+        if (count == 0 || padding-- <= 0) ++count;
+      }
     }
     for (std::size_t epoch = 0; epoch < counts.size(); ++epoch) {
       for (int sample = 0; sample < samples_; ++sample) {

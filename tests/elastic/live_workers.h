@@ -14,7 +14,7 @@ struct LiveWorker {
   int number = 0;
   pid_t pid = 0;  ///< 0 until it has said.
   int slot = 0;
-  int host = 0;  ///< The number of its test host, or 0.
+  int host = 0;                       ///< The number of its test host, or 0.
   int round = 0, rank = 0, size = 0;  ///< Of the round in which it last resumed.
   std::int64_t commits = 0;           ///< In that round.
   bool has_failed = false;            ///< That round has.

@@ -1,7 +1,7 @@
 #pragma once
 
 // A model whose training is exact. A gradient depends on the weights, so a batch that is lost,
-// repeated or regrouped changes the result.
+// repeated or regrouped changes the result. The values stay small enough for a double.
 
 #include <cstdint>
 #include <span>
@@ -17,7 +17,7 @@ inline std::uint64_t scramble(std::uint64_t value) {
 }
 
 inline void fill_weights(Weights weights, std::uint64_t seed) {
-  for (std::uint64_t& weight : weights) weight = scramble(++seed);
+  for (std::uint64_t& weight : weights) weight = scramble(++seed) >> 48;
 }
 
 /// Makes each weight the sum of the samples' gradients, plus its old value if `keeps_weights`.
@@ -25,7 +25,8 @@ inline void apply_samples(Weights weights, std::int64_t epoch, const std::vector
                           bool keeps_weights) {
   for (std::uint64_t& weight : weights) {
     std::uint64_t sum = keeps_weights ? weight : 0;
-    for (const int sample : samples) sum += scramble(weight + (epoch << 32) + sample);
+    for (const int sample : samples)
+      sum += scramble(scramble(weight) + (epoch << 32) + sample) >> 48;
     weight = sum;
   }
 }

@@ -1,15 +1,5 @@
-// Trains model.h in an elastic job, with halay/rounds.h and without LibTorch. history.h reads its
-// log, which has these lines:
-//   start WORKER PID SLOT ROUND WEIGHTS SAMPLES HOST   after init(). ROUND is 0 on standby.
-//   resume ROUND RANK SIZE SLOT STEPS HASH         after a sync
-//   step ROUND STEPS PARENT RANK EPOCH SAMPLE...   before a step. PARENT is the last step's round.
-//   commit ROUND STEPS                             after a save
-//   failure ROUND REASON
-//   done ROUND RANK SIZE STEPS PARENT HASH
-//   dismissed
-//   usage ROUND heap BYTES USAGE                    see --rounds
+// Trains model.h in an elastic job, with halay/rounds.h and without LibTorch.
 
-#include <fcntl.h>
 #include <halay/rounds.h>
 #include <halay/runtime.h>
 #include <halay/shared_memory.h>
@@ -17,19 +7,16 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <csignal>
-#include <cstdlib>
-#include <fstream>
 #include <iostream>
 #include <sstream>
 #include <thread>
 
 #include "runtime/core/launch_environment.h"
 #include "support/command_line.h"
-#include "support/environment.h"
 #include "support/text.h"
 #include "tests/elastic/model.h"
 #include "tests/elastic/usage.h"
+#include "tests/elastic/worker_log.h"
 
 namespace halay::test {
 namespace {
@@ -81,16 +68,12 @@ struct Progress {
   std::int64_t parent = 0;  // The round of the last step.
 };
 
-class Trainer {
+class Trainer : WorkerLog {
  public:
-  explicit Trainer(Options options) : options_(std::move(options)) {
+  explicit Trainer(Options options) : WorkerLog(options.folder), options_(std::move(options)) {
     if (options_.shared) {
       weights_ = {static_cast<std::uint64_t*>(allocate_shared_memory(weights_.size_bytes())),
                   weights_.size()};
-    }
-    if (!options_.folder.empty()) {
-      log_ = open(concat(options_.folder, "/worker-", worker_, ".log").c_str(),
-                  O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
     }
     // Only a worker of the first round has weights that are right.
     fill_weights(weights_, elastic::current_round() == 0 ? getpid() : 0);
@@ -125,25 +108,6 @@ class Trainer {
   }
 
  private:
-  template <typename... Values>
-  void say(std::string_view kind, const Values&... values) const {
-    const std::string line = (std::string(kind) + ... + concat(' ', values)) + '\n';
-    const bool is_frequent = kind == "step" || kind == "commit";
-    if (log_ < 0 || !is_frequent) std::cout << line << std::flush;
-    if (log_ >= 0 && write(log_, line.data(), line.size()) != std::ssize(line))
-      throw std::runtime_error("the log cannot be written");
-  }
-
-  static void act(const std::string& action) {
-    if (action == "kill") kill(getpid(), SIGKILL);
-    if (action == "stop") kill(getpid(), SIGSTOP);
-    if (action == "term") kill(getpid(), SIGTERM);
-    if (action == "exit") std::exit(3);
-    if (action == "throw") throw std::runtime_error("the program has failed on purpose");
-    if (action == "abort") throw Error(ErrorCode::Aborted, "an op has failed on purpose");
-    while (action == "hang") pause();
-  }
-
   void pass(std::string_view point) {
     std::string who, where, action;
     for (std::string& fault : options_.faults) {
@@ -152,11 +116,9 @@ class Trainer {
       if (!(std::istringstream(fault) >> who >> where >> steps >> action)) continue;
       if ((who != "all" && who != worker_) || where != point || progress_.steps < steps) continue;
       fault.clear();
-      act(action);
+      act_out(action);
     }
-    if (log_ < 0 || !(std::ifstream(fault_file_) >> where >> action) || where != point) return;
-    unlink(fault_file_.c_str());
-    act(action);
+    take_fault(point);
   }
 
   static void run_in_place(Collective collective, void* data, std::size_t bytes) {
@@ -182,7 +144,7 @@ class Trainer {
 
   void fail_round_on_purpose() const {
     const int round = elastic::current_round();
-    if (commits_ == 2 && round <= options_.rounds && rank() == round % size()) act("abort");
+    if (commits_ == 2 && round <= options_.rounds && rank() == round % size()) act_out("abort");
   }
 
   // Between two rounds, since what a running one holds depends on timing.
@@ -278,10 +240,7 @@ class Trainer {
   }
 
   Options options_;
-  const std::string worker_ =
-      elastic::is_elastic_job() ? variable("HALAYRUN_WORKER") : std::to_string(rank());
-  const std::string fault_file_ = concat(options_.folder, "/fault-", worker_);
-  int log_ = -1;
+  const std::string worker_ = worker();
   int commits_ = 0;  // In this round.
   ProcessSet set_;
   std::vector<std::uint64_t> own_weights_ = std::vector<std::uint64_t>(options_.weights);
