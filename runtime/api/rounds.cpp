@@ -53,9 +53,10 @@ Changes vote() {
   if (!is_elastic_job()) return {};
   Worker& worker = Worker::get();
   Request& request = of_this_process<VoteRequest>().value;
-  request.votes[kFlags] = worker.wants_change() ? kWantsChange : 0;
-  if (newest_assignment().value_or(Assignment{}).adds_workers)
-    request.votes[kFlags] |= kAddsWorkers;
+  const Assignment assignment = newest_assignment().value_or(Assignment{});
+  request.votes[kFlags] = 0;
+  if (assignment.wants_change || worker.wants_to_leave()) request.votes[kFlags] |= kWantsChange;
+  if (assignment.adds_workers) request.votes[kFlags] |= kAddsWorkers;
   request.votes[kCommitIndex] = worker.commit_index();
   const Work work = runtime().run(request);
   WorkerTimeline::note(WorkerTimeline::Step::Voted);

@@ -214,9 +214,8 @@ std::optional<std::string> Worker::obstacle() const {
 }
 
 // halayrun may keep a worker that is leaving, as the only holder of the state.
-bool Worker::wants_change() const {
-  const std::optional<Assignment> assignment = newest_assignment();
-  return (assignment && assignment->wants_change) || (has_got_sigterm() && !was_leaving_);
+bool Worker::wants_to_leave() const {
+  return has_got_sigterm() && !was_leaving_;
 }
 
 void Worker::note_commit() {

@@ -39,8 +39,8 @@ class Worker {
   /// Why this worker cannot take part in another round, if so.
   std::optional<std::string> obstacle() const;
 
-  /// Whether this rank asks the others to leave the round.
-  bool wants_change() const;
+  /// It has got SIGTERM in this round, which halayrun may not know yet.
+  bool wants_to_leave() const;
 
   /// The number of the last commit in this round.
   std::int64_t commit_index() const { return commit_.round == round_ ? commit_.index : 0; }
