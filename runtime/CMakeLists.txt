@@ -62,7 +62,7 @@ function(halay_add_runtime_objects target timeline)
       transport/socket/stream.cpp transport/store/exchange.cpp transport/store/store_job.cpp
       ipc/doorbell.cpp ipc/host_links.cpp ipc/mailbox.cpp ipc/own_doorbell.cpp
       ipc/ring_connection.cpp ipc/segment.cpp
-      ipc/arena.cpp ipc/peer_arenas.cpp
+      ipc/arena.cpp ipc/peer_arenas.cpp ipc/shared_memory.cpp
       negotiation/name_cache.cpp negotiation/negotiator.cpp negotiation/roster.cpp
       negotiation/cargo.cpp negotiation/notes.cpp negotiation/validation.cpp
       health/health_monitor.cpp health/job_wait.cpp health/signals.cpp health/stall_report.cpp
@@ -87,7 +87,7 @@ function(halay_add_runtime_objects target timeline)
       engine/executor.cpp engine/hooks.cpp engine/operation_table.cpp engine/pipeline.cpp
       engine/process_set_table.cpp engine/stand_ins.cpp engine/submission_queue.cpp
       engine/unfinished_ops.cpp
-      api/announced_store.cpp api/direct_job.cpp api/launcher_choice.cpp api/shared_memory.cpp
+      api/announced_store.cpp api/direct_job.cpp api/launcher_choice.cpp
       api/instances.cpp api/job_end.cpp api/launched_job.cpp api/process_sets.cpp api/runtime.cpp
       api/startup.cpp api/subgroup.cpp api/subgroup_meeting.cpp api/timeline.cpp
       api/rounds.cpp api/worker.cpp)
