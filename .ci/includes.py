@@ -9,6 +9,7 @@ ORDER = [
     "support",
     "timeline/record",
     "timeline/report/summary",
+    "timeline/report/load",
     "timeline/report/findings",
     "timeline/report/output",
     "timeline/report",

@@ -52,18 +52,12 @@ std::optional<ElasticOptions::Cooldown> cooldown_from(const FlagValue* given) {
 }
 
 void refuse_mpi(const std::vector<FlagValue>& values, const Options& options) {
+  if (options.controller == Controller::Direct) return;  // mpirun's options get a note then.
   std::string source;
-  if (options.controller == Controller::Mpi) {
-    source = last_value(values, "controller")->source;
-  } else if (options.controller == Controller::Direct) {
-    return;  // As in any job, mpirun's options get a note.
-  } else if (!options.mpi_args.empty()) {
-    source = "--mpi-args";
-  } else if (!options.binding_args.empty()) {
-    source = "--binding-args";
-  } else {
-    return;
-  }
+  if (!options.binding_args.empty()) source = "--binding-args";
+  if (!options.mpi_args.empty()) source = "--mpi-args";
+  if (options.controller == Controller::Mpi) source = last_value(values, "controller")->source;
+  if (source.empty()) return;
   throw Failure(kUsage, concat(source,
                                " asks for MPI, but an elastic job runs without it, since "
                                "mpirun ends a job that has lost a host"));

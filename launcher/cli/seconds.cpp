@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "launcher/base/failure.h"
+#include "runtime/core/launch_environment.h"
 #include "support/environment.h"
 #include "support/text.h"
 

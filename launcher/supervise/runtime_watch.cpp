@@ -2,10 +2,10 @@
 
 #include <unistd.h>
 
+#include "runtime/core/launch_environment.h"
 #include "runtime/core/supervisor_link.h"
 #include "runtime/elastic/protocol.h"
 #include "runtime/elastic/timeline_protocol.h"
-#include "support/environment.h"
 
 namespace halay::launcher {
 

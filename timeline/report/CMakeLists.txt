@@ -1,8 +1,8 @@
 add_executable(halay-report main.cpp
-               summary/collector.cpp summary/cost_table.cpp summary/filter_check.cpp
+               load/collector.cpp summary/cost_table.cpp summary/filter_check.cpp
                summary/notes.cpp summary/optimizer_names.cpp summary/pause_list.cpp
                summary/pauses.cpp summary/reader.cpp summary/summary.cpp
-               summary/round_ledger.cpp summary/round_splitter.cpp output/changes.cpp
+               load/round_ledger.cpp load/round_splitter.cpp load/summarize.cpp output/changes.cpp
                findings/comparison.cpp findings/failure.cpp findings/findings.cpp
                findings/hardware.cpp findings/pause.cpp findings/slow_steps.cpp
                findings/wrong_training.cpp

@@ -7,6 +7,7 @@
 #include "support/command_line.h"
 #include "support/text.h"
 #include "timeline/report/findings/report.h"
+#include "timeline/report/load/summarize.h"
 
 namespace halay::report {
 namespace {

@@ -109,7 +109,7 @@ TEST_F(DiscoveryScript, ChangesNothingByABadRunAndIsReportedOnce) {
            {"echo b:1; kill -9 $$", "exited with code 137"},
            {"no-such-command", "exited with code 127"},
            {"echo b:1; echo '<html>'", "line 2: \"<html>\" is no host name"},
-           {"printf '\\r\\n\\n'", "printed no host"},
+           {R"(printf '\r\n\n')", "printed no host"},
            {"yes b:1", "more than 1 MiB"},
            {"yes >&2", "more than 1 MiB"}}) {
     now += 1min;

@@ -1,9 +1,6 @@
 #include "timeline/report/summary/summary.h"
 
 #include "support/text.h"
-#include "timeline/report/summary/collector.h"
-#include "timeline/report/summary/notes.h"
-#include "timeline/report/summary/round_splitter.h"
 
 namespace halay::report {
 
@@ -94,25 +91,6 @@ std::optional<Link> Summary::slowest_link() const {
 std::optional<double> Summary::batch_fill() const {
   if (step[Sum::Batches] <= 0 || fusion_threshold < 1) return std::nullopt;
   return std::min(step[Sum::BatchBytes] / step[Sum::Batches] / fusion_threshold, 1.0);
-}
-
-Summary summarize(const std::string& path) {
-  Collector collector;
-  std::optional<RoundSplitter> rounds;
-  bool is_first = true;
-  const ReadResult reading = read_trace(path, [&](const TraceEvent& event) {
-    if (std::exchange(is_first, false) && RoundSplitter::is_start(event)) rounds.emplace();
-    if (rounds) {
-      rounds->take(event);
-    } else {
-      collector.take(event);
-    }
-  });
-  Summary summary = rounds ? rounds->finish() : collector.finish();
-  summary.path = path;
-  summary.reading = reading;
-  summary.notes = list_notes(summary);
-  return summary;
 }
 
 }  // namespace halay::report

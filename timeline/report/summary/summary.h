@@ -159,8 +159,4 @@ struct Summary {
   std::optional<double> batch_fill() const;
 };
 
-/// Reads a file in bounded memory. Throws BadFile, but not for one that is truncated or damaged
-/// after its first events.
-Summary summarize(const std::string& path);
-
 }  // namespace halay::report

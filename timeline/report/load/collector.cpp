@@ -1,4 +1,4 @@
-#include "timeline/report/summary/collector.h"
+#include "timeline/report/load/collector.h"
 
 #include <span>
 #include <utility>

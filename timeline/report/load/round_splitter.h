@@ -3,8 +3,8 @@
 #include <map>
 #include <vector>
 
-#include "timeline/report/summary/collector.h"
-#include "timeline/report/summary/round_ledger.h"
+#include "timeline/report/load/collector.h"
+#include "timeline/report/load/round_ledger.h"
 
 namespace halay::report {
 

@@ -1,4 +1,4 @@
-#include "timeline/report/summary/round_ledger.h"
+#include "timeline/report/load/round_ledger.h"
 
 #include <algorithm>
 #include <iterator>

@@ -1,4 +1,4 @@
-#include "timeline/report/summary/round_splitter.h"
+#include "timeline/report/load/round_splitter.h"
 
 #include <algorithm>
 #include <tuple>
