@@ -35,7 +35,7 @@ struct Decaying : optim::Optimizer {
 };
 
 template <typename Class>
-MakeOptimizer maker(auto... options) {
+MakeOptimizer maker(const auto&... options) {
   return [=](const std::vector<Tensor>& parameters) {
     return std::make_unique<Class>(parameters, options...);
   };
@@ -89,7 +89,8 @@ struct Student {
 TEST(ElasticState, RollsEachOptimizerBackAndGivesItToRanksThatHaveNoState) {
   for (const MakeOptimizer& make : all_optimizers()) {
     Student unbroken(make, 0), student(make, rank());
-    SCOPED_TRACE(typeid(*unbroken.optimizer).name());
+    const optim::Optimizer& optimizer = *unbroken.optimizer;
+    SCOPED_TRACE(typeid(optimizer).name());
     unbroken.train(3);
     const void* memory = student.net->conv->weight.const_data_ptr();
     if (rank() == 0) student.train(1);
@@ -224,6 +225,17 @@ TEST(ElasticState, LeavesEachRankItsOwnGeneratorUnlessItIsACommitBehind) {
   draw(twin);
   EXPECT_TRUE(close(draw(shared), draw(twin)));
   EXPECT_TRUE(close(draw(mine), draw(seeded(rank() + 1))));
+}
+
+TEST(ElasticState, RewindsTheGeneratorOfItsDevice) {
+  const auto draw = [] { return torch::rand({3}, test_device()); };
+  elastic::State state;
+  state.add("generator", at::globalContext().defaultGenerator(test_device()));
+  draw();
+  state.commit();
+  const Tensor first = draw();
+  state.restore();
+  EXPECT_TRUE(close(draw(), first));
 }
 
 TEST(ElasticState, KeepsItsCommitWholeIfASyncIsCutOff) {

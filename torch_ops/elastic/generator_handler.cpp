@@ -94,7 +94,7 @@ class GeneratorHandler final : public elastic::Handler {
 }  // namespace
 
 std::shared_ptr<elastic::Handler> make_generator_handler(at::Generator generator,
-                                                         std::string name) {
+                                                         const std::string& name) {
   if (!generator.defined() || !(generator.device().is_cpu() || generator.device().is_cuda())) {
     throw Error(ErrorCode::InvalidArgument, concat("elastic::State: the generator ", quote(name),
                                                    " must be one of cpu or cuda"));

@@ -6,6 +6,7 @@ namespace halay::detail {
 
 /// Keeps a random generator of the CPU or of a GPU. `name` is its name in the state. Throws
 /// InvalidArgument for any other generator.
-std::shared_ptr<elastic::Handler> make_generator_handler(at::Generator generator, std::string name);
+std::shared_ptr<elastic::Handler> make_generator_handler(at::Generator generator,
+                                                         const std::string& name);
 
 }  // namespace halay::detail

@@ -6,8 +6,6 @@
 #include <ATen/ops/empty_strided.h>
 #include <halay/torch/collectives.h>
 
-#include <algorithm>
-
 #include "support/text.h"
 #include "torch_ops/optimizer/core/agreement.h"
 
@@ -126,7 +124,7 @@ void RecordReader::label(std::string_view name, std::string_view fact, std::int6
 
 void RecordReader::bytes(std::span<std::byte> bytes) {
   TORCH_INTERNAL_ASSERT(bytes.size() <= rest_.size());
-  std::copy_n(rest_.data(), bytes.size(), reinterpret_cast<char*>(bytes.data()));
+  rest_.copy(reinterpret_cast<char*>(bytes.data()), bytes.size());
   rest_.remove_prefix(bytes.size());
 }
 

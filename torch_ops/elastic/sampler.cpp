@@ -4,6 +4,7 @@
 #include <torch/serialize/archive.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "support/text.h"
 #include "torch_ops/data/order.h"
@@ -81,7 +82,7 @@ void Sampler::load(torch::serialize::InputArchive& archive) {
     throw Error(ErrorCode::InvalidArgument, "the archive is not that of an elastic sampler");
   }
   Shared::Progress& progress = shared_->progress;
-  if (static_cast<std::uint64_t>(recorded.toInt()) > progress.samples) {
+  if (recorded.toInt() < 0 || std::cmp_greater(recorded.toInt(), progress.samples)) {
     throw Error(ErrorCode::InvalidArgument,
                 concat("the archive has ", recorded.toInt(),
                        " recorded samples, and the sampler only ", progress.samples));
