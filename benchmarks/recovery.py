@@ -5,7 +5,8 @@ python benchmarks/recovery.py [--repeats N] [--torchft VENV]
 Each trial is a new job of three ranks on this host, which train a small model on the CPU. For
 torchft, make a virtual environment with it:
 
-python -m venv --system-site-packages VENV && VENV/bin/pip install torchft
+python -m venv --system-site-packages VENV
+VENV/bin/pip install torchft==0.2.0 'opentelemetry-sdk<1.40'
 
 torchrun and torchft listen on all of the host's addresses while they run.
 """
@@ -31,6 +32,7 @@ LIMIT = 120  # Seconds, for the start and for the recovery.
 RANK_PROGRAM = str(Path(__file__).with_name("recovery_rank.py"))
 
 Commands = list[list[str]]
+Processes = list[subprocess.Popen[bytes]]
 
 
 class Step(NamedTuple):
@@ -65,22 +67,24 @@ def free_port() -> int:
         return int(server.getsockname()[1])
 
 
-def await_steps(folder: Path, wanted: Callable[[list[Step]], list[Step]]) -> list[Step]:
+def await_steps(
+    folder: Path, processes: Processes, wanted: Callable[[list[Step]], list[Step]]
+) -> list[Step]:
     deadline = time.monotonic() + LIMIT
-    while time.monotonic() < deadline:
+    while time.monotonic() < deadline and any(each.poll() is None for each in processes):
         time.sleep(0.25)  # Seldom, since the ranks need the cores. They note the times themselves.
         lines = map(str.split, (folder / "steps").read_text().split("\n")[:-1])
         if steps := wanted([Step(float(at), *map(int, rest)) for at, *rest in lines]):
             return steps
-    raise TimeoutError(f"no step came within {LIMIT} s:\n{(folder / 'output').read_text()[-4000:]}")
+    raise RuntimeError(f"the job has ended or hung:\n{(folder / 'output').read_text()[-4000:]}")
 
 
-def time_recovery(folder: Path, victim: int) -> float:
+def time_recovery(folder: Path, processes: Processes, victim: int) -> float:
     def once_warm(steps: list[Step]) -> list[Step]:
         of_all = [step for step in steps if step.size == RANKS]
         return of_all if len(of_all) >= WARM_STEPS * RANKS else []
 
-    ranks = {step.rank: step.process for step in await_steps(folder, once_warm)}
+    ranks = {step.rank: step.process for step in await_steps(folder, processes, once_warm)}
     killed_at = time.monotonic()
     os.kill(ranks[victim], signal.SIGKILL)
 
@@ -94,10 +98,10 @@ def time_recovery(folder: Path, victim: int) -> float:
         found = list(first.values())
         return found[: found[0].size] if found and len(found) >= found[0].size else []
 
-    return max(step.time for step in await_steps(folder, first_of_each)) - killed_at
+    return max(step.time for step in await_steps(folder, processes, first_of_each)) - killed_at
 
 
-def end(process: "subprocess.Popen[bytes]") -> None:
+def end(process: subprocess.Popen[bytes]) -> None:
     process.terminate()
     process.wait()
 
@@ -108,12 +112,14 @@ def trial(job: Callable[[Path], Commands], victim: int) -> float:
         (folder / "steps").touch()
         output = stack.enter_context(open(folder / "output", "ab"))
         variables = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+        processes = []
         for command in job(folder):
             process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=variables
             )
             stack.callback(end, process)
-        return time_recovery(folder, victim)
+            processes.append(process)
+        return time_recovery(folder, processes, victim)
 
 
 def main() -> None:

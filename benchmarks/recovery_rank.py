@@ -90,11 +90,19 @@ def train_with_torchft(folder: Path) -> None:
         replica_id=str(replica),
         hostname="127.0.0.1",
     )
-    wrapped = torchft.DistributedDataParallel(manager, model)
     optimizer = torchft.Optimizer(manager, adam)
     while True:
         before = manager.current_step()
-        step(wrapped, optimizer)
+        optimizer.zero_grad()
+        model(torch.randn(BATCH_SIZE, WIDTH)).square().mean().backward()
+        # By hand, since an assertion in the DDP wrapper of torchft 0.2.0 fails when a peer dies.
+        gradients = [each.grad for each in model.parameters() if each.grad is not None]
+        flat = torch.cat([gradient.flatten() for gradient in gradients])
+        manager.allreduce(flat).wait()
+        parts = flat.split([gradient.numel() for gradient in gradients])
+        for gradient, part in zip(gradients, parts, strict=True):
+            gradient.copy_(part.view_as(gradient))
+        optimizer.step()
         if manager.current_step() > before:
             note_step(folder, replica, manager.num_participants())
 
