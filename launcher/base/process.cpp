@@ -154,4 +154,8 @@ int exit_code(int status) {
   return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
 }
 
+void remove_openmp_file(pid_t pid) {
+  unlink(concat("/dev/shm/__KMP_REGISTERED_LIB_", pid, '_', getuid()).c_str());
+}
+
 }  // namespace halay::launcher

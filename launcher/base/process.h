@@ -75,4 +75,8 @@ std::string describe_ending(int status);
 /// A status of waitpid as a shell gives it: 128 + N for signal N.
 int exit_code(int status);
 
+/// For one of the job's processes that has just ended. LLVM's and Intel's OpenMP keep a file in
+/// /dev/shm for each process, which stays if that is killed.
+void remove_openmp_file(pid_t pid);
+
 }  // namespace halay::launcher

@@ -70,9 +70,10 @@ std::optional<int> RankProcess::poll() {
   while ((pid = waitpid(-1, &status, WNOHANG | WUNTRACED)) > 0) {
     if (WIFSTOPPED(status)) {
       wants_terminal_ |= WSTOPSIG(status) == SIGTTIN || WSTOPSIG(status) == SIGTTOU;
-    } else if (pid == child_ && !status_) {
-      status_ = status;
+      continue;
     }
+    remove_openmp_file(pid);
+    if (pid == child_ && !status_) status_ = status;
   }
   is_gone_ = pid < 0;
   return status_;

@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <utility>
 
+#include "launcher/base/process.h"
 #include "runtime/core/processes.h"
 
 namespace halay::launcher {
@@ -51,7 +52,10 @@ std::vector<StringList> RuntimeSocket::receive() {
 }
 
 pid_t RuntimeSocket::process() const {
-  if (process_ != 0 && !status_of(process_).is_alive()) process_ = 0;  // Its number may be reused.
+  if (process_ != 0 && !status_of(process_).is_alive()) {
+    remove_openmp_file(process_);  // A script may have been its parent.
+    process_ = 0;                  // Its number may be reused.
+  }
   return process_;
 }
 

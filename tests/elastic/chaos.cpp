@@ -28,10 +28,12 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr Duration kLongestHalt = 30s;
+constexpr const char* kSupervisorKill = "kill of a supervisor";
 
 struct Footprint {
   Usage worker, halayrun;
   std::int64_t shared_kib = 0;  // Only test hosts have a /dev/shm to themselves.
+  int stale_pages = 0;  // Of OpenMP, for processes that have ended. Its pages do not count above.
 };
 
 void expect_flat(const char* who, const Usage& before, const Usage& after, int spare_kib = 1024) {
@@ -70,6 +72,9 @@ class Chaos {
       std::cout << "/dev/shm held " << before.shared_kib << " KiB, and later " << after.shared_kib
                 << " KiB.\n";
       EXPECT_LE(after.shared_kib, before.shared_kib);
+      std::cout << "Besides, OpenMP has left " << after.stale_pages << " pages there.\n";
+      // Only a supervisor removes them, and a host that is cut off may lose its two as well.
+      EXPECT_LE(after.stale_pages, kinds_[kSupervisorKill] + site_.slots * kinds_["cut"]);
     }
 
     folder_.write("end", "");
@@ -178,6 +183,13 @@ class Chaos {
       footprint.shared_kib =
           static_cast<std::int64_t>((shm.f_blocks - shm.f_bfree) * shm.f_frsize / 1024);
     }
+    const std::string prefix = "__KMP_REGISTERED_LIB_";
+    for (const auto& file : std::filesystem::directory_iterator("/dev/shm")) {
+      const std::string name = file.path().filename();
+      if (!name.starts_with(prefix)) continue;
+      footprint.shared_kib -= getpagesize() / 1024;
+      if (!is_running(std::stoi(name.substr(prefix.size())))) ++footprint.stale_pages;
+    }
     return footprint;
   }
 
@@ -235,7 +247,7 @@ class Chaos {
     } else if (choice < 42) {
       signal(victim, victim.pid, SIGTERM, "SIGTERM");
     } else if (choice < 47) {
-      signal(victim, status_of(victim.pid).parent, SIGKILL, "kill of a supervisor");
+      signal(victim, status_of(victim.pid).parent, SIGKILL, kSupervisorKill);
     } else if (choice < 53) {
       resize(pick(site_.hosts));
     } else if (choice < 65 && site_.set_cut && cut_host_ == 0) {
