@@ -13,6 +13,7 @@
 
 #include "launcher/base/signal_queue.h"
 #include "runtime/core/processes.h"
+#include "runtime/elastic/protocol.h"
 #include "support/text.h"
 
 namespace halay::launcher {
@@ -104,7 +105,11 @@ void RankProcess::ask_to_end(int signal, pid_t runtime) {
     }
   }
   for (const pid_t pid : runtime != 0 ? std::vector{runtime} : descendants_of(getpid())) {
-    kill(pid, has_signal(pid, "SigIgn", signal) ? SIGTERM : signal);
+    if (signal == SIGTERM && pid == runtime) {
+      sigqueue(pid, SIGTERM, {.sival_int = elastic::kSigtermAsks});
+    } else {
+      kill(pid, has_signal(pid, "SigIgn", signal) ? SIGTERM : signal);
+    }
     kill(pid, SIGCONT);
   }
 }

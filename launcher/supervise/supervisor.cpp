@@ -183,12 +183,18 @@ class Supervisor {
 
   // An elastic runtime takes SIGTERM for a wish to leave at the next commit. When the job ends, the
   // program instead meets the fate that it would meet in a fixed job.
-  void override_leaving() {
-    if (fatal_signal_ == 0 || !runtime_->has_caught_sigterm()) return;
+  void override_leaving(Clock::time_point now) {
+    if (fatal_signal_ == 0 || has_overridden_ || !runtime_->has_caught_sigterm()) return;
     const pid_t pid = runtime_->process();
-    if (pid == 0 || std::exchange(has_overridden_, true)) return;
-    const bool is_deaf = fatal_signal_ == SIGTERM || has_signal(pid, "SigIgn", fatal_signal_);
-    kill(pid, is_deaf ? SIGKILL : fatal_signal_);
+    if (pid == 0) return;
+    if (fatal_signal_ == SIGTERM || !process_->handles(fatal_signal_, pid)) {
+      sigqueue(pid, SIGTERM, {.sival_int = elastic::kSigtermEnds});
+    } else {
+      // Inside the runtime's handler, the signal would not interrupt the call that waits below it.
+      if (has_signal(pid, "SigBlk", SIGTERM) && now - stopped_at_ < 1s) return;
+      kill(pid, fatal_signal_);
+    }
+    has_overridden_ = true;
   }
 
   // A second SIGTERM could interrupt the save. If this process and its daemon have both got one,
@@ -242,7 +248,7 @@ class Supervisor {
       take_failure("halayrun has been lost.");
     }
     deliver_sigterm(now);
-    override_leaving();
+    override_leaving(now);
     if (!status_ && runtime_->has_vanished(now)) uplink_.send({"vanished", was_told_ ? "1" : "0"});
     if (process_->wants_terminal() && !std::exchange(has_named_terminal_, true)) {
       uplink_.send({"note",

@@ -27,15 +27,20 @@ struct KnownAssignment {
 std::atomic<bool> got_sigterm = false;
 std::atomic<pid_t> listener_for_sigterm = 0;
 
-void on_sigterm(int signal) {
+void on_sigterm(int signal, siginfo_t* info, void*) {
+  // A handler that the program has installed since may call this one, even without `info`.
+  struct sigaction action{};
+  if (sigaction(signal, nullptr, &action) != 0 || action.sa_sigaction != on_sigterm) return;
+  const bool has_value = (action.sa_flags & SA_SIGINFO) != 0 && info->si_code == SI_QUEUE;
+  const int value = has_value ? info->si_value.sival_int : 0;
   // The child of a fork, such as a loader of data, has inherited the handler.
-  if (getpid() != listener_for_sigterm) {
+  if (value == kSigtermEnds || getpid() != listener_for_sigterm) {
     static_cast<void>(std::signal(signal, SIG_DFL));
     static_cast<void>(std::raise(signal));
     return;
   }
   const int saved = errno;
-  if (!got_sigterm.exchange(true)) tell_supervisor_in_handler("leaving");
+  if (value == kSigtermAsks || !got_sigterm.exchange(true)) tell_supervisor_in_handler("leaving");
   errno = saved;
 }
 
@@ -74,8 +79,8 @@ void leave_on_sigterm() {
   struct sigaction action{};
   if (sigaction(SIGTERM, nullptr, &action) != 0 || action.sa_handler != SIG_DFL) return;
   listener_for_sigterm = getpid();
-  action.sa_handler = on_sigterm;
-  action.sa_flags = SA_RESTART;
+  action.sa_sigaction = on_sigterm;
+  action.sa_flags = SA_RESTART | SA_SIGINFO;
   sigaction(SIGTERM, &action, nullptr);
 }
 

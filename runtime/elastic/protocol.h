@@ -27,6 +27,12 @@ namespace halay::elastic {
 /// Holds the worker's number, and marks the job as elastic.
 inline constexpr const char* kWorkerVariable = "HALAYRUN_WORKER";
 
+/// A SIGTERM from anybody else asks a worker to leave at the next commit. When the job ends, the
+/// supervisor queues that signal with one of these values, which only the runtime's handler heeds.
+inline constexpr int kSigtermAsks =
+    0x48'41'01;  ///< It only sends "leaving", to show that it is there.
+inline constexpr int kSigtermEnds = 0x48'41'02;  ///< The process dies, as it would with no handler.
+
 /// Which saved state a worker holds. The member with the greatest becomes rank 0 of the next round.
 /// {0, 0} is none, and {0, 1} is what the first round's rank 0 has started with.
 struct Commit {

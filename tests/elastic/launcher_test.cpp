@@ -147,14 +147,27 @@ TEST(ElasticLaunch, EndsOnASignalAsAFixedJobDoes) {
   }
 }
 
-TEST(ElasticLaunch, LetsRanksWithAHandlerSaveTogetherOnSigterm) {
-  Job job(halayrun_with(
-              {"-np", "3", "--min-np", "2", HALAY_SCENARIO, "preempt", std::to_string(SIGTERM)}),
-          {"UCX_MEM_EVENTS=no"});
-  job.await("all ranks are up");
+TEST(ElasticLaunch, EndsARankWithoutAHandlerBySigterm) {
+  // With its trap, the shell lives to tell how its child has ended.
+  Job job(halayrun_with({"-np", "1", "--min-np", "1", "sh", "-c",
+                         R"(trap : TERM; "$0" --until end --folder .; echo "status $?")",
+                         HALAY_ELASTIC_WORKER}));
+  job.await("resume 1 0");
   kill(job.pid(), SIGTERM);
   EXPECT_EQ(job.status(), 128 + SIGTERM);
-  EXPECT_EQ(job.count("sum 6"), 3) << job.output();
+  EXPECT_TRUE(mentions(job.output(), {"status 143"}));
+}
+
+TEST(ElasticLaunch, LetsRanksWithAHandlerSaveTogether) {
+  for (const int signal : {SIGTERM, SIGINT}) {
+    Job job(halayrun_with(
+                {"-np", "3", "--min-np", "2", HALAY_SCENARIO, "preempt", std::to_string(signal)}),
+            {"UCX_MEM_EVENTS=no"});
+    job.await("all ranks are up");
+    kill(job.pid(), signal);
+    EXPECT_EQ(job.status(), 128 + signal);
+    EXPECT_EQ(job.count("sum 6"), 3) << job.output();
+  }
 }
 
 TEST(ElasticLaunch, GivesTheRanksAnErrorAndLeavesNothingWhenItIsKilled) {
