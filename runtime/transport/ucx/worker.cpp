@@ -103,7 +103,10 @@ Worker::Worker(int size, bool stays_on_loopback) : mark_(mark_use_of_ucx()) {
   const BlockedSignals for_its_thread;
   context_ = make_context(size, stays_on_loopback);
   ucp_worker_params_t wanted{};
-  wanted.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
+  wanted.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE | UCP_WORKER_PARAM_FIELD_FLAGS;
+  // Nothing can cancel a receive whose sender has stopped in mid-message. The worker's end frees
+  // it.
+  wanted.flags = UCP_WORKER_FLAG_IGNORE_REQUEST_LEAK;
   wanted.thread_mode = UCS_THREAD_MODE_SERIALIZED;
   ucp_worker_h worker = nullptr;
   check(library().worker_create(context_.get(), &wanted, &worker), "ucp_worker_create");
