@@ -108,12 +108,12 @@ std::string name_steps(const std::vector<double>& first, double count) {
 
 std::vector<std::string> list_notes(const Summary& summary) {
   Notes notes;
-  note_what_is_missing(summary, notes);
   if (summary.elastic && summary.elastic->rounds > 1) {
     notes.push_back(concat("That is round ", summary.round,
                            ", which has the most time in steps. The step time, the tensors and the "
                            "numbers of ranks and steps are that round's."));
   }
+  note_what_is_missing(summary, notes);
   note_unseen_waits(summary, notes);
   note_how_steps_count(summary, notes);
   if (summary.on_gpus()) {
