@@ -1,6 +1,6 @@
 # Jobs on hosts that are network namespaces, with the build's Open MPI and with Debian's 4.1.
 add_executable(host_tests loading_test.cpp slurm_test.cpp ucx_test.cpp ssh_test.cpp testbed.cpp)
-target_link_libraries(host_tests PRIVATE halay_launcher test_jobs)
+target_link_libraries(host_tests PRIVATE halay_launcher test_elastic)
 if(HALAY_TORCH)
   target_compile_definitions(host_tests PRIVATE HALAY_TORCH_TESTS="$<TARGET_FILE:torch_tests>")
 endif()
@@ -10,7 +10,8 @@ gtest_discover_tests(host_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES TEST_FI
 # Without MPI: a few by default, and the others with `ctest -C external`.
 set(quick *.LogsInOnce*/NoMpi *.BringsArguments*/NoMpi
     *.NamesAHostThatIsKilledInMidStepRankFirst/NoMpi *.EndsEveryRankOnASignal/NoMpi
-    *.EndsWithoutWaiting*/NoMpi *.ChecksTheAddress*/NoMpi *.NamesARemoteShell*/NoMpi)
+    *.EndsWithoutWaiting*/NoMpi *.ChecksTheAddress*/NoMpi *.NamesARemoteShell*/NoMpi
+    */ElasticSlurm.*)
 list(JOIN quick : quick)
 add_test(NAME hosts.without_mpi COMMAND host_tests --gtest_filter=${quick})
 add_test(NAME hosts.external.without_mpi CONFIGURATIONS external

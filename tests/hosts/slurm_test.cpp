@@ -6,6 +6,7 @@
 
 #include "launcher/base/strings.h"
 #include "support/text.h"
+#include "tests/elastic/history.h"
 #include "tests/hosts/testbed.h"
 
 namespace halay::test {
@@ -127,6 +128,24 @@ TEST_P(Slurm, NamesAHostThatLacksHalay) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Hosts, Slurm, testing::ValuesIn(all_launchers()),
+                         testing::PrintToStringParamName());
+
+class ElasticSlurm : public Slurm {};
+
+TEST_P(ElasticSlurm, KeepsTrainingWithoutAHost) {
+  Job job(allocated({"-np", "4", "--min-np", "2", HALAY_ELASTIC_WORKER, "--folder", folder.path(),
+                     "--until", folder / "end", "--step-ms", "2"}));
+  for (int rank = 0; rank < 4; ++rank) job.await(concat("resume 1 ", rank));
+  kill(job.await_number("start 2 "), SIGKILL);
+  job.await("(testhost2) joined. Round 3 goes on with 4 ranks");
+  for (const pid_t pid : processes_on(3)) kill(pid, SIGKILL);
+  job.await("Round 4 goes on with 3 ranks");
+  folder.write("end", "");
+  ASSERT_TRUE(succeeds(job));
+  EXPECT_TRUE(has_trained_exactly(folder.path()));
+}
+
+INSTANTIATE_TEST_SUITE_P(Hosts, ElasticSlurm, testing::Values(no_mpi()),
                          testing::PrintToStringParamName());
 
 }  // namespace
