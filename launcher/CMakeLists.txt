@@ -20,7 +20,7 @@ add_library(halay_launcher STATIC
             job/caller_link.cpp job/running_job.cpp job/waits.cpp
             elastic/change_log.cpp elastic/coordinator.cpp elastic/daemons.cpp elastic/elastic_job.cpp
             elastic/failure_streak.cpp elastic/launch_elastic.cpp elastic/slot_pool.cpp
-            elastic/worker.cpp elastic/worker_table.cpp)
+            elastic/deadlines.cpp elastic/round.cpp elastic/worker.cpp elastic/worker_table.cpp)
 target_include_directories(halay_launcher PUBLIC ${PROJECT_SOURCE_DIR})
 # Before 0.8, yaml-cpp's target had no namespace.
 target_link_libraries(halay_launcher PUBLIC halay_job nlohmann_json::nlohmann_json

@@ -14,29 +14,16 @@ namespace {
 using namespace std::chrono_literals;
 using Status = elastic::Assignment::Status;
 
-// Workers that were started together join together, unless some take this much longer.
-constexpr Duration kSameStart = 1s, kTimeToGather = 10s;
-
-constexpr Duration kTimeToName = 60s;
-
 // For a worker that has never trained, and so has nothing to save.
 constexpr Duration kTimeForNewcomer = 2s;
+
+// When the user ends the job, a worker that waits for a round must get the signal before the error.
+// Otherwise the signal would interrupt the code that handles the error, such as a save.
+constexpr Duration kTimeForSignal = 2s;
 
 std::string without_full_stop(std::string text) {
   if (text.ends_with('.')) text.pop_back();
   return text;
-}
-
-bool is_in_round(const Worker& worker) {
-  return worker.stage == Worker::Stage::InRound;
-}
-
-bool is_enlisted(const Worker& worker) {
-  return worker.stage == Worker::Stage::Enlisted;
-}
-
-bool is_starting_founder(const Worker& worker) {
-  return worker.is_founder && worker.stage == Worker::Stage::Starting;
 }
 
 }  // namespace
@@ -91,7 +78,7 @@ void Coordinator::take_notice(Worker& worker, const StringList& notice) {
   if (kind != "resumed" && kind != "finish") return;
   std::istringstream fields(notice[1]);
   int round = 0;
-  if (!(fields >> round) || round != round_.number || !is_in_round(worker)) return;
+  if (!(fields >> round) || round != round_.number || !worker.is_in_round()) return;
   if (kind == "resumed") {
     take_resumption(worker);
   } else {
@@ -100,6 +87,7 @@ void Coordinator::take_notice(Worker& worker, const StringList& notice) {
 }
 
 void Coordinator::take_init(Worker& worker) {
+  if (worker.trains_since) take_second_program(worker);
   if (worker.stage != Stage::Starting) return;
   if (round_.number == 0) {
     enter(worker, Stage::Enlisted);
@@ -112,6 +100,22 @@ void Coordinator::take_init(Worker& worker) {
   if (place != order.end()) worker.assignment = places_of(order)[place - order.begin()];
 }
 
+// A script around the program has started another process, which calls init() in the same place.
+void Coordinator::take_second_program(Worker& worker) {
+  if (worker.finishes > 0 && worker.is_in_round()) {
+    // A newcomer would run the first program, and get the state of the second.
+    if (phase_ == Phase::Running) {
+      say(worker.name() +
+          " has started another program. From now on no worker joins, and a failure ends the job.");
+    }
+    take_good_end(worker, "started another program");
+    return;
+  }
+  worker.commit = {};
+  worker.restart_round = round_.number;
+  lose_member(worker, {Loss::Kind::Error, EXIT_FAILURE, "started its program again", now_});
+}
+
 void Coordinator::take_enlistment(Worker& worker, const std::string& text) {
   std::istringstream fields(text);
   int round = -1;
@@ -120,9 +124,9 @@ void Coordinator::take_enlistment(Worker& worker, const std::string& text) {
   if (!(fields >> round >> commit.round >> commit.index)) return;
   std::getline(fields >> std::ws, reason);
   if (worker.stage == Stage::Standby && round == 0) enter(worker, Stage::Enlisted);
-  if (!is_in_round(worker) || round != round_.number) return;
+  if (!worker.is_in_round() || round != round_.number) return;
   enter(worker, Stage::Enlisted);
-  worker.commit = std::max(worker.commit, commit);
+  if (commit.round > worker.restart_round) worker.commit = std::max(worker.commit, commit);
   if (!round_.first_enlisted_at) round_.first_enlisted_at = now_;
   log_.note_halt(now_);
   if (reason.empty() || !round_.failure.empty()) return;
@@ -134,8 +138,9 @@ void Coordinator::take_enlistment(Worker& worker, const std::string& text) {
 void Coordinator::take_resumption(Worker& worker) {
   worker.has_resumed = true;
   if (!worker.trains_since) worker.trains_since = now_;
+  deadlines_.note_training(worker, now_);
   const int resumed =
-      workers_.count([](const Worker& each) { return is_in_round(each) && each.has_resumed; });
+      workers_.count([](const Worker& each) { return each.is_in_round() && each.has_resumed; });
   if (resumed < round_.size || !round_.failure.empty()) return;
   if (const auto line = log_.take_resumption(round_.number, round_.size, now_)) say(*line);
 }
@@ -153,7 +158,8 @@ void Coordinator::take_loss(Worker& worker, const Loss& loss) {
   const bool has_finished = worker.finishes > 0 && worker.finishes == round_.finished;
   const bool is_needed = worker.is_member || (worker.is_founder && round_.number == 0);
   if (loss.kind == Loss::Kind::Exit && is_needed && (has_finished || !worker.got_sigterm)) {
-    take_exit(worker);
+    workers_.retire(worker, Duration::max(), now_);
+    take_good_end(worker, "exited with code 0");
     return;
   }
   workers_.retire(worker, rules_.grace_period, now_);
@@ -176,9 +182,11 @@ void Coordinator::take_loss(Worker& worker, const Loss& loss) {
 }
 
 // The others may still be in their last op, so this does not fail the round.
-void Coordinator::take_exit(Worker& worker) {
-  workers_.retire(worker, Duration::max(), now_);
-  if (round_.first_exit.empty()) round_.first_exit = worker.name();
+void Coordinator::take_good_end(const Worker& worker, const std::string& what) {
+  if (round_.first_to_end.empty()) {
+    round_.first_to_end = worker.name();
+    round_.first_ending = what;
+  }
   phase_ = std::max(phase_, Phase::Finishing);
 }
 
@@ -196,7 +204,7 @@ void Coordinator::lose_newcomer(const Worker& worker, const Loss& loss,
   const Cause cause{worker.name() + ' ' + without_full_stop(loss.what), std::max(loss.code, 1),
                     loss.kind != Loss::Kind::Error};
   bool is_hopeless = !cause.is_from_outside && penalty.keeps_failing && penalty.ban.empty() &&
-                     short_since_ && rules_.has_fixed_hosts();
+                     deadlines_.has_shortage() && rules_.has_fixed_hosts();
   if (round_.number == 0 && loss.kind == Loss::Kind::Unreachable) {
     // A wrong name in a fixed list is a mistake, and no passing fault.
     is_hopeless =
@@ -234,7 +242,10 @@ void Coordinator::advance(Duration now) {
     if (const std::optional<Loss> loss = workers_.check(*worker, now)) take_loss(*worker, *loss);
   }
   if (phase_ == Phase::Running) {
-    watch_stragglers();
+    for (const auto& [worker, loss] : deadlines_.find_late(round_, now)) {
+      worker->kill_at = now;
+      take_loss(*worker, loss);
+    }
     close_round();
   }
   follow_finish();
@@ -260,8 +271,7 @@ void Coordinator::start_workers() {
   if (are_founders) {
     phase_ = Phase::Running;
     founders_left_ = static_cast<int>(free.size());
-    short_since_.reset();
-    has_named_shortage_ = false;
+    deadlines_.end_shortage();
   }
   for (const Slot& slot : free) workers_.add(slot, now_).is_founder = are_founders;
   const Workers order = likely_order();
@@ -274,56 +284,16 @@ void Coordinator::start_workers() {
   }
 }
 
-// `finished` and `failure` exclude each other, so that finish() returns on all members or on none.
 void Coordinator::follow_finish() {
-  const Workers training = workers_.select(is_in_round);
-  int least = 0, most = 0;
-  if (!training.empty()) {
-    const auto [first, last] = std::ranges::minmax(training, {}, &Worker::finishes);
-    least = first->finishes;
-    most = last->finishes;
-  }
-  if (round_.failure.empty() && std::ssize(training) == round_.size)
-    round_.finished = std::max(round_.finished, least);
+  const Workers training = workers_.select(&Worker::is_in_round);
+  round_.count_finishes(training);
   if (phase_ != Phase::Finishing) return;
-
-  const bool has_members = !members().empty();
-  const bool is_missed = most > round_.finished || round_.first_enlisted_at;
-  if (round_.cause && (!has_members || is_missed)) {
-    give_up({round_.cause->code, round_.cause->text + '.'});
-  } else if (round_.number == 0 && is_missed) {
-    give_up({EXIT_FAILURE,
-             round_.first_exit + " exited without calling init(), which other ranks did."});
-  } else if (has_members && is_missed) {
-    give_up({EXIT_FAILURE,
-             round_.first_exit + " exited with code 0 while other ranks were still training."});
-  }
-}
-
-// A member that is busy after the end of its training keeps nobody waiting, and is left alone.
-void Coordinator::watch_stragglers() {
-  if (!round_.first_enlisted_at || round_.is_closed) return;
-  const bool is_start = round_.number == 0;
-  const Workers late = workers_.select(is_start ? is_starting_founder : is_in_round);
-  if (late.empty()) return;
-  const Duration waited = now_ - *round_.first_enlisted_at;
-  const Duration limit = std::max(rules_.timeout, is_start ? rules_.start_timeout : 0s);
-  const char* task = is_start ? "call init()" : "leave the last round";
-  if (waited >= limit) {
-    for (Worker* worker : late) {
-      worker->kill_at = now_;
-      take_loss(*worker, {Loss::Kind::Kill, EXIT_FAILURE,
-                          concat("did not ", task, " within ", in_seconds(limit)), now_});
-    }
-  } else if (waited >= kTimeToName && !std::exchange(round_.has_named_stragglers, true)) {
-    say(concat("the next round has waited ", in_seconds(kTimeToName), " for ", name_workers(late),
-               " to ", task, ". After ", in_seconds(limit),
-               " (--elastic-timeout), it goes on without."));
-  }
+  if (const auto failure = round_.judge_end(training, !members().empty())) give_up(*failure);
 }
 
 void Coordinator::close_round() {
-  if (phase_ != Phase::Running || round_.number == 0 || workers_.count(is_in_round) > 0) return;
+  if (phase_ != Phase::Running || round_.number == 0 || workers_.count(&Worker::is_in_round) > 0)
+    return;
   elastic::Commit newest;
   const Workers survivors = members();
   for (const Worker* worker : survivors) newest = std::max(newest, worker->commit);
@@ -383,8 +353,8 @@ void Coordinator::dismiss_leavers() {
 
 void Coordinator::try_next_round() {
   const bool is_start = round_.number == 0;
-  if (is_start ? workers_.count(is_starting_founder) > 0 : !round_.is_closed) return;
-  const Workers enlisted = workers_.select(is_enlisted);
+  if (is_start ? workers_.count(&Worker::is_starting_founder) > 0 : !round_.is_closed) return;
+  const Workers enlisted = workers_.select(&Worker::is_enlisted);
   const auto present = static_cast<int>(enlisted.size());
   const bool has_leaver = std::ranges::any_of(enlisted, &Worker::is_leaving);
   int needed = std::max(rules_.min_np, has_leaver ? 2 : 1);
@@ -395,55 +365,19 @@ void Coordinator::try_next_round() {
   } else if (present < needed) {
     wait_for_ranks(present, needed);
   } else if (is_start || std::ssize(members()) >= needed || are_newcomers_ready()) {
-    form_round(enlisted);
+    form_round(choose_members(enlisted, rules_.max_np));
   }
 }
 
 void Coordinator::wait_for_ranks(int present, int needed) {
-  if (!short_since_) short_since_ = now_;
-  const Duration waited = now_ - *short_since_;
-  const bool is_over = waited >= rules_.timeout;
-  const bool counts_slots = phase_ == Phase::AwaitingSlots;
-  // The discovery script gets a moment for its first answer.
-  if (!is_over && (has_named_shortage_ || (counts_slots && waited < 1s))) return;
-  const int lacking = needed - present;
-  std::string what =
-      concat(lacking, " more ", counts_slots ? "slot" : "rank", lacking > 1 ? "s" : "");
-  if (round_.number == 0) {
-    what += concat(", to start with ", needed, '.');
-  } else if (needed > rules_.min_np) {
-    what += concat(", to take over the state from ", name_workers(members()), '.');
-  } else {
-    what += concat(", since --min-np is ", needed, '.');
-  }
-  what += slots_.explain_closed_hosts(now_);
-  has_named_shortage_ = true;
-  if (!is_over) {
-    const std::string events = log_.take_events();
-    say(concat(events, events.empty() ? "waiting" : "Waiting", " up to ",
-               in_seconds(rules_.timeout), " for ", what));
-    return;
-  }
-  if (const Workers coming = workers_.select(&Worker::is_coming); !coming.empty())
-    what += concat(" Still starting: ", coming.front()->name(),
-                   coming.size() > 1 ? " and others." : ".");
+  const std::optional<std::string> text =
+      deadlines_.wait_for({present, needed, phase_ == Phase::AwaitingSlots}, round_, now_);
+  if (!text) return;
   const std::optional<Cause>& cause = round_.number == 0 ? round_.cause : streak_.first();
-  give_up({EXIT_FAILURE, concat("giving up after waiting ", in_seconds(rules_.timeout),
-                                " (--elastic-timeout) for ", what,
-                                cause ? concat(" The first failure: ", cause->text, '.') : "")});
+  give_up({EXIT_FAILURE, *text + (cause ? concat(" The first failure: ", cause->text, '.') : "")});
 }
 
-void Coordinator::form_round(Workers members) {
-  const auto source = std::ranges::max_element(members, {}, [](const Worker* worker) {
-    return std::pair(worker->commit, worker->is_member);
-  });
-  std::rotate(members.begin(), source, source + 1);
-  std::stable_partition(members.begin() + 1, members.end(),
-                        [](const Worker* worker) { return worker->is_member; });
-  // A leaver must not keep out the worker that is to take over its state.
-  const int most = std::max(rules_.max_np, members.front()->is_leaving() ? 2 : 1);
-  members.resize(std::min<std::size_t>(members.size(), most));
-
+void Coordinator::form_round(const Workers& members) {
   for (Worker* worker : workers_.select(&Worker::is_member)) {
     if (!worker->is_in()) worker->is_member = false;
   }
@@ -459,22 +393,12 @@ void Coordinator::form_round(Workers members) {
     worker.has_resumed = false;
     enter(worker, Stage::InRound);
   }
-  short_since_.reset();
-  has_named_shortage_ = false;
+  deadlines_.end_shortage();
   if (rules_.verbose) say(concat("round ", round_.number, " has ", name_workers(members), '.'));
 }
 
-// Each change costs a halt, and counts towards --reset-limit.
 bool Coordinator::are_newcomers_ready() {
-  const Workers coming = workers_.select(&Worker::is_coming);
-  const auto is_ready = [&](const Worker& worker) {
-    if (worker.is_member || !is_enlisted(worker)) return false;
-    return now_ - worker.stage_since >= kTimeToGather ||
-           std::ranges::none_of(coming, [&](const Worker* other) {
-             return std::chrono::abs(other->started_at - worker.started_at) < kSameStart;
-           });
-  };
-  return workers_.count(is_ready) > 0;
+  return launcher::are_newcomers_ready(workers_.select(&Worker::is_in), now_);
 }
 
 void Coordinator::publish() {
@@ -486,13 +410,14 @@ void Coordinator::publish() {
       adds_workers || (can_change && (has_leaver || round_.first_enlisted_at));
   for (Worker* worker : workers_.select([](const Worker& each) { return !each.has_ended; })) {
     elastic::Assignment& assignment = worker->assignment;
-    if (is_in_round(*worker)) {
+    if (worker->is_in_round()) {
       assignment.wants_change = wants_change;
       assignment.adds_workers = adds_workers;
       assignment.finished = round_.finished;
       assignment.failure = round_.failure;
     }
-    const bool is_left_to_save = !verdict_ && is_in_round(*worker);
+    const bool is_left_to_save =
+        !verdict_ && (worker->is_in_round() || now_ - ended_at_ < kTimeForSignal);
     if (phase_ == Phase::Over && worker->is_in() && !is_left_to_save) {
       assignment.status = Status::Over;
       assignment.failure = end_reason_;
@@ -523,6 +448,7 @@ void Coordinator::dismiss(Worker& worker) {
 void Coordinator::end(const std::string& reason) {
   if (std::exchange(phase_, Phase::Over) == Phase::Over) return;
   end_reason_ = reason;
+  ended_at_ = now_;
   for (Worker* worker : workers_.select(&Worker::is_in)) {
     const bool is_needed = worker->is_member || (worker->is_founder && round_.number == 0);
     if (!is_needed || !worker->is_connected) dismiss(*worker);
@@ -536,11 +462,6 @@ void Coordinator::give_up(const Failure& failure) {
   if (!events.empty()) events.pop_back();
   if (std::string_view(failure.what()).find(events) == std::string_view::npos) say(events);
   end(failure.what());
-}
-
-// Those of the last round that are still in the job.
-Workers Coordinator::members() {
-  return workers_.select([](const Worker& worker) { return worker.is_member && worker.is_in(); });
 }
 
 // The members count even if they are leaving, so that no newcomer takes itself for rank 0.

@@ -8,7 +8,9 @@
 #include "launcher/base/failure.h"
 #include "launcher/elastic/actions.h"
 #include "launcher/elastic/change_log.h"
+#include "launcher/elastic/deadlines.h"
 #include "launcher/elastic/failure_streak.h"
+#include "launcher/elastic/round.h"
 #include "launcher/elastic/slot_pool.h"
 #include "launcher/elastic/worker_table.h"
 
@@ -59,38 +61,25 @@ class Coordinator {
     Over,
   };
 
-  struct Round {
-    int number = 0;
-    int size = 0;
-    int finished = 0;
-    std::string failure{};             // For the members.
-    std::optional<Cause> cause{};      // The first of its workers that was lost.
-    std::optional<Cause> complaint{};  // The first reason with which one has enlisted.
-    std::string first_exit{};          // The name of the first that has exited with 0.
-    std::optional<Duration> first_enlisted_at{};
-    bool has_named_stragglers = false;
-    bool is_closed = false;  // All of its members have left it.
-  };
-
   void take_notice(Worker& worker, const StringList& notice);
   void take_init(Worker& worker);
+  void take_second_program(Worker& worker);
   void take_enlistment(Worker& worker, const std::string& text);
   void take_resumption(Worker& worker);
   void take_sigterm(Worker& worker);
   void take_loss(Worker& worker, const Loss& loss);
-  void take_exit(Worker& worker);
+  void take_good_end(const Worker& worker, const std::string& what);
   void lose_member(const Worker& worker, const Loss& loss);
   void lose_newcomer(const Worker& worker, const Loss& loss, const SlotPool::Penalty& penalty);
   void fail_round(const std::string& text, Duration since);
 
   void start_workers();
   void follow_finish();
-  void watch_stragglers();
   void close_round();
   void dismiss_leavers();
   void try_next_round();
   void wait_for_ranks(int present, int needed);
-  void form_round(Workers members);
+  void form_round(const Workers& members);
   bool are_newcomers_ready();
   void publish();
 
@@ -99,7 +88,7 @@ class Coordinator {
   void end(const std::string& reason);
   void give_up(const Failure& failure);
   void say(std::string line) { actions_.lines.push_back(std::move(line)); }
-  Workers members();
+  Workers members() { return workers_.select(&Worker::is_survivor); }
   Workers likely_order();
 
   const Rules rules_;
@@ -108,15 +97,15 @@ class Coordinator {
   SlotPool slots_{rules_};
   FailureStreak streak_;
   ChangeLog log_;
+  Deadlines deadlines_{rules_, actions_, workers_, slots_, log_};
 
   Duration now_{0};
   Phase phase_ = Phase::AwaitingSlots;
   Round round_;
   int lost_at_start_ = 0;  // Workers that have dropped out before the first round.
   int founders_left_ = 0;
-  std::optional<Duration> short_since_;  // Of ranks, or before the start of slots.
-  bool has_named_shortage_ = false;
   std::string end_reason_;
+  Duration ended_at_{0};
   std::optional<Failure> verdict_;
 };
 

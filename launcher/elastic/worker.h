@@ -52,10 +52,12 @@ struct Worker {
   Duration stage_since{0};
   bool is_member = false;  ///< Of the last round that has formed.
   elastic::Commit commit{};
-  int finishes = 0;  ///< In this round.
+  int restart_round = -1;  ///< The last in which its script has started its program again.
+  int finishes = 0;        ///< In this round.
   bool has_returned_from_init = false;
   bool has_resumed = false;
   std::optional<Duration> trains_since{};
+  bool is_named_as_late = false;
   bool got_sigterm = false;
   bool is_unlisted = false;  ///< The discovery script no longer names its slot.
   elastic::Assignment assignment{};
@@ -71,6 +73,10 @@ struct Worker {
   std::optional<Duration> kill_at{};
 
   bool is_in() const { return stage != Stage::Out; }
+  bool is_in_round() const { return stage == Stage::InRound; }
+  bool is_enlisted() const { return stage == Stage::Enlisted; }
+  bool is_starting_founder() const { return is_founder && stage == Stage::Starting; }
+  bool is_survivor() const { return is_member && is_in(); }
   bool is_leaving() const { return got_sigterm || is_unlisted; }
   bool stays() const { return is_in() && !is_leaving(); }
   bool is_coming() const { return stage == Stage::Starting || stage == Stage::Standby; }

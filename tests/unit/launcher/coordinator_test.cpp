@@ -342,6 +342,18 @@ TEST(Coordinator, WaitsBelowTheMinimumAndSaysForWhat) {
   EXPECT_TRUE(job.coordinator.is_done());
 }
 
+TEST(Coordinator, LetsTheUsersSignalReachAWaitingRankBeforeTheError) {
+  ModelJob job(elastic_rules(2, 2, 2), {{"a", 2}});
+  job.newcomers_are_busy = true;
+  job.kill(1);
+  job.run(1s);
+  job.coordinator.stop("a signal", job.now);
+  job.run(1s);
+  EXPECT_EQ(job.numbers(), Numbers{0});
+  job.run(2s);
+  EXPECT_TRUE(job.coordinator.is_done());
+}
+
 TEST(Coordinator, NamesANewcomerThatComesTooLate) {
   Rules rules = elastic_rules(2, 2, 2);
   rules.timeout = 4s;
@@ -351,6 +363,55 @@ TEST(Coordinator, NamesANewcomerThatComesTooLate) {
   job.run(5s);
   EXPECT_TRUE(test::mentions(job.verdict(), {"Still starting: a new worker (a, slot 1).",
                                              "The first failure: rank 1 (a)"}));
+}
+
+TEST(Coordinator, NamesAndThenReplacesANewcomerThatHangs) {
+  Rules rules = elastic_rules(2, 1, 2, true);
+  rules.timeout = 100s;
+  ModelJob job(rules, {});
+  job.newcomers_are_busy = true;
+  job.coordinator.set_hosts({{"a", 2}});
+  job.run(20500ms);  // A newcomer gets the time that the first workers have taken, too.
+  for (const int number : {0, 1}) job.workers.at(number).is_busy = false;
+  job.run(100ms);
+  job.kill(1);
+  job.run(80s);
+  EXPECT_FALSE(test::mentions(job.lines, {"has yet to"}));
+  job.run(40s);
+  EXPECT_TRUE(test::mentions(job.lines, {"(a, slot 1) has yet to call init(), 80 s after its"}));
+  EXPECT_EQ(job.numbers(), (Numbers{0, 2}));
+  job.newcomers_are_busy = false;
+  job.run(2s);
+  EXPECT_TRUE(test::mentions(job.lines, {"(a, slot 1) did not call init() within 120 s"}));
+  EXPECT_EQ(job.ranks, (Numbers{0, 3}));
+}
+
+TEST(Coordinator, TakesNoStateFromAProgramThatItsScriptHasStartedAgain) {
+  ModelJob job(elastic_rules(2, 2, 2), {{"a", 2}});
+  job.newcomers_are_busy = true;
+  job.kill(1);
+  job.run(1s);
+  job.report(0, {"init"});
+  EXPECT_TRUE(test::mentions(job.verdict(), {"no rank that holds the state is left"}));
+
+  ModelJob alone(elastic_rules(1, 1, 1), {{"a", 1}});
+  alone.report(0, {"init"});
+  alone.run(100ms);
+  EXPECT_TRUE(test::mentions(alone.verdict(), {"rank 0 (a) started its program again"}));
+}
+
+TEST(Coordinator, AdmitsNoNewcomerToASecondProgram) {
+  ModelJob job(elastic_rules(2, 2, 3, true), {{"a", 2}});
+  for (const int number : {0, 1}) job.workers.at(number).is_busy = true;
+  for (const int number : {0, 1}) job.report(number, {"finish", "1 1"});
+  job.report(0, {"init"});
+  job.coordinator.set_hosts({{"a", 3}});
+  job.run(1s);
+  EXPECT_EQ(job.numbers(), (Numbers{0, 1}));
+  for (const int number : {0, 1}) job.report(number, {"finish", "1 2"});
+  for (const int number : {0, 1}) job.fail(number, 0);
+  EXPECT_TRUE(job.coordinator.is_done());
+  EXPECT_EQ(job.verdict(), "");
 }
 
 TEST(Coordinator, GivesUpOnFailuresWithNoCommitBetweenThem) {
