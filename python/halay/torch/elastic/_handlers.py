@@ -89,27 +89,61 @@ def _has_own_format(module: Module) -> bool:
     )
 
 
+class _Modes:
+    """Which modules are in training mode, and which parameters learn. No state_dict() has that."""
+
+    def __init__(self, model: Module) -> None:
+        self._modules, self._parameters = list(model.modules()), list(model.parameters())
+
+    def get(self) -> tuple[list[bool], list[bool]]:
+        training = [getattr(module, "training", False) for module in self._modules]
+        return training, [parameter.requires_grad for parameter in self._parameters]
+
+    def set(self, training: list[bool], learning: list[bool]) -> None:
+        # Not by train(), which would also set the children. A frozen script has no mode.
+        for module, is_training in zip(self._modules, training, strict=True):
+            if getattr(module, "training", is_training) != is_training:
+                module.training = is_training
+        for parameter, learns in zip(self._parameters, learning, strict=True):
+            if parameter.requires_grad != learns:
+                parameter.requires_grad = learns
+
+
 class ModelStateHandler(StateDictHandler):
     """It goes through state_dict() only where it must, which takes longer than a copy."""
 
     _uses_state_dict = True
 
     def _save(self) -> None:
-        if not self._uses_state_dict and self._snapshot.refresh([self.value]):
-            return
-        self._uses_state_dict = any(map(_has_own_format, self.value.modules()))
-        self._snapshot.take([self.value.state_dict() if self._uses_state_dict else self.value])
+        if self._uses_state_dict or not self._snapshot.refresh([self.value]):
+            self._uses_state_dict = any(map(_has_own_format, self.value.modules()))
+            self._snapshot.take([self.value.state_dict() if self._uses_state_dict else self.value])
+            self._modes = _Modes(self.value)
+        self._saved_modes = self._modes.get()
 
     def restore(self) -> None:
         [saved] = self._snapshot.restore()
         if self._uses_state_dict:
             self.value.load_state_dict(saved)
+        self._modes.set(*self._saved_modes)
         self.value.zero_grad()
 
     def sync(self) -> None:
         if any(map(_has_own_format, self.value.modules())):
             super().sync()
-            return
+        else:
+            self._sync_tensors()
+        modes = _Modes(self.value)
+        own = modes.get()
+        of_root = value_of_root(lambda: own, "the model's modes", None)
+        if list(map(len, own)) != list(map(len, of_root)):
+            raise ValueError(
+                f"halay: the models of ranks 0 and {place().rank} differ "
+                "in their number of modules or parameters"
+            )
+        modes.set(*of_root)
+
+    def _sync_tensors(self) -> None:
         buffers = {
             f"{prefix}.{name}".lstrip("."): (module._buffers, name)
             for prefix, module in self.value.named_modules()
