@@ -120,7 +120,7 @@ def test_the_job_moves_to_another_host(job, hosts):
     assert callbacks == [(0, 4), (1, 4), (2, 2), (3, 2)]
     assert sorted((line["worker"], line["code"]) for line in job.logged("exit")) == [(0, 0), (1, 0)]
     first_calls = {line["worker"]: line["result"] for line in job.logged("first call")}
-    assert first_calls == {0: "done", 1: "done", 2: None, 3: None}
+    assert first_calls == {0: "done", 1: "done", 2: "done", 3: "done"}
 
 
 def test_a_move_of_one_rank_takes_two_resets(job):

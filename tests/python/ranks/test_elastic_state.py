@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import pickle
 import random
 
 import numpy
@@ -15,6 +16,7 @@ import halay.torch as hvd
 from halay.common.elastic import ObjectState, State, run_fn
 from halay.torch.elastic import TorchState
 from halay.torch.elastic import state as handlers
+from halay.torch.elastic._results import pickle_if_small
 from halay.torch.elastic._rounds import worker
 
 
@@ -63,6 +65,33 @@ def test_a_script_runs_in_a_fixed_job():
     assert (state.step, train.__doc__) == (3, "Its own text.")
     with pytest.raises(TypeError, match="must be a State, not int"):
         train(3, 3, result="")
+
+
+@pytest.mark.parametrize("norm", [torch.nn.LayerNorm, torch.nn.BatchNorm1d])
+def test_modes_and_frozen_parameters_are_restored_and_synced(norm):
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), norm(4))
+
+    def modes():
+        return [m.training for m in model.modules()], [p.requires_grad for p in model.parameters()]
+
+    wanted = [True, True, False], [False, False, True, True]
+    state = TorchState(model)
+    if RANK == 0:
+        model[0].requires_grad_(False)
+        model[1].eval()
+    state.sync()
+    assert modes() == wanted
+    state.commit()
+    model.eval().requires_grad_(True)
+    state.restore()
+    assert modes() == wanted
+
+
+def test_only_small_results_are_kept_for_newcomers():
+    small = {"loss": torch.tensor(0.5), "epoch": 3}
+    assert pickle.loads(pickle_if_small(small)) == small
+    for other in torch.nn.Linear(100, 100), "x" * 20_000, lambda: 0:
+        assert pickle.loads(pickle_if_small(other)) is None
 
 
 def test_a_fixed_job_recovers_from_nothing():

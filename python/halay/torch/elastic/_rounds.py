@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
 from halay.common.exceptions import HostsUpdatedInterrupt
 from halay.torch import _C
 from halay.torch._job import Place, job, place
+from halay.torch._transfer import unpickle
 from halay.torch.elastic._errors import reason_to_recover, release_frames
+from halay.torch.elastic._results import pickle_if_small
 from halay.torch.functions import broadcast_object
 from halay.torch.process_sets import add_initial_sets, forget_sets, register_global_set
 
@@ -28,6 +30,9 @@ class Worker:
     commit = 0, 0  # The round and the number of the last save that all ranks have voted for.
     calls = 0  # Of functions that run() has wrapped.
     calls_of_job = 0  # A newcomer's count may be behind the others'.
+
+    def __init__(self) -> None:
+        self.results: dict[int, bytes] = {}  # Of the calls that the job has finished, by number.
 
 
 worker = Worker()
@@ -56,10 +61,12 @@ def _start_round(start: Callable[[], bool]) -> None:
     register_global_set()
 
 
-def _is_behind_the_job(has_skipped: bool) -> bool:
+def _is_behind_the_job(has_skipped: bool, is_new_round: bool) -> bool:
     """A newcomer's script starts from its top, also if the others have reached a later call."""
     if not has_skipped:
-        worker.calls_of_job = broadcast_object(worker.calls, name="halay.elastic.calls")
+        own = worker.calls, worker.results if is_new_round else {}
+        worker.calls_of_job, results = broadcast_object(own, name="halay.elastic.calls")
+        worker.results.update(results)
     return worker.calls < worker.calls_of_job
 
 
@@ -96,11 +103,13 @@ def _run_in_rounds(state: "State", train: Callable[[], Any], reset: Callable[[],
             if is_new_round and not worker.is_newcomer:
                 _call_reset(reset)
                 state.on_reset()
-            if _is_behind_the_job(has_skipped):
-                return None
+            if _is_behind_the_job(has_skipped, is_new_round):
+                kept = worker.results.get(worker.calls)
+                return unpickle(kept) if kept else None
             _resume(state)
             result = train()
             _C.finish()
+            worker.results[worker.calls] = pickle_if_small(result)
             return result
         except HostsUpdatedInterrupt as interrupt:
             release_frames(interrupt)
