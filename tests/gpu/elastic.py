@@ -69,7 +69,9 @@ def train(state):
         if steps_in_round == 1 and hvd.broadcast_object(mark.exists()):
             state.losses += 1
             if hvd.rank() == 0:
-                print(f"  from a kill to the next commit: {time.time() - mark.stat().st_mtime:.2f} s")
+                print(
+                    f"  from a kill to the next commit: {time.time() - mark.stat().st_mtime:.2f} s"
+                )
         time.sleep(0.05)
 
 

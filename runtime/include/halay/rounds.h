@@ -1,7 +1,8 @@
 #pragma once
 
-// The steps that elastic::run is made of, for the layers that offer it. They act on the process-wide
-// runtime. A job that is not elastic has one round, which never changes and never recovers.
+// The steps that elastic::run is made of, for the layers that offer it. They act on the
+// process-wide runtime. A job that is not elastic has one round, which never changes and never
+// recovers.
 //
 //   if (!enter()) exit
 //   loop:
@@ -56,9 +57,9 @@ bool is_recoverable(const Error& error);
 /// any more, so the state can be restored. `reason` goes to halayrun with the next rejoin().
 void abandon(const std::string& reason);
 
-/// Leaves the round, in order unless it has been abandoned, and starts the runtime among the members
-/// of the next. It tries again if that round fails as it forms. False as for enter(). Throws an
-/// error that is not recoverable if the job is over.
+/// Leaves the round, in order unless it has been abandoned, and starts the runtime among the
+/// members of the next. It tries again if that round fails as it forms. False as for enter().
+/// Throws an error that is not recoverable if the job is over.
 bool rejoin();
 
 }  // namespace halay::elastic
