@@ -172,6 +172,7 @@ void work(const std::vector<std::string>& arguments) {
         const double scale = noise_from(generator) / static_cast<double>(indices.size());
         for (const Tensor& sample : batch.split(1)) {
           learner.backward(sample, scale, [&] { events->reach("backward"); });
+          state.commit();  // It must be put off, since the generator has moved on.
           events->reach("accumulation");
           halay::barrier();  // So that the others fail here too.
         }

@@ -32,6 +32,7 @@ void run(State& state, const std::function<void()>& train) {
       impl.save();
       impl.wait_for_devices();
       note_resumed();
+      impl.gate = {};
       train();
       finish();
       return;

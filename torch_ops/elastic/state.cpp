@@ -86,6 +86,19 @@ void State::Impl::sync() {
   }
 }
 
+void State::Impl::save_after_vote(bool is_commit) {
+  detail::CommitGate::Verdict verdict{.saves = is_commit, .changes = {}};
+  if (is_running) {
+    verdict = gate.vote(is_commit);
+  } else {
+    vote();
+  }
+  if (!verdict.saves) return;
+  save();
+  note_commit();
+  if (verdict.changes.any) throw HostsUpdatedInterrupt();
+}
+
 void State::Impl::drop_gradients() const {
   GradientDropper dropper;
   walk_parts(dropper);
@@ -181,17 +194,11 @@ void State::add_reset_callback(std::function<void()> callback) {
 }
 
 void State::commit() {
-  const Changes changes = vote();
-  impl_->save();
-  note_commit();
-  if (changes.any && impl_->is_running) throw HostsUpdatedInterrupt();
+  impl_->save_after_vote(/*is_commit=*/true);
 }
 
 void State::check_host_updates() {
-  if (!vote().any || !impl_->is_running) return;
-  impl_->save();
-  note_commit();
-  throw HostsUpdatedInterrupt();
+  impl_->save_after_vote(/*is_commit=*/false);
 }
 
 void State::restore() {

@@ -2,6 +2,7 @@
 
 #include <halay/torch/elastic.h>
 
+#include "torch_ops/elastic/commit_gate.h"
 #include "torch_ops/elastic/snapshot.h"
 
 namespace halay::elastic {
@@ -16,10 +17,12 @@ class State::Impl {
   void save();
   void restore();
   void sync();
+  void save_after_vote(bool is_commit);
   void drop_gradients() const;
   void wait_for_devices() const { snapshot_.wait_for_devices(); }
 
   std::vector<std::function<void()>> reset_callbacks;
+  detail::CommitGate gate;
   bool is_running = false;  ///< Inside run().
 
  private:

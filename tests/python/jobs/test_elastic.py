@@ -173,7 +173,7 @@ def test_failures_in_every_part_of_a_step_and_of_a_recovery(job):
     for place in "sync", "callback":
         events += [event(*GIVE_UP, rank=2), event(*GIVE_UP, at=place, rank=1)]
     events += [event("signal", "SIGTERM", worker=0), event(*GIVE_UP, at="return", rank=1)]
-    job.plan(events, wraps_ops=True)
+    job.plan(events, wraps_ops=True, commits_before_step=True)
     job.run("-np", 3, "--min-np", 2)
     workers = job.workers()
     # Rank 0 has failed inside a commit, so the others are ahead of it.

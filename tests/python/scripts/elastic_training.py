@@ -169,6 +169,8 @@ def step(state, index, samples, ops):
     state.own.random()
     # The gradients are cleared only after a step, so those of a failed one would be added to.
     state.scaler.scale(loss_of(state.model, samples, state.noise)).backward()
+    if plan.options.get("commits_before_step"):  # It must be put off, or the batch counts twice.
+        state.commit()
     plan.reach("gradients")
     state.scaler.unscale_(state.optimizer)
     plan.reach("unscaled")

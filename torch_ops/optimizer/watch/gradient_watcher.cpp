@@ -38,6 +38,9 @@ struct AllWatchers {
   std::unordered_set<GradientWatcher*> all;
 };
 
+std::atomic<bool> is_any_pass_open = false;
+std::atomic<std::uint64_t> all_exchanges = 0;
+
 }  // namespace
 
 GradientWatcher::GradientWatcher() {
@@ -93,6 +96,14 @@ void GradientWatcher::drop_all_gradients() {
   }
 }
 
+bool GradientWatcher::has_open_pass() {
+  return is_any_pass_open;
+}
+
+std::uint64_t GradientWatcher::count_exchanges() {
+  return all_exchanges;
+}
+
 void GradientWatcher::subscribe(Listener& listener, std::string name, const Options& options) {
   const std::scoped_lock lock(mutex_);
   if (options.passes || reduction_ != options.reduction || subscriptions_.empty()) {
@@ -133,6 +144,7 @@ void GradientWatcher::reset_pass_state() {
 }
 
 void GradientWatcher::forget() {
+  is_any_pass_open.store(false, std::memory_order_relaxed);
   const std::scoped_lock lock(mutex_);
   reset_pass_state();
   result_ = Result::No;
@@ -171,6 +183,7 @@ void GradientWatcher::keep_share_of_result(const at::Tensor& parameter, bool in_
 }
 
 void GradientWatcher::begin_pass(const at::Tensor& parameter) {
+  is_any_pass_open.store(true, std::memory_order_relaxed);
   if (passes_ == 0 && result_ != Result::UntilStep) keeps_memory_ = parameter.grad().defined();
   keep_share_of_result(parameter, /*in_backward=*/true);
   detect_edits(parameter.grad());
@@ -266,6 +279,10 @@ std::uint64_t GradientWatcher::begin_exchange(const at::Tensor& parameter) {
 void GradientWatcher::end_exchange(const at::Tensor& parameter, bool has_result,
                                    std::uint64_t joins) {
   const std::scoped_lock lock(mutex_);
+  if (is_any_pass_open.load(std::memory_order_relaxed)) {
+    is_any_pass_open = false;
+    ++all_exchanges;
+  }
   epoch_ = {joins, epoch_.joins == joins ? epoch_.exchanges + 1 : 1};
   reset_pass_state();
   const int passes = std::exchange(passes_, 0);

@@ -70,6 +70,12 @@ class GradientWatcher final : public BackwardHooks {
   /// The same for each parameter that has ever been watched.
   static void drop_all_gradients();
 
+  /// Whether a backward pass has come after the last exchange or zero_grad() of any optimizer.
+  static bool has_open_pass();
+
+  /// Rises with each exchange that ends an open pass.
+  static std::uint64_t count_exchanges();
+
   void subscribe(Listener& listener, std::string name, const Options& options);
   /// Waits for a call of the listener that is running.
   void unsubscribe(const Listener& listener);

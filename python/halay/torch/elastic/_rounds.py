@@ -32,6 +32,7 @@ class Worker:
     calls_of_job = 0  # A newcomer's count may be behind the others'.
 
     def __init__(self) -> None:
+        self.gate = _C.CommitGate()
         self.results: dict[int, bytes] = {}  # Of the calls that the job has finished, by number.
 
 
@@ -40,8 +41,10 @@ worker = Worker()
 
 def save_after_vote(state: "State", only_for_change: bool) -> None:
     """Raises HostsUpdatedInterrupt, on all ranks alike, if ranks are to join or leave."""
-    has_change, only_removals = _C.vote() if worker.is_voting else (False, False)
-    if only_for_change and not has_change:
+    saves, has_change, only_removals = not only_for_change, False, False
+    if worker.is_voting:
+        saves, has_change, only_removals = worker.gate.vote(not only_for_change)
+    if not saves:
         return
     state.save()
     if worker.is_voting:
@@ -75,6 +78,7 @@ def _resume(state: "State") -> None:
     _C.vote()  # On a GPU, only this shows that the values have arrived.
     state.save()
     _C.note_resumed()
+    worker.gate = _C.CommitGate()
     worker.is_newcomer = False
     worker.commit = _C.current_round(), 1
 
