@@ -1,6 +1,7 @@
 #include "runtime/api/worker.h"
 
 #include <halay/hooks.h>
+#include <malloc.h>
 
 #include <algorithm>
 #include <utility>
@@ -107,6 +108,8 @@ bool Worker::rejoin() {
     leave_round();
     while (true) {
       enlist();
+      // Each round's buffers land in other gaps of the heap, whose pages would all stay resident.
+      malloc_trim(0);
       const Assignment next = await([this](const Assignment& each) {
         return each.status == Status::Dismissed ||
                (each.status == Status::Member && each.round > round_);

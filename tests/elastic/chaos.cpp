@@ -28,13 +28,22 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr Duration kLongestHalt = 30s;
-constexpr const char* kSupervisorKill = "kill of a supervisor";
 
 struct Footprint {
   Usage worker, halayrun;
   std::int64_t shared_kib = 0;  // Only test hosts have a /dev/shm to themselves.
-  int stale_pages = 0;  // Of OpenMP, for processes that have ended. Its pages do not count above.
 };
+
+// OpenMP keeps a page in /dev/shm for each process.
+std::vector<pid_t> owners_of_openmp_pages() {
+  const std::string prefix = "__KMP_REGISTERED_LIB_";
+  std::vector<pid_t> owners;
+  for (const auto& file : std::filesystem::directory_iterator("/dev/shm")) {
+    const std::string name = file.path().filename();
+    if (name.starts_with(prefix)) owners.push_back(std::stoi(name.substr(prefix.size())));
+  }
+  return owners;
+}
 
 void expect_flat(const char* who, const Usage& before, const Usage& after, int spare_kib = 1024) {
   std::cout << who << " held " << before << ",\n  and later " << after << ".\n";
@@ -65,16 +74,13 @@ class Chaos {
     inflict(options_.faults);
     const Footprint after = measure();
     report(first_round);
-    // UCX's buffers land in other places of the heap each time, until that has room for all.
+    // Early on, the worker may not yet have used all the buffers that a round can need.
     expect_flat("The worker", before.worker, after.worker, first_round < 400 ? 8192 : 1024);
     expect_flat("halayrun", early_halayrun, after.halayrun);
     if (site_.set_cut) {
       std::cout << "/dev/shm held " << before.shared_kib << " KiB, and later " << after.shared_kib
                 << " KiB.\n";
       EXPECT_LE(after.shared_kib, before.shared_kib);
-      std::cout << "Besides, OpenMP has left " << after.stale_pages << " pages there.\n";
-      // Only a supervisor removes them, and a host that is cut off may lose its two as well.
-      EXPECT_LE(after.stale_pages, kinds_[kSupervisorKill] + site_.slots * kinds_["cut"]);
     }
 
     folder_.write("end", "");
@@ -177,19 +183,20 @@ class Chaos {
 
   Footprint measure() {
     await_full_size();
+    if (site_.set_cut) {
+      await("the removal of ended workers' pages from /dev/shm", [] {
+        return std::ranges::all_of(owners_of_openmp_pages(),
+                                   [](pid_t pid) { return is_running(pid); });
+      });
+    }
     Footprint footprint{usage_of(elder().pid), usage_of(find_halayrun())};
     struct statvfs shm{};
     if (statvfs("/dev/shm", &shm) == 0) {
       footprint.shared_kib =
           static_cast<std::int64_t>((shm.f_blocks - shm.f_bfree) * shm.f_frsize / 1024);
     }
-    const std::string prefix = "__KMP_REGISTERED_LIB_";
-    for (const auto& file : std::filesystem::directory_iterator("/dev/shm")) {
-      const std::string name = file.path().filename();
-      if (!name.starts_with(prefix)) continue;
-      footprint.shared_kib -= getpagesize() / 1024;
-      if (!is_running(std::stoi(name.substr(prefix.size())))) ++footprint.stale_pages;
-    }
+    // How many processes are starting varies.
+    footprint.shared_kib -= std::ssize(owners_of_openmp_pages()) * getpagesize() / 1024;
     return footprint;
   }
 
@@ -247,7 +254,7 @@ class Chaos {
     } else if (choice < 42) {
       signal(victim, victim.pid, SIGTERM, "SIGTERM");
     } else if (choice < 47) {
-      signal(victim, status_of(victim.pid).parent, SIGKILL, kSupervisorKill);
+      signal(victim, status_of(victim.pid).parent, SIGKILL, "kill of a supervisor");
     } else if (choice < 53) {
       resize(pick(site_.hosts));
     } else if (choice < 65 && site_.set_cut && cut_host_ == 0) {

@@ -1,6 +1,7 @@
 #include "launcher/spawn/direct/daemon.h"
 
 #include <fcntl.h>
+#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -10,6 +11,7 @@
 #include <utility>
 
 #include "launcher/base/failure.h"
+#include "launcher/base/process.h"
 #include "launcher/base/signal_queue.h"
 #include "launcher/hosts/probe.h"
 #include "launcher/spawn/direct/rank_variables.h"
@@ -82,14 +84,32 @@ void obey(const std::string& line, Supervisors& supervisors) {
   }
 }
 
-void reap(Supervisors& supervisors) {
-  int status = 0;
-  for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
-    const auto ended = supervisors.extract(pid);
-    if (ended)
+// The processes of a supervisor that is killed die with it, and become this one's children.
+class Reaper {
+ public:
+  Reaper() { prctl(PR_SET_CHILD_SUBREAPER, 1); }
+
+  void reap(Supervisors& supervisors) {
+    int status = 0;
+    pid_t pid = 0;
+    while ((pid = waitpid(-1, &status, WNOHANG)) > 0) {
+      const auto ended = supervisors.extract(pid);
+      if (!ended) {
+        remove_openmp_file(pid);
+        continue;
+      }
+      if (WIFSIGNALED(status)) orphans_end_by_ = Clock::now() + std::chrono::milliseconds(500);
       print_fact({"exited", std::to_string(ended.mapped()), std::to_string(exit_code(status))});
+    }
+    has_children_ = pid == 0;
   }
-}
+
+  bool awaits_orphans() const { return has_children_ && Clock::now() < orphans_end_by_; }
+
+ private:
+  bool has_children_ = false;
+  Clock::time_point orphans_end_by_;
+};
 
 }  // namespace
 
@@ -120,10 +140,12 @@ int run_daemon() {
   sigaddset(&child_signal, SIGCHLD);
   const SignalQueue children(child_signal);
   block_all_signals();
+  Reaper reaper;
   Supervisors supervisors;
   start_supervisors(HostOrder::read(*order), supervisors);
   for (const std::string& line : input.take(Poller())) obey(line, supervisors);
-  for (bool was_terminated = false; !supervisors.empty(); reap(supervisors)) {
+  bool was_terminated = false;
+  while (!supervisors.empty() || reaper.awaits_orphans()) {
     Poller poller;
     input.watch(poller);
     poller.watch(children.file());
@@ -132,6 +154,7 @@ int run_daemon() {
     }
     if (is_pending(SIGTERM) && !std::exchange(was_terminated, true)) print_fact({"terminated"});
     for (const std::string& line : input.take(poller)) obey(line, supervisors);
+    reaper.reap(supervisors);
   }
   return EXIT_SUCCESS;
 }
