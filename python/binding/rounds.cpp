@@ -13,6 +13,7 @@ void bind_rounds(py::module_& module) {
   module.def("is_elastic_job", &elastic::is_elastic_job, WithoutGil());
   module.def("current_round", &elastic::current_round, WithoutGil());
   module.def("enter", &elastic::enter, WithoutGil());
+  module.def("skip_call", &elastic::skip_call, WithoutGil());
   module.def("vote", [] { elastic::vote(); }, WithoutGil());
   py::class_<detail::CommitGate>(module, "CommitGate")
       .def(py::init())

@@ -39,7 +39,12 @@ int current_round() {
   return is_elastic_job() ? Worker::get().round() : 1;
 }
 
+void skip_call() {
+  Instances::newest_engine().queue().set_skipping(true);
+}
+
 bool enter() {
+  Instances::newest_engine().queue().set_skipping(false);
   if (!is_elastic_job()) return true;
   if (Worker::get().round() == 0) return rejoin();
   WorkerTimeline::note(WorkerTimeline::Step::Entered);

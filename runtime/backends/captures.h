@@ -11,10 +11,10 @@ class IgnoreCaptures {
   IgnoreCaptures();
   IgnoreCaptures(const IgnoreCaptures&) = delete;
   IgnoreCaptures& operator=(const IgnoreCaptures&) = delete;
-  ~IgnoreCaptures();
+  ~IgnoreCaptures();  // NOLINT(performance-trivially-destructible): only without CUDA.
 
  private:
-  int former_mode_ = 0;
+  [[maybe_unused]] int former_mode_ = 0;
 };
 
 }  // namespace halay::cuda

@@ -21,6 +21,12 @@ SubmissionQueue::Submitted SubmissionQueue::push(const Request& request, const G
     throw Error(ErrorCode::InvalidUsage, format_op(request.signature.collective, request.name) +
                                              ": another thread of this rank is in join()");
   }
+  if (is_skipping_) {
+    throw Error(ErrorCode::InvalidUsage,
+                format_op(request.signature.collective, request.name) +
+                    ": this worker has joined late, and the others are past this point. Move every "
+                    "collective into a function that elastic.run runs.");
+  }
   std::shared_ptr<Fence> ready;
   if (request.signature.device == DeviceKind::Cuda) ready = mark_ready(request);
   // Only now, so that a refused call uses up no automatic name and ranks stay in step.

@@ -39,6 +39,9 @@ class SubmissionQueue {
   std::string automatic_name(int set);
   void forget_set(int id);
 
+  /// While this is on, ops are refused. See elastic::skip_call().
+  void set_skipping(bool is_skipping) { is_skipping_ = is_skipping; }
+
   void end_join();
   std::uint64_t joins() const { return joins_; }
 
@@ -83,6 +86,7 @@ class SubmissionQueue {
 
   // Sequentially consistent, like the Driver's flags.
   std::atomic<bool> is_open_ = true;
+  std::atomic<bool> is_skipping_ = false;
   std::atomic<bool> has_ops_ = false;
   std::atomic<bool> failure_seen_ = false;
   std::atomic<std::size_t> unfinished_ = 0;

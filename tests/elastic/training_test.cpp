@@ -53,6 +53,12 @@ TEST(ElasticTraining, EndsWithAnErrorOfItsOwn) {
   EXPECT_TRUE(mentions(job.output(), {"the worker's own error"}));
 }
 
+TEST(ElasticTraining, RefusesANewcomerThatIsInAnEarlierCallOfRun) {
+  Job job(elastic_ranks(3, 2, {HALAY_ELASTIC_TRAINER, "phases", "kill:1:2:step", "await:3:4"}));
+  job.await("the others run another function by now");
+  job.await("Round 4 goes on with 2 ranks");
+}
+
 TEST(ElasticTraining, GrowsFromOneRank) {
   Job job(elastic_ranks(2, 1, {HALAY_ELASTIC_TRAINER, "kill:1:0:sync", "await:2:3"}));
   ASSERT_TRUE(succeeds(job, {"with sizes 1 2"}));

@@ -6,6 +6,7 @@
 //   throw:RANK:STEP:POINT  it throws an error of its own there
 //   await:SIZE:STEP        that step starts only when the job has that size
 //   remake                 the training function makes the distributed optimizer each time
+//   phases                 run() is called with another function first
 
 #include <fcntl.h>
 #include <halay/torch.h>
@@ -157,6 +158,7 @@ void work(const std::vector<std::string>& arguments) {
   state.add("batches", history.batches).add("sizes", history.sizes).add("events", events);
   state.add_reset_callback([&] { ++resets; });
 
+  if (events->has("phases")) halay::elastic::run(state, [] {});
   halay::elastic::run(state, [&] {
     std::optional<halay::DistributedOptimizer> brief;
     halay::DistributedOptimizer& optimizer = lasting ? *lasting : brief.emplace(distribute());

@@ -1,11 +1,25 @@
 #include <c10/util/ScopeExit.h>
 #include <halay/rounds.h>
+#include <halay/torch/objects.h>
 
 #include <cstdlib>
 
 #include "torch_ops/elastic/state.h"
 
 namespace halay::elastic {
+namespace {
+
+// A newcomer's program starts from its top, also if the others have reached a later call of run().
+void require_same_function(const std::function<void()>& train) {
+  const std::string own = train.target_type().name();
+  if (broadcast_object(own, 0, {.name = "halay.elastic.function"}) == own) return;
+  throw Error(
+      ErrorCode::InvalidUsage,
+      "elastic::run: this worker has joined late, and the others run another function by "
+      "now. Put all phases of training into one function, and keep the phase in the state.");
+}
+
+}  // namespace
 
 // The training function may use other streams than this one, hence the waits for whole devices.
 void run(State& state, const std::function<void()>& train) {
@@ -25,6 +39,7 @@ void run(State& state, const std::function<void()>& train) {
       // By position, since a callback may add another.
       const std::size_t callbacks = is_reset ? impl.reset_callbacks.size() : 0;
       for (std::size_t i = 0; i < callbacks; ++i) std::function(impl.reset_callbacks[i])();
+      if (is_elastic_job()) require_same_function(train);
       impl.wait_for_devices();
       impl.drop_gradients();
       impl.sync();

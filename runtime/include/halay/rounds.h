@@ -31,6 +31,10 @@ int current_round();
 /// any other. False if the job has no use for this worker, which is then to exit with 0.
 bool enter();
 
+/// For a newcomer that leaves a call of run() at once, since the others are in a later one. Its ops
+/// are refused until its next enter(), as they would have no partners.
+void skip_call();
+
 struct Changes {
   bool any = false;
   bool only_removals = false;

@@ -14,6 +14,7 @@ from twins import RANK, SIZE, Twins, several
 
 import halay.torch as hvd
 from halay.common.elastic import ObjectState, State, run_fn
+from halay.torch import _C
 from halay.torch.elastic import TorchState
 from halay.torch.elastic import state as handlers
 from halay.torch.elastic._results import pickle_if_small
@@ -512,3 +513,13 @@ def test_a_commit_and_a_restore_do_not_wait_for_the_device(kind):
     expected = train()
     without_waits(state.restore)
     assert_equal(train(), expected)
+
+
+def test_ops_between_skipped_calls_are_refused():
+    _C.skip_call()
+    try:
+        with pytest.raises(hvd.UsageError, match="has joined late"):
+            hvd.allreduce(torch.ones(1))
+    finally:
+        _C.enter()
+    assert hvd.allreduce(torch.tensor(RANK), op=hvd.Max).item() == SIZE - 1

@@ -108,6 +108,7 @@ def _run_in_rounds(state: "State", train: Callable[[], Any], reset: Callable[[],
                 _call_reset(reset)
                 state.on_reset()
             if _is_behind_the_job(has_skipped, is_new_round):
+                _C.skip_call()
                 kept = worker.results.get(worker.calls)
                 return unpickle(kept) if kept else None
             _resume(state)
