@@ -36,18 +36,7 @@ int ElasticJob::run() {
   discovery_.reset();
   // A daemon on a lost host would never end.
   for (const Duration deadline = now_ + 1s; !daemons_.have_all_ended() && now_ < deadline;) step();
-  const int code = conclude();
-  // A reader may take its time, unless the user wants the job to end.
-  const auto has_unsent = [&] {
-    return relay_.writer().queued() > 0 || (caller_ && caller_->has_unsent());
-  };
-  for (std::optional<Duration> deadline; has_unsent(); step()) {
-    if (grace_.signal() != 0 && !deadline) deadline = now_ + (grace_.is_over() ? 1s : 5s);
-    if (deadline && now_ >= *deadline) break;
-  }
-  if (grace_.signal() == SIGPIPE && is_ignored(SIGPIPE)) return EXIT_FAILURE;
-  if (grace_.signal() != 0) die_of(grace_.signal());
-  return code;
+  return drain_and_exit(conclude(), relay_, caller_, grace_, now_, [this] { step(); });
 }
 
 void ElasticJob::step() {
