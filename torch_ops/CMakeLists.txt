@@ -11,6 +11,7 @@ add_library(halay_torch SHARED
             optimizer/core/agreement.cpp optimizer/core/context.cpp
             optimizer/watch/backward_hooks.cpp optimizer/watch/gradient_status.cpp
             optimizer/watch/gradient_watcher.cpp optimizer/watch/parameter_list.cpp
+            optimizer/watch/step_tracker.cpp
             optimizer/watch/write_mark.cpp optimizer/watch/write_trap.cpp
             optimizer/exchange/adasum_exchange.cpp optimizer/exchange/allreduce_exchange.cpp
             optimizer/exchange/bucket.cpp optimizer/exchange/codec_exchange.cpp
@@ -31,7 +32,7 @@ add_library(halay_torch SHARED
             c10d/call_site.cpp c10d/callback_pool.cpp c10d/collectives.cpp c10d/communicator.cpp c10d/op.cpp
             c10d/operands.cpp c10d/ops_in_flight.cpp c10d/process_group.cpp c10d/reconfiguration.cpp
             c10d/store.cpp c10d/work.cpp
-            elastic/commit_gate.cpp
+            elastic/call_order.cpp elastic/commit_gate.cpp
             elastic/generator_handler.cpp elastic/record.cpp elastic/run.cpp elastic/sampler.cpp
             elastic/snapshot.cpp elastic/state.cpp elastic/transfer.cpp elastic/walk_module.cpp
             elastic/walk_optimizer.cpp elastic/walk_scheduler.cpp)

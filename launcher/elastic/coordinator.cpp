@@ -156,7 +156,10 @@ void Coordinator::take_loss(Worker& worker, const Loss& loss) {
     return;
   }
   const bool has_finished = worker.finishes > 0 && worker.finishes == round_.finished;
-  const bool is_needed = worker.is_member || (worker.is_founder && round_.number == 0);
+  // A newcomer that ends before its first sync has skipped all its calls of run().
+  const bool is_needed = worker.is_member
+                             ? round_.number == 1 || worker.trains_since || worker.is_founder
+                             : worker.is_founder && round_.number == 0;
   if (loss.kind == Loss::Kind::Exit && is_needed && (has_finished || !worker.got_sigterm)) {
     workers_.retire(worker, Duration::max(), now_);
     take_good_end(worker, "exited with code 0");

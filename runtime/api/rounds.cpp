@@ -15,7 +15,7 @@ namespace halay::elastic {
 namespace {
 
 // The words of a vote, which the ranks combine with OR.
-enum VoteWord : std::uint8_t { kFlags, kCommitIndex, kVoteWords };
+enum VoteWord : std::uint8_t { kFlags, kCommitIndex, kMarks, kVoteWords };
 constexpr std::uint64_t kWantsChange = 1, kAddsWorkers = 2;
 
 struct VoteRequest {
@@ -53,9 +53,9 @@ bool enter() {
 
 // A rank whose NCCL is aborted may pass garbage on, which its peers cannot tell. So each waits for
 // its device first, and a vote that all have cast shows that none has aborted.
-Changes vote() {
+Changes vote(std::uint64_t marks) {
   Instances::newest_engine().wait_for_device();
-  if (!is_elastic_job()) return {};
+  if (!is_elastic_job()) return {.marks = marks};
   Worker& worker = Worker::get();
   Request& request = of_this_process<VoteRequest>().value;
   const Assignment assignment = newest_assignment().value_or(Assignment{});
@@ -63,13 +63,16 @@ Changes vote() {
   if (assignment.wants_change || worker.wants_to_leave()) request.votes[kFlags] |= kWantsChange;
   if (assignment.adds_workers) request.votes[kFlags] |= kAddsWorkers;
   request.votes[kCommitIndex] = worker.commit_index();
+  request.votes[kMarks] = marks;
   const Work work = runtime().run(request);
   WorkerTimeline::note(WorkerTimeline::Step::Voted);
   worker.note_vote(static_cast<std::int64_t>(work.tally()[kCommitIndex]));
   // A rank in a join could not follow, so the change waits until it is back.
   const std::uint64_t flags = work.tally()[kFlags];
-  if ((flags & kWantsChange) == 0 || !work.absent().empty()) return {};
-  return {.any = true, .only_removals = (flags & kAddsWorkers) == 0};
+  const bool any = (flags & kWantsChange) != 0 && work.absent().empty();
+  return {.any = any,
+          .only_removals = any && (flags & kAddsWorkers) == 0,
+          .marks = work.tally()[kMarks]};
 }
 
 void note_resumed() {

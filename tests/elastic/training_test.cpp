@@ -53,10 +53,27 @@ TEST(ElasticTraining, EndsWithAnErrorOfItsOwn) {
   EXPECT_TRUE(mentions(job.output(), {"the worker's own error"}));
 }
 
-TEST(ElasticTraining, RefusesANewcomerThatIsInAnEarlierCallOfRun) {
-  Job job(elastic_ranks(3, 2, {HALAY_ELASTIC_TRAINER, "phases", "kill:1:2:step", "await:3:4"}));
-  job.await("the others run another function by now");
-  job.await("Round 4 goes on with 2 ranks");
+// With three ranks, an epoch has six steps.
+TEST(ElasticTraining, BringsANewcomerToTheCallThatTheJobIsIn) {
+  for (const std::string source : {"top", "checkpoint", "state"}) {
+    Job job(elastic_ranks(
+        3, 2, {HALAY_ELASTIC_TRAINER, "epochs:" + source, "kill:1:13:step", "await:3:14"}));
+    ASSERT_TRUE(succeeds(job)) << source;
+    EXPECT_EQ(job.count("right on cpu with sizes 3"), 3) << job.output();
+    EXPECT_EQ(job.count("skipped "), source == "top" ? 2 : 0) << job.output();
+  }
+}
+
+TEST(ElasticTraining, RefusesANewcomerThatCannotReachTheCallOfTheJob) {
+  const std::pair<const char*, const char*> cases[] = {
+      {"phases", "Give each call a position"},
+      {"epochs:ahead", "is at position 2, but the others are still at 1"},
+      {"epochs:short", "exited with code 0"}};
+  for (const auto& [calls, error] : cases) {
+    Job job(elastic_ranks(3, 2, {HALAY_ELASTIC_TRAINER, calls, "kill:1:7:step", "await:3:8"}));
+    job.await(error);
+    job.await("Round 4 goes on with 2 ranks");
+  }
 }
 
 TEST(ElasticTraining, GrowsFromOneRank) {

@@ -6,14 +6,19 @@
 //   throw:RANK:STEP:POINT  it throws an error of its own there
 //   await:SIZE:STEP        that step starts only when the job has that size
 //   remake                 the training function makes the distributed optimizer each time
-//   phases                 run() is called with another function first
+//   phases                 run() is called with another function first, and with no positions
+//   epochs:SOURCE          each epoch is a call. A newcomer's count of them starts at the "top", at
+//                          a "checkpoint", or at one that is "ahead", or it is the "state"'s. With
+//                          "short", it makes only the first call.
 
 #include <fcntl.h>
 #include <halay/torch.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <csignal>
+#include <fstream>
 #include <iostream>
 #include <numeric>
 #include <thread>
@@ -139,6 +144,36 @@ struct Numbers : torch::data::Dataset<Numbers, std::int64_t> {
   std::optional<std::size_t> size() const override { return kSamples; }
 };
 
+// `train` goes on up to the epoch that it is given. False if this worker has only skipped calls.
+bool run_epochs(const Events& events, halay::elastic::State& state,
+                const halay::elastic::Sampler& sampler,
+                const std::function<void(std::uint64_t)>& train) {
+  using halay::elastic::run;
+  const auto counts_from = [&](const std::string& source) {
+    return events.has("epochs:" + source);
+  };
+  if (events.has("phases")) run(state, [] {});
+  if (counts_from("state")) {
+    while (sampler.epoch() < kEpochs)
+      run(state, static_cast<std::int64_t>(sampler.epoch()), [&] { train(sampler.epoch() + 1); });
+    return true;
+  }
+  if (std::ranges::none_of(std::array{"top", "checkpoint", "ahead", "short"}, counts_from)) {
+    run(state, [&] { train(kEpochs); });
+    return true;
+  }
+  std::int64_t epoch = 0;
+  if (counts_from("checkpoint") || counts_from("ahead")) std::ifstream("checkpoint") >> epoch;
+  if (epoch > 0 && counts_from("ahead")) ++epoch;
+  for (; epoch < kEpochs; ++epoch) {
+    const bool has_run = run(state, epoch, [&] { train(epoch + 1); });
+    if (!has_run) std::cout << c10::str("skipped ", epoch, '\n');
+    if (!has_run && counts_from("short")) return false;
+    if (halay::rank() == 0) std::ofstream("checkpoint") << epoch + 1;
+  }
+  return true;
+}
+
 void work(const std::vector<std::string>& arguments) {
   int step = 0, seed = getpid(), resets = 0;
   const auto events = std::make_shared<Events>(arguments, step);
@@ -158,13 +193,12 @@ void work(const std::vector<std::string>& arguments) {
   state.add("batches", history.batches).add("sizes", history.sizes).add("events", events);
   state.add_reset_callback([&] { ++resets; });
 
-  if (events->has("phases")) halay::elastic::run(state, [] {});
-  halay::elastic::run(state, [&] {
+  const auto train = [&](std::uint64_t end) {
     std::optional<halay::DistributedOptimizer> brief;
     halay::DistributedOptimizer& optimizer = lasting ? *lasting : brief.emplace(distribute());
     const auto loader = torch::data::make_data_loader(
         Numbers(), sampler, torch::data::DataLoaderOptions(kBatch).workers(2));
-    for (; sampler.epoch() < kEpochs; sampler.next_epoch()) {
+    for (; sampler.epoch() < end; sampler.next_epoch()) {
       for (const std::vector<std::int64_t>& indices : *loader) {
         while (events->awaits_another_size()) {
           state.check_host_updates();
@@ -191,7 +225,9 @@ void work(const std::vector<std::string>& arguments) {
       }
     }
     events->reach("end");
-  });
+  };
+
+  if (!run_epochs(*events, state, sampler, train)) return;
 
   check_samples(history);
   check_weights(history, learner, seed);

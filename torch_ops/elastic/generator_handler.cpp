@@ -3,13 +3,13 @@
 #include "torch_ops/elastic/generator_handler.h"
 
 #include <ATen/CPUGeneratorImpl.h>
-#include <halay/rounds.h>
 #include <halay/torch/objects.h>
 
 #include <algorithm>
 #include <mutex>
 
 #include "support/text.h"
+#include "torch_ops/elastic/call_order.h"
 #include "torch_ops/elastic/record.h"
 
 namespace halay::detail {
@@ -52,7 +52,6 @@ class GeneratorHandler final : public elastic::Handler {
   }
 
   void save() override {
-    is_holder_ = elastic::current_round() > 0;
     if (present() == saved_) return;
     std::swap(saved_, saved_before_);
     saved_ = writer_.record();
@@ -66,7 +65,7 @@ class GeneratorHandler final : public elastic::Handler {
     const std::string newest = broadcast_object(own, 0, {name_ + ".newest"});
     const std::string before = broadcast_object(saved_before_, 0, {name_ + ".before"});
     const bool agrees = own == newest || own == before;
-    const bool objects = is_holder_ ? !agrees : rank() == 0;
+    const bool objects = !agrees && !CallOrder::get().is_newcomer();
     const std::vector<std::string> objections =
         allgather_object(objects ? "differs" : "", {name_ + ".agreement"});
     if (std::ranges::all_of(objections, &std::string::empty)) load(newest);
@@ -88,7 +87,6 @@ class GeneratorHandler final : public elastic::Handler {
   const std::string name_;
   RecordWriter writer_;
   std::string saved_, saved_before_;
-  bool is_holder_ = false;  // It has saved as a member, and not only on standby.
 };
 
 }  // namespace

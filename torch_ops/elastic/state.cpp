@@ -32,7 +32,7 @@ class GradientDropper final : public Walker {
 
 void State::Impl::add(std::string name, std::string_view kind, detail::Walk walk,
                       std::shared_ptr<Handler> handler) {
-  if (is_running) {
+  if (is_running_) {
     throw Error(
         ErrorCode::InvalidUsage,
         concat("elastic::State: add ", quote(name),
@@ -88,8 +88,8 @@ void State::Impl::sync() {
 
 void State::Impl::save_after_vote(bool is_commit) {
   detail::CommitGate::Verdict verdict{.saves = is_commit, .changes = {}};
-  if (is_running) {
-    verdict = gate.vote(is_commit);
+  if (is_running_) {
+    verdict = gate_.vote(is_commit);
   } else {
     vote();
   }

@@ -7,7 +7,6 @@
 
 namespace halay::elastic {
 
-/// What State and run() share.
 class State::Impl {
  public:
   /// `kind` must be a literal. `walk` and `handler` may each be empty.
@@ -18,12 +17,11 @@ class State::Impl {
   void restore();
   void sync();
   void save_after_vote(bool is_commit);
-  void drop_gradients() const;
-  void wait_for_devices() const { snapshot_.wait_for_devices(); }
+
+  /// False if a newcomer has skipped the call.
+  bool run(std::optional<std::int64_t> position, const std::function<void()>& train);
 
   std::vector<std::function<void()>> reset_callbacks;
-  detail::CommitGate gate;
-  bool is_running = false;  ///< Inside run().
 
  private:
   struct Part {
@@ -33,12 +31,17 @@ class State::Impl {
     std::shared_ptr<Handler> handler;
   };
 
+  void resume();
+  void drop_gradients() const;
+  void wait_for_devices() const { snapshot_.wait_for_devices(); }
   void walk_parts(detail::Walker& walker) const;
   detail::Walk whole() const;
 
   std::vector<Part> parts_;
   detail::Snapshot snapshot_;
-  bool is_saved_ = false;  // With all the parts that it has now.
+  detail::CommitGate gate_;
+  bool is_running_ = false;  // Inside run().
+  bool is_saved_ = false;    // With all the parts that it has now.
 };
 
 }  // namespace halay::elastic

@@ -16,6 +16,7 @@
 
 #include <halay/error.h>
 
+#include <cstdint>
 #include <string>
 
 namespace halay::elastic {
@@ -38,11 +39,12 @@ void skip_call();
 struct Changes {
   bool any = false;
   bool only_removals = false;
+  std::uint64_t marks = 0;  ///< The OR of those that the ranks have given to vote().
 };
 
 /// A collective. Waits until all of this rank's ops have ended well, on the device too, so that
 /// what is saved next holds no result of an aborted op. All ranks get the same answer.
-Changes vote();
+Changes vote(std::uint64_t marks = 0);
 
 /// The state has been saved after this round's sync, so this worker can pass it on.
 void note_resumed();

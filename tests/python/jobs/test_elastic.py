@@ -211,6 +211,20 @@ def test_a_newcomer_never_leads_with_its_own_weights(job):
     assert job.workers() == [[0]] and "no rank that holds the state is left" in output
 
 
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_a_commit_inside_a_step_loses_no_gradient(tmp_path, ranks):
+    script = TESTS / "scripts" / "elastic_loops.py"
+    output = launch(["halayrun", "-np", ranks, "--min-np", ranks, sys.executable, script], tmp_path)
+    assert output.count("all loops are right") == ranks
+    assert output.count("commits are put off") == 1
+
+
+def test_a_newcomer_with_a_later_checkpoint_finds_the_call_of_the_job(tmp_path):
+    script = TESTS / "scripts" / "elastic_epochs.py"
+    output = launch(["halayrun", "-np", 2, "--min-np", 1, sys.executable, script], tmp_path)
+    assert "results: [0, 10, 20, 30, 40]" in output and "results: [10, 20, 30, 40]" in output
+
+
 def test_the_example_survives_a_kill():
     example = TESTS.parents[1] / "examples" / "elastic.py"
     command = ["halayrun", "-np", "2", "--min-np", "1", sys.executable, example, "--epochs", "20"]

@@ -105,7 +105,11 @@ void Averager::synchronize(bool again) {
 }
 
 void Averager::synchronize(Trigger trigger) {
-  if (alone_ || exchange_->combines_steps()) return;
+  if (exchange_->combines_steps()) return;
+  if (alone_) {
+    end_exchange_alone(/*has_stepped=*/false);
+    return;
+  }
   const InStage stage(Stage::Synchronize);
   if (trigger == Trigger::User) note_step();
   exchange(trigger);
@@ -216,6 +220,7 @@ void Averager::exchange(Trigger trigger) {
     parameter.watcher->end_exchange(parameter.value(), averaged_ && parameter.status.is_due(),
                                     absence.first);
   }
+  StepTracker::tick();
   error.rethrow();
   if (refused) throw Error(*refused);
   monitor_.judge(parameters);
@@ -233,17 +238,24 @@ at::Tensor Averager::run_update(const std::function<at::Tensor()>& update) {
   FirstError error;
   error.attempt([&] { loss = update(); });
   error.attempt([&] { note_step(/*was_used=*/true); });
+  StepTracker::tick();
   error.rethrow();
   monitor_.after_step(parameters_.all());
   return loss;
 }
 
-at::Tensor Averager::step_alone(const Update& update, const Closure& closure) {
-  at::Tensor loss = update(closure);
-  if (!watches_alone_) return loss;
+void Averager::end_exchange_alone(bool has_stepped) {
+  if (!watches_alone_) return;
   for (const Parameter& parameter : updated_parameters()) {
     parameter.watcher->end_exchange(parameter.value(), /*has_result=*/false, /*joins=*/0);
+    parameter.watcher->note_step(parameter.value(), has_stepped);
   }
+  StepTracker::tick();
+}
+
+at::Tensor Averager::step_alone(const Update& update, const Closure& closure) {
+  at::Tensor loss = update(closure);
+  end_exchange_alone(/*has_stepped=*/true);
   return loss;
 }
 

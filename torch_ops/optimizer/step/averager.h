@@ -19,7 +19,7 @@ class Averager final : GradientWatcher::Listener {
   Averager(Runtime& runtime, LocalOptimizer& optimizer, const OptimizerSettings& settings,
            Codec codec = nullptr, Numbering numbering = Numbering::AtOnce);
 
-  /// Hooks the parameters also in a world of one, so that drop_gradient() knows the loop's habit.
+  /// Hooks the parameters also in a world of one, for drop_gradient() and the StepTracker.
   void watch_also_alone();
 
   /// The gradients are about to be cleared.
@@ -51,6 +51,7 @@ class Averager final : GradientWatcher::Listener {
   std::optional<Error> refusal(std::span<const Parameter> parameters) const;
   void note_step(bool was_used = false);
   at::Tensor run_update(const std::function<at::Tensor()>& update);
+  void end_exchange_alone(bool has_stepped);
   at::Tensor step_alone(const Update& update, const Closure& closure);
   double copies() const;
   void name_in_timeline() const;

@@ -34,12 +34,29 @@ struct AllWatchers {
     return *instance;
   }
 
+  // A watcher may die in `visit`, which is thus called without the lock.
+  void for_each(const auto& visit) {
+    thread_local std::vector<std::shared_ptr<BackwardHooks>> spare;  // A commit allocates nothing.
+    std::vector<std::shared_ptr<BackwardHooks>> living = std::move(spare);
+    {
+      const std::scoped_lock lock(mutex);
+      for (GradientWatcher* each : all) {
+        if (auto owner = each->weak_from_this().lock()) living.push_back(std::move(owner));
+      }
+    }
+    for (const auto& each : living) visit(static_cast<GradientWatcher&>(*each));
+    living.clear();
+    spare = std::move(living);
+  }
+
   std::mutex mutex;
   std::unordered_set<GradientWatcher*> all;
 };
 
-std::atomic<bool> is_any_pass_open = false;
-std::atomic<std::uint64_t> all_exchanges = 0;
+std::uint32_t version_of(const at::Tensor& gradient) {
+  const c10::VariableVersion& counter = gradient.unsafeGetTensorImpl()->version_counter();
+  return counter.enabled() ? counter.current_version() : 0;
+}
 
 }  // namespace
 
@@ -83,25 +100,23 @@ void GradientWatcher::drop_gradient(const at::Tensor& parameter) {
 }
 
 void GradientWatcher::drop_all_gradients() {
-  std::vector<std::shared_ptr<BackwardHooks>> watchers;
-  {
-    const std::scoped_lock lock(AllWatchers::get().mutex);
-    for (GradientWatcher* each : AllWatchers::get().all) {
-      if (auto living = each->weak_from_this().lock()) watchers.push_back(std::move(living));
-    }
-  }
-  for (const auto& each : watchers) {
-    const at::Tensor parameter = std::static_pointer_cast<GradientWatcher>(each)->parameter();
+  AllWatchers::get().for_each([](const GradientWatcher& watcher) {
+    const at::Tensor parameter = watcher.parameter();
     if (parameter.defined()) drop_gradient(parameter);
-  }
+  });
 }
 
-bool GradientWatcher::has_open_pass() {
-  return is_any_pass_open;
-}
-
-std::uint64_t GradientWatcher::count_exchanges() {
-  return all_exchanges;
+std::optional<std::string> GradientWatcher::find_awaiting_step() {
+  std::optional<std::string> name;
+  AllWatchers::get().for_each([&name](GradientWatcher& watcher) {
+    at::Tensor parameter;  // Released after the lock.
+    const std::scoped_lock lock(watcher.mutex_);
+    if (watcher.subscriptions_.empty() || !watcher.steps_.awaits_step() || name) return;
+    parameter = watcher.parameter();
+    if (!parameter.defined() || is_cleared(parameter.grad())) return;
+    name = watcher.subscriptions_.back().name;
+  });
+  return name;
 }
 
 void GradientWatcher::subscribe(Listener& listener, std::string name, const Options& options) {
@@ -144,8 +159,8 @@ void GradientWatcher::reset_pass_state() {
 }
 
 void GradientWatcher::forget() {
-  is_any_pass_open.store(false, std::memory_order_relaxed);
   const std::scoped_lock lock(mutex_);
+  steps_.note_clearing();
   reset_pass_state();
   result_ = Result::No;
   after_step_.clear();
@@ -182,8 +197,19 @@ void GradientWatcher::keep_share_of_result(const at::Tensor& parameter, bool in_
   ++revision_;
 }
 
+// The model's own zero_grad() shows only here. Reading the values would wait for a GPU, so that is
+// done only if something has written to them.
+void GradientWatcher::track_pass(const at::Tensor& gradient) {
+  if (!gradient.defined() ||
+      (steps_.is_passed_over() && version_of(gradient) != version_after_pass_ &&
+       is_cleared(gradient))) {
+    steps_.note_clearing();
+  }
+  steps_.note_pass();
+}
+
 void GradientWatcher::begin_pass(const at::Tensor& parameter) {
-  is_any_pass_open.store(true, std::memory_order_relaxed);
+  track_pass(parameter.grad());
   if (passes_ == 0 && result_ != Result::UntilStep) keeps_memory_ = parameter.grad().defined();
   keep_share_of_result(parameter, /*in_backward=*/true);
   detect_edits(parameter.grad());
@@ -226,6 +252,7 @@ void GradientWatcher::after_accumulation(const at::Tensor& parameter, bool has_d
   under_ddp_ = has_ddp_hook;
   const at::Tensor& gradient = parameter.grad();
   if (!gradient.defined() || under_ddp_) return;
+  version_after_pass_ = version_of(gradient);
   arrival_ = ++arrivals;
   task_ = torch::autograd::get_current_graph_task_id();
   const bool is_last = fixed_passes_ ? kept_passes_ >= *fixed_passes_ : passes_ >= passes_before_;
@@ -279,10 +306,7 @@ std::uint64_t GradientWatcher::begin_exchange(const at::Tensor& parameter) {
 void GradientWatcher::end_exchange(const at::Tensor& parameter, bool has_result,
                                    std::uint64_t joins) {
   const std::scoped_lock lock(mutex_);
-  if (is_any_pass_open.load(std::memory_order_relaxed)) {
-    is_any_pass_open = false;
-    ++all_exchanges;
-  }
+  steps_.note_exchange();
   epoch_ = {joins, epoch_.joins == joins ? epoch_.exchanges + 1 : 1};
   reset_pass_state();
   const int passes = std::exchange(passes_, 0);
@@ -297,6 +321,7 @@ void GradientWatcher::end_exchange(const at::Tensor& parameter, bool has_result,
 
 void GradientWatcher::note_step(const at::Tensor& parameter, bool was_used) {
   const std::scoped_lock lock(mutex_);
+  if (was_used) steps_.note_step();
   if (result_ != Result::UntilStep) return;
   result_ = Result::UnlessWritten;
   if (copies_ == 1 || !parameter.grad().defined()) return;

@@ -2,6 +2,7 @@
 
 #include "torch_ops/optimizer/watch/backward_hooks.h"
 #include "torch_ops/optimizer/watch/gradient_status.h"
+#include "torch_ops/optimizer/watch/step_tracker.h"
 #include "torch_ops/optimizer/watch/write_mark.h"
 
 namespace halay::detail {
@@ -70,11 +71,9 @@ class GradientWatcher final : public BackwardHooks {
   /// The same for each parameter that has ever been watched.
   static void drop_all_gradients();
 
-  /// Whether a backward pass has come after the last exchange or zero_grad() of any optimizer.
-  static bool has_open_pass();
-
-  /// Rises with each exchange that ends an open pass.
-  static std::uint64_t count_exchanges();
+  /// The name of a gradient, of any optimizer, that a step has yet to use. See StepTracker. No
+  /// backward may be running.
+  static std::optional<std::string> find_awaiting_step();
 
   void subscribe(Listener& listener, std::string name, const Options& options);
   /// Waits for a call of the listener that is running.
@@ -121,6 +120,7 @@ class GradientWatcher final : public BackwardHooks {
 
   void begin_pass(const at::Tensor& parameter);
   bool notify_listeners(const at::Tensor& parameter, bool is_last) const;
+  void track_pass(const at::Tensor& gradient);
   void detect_edits(const at::Tensor& gradient);
   void keep_share_of_result(const at::Tensor& parameter, bool in_backward);
   void reset_pass_state();
@@ -146,6 +146,9 @@ class GradientWatcher final : public BackwardHooks {
   bool keeps_memory_ = false;  // The gradient is there already when a step's first pass comes.
   std::uint64_t job_ = 0;
   Epoch epoch_;
+
+  StepTracker steps_;
+  std::uint32_t version_after_pass_ = 0;
 
   WriteMark after_pass_;
   bool edited_ = false;

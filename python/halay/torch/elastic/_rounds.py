@@ -1,16 +1,16 @@
 """The loop that takes a training function from one round of an elastic job to the next."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
 
 from halay.common.exceptions import HostsUpdatedInterrupt
 from halay.torch import _C
 from halay.torch._job import Place, job, place
-from halay.torch._transfer import unpickle
+from halay.torch.elastic._call_site import describe
+from halay.torch.elastic._calls import CallOrder
 from halay.torch.elastic._errors import reason_to_recover, release_frames
-from halay.torch.elastic._results import pickle_if_small
-from halay.torch.functions import broadcast_object
 from halay.torch.process_sets import add_initial_sets, forget_sets, register_global_set
 
 if TYPE_CHECKING:
@@ -28,12 +28,10 @@ class Worker:
     is_voting = False  # Inside run(), in an elastic job.
     is_newcomer = False  # It has come from standby, and has yet to get the state.
     commit = 0, 0  # The round and the number of the last save that all ranks have voted for.
-    calls = 0  # Of functions that run() has wrapped.
-    calls_of_job = 0  # A newcomer's count may be behind the others'.
 
     def __init__(self) -> None:
         self.gate = _C.CommitGate()
-        self.results: dict[int, bytes] = {}  # Of the calls that the job has finished, by number.
+        self.calls = CallOrder()
 
 
 worker = Worker()
@@ -64,15 +62,6 @@ def _start_round(start: Callable[[], bool]) -> None:
     register_global_set()
 
 
-def _is_behind_the_job(has_skipped: bool, is_new_round: bool) -> bool:
-    """A newcomer's script starts from its top, also if the others have reached a later call."""
-    if not has_skipped:
-        own = worker.calls, worker.results if is_new_round else {}
-        worker.calls_of_job, results = broadcast_object(own, name="halay.elastic.calls")
-        worker.results.update(results)
-    return worker.calls < worker.calls_of_job
-
-
 def _resume(state: "State") -> None:
     state.sync()
     _C.vote()  # On a GPU, only this shows that the values have arrived.
@@ -91,12 +80,12 @@ def _roll_back(state: "State") -> None:
 
 
 def _run_in_rounds(state: "State", train: Callable[[], Any], reset: Callable[[], Any]) -> Any:
+    if worker.calls.has_skipped and worker.calls.skip_if_behind():
+        return worker.calls.result_of_skipped()
     # The script may have loaded a checkpoint since it made the state, and the first sync may fail.
     state.save()
-    has_skipped = worker.calls <= worker.calls_of_job
     is_new_round = _C.current_round() == 0
     if is_new_round:
-        worker.is_newcomer = True
         _start_round(_C.enter)
     else:
         _C.enter()  # For a member, it only tells the timeline that the sync begins.
@@ -107,14 +96,14 @@ def _run_in_rounds(state: "State", train: Callable[[], Any], reset: Callable[[],
             if is_new_round and not worker.is_newcomer:
                 _call_reset(reset)
                 state.on_reset()
-            if _is_behind_the_job(has_skipped, is_new_round):
+            worker.calls.share_history(worker.is_newcomer)
+            if worker.is_newcomer and worker.calls.skip_if_behind():
                 _C.skip_call()
-                kept = worker.results.get(worker.calls)
-                return unpickle(kept) if kept else None
+                return worker.calls.result_of_skipped()
             _resume(state)
             result = train()
             _C.finish()
-            worker.results[worker.calls] = pickle_if_small(result)
+            worker.calls.end(result)
             return result
         except HostsUpdatedInterrupt as interrupt:
             release_frames(interrupt)
@@ -128,7 +117,15 @@ def _run_in_rounds(state: "State", train: Callable[[], Any], reset: Callable[[],
             _roll_back(state)
         result = None
         _start_round(_C.rejoin)
-        is_new_round, has_skipped = True, False
+        is_new_round = True
+
+
+def _call(
+    func: Callable[..., Any], state: "State", args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    right = worker.calls.corrections()
+    args = tuple(right.get(position, value) for position, value in enumerate(args))
+    return func(state, *args, **{name: right.get(name, value) for name, value in kwargs.items()})
 
 
 def _call_reset(reset: Callable[[], Any]) -> None:
@@ -159,8 +156,11 @@ def run_fn(
                 state.sync()
                 state.save()
                 return func(state, *args, **kwargs)
-            worker.calls += 1
-            return cast(_Result, _run_in_rounds(state, lambda: func(state, *args, **kwargs), reset))
+            worker.is_newcomer |= _C.current_round() == 0
+            worker.calls.begin(describe(func, args, kwargs, sys._getframe(1)), worker.is_newcomer)
+            return cast(
+                _Result, _run_in_rounds(state, lambda: _call(func, state, args, kwargs), reset)
+            )
         finally:
             worker.is_in_run, worker.is_voting = was_in_run, was_voting
 

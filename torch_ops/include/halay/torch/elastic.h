@@ -7,6 +7,7 @@
 #include <torch/data/samplers/base.h>
 
 #include <concepts>
+#include <cstdint>
 #include <exception>
 #include <functional>
 #include <memory>
@@ -143,7 +144,8 @@ class State {
   void add_reset_callback(std::function<void()> callback);
 
   /// Saves the state, as the place to go back to after a failure. Then, inside run(), it throws
-  /// HostsUpdatedInterrupt if ranks are to come or go. All ranks must call it, between two steps.
+  /// HostsUpdatedInterrupt if ranks are to come or go. All ranks must call it. In an elastic job, a
+  /// call between a backward pass and its step is put off to the next call between two steps.
   void commit();
 
   /// The same, but it saves only if it throws.
@@ -159,6 +161,7 @@ class State {
 
  private:
   friend void run(State& state, const std::function<void()>& train);
+  friend bool run(State& state, std::int64_t position, const std::function<void()>& train);
 
   // Gives a variable's bytes, after resizing it to so many if that is asked for.
   using Bytes = std::function<std::span<std::byte>(std::optional<std::size_t>)>;
@@ -182,10 +185,16 @@ class State {
 /// has returned on all. After a failure it first restores the state. Errors that other ranks would
 /// not cure pass through. All ranks must call it, and run no collective before it.
 ///
-/// On a worker that the job no longer needs, it calls exit(0).
+/// On a worker that the job no longer needs, it calls exit(0). A newcomer can join only in the
+/// job's first call of this form, and gets InvalidUsage in any other.
 void run(State& state, const std::function<void()>& train);
 
-/// The same, for a function with a result.
+/// For a program that calls run() several times. `position` says which call this is, as an epoch
+/// does. It must be the same on all ranks, and rise from call to call. On a newcomer, a call that
+/// the job has finished returns false at once, and ops are refused until the next call.
+bool run(State& state, std::int64_t position, const std::function<void()>& train);
+
+/// The first form, for a function with a result.
 template <std::invocable Train>
   requires(!std::is_void_v<std::invoke_result_t<Train&>>)
 auto run(State& state, Train train) {

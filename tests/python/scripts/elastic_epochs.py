@@ -1,0 +1,37 @@
+"""Makes a call for each epoch, and resumes from a checkpoint. Rank 1 dies in epoch 3."""
+
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+import torch
+
+import halay.torch as hvd
+
+
+@hvd.elastic.run
+def train(state, epochs_in_state):
+    if epoch == 3 and hvd.rank() == 1 and not Path("killed").exists():
+        Path("killed").touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+    while epoch == 3 and hvd.size() < 2:
+        time.sleep(0.03)
+        state.check_host_updates()
+    state.seen.append(hvd.allgather_object((epoch, epochs_in_state)))
+    assert len(set(hvd.allgather_object(torch.rand(1, generator=state.noise).item()))) == 1
+    return epoch * 10
+
+
+hvd.init()
+state = hvd.elastic.TorchState(seen=[], noise=torch.Generator().manual_seed(0))
+checkpoint, results = Path("checkpoint"), []
+if checkpoint.exists():
+    state.seen = json.loads(checkpoint.read_text())
+for epoch in range(len(state.seen), 5):
+    if hvd.rank() == 0 and epoch == 1:
+        checkpoint.write_text(json.dumps(state.seen))
+    results.append(train(state, len(state.seen)))
+assert state.seen == [[(epoch, epoch)] * 2 for epoch in range(5)], state.seen
+print("results:", results)

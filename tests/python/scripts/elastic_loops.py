@@ -1,0 +1,153 @@
+"""Random loops that commit anywhere. A failure must leave the weights as they are without one."""
+
+import gc
+import random
+
+import pytest
+import torch
+
+import halay.torch as hvd
+
+BATCHES = 12
+PLACES = "top", "backward", "synchronize", "first step", "end"
+
+
+class State(hvd.elastic.TorchState):
+    saves = 0
+
+    def save(self):
+        self.saves += 1
+        super().save()
+
+
+def make_state():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 1)).double()
+    optimizers = [
+        hvd.DistributedOptimizer(
+            torch.optim.SGD(layer.parameters(), 0.05, momentum=0.5), layer.named_parameters()
+        )
+        for layer in model
+    ]
+    return State(model, first=optimizers[0], second=optimizers[1], batch=0)
+
+
+def backward(state):
+    x = torch.arange(3.0, dtype=torch.float64).add(state.batch * 7 + hvd.rank()).sin()
+    state.model(x).sub(1).square().sum().backward()
+
+
+def make_loop(draw):
+    periods = draw.choice([1, 2, 3, 4]), draw.choice([1, 2, 3, 4])
+    commit_period, commit_phase = draw.choice([1, 2, 4, 5]), draw.choice([0, 1])
+    place, checks = draw.choice(PLACES), draw.random() < 0.5
+    clears_first, by_model, to_none = (draw.random() < 0.5 for _ in range(3))
+    idle_rank = draw.choice([None, 0, hvd.size() - 1])  # It has no data for the even batches.
+    fatal_batch = draw.randrange(BATCHES)
+
+    def clear(state, index):
+        owner = state.model[index] if by_model else (state.first, state.second)[index]
+        owner.zero_grad(set_to_none=to_none and not clears_first)
+
+    def reach(state, here, batch):
+        if here == place and (batch + commit_phase) % commit_period == 0:
+            state.commit()
+        elif here == place and checks:
+            state.check_host_updates()
+
+    def train(state, failures):
+        for batch in range(state.batch, BATCHES):
+            reach(state, "top", batch)
+            for index, period in enumerate(periods):
+                if clears_first and batch % period == 0:
+                    clear(state, index)
+            if hvd.rank() != idle_rank or batch % 2 or hvd.size() == 1:
+                backward(state)
+            reach(state, "backward", batch)
+            due = [i for i, period in enumerate(periods) if (batch + 1) % period == 0]
+            for index in due:
+                optimizer = (state.first, state.second)[index]
+                optimizer.synchronize()
+                reach(state, "synchronize", batch)
+                with optimizer.skip_synchronize():
+                    optimizer.step()
+                if not clears_first:
+                    clear(state, index)
+                if index == 0 and 1 in due:
+                    reach(state, "first step", batch)
+            state.batch += 1
+            reach(state, "end", batch)
+            if batch == fatal_batch and failures:
+                hvd.barrier()
+                raise failures.pop()
+        state.commit()
+
+    return hvd.elastic.run(train)
+
+
+def check_random_loops():
+    for seed in range(40):
+        train, calm, shaken = make_loop(random.Random(seed)), make_state(), make_state()
+        train(calm, [])
+        train(shaken, [hvd.HorovodInternalError("the script gives the round up")])
+        torch.testing.assert_close(
+            shaken.model.state_dict(), calm.model.state_dict(), msg=f"seed {seed}"
+        )
+
+
+@hvd.elastic.run
+def count_commits(state, step):
+    before = state.saves
+    for state.batch in range(BATCHES):
+        step(state)
+        state.commit()
+    return state.saves - before
+
+
+def check_that_leftovers_put_no_commit_off():
+    def gan(clear):
+        def step(state):
+            for index, optimizer in enumerate((state.first, state.second)):
+                clear(state.model[index], optimizer)
+                backward(state)
+                optimizer.step()
+
+        return step
+
+    def step_elsewhere(state):
+        state.model.zero_grad()
+        backward(state)
+        for optimizer in state.first, state.second:
+            optimizer.synchronize()
+
+    steps = (
+        gan(lambda _, optimizer: optimizer.zero_grad()),
+        gan(lambda layer, _: layer.zero_grad()),
+        gan(lambda layer, _: layer.zero_grad(set_to_none=False)),
+        step_elsewhere,
+    )
+    # The first iteration shows the habit.
+    assert [count_commits(make_state(), step) for step in steps] == [BATCHES - 1] * len(steps)
+
+
+def check_that_a_loop_without_a_commit_between_steps_is_refused():
+    @hvd.elastic.run
+    def train(state):
+        for state.batch in range(200):
+            state.model.zero_grad()
+            backward(state)
+            state.commit()
+            state.first.step()
+            state.second.step()
+
+    with pytest.raises(hvd.UsageError, match=r'In 100 steps.* the gradient "(weight|bias)"'):
+        train(make_state())
+
+
+hvd.init()
+make_state()
+gc.freeze()  # Each new optimizer runs the collector, which would go through all of torch.
+check_random_loops()
+check_that_leftovers_put_no_commit_off()
+check_that_a_loop_without_a_commit_between_steps_is_refused()
+print("all loops are right")
