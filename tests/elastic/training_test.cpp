@@ -65,7 +65,7 @@ TEST(ElasticTraining, BringsANewcomerToTheCallThatTheJobIsIn) {
 }
 
 TEST(ElasticTraining, RefusesANewcomerThatCannotReachTheCallOfTheJob) {
-  const std::pair<const char*, const char*> cases[] = {
+  const std::vector<std::pair<std::string, std::string>> cases{
       {"phases", "Give each call a position"},
       {"epochs:ahead", "is at position 2, but the others are still at 1"},
       {"epochs:short", "exited with code 0"}};
