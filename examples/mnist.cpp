@@ -85,6 +85,10 @@ void train(const Options& options) {
   nn::Sequential model = make_model(training.images.size(2), training.images.size(3),
                                     training.labels.max().item<std::int64_t>() + 1);
   model->to(device);
+  // The convolutions then give channels_last too, which the CPU pools many times faster.
+  for (torch::Tensor& weight : model->parameters()) {
+    if (weight.dim() == 4) weight.set_data(weight.clone(torch::MemoryFormat::ChannelsLast));
+  }
   halay::broadcast_parameters(model, /*root=*/0);
   halay::Distributed<torch::optim::Adam> optimizer(model, options.learning_rate);
 
