@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <numeric>
+#include <optional>
+#include <span>
 
 #include "tests/support/gpu.h"
 #include "tests/support/ranks.h"
@@ -38,22 +40,34 @@ Settings settings_for(Tuning tuning) {
   return settings;
 }
 
-std::vector<Number> expected_of(const Op& op, unsigned seed, int size) {
+// A stretch of an op's result: the small_numbers() of one rank, or those of all ranks reduced.
+struct Stretch {
+  std::optional<int> rank;
+  std::size_t count;
+};
+
+std::vector<Stretch> stretches_of(const Op& op, int size) {
   const Signature& s = op.signature;
-  std::vector<std::vector<Number>> inputs;
-  inputs.reserve(size);
+  if (s.collective == Collective::Allreduce) return {{std::nullopt, count_of(s.shape)}};
+  if (s.collective == Collective::Broadcast) return {{s.root, count_of(s.shape)}};
+  std::vector<Stretch> stretches;
   for (int rank = 0; rank < size; ++rank) {
     std::vector<std::int64_t> shape = s.shape;
-    if (s.collective == Collective::Allgather) {
-      shape.front() = static_cast<std::int64_t>(op.work->tally()[rank]);
-    }
-    inputs.push_back(small_numbers(s.dtype, rank, count_of(shape), seed));
+    shape.front() = static_cast<std::int64_t>(op.work->tally()[rank]);
+    stretches.push_back({rank, count_of(shape)});
   }
-  if (s.collective == Collective::Allreduce) return reference(s, inputs);
-  if (s.collective == Collective::Broadcast) return inputs[s.root];
-  std::vector<Number> joined;
-  for (const auto& input : inputs) joined.insert(joined.end(), input.begin(), input.end());
-  return joined;
+  return stretches;
+}
+
+std::vector<Number> expected_of(const Signature& s, const Stretch& stretch, std::size_t first,
+                                unsigned seed, int size) {
+  const std::size_t count = std::min(kNumbersAtOnce, stretch.count - first);
+  if (stretch.rank) return small_numbers(s.dtype, *stretch.rank, count, seed, first);
+  std::vector<std::vector<Number>> inputs;
+  inputs.reserve(size);
+  for (int rank = 0; rank < size; ++rank)
+    inputs.push_back(small_numbers(s.dtype, rank, count, seed, first));
+  return reference(s, inputs);
 }
 
 // For each rank of this process, a runtime for each Tuning.
@@ -147,26 +161,37 @@ Op Conformance::start(const std::string& name, Signature signature, const Bytes&
 
 Op Conformance::start_small(const std::string& name, const Signature& signature, unsigned seed,
                             Into into) {
-  const auto numbers = small_numbers(signature.dtype, rank(), count_of(signature.shape), seed);
-  return start(name, signature, encode(signature.dtype, numbers), into);
+  const Bytes input = small_bytes(signature.dtype, rank(), count_of(signature.shape), seed);
+  return start(name, signature, input, into);
 }
 
 testing::AssertionResult Conformance::is_right(Op& op, unsigned seed) {
   const Signature& s = op.signature;
-  const std::vector<Number> actual = op.numbers(), expected = expected_of(op, seed, size());
-  if (actual.size() != expected.size()) {
-    return testing::AssertionFailure() << actual.size() << " values, not " << expected.size();
-  }
+  const Bytes bytes = op.bytes();
+  const std::vector<Stretch> stretches = stretches_of(op, size());
+  const std::size_t width = size_of(s.dtype);
+  std::size_t count = 0;
+  for (const Stretch& stretch : stretches) count += stretch.count;
+  if (bytes.size() != count * width)
+    return testing::AssertionFailure() << bytes.size() << " bytes, not " << count * width;
   // With these inputs only a division rounds.
   const bool rounds = s.collective == Collective::Allreduce && s.op == Average;
   const double tolerance =
       rounds ? 3 * std::abs(s.prescale * s.postscale) * epsilon_of(s.dtype) : 0;
-  for (std::size_t i = 0; i < actual.size(); ++i) {
-    if (std::abs(actual[i] - expected[i]) <= tolerance) continue;
-    return testing::AssertionFailure()
-           << name_of(s.collective) << ' ' << op.work->name() << ", " << name_of(s.op) << " of "
-           << actual.size() << ' ' << name_of(s.dtype) << ": element " << i << " is " << actual[i]
-           << ", not " << expected[i];
+  std::size_t done = 0;
+  for (const Stretch& stretch : stretches) {
+    for (std::size_t first = 0; first < stretch.count; first += kNumbersAtOnce) {
+      const std::vector<Number> expected = expected_of(s, stretch, first, seed, size());
+      const std::vector<Number> actual =
+          decode(s.dtype, std::span(bytes).subspan(done * width, expected.size() * width));
+      if (const std::optional<std::size_t> i = first_difference(actual, expected, tolerance)) {
+        return testing::AssertionFailure()
+               << name_of(s.collective) << ' ' << op.work->name() << ", " << name_of(s.op) << " of "
+               << count << ' ' << name_of(s.dtype) << ": element " << done + *i << " is "
+               << actual[*i] << ", not " << expected[*i];
+      }
+      done += expected.size();
+    }
   }
   return testing::AssertionSuccess();
 }

@@ -194,10 +194,9 @@ testing::AssertionResult Attempt::is_right() {
     const double tolerance = !rounds ? 0
                                      : (s.op == Adasum ? 64 : 3) *
                                            std::abs(s.prescale * s.postscale) * epsilon_of(dtype);
-    for (std::size_t k = 0; k < actual.size(); ++k) {
-      if (std::abs(actual[k] - expected[k]) <= tolerance) continue;
-      return failure() << "element " << k << " of " << actual.size() << ' ' << name_of(dtype)
-                       << " in tensor " << i << " is " << actual[k] << ", not " << expected[k];
+    if (const std::optional<std::size_t> k = first_difference(actual, expected, tolerance)) {
+      return failure() << "element " << *k << " of " << actual.size() << ' ' << name_of(dtype)
+                       << " in tensor " << i << " is " << actual[*k] << ", not " << expected[*k];
     }
     if (memory.output->data() != memory.input.data() && memory.input.read() != memory.given) {
       return failure() << "its input was written";

@@ -1,9 +1,9 @@
 #include "tests/support/values.h"
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <cstring>
-#include <random>
 
 namespace halay::test {
 namespace {
@@ -71,6 +71,13 @@ double load_real(DataType dtype, const std::byte* from) {
   return static_cast<double>(static_cast<std::int64_t>(bits << unused) >> unused);
 }
 
+// The output function of SplitMix64.
+std::uint64_t scramble(std::uint64_t bits) {
+  bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9;
+  bits = (bits ^ (bits >> 27)) * 0x94d049bb133111eb;
+  return bits ^ (bits >> 31);
+}
+
 }  // namespace
 
 bool is_complex(DataType dtype) {
@@ -109,9 +116,10 @@ Bytes encode(DataType dtype, const std::vector<Number>& numbers) {
   return bytes;
 }
 
-std::vector<Number> decode(DataType dtype, const Bytes& bytes) {
+std::vector<Number> decode(DataType dtype, std::span<const std::byte> bytes) {
   const std::size_t size = size_of(dtype);
   std::vector<Number> numbers;
+  numbers.reserve(bytes.size() / size);
   for (std::size_t at = 0; at < bytes.size(); at += size) {
     numbers.emplace_back(load_real(part_of(dtype), &bytes[at]),
                          is_complex(dtype) ? load_real(part_of(dtype), &bytes[at + size / 2]) : 0);
@@ -119,17 +127,34 @@ std::vector<Number> decode(DataType dtype, const Bytes& bytes) {
   return numbers;
 }
 
-std::vector<Number> small_numbers(DataType dtype, int rank, std::size_t count, unsigned seed) {
-  std::seed_seq seeds{seed, static_cast<unsigned>(rank)};
-  std::minstd_rand random(seeds);
-  std::uniform_int_distribution<int> draw(is_signed(dtype) ? -3 : 0,
-                                          dtype == DataType::Bool ? 1 : 3);
+std::vector<Number> small_numbers(DataType dtype, int rank, std::size_t count, unsigned seed,
+                                  std::size_t first) {
+  const int lowest = is_signed(dtype) ? -3 : 0;
+  const int highest = dtype == DataType::Bool ? 1 : 3;
+  const std::uint64_t choices = highest - lowest + 1;
+  const auto choose = [&](std::uint64_t half) {
+    return lowest + static_cast<int>((half * choices) >> 32);
+  };
+  const std::uint64_t start = scramble((std::uint64_t{seed} << 32) + rank + 1) + first;
+  const bool has_two_parts = is_complex(dtype);
   std::vector<Number> numbers(count);
-  for (Number& number : numbers) {
-    number.real(draw(random));
-    if (is_complex(dtype)) number.imag(draw(random));
+  for (std::size_t i = 0; i < count; ++i) {
+    const std::uint64_t bits = scramble(start + i);
+    numbers[i].real(choose(bits >> 32));
+    if (has_two_parts) numbers[i].imag(choose(bits & 0xffffffff));
   }
   return numbers;
+}
+
+Bytes small_bytes(DataType dtype, int rank, std::size_t count, unsigned seed) {
+  Bytes bytes;
+  bytes.reserve(count * size_of(dtype));
+  for (std::size_t first = 0; first < count; first += kNumbersAtOnce) {
+    const std::size_t length = std::min(kNumbersAtOnce, count - first);
+    const Bytes part = encode(dtype, small_numbers(dtype, rank, length, seed, first));
+    bytes.insert(bytes.end(), part.begin(), part.end());
+  }
+  return bytes;
 }
 
 std::vector<Number> reference(const Signature& signature,
@@ -154,6 +179,15 @@ std::vector<Number> reference(const Signature& signature,
     if (signature.op == Average) total /= static_cast<double>(inputs.size());
   }
   return decode(signature.dtype, encode(signature.dtype, result));
+}
+
+std::optional<std::size_t> first_difference(const std::vector<Number>& actual,
+                                            const std::vector<Number>& expected, double tolerance) {
+  for (std::size_t i = 0; i < actual.size(); ++i) {
+    const bool is_near = actual[i] == expected[i] || std::abs(actual[i] - expected[i]) <= tolerance;
+    if (!is_near) return i;
+  }
+  return std::nullopt;
 }
 
 }  // namespace halay::test

@@ -6,6 +6,8 @@
 
 #include <array>
 #include <complex>
+#include <optional>
+#include <span>
 #include <vector>
 
 namespace halay::test {
@@ -31,14 +33,26 @@ double epsilon_of(DataType dtype);
 
 /// Floats round to nearest, and integers are truncated and wrap around.
 Bytes encode(DataType dtype, const std::vector<Number>& numbers);
-std::vector<Number> decode(DataType dtype, const Bytes& bytes);
+std::vector<Number> decode(DataType dtype, std::span<const std::byte> bytes);
 
 /// Whole numbers that differ by rank, so small that every op on five ranks is exact in any dtype.
-std::vector<Number> small_numbers(DataType dtype, int rank, std::size_t count, unsigned seed);
+/// They are a part of an endless sequence, from the index `first` on.
+std::vector<Number> small_numbers(DataType dtype, int rank, std::size_t count, unsigned seed,
+                                  std::size_t first = 0);
+
+/// So many Numbers stay in the cache, and need no fresh pages, which are slow under a sanitizer.
+inline constexpr std::size_t kNumbersAtOnce = 1024;
+
+/// The same numbers, encoded.
+Bytes small_bytes(DataType dtype, int rank, std::size_t count, unsigned seed);
 
 /// What an allreduce of `inputs`, one for each rank, should give.
 std::vector<Number> reference(const Signature& signature,
                               const std::vector<std::vector<Number>>& inputs);
+
+/// The first index at which two lists of one length are further apart than `tolerance`.
+std::optional<std::size_t> first_difference(const std::vector<Number>& actual,
+                                            const std::vector<Number>& expected, double tolerance);
 
 template <typename T>
 Bytes bytes_of(const std::vector<T>& values) {
