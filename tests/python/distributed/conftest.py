@@ -1,5 +1,6 @@
 """These tests fork their ranks, which is much quicker than importing torch in each."""
 
+import gc
 import multiprocessing
 import os
 import socket
@@ -50,6 +51,7 @@ def on_ranks(tmp_path):
             fork.Process(target=run_rank, args=(body, rank, hosts, store, timeout, backend))
             for rank in range(len(hosts))
         ]
+        gc.freeze()  # Otherwise a rank's collector would copy each page of this process.
         for process in ranks:
             process.start()
         deadline = time.monotonic() + LIMIT

@@ -6,6 +6,7 @@ import itertools
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.tensor  # assert_close would import it in each rank.
 from torch.distributed import ReduceOp
 from torch.distributed.distributed_c10d import _coalescing_manager
 from torch.testing import assert_close

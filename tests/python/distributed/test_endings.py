@@ -24,9 +24,9 @@ CAUSE = "ValueError: the real cause"
 FAILING = {
     "exception": (1, CAUSE),
     "exception_before_destroy": (1, CAUSE),
-    "exception_in_backward": (1, CAUSE),
     "exit_status": (7, None),
     "interrupt": (-signal.SIGINT, "KeyboardInterrupt"),
+    "exception_in_backward": (1, CAUSE),  # Last, since its imports slow each later exit.
 }
 
 

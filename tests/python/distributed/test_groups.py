@@ -239,6 +239,7 @@ def test_a_group_names_the_member_that_does_not_come_and_later_ones_work(everywh
     @everywhere
     def _(rank, size):
         world, short = dist.group.WORLD._get_backend(torch.device("cpu")), timedelta(seconds=0.3)
+        dist.barrier()  # A rank that is still starting would be named too.
         for absent in size - 1, 0:
             for _ in range(2 if rank != absent else 0):
                 with pytest.raises(

@@ -6,6 +6,12 @@ import pytest
 
 
 @pytest.fixture
+def plain_python(monkeypatch):
+    """The ranks destroy their objects at exit as a user's do. See site/sitecustomize.py."""
+    monkeypatch.setenv("HALAY_TEST_PLAIN_PYTHON", "1")
+
+
+@pytest.fixture
 def run(tmp_path):
     """Runs a script on some ranks, with both of its outputs as one text."""
 

@@ -225,6 +225,7 @@ def test_a_newcomer_with_a_later_checkpoint_finds_the_call_of_the_job(tmp_path):
     assert "results: [0, 10, 20, 30, 40]" in output and "results: [10, 20, 30, 40]" in output
 
 
+@pytest.mark.usefixtures("plain_python")
 def test_the_example_survives_a_kill():
     example = TESTS.parents[1] / "examples" / "elastic.py"
     command = ["halayrun", "-np", "2", "--min-np", "1", sys.executable, example, "--epochs", "20"]

@@ -13,12 +13,14 @@ import pytest
 ROOT = Path(__file__).resolve().parents[3]
 
 
+@pytest.mark.usefixtures("plain_python")
 def test_the_example_learns(run):
     job = run(2, (ROOT / "examples" / "train.py").read_text())
     assert job.returncode == 0, job.stdout
     assert float(re.search(r"\[0\] epoch 3: accuracy (\S+)", job.stdout)[1]) > 0.95
 
 
+@pytest.mark.usefixtures("plain_python")
 def test_the_code_in_the_docs_runs(run):
     pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
     blocks = [
@@ -113,6 +115,7 @@ def test_ctrl_c_interrupts_each_kind_of_wait(run):
     assert "then 2.0" in job.stdout
 
 
+@pytest.mark.usefixtures("plain_python")
 def test_an_exception_on_one_rank_ends_the_job(run):
     job = run(
         3,
@@ -137,6 +140,7 @@ def test_an_exception_on_one_rank_ends_the_job(run):
     assert re.search(r"rank 1 \(\S+\) failed first", job.stdout.splitlines()[-1])
 
 
+@pytest.mark.usefixtures("plain_python")
 def test_daemon_threads_may_be_inside_ops_at_exit(run):
     job = run(
         2,
@@ -159,6 +163,7 @@ def test_daemon_threads_may_be_inside_ops_at_exit(run):
     assert job.returncode == 0, job.stdout
 
 
+@pytest.mark.usefixtures("plain_python")
 def test_a_job_restarts_among_some_ranks_and_leaves_ops_behind(run, tmp_path):
     job = run(
         3,

@@ -13,9 +13,15 @@ hvd.init()
 
 
 def pytest_collection_finish():
-    # Each new optimizer runs the collector, which need not walk all of torch every time.
+    # The first optimizer would import it, and site/sitecustomize.py would then freeze its test.
     import torch._dynamo  # noqa: F401
 
+    gc.freeze()
+
+
+def pytest_runtest_setup():
+    # Each new optimizer runs the collector, which need not walk what earlier tests have left.
+    gc.collect()
     gc.freeze()
 
 

@@ -5,6 +5,7 @@ The ranks are forks, so that torch is imported once, but they end as any Python 
 
 import atexit
 import gc
+import importlib
 import os
 import signal
 import sys
@@ -14,7 +15,6 @@ from pathlib import Path
 
 import numpy
 import torch
-import torch._dynamo  # DDP would import it in each rank.
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
@@ -117,6 +117,9 @@ def interrupt(rank):
 def fork_ranks(names):
     """Returns only in a rank."""
     for name in names:
+        if name == "exception_in_backward":  # DDP would import it in each rank.
+            importlib.import_module("torch._dynamo")
+        gc.freeze()  # Otherwise each rank would take a second to end.
         children = []
         for rank in range(SIZE):
             if (child := os.fork()) == 0:
@@ -130,7 +133,6 @@ def fork_ranks(names):
 
 torch.set_num_threads(1)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
-gc.freeze()  # Otherwise each rank would take a second to end.
 name, rank = fork_ranks(sys.argv[1:])
 signal.alarm(60)
 os.dup2(os.open(f"{name}.{rank}.output", os.O_WRONLY | os.O_CREAT), 2)
