@@ -3,6 +3,12 @@ include(GoogleTest)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 include_directories(${PROJECT_SOURCE_DIR})
 
+# The properties of a test that keeps the cores busy. These start first, and all count for three of
+# the four places that ./dev gives ctest for each core. So one follows another, while the tests that
+# mostly wait share the remaining places, and neither kind is left to run alone at the end.
+set(busy PROCESSORS 3 COST 50)
+set(busy_and_long PROCESSORS 3 COST 100)
+
 # Registers PROGRAM as the tests NAME.<back end>.<ranks>, for each of BACKENDS and RANKS.
 function(halay_add_rank_tests name program)
   cmake_parse_arguments(PARSE_ARGV 2 arg "" "" "BACKENDS;RANKS;LABELS;ENVIRONMENT")
@@ -16,7 +22,7 @@ function(halay_add_rank_tests name program)
         list(APPEND labels gpu)
       endif()
       add_test(NAME ${test} COMMAND halayrun -np ${ranks} $<TARGET_FILE:${program}> --gtest_brief=1)
-      set_tests_properties(${test} PROPERTIES TIMEOUT 240 SKIP_RETURN_CODE 77 PROCESSORS ${ranks}
+      set_tests_properties(${test} PROPERTIES TIMEOUT 240 SKIP_RETURN_CODE 77 ${busy}
                            LABELS "${labels}"
                            ENVIRONMENT "HALAY_TEST_BACKEND=${backend};${arg_ENVIRONMENT}")
     endforeach()
@@ -30,11 +36,11 @@ function(halay_add_thread_tests name program ranks)
   foreach(backend IN LISTS arg_BACKENDS)
     set(test ${name}.threads.${backend}.${ranks})
     add_test(NAME ${test} COMMAND ${program} --gtest_brief=1 --gtest_filter=Tuned/*)
-    set_tests_properties(${test} PROPERTIES TIMEOUT 400 PROCESSORS 3 LABELS "${name};${arg_LABELS}"
+    set_tests_properties(${test} PROPERTIES TIMEOUT 400 ${busy} LABELS "${name};${arg_LABELS}"
         ENVIRONMENT "HALAY_TEST_BACKEND=${backend};HALAY_TEST_THREADS=${ranks};${arg_ENVIRONMENT}")
   endforeach()
   add_test(NAME ${name}.simulation COMMAND ${program} --gtest_brief=1 --gtest_filter=Simulation.*)
-  set_tests_properties(${name}.simulation PROPERTIES TIMEOUT 400 PROCESSORS 3
+  set_tests_properties(${name}.simulation PROPERTIES TIMEOUT 400 ${busy}
                        LABELS "${name};${arg_LABELS}" ENVIRONMENT "${arg_ENVIRONMENT}")
 endfunction()
 

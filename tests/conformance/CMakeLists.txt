@@ -26,5 +26,5 @@ target_link_libraries(huge_tests PRIVATE halay::runtime test_ranks ${cuda_librar
 halay_add_rank_tests(huge huge_tests BACKENDS shm mpi hosts nccl pinned RANKS 3)
 add_test(NAME huge.full_size COMMAND halayrun -np 2 $<TARGET_FILE:huge_tests> --gtest_brief=1
          --gtest_filter=*2To31ElementsOfUint8)
-set_tests_properties(huge.full_size PROPERTIES TIMEOUT 240 PROCESSORS 2 LABELS huge
+set_tests_properties(huge.full_size PROPERTIES TIMEOUT 240 ${busy} LABELS huge
                      ENVIRONMENT "HALAY_TEST_FULL_SIZE=1;GLIBC_TUNABLES=glibc.malloc.hugetlb=1")

@@ -13,7 +13,9 @@ function(halay_add_emulated name)
                         MPI::MPI_CXX)
 endfunction()
 function(halay_add_emulated_tests name program)
-  halay_add_rank_tests(emulated.${name} ${program} LABELS gpu-emulated ${ARGN})
+  # Device memory comes from malloc, which would otherwise fetch fresh pages for each large block.
+  set(keep_pages GLIBC_TUNABLES=glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=1073741824)
+  halay_add_rank_tests(emulated.${name} ${program} LABELS gpu-emulated ENVIRONMENT ${keep_pages} ${ARGN})
 endfunction()
 
 halay_add_emulated(emulated_conformance $<TARGET_OBJECTS:conformance_tests> $<TARGET_OBJECTS:test_ranks>)
@@ -50,8 +52,10 @@ if(HALAY_TORCH AND NOT TARGET torch_cuda AND Torch_VERSION VERSION_GREATER_EQUAL
                  $<TARGET_OBJECTS:torch_memory_tests> $<TARGET_OBJECTS:test_ranks>)
   target_link_libraries(emulated_torch PRIVATE halay_core halay_mpi halay_gpu emulator test_support GTest::gtest
                         $<TARGET_NAME_IF_EXISTS:halay_bare_mpi>)
-  halay_add_emulated_tests(torch emulated_torch BACKENDS nccl RANKS 2 3)
-  halay_add_emulated_tests(torch emulated_torch BACKENDS pinned RANKS 3)
+  halay_add_emulated_tests(torch emulated_torch BACKENDS nccl pinned RANKS 3)
+  # One of these needs two ranks.
+  halay_add_emulated_tests(torch emulated_torch BACKENDS nccl RANKS 2
+                           ENVIRONMENT GTEST_FILTER=SteadyState.*)
 else()
   add_test(NAME emulated.torch COMMAND ${CMAKE_COMMAND} -E echo "Skipped: needs a CPU build of LibTorch 2.11 or later")
   set_tests_properties(emulated.torch PROPERTIES LABELS gpu-emulated SKIP_REGULAR_EXPRESSION Skipped)
@@ -71,7 +75,7 @@ if(TARGET halay-gpu-bench)
   target_compile_definitions(gpu_job_tests PRIVATE HALAY_GPU_BENCH="$<TARGET_FILE:emulated_bench>")
 endif()
 gtest_discover_tests(gpu_job_tests TEST_PREFIX emulated.jobs. DISCOVERY_MODE PRE_TEST
-                     PROPERTIES LABELS gpu-emulated TIMEOUT 300 PROCESSORS 2)
+                     PROPERTIES LABELS gpu-emulated TIMEOUT 300)
 
 # Applies planted_bugs/NAME.patch to a copy of one of the product's files. The conformance suite must
 # then fail, with output that matches `symptom`. Further arguments are variables for it.

@@ -1,6 +1,7 @@
 set(tools CXX=${CMAKE_CXX_COMPILER} CMAKE=${CMAKE_COMMAND})
 add_test(NAME install COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check ${PROJECT_BINARY_DIR})
-set_tests_properties(install PROPERTIES TIMEOUT 600 COST 100 LABELS install ENVIRONMENT "${tools}")
+set_tests_properties(install PROPERTIES TIMEOUT 600 LABELS install ${busy_and_long}
+                     ENVIRONMENT "${tools}")
 if(NOT HALAY_WITH_PYTHON)
   return()
 endif()
@@ -9,7 +10,7 @@ set(pytest ${Python_EXECUTABLE} -B -m pytest -q --color=no --tb=short -p no:cach
     ${CMAKE_CURRENT_SOURCE_DIR})
 set(environment ${tools} HALAY_BUILD=${PROJECT_BINARY_DIR} "RES_OPTIONS=timeout:1 attempts:1")
 add_test(NAME install.package COMMAND ${pytest} -m "not pip")
-set_tests_properties(install.package PROPERTIES TIMEOUT 600 COST 100 LABELS install PROCESSORS 3
+set_tests_properties(install.package PROPERTIES TIMEOUT 600 LABELS install ${busy_and_long}
                      ENVIRONMENT "${environment}")
 
 # Only `ctest -C pip` runs this.

@@ -31,8 +31,11 @@ target_link_libraries(job_tests PRIVATE halay_launcher halay_job test_jobs)
 add_library(faulty_system MODULE faulty_system.cpp)
 target_link_libraries(faulty_system PRIVATE ${CMAKE_DL_LIBS})
 target_compile_definitions(job_tests PRIVATE HALAY_FAULTY_SYSTEM="$<TARGET_FILE:faulty_system>")
-gtest_discover_tests(job_tests TEST_PREFIX jobs. DISCOVERY_MODE PRE_TEST
-                     PROPERTIES LABELS jobs TIMEOUT 600 PROCESSORS 2)
+set(computing Examples.*:Bench.*:LiveFindings.*)
+gtest_discover_tests(job_tests TEST_PREFIX jobs. DISCOVERY_MODE PRE_TEST TEST_FILTER ${computing}
+                     PROPERTIES LABELS jobs TIMEOUT 600 ${busy})
+gtest_discover_tests(job_tests TEST_PREFIX jobs. DISCOVERY_MODE PRE_TEST TEST_FILTER -${computing}
+                     PROPERTIES LABELS jobs TIMEOUT 600)
 
 # The same without MPI: the quick ones by default, and with `ctest -C external` the others.
 set(quick Launcher.Passes* Launcher.Tags* Launcher.LeavesInput* Launcher.SaysWhy*
@@ -51,6 +54,6 @@ add_test(NAME jobs.without_mpi COMMAND job_tests --gtest_filter=${quick})
 add_test(NAME jobs.external.without_mpi CONFIGURATIONS external
          COMMAND job_tests --gtest_filter=${others}-${quick}:${needs_mpi})
 # The scenarios link MPI, whose UCX would spend 0.3 s on its memory hooks.
-set_tests_properties(jobs.without_mpi jobs.external.without_mpi PROPERTIES LABELS jobs PROCESSORS 2
+set_tests_properties(jobs.without_mpi jobs.external.without_mpi PROPERTIES LABELS jobs
                      TIMEOUT 900 ENVIRONMENT "HALAY_TEST_WITHOUT_MPI=1;UCX_MEM_EVENTS=no")
 set_tests_properties(jobs.external.without_mpi PROPERTIES LABELS external)

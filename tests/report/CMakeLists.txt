@@ -11,4 +11,4 @@ target_sources(job_tests PRIVATE advice_test.cpp findings_test.cpp limits_test.c
 target_compile_definitions(job_tests PRIVATE HALAY_TRAINER="$<TARGET_FILE:trainer>")
 
 add_test(NAME browser COMMAND ${PROJECT_SOURCE_DIR}/tests/browser/check ${PROJECT_BINARY_DIR})
-set_tests_properties(browser PROPERTIES LABELS browser TIMEOUT 400 SKIP_RETURN_CODE 77 PROCESSORS 2)
+set_tests_properties(browser PROPERTIES LABELS browser TIMEOUT 400 SKIP_RETURN_CODE 77 ${busy})
