@@ -9,6 +9,9 @@ include_directories(${PROJECT_SOURCE_DIR})
 set(busy PROCESSORS 3 COST 50)
 set(busy_and_long PROCESSORS 3 COST 100)
 
+# A lone rank has a thread for each core, and they would spin for each other on cores that are taken.
+set(threads_that_sleep OMP_WAIT_POLICY=passive)
+
 # Registers PROGRAM as the tests NAME.<back end>.<ranks>, for each of BACKENDS and RANKS.
 function(halay_add_rank_tests name program)
   cmake_parse_arguments(PARSE_ARGV 2 arg "" "" "BACKENDS;RANKS;LABELS;ENVIRONMENT")
@@ -21,10 +24,13 @@ function(halay_add_rank_tests name program)
       elseif(backend MATCHES "nccl|pinned")
         list(APPEND labels gpu)
       endif()
+      set(environment HALAY_TEST_BACKEND=${backend} ${arg_ENVIRONMENT})
+      if(ranks EQUAL 1)
+        list(APPEND environment ${threads_that_sleep})
+      endif()
       add_test(NAME ${test} COMMAND halayrun -np ${ranks} $<TARGET_FILE:${program}> --gtest_brief=1)
       set_tests_properties(${test} PROPERTIES TIMEOUT 240 SKIP_RETURN_CODE 77 ${busy}
-                           LABELS "${labels}"
-                           ENVIRONMENT "HALAY_TEST_BACKEND=${backend};${arg_ENVIRONMENT}")
+                           LABELS "${labels}" ENVIRONMENT "${environment}")
     endforeach()
   endforeach()
 endfunction()

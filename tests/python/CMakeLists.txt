@@ -25,7 +25,7 @@ function(halay_add_python_test name)
                        ENVIRONMENT_MODIFICATION PATH=path_list_prepend:${PROJECT_BINARY_DIR}/bin)
 endfunction()
 
-halay_add_python_test(alone ${pytest} ranks/test_ops.py ranks/test_optimizer.py)
+halay_add_python_test(alone env ${threads_that_sleep} ${pytest} ranks/test_ops.py ranks/test_optimizer.py)
 halay_add_python_test(ranks.3 halayrun -np 3 ${pytest} --capture=sys ranks -k "not opcheck")
 # On two pretended hosts, where every bucket leaves during backward.
 halay_add_python_test(hosts.3 halayrun -np 3 sh -c "HALAY_HOST_ID=$((OMPI_COMM_WORLD_RANK / 2)) exec \"$@\""
