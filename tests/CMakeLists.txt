@@ -8,6 +8,8 @@ include_directories(${PROJECT_SOURCE_DIR})
 # mostly wait share the remaining places, and neither kind is left to run alone at the end.
 set(busy PROCESSORS 3 COST 50)
 set(busy_and_long PROCESSORS 3 COST 100)
+# Two of these together would leave the cores partly idle.
+set(half_busy PROCESSORS 3 COST 200 RESOURCE_LOCK half_busy)
 
 # A lone rank has a thread for each core, and they would spin for each other on cores that are taken.
 set(threads_that_sleep OMP_WAIT_POLICY=passive)

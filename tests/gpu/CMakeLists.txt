@@ -53,6 +53,7 @@ if(HALAY_TORCH AND NOT TARGET torch_cuda AND Torch_VERSION VERSION_GREATER_EQUAL
   target_link_libraries(emulated_torch PRIVATE halay_core halay_mpi halay_gpu emulator test_support GTest::gtest
                         $<TARGET_NAME_IF_EXISTS:halay_bare_mpi>)
   halay_add_emulated_tests(torch emulated_torch BACKENDS nccl pinned RANKS 3)
+  set_tests_properties(emulated.torch.nccl.3 emulated.torch.pinned.3 PROPERTIES ${half_busy})
   # One of these needs two ranks.
   halay_add_emulated_tests(torch emulated_torch BACKENDS nccl RANKS 2
                            ENVIRONMENT GTEST_FILTER=SteadyState.*)

@@ -52,7 +52,7 @@ function(halay_add_sanitizer_tests name flags options)
                        ENVIRONMENT "${options}"
                        PASS_REGULAR_EXPRESSION "Sanitizer: (data race|heap-use-after-free).*halay::")
   add_test(NAME ${name}.jobs COMMAND job_tests --gtest_filter=Threads.*)
-  set_tests_properties(${name}.jobs PROPERTIES TIMEOUT 300 ${busy} LABELS "${name};sanitizer"
+  set_tests_properties(${name}.jobs PROPERTIES TIMEOUT 300 ${half_busy} LABELS "${name};sanitizer"
                        ENVIRONMENT "HALAY_TEST_SCENARIO=$<TARGET_FILE:${name}_scenario>;${options}")
 endfunction()
 if(HALAY_SANITIZER_TESTS)
