@@ -156,6 +156,21 @@ TEST_F(SecondInit, StillFindsDriftAndUpdatesRanksThatJoined) {
   EXPECT_TRUE(fails(ErrorCode::Mismatch, {"replicas differ"}, [&] { walker.step(1); }));
 }
 
+TEST_F(SecondInit, PairsOptimizersWhoseFirstStepARankHasMissedInAJoin) {
+  if (all_ == 1) GTEST_SKIP() << "needs other ranks";
+  split();
+  Walker early({.overlap_bytes = SIZE_MAX}), late({.overlap_bytes = SIZE_MAX});
+  unite();
+  for (int step = 0; step < 2 * rank(); ++step) early.step(1);
+  join();
+  Walker fresh;
+  for (Walker* walker : {&late, &fresh, &early}) {
+    walker->rewind();
+    for (int step = 0; step < 2; ++step) walker->step(rank() + 1);
+    EXPECT_NEAR(walker->value(), -2 * mean(), 1e-9);
+  }
+}
+
 TEST_F(SecondInit, RefusesAnOptimizerOfAProcessSet) {
   if (all_ == 1) GTEST_SKIP() << "needs other ranks";
   Walker walker({.process_set = add_process_set({0})});

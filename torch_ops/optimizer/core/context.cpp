@@ -4,6 +4,7 @@
 #include <cmath>
 #include <map>
 #include <mutex>
+#include <utility>
 
 #include "support/text.h"
 #include "torch_ops/optimizer/core/agreement.h"
@@ -18,18 +19,29 @@ void require_option(bool holds, std::string_view rule) {
 
 // How many optimizers a runtime has had, by process set and label.
 struct OptimizerCounts {
+  struct Count {
+    int last = 0;
+    int last_for_good = 0;    // Those above it hold only until the next join.
+    std::uint64_t joins = 0;  // When `last` was given out.
+  };
+
   static inline std::atomic<std::uint64_t> jobs = 0;
 
   const std::uint64_t job = ++jobs;
   std::mutex mutex;
-  std::map<std::pair<int, std::string>, int> by_label;
+  std::map<std::pair<int, std::string>, Count> by_label;
 };
 
 // Optimizers of one label are numbered, since an op that an earlier one sent may still be waiting.
-std::string next_suffix(const Runtime& runtime, int set_id, const std::string& label) {
+std::string next_suffix(const Runtime& runtime, int set_id, const std::string& label,
+                        Numbering numbering) {
   const auto counts = state_of<OptimizerCounts>(runtime);
   const std::scoped_lock lock(counts->mutex);
-  const int number = ++counts->by_label[{set_id, label}];
+  OptimizerCounts::Count& count = counts->by_label[{set_id, label}];
+  const std::uint64_t joins = runtime.joins();
+  if (std::exchange(count.joins, joins) != joins) count.last = count.last_for_good;
+  const int number = ++count.last;
+  if (numbering == Numbering::AtOnce) count.last_for_good = number;
   return label + (number == 1 ? "" : concat('#', number));
 }
 
@@ -79,20 +91,23 @@ OptimizerContext::OptimizerContext(Runtime& runtime, const OptimizerSettings& se
       live_set(resolve_set(runtime, set())),
       set_id(set().id()),
       members(live_set.ranks()),
-      ranks(static_cast<int>(members.size())) {
+      ranks(static_cast<int>(members.size())),
+      numbering(numbering) {
   require_option(set_id >= 0, "the process set has been removed");
   if (numbering == Numbering::AtOnce) {
     take_number();
   } else {
-    suffix = next_suffix(runtime, set_id, label_by_contents(options.name, optimizer));
+    suffix =
+        next_suffix(runtime, set_id, label_by_contents(options.name, optimizer), Numbering::AtOnce);
   }
   first_suffix = suffix;
 }
 
+// A rank that has joined has missed votes, and perhaps first ones. So all count anew after a join.
 bool OptimizerContext::take_number() {
-  if (is_numbered) return false;
-  suffix = next_suffix(runtime, set_id, options.name.empty() ? "" : '#' + options.name);
-  is_numbered = true;
+  const std::uint64_t joins = numbering == Numbering::AtOnce ? 0 : runtime.joins();
+  if (std::exchange(numbered_after, joins) == joins) return false;
+  suffix = next_suffix(runtime, set_id, options.name.empty() ? "" : '#' + options.name, numbering);
   return true;
 }
 

@@ -3,6 +3,7 @@
 #include <halay/torch/optimizer.h>
 
 #include <algorithm>
+#include <optional>
 #include <unordered_map>
 
 #include "torch_ops/ops/core/call.h"
@@ -30,13 +31,13 @@ enum class Numbering : std::uint8_t {
 };
 
 /// What the parts of one distributed optimizer need to know. Only
-/// `options.backward_passes_per_step` changes, and `suffix` once.
+/// `options.backward_passes_per_step` changes, and `suffix` in take_number().
 struct OptimizerContext : OptimizerSettings {
   /// `runtime` must outlive its use. Throws InvalidArgument if the process set has been removed.
   OptimizerContext(Runtime& runtime, const OptimizerSettings& settings,
                    const LocalOptimizer& optimizer, Numbering numbering);
 
-  /// Gives `suffix` its final value. False if it has that already.
+  /// Gives `suffix` the value for the next vote. False if it has that already.
   bool take_number();
 
   /// Whether the runtime and the process set still take ops.
@@ -75,7 +76,8 @@ struct OptimizerContext : OptimizerSettings {
   int ranks;                 ///< How many those are.
   std::string suffix;
   std::string first_suffix;  ///< What `suffix` was at the start.
-  bool is_numbered = false;
+  Numbering numbering;
+  std::optional<std::uint64_t> numbered_after;  ///< So many joins.
 };
 
 }  // namespace halay::detail
