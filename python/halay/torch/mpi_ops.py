@@ -54,15 +54,6 @@ def _scattering(op: int) -> int:
     return op
 
 
-def _id_for_shape(process_set: ProcessSet) -> int:
-    """For an op whose result's shape follows from the set. Reading the set's size and this rank
-    makes torch.compile trace again when they have changed, as in an elastic job."""
-    if is_dynamo_compiling() and process_set.included():
-        process_set.size()
-        process_set.rank()
-    return id_of(process_set)
-
-
 class _ScaleGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, factor: float) -> Tensor:
@@ -404,7 +395,7 @@ def alltoall(
             return result
     rows, device = _split_rows(splits)
     output, received = _ops.alltoall.default(
-        tensor, _named("alltoall", name), rows, _id_for_shape(process_set)
+        tensor, _named("alltoall", name), rows, id_of(process_set)
     )
     return output if splits is None else (output, received.to(device, torch.int32))
 
@@ -436,7 +427,7 @@ def reducescatter(
             return result
     name = _named("reducescatter", name)
     sent, context = compression.compress(_scaled(tensor, process_set, 1))
-    set_id = _id_for_shape(process_set)
+    set_id = id_of(process_set)
     result = _ops.reducescatter.default(
         sent, name, _scattering(op), prescale_factor, postscale_factor, 0, set_id
     )
@@ -475,7 +466,7 @@ def grouped_reducescatter(
         prescale_factor,
         postscale_factor,
         0,
-        _id_for_shape(process_set),
+        id_of(process_set),
     )
     return [compression.decompress(result, sent[i][1]) for i, result in enumerate(results)]
 

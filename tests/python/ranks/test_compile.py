@@ -89,6 +89,20 @@ def test_a_missing_gradient_is_refused_only_if_a_loss_needs_it(backend, op):
         both(x)[1].backward()
 
 
+def test_graphs_whose_shapes_follow_from_the_job_are_cached_by_its_ranks(monkeypatch):
+    monkeypatch.setattr(torch.compiler.config, "cache_key_tag", "mine")
+    tags = []
+
+    def note_tag(graph, _inputs):
+        tags.append(torch.compiler.config.cache_key_tag)
+        return graph
+
+    for op in torch.ops.halay.allreduce, torch.ops.halay.alltoall, torch.ops.halay.reducescatter:
+        torch.compile(lambda x, op=op: op(x), backend=note_tag, fullgraph=True)(torch.ones(SIZE))
+    assert tags[0] == "mine" and tags[1] == tags[2]
+    assert tags[1].startswith("mine") and str(list(range(SIZE))) in tags[1]
+
+
 def test_no_op_may_enter_a_cuda_graph():
     for name in "allreduce", "grouped_allgather", "alltoall", "_adjoint":
         assert torch.Tag.cudagraph_unsafe in getattr(torch.ops.halay, name).default.tags

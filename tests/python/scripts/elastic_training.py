@@ -150,12 +150,20 @@ def make_wrapped_ops():
         result.backward(one)
         return leaf.grad
 
+    def by_rows(one):  # This and the next are right only if a change makes torch trace again.
+        return one * 6 / len(torch.ops.halay.reducescatter(one.repeat(6)))
+
+    def by_splits(one):
+        return one * len(torch.ops.halay.alltoall(one.repeat(6))[1])
+
     scripted = torch.jit.script(count_ranks)
     return {
         "hook": in_hook,
         "forward": in_backward,
         "script": lambda one: scripted(one) * hvd.size(),
         "compiled": torch.compile(lambda one: hvd.allreduce(one) * hvd.size(), backend="aot_eager"),
+        "rows": torch.compile(by_rows, backend="eager", fullgraph=True),
+        "splits": torch.compile(by_splits, backend="eager", fullgraph=True),
     }
 
 
