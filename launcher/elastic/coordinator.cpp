@@ -75,6 +75,7 @@ void Coordinator::take_notice(Worker& worker, const StringList& notice) {
   if (kind == "enlist") take_enlistment(worker, notice[1]);
   if (kind == "ready") worker.has_returned_from_init = true;
   if (kind == "leaving") take_sigterm(worker);
+  if (kind == "grouped" && round_.number == 0) take_grouping(worker);
   if (kind != "resumed" && kind != "finish") return;
   std::istringstream fields(notice[1]);
   int round = 0;
@@ -98,6 +99,15 @@ void Coordinator::take_init(Worker& worker) {
   const Workers order = likely_order();
   const auto place = std::ranges::find(order, &worker);
   if (place != order.end()) worker.assignment = places_of(order)[place - order.begin()];
+}
+
+// A program that chooses its members itself has no rounds, so its job is the founders. A worker
+// that they take in becomes one of them, and the failure before that has been overcome.
+void Coordinator::take_grouping(Worker& worker) {
+  if (!std::exchange(worker.is_founder, true)) ++founders_left_;
+  has_own_groups_ = true;
+  round_.cause.reset();
+  deadlines_.end_shortage();
 }
 
 // A script around the program has started another process, which calls init() in the same place.
@@ -219,7 +229,8 @@ void Coordinator::lose_newcomer(const Worker& worker, const Loss& loss,
   if (round_.number == 0 && worker.is_founder) {
     if (--founders_left_ == 0 && round_.cause && !round_.cause->is_from_outside) {
       give_up({round_.cause->code,
-               concat("all ranks have failed at the start. The first: ", round_.cause->text, '.')});
+               concat("all ranks have failed", has_own_groups_ ? "" : " at the start",
+                      ". The first: ", round_.cause->text, '.')});
       return;
     }
   }

@@ -63,6 +63,7 @@ class Coordinator {
 
   void take_notice(Worker& worker, const StringList& notice);
   void take_init(Worker& worker);
+  void take_grouping(Worker& worker);
   void take_second_program(Worker& worker);
   void take_enlistment(Worker& worker, const std::string& text);
   void take_resumption(Worker& worker);
@@ -104,6 +105,7 @@ class Coordinator {
   Round round_;
   int lost_at_start_ = 0;  // Workers that have dropped out before the first round.
   int founders_left_ = 0;
+  bool has_own_groups_ = false;
   std::string end_reason_;
   Duration ended_at_{0};
   std::optional<Failure> verdict_;

@@ -46,7 +46,7 @@ struct Worker {
   int number = 0;  ///< A lower one is older.
   Slot slot;
   Duration started_at{0};
-  bool is_founder = false;  ///< Among the first that were started.
+  bool is_founder = false;  ///< Among the first that were started, or taken in by them.
 
   Stage stage = Stage::Starting;
   Duration stage_since{0};

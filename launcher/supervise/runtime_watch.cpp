@@ -36,7 +36,7 @@ void RuntimeWatch::take_notice(const StringList& notice) {
   if (kind == "set") uplink_.send(Message{Message::Kind::Value, notice[1]});
   for (const char* known :
        {"init", "ready", "unready", "error", "timeline", "traced", "broken", "finalize",
-        "finalized", "watch", "enlist", "resumed", "finish", "leaving"}) {
+        "finalized", "watch", "enlist", "resumed", "finish", "leaving", "grouped"}) {
     if (kind == known) uplink_.send(notice);
   }
 }

@@ -1,6 +1,7 @@
 // What halay.distributed needs.
 
 #include <halay/hooks.h>
+#include <halay/store.h>
 #include <halay/torch/process_group.h>
 #include <pybind11/chrono.h>
 
@@ -65,6 +66,13 @@ void bind_process_group(py::module_& module) {
       // torch calls it on the ranks outside a new group, which Halay does not need.
       .def("perform_nocolor_split", [](const ProcessGroupHalay&, const py::object& /*device*/) {});
 
+  py::class_<KeyValueStore, std::shared_ptr<KeyValueStore>>(module, "KeyValueStore")
+      .def("set", &KeyValueStore::set)
+      .def("find", [](KeyValueStore& store, const std::string& key) -> std::optional<py::bytes> {
+        if (const std::optional<std::string> value = store.find(key)) return py::bytes(*value);
+        return std::nullopt;
+      });
+  module.def("open_launcher_store", open_launcher_store);
   module.def("allgather_in_job", [](const std::string& text) {
     const Settings settings = settings_without_timeline();
     const py::gil_scoped_release release;

@@ -99,7 +99,7 @@ def _slurm_store(job: _Job) -> tuple[str, str]:
 def _default_store(job: _Job) -> tuple[str, str]:
     if not job.can_meet:
         return _slurm_store(job)
-    if job.size != "1":
+    if job.size != "1" or (is_in_direct_job() and "HALAYRUN_WORKER" in os.environ):  # It may grow.
         return _LOOPBACK, _ANY_PORT
     # The only rank may start ranks of its own, which have no job to learn a port in.
     with socket.create_server((_LOOPBACK, 0)) as probe:
@@ -164,8 +164,13 @@ def _meet_in_job(job: _Job, timeout: timedelta) -> Any:
     """Rank 0 starts a store on a free port, and tells the others where."""
     from torch._C._distributed_c10d import TCPStore
 
+    from halay._halayrun_store import HalayrunStore, open_store
     from halay.torch import _C
 
+    if _C.is_elastic_job():  # Where rank 0 may die, and a newcomer could not ask it.
+        if (lasting := open_store(HalayrunStore, "torch/", timeout)) is None:
+            raise RuntimeError("halay: this worker of an elastic job cannot reach halayrun")
+        return lasting
     rank, size = int(job.rank), int(job.size)
     is_one_host = job.local_size == job.size
     store, own = None, ""
@@ -212,7 +217,8 @@ def _extended(meet_as_torch_does: _Handler) -> _Handler:
         rank = given.get("rank", os.environ.get("RANK"))
         size = given.get("world_size", os.environ.get("WORLD_SIZE"))
         if job is not None and _needs_job_to_meet(job, rank, size, host, port):
-            yield _meet_in_job(job, timeout), int(job.rank), int(job.size)
+            store = _meet_in_job(job, timeout)
+            yield from _stores.offer_among_job(store, int(job.rank), int(job.size))
         else:
             yield from _stores.offer(*next(meet_as_torch_does(url, timeout=timeout, **rest)))
 

@@ -13,6 +13,7 @@ from typing import Any
 class _Stores:
     def __init__(self) -> None:
         self.offered: tuple[Any, int, int] | None = None  # While init_process_group() runs.
+        self.is_among_job = False  # The same, if the launcher's ranks have met without an address.
         self.kept: Any = None
         self.worlds: Counter[int] = Counter()  # Those on Halay, by port.
 
@@ -37,6 +38,20 @@ def offer(store: Any, rank: int, size: int) -> Iterator[tuple[Any, int, int]]:
         yield PrefixStore(f"world {earlier}", store) if earlier else store, rank, size
     finally:
         own.offered = None
+
+
+def offer_among_job(store: Any, rank: int, size: int) -> Iterator[tuple[Any, int, int]]:
+    """The end of a rendezvous for which Halay has chosen the store."""
+    own = _own()
+    own.is_among_job = True
+    try:
+        yield store, rank, size
+    finally:
+        own.is_among_job = False
+
+
+def is_among_job() -> bool:
+    return _own().is_among_job
 
 
 def claim() -> Any:

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from halay import _launcher, _loaders, _stores
+from halay._halayrun_store import PolledStore, open_store
 from halay.torch import _C
 from halay.torch._C import ProcessGroupHalay
 
@@ -36,7 +37,13 @@ def _make_backend(options: Any) -> ProcessGroupHalay:
     if getattr(options, "enable_reconfigure", False):  # From torch 2.14 on.
         _end_with_forked_process()
         return ProcessGroupHalay.reconfigurable(
-            options.store, options.group_rank, options.group_size, options.timeout
+            _store_for_changes(options), options.group_rank, options.group_size, options.timeout
+        )
+    if _stores.is_among_job() and _C.is_elastic_job() and options.group_size > 1:
+        raise ValueError(
+            "halay: the ranks of an elastic job change, so its process group needs "
+            "enable_reconfigure=True (torch 2.14). For a fixed job, drop halayrun's --min-np "
+            "and --host-discovery-script."
         )
     ranks = list(options.global_ranks_in_group)
     if ranks and (world := _default_backend()) is not None:
@@ -48,6 +55,14 @@ def _make_backend(options: Any) -> ProcessGroupHalay:
     return ProcessGroupHalay(
         store, options.group_rank, options.group_size, options.timeout, is_traced
     )
+
+
+def _store_for_changes(options: Any) -> Any:
+    """The one that Halay has opened on rank 0 would end with that rank. halayrun's does not."""
+    lasting = (
+        open_store(PolledStore, "groups/", options.timeout) if _stores.is_among_job() else None
+    )
+    return options.store if lasting is None else lasting
 
 
 def _default_backend() -> ProcessGroupHalay | None:

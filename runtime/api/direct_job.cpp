@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "runtime/core/launch_environment.h"
+#include "runtime/core/local_ranks.h"
 #include "runtime/core/supervisor_link.h"
 #include "runtime/transport/rank_list.h"
 #include "runtime/transport/start_wait.h"
@@ -159,3 +160,13 @@ void leave() {
 }
 
 }  // namespace halay::direct
+
+namespace halay {
+
+std::shared_ptr<KeyValueStore> open_launcher_store(const std::string& prefix) {
+  // A process that a rank has started would take the rank's place at its supervisor.
+  if (is_started_by_a_rank() || !is_supervised()) return nullptr;
+  return direct::open_store("program/" + prefix);
+}
+
+}  // namespace halay

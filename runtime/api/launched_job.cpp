@@ -243,13 +243,14 @@ std::shared_ptr<Engine> start_engine(const Rendezvous& rendezvous,
   {
     const std::scoped_lock lock(of_this_process<StartLock>());
     copy_environment();
-    if (!elastic::is_elastic_job())
+    if (!rendezvous.is_separate && !elastic::is_elastic_job())
       launched_job = name_launched_job(rendezvous.rank, rendezvous.size);
     const std::optional<AnnouncedJob> announced = find_announced_job();
     if (announced && !is_started_by_a_rank(announced->identity)) claim_rank(announced->identity);
   }
   std::optional<JobConnection> job =
       store::connect(rendezvous, limits_for_start(settings), launched_job);
+  if (rendezvous.is_separate && elastic::is_elastic_job()) tell_launcher("grouped");
   if (job) return start_on(std::move(job), settings);
   const std::scoped_lock lock(of_this_process<StartLock>());
   return join_launched_job({}, settings);

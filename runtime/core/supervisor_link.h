@@ -38,6 +38,7 @@ int connect_to_launcher(const std::string& name);
 ///   aborted             the rank closes its connections, which others may notice before its end
 ///   finalize            MPI_Finalize waits for the other ranks
 ///   finalized           it no longer does, or a rank without MPI has left in order
+///   grouped             a worker of an elastic job has met ranks that its program has chosen
 ///   set PIECE           for halayrun's store; see support/value_pieces.h
 ///   watch KEY           halayrun is to send that key's value, now and after each change
 /// The supervisor sends "failure TEXT" and "value PIECE".

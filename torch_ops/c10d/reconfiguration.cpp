@@ -30,12 +30,20 @@ std::string make_handle() {
 struct KeysOfOneStart final : KeyValueStore {
   KeyValueStore* store = nullptr;
   std::string prefix;
+  bool has_failed = false;
 
-  void set(const std::string& key, const std::string& value) override {
+  void set(const std::string& key, const std::string& value) override try {
     store->set(prefix + key, value);
+  } catch (...) {
+    has_failed = true;
+    throw;
   }
-  std::optional<std::string> find(const std::string& key) override {
+
+  std::optional<std::string> find(const std::string& key) override try {
     return store->find(prefix + key);
+  } catch (...) {
+    has_failed = true;
+    throw;
   }
 };
 
@@ -77,8 +85,18 @@ std::shared_ptr<Runtime> Reconfiguration::start(std::int64_t uuid,
   Settings settings = settings_ ? *settings_ : Settings::from_environment();
   if (std::filesystem::path path = settings.timeline; !path.empty())
     settings.timeline = path.replace_extension(concat(uuid, path.extension().string()));
-  return std::make_shared<Runtime>(
-      Rendezvous{keys, rank, static_cast<int>(handles.size()), timeout}, settings);
+  // The next change aborts this runtime, which the launcher's connections would not survive.
+  const Rendezvous place{keys, rank, static_cast<int>(handles.size()), timeout,
+                         /*is_separate=*/true};
+  try {
+    return std::make_shared<Runtime>(place, settings);
+  } catch (const Error& error) {
+    if (!keys->has_failed) throw;
+    throw Error(error.code(), concat("reconfigure: ", error.reason(), kNewLine,
+                                     "To go on without a rank, the job and the group's store must "
+                                     "outlive it. Use halayrun --min-np, "
+                                     "or serve the store from a process that does not train."));
+  }
 }
 
 }  // namespace dist

@@ -29,6 +29,14 @@ struct Rendezvous {
   int size = 1;
   /// How long the start waits for the other ranks.
   std::chrono::milliseconds timeout = std::chrono::minutes(30);
+  /// If the ranks are those of a launcher, the runtime normally uses that job's connections, and
+  /// its failure then fails the job. A separate one makes its own.
+  bool is_separate = false;
 };
+
+/// The keys with this prefix in the store that halayrun keeps for its job, which outlives every
+/// rank. Null unless halayrun has started this process. `find` shows what has arrived here, and so
+/// nothing at its first call for a key. It throws Aborted once the job has failed.
+std::shared_ptr<KeyValueStore> open_launcher_store(const std::string& prefix);
 
 }  // namespace halay

@@ -400,6 +400,37 @@ TEST(Coordinator, TakesNoStateFromAProgramThatItsScriptHasStartedAgain) {
   EXPECT_TRUE(test::mentions(alone.verdict(), {"rank 0 (a) started its program again"}));
 }
 
+// Its workers never call init(). The first has been killed, and the other has taken in worker 2.
+void replace_one_in_own_group(ModelJob& job) {
+  job.newcomers_are_busy = true;
+  job.coordinator.set_hosts({{"a", 2}});
+  job.run(100ms);
+  for (const int number : {0, 1}) job.report(number, {"grouped"});
+  job.kill(0);
+  job.run(1s);
+  for (const int number : {1, 2}) job.report(number, {"grouped"});
+}
+
+TEST(Coordinator, KeepsAWorkerThatAProgramHasTakenIntoItsOwnGroup) {
+  ModelJob job(elastic_rules(2, 1, 2, true), {});
+  replace_one_in_own_group(job);
+  job.end(1, 0);
+  job.run(60s);
+  ASSERT_EQ(job.numbers(), (Numbers{2}));
+  job.end(2, 0);
+  EXPECT_TRUE(job.coordinator.is_done());
+  EXPECT_EQ(job.verdict(), "");
+}
+
+TEST(Coordinator, EndsWhenAllOfAProgramsOwnGroupFail) {
+  ModelJob job(elastic_rules(2, 1, 2, true), {});
+  replace_one_in_own_group(job);
+  job.fail(1, 3);
+  EXPECT_EQ(job.verdict(), "");
+  job.fail(2, 4);
+  EXPECT_TRUE(test::mentions(job.verdict(), {"3: all ranks have failed. The first: rank 1 (a)"}));
+}
+
 TEST(Coordinator, AdmitsNoNewcomerToASecondProgram) {
   ModelJob job(elastic_rules(2, 2, 3, true), {{"a", 2}});
   for (const int number : {0, 1}) job.workers.at(number).is_busy = true;
