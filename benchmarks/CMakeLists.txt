@@ -37,3 +37,6 @@ halay_add_torch_program(halay-bench cases.cpp workloads.cpp)
 target_link_libraries(halay-bench PRIVATE halay_bench_reports)
 install(TARGETS halay-bench)
 add_dependencies(halay_programs halay-bench)
+
+halay_add_torch_program(halay-hold-up-rank hold_up_rank.cpp)
+set_target_properties(halay-hold-up-rank PROPERTIES EXCLUDE_FROM_ALL ON)

@@ -22,7 +22,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -106,7 +106,8 @@ def end(process: subprocess.Popen[bytes]) -> None:
     process.wait()
 
 
-def trial(job: Callable[[Path], Commands], victim: int) -> float:
+@contextlib.contextmanager
+def running(job: Callable[[Path], Commands]) -> Iterator[tuple[Path, Processes]]:
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (folder / "steps").touch()
@@ -119,6 +120,11 @@ def trial(job: Callable[[Path], Commands], victim: int) -> float:
             )
             stack.callback(end, process)
             processes.append(process)
+        yield folder, processes
+
+
+def trial(job: Callable[[Path], Commands], victim: int) -> float:
+    with running(job) as (folder, processes):
         return time_recovery(folder, processes, victim)
 
 

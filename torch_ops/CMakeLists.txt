@@ -1,7 +1,7 @@
 add_library(halay_torch SHARED
             ops/core/autograd_node.cpp ops/core/call.cpp ops/core/error_translator.cpp
             ops/core/launch.cpp ops/core/objects.cpp ops/memory/pin.cpp ops/core/sparse.cpp
-            ops/memory/block_cache.cpp ops/memory/fresh_memory.cpp
+            ops/memory/block_cache.cpp ops/memory/fresh_memory.cpp ops/memory/spare_memory.cpp
             ops/core/plain_run.cpp ops/core/stream.cpp
             ops/core/compute_threads.cpp
             ops/custom/adjoint.cpp ops/custom/autograd.cpp ops/custom/dispatch.cpp

@@ -10,7 +10,6 @@
 #include "python/binding/handles.h"
 #include "torch_ops/nn/sync_batch_norm.h"
 #include "torch_ops/ops/custom/dispatch.h"
-#include "torch_ops/ops/memory/fresh_memory.h"
 
 namespace halay::python {
 namespace {
@@ -108,11 +107,6 @@ void bind_ops(py::module_& module) {
     describe(tensor_in(input), call);
     check_writable(tensor_in(input), call);
   });
-  module.def("empty_with_huge_pages",
-             [](const std::vector<std::int64_t>& sizes, const std::vector<std::int64_t>& strides,
-                at::ScalarType type) {
-               return detail::fresh_tensor(sizes, at::dtype(type)).as_strided_(sizes, strides);
-             });
   module.def("allgather", [](py::object inputs, std::string_view name, int set) {
     return add_handle(start({Collective::Allgather, name}, std::move(inputs), false, set));
   });

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "python/binding/binding.h"
+#include "torch_ops/ops/memory/spare_memory.h"
 
 namespace halay::python {
 namespace {
@@ -118,6 +119,10 @@ bool copy_tensors(const py::list& targets, const py::list& sources) {
 void bind_snapshot(py::module_& module) {
   module.def("refresh_containers", refresh_containers);
   module.def("copy_tensors", copy_tensors);
+  module.def("keep_spare_memory", detail::keep_spare_memory, WithoutGil());
+  module.def("empty_for_state",
+             [](const std::vector<std::int64_t>& sizes, const std::vector<std::int64_t>& strides,
+                at::ScalarType type) { return detail::empty_for_state(sizes, strides, type); });
 }
 
 }  // namespace halay::python

@@ -2,8 +2,11 @@
 
 #include <halay/hooks.h>
 #include <malloc.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <cstdint>
+#include <fstream>
 #include <utility>
 
 #include "runtime/api/direct_job.h"
@@ -32,6 +35,18 @@ struct BetweenRounds {
   BetweenRounds& operator=(const BetweenRounds&) = delete;
   ~BetweenRounds() { count_start(-1); }
 };
+
+// Each round's buffers land in other gaps of the heap, whose pages would all stay resident. But the
+// gaps of a large heap are mostly a step's tensors, which the next step would have to fault in
+// again.
+void trim_heap(int round) {
+  constexpr std::int64_t kLargeBytes = std::int64_t{256} << 20;
+  constexpr int kRoundsIfLarge = 16;
+  std::int64_t mapped = 0, resident = 0, of_files = 0;
+  std::ifstream("/proc/self/statm") >> mapped >> resident >> of_files;
+  const bool is_large = (resident - of_files) * sysconf(_SC_PAGESIZE) > kLargeBytes;
+  if (!is_large || round % kRoundsIfLarge == 0) malloc_trim(0);
+}
 
 std::shared_ptr<Engine> start_on_standby(const Assignment& likely,
                                          const std::optional<Settings>& settings) {
@@ -108,8 +123,7 @@ bool Worker::rejoin() {
     leave_round();
     while (true) {
       enlist();
-      // Each round's buffers land in other gaps of the heap, whose pages would all stay resident.
-      malloc_trim(0);
+      trim_heap(round_);
       const Assignment next = await([this](const Assignment& each) {
         return each.status == Status::Dismissed ||
                (each.status == Status::Member && each.round > round_);

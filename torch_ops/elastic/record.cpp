@@ -7,6 +7,7 @@
 #include <halay/torch/collectives.h>
 
 #include "support/text.h"
+#include "torch_ops/ops/memory/spare_memory.h"
 #include "torch_ops/optimizer/core/agreement.h"
 
 namespace halay::detail {
@@ -28,6 +29,15 @@ void replace_held(at::Tensor& held, Holding holding, const at::Tensor& fresh) {
   } else {
     held = fresh;
   }
+}
+
+// Without strides, it is contiguous.
+at::Tensor make_tensor(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype,
+                       at::Device device) {
+  const at::TensorOptions options = at::device(device).dtype(dtype);
+  if (strides.empty()) return at::empty(sizes, options);
+  if (device.is_cpu()) return empty_for_state(sizes, strides, dtype);
+  return at::empty_strided(sizes, strides, options);
 }
 
 // Another rank's GPU has another number.
@@ -178,12 +188,7 @@ void RecordReader::read_dense(at::Tensor& tensor, Holding holding, const at::Ten
     // It may have been assigned a slice of the data, or another variable.
     fits = position_of(tensor) < 0 && (!is_own || address_of(tensor) == address);
   }
-  if (!fits) {
-    const at::TensorOptions options = at::device(device).dtype(dtype);
-    replace_held(
-        tensor, holding,
-        strides.empty() ? at::empty(sizes, options) : at::empty_strided(sizes, strides, options));
-  }
+  if (!fits) replace_held(tensor, holding, make_tensor(sizes, strides, dtype, device));
   list(tensor);
 }
 

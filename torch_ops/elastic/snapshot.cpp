@@ -9,6 +9,8 @@
 
 #include <cstring>
 
+#include "torch_ops/ops/memory/spare_memory.h"
+
 namespace halay::detail {
 namespace {
 
@@ -18,6 +20,11 @@ constexpr std::size_t kBytesForThreads = 256 << 10;
 bool can_hold_copy(const at::Tensor& copy, const at::Tensor& tensor) {
   return copy.defined() && copy.scalar_type() == tensor.scalar_type() &&
          copy.device() == tensor.device() && copy.sizes() == tensor.sizes();
+}
+
+at::Tensor room_for_copy(const at::Tensor& tensor) {
+  if (!tensor.is_cpu() || !tensor.is_non_overlapping_and_dense()) return at::empty_like(tensor);
+  return empty_for_state(tensor.sizes(), tensor.strides(), tensor.scalar_type());
 }
 
 void copy_on_cpu(const at::Tensor& to, const at::Tensor& from) {
@@ -41,7 +48,7 @@ void Snapshot::save(const Walk& walk) {
   for (std::size_t i = 0; i < live.size(); ++i) {
     if (can_hold_copy(tensors_[i], live[i])) continue;
     tensors_[i].reset();
-    tensors_[i] = at::empty_like(live[i]);
+    tensors_[i] = room_for_copy(live[i]);
   }
   copy_all(tensors_, live);
   record_ = writer_.record();

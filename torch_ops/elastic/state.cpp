@@ -11,6 +11,7 @@
 #include "torch_ops/elastic/sampler.h"
 #include "torch_ops/elastic/transfer.h"
 #include "torch_ops/elastic/walks.h"
+#include "torch_ops/ops/memory/spare_memory.h"
 #include "torch_ops/optimizer/watch/gradient_watcher.h"
 
 namespace halay::elastic {
@@ -55,10 +56,22 @@ detail::Walk State::Impl::whole() const {
   return [this](Walker& walker) { walk_parts(walker); };
 }
 
+// A newcomer will need the optimizers' state twice: live, and in its copy.
+std::vector<std::size_t> State::Impl::expected_memory() const {
+  std::vector<std::size_t> sizes;
+  if (current_round() != 0) return sizes;
+  for (const torch::optim::Optimizer* optimizer : optimizers) {
+    for (const std::size_t bytes : detail::expected_state(*optimizer))
+      sizes.insert(sizes.end(), 2, bytes);
+  }
+  return sizes;
+}
+
 // Tensors that are made in inference mode could not be trained afterwards.
 void State::Impl::save() {
   const c10::InferenceMode trainable(false);
   snapshot_.save(whole());
+  detail::keep_spare_memory(expected_memory());
   for (const Part& part : parts_) {
     if (part.handler) part.handler->save();
   }
@@ -116,6 +129,7 @@ State& State::add(std::string name, torch::nn::Module& module) {
 State& State::add(std::string name, torch::optim::Optimizer& optimizer) {
   impl_->add(std::move(name), "an optimizer",
              [&optimizer](Walker& walker) { detail::walk_optimizer(walker, optimizer); });
+  impl_->optimizers.push_back(&optimizer);
   return *this;
 }
 

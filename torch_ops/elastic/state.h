@@ -22,6 +22,7 @@ class State::Impl {
   bool run(std::optional<std::int64_t> position, const std::function<void()>& train);
 
   std::vector<std::function<void()>> reset_callbacks;
+  std::vector<const torch::optim::Optimizer*> optimizers;
 
  private:
   struct Part {
@@ -36,6 +37,7 @@ class State::Impl {
   void wait_for_devices() const { snapshot_.wait_for_devices(); }
   void walk_parts(detail::Walker& walker) const;
   detail::Walk whole() const;
+  std::vector<std::size_t> expected_memory() const;
 
   std::vector<Part> parts_;
   detail::Snapshot snapshot_;

@@ -105,7 +105,32 @@ void walk_checkpoint(Walker& walker, optim::Optimizer& optimizer) {
   if (walker.loads()) load_checkpoint(checkpoint, optimizer);
 }
 
+// Adagrad has its state from the start, and that of LBFGS has other sizes.
+int count_moments(const optim::OptimizerOptions& options) {
+  if (const auto* o = dynamic_cast<const optim::AdamOptions*>(&options))
+    return o->amsgrad() ? 3 : 2;
+  if (const auto* o = dynamic_cast<const optim::AdamWOptions*>(&options))
+    return o->amsgrad() ? 3 : 2;
+  if (const auto* o = dynamic_cast<const optim::SGDOptions*>(&options))
+    return o->momentum() != 0 ? 1 : 0;
+  if (const auto* o = dynamic_cast<const optim::RMSpropOptions*>(&options))
+    return 1 + (o->momentum() > 0 ? 1 : 0) + (o->centered() ? 1 : 0);
+  return 0;
+}
+
 }  // namespace
+
+std::vector<std::size_t> expected_state(const optim::Optimizer& optimizer) {
+  std::vector<std::size_t> sizes;
+  for (const optim::OptimizerParamGroup& group : optimizer.param_groups()) {
+    for (const at::Tensor& each : group.params()) {
+      if (!each.requires_grad() || !each.is_cpu() || each.layout() != at::kStrided) continue;
+      if (optimizer.state().count(each.unsafeGetTensorImpl()) != 0) continue;
+      sizes.insert(sizes.end(), count_moments(group.options()), each.nbytes());
+    }
+  }
+  return sizes;
+}
 
 void walk_optimizer(Walker& walker, optim::Optimizer& optimizer) {
   using namespace torch::optim;

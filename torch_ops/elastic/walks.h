@@ -14,4 +14,7 @@ void walk_optimizer(Walker& walker, torch::optim::Optimizer& optimizer);
 void walk_scheduler(Walker& walker, torch::optim::LRScheduler& scheduler);
 void walk_scheduler(Walker& walker, torch::optim::ReduceLROnPlateauScheduler& scheduler);
 
+/// The sizes in bytes of the tensors on the CPU that the optimizer's next step is likely to add.
+std::vector<std::size_t> expected_state(const torch::optim::Optimizer& optimizer);
+
 }  // namespace halay::detail

@@ -35,7 +35,7 @@ class Room:
         if not self.on_cpu:
             return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=gpu)
         # Page faults would take several times as long as the copy that the other ranks wait for.
-        return _C.empty_with_huge_pages(self.shape, self.strides, self.dtype)
+        return _C.empty_for_state(self.shape, self.strides, self.dtype)
 
 
 def is_ordinary(value: Any) -> bool:

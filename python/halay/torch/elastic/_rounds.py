@@ -66,6 +66,7 @@ def _resume(state: "State") -> None:
     state.sync()
     _C.vote()  # On a GPU, only this shows that the values have arrived.
     state.save()
+    _C.keep_spare_memory([])  # What a newcomer has set aside in vain.
     _C.note_resumed()
     worker.gate = _C.CommitGate()
     worker.is_newcomer = False

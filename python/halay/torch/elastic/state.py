@@ -5,6 +5,7 @@ from typing import Any, Protocol, runtime_checkable
 
 import torch
 
+from halay.torch import _C
 from halay.torch.basics import rank
 from halay.torch.elastic._base import ObjectState
 from halay.torch.elastic._generators import GENERATORS, GeneratorStateHandler
@@ -17,6 +18,7 @@ from halay.torch.elastic._handlers import (
     StateHandler,
 )
 from halay.torch.elastic._snapshot import reachable
+from halay.torch.elastic._standby import reserve_memory
 from halay.torch.elastic._sync import value_of_root
 from halay.torch.elastic.sampler import ElasticSampler
 from halay.torch.functions import broadcast_object
@@ -102,6 +104,9 @@ class TorchState(ObjectState):
         for handler in self._all_handlers():
             handler.save()
         super().save()
+        if _C.current_round() == 0:
+            handled = self._handled_objects()
+            reserve_memory(each for each in handled if isinstance(each, torch.optim.Optimizer))
 
     def restore(self) -> None:
         for handler in self._all_handlers():
