@@ -22,6 +22,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr Communicator::Timeout kLongestTimeout = std::chrono::years(100);
+constexpr Communicator::Timeout kTimeToFinish = 2s;
 
 void keep_until_exit(std::shared_ptr<Runtime> runtime) {
   static std::mutex mutex;
@@ -225,9 +226,19 @@ bool Communicator::leave() {
   return true;
 }
 
+// A rank that has not left may still be finishing an op in which this one has done its part.
 void Communicator::abort_after_leaving() {
-  if (!is_shut_down_ && !*is_deserted_) runtime_->abort();
-  shutdown();
+  if (is_shut_down_ || *is_deserted_) {
+    shutdown();
+  } else if (!OpsInFlight::get().of_group(runtime_.get()).empty()) {
+    runtime_->abort();
+    shutdown();
+  } else if (!is_shut_down_.exchange(true)) {
+    const Task<void> left_behind("halay-close", [runtime = runtime_] {
+      const Task<void> closing("halay-close", [runtime] { runtime->shutdown(); });
+      if (!closing.is_done(kTimeToFinish)) runtime->abort();
+    });
+  }
 }
 
 // Scripts destroy their groups at different times, and also on their way out with an exception.

@@ -48,7 +48,8 @@ class Communicator {
   void shutdown();
 
   /// abort() in two steps, between which the other ranks can finish their ops. The second is only
-  /// for a first that returns true, which it does unless the group has ended already.
+  /// for a first that returns true, which it does unless the group has ended already. If
+  /// this rank has no collective pending, the abort comes a moment later, and only if it is needed.
   bool leave();
   void abort_after_leaving();
 
