@@ -2,12 +2,36 @@
 
 #include <halay/rounds.h>
 
+#include <memory>
+#include <string>
 #include <tuple>
+#include <vector>
 
 #include "python/binding/binding.h"
 #include "torch_ops/elastic/commit_gate.h"
+#include "torch_ops/optimizer/watch/gradient_watcher.h"
 
 namespace halay::python {
+namespace {
+
+// Shows the CommitGate an optimizer that is not distributed.
+class PlainOptimizer {
+ public:
+  explicit PlainOptimizer(const std::string& name) : name_(std::make_shared<std::string>(name)) {}
+
+  void watch(const std::vector<at::Tensor>& parameters, bool has_stepped) const {
+    for (const at::Tensor& parameter : parameters) {
+      const auto watcher = detail::GradientWatcher::of(parameter);
+      if (watcher->belong_to(parameter)) watcher->watch_for_plain(name_, has_stepped);
+    }
+    if (has_stepped) detail::StepTracker::tick();
+  }
+
+ private:
+  std::shared_ptr<const std::string> name_;
+};
+
+}  // namespace
 
 void bind_rounds(py::module_& module) {
   module.def("is_elastic_job", &elastic::is_elastic_job, WithoutGil());
@@ -24,6 +48,10 @@ void bind_rounds(py::module_& module) {
             return std::tuple(saves, changes.any, changes.only_removals);
           },
           WithoutGil());
+  py::class_<PlainOptimizer>(module, "PlainOptimizer")
+      .def(py::init<const std::string&>())
+      .def("watch", &PlainOptimizer::watch, WithoutGil());
+  module.def("drop_all_gradients", &detail::GradientWatcher::drop_all_gradients, WithoutGil());
   module.def("note_resumed", &elastic::note_resumed, WithoutGil());
   module.def("note_commit", &elastic::note_commit, WithoutGil());
   module.def("finish", &elastic::finish, WithoutGil());

@@ -21,8 +21,7 @@ constexpr int kMissesForWarning = 2, kMissesForError = 100;
 
 std::string advice_on(const std::optional<std::string>& gradient) {
   return concat("between a backward pass and the step that uses ",
-                gradient ? "the gradient " + quote(*gradient) : "another rank's gradients", '.',
-                kNewLine,
+                gradient.value_or("another rank's gradients"), '.', kNewLine,
                 "Call commit() right after a step. If no step is to use that gradient, clear it "
                 "with zero_grad() first.");
 }

@@ -20,15 +20,15 @@ class State(hvd.elastic.TorchState):
         super().save()
 
 
-def make_state():
+def make_state(is_plain=False):
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 1)).double()
-    optimizers = [
-        hvd.DistributedOptimizer(
-            torch.optim.SGD(layer.parameters(), 0.05, momentum=0.5), layer.named_parameters()
-        )
-        for layer in model
-    ]
+    optimizers = [torch.optim.SGD(layer.parameters(), 0.05, momentum=0.5) for layer in model]
+    if not is_plain:
+        optimizers = [
+            hvd.DistributedOptimizer(optimizer, layer.named_parameters())
+            for optimizer, layer in zip(optimizers, model, strict=True)
+        ]
     return State(model, first=optimizers[0], second=optimizers[1], batch=0)
 
 
@@ -78,8 +78,9 @@ def make_loop(draw):
             state.batch += 1
             reach(state, "end", batch)
             if batch == fatal_batch and failures:
+                failure = failures.pop()  # First, since another rank's may end the barrier.
                 hvd.barrier()
-                raise failures.pop()
+                raise failure
         state.commit()
 
     return hvd.elastic.run(train)
@@ -96,12 +97,46 @@ def check_random_loops():
 
 
 @hvd.elastic.run
-def count_commits(state, step):
+def count_commits(state, step, batches=BATCHES, fatal_batches=()):
     before = state.saves
-    for state.batch in range(BATCHES):
+    while state.batch < batches:
         step(state)
+        state.batch += 1
         state.commit()
+        if state.batch in fatal_batches:
+            fatal_batches.remove(state.batch)
+            hvd.barrier()
+            raise hvd.HorovodInternalError("the script gives the round up")
     return state.saves - before
+
+
+def step_and_clear(*optimizers):
+    for optimizer in optimizers:
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def check_that_no_accumulation_is_lost():
+    def two_periods(state):
+        if state.batch == 6:  # An epoch ends, and its last batches fill no accumulation.
+            state.model.zero_grad()
+        backward(state)
+        step_and_clear(state.first)
+        if state.batch % 6 == 3:
+            step_and_clear(state.second)
+
+    def by_hand(state):
+        backward(state)
+        if state.batch % 4 == 3:
+            for parameter in state.model.parameters():
+                parameter.grad = hvd.allreduce(parameter.grad)
+            step_and_clear(state.first, state.second)
+
+    for step, fatal_batches in (two_periods, [7]), (two_periods, [2, 2]), (by_hand, [6]):
+        calm, shaken = make_state(step is by_hand), make_state(step is by_hand)
+        assert count_commits(calm, step, 10) == 2
+        count_commits(shaken, step, 10, fatal_batches)
+        torch.testing.assert_close(shaken.model.state_dict(), calm.model.state_dict())
 
 
 def check_that_leftovers_put_no_commit_off():
@@ -120,7 +155,22 @@ def check_that_leftovers_put_no_commit_off():
         for optimizer in state.first, state.second:
             optimizer.synchronize()
 
+    def gan_with_closures(state):
+        for optimizer in state.first, state.second:
+            optimizer.step(lambda optimizer=optimizer: optimizer.zero_grad() or backward(state))
+
+    def epoch_with_a_rest(state):
+        state.model.zero_grad()
+        backward(state)
+        step_and_clear(state.first, state.second)
+        backward(state)
+
+    def warm_up(state):
+        backward(state)
+        step_and_clear(state.second)
+
     steps = (
+        gan_with_closures,
         gan(lambda _, optimizer: optimizer.zero_grad()),
         gan(lambda layer, _: layer.zero_grad()),
         gan(lambda layer, _: layer.zero_grad(set_to_none=False)),
@@ -128,6 +178,9 @@ def check_that_leftovers_put_no_commit_off():
     )
     # The first iteration shows the habit.
     assert [count_commits(make_state(), step) for step in steps] == [BATCHES - 1] * len(steps)
+    assert count_commits(make_state(is_plain=True), steps[1]) == BATCHES - 1
+    assert count_commits(make_state(), epoch_with_a_rest) == BATCHES - 2
+    assert count_commits(make_state(), warm_up, 70) == 70 - 64
 
 
 def check_that_a_loop_without_a_commit_between_steps_is_refused():
@@ -148,6 +201,7 @@ hvd.init()
 make_state()
 gc.freeze()  # Each new optimizer runs the collector, which would go through all of torch.
 check_random_loops()
+check_that_no_accumulation_is_lost()
 check_that_leftovers_put_no_commit_off()
 check_that_a_loop_without_a_commit_between_steps_is_refused()
 print("all loops are right")

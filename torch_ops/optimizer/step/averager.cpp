@@ -218,9 +218,9 @@ void Averager::exchange(Trigger trigger) {
   averaged_ = !refused && !error && !exchange_->combines_steps();
   for (const Parameter& parameter : parameters) {
     parameter.watcher->end_exchange(parameter.value(), averaged_ && parameter.status.is_due(),
-                                    absence.first);
+                                    absence.first, trigger == Trigger::BeforeClosure);
   }
-  StepTracker::tick();
+  if (trigger != Trigger::BeforeClosure) StepTracker::tick();
   error.rethrow();
   if (refused) throw Error(*refused);
   monitor_.judge(parameters);
@@ -270,7 +270,7 @@ at::Tensor Averager::step(const Update& update, const Closure& closure) {
     }
     // An optimizer need not call its closure first, so what backward has left is averaged anyway.
     averaged_ |= static_cast<bool>(watched);
-    synchronize(Trigger::Step);
+    synchronize(watched ? Trigger::BeforeClosure : Trigger::Step);
     if (!watched) return run_update([&] { return update(nullptr); });
     note_step();
     const Closure averaging = [&] {

@@ -37,6 +37,7 @@ class Averager final : GradientWatcher::Listener {
   enum class Trigger : std::uint8_t {
     Step,
     User,  ///< A call of synchronize(). The weights may be moved for a moment, as by SAM.
+    BeforeClosure,
     ClosureWithLoss,
     ClosureWithoutLoss,
   };

@@ -6,6 +6,7 @@
 #include <unordered_set>
 
 #include "support/prefetch.h"
+#include "support/text.h"
 #include "torch_ops/ops/core/launch.h"
 
 namespace halay::detail {
@@ -84,10 +85,13 @@ void GradientWatcher::drop_gradient(const at::Tensor& parameter) {
   if (!parameter.is_leaf()) return;
   bool keeps_memory = false;
   if (const auto watcher = std::static_pointer_cast<GradientWatcher>(find(parameter))) {
+    {
+      const std::scoped_lock lock(watcher->mutex_);
+      watcher->steps_.note_loss();
+      watcher->passes_ = 0;
+      keeps_memory = watcher->keeps_memory_;
+    }
     watcher->forget();
-    const std::scoped_lock lock(watcher->mutex_);
-    watcher->passes_ = 0;
-    keeps_memory = watcher->keeps_memory_;
   }
   const at::Tensor& gradient = parameter.grad();
   if (!gradient.defined()) return;
@@ -111,12 +115,25 @@ std::optional<std::string> GradientWatcher::find_awaiting_step() {
   AllWatchers::get().for_each([&name](GradientWatcher& watcher) {
     at::Tensor parameter;  // Released after the lock.
     const std::scoped_lock lock(watcher.mutex_);
-    if (watcher.subscriptions_.empty() || !watcher.steps_.awaits_step() || name) return;
+    const auto plain = watcher.plain_optimizer_.lock();
+    const bool is_distributed = !watcher.subscriptions_.empty();
+    if ((!is_distributed && !plain) || !watcher.steps_.awaits_step() || name) return;
     parameter = watcher.parameter();
     if (!parameter.defined() || is_cleared(parameter.grad())) return;
-    name = watcher.subscriptions_.back().name;
+    name = is_distributed ? "the gradient " + quote(watcher.subscriptions_.back().name)
+                          : "a gradient of " + *plain;
   });
   return name;
+}
+
+void GradientWatcher::watch_for_plain(const std::shared_ptr<const std::string>& optimizer,
+                                      bool has_stepped) {
+  const std::scoped_lock lock(mutex_);
+  plain_optimizer_ = optimizer;
+  set_in_use(true);
+  if (!has_stepped) return;
+  steps_.note_step();
+  if (subscriptions_.empty()) passes_ = kept_passes_ = 0;
 }
 
 void GradientWatcher::subscribe(Listener& listener, std::string name, const Options& options) {
@@ -136,7 +153,8 @@ void GradientWatcher::unsubscribe(const Listener& listener) {
   const std::scoped_lock lock(mutex_);
   subscriptions_.erase(std::ranges::find(subscriptions_, &listener, &Subscription::listener));
   if (!subscriptions_.empty()) return;
-  set_in_use(false);
+  set_in_use(!plain_optimizer_.expired());
+  edits_ = Edits::Allowed;
   reset_pass_state();
   passes_ = 0;
   passes_before_ = 1;
@@ -304,9 +322,9 @@ std::uint64_t GradientWatcher::begin_exchange(const at::Tensor& parameter) {
 }
 
 void GradientWatcher::end_exchange(const at::Tensor& parameter, bool has_result,
-                                   std::uint64_t joins) {
+                                   std::uint64_t joins, bool is_before_closure) {
   const std::scoped_lock lock(mutex_);
-  steps_.note_exchange();
+  if (!is_before_closure) steps_.note_exchange();
   epoch_ = {joins, epoch_.joins == joins ? epoch_.exchanges + 1 : 1};
   reset_pass_state();
   const int passes = std::exchange(passes_, 0);

@@ -71,9 +71,13 @@ class GradientWatcher final : public BackwardHooks {
   /// The same for each parameter that has ever been watched.
   static void drop_all_gradients();
 
-  /// The name of a gradient, of any optimizer, that a step has yet to use. See StepTracker. No
+  /// Words for a gradient, of any optimizer, that a step has yet to use. See StepTracker. No
   /// backward may be running.
   static std::optional<std::string> find_awaiting_step();
+
+  /// Makes find_awaiting_step() see a parameter of an optimizer that is not distributed, for as
+  /// long as that optimizer's name lives.
+  void watch_for_plain(const std::shared_ptr<const std::string>& optimizer, bool has_stepped);
 
   void subscribe(Listener& listener, std::string name, const Options& options);
   /// Waits for a call of the listener that is running.
@@ -97,8 +101,10 @@ class GradientWatcher final : public BackwardHooks {
   /// it is scaled down to this rank's share. Returns the revision.
   std::uint64_t begin_exchange(const at::Tensor& parameter);
 
-  /// After an exchange, which has either left its result in the gradient or not.
-  void end_exchange(const at::Tensor& parameter, bool has_result, std::uint64_t joins);
+  /// After an exchange, which has either left its result in the gradient or not. One that comes
+  /// before a closure does not show that the gradient is needed, since the closure may clear it.
+  void end_exchange(const at::Tensor& parameter, bool has_result, std::uint64_t joins,
+                    bool is_before_closure = false);
 
   /// From now on, what the user writes is this rank's own gradient, and no edit of the result.
   /// A gradient that an update has used is the result, even if the user has put it elsewhere.
@@ -130,7 +136,7 @@ class GradientWatcher final : public BackwardHooks {
 
   std::mutex mutex_;  // Guards the rest.
   c10::SmallVector<Subscription, 1> subscriptions_;
-  Edits edits_ = Edits::Refused;
+  Edits edits_ = Edits::Allowed;
   std::optional<int> fixed_passes_;
 
   int passes_ = 0;  // Since the last exchange.
@@ -148,6 +154,7 @@ class GradientWatcher final : public BackwardHooks {
   Epoch epoch_;
 
   StepTracker steps_;
+  std::weak_ptr<const std::string> plain_optimizer_;
   std::uint32_t version_after_pass_ = 0;
 
   WriteMark after_pass_;

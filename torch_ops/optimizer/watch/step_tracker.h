@@ -1,14 +1,15 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 namespace halay::detail {
 
 /// Tells whether an optimizer's step has yet to use what backward has left in one gradient.
 ///
-/// Backward also leaves gradients that no step will use, as a GAN's generator does in the
-/// discriminator. Those are known by the loop's habit: another optimizer steps, and they are then
-/// cleared. Until that has been seen, they count as needed. Not thread-safe.
+/// Backward also leaves gradients that no step will use: a GAN's generator in the discriminator, or
+/// the batches of an epoch that fill no accumulation. Those are known by the loop's habit, and
+/// count as needed until that has been seen. Not thread-safe.
 class StepTracker {
  public:
   /// After each exchange or step of any optimizer.
@@ -22,6 +23,9 @@ class StepTracker {
   void note_exchange();
   void note_step();
 
+  /// The gradient is lost with its round, which says nothing about the loop.
+  void note_loss();
+
   /// Whether a clearing would teach the habit.
   bool is_passed_over() const;
 
@@ -33,11 +37,19 @@ class StepTracker {
   /// A loop may only call synchronize(), and leave the step to another object.
   enum class Steps : std::uint8_t { Unknown, Seen, Elsewhere };
 
+  std::uint64_t age() const;
+
   Stage stage_ = Stage::Idle;
   Steps steps_ = Steps::Unknown;
   std::uint64_t ticks_at_pass_ = 0;
+  std::uint64_t cycles_at_start_ = 0;
   bool is_carried_ = false;  // Past another optimizer's step, into a further pass or a commit.
-  bool clears_passed_over_ = false;
+  bool has_met_commit_ = false;
+
+  // Each habit is known once the loop has cleared that many more gradients of its kind.
+  int passed_over_to_clear_ = 1;
+  std::optional<int> committed_to_clear_ = 2;  // Empty once the loop has gone on with one.
+  std::uint64_t greatest_age_ = 0;             // Of those that a step has used.
 };
 
 }  // namespace halay::detail

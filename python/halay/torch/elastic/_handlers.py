@@ -10,6 +10,7 @@ from halay.torch._job import place
 from halay.torch._local import parameters_of
 from halay.torch._optimizer_state import copy_state, has_own_checkpoint, with_nested
 from halay.torch._transfer import Room, broadcast_among, is_ordinary
+from halay.torch.elastic._plain_steps import watch_if_plain
 from halay.torch.elastic._snapshot import Snapshot
 from halay.torch.elastic._sync import own_gpu, value_of_root
 from halay.torch.functions import allgather_object
@@ -216,6 +217,7 @@ class OptimizerStateHandler(StateHandler):
         self._optimizers = with_nested(self.value, [])
         roots = []
         for optimizer in self._optimizers:
+            watch_if_plain(optimizer)
             checkpoint = optimizer.state_dict() if has_own_checkpoint(optimizer) else None
             roots += [getattr(optimizer, "state", None), optimizer.param_groups, checkpoint]
         self._snapshot.save(roots, (p for each in self._optimizers for p in parameters_of(each)))

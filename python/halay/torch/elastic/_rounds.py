@@ -75,6 +75,7 @@ def _resume(state: "State") -> None:
 
 def _roll_back(state: "State") -> None:
     _C.free_abandoned_ops()
+    _C.drop_all_gradients()  # Before any zero_grad(), which would pass for a habit of the loop.
     state.restore()
     for local in list(job.optimizers.values()):
         local.inner.zero_grad()
