@@ -106,6 +106,15 @@ TEST(ElasticState, RollsEachOptimizerBackAndGivesItToRanksThatHaveNoState) {
   }
 }
 
+TEST(ElasticState, LetsAnAccumulationGoOnIntoTheNextCall) {
+  Tensor weight = torch::ones(1, torch::requires_grad());
+  optim::SGD sgd({weight}, 0.1);
+  elastic::State state;
+  state.add("optimizer", sgd);
+  for (int epoch = 0; epoch < 3; ++epoch) elastic::run(state, epoch, [&] { weight.backward(); });
+  EXPECT_EQ(weight.grad().item<float>(), 3);
+}
+
 TEST(ElasticState, KeepsAnOptimizersMemoryAndOptions) {
   Net net(rank());
   optim::Adam adam(net->parameters(), optim::AdamOptions().betas({0.5, 0.1 * rank()}));

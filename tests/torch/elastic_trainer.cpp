@@ -165,10 +165,12 @@ bool run_epochs(const Events& events, halay::elastic::State& state,
   std::int64_t epoch = 0;
   if (counts_from("checkpoint") || counts_from("ahead")) std::ifstream("checkpoint") >> epoch;
   if (epoch > 0 && counts_from("ahead")) ++epoch;
+  state.commit();  // A newcomer makes those outside run() alone.
   for (; epoch < kEpochs; ++epoch) {
     const bool has_run = run(state, epoch, [&] { train(epoch + 1); });
     if (!has_run) std::cout << c10::str("skipped ", epoch, '\n');
     if (!has_run && counts_from("short")) return false;
+    state.commit();
     if (halay::rank() == 0) std::ofstream("checkpoint") << epoch + 1;
   }
   return true;

@@ -2,6 +2,7 @@
 #include <halay/rounds.h>
 
 #include <cstdlib>
+#include <utility>
 
 #include "torch_ops/elastic/call_order.h"
 #include "torch_ops/elastic/state.h"
@@ -11,9 +12,10 @@ namespace halay::elastic {
 using detail::CallOrder;
 
 // The training function may use other streams than this one, hence the waits for whole devices.
-void State::Impl::resume() {
+void State::Impl::resume(bool is_reset) {
   wait_for_devices();
-  drop_gradients();
+  // An accumulation may go on from one call into the next.
+  if (!std::exchange(has_run_, true) || is_reset) drop_gradients();
   sync();
   vote();  // On a GPU, only this shows that the sync has not been aborted.
   save();
@@ -49,7 +51,7 @@ bool State::Impl::run(std::optional<std::int64_t> position, const std::function<
         skip_call();
         return false;
       }
-      resume();
+      resume(is_reset);
       order.note_resumed();
       train();
       finish();

@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "support/text.h"
+#include "torch_ops/elastic/call_order.h"
 #include "torch_ops/elastic/generator_handler.h"
 #include "torch_ops/elastic/sampler.h"
 #include "torch_ops/elastic/transfer.h"
@@ -103,6 +104,10 @@ void State::Impl::save_after_vote(bool is_commit) {
   detail::CommitGate::Verdict verdict{.saves = is_commit, .changes = {}};
   if (is_running_) {
     verdict = gate_.vote(is_commit);
+  } else if (current_round() == 0 || detail::CallOrder::get().has_skipped()) {
+    // The others are past this commit, and it must not make a newcomer a holder of the state.
+    if (is_commit) save();
+    return;
   } else {
     vote();
   }

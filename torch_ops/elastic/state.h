@@ -32,7 +32,7 @@ class State::Impl {
     std::shared_ptr<Handler> handler;
   };
 
-  void resume();
+  void resume(bool is_reset);
   void drop_gradients() const;
   void wait_for_devices() const { snapshot_.wait_for_devices(); }
   void walk_parts(detail::Walker& walker) const;
@@ -43,7 +43,8 @@ class State::Impl {
   detail::Snapshot snapshot_;
   detail::CommitGate gate_;
   bool is_running_ = false;  // Inside run().
-  bool is_saved_ = false;    // With all the parts that it has now.
+  bool has_run_ = false;
+  bool is_saved_ = false;  // With all the parts that it has now.
 };
 
 }  // namespace halay::elastic

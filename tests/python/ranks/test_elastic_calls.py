@@ -2,6 +2,7 @@
 
 import dataclasses
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -57,6 +58,13 @@ def by_while(run, epoch):
         epoch += 1
 
 
+def by_counter_in_state(run, start):
+    state = SimpleNamespace(epoch=start)
+    while state.epoch < 9:
+        run(train, [state.epoch])
+        state.epoch += 1
+
+
 def by_argument(run, start):
     list(map(lambda epoch: run(train, [epoch], epoch, RANK), range(start, 9)))
 
@@ -89,7 +97,7 @@ def join(script, stop, start):
 
 
 @pytest.mark.parametrize(
-    "script", [by_range, by_while, by_argument, by_attribute, by_stage, nested]
+    "script", [by_range, by_while, by_counter_in_state, by_argument, by_attribute, by_stage, nested]
 )
 @pytest.mark.parametrize(("stop", "start"), [(0, 0), (7, 0), (7, 1), (7, 2), (8, 2)])
 def test_it_joins_the_call_of_the_job(script, stop, start):
@@ -106,6 +114,31 @@ def test_it_gets_the_arguments_that_come_from_the_state():
             state["step"] += 10 * (RANK < SIZE - 1)  # A skipped call moves no state.
 
     assert join(script, stop=3, start=0) == (None, [30, RANK])
+
+
+def test_its_loops_count_more_than_its_arguments():
+    def script(run, start):
+        for epoch in range(start, 9):
+            run(train, [epoch], f"{'late' if start else 'early'} {epoch}")
+
+    assert join(script, stop=3, start=1) == ([3], ["early 3"])
+
+
+@pytest.mark.parametrize("stop", [0, 3])
+def test_its_checkpoint_may_be_from_inside_a_call(stop):
+    def script(run, step):
+        while step < 100:
+            step = run(train, step // 10 * 10 + 10)
+
+    assert join(script, stop, start=5) == (stop * 10 + 10, [])
+
+
+def test_a_loop_over_the_result_says_nothing_about_the_call():
+    def script(run, index):
+        for index in run(train, [0]):  # noqa: B007
+            pass
+
+    assert join(script, stop=0, start=5) == ([0], [])
 
 
 @pytest.mark.parametrize(("script", "stop"), [(by_range, 0), (by_while, 0), (by_argument, 2)])

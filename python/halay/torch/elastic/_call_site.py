@@ -55,10 +55,11 @@ def _summary(item: Any) -> Any:
 def _loop_variables(caller: FrameType) -> Iterator[tuple[str, Any]]:
     for frame, line in traceback.walk_stack(caller):
         for loop in _loops_in(frame.f_code.co_filename):
-            if not loop.lineno <= line <= (loop.end_lineno or 0):
+            first = loop.body[0] if isinstance(loop, ast.For) else loop
+            if not first.lineno <= line <= (loop.body[-1].end_lineno or 0):
                 continue
             scope = SimpleNamespace(**{**frame.f_globals, **frame.f_locals})
-            for name in _names_of(loop):
+            for name in _names_of(loop, line):
                 try:
                     value = operator.attrgetter(name)(scope)
                 except AttributeError:
@@ -67,14 +68,23 @@ def _loop_variables(caller: FrameType) -> Iterator[tuple[str, Any]]:
                     yield f"{name} in {frame.f_code.co_name}", _summary(value)
 
 
-def _names_of(loop: ast.For | ast.While) -> list[str]:
-    """A `while` has no variable, but the numbers that it tests or counts up stand for one."""
+def _variables_in(tree: ast.AST, context: type[ast.expr_context]) -> list[ast.expr]:
+    nodes = (node for node in ast.walk(tree) if isinstance(node, ast.Name | ast.Attribute))
+    return [node for node in nodes if isinstance(node.ctx, context)]
+
+
+@functools.cache
+def _names_of(loop: ast.For | ast.While, line: int) -> list[str]:
+    """A `while` has no variable. What it tests and sets, or else counts up, stands for one.
+
+    Not one that takes the result of the call in `line`: a checkpoint may be from inside a call.
+    """
     if isinstance(loop, ast.For):
-        nodes = ast.walk(loop.target)
-        kinds = ast.Name, ast.Attribute
-        return [ast.unparse(n) for n in nodes if isinstance(n, kinds) and type(n.ctx) is ast.Store]
-    counters = (each.target for each in loop.body if isinstance(each, ast.AugAssign))
-    return [node.id for node in (*ast.walk(loop.test), *counters) if isinstance(node, ast.Name)]
+        return [ast.unparse(node) for node in _variables_in(loop.target, ast.Store)]
+    stored = {ast.unparse(node) for node in _variables_in(loop, ast.Store) if node.lineno != line}
+    tested = [ast.unparse(node) for node in _variables_in(loop.test, ast.Load)]
+    counted = [ast.unparse(each.target) for each in loop.body if isinstance(each, ast.AugAssign)]
+    return [name for name in tested if name in stored] or [n for n in counted if n in stored]
 
 
 @functools.cache

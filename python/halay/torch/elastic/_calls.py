@@ -36,37 +36,48 @@ class History:
     calls: list[Call] = field(default_factory=list)
     results: dict[int, bytes] = field(default_factory=dict)
     first_values: dict[_Key, Any] = field(default_factory=dict)
-    positional: set[_Key] = field(default_factory=set)  # Loops' variables, and changing arguments.
+    changing: set[_Key] = field(default_factory=set)
     own_to_rank: set[_Key] = field(default_factory=set)
 
     def add(self, call: Call) -> None:
         self.calls.append(call)
         for key, value in _values_of(call).items():
-            if self.first_values.setdefault(key, value) != value or key[1] in call.loops:
-                self.positional.add(key)
+            if self.first_values.setdefault(key, value) != value:
+                self.changing.add(key)
+
+    def adopt(self, call: Call) -> None:
+        """For a newcomer, whose own constants, such as its device, are no change."""
+        self.first_values.update(_values_of(call))
 
     def compare(self, calls_of_ranks: list[Call]) -> None:
         first, *others = map(_values_of, calls_of_ranks)
         for other in others:
             self.own_to_rank.update(key for key in first if other.get(key) != first[key])
 
-    def is_position(self, key: _Key) -> bool:
-        return key in self.positional and key not in self.own_to_rank
+    def moves(self, key: _Key) -> bool:
+        """Whether it has changed from call to call, and on all ranks alike."""
+        return key in self.changing and key not in self.own_to_rank
 
     def find(self, call: Call, start: int, before: Call | None) -> int:
         """Leaves out what is as in the newcomer's call `before`: the state would have moved it."""
         old = _values_of(before) if before else {}
+        loops = {(call.function, name) for name in call.loops} - self.own_to_rank
         wanted = {
             key: value
             for key, value in _values_of(call).items()
-            if self.is_position(key) and old.get(key) != value
+            if (key in loops or self.moves(key)) and old.get(key) != value
         }
-        for index in range(start, len(self.calls)):
-            values = _values_of(self.calls[index])
-            if self.calls[index].function == call.function and all(
-                values.get(key, value) == value for key, value in wanted.items()
-            ):
-                return index
+        choices = [wanted]
+        # The loops then say where the script is, and an argument may be a time or a stale step.
+        if any(map(self.moves, loops)):
+            choices.append({key: value for key, value in wanted.items() if key in loops})
+        for choice in choices:
+            for index in range(start, len(self.calls)):
+                values = _values_of(self.calls[index])
+                if self.calls[index].function == call.function and all(
+                    values.get(key, value) == value for key, value in choice.items()
+                ):
+                    return index
         present = _values_of(self.calls[-1])
         shown = {key for key, value in wanted.items() if present.get(key, value) != value}
         raise _C.UsageError(
@@ -109,6 +120,7 @@ class CallOrder:
         """For a newcomer. Raises UsageError if its call is none of the job's."""
         call = self._call
         index = self._history.find(call, self._next, self._skipped.get(call.function))
+        self._history.adopt(call)
         if index == len(self._history.calls) - 1:
             return False
         self.has_skipped, self._next, self._skipped[call.function] = True, index + 1, call
@@ -124,8 +136,7 @@ class CallOrder:
         return {
             name: value
             for name, value in of_job.arguments.items()
-            if self._history.is_position((own.function, name))
-            and own.arguments.get(name, value) != value
+            if self._history.moves((own.function, name)) and own.arguments.get(name, value) != value
         }
 
     def end(self, result: Any) -> None:
