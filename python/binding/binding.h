@@ -16,6 +16,7 @@ void bind_call_sites(py::module_& module);
 void bind_errors(py::module_& module);
 void bind_handles(py::module_& module);
 void bind_job(py::module_& module);
+void bind_loader_signals(py::module_& module);
 void bind_ops(py::module_& module);
 void bind_optimizer(py::module_& module);
 void bind_process_group(py::module_& module);

@@ -62,6 +62,7 @@ PYBIND11_MODULE(_C, module) {
   halay::python::bind_blocking(module);
   halay::python::bind_optimizer(module);
   halay::python::bind_rounds(module);
+  halay::python::bind_loader_signals(module);
   halay::python::bind_shuffle(module);
   halay::python::bind_snapshot(module);
   halay::python::bind_call_sites(module);

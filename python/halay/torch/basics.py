@@ -9,6 +9,7 @@ import torch
 from halay import _launcher
 from halay.torch import _C
 from halay.torch._job import Place, job, place
+from halay.torch._loader_processes import protect_from_sigterm
 from halay.torch.process_sets import ProcessSet, add_initial_sets, forget_sets, register_global_set
 
 
@@ -32,6 +33,8 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = Non
         _C.init(list(comm or []), None)
     job.place, job.communicator = Place(*_C.place()), comm if is_communicator else None
     register_global_set()
+    if _C.is_elastic_job():
+        protect_from_sigterm()
     job.initial_sets = tuple(each for each in process_sets or () if each.process_set_id != 0)
     if _C.is_elastic_job() and _C.current_round() == 0:  # On standby, where no op can run.
         return

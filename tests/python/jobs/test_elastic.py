@@ -4,12 +4,14 @@ A process takes seconds to import torch, so each job goes through many events.
 """
 
 import collections
+import contextlib
 import json
 import os
 import re
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -223,6 +225,70 @@ def test_a_newcomer_with_a_later_checkpoint_finds_the_call_of_the_job(tmp_path):
     script = TESTS / "scripts" / "elastic_epochs.py"
     output = launch(["halayrun", "-np", 2, "--min-np", 1, sys.executable, script], tmp_path)
     assert "results: [0, 10, 20, 30, 40]" in output and "results: [10, 20, 30, 40]" in output
+
+
+def parents_of_living_processes():
+    parents = {}
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            state, parent = path.read_text().rpartition(")")[2].split()[:2]
+            if state != "Z":
+                parents[int(path.parent.name)] = int(parent)
+    return parents
+
+
+def tree_of(root, parents):
+    children = [pid for pid, parent in parents.items() if parent == root]
+    return [root, *(pid for child in children for pid in tree_of(child, parents))]
+
+
+@pytest.mark.usefixtures("plain_python")
+def test_loaders_outlast_the_sigterm_of_a_whole_host_but_not_their_rank(tmp_path):
+    # Each name gets a daemon of its own. Nothing may be left for the grace period's end to kill.
+    (tmp_path / "hosts").write_text("127.0.0.1:2\nlocalhost:1")
+    flags = "-np", "3", "--min-np", "1", "--grace-period", "200", *DISCOVERY
+    script = TESTS / "scripts" / "elastic_loading.py"
+    command = ["timeout", "-k", "1", "100", "halayrun", *flags, sys.executable, script]
+    log = tmp_path / "output"
+
+    def wait_for(find):
+        while not (found := find()):
+            assert job.poll() is None, log.read_text()
+            time.sleep(0.05)
+        return found
+
+    def await_line(pattern):
+        return wait_for(lambda: re.search(pattern, log.read_text()))
+
+    def await_end(processes):
+        wait_for(lambda: parents_of_living_processes().keys().isdisjoint(processes))
+
+    with (
+        open(log, "w") as output,
+        subprocess.Popen(command, cwd=tmp_path, stdout=output, stderr=output) as job,
+    ):
+        try:
+            killed, preempted = (
+                int(await_line(rf"rank {n} is process (\d+)\.")[1]) for n in (1, 2)
+            )
+            parents = parents_of_living_processes()
+            host = tree_of(parents[parents[preempted]], parents)
+            assert killed not in host and len(host) >= 3 + 6
+            for pid in host:
+                os.kill(pid, signal.SIGTERM)
+            (tmp_path / "signalled").touch()
+            line = await_line(r"halayrun: (.*) Round 2 goes on")[1]
+            assert line == "rank 2 (localhost) left on SIGTERM.", log.read_text()
+            await_end(host)
+
+            family = tree_of(killed, parents_of_living_processes())
+            assert len(family) >= 1 + 3
+            os.kill(killed, signal.SIGKILL)
+            await_end(family)
+        finally:
+            (tmp_path / "signalled").touch()
+            (tmp_path / "end").touch()
+    assert job.returncode == 0 and "Traceback" not in log.read_text(), log.read_text()
 
 
 @pytest.mark.usefixtures("plain_python")
