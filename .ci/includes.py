@@ -71,6 +71,7 @@ ORDER = [
     "launcher/spawn/direct",
     "launcher/job",
     "launcher/elastic",
+    "launcher/elastic/loop",
     "launcher",
 ]
 

@@ -17,10 +17,11 @@ add_library(halay_launcher STATIC
             spawn/direct/daemon_start.cpp
             job/job_signals.cpp job/preparation.cpp job/spawner_choice.cpp
             job/grace_period.cpp job/launch.cpp job/monitor.cpp job/rank_states.cpp job/relay.cpp
-            job/caller_link.cpp job/running_job.cpp job/waits.cpp
-            elastic/change_log.cpp elastic/coordinator.cpp elastic/daemons.cpp elastic/elastic_job.cpp
-            elastic/failure_streak.cpp elastic/launch_elastic.cpp elastic/slot_pool.cpp
-            elastic/deadlines.cpp elastic/round.cpp elastic/worker.cpp elastic/worker_table.cpp)
+            job/caller_link.cpp job/conclusion.cpp job/running_job.cpp job/waits.cpp
+            elastic/change_log.cpp elastic/coordinator.cpp elastic/failure_streak.cpp
+            elastic/slot_pool.cpp
+            elastic/deadlines.cpp elastic/round.cpp elastic/worker.cpp elastic/worker_table.cpp
+            elastic/loop/daemons.cpp elastic/loop/elastic_job.cpp elastic/loop/launch_elastic.cpp)
 target_include_directories(halay_launcher PUBLIC ${PROJECT_SOURCE_DIR})
 # Before 0.8, yaml-cpp's target had no namespace.
 target_link_libraries(halay_launcher PUBLIC halay_job nlohmann_json::nlohmann_json

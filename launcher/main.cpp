@@ -6,7 +6,7 @@
 
 #include "launcher/base/failure.h"
 #include "launcher/base/strings.h"
-#include "launcher/elastic/launch_elastic.h"
+#include "launcher/elastic/loop/launch_elastic.h"
 #include "launcher/hosts/probe.h"
 #include "launcher/hosts/ssh.h"
 #include "launcher/job/launch.h"

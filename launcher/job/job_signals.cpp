@@ -1,7 +1,5 @@
 #include "launcher/job/job_signals.h"
 
-#include <cstdlib>
-
 #include <string>
 
 namespace halay::launcher {
@@ -33,23 +31,6 @@ void take_signals(const SignalQueue& signals, Hub& hub, GracePeriod& grace, Dura
       grace.take_signal(signal, now);
     }
   }
-}
-
-int drain_and_exit(int code, Relay& relay, const std::optional<CallerLink>& caller,
-                   const GracePeriod& grace, const Duration& now,
-                   const std::function<void()>& step) {
-  using namespace std::chrono_literals;
-  // A reader may take its time, unless the user wants the job to end.
-  const auto has_unsent = [&] {
-    return relay.writer().queued() > 0 || (caller && caller->has_unsent());
-  };
-  for (std::optional<Duration> deadline; has_unsent(); step()) {
-    if (grace.signal() != 0 && !deadline) deadline = now + (grace.is_over() ? 1s : 5s);
-    if (deadline && now >= *deadline) break;
-  }
-  if (grace.signal() == SIGPIPE && is_ignored(SIGPIPE)) return EXIT_FAILURE;
-  if (grace.signal() != 0) die_of(grace.signal());
-  return code;
 }
 
 }  // namespace halay::launcher

@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "launcher/job/job_signals.h"
-#include "support/text.h"
 
 namespace halay::launcher {
 using namespace std::chrono_literals;
@@ -26,7 +25,7 @@ RunningJob::RunningJob(Spawner& spawner, Hub& hub, Monitor monitor, Duration gra
 
 int RunningJob::run() {
   while (!released_at_ || !spawner_.status()) step();
-  return drain_and_exit(conclude(), relay_, caller_, grace_, now_, [this] { step(); });
+  return conclude({relay_, caller_, grace_, now_, [this] { step(); }}, [this] { return judge(); });
 }
 
 void RunningJob::step() {
@@ -109,34 +108,19 @@ void RunningJob::release_supervisors() {
   if (now_ - *released_at_ >= patience) spawner_.end();
 }
 
-// Writes the last lines, and returns the exit code.
-int RunningJob::conclude() {
-  Console& console = relay_.console();
-  const auto say = [&](const std::string& text) { console.interject("halayrun: " + text + '\n'); };
-  console.finish();
-  while (relay_.writer().queued() > 0 && grace_.signal() == 0) step();
-  if (const auto reason = timeline_.empty() ? std::nullopt : monitor_.explain_timeline(timeline_))
-    say(*reason);
-  const int error = relay_.writer().error();
-  if (error == EPIPE) grace_.take_signal(SIGPIPE, now_);
-  if (grace_.signal() != 0) {
-    if (bad_ending_) say(*bad_ending_);
-    return EXIT_FAILURE;
-  }
-
-  if (const auto reason = relay_.explain_lost_output()) say(*reason);
+Outcome RunningJob::judge() {
+  Outcome outcome{.bad_ending = bad_ending_};
+  if (!timeline_.empty()) outcome.missing_timeline = monitor_.explain_timeline(timeline_);
   const std::optional<Failure> failure = monitor_.verdict();
-  if (!failure) {
-    if (error == 0 && relay_.are_files_whole()) return EXIT_SUCCESS;
-    say("the job itself has succeeded, but some of its output is lost.");
-    return EXIT_FAILURE;
+  if (!failure || grace_.signal() != 0) return outcome;
+  outcome.caller_names_failure = caller_ && caller_->knows_cause() && monitor_.blames_a_rank();
+  std::string text = failure->what();
+  if (!outcome.caller_names_failure && monitor_.has_failed_in_start()) {
+    if (const auto shortage = spawner_.find_shortage(/*after_failure=*/true))
+      text += " A likely cause: " + *shortage;
   }
-  if (caller_ && caller_->knows_cause() && monitor_.blames_a_rank()) return failure->code;
-  const auto shortage = monitor_.has_failed_in_start()
-                            ? spawner_.find_shortage(/*after_failure=*/true)
-                            : std::nullopt;
-  say(concat(failure->what(), shortage ? " A likely cause: " + *shortage : ""));
-  return failure->code;
+  outcome.failure.emplace(failure->code, text);
+  return outcome;
 }
 
 }  // namespace halay::launcher

@@ -1,10 +1,11 @@
 #pragma once
 
+#include "launcher/base/job_clock.h"
 #include "launcher/base/signal_queue.h"
 #include "launcher/channel/store_server.h"
 #include "launcher/job/caller_link.h"
+#include "launcher/job/conclusion.h"
 #include "launcher/job/grace_period.h"
-#include "launcher/job/job_clock.h"
 #include "launcher/job/monitor.h"
 #include "launcher/job/relay.h"
 
@@ -24,7 +25,7 @@ class RunningJob {
   void step();
   void serve_caller();
   void release_supervisors();
-  int conclude();
+  Outcome judge();
 
   Spawner& spawner_;
   Hub& hub_;

@@ -3,14 +3,15 @@
 #include <optional>
 #include <string>
 
+#include "launcher/base/job_clock.h"
 #include "launcher/base/signal_queue.h"
 #include "launcher/channel/store_server.h"
 #include "launcher/elastic/coordinator.h"
-#include "launcher/elastic/daemons.h"
+#include "launcher/elastic/loop/daemons.h"
 #include "launcher/hosts/discovery.h"
 #include "launcher/job/caller_link.h"
+#include "launcher/job/conclusion.h"
 #include "launcher/job/grace_period.h"
-#include "launcher/job/job_clock.h"
 #include "launcher/job/relay.h"
 #include "launcher/output/job_timeline.h"
 
@@ -34,7 +35,7 @@ class ElasticJob {
   bool take_news_of_discovery();
   void act(const Actions& actions);
   void end_timeline();
-  int conclude();
+  Outcome judge() const;
   void say(const std::string& line);
 
   Hub& hub_;

@@ -1,4 +1,4 @@
-#include "launcher/elastic/launch_elastic.h"
+#include "launcher/elastic/loop/launch_elastic.h"
 
 #include <unistd.h>
 
@@ -6,7 +6,7 @@
 #include <cstdlib>
 #include <iostream>
 
-#include "launcher/elastic/elastic_job.h"
+#include "launcher/elastic/loop/elastic_job.h"
 #include "launcher/hosts/network.h"
 #include "launcher/job/preparation.h"
 #include "launcher/job/spawner_choice.h"

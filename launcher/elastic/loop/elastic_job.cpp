@@ -1,4 +1,4 @@
-#include "launcher/elastic/elastic_job.h"
+#include "launcher/elastic/loop/elastic_job.h"
 
 #include <algorithm>
 #include <cerrno>
@@ -36,7 +36,8 @@ int ElasticJob::run() {
   discovery_.reset();
   // A daemon on a lost host would never end.
   for (const Duration deadline = now_ + 1s; !daemons_.have_all_ended() && now_ < deadline;) step();
-  return drain_and_exit(conclude(), relay_, caller_, grace_, now_, [this] { step(); });
+  end_timeline();
+  return conclude({relay_, caller_, grace_, now_, [this] { step(); }}, [this] { return judge(); });
 }
 
 void ElasticJob::step() {
@@ -156,24 +157,13 @@ void ElasticJob::end_timeline() {
   for (const std::string& warning : trace_.take_messages()) say(warning);
 }
 
-// Writes the last lines, and returns the exit code.
-int ElasticJob::conclude() {
-  relay_.console().finish();
-  end_timeline();
-  while (relay_.writer().queued() > 0 && grace_.signal() == 0) step();
-  if (!timeline_.empty() && !has_timeline_)
-    say(explain_missing_timeline(timeline_, has_called_init_, has_called_init_ && !has_joined_));
-  if (relay_.writer().error() == EPIPE) grace_.take_signal(SIGPIPE, now_);
-  if (grace_.signal() != 0) return EXIT_FAILURE;
-  const std::optional<std::string> lost_output = relay_.explain_lost_output();
-  if (lost_output) say(*lost_output);
-  if (const std::optional<Failure>& failure = coordinator_.verdict()) {
-    say(failure->what());
-    return failure->code;
+Outcome ElasticJob::judge() const {
+  Outcome outcome{.failure = coordinator_.verdict()};
+  if (!timeline_.empty() && !has_timeline_) {
+    outcome.missing_timeline =
+        explain_missing_timeline(timeline_, has_called_init_, has_called_init_ && !has_joined_);
   }
-  if (!lost_output && relay_.are_files_whole()) return EXIT_SUCCESS;
-  say("the job itself has succeeded, but some of its output is lost.");
-  return EXIT_FAILURE;
+  return outcome;
 }
 
 }  // namespace halay::launcher

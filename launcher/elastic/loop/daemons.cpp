@@ -1,4 +1,4 @@
-#include "launcher/elastic/daemons.h"
+#include "launcher/elastic/loop/daemons.h"
 
 #include <algorithm>
 #include <csignal>
