@@ -37,7 +37,7 @@ void ChangeLog::note_halt(Duration since) {
   halted_since_ = std::min(halted_since_.value_or(since), since);
 }
 
-std::string ChangeLog::take_events() {
+std::string ChangeLog::take_list() {
   StringList parts;
   for (Event& event : std::exchange(events_, {})) {
     if (event.ranks.size() > 1 && event.what.starts_with("was ")) event.what.replace(0, 3, "were");
@@ -45,7 +45,12 @@ std::string ChangeLog::take_events() {
     parts.push_back(event.ranks.empty() ? event.what : who + event.what);
   }
   if (unnamed_ > 0) parts.push_back(concat(std::exchange(unnamed_, 0), " more came or went"));
-  return parts.empty() ? "" : join(parts, "; ") + ". ";
+  return join(parts, "; ");
+}
+
+std::string ChangeLog::take_events() {
+  const std::string list = take_list();
+  return list.empty() ? "" : list + ". ";
 }
 
 std::optional<std::string> ChangeLog::take_resumption(int round, int size, Duration now) {

@@ -20,7 +20,10 @@ class ChangeLog {
   /// Training has been at a halt `since` then, or longer.
   void note_halt(Duration since);
 
-  /// "rank 1 (a) exited with code 3; ranks 2-3 (b) joined. ", or nothing.
+  /// "rank 1 (a) exited with code 3; ranks 2-3 (b) joined", or nothing.
+  std::string take_list();
+
+  /// The same as a sentence, with a space after it.
   std::string take_events();
 
   /// The whole line, if there has been a halt.

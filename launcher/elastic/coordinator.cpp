@@ -360,7 +360,9 @@ void Coordinator::dismiss_leavers() {
   });
   for (Worker* worker : survivors) {
     if (!worker->is_leaving() || worker == source) continue;
-    log_.note(*worker, worker->got_sigterm ? "left on SIGTERM" : "left, being no longer listed");
+    const char* what = worker->got_sigterm ? "left on SIGTERM" : "left, being no longer listed";
+    log_.note(*worker, what);
+    departures_.note(*worker, what);
     dismiss(*worker);
   }
 }
@@ -407,6 +409,7 @@ void Coordinator::form_round(const Workers& members) {
     worker.has_resumed = false;
     enter(worker, Stage::InRound);
   }
+  actions_.departures = departures_.take_list();
   deadlines_.end_shortage();
   if (rules_.verbose) say(concat("round ", round_.number, " has ", name_workers(members), '.'));
 }

@@ -98,6 +98,7 @@ class Coordinator {
   SlotPool slots_{rules_};
   FailureStreak streak_;
   ChangeLog log_;
+  ChangeLog departures_;  // Of those that have left in order since the last round has formed.
   Deadlines deadlines_{rules_, actions_, workers_, slots_, log_};
 
   Duration now_{0};

@@ -105,6 +105,7 @@ void JobTimeline::note_assignment(int worker, const elastic::Assignment& assignm
   round_mark_ = {};
   round_mark_.add("round", round_).add("workers", workers);
   round_mark_.add("cause", std::exchange(failure_, assignment.failure));
+  round_mark_.add("departures", std::exchange(departures_, {}));
   if (running_) running_->mark("ROUND", round_mark_);
 }
 

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <utility>
 
 #include "launcher/base/strings.h"
 #include "runtime/elastic/protocol.h"
@@ -28,6 +29,9 @@ class JobTimeline {
 
   /// Call it for each assignment that a worker gets. They tell when a round forms, and why.
   void note_assignment(int worker, const elastic::Assignment& assignment);
+
+  /// Call it before the assignments of a round, if workers have left in order since the last.
+  void note_departures(std::string text) { departures_ = std::move(text); }
 
   /// A line that halayrun prints.
   void note_line(const std::string& text);
@@ -67,6 +71,7 @@ class JobTimeline {
   int round_ = 0;
   std::map<int, int> forming_;  // The next round's workers, by rank.
   std::string failure_;         // Of the round.
+  std::string departures_;
   timeline::Args round_mark_;
   std::int64_t size_ = 1;
 };

@@ -99,9 +99,10 @@ TEST(ElasticTimeline, NamesAStragglerWhoseRankHasChanged) {
   EXPECT_EQ(report["straggler"], 1) << report;
   EXPECT_EQ(report["elastic"]["workers"][1], 2);
   EXPECT_EQ(report["elastic"]["time"]["rolled_back_ms"], 0);
+  EXPECT_EQ(report["elastic"]["changes"].at(0)["cause"], "rank 0 (localhost) left on SIGTERM");
   Job text(report_command({job.folder() / "t.json", "--html", "page.html"}));
-  EXPECT_TRUE(succeeds(
-      text, {"useful steps", "3 -> 2 ranks in round 2: worker 0 left", "that rank is worker 2"}));
+  EXPECT_TRUE(succeeds(text, {"useful steps", "3 -> 2 ranks in round 2: worker 0 left", "SIGTERM).",
+                              "that rank is worker 2"}));
   EXPECT_TRUE(mentions(read_file(text.folder() / "page.html"), {"useful steps", "worker 0 left"}));
 }
 
@@ -168,7 +169,8 @@ TEST(ElasticReport, CountsEachMomentOnce) {
   add(999'999, "ROUND", 610, R"("round":2,"workers":[1,2],"cause":"first")");
   add(2, "ROUND_BEGIN", 620, R"("round":2,"rank":0,"ranks":2,"waited_us":5000)");
   add(2, "ROUND_END", 630, R"("reason":"error")");
-  add(999'999, "ROUND", 780, R"("round":3,"workers":[1,3],"cause":"second")");
+  add(999'999, "ROUND", 780, R"("round":3,"workers":[1,3],"cause":"second",
+      "departures":"rank 1 (b) left on SIGTERM")");
   add(2, "ROUND_BEGIN", 800, R"("round":3,"rank":0,"ranks":2,"waited_us":145000)");
   add(4, "ROUND_BEGIN", 800, R"("round":3,"rank":1,"ranks":2,"waited_us":160000)");
   add(2, "ROUND_END", 1500, account(800, 1100, 30, 10, 2) + R"(,"reason":"shutdown")");
@@ -178,7 +180,8 @@ TEST(ElasticReport, CountsEachMomentOnce) {
       "committing_ms":30,"rolled_back_ms":100,"recovering_ms":50,"waiting_ms":150,"syncing_ms":40})"));
   EXPECT_EQ(report["elastic"]["useful_share"], 0.63);
   EXPECT_EQ(report["elastic"]["changes"], Json::parse(R"([{"at_ms":600,"round":3,"ranks_before":3,
-      "ranks":2,"left":[0,2],"came":[3],"cause":"first","lost_ms":330,"steps_rolled_back":0}])"));
+      "ranks":2,"left":[0,2],"came":[3],"cause":"first; rank 1 (b) left on SIGTERM",
+      "lost_ms":330,"steps_rolled_back":0}])"));
   EXPECT_EQ(findings_of(report), Ids{"unfinished"});
 }
 

@@ -16,6 +16,12 @@ std::vector<int> only_in_first(std::vector<int> first, std::vector<int> second) 
   return difference;
 }
 
+std::string joined(std::string first, const std::string& second) {
+  if (first.empty() || second.empty()) return first + second;
+  if (first.ends_with('.')) first.pop_back();
+  return first + "; " + second;
+}
+
 }  // namespace
 
 void RoundAccount::take(std::string_view name, const TraceEvent& event) {
@@ -43,6 +49,8 @@ void RoundLedger::add(const RoundAccount& round) {
   ++summary_.rounds;
   if (std::isfinite(round.waited)) waited_ += round.waited;
   if (cause_.empty()) cause_ = round.cause;
+  constexpr std::size_t kLongEnough = 400;
+  if (departures_.size() < kLongEnough) departures_ = joined(departures_, round.departures);
   if (!round.entry) return;
 
   const RoundAccount::Entry& entry = *round.entry;
@@ -71,6 +79,7 @@ void RoundLedger::add(const RoundAccount& round) {
   last_workers_ = round.workers;
   waited_ = 0;
   cause_.clear();
+  departures_.clear();
 }
 
 void RoundLedger::add_change(const RoundAccount& round, const RoundAccount::Entry& before,
@@ -84,7 +93,7 @@ void RoundLedger::add_change(const RoundAccount& round, const RoundAccount::Entr
                               .size = static_cast<int>(round.workers.size()),
                               .left = only_in_first(last_workers_, round.workers),
                               .came = only_in_first(round.workers, last_workers_),
-                              .cause = cause_,
+                              .cause = joined(cause_, departures_),
                               .lost = std::max(resumed - before.kept, 0.0),
                               .steps_rolled_back = before.steps_since_commit});
 }

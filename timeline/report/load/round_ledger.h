@@ -24,7 +24,8 @@ struct RoundAccount {
 
   int round = 0;
   std::vector<int> workers{};
-  std::string cause{};
+  std::string cause{};       ///< Why the round before has failed.
+  std::string departures{};  ///< Who has left it in order, and why.
   double waited = HUGE_VAL;  ///< The least of any member, which none has spent on the others.
 
   /// That of the survivor with the latest commit, since the next round starts from its state.
@@ -48,8 +49,9 @@ class RoundLedger {
   std::optional<RoundAccount::Entry> last_;  // Of the last round that has trained.
   std::vector<int> last_workers_;
   double counted_until_ = 0;
-  double waited_ = 0;  // Since then, like the next.
-  std::string cause_;
+  double waited_ = 0;  // Since then, like the next two.
+  std::string cause_;  // The first.
+  std::string departures_;
 };
 
 }  // namespace halay::report

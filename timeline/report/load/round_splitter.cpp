@@ -74,6 +74,7 @@ void RoundSplitter::take_launchers(std::string_view name, const Fields& args) {
   RoundAccount account{.round = int_of(args.number("round"))};
   for (const double worker : workers->numbers) account.workers.push_back(int_of(worker));
   account.cause = args.text("cause").substr(0, kLongestCause);
+  account.departures = args.text("departures").substr(0, kLongestCause);
   open_.emplace(account.round, Round{account});
   if (open_.size() > kOpenRounds) close_oldest();
 }

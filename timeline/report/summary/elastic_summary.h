@@ -27,8 +27,8 @@ struct Change {
   int round = 0;  ///< The new one.
   int size_before = 0, size = 0;
   std::vector<int> left, came;  ///< Workers.
-  std::string cause;
-  double lost = 0;  ///< From the last commit to the end of the sync.
+  std::string cause;            ///< The first failure, and why others have left in order.
+  double lost = 0;              ///< From the last commit to the end of the sync.
   double steps_rolled_back = 0;
 };
 
