@@ -9,7 +9,7 @@ add_library(halay_launcher STATIC
             output/async_writer.cpp output/console.cpp output/job_timeline.cpp output/rank_files.cpp
             channel/connection.cpp channel/hub.cpp channel/store_server.cpp channel/uplink.cpp
             supervise/rank_process.cpp supervise/rank_streams.cpp supervise/runtime_socket.cpp
-            supervise/rank_setup.cpp supervise/runtime_watch.cpp
+            supervise/peer_probe.cpp supervise/rank_setup.cpp supervise/runtime_watch.cpp
             supervise/supervisor.cpp supervise/supervisor_config.cpp supervise/timeline_observer.cpp
             spawn/plan.cpp spawn/mpirun/command.cpp spawn/mpirun/messages.cpp
             spawn/mpirun/installation.cpp spawn/mpirun/mpi_args.cpp spawn/mpirun/mpirun.cpp
@@ -19,7 +19,7 @@ add_library(halay_launcher STATIC
             job/grace_period.cpp job/launch.cpp job/monitor.cpp job/rank_states.cpp job/relay.cpp
             job/caller_link.cpp job/conclusion.cpp job/running_job.cpp job/waits.cpp
             elastic/change_log.cpp elastic/coordinator.cpp elastic/failure_streak.cpp
-            elastic/slot_pool.cpp
+            elastic/partitions.cpp elastic/slot_pool.cpp
             elastic/deadlines.cpp elastic/round.cpp elastic/worker.cpp elastic/worker_table.cpp
             elastic/loop/daemons.cpp elastic/loop/elastic_job.cpp elastic/loop/launch_elastic.cpp)
 target_include_directories(halay_launcher PUBLIC ${PROJECT_SOURCE_DIR})

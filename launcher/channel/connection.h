@@ -17,6 +17,10 @@
 //   alive STOPPED              the heartbeat, with "1" while a signal has stopped the rank
 //   NOTICE TEXT                from the runtime; see runtime/core/supervisor_link.h
 //   leaving                    in an elastic job, it has got SIGTERM, and has not passed that on
+//   address ADDRESS            in an elastic job, where other hosts can probe this one
+//   unreached SERIAL LIST      the answer to that probe, and each change of it. LIST has pairs of
+//                              a machine and "lost" after the silence timeout, "failing" after half
+//                              of it, or else "unconfirmed" if it has not answered since the order.
 //   dismissed                  the spawner is ending the job, and may kill the supervisor
 //   vanished TOLD              the runtime has died without leaving the job, and its script goes on
 //   ended STATUS TOLD          as waitpid gives it, and "1" if the rank had been told to end
@@ -28,6 +32,7 @@
 //   kill                       the time to save is over
 //   blame CODE TRACED          a rank has failed after that notice, so its timeline must show it
 //   signal SIGNAL              for all of the rank's processes
+//   probe SERIAL LIST          from now on, try these pairs of a machine and its ADDRESS
 // From both:
 //   credit BYTES               that many bytes have been passed on
 //

@@ -76,6 +76,7 @@ void Coordinator::take_notice(Worker& worker, const StringList& notice) {
   if (kind == "ready") worker.has_returned_from_init = true;
   if (kind == "leaving") take_sigterm(worker);
   if (kind == "grouped" && round_.number == 0) take_grouping(worker);
+  if (kind == "unreached") partitions_.take_report(worker, notice);
   if (kind != "resumed" && kind != "finish") return;
   std::istringstream fields(notice[1]);
   int round = 0;
@@ -260,6 +261,7 @@ void Coordinator::advance(Duration now) {
       worker->kill_at = now;
       take_loss(*worker, loss);
     }
+    follow_cuts();
     close_round();
   }
   follow_finish();
@@ -298,6 +300,19 @@ void Coordinator::start_workers() {
   }
 }
 
+void Coordinator::follow_cuts() {
+  partitions_.advance();
+  if (const std::optional<std::string> cut = partitions_.find_cut_among_members(now_)) {
+    if (round_.failure.empty()) round_.complaint = {*cut, EXIT_FAILURE, /*is_from_outside=*/true};
+    round_.suspects_network = true;
+    fail_round(*cut, now_ - rules_.silence_timeout);
+  }
+  for (const auto& [worker, loss] : partitions_.choose_losers(now_)) {
+    take_loss(*worker, loss);
+    dismiss(*worker);
+  }
+}
+
 void Coordinator::follow_finish() {
   const Workers training = workers_.select(&Worker::is_in_round);
   round_.count_finishes(training);
@@ -313,7 +328,11 @@ void Coordinator::close_round() {
   for (const Worker* worker : survivors) newest = std::max(newest, worker->commit);
   const std::optional<Cause>& cause = round_.cause ? round_.cause : round_.complaint;
   if (!std::exchange(round_.is_closed, true)) {
-    if (!round_.cause && round_.complaint) log_.note(round_.complaint->text);
+    if (!round_.cause && round_.complaint) {
+      log_.note(round_.complaint->text);
+      round_.suspects_network = true;
+    }
+    if (round_.suspects_network) partitions_.check_again();
     const std::int64_t commits = newest.round == round_.number ? newest.index - 1 : 0;
     const std::optional<Failure> failure = streak_.take_round(commits, cause);
     if (failure) {
@@ -370,7 +389,10 @@ void Coordinator::dismiss_leavers() {
 void Coordinator::try_next_round() {
   const bool is_start = round_.number == 0;
   if (is_start ? workers_.count(&Worker::is_starting_founder) > 0 : !round_.is_closed) return;
-  const Workers enlisted = workers_.select(&Worker::is_enlisted);
+  // Where a cut fails each connection at once, the rounds would use up their chances in no time.
+  if (round_.suspects_network && !partitions_.are_members_confirmed()) return;
+  Workers enlisted = workers_.select(&Worker::is_enlisted);
+  if (!is_start) enlisted = partitions_.admit(enlisted);
   const auto present = static_cast<int>(enlisted.size());
   const bool has_leaver = std::ranges::any_of(enlisted, &Worker::is_leaving);
   int needed = std::max(rules_.min_np, has_leaver ? 2 : 1);
@@ -415,7 +437,7 @@ void Coordinator::form_round(const Workers& members) {
 }
 
 bool Coordinator::are_newcomers_ready() {
-  return launcher::are_newcomers_ready(workers_.select(&Worker::is_in), now_);
+  return launcher::are_newcomers_ready(partitions_.admit(workers_.select(&Worker::is_in)), now_);
 }
 
 void Coordinator::publish() {

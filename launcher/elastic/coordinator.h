@@ -10,6 +10,7 @@
 #include "launcher/elastic/change_log.h"
 #include "launcher/elastic/deadlines.h"
 #include "launcher/elastic/failure_streak.h"
+#include "launcher/elastic/partitions.h"
 #include "launcher/elastic/round.h"
 #include "launcher/elastic/slot_pool.h"
 #include "launcher/elastic/worker_table.h"
@@ -75,6 +76,7 @@ class Coordinator {
   void fail_round(const std::string& text, Duration since);
 
   void start_workers();
+  void follow_cuts();
   void follow_finish();
   void close_round();
   void dismiss_leavers();
@@ -100,6 +102,7 @@ class Coordinator {
   ChangeLog log_;
   ChangeLog departures_;  // Of those that have left in order since the last round has formed.
   Deadlines deadlines_{rules_, actions_, workers_, slots_, log_};
+  Partitions partitions_{rules_, actions_, workers_};
 
   Duration now_{0};
   Phase phase_ = Phase::AwaitingSlots;

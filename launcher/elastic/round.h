@@ -16,11 +16,12 @@ struct Round {
   int finished = 0;
   std::string failure{};             ///< For the members.
   std::optional<Cause> cause{};      ///< The first of its workers that was lost.
-  std::optional<Cause> complaint{};  ///< The first reason with which one has enlisted.
+  std::optional<Cause> complaint{};  ///< The first reason with which one has enlisted, or a cut.
   std::string first_to_end{};        ///< The name of the first whose program has ended well.
   std::string first_ending{};        ///< "exited with code 0"
   std::optional<Duration> first_enlisted_at{};
-  bool is_closed = false;  ///< All of its members have left it.
+  bool is_closed = false;         ///< All of its members have left it.
+  bool suspects_network = false;  ///< The next one forms only once its hosts reach each other.
 
   /// `training` are the workers that are still in the round.
   void count_finishes(const Workers& training);

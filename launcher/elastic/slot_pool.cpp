@@ -90,7 +90,8 @@ SlotPool::Penalty SlotPool::take_failure(const Worker& worker, Loss::Kind kind, 
   // No pause is longer than a ban.
   const Duration longest =
       rules_.cooldown ? std::min(rules_.cooldown->most, kLongestPause) : kLongestPause;
-  const Duration first = kind == Loss::Kind::Unreachable ? kFirstPauseOfHost : kFirstPause;
+  const bool is_of_host = kind == Loss::Kind::Unreachable || kind == Loss::Kind::Cut;
+  const Duration first = is_of_host ? kFirstPauseOfHost : kFirstPause;
   Penalty penalty{.ban = "", .pause = doubled(first, pause.failures++, longest)};
   pause.until = now + penalty.pause;
   penalty.keeps_failing = pause.failures >= kFailuresForBan;

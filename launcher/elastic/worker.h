@@ -25,6 +25,7 @@ struct Loss {
     Kill,         ///< From outside: killed, stopped or cut off.
     Sigterm,      ///< It was asked to leave, and has not waited for a commit.
     Unreachable,  ///< Its host has failed the check.
+    Cut,          ///< Its host reaches halayrun, but not the hosts that go on.
   };
 
   Kind kind;
@@ -65,6 +66,7 @@ struct Worker {
 
   // Of its process and its supervisor.
   bool is_connected = false;
+  std::string address{};    ///< At which other hosts can probe its own.
   bool has_joined = false;  ///< It has called init(), and has not shut down.
   bool is_stopped = false;
   bool has_ended = false;

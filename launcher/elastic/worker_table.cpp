@@ -47,6 +47,7 @@ std::optional<Loss> WorkerTable::take(Worker& worker, const StringList& report, 
   if (kind == "hello" || (kind == "alive" && !worker.is_stopped)) worker.last_running = now;
   if (kind == "init" || kind == "ready" || kind == "enlist") worker.has_joined = true;
   if (kind == "unready" || kind == "finalized") worker.has_joined = false;
+  if (kind == "address") worker.address = report[1];
   if (kind == "note") actions_.lines.push_back(worker.name() + ": " + report[1]);
   if (kind == "started" && rules_.verbose)
     actions_.lines.push_back(worker.name() + ": " + report[2]);

@@ -11,6 +11,7 @@
 #include "launcher/base/failure.h"
 #include "launcher/base/signal_queue.h"
 #include "launcher/placement/binding.h"
+#include "launcher/supervise/peer_probe.h"
 #include "launcher/supervise/rank_process.h"
 #include "launcher/supervise/rank_setup.h"
 #include "launcher/supervise/rank_streams.h"
@@ -74,6 +75,8 @@ class Supervisor {
  private:
   void start(const Command& command, bool bind) {
     const std::string placement = set_up_rank(config_, command, bind, uplink_);
+    if (worker_ && !config_.ticket.port.empty())
+      uplink_.send(probe_.emplace(config_.liveness).describe_address());
     using enum RankStreams::Input;
     runtime_.emplace(uplink_);
     RankStreams::Input input = rank_ == 0 ? FromHalayrun : None;
@@ -112,12 +115,16 @@ class Supervisor {
     poller.watch(signals_.file());
     if (runtime_) runtime_->watch(poller);
     if (streams_) streams_->watch(poller);
+    if (probe_) probe_->watch(poller);
     poller.wait(std::min(limit, config_.liveness.heartbeat()));
 
     // The end comes first. An order that has waited beside it was not its cause.
     if (process_) status_ = process_->poll();
     if (runtime_) runtime_->advance();
+    if (probe_) probe_->advance(poller, Clock::now());
     for (const Message& message : uplink_.receive()) take_order(message);
+    if (const auto report = probe_ ? probe_->take_report(Clock::now()) : std::nullopt)
+      uplink_.send(*report);
     while (const auto signal = signals_.next()) take_signal(*signal);
     keep_time();
     if (!streams_) return 0;
@@ -133,6 +140,7 @@ class Supervisor {
     const StringList words = message.words();
     const int number = whole_number(words[1]).value_or(0);
     if (words[0] == "credit" && streams_) streams_->add_credit(number);
+    if (words[0] == "probe" && probe_) probe_->take_order(words, Clock::now());
     if (!process_) return;
     if (words[0] == "stop") {
       was_told_ |= !status_;
@@ -312,6 +320,7 @@ class Supervisor {
   const pid_t daemon_ = getppid();
   Uplink uplink_;
   SignalQueue signals_{all_signals()};
+  std::optional<PeerProbe> probe_;  // In an elastic job that may have several hosts.
   std::optional<RuntimeWatch> runtime_;
   std::optional<RankStreams> streams_;
   std::optional<RankProcess> process_;

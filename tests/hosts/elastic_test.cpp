@@ -32,6 +32,21 @@ class ElasticHosts : public Testbed {
     for (const pid_t pid : processes_on(host)) kill(pid, signal);
   }
 
+  // The packets between hosts 2 and 3 vanish, as they do at a broken switch.
+  static void drop_packets(bool drops) {
+    for (const int port : {2, 3}) {
+      shell(concat("ip -n testswitch link set port", port, " type bridge_slave isolated ",
+                   drops ? "on" : "off"));
+    }
+  }
+
+  // They get an error at once, as from a router that has lost its route.
+  static void refuse_packets() {
+    shell(
+        "ip -n testhost2 route add unreachable 10.77.0.3;"
+        "ip -n testhost3 route add unreachable 10.77.0.2");
+  }
+
   void expect_good_end(Job& job) const {
     folder.write("end", "");
     ASSERT_TRUE(succeeds(job));
@@ -78,6 +93,37 @@ TEST_P(ElasticHosts, ThatAreCutOffEndTheirRanksAndReturnLater) {
   shell("ip -n testswitch link set port3 master br0");
   job.await("rank 2 (testhost3) joined");
   expect_good_end(job);
+}
+
+TEST_P(ElasticHosts, ThatLoseEachOtherGoOnAsTheLargerSide) {
+  Job job(train({"-np", "4", "--min-np", "2", "-H", "testhost2:1,testhost3:2,testhost1:1",
+                 "--silence-timeout", "1", "--blacklist-cooldown-range", "0.5", "1"}));
+  for (int rank = 0; rank < 4; ++rank) job.await(concat("resume 1 ", rank));
+  drop_packets(true);
+  job.await("rank 0 (testhost2) was cut off from testhost3 for 1 s. Round 2 goes on with 3 ranks");
+  drop_packets(false);
+  job.await("rank 3 (testhost2) joined. Round 3 goes on with 4 ranks");
+  expect_good_end(job);
+}
+
+TEST_P(ElasticHosts, ThatHaveNoRouteToEachOtherDoNotFailRoundAfterRound) {
+  refuse_packets();
+  Job job(train(
+      {"-np", "3", "--min-np", "2", "-H", "testhost2:1,testhost3:2", "--silence-timeout", "1"}));
+  job.await("(testhost2) was cut off from testhost3 for 1 s.");
+  job.await(" 1 2 1 0 ");  // Rank 1 of 2 has resumed in slot 1.
+  expect_good_end(job);
+}
+
+TEST_P(ElasticHosts, ThatNeverReachTheOthersDoNotHaltThem) {
+  drop_packets(true);
+  list("testhost1:1\ntesthost2:1\n");
+  Job job(train({"-np", "2", "--host-discovery-script", script(), "--silence-timeout", "1"}));
+  job.await("resume 1 1");
+  list("testhost1:1\ntesthost2:1\ntesthost3:3\n");
+  job.await("(testhost3, slot 2) was cut off from testhost2 for 1 s. Its slot pauses for 5 s.");
+  expect_good_end(job);
+  EXPECT_EQ(job.count("resume "), 2);
 }
 
 TEST_P(ElasticHosts, KeepNothingOfAHalayrunThatIsKilled) {

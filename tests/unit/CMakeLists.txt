@@ -3,7 +3,9 @@ add_executable(unit_tests
                launcher/channel_test.cpp launcher/hosts_test.cpp launcher/monitor_test.cpp
                launcher/output_test.cpp launcher/placement_test.cpp launcher/plan_test.cpp
                launcher/discovery_test.cpp launcher/elastic_options_test.cpp
-               launcher/coordinator_test.cpp
+               launcher/elastic/endings_test.cpp launcher/elastic/partitions_test.cpp
+               launcher/elastic/rounds_test.cpp launcher/elastic/slots_test.cpp
+               launcher/elastic/waits_test.cpp
                support/command_line_test.cpp timeline/record_test.cpp
                runtime/environment_test.cpp runtime/fusion_test.cpp runtime/gpu_test.cpp
                runtime/negotiator_test.cpp runtime/operation_table_test.cpp runtime/reducer_test.cpp
