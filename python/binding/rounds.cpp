@@ -9,6 +9,7 @@
 
 #include "python/binding/binding.h"
 #include "torch_ops/elastic/commit_gate.h"
+#include "torch_ops/optimizer/api/carried_gradients.h"
 #include "torch_ops/optimizer/watch/gradient_watcher.h"
 
 namespace halay::python {
@@ -52,9 +53,31 @@ void bind_rounds(py::module_& module) {
       .def(py::init<const std::string&>())
       .def("watch", &PlainOptimizer::watch, WithoutGil());
   module.def("drop_all_gradients", &detail::GradientWatcher::drop_all_gradients, WithoutGil());
-  module.def("note_resumed", &elastic::note_resumed, WithoutGil());
-  module.def("note_commit", &elastic::note_commit, WithoutGil());
-  module.def("finish", &elastic::finish, WithoutGil());
+  using detail::CarriedGradients;
+  using Tensors = std::vector<at::Tensor>;
+  module.def("begin_call", [] { CarriedGradients::get().begin_call(); }, WithoutGil());
+  module.def(
+      "put_gradients_back",
+      [](const Tensors& parameters) { CarriedGradients::get().put_back(parameters); },
+      WithoutGil());
+  module.def(
+      "note_resumed",
+      [] {
+        elastic::note_resumed();
+        CarriedGradients::get().note_resumed();
+      },
+      WithoutGil());
+  module.def(
+      "note_commit",
+      [] {
+        elastic::note_commit();
+        CarriedGradients::get().note_commit();
+      },
+      WithoutGil());
+  module.def(
+      "finish_call",
+      [](const Tensors& parameters) { CarriedGradients::get().finish_call(parameters); },
+      WithoutGil());
   module.def(
       "is_recoverable",
       [](int code) { return elastic::is_recoverable(Error(static_cast<ErrorCode>(code), "")); },

@@ -2,25 +2,28 @@
 #include <halay/rounds.h>
 
 #include <cstdlib>
-#include <utility>
 
 #include "torch_ops/elastic/call_order.h"
 #include "torch_ops/elastic/state.h"
+#include "torch_ops/optimizer/api/carried_gradients.h"
 
 namespace halay::elastic {
 
 using detail::CallOrder;
+using detail::CarriedGradients;
 
 // The training function may use other streams than this one, hence the waits for whole devices.
 void State::Impl::resume(bool is_reset) {
   wait_for_devices();
   // An accumulation may go on from one call into the next.
-  if (!std::exchange(has_run_, true) || is_reset) drop_gradients();
+  if (is_reset || CallOrder::get().is_newcomer()) drop_gradients();
   sync();
+  if (is_elastic_job()) CarriedGradients::get().put_back(parameters());
   vote();  // On a GPU, only this shows that the sync has not been aborted.
   save();
   wait_for_devices();
   note_resumed();
+  CarriedGradients::get().note_resumed();
   gate_ = {};
 }
 
@@ -34,6 +37,7 @@ bool State::Impl::run(std::optional<std::int64_t> position, const std::function<
   CallOrder& order = CallOrder::get();
   if (is_elastic_job()) order.begin(position, train.target_type().name());
   if (order.has_skipped() && order.skip_if_behind()) return false;
+  CarriedGradients::get().begin_call();
 
   // The first sync can fail too. A newcomer also gets its copy's memory while the others train on.
   save();
@@ -54,7 +58,11 @@ bool State::Impl::run(std::optional<std::int64_t> position, const std::function<
       resume(is_reset);
       order.note_resumed();
       train();
-      finish();
+      if (is_elastic_job()) {
+        CarriedGradients::get().finish_call(parameters());
+      } else {
+        finish();
+      }
       return true;
     } catch (const HostsUpdatedInterrupt&) {  // NOLINT(bugprone-empty-catch): it has just saved.
     } catch (const Error& error) {

@@ -5,14 +5,15 @@
 #include <halay/rounds.h>
 
 #include <algorithm>
+#include <unordered_set>
 
 #include "support/text.h"
-#include "torch_ops/elastic/call_order.h"
 #include "torch_ops/elastic/generator_handler.h"
 #include "torch_ops/elastic/sampler.h"
 #include "torch_ops/elastic/transfer.h"
 #include "torch_ops/elastic/walks.h"
 #include "torch_ops/ops/memory/spare_memory.h"
+#include "torch_ops/optimizer/api/carried_gradients.h"
 #include "torch_ops/optimizer/watch/gradient_watcher.h"
 
 namespace halay::elastic {
@@ -21,13 +22,15 @@ namespace {
 using detail::Holding;
 using detail::Walker;
 
-class GradientDropper final : public Walker {
- public:
+struct ParameterLister final : Walker {
   void label(std::string_view /*name*/, std::string_view /*fact*/,
              std::int64_t /*number*/) override {}
   void parameter(const at::Tensor& tensor) override {
-    detail::GradientWatcher::drop_gradient(tensor);
+    if (seen.insert(tensor.unsafeGetTensorImpl()).second) parameters.push_back(tensor);
   }
+
+  std::vector<at::Tensor> parameters;
+  std::unordered_set<const void*> seen;
 };
 
 }  // namespace
@@ -100,26 +103,29 @@ void State::Impl::sync() {
   }
 }
 
+// Outside run(), nothing would recover from a failed vote, and a newcomer would vote alone.
 void State::Impl::save_after_vote(bool is_commit) {
-  detail::CommitGate::Verdict verdict{.saves = is_commit, .changes = {}};
-  if (is_running_) {
-    verdict = gate_.vote(is_commit);
-  } else if (current_round() == 0 || detail::CallOrder::get().has_skipped()) {
-    // The others are past this commit, and it must not make a newcomer a holder of the state.
+  if (!is_running_) {
+    if (!is_elastic_job()) vote();
     if (is_commit) save();
     return;
-  } else {
-    vote();
   }
+  const detail::CommitGate::Verdict verdict = gate_.vote(is_commit);
   if (!verdict.saves) return;
   save();
   note_commit();
+  detail::CarriedGradients::get().note_commit();
   if (verdict.changes.any) throw HostsUpdatedInterrupt();
 }
 
+std::vector<at::Tensor> State::Impl::parameters() const {
+  ParameterLister lister;
+  walk_parts(lister);
+  return std::move(lister.parameters);
+}
+
 void State::Impl::drop_gradients() const {
-  GradientDropper dropper;
-  walk_parts(dropper);
+  for (const at::Tensor& each : parameters()) detail::GradientWatcher::drop_gradient(each);
 }
 
 State::State() : impl_(std::make_unique<Impl>()) {}

@@ -33,6 +33,7 @@ class State::Impl {
   };
 
   void resume(bool is_reset);
+  std::vector<at::Tensor> parameters() const;
   void drop_gradients() const;
   void wait_for_devices() const { snapshot_.wait_for_devices(); }
   void walk_parts(detail::Walker& walker) const;
@@ -43,8 +44,7 @@ class State::Impl {
   detail::Snapshot snapshot_;
   detail::CommitGate gate_;
   bool is_running_ = false;  // Inside run().
-  bool has_run_ = false;
-  bool is_saved_ = false;  // With all the parts that it has now.
+  bool is_saved_ = false;    // With all the parts that it has now.
 };
 
 }  // namespace halay::elastic

@@ -223,7 +223,7 @@ def test_a_commit_inside_a_step_loses_no_gradient(tmp_path, ranks):
 
 def test_a_newcomer_with_a_later_checkpoint_finds_the_call_of_the_job(tmp_path):
     script = TESTS / "scripts" / "elastic_epochs.py"
-    output = launch(["halayrun", "-np", 2, "--min-np", 1, sys.executable, script], tmp_path)
+    output = launch(["halayrun", "-np", 2, "--min-np", 2, sys.executable, script], tmp_path)
     assert "results: [0, 10, 20, 30, 40]" in output and "results: [10, 20, 30, 40]" in output
 
 

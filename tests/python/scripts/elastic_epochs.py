@@ -1,9 +1,11 @@
-"""Makes a call for each epoch, and resumes from a checkpoint. Rank 1 dies in epoch 3."""
+"""Makes a call for each epoch, and resumes from a checkpoint. Rank 1 dies in epoch 3.
+
+One accumulation spans all calls.
+"""
 
 import json
 import os
 import signal
-import time
 from pathlib import Path
 
 import torch
@@ -16,16 +18,16 @@ def train(state, epochs_in_state):
     if epoch == 3 and hvd.rank() == 1 and not Path("killed").exists():
         Path("killed").touch()
         os.kill(os.getpid(), signal.SIGKILL)
-    while epoch == 3 and hvd.size() < 2:
-        time.sleep(0.03)
-        state.check_host_updates()
+    (state.model.bias * (epoch + 1) * (hvd.rank() + 1)).backward()
     state.seen.append(hvd.allgather_object((epoch, epochs_in_state)))
     assert len(set(hvd.allgather_object(torch.rand(1, generator=state.noise).item()))) == 1
     return epoch * 10
 
 
 hvd.init()
-state = hvd.elastic.TorchState(seen=[], noise=torch.Generator().manual_seed(0))
+model = torch.nn.Linear(1, 1)
+optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters()))
+state = hvd.elastic.TorchState(model, optimizer, seen=[], noise=torch.Generator().manual_seed(0))
 checkpoint, results = Path("checkpoint"), []
 if checkpoint.exists():
     state.seen = json.loads(checkpoint.read_text())
@@ -34,4 +36,6 @@ for epoch in range(len(state.seen), 5):
         checkpoint.write_text(json.dumps(state.seen))
     results.append(train(state, len(state.seen)))
 assert state.seen == [[(epoch, epoch)] * 2 for epoch in range(5)], state.seen
+optimizer.synchronize()
+assert model.bias.grad == (1 + 2 + 3 + 4 + 5) * 1.5, model.bias.grad
 print("results:", results)

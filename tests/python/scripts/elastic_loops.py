@@ -1,6 +1,7 @@
 """Random loops that commit anywhere. A failure must leave the weights as they are without one."""
 
 import gc
+import itertools
 import random
 
 import pytest
@@ -139,6 +140,31 @@ def check_that_no_accumulation_is_lost():
         torch.testing.assert_close(shaken.model.state_dict(), calm.model.state_dict())
 
 
+def check_that_an_accumulation_outlasts_its_call():
+    def make(op, is_sparse):
+        torch.manual_seed(0)
+        model = torch.nn.Embedding(5, 2, sparse=is_sparse).double()
+        sgd = torch.optim.SGD(model.parameters(), 0.05)
+        return State(model, hvd.DistributedOptimizer(sgd, op=op), batch=0)
+
+    def step(state):
+        if state.batch % 4 or hvd.rank() != 1:  # It has no part of the first carried gradient.
+            state.model(torch.tensor((state.batch + hvd.rank()) % 5)).square().sum().backward()
+        if state.batch % 4 == 3:
+            step_and_clear(state.optimizer)
+
+    def train(state, clears, fatal_batches):
+        for end in 5, 10, 16:
+            count_commits(state, step, end, fatal_batches)
+            if clears:
+                state.model.zero_grad()
+        return state.model.weight
+
+    for op, is_sparse, clears in itertools.product((hvd.Average, hvd.Sum), *[(False, True)] * 2):
+        calm = train(make(op, is_sparse), clears, [])
+        torch.testing.assert_close(train(make(op, is_sparse), clears, [6, 7, 11, 13]), calm)
+
+
 def check_that_leftovers_put_no_commit_off():
     def gan(clear):
         def step(state):
@@ -202,6 +228,7 @@ make_state()
 gc.freeze()  # Each new optimizer runs the collector, which would go through all of torch.
 check_random_loops()
 check_that_no_accumulation_is_lost()
+check_that_an_accumulation_outlasts_its_call()
 check_that_leftovers_put_no_commit_off()
 check_that_a_loop_without_a_commit_between_steps_is_refused()
 print("all loops are right")

@@ -77,7 +77,7 @@ std::span<Parameter> Averager::updated_parameters() {
   const OptimizerOptions& options = context_.options;
   const auto edits = options.edits_between_passes ? AllowedBetweenPasses : Refused;
   parameters_.update({reduction_, exchange_->sends_early() && !alone_ ? edits : Allowed,
-                      options.backward_passes_per_step, copies(), context_.job});
+                      options.backward_passes_per_step, copies(), context_.job, options.op == Sum});
   return parameters_.all();
 }
 

@@ -1,6 +1,7 @@
 #include "torch_ops/optimizer/watch/gradient_watcher.h"
 
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/empty_like.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <unordered_set>
@@ -71,10 +72,14 @@ GradientWatcher::~GradientWatcher() {
   AllWatchers::get().all.erase(this);
 }
 
+std::shared_ptr<GradientWatcher> GradientWatcher::existing(const at::Tensor& parameter) {
+  return std::static_pointer_cast<GradientWatcher>(find(parameter));
+}
+
 std::shared_ptr<GradientWatcher> GradientWatcher::of(const at::Tensor& parameter) {
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
-  if (const auto known = find(parameter)) return std::static_pointer_cast<GradientWatcher>(known);
+  if (auto known = existing(parameter)) return known;
   auto watcher = std::make_shared<GradientWatcher>();
   watcher->install(parameter);
   return watcher;
@@ -84,7 +89,7 @@ std::shared_ptr<GradientWatcher> GradientWatcher::of(const at::Tensor& parameter
 void GradientWatcher::drop_gradient(const at::Tensor& parameter) {
   if (!parameter.is_leaf()) return;
   bool keeps_memory = false;
-  if (const auto watcher = std::static_pointer_cast<GradientWatcher>(find(parameter))) {
+  if (const auto watcher = existing(parameter)) {
     {
       const std::scoped_lock lock(watcher->mutex_);
       watcher->steps_.note_loss();
@@ -136,6 +141,25 @@ void GradientWatcher::watch_for_plain(const std::shared_ptr<const std::string>& 
   if (subscriptions_.empty()) passes_ = kept_passes_ = 0;
 }
 
+bool GradientWatcher::is_accumulating() {
+  const at::Tensor own = parameter();
+  const std::scoped_lock lock(mutex_);
+  return own.defined() && steps_.is_accumulating() && !is_cleared(own.grad());
+}
+
+void GradientWatcher::resume_accumulation(const at::Tensor& parameter, const at::Tensor& values) {
+  const std::scoped_lock lock(mutex_);
+  at::Tensor& gradient = parameter.mutable_grad();
+  if (values.is_sparse()) {
+    gradient = values;
+  } else {
+    if (!gradient.defined()) gradient = at::empty_like(parameter, values.options());
+    gradient.copy_(values);
+  }
+  steps_.note_pass();
+  ++revision_;
+}
+
 void GradientWatcher::subscribe(Listener& listener, std::string name, const Options& options) {
   const std::scoped_lock lock(mutex_);
   if (options.passes || reduction_ != options.reduction || subscriptions_.empty()) {
@@ -145,6 +169,7 @@ void GradientWatcher::subscribe(Listener& listener, std::string name, const Opti
   reduction_ = options.reduction;
   edits_ = options.edits;
   copies_ = options.copies;
+  sums_ = options.sums;
   if (std::exchange(job_, options.job) != options.job) epoch_ = {};
   set_in_use(true);
 }

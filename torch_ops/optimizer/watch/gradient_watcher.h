@@ -49,6 +49,7 @@ class GradientWatcher final : public BackwardHooks {
     std::optional<int> passes;  ///< By default as many as in the step before.
     double copies;              ///< See set_copies().
     std::uint64_t job;          ///< Epochs count from the start of each.
+    bool sums;                  ///< The ranks' gradients are added, and not averaged.
   };
 
   struct Observation {
@@ -63,6 +64,8 @@ class GradientWatcher final : public BackwardHooks {
   ~GradientWatcher() override;
 
   static std::shared_ptr<GradientWatcher> of(const at::Tensor& parameter);
+  /// Null if it has none.
+  static std::shared_ptr<GradientWatcher> existing(const at::Tensor& parameter);
 
   /// Clears a parameter's gradient as the training loop does: it is zeroed if the loop or a CUDA
   /// graph has been seen to keep its memory, and otherwise removed. No backward may be running.
@@ -79,12 +82,19 @@ class GradientWatcher final : public BackwardHooks {
   /// long as that optimizer's name lives.
   void watch_for_plain(const std::shared_ptr<const std::string>& optimizer, bool has_stepped);
 
+  /// Whether the gradient holds passes that have been neither exchanged nor cleared.
+  bool is_accumulating();
+
+  /// Gives the gradient these values, as a pass would. It must have been dropped.
+  void resume_accumulation(const at::Tensor& parameter, const at::Tensor& values);
+
   void subscribe(Listener& listener, std::string name, const Options& options);
   /// Waits for a call of the listener that is running.
   void unsubscribe(const Listener& listener);
 
-  /// That of the latest Options.
+  /// Those of the latest Options.
   std::uint64_t reduction() const { return reduction_; }
+  bool sums() const { return sums_; }
 
   void set_passes(std::optional<int> passes);
 
@@ -133,6 +143,7 @@ class GradientWatcher final : public BackwardHooks {
 
   std::atomic<std::uint64_t> reduction_ = 0;
   std::atomic<double> copies_ = 1;
+  std::atomic<bool> sums_ = false;
 
   std::mutex mutex_;  // Guards the rest.
   c10::SmallVector<Subscription, 1> subscriptions_;

@@ -26,6 +26,8 @@ class StepTracker {
   /// The gradient is lost with its round, which says nothing about the loop.
   void note_loss();
 
+  bool is_accumulating() const { return stage_ == Stage::Accumulating; }
+
   /// Whether a clearing would teach the habit.
   bool is_passed_over() const;
 

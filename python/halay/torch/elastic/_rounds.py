@@ -5,6 +5,8 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
 
+from torch import Tensor
+
 from halay.common.exceptions import HostsUpdatedInterrupt
 from halay.torch import _C
 from halay.torch._job import Place, job, place
@@ -62,8 +64,13 @@ def _start_round(start: Callable[[], bool]) -> None:
     register_global_set()
 
 
+def _parameters_of(state: "State") -> list[Tensor]:
+    return getattr(state, "_list_parameters", list)()
+
+
 def _resume(state: "State") -> None:
     state.sync()
+    _C.put_gradients_back(_parameters_of(state))
     _C.vote()  # On a GPU, only this shows that the values have arrived.
     state.save()
     _C.keep_spare_memory([])  # What a newcomer has set aside in vain.
@@ -84,6 +91,7 @@ def _roll_back(state: "State") -> None:
 def _run_in_rounds(state: "State", train: Callable[[], Any], reset: Callable[[], Any]) -> Any:
     if worker.calls.has_skipped and worker.calls.skip_if_behind():
         return worker.calls.result_of_skipped()
+    _C.begin_call()
     # The script may have loaded a checkpoint since it made the state, and the first sync may fail.
     state.save()
     is_new_round = _C.current_round() == 0
@@ -104,7 +112,7 @@ def _run_in_rounds(state: "State", train: Callable[[], Any], reset: Callable[[],
                 return worker.calls.result_of_skipped()
             _resume(state)
             result = train()
-            _C.finish()
+            _C.finish_call(_parameters_of(state))
             worker.calls.end(result)
             return result
         except HostsUpdatedInterrupt as interrupt:

@@ -1,0 +1,119 @@
+#include "torch_ops/optimizer/api/carried_gradients.h"
+
+#include <ATen/Functions.h>
+#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
+#include <halay/rounds.h>
+#include <halay/torch/collectives.h>
+
+#include <algorithm>
+#include <string>
+#include <utility>
+
+namespace halay::detail {
+namespace {
+
+using Tensors = std::vector<at::Tensor>;
+
+enum Column : std::uint8_t { kDtype, kSparseDimensions, kColumns };  // Each is 0 for none.
+
+at::Tensor sum_of(const at::Tensor& parameter, const at::Tensor& part, at::ScalarType dtype,
+                  std::int64_t sparse_dimensions) {
+  const std::string name = "halay.elastic.carried";
+  const at::TensorOptions options = at::dtype(dtype).device(parameter.device());
+  if (sparse_dimensions == 0) {
+    return allreduce(part.defined() ? part : at::zeros(parameter.sizes(), options),
+                     {.name = name, .op = Sum});
+  }
+  at::Tensor own = at::empty({0}, options.layout(at::kSparse));
+  own.sparse_resize_and_clear_(parameter.sizes(), sparse_dimensions,
+                               parameter.dim() - sparse_dimensions);
+  if (part.defined()) own = part.to_sparse(sparse_dimensions);
+  return sparse_allreduce(own, {.name = name, .op = Sum});
+}
+
+// Adds the ranks' parts up. Each result is undefined if no rank has a part of it.
+Tensors sums_of(const Tensors& parameters, const Tensors& parts) {
+  Tensors sums(parameters.size());
+  const bool has_any = std::ranges::any_of(parts, &at::Tensor::defined);
+  if (elastic::vote(has_any ? 1 : 0).marks == 0) return sums;
+  const at::Tensor kinds = at::zeros({std::ssize(parts), kColumns}, at::kLong);
+  auto table = kinds.accessor<std::int64_t, 2>();
+  for (std::int64_t i = 0; i < std::ssize(parts); ++i) {
+    if (!parts[i].defined()) continue;
+    table[i][kDtype] = static_cast<std::int64_t>(parts[i].scalar_type()) + 1;
+    table[i][kSparseDimensions] = parts[i].is_sparse() ? parts[i].sparse_dim() : 0;
+  }
+  allreduce_(kinds, {.name = "halay.elastic.carried.kinds", .op = Max});
+  for (std::int64_t i = 0; i < std::ssize(parts); ++i) {
+    if (table[i][kDtype] == 0) continue;
+    sums[i] = sum_of(parameters[i], parts[i], static_cast<at::ScalarType>(table[i][kDtype] - 1),
+                     table[i][kSparseDimensions]);
+  }
+  elastic::vote();  // On a GPU, only this shows that the sums have not been aborted.
+  return sums;
+}
+
+}  // namespace
+
+CarriedGradients& CarriedGradients::get() {
+  static auto* const instance = new CarriedGradients;  // Never destroyed, as the allocator may be.
+  return *instance;
+}
+
+// The first finish() may wait for as long as a rank works on alone, which no op may. The second
+// ends the call on all ranks or on none.
+void CarriedGradients::finish_call(const Tensors& parameters) {
+  elastic::finish();
+  if (!is_initialized()) return;
+  const c10::InferenceMode trainable(false);
+  const c10::AutoGradMode no_grad(false);
+  Tensors parts(parameters.size());
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    const auto watcher = GradientWatcher::existing(parameters[i]);
+    if (!watcher || !watcher->is_accumulating()) continue;
+    parts[i] = parameters[i].grad() / (watcher->sums() ? 1 : size());
+  }
+  const Tensors sums = sums_of(parameters, parts);
+  elastic::finish();
+  kept_.clear();
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    if (sums[i].defined())
+      kept_[GradientWatcher::of(parameters[i])] = {sums[i], parts[i].defined()};
+  }
+  round_ = elastic::current_round();
+}
+
+void CarriedGradients::begin_call() {
+  std::erase_if(kept_, [](const auto& each) {
+    const auto watcher = each.first.lock();
+    return !watcher || (each.second.had_own_part && !watcher->is_accumulating());
+  });
+}
+
+void CarriedGradients::put_back(const Tensors& parameters) {
+  const c10::InferenceMode trainable(false);
+  const c10::AutoGradMode no_grad(false);
+  Tensors parts(parameters.size());
+  if (!kept_.empty() && rank() == 0 && round_ != elastic::current_round()) {
+    for (std::size_t i = 0; i < parameters.size(); ++i) {
+      const auto found = kept_.find(GradientWatcher::existing(parameters[i]));
+      if (found != kept_.end()) parts[i] = found->second.joint;
+    }
+  }
+  const Tensors sums = sums_of(parameters, parts);
+  received_.clear();
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    if (!sums[i].defined()) continue;
+    const auto watcher = GradientWatcher::of(parameters[i]);
+    watcher->resume_accumulation(parameters[i], sums[i] / (watcher->sums() ? size() : 1));
+    received_[watcher] = {sums[i]};
+  }
+}
+
+void CarriedGradients::note_resumed() {
+  if (std::exchange(round_, elastic::current_round()) != elastic::current_round())
+    kept_ = std::exchange(received_, {});
+}
+
+}  // namespace halay::detail

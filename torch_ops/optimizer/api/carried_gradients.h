@@ -1,0 +1,48 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "torch_ops/optimizer/watch/gradient_watcher.h"
+
+namespace halay::detail {
+
+/// Keeps an accumulation that goes on from one call of elastic::run into the next. The save between
+/// the two cannot be put off, so until the next commit, all ranks hold the ranks' joint gradients.
+///
+/// `parameters` are those of the state, in the same order on all ranks. Only for elastic jobs.
+class CarriedGradients {
+ public:
+  /// This process's.
+  static CarriedGradients& get();
+
+  /// Takes the place of elastic::finish().
+  void finish_call(const std::vector<at::Tensor>& parameters);
+
+  /// Forgets the gradients that the program has used or cleared since.
+  void begin_call();
+
+  /// A collective, after each sync. In a new round, all ranks get the gradients of rank 0 back.
+  void put_back(const std::vector<at::Tensor>& parameters);
+
+  /// The state has been saved after that sync.
+  void note_resumed();
+
+  void note_commit() { kept_.clear(); }
+
+ private:
+  struct Gradient {
+    at::Tensor joint;
+    bool had_own_part = true;
+  };
+  using Gradients = std::map<std::weak_ptr<GradientWatcher>, Gradient, std::owner_less<>>;
+
+  Gradients kept_;
+  Gradients received_;  // They belong to a state that has yet to be saved.
+  int round_ = 0;       // The last in which the parameters had their parts of `kept_`.
+};
+
+}  // namespace halay::detail
