@@ -80,6 +80,17 @@ def by_stage(run, start):
         run(train, [stage.rate])
 
 
+def by_offset(run, start):
+    for done in range(9 - start):
+        run(train, [start + done], start + done, RANK)
+
+
+def by_derived(run, start):
+    for done in range(9 - start):
+        epoch = start + done
+        run(train, [epoch])
+
+
 def nested(run, start):
     if start == 0:
         run(evaluate, ["before"])
@@ -96,9 +107,10 @@ def join(script, stop, start):
     return joined.value.args
 
 
-@pytest.mark.parametrize(
-    "script", [by_range, by_while, by_counter_in_state, by_argument, by_attribute, by_stage, nested]
-)
+LOOPS = by_range, by_while, by_counter_in_state, by_argument, by_attribute, by_stage
+
+
+@pytest.mark.parametrize("script", [*LOOPS, by_offset, by_derived, nested])
 @pytest.mark.parametrize(("stop", "start"), [(0, 0), (7, 0), (7, 1), (7, 2), (8, 2)])
 def test_it_joins_the_call_of_the_job(script, stop, start):
     label, arguments = join(script, stop, start)

@@ -19,7 +19,8 @@ _MOST_ITEMS = 16
 class Call(NamedTuple):
     function: str
     loops: dict[str, Any]  # The variables of the loops around it.
-    arguments: dict[int | str, Any]  # Those that are numbers or strings, by position or keyword.
+    # Those that are numbers or strings, by position or keyword, and what the loops derive for it.
+    arguments: dict[int | str, Any]
 
 
 def describe(
@@ -28,7 +29,8 @@ def describe(
     given: dict[int | str, Any] = dict(itertools.chain(enumerate(args), kwargs.items()))
     arguments = {key: plain for key, value in given.items() if (plain := _plain(value)) is not None}
     name = getattr(function, "__qualname__", type(function).__name__)
-    return Call(name, dict(_loop_variables(caller)), arguments)
+    arguments.update(_loop_variables(caller, _derived_in))
+    return Call(name, dict(_loop_variables(caller, _names_of)), arguments)
 
 
 def _plain(value: Any) -> int | float | str | None:
@@ -52,14 +54,16 @@ def _summary(item: Any) -> Any:
     return _plain(item)
 
 
-def _loop_variables(caller: FrameType) -> Iterator[tuple[str, Any]]:
+def _loop_variables(
+    caller: FrameType, names_of: Callable[[ast.For | ast.While, int], list[str]]
+) -> Iterator[tuple[str, Any]]:
     for frame, line in traceback.walk_stack(caller):
         for loop in _loops_in(frame.f_code.co_filename):
             first = loop.body[0] if isinstance(loop, ast.For) else loop
             if not first.lineno <= line <= (loop.body[-1].end_lineno or 0):
                 continue
             scope = SimpleNamespace(**{**frame.f_globals, **frame.f_locals})
-            for name in _names_of(loop, line):
+            for name in names_of(loop, line):
                 try:
                     value = operator.attrgetter(name)(scope)
                 except AttributeError:
@@ -85,6 +89,19 @@ def _names_of(loop: ast.For | ast.While, line: int) -> list[str]:
     tested = [ast.unparse(node) for node in _variables_in(loop.test, ast.Load)]
     counted = [ast.unparse(each.target) for each in loop.body if isinstance(each, ast.AugAssign)]
     return [name for name in tested if name in stored] or [n for n in counted if n in stored]
+
+
+@functools.cache
+def _derived_in(loop: ast.For | ast.While, line: int) -> list[str]:
+    """Such as `epoch = start + i`, which the function may read as a global or from its closure."""
+    own = set(_names_of(loop, line))
+    return [
+        ast.unparse(target)
+        for each in loop.body
+        if isinstance(each, ast.Assign) and (each.end_lineno or line) < line
+        if own.intersection(map(ast.unparse, _variables_in(each.value, ast.Load)))
+        for target in each.targets
+    ]
 
 
 @functools.cache

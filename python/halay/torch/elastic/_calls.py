@@ -58,6 +58,15 @@ class History:
         """Whether it has changed from call to call, and on all ranks alike."""
         return key in self.changing and key not in self.own_to_rank
 
+    def _first_with(self, function: str, wanted: dict[_Key, Any], start: int) -> int:
+        """-1 if there is no such call."""
+        for index in range(start, len(self.calls)):
+            values = _values_of(self.calls[index])
+            agrees = all(values.get(key, value) == value for key, value in wanted.items())
+            if agrees and self.calls[index].function == function:
+                return index
+        return -1
+
     def find(self, call: Call, start: int, before: Call | None) -> int:
         """Leaves out what is as in the newcomer's call `before`: the state would have moved it."""
         old = _values_of(before) if before else {}
@@ -67,17 +76,17 @@ class History:
             for key, value in _values_of(call).items()
             if (key in loops or self.moves(key)) and old.get(key) != value
         }
-        choices = [wanted]
-        # The loops then say where the script is, and an argument may be a time or a stale step.
-        if any(map(self.moves, loops)):
-            choices.append({key: value for key, value in wanted.items() if key in loops})
-        for choice in choices:
-            for index in range(start, len(self.calls)):
-                values = _values_of(self.calls[index])
-                if self.calls[index].function == call.function and all(
-                    values.get(key, value) == value for key, value in choice.items()
-                ):
-                    return index
+        index = self._first_with(call.function, wanted, start)
+        if index < 0 and any(map(self.moves, loops)):
+            # An argument may be a time or a stale step, and a loop may count from where the script
+            # has resumed. Each points to no call, or to one that is too early.
+            in_loops: dict[_Key, Any] = {key: wanted[key] for key in wanted if key in loops}
+            others = {key: value for key, value in wanted.items() if key not in loops}
+            index = self._first_with(call.function, in_loops, start)
+            if others and self._first_with(call.function, in_loops, 0) >= 0:  # It is not ahead.
+                index = max(index, self._first_with(call.function, others, start))
+        if index >= 0:
+            return index
         present = _values_of(self.calls[-1])
         shown = {key for key, value in wanted.items() if present.get(key, value) != value}
         raise _C.UsageError(
