@@ -52,6 +52,7 @@ void PeerProbe::take_order(const StringList& words, Clock::time_point now) {
       // An address that this host has too, such as that of docker0, leads to this host.
       std::erase_if(peer.addresses, is_this_host);
       peer.attempts.clear();
+      peer.overdue.clear();
       peer.has_failed = false;
     }
     if (peer.attempts.empty()) start_try(peer, now);
@@ -62,6 +63,7 @@ void PeerProbe::watch(Poller& poller) const {
   poller.watch(listener_.socket.get());
   for (const auto& [machine, peer] : peers_) {
     for (const Descriptor& attempt : peer.attempts) poller.watch(attempt.get(), POLLOUT);
+    for (const Descriptor& attempt : peer.overdue) poller.watch(attempt.get(), POLLOUT);
   }
 }
 
@@ -102,22 +104,28 @@ void PeerProbe::start_try(Peer& peer, Clock::time_point now) {
 void PeerProbe::note_reached(Peer& peer, Clock::time_point now) {
   peer.reached_at = now;
   peer.attempts.clear();
+  peer.overdue.clear();
   peer.is_confirmed = true;
   peer.has_failed = false;
 }
 
-// A try is given up early, since TCP's growing pauses would hide that a cut has healed.
+// A try counts as failed early, since TCP's growing pauses would hide that a cut has healed. The
+// first such try stays open, for a link whose queue is so full that each answer comes late.
 void PeerProbe::follow_try(Peer& peer, const Poller& poller, Clock::time_point now) const {
-  if (peer.attempts.empty()) return;
-  const bool is_overdue = now - peer.tried_at >= liveness_.between_knocks();
+  const bool is_trying = !peer.attempts.empty();
+  const bool is_overdue = is_trying && now - peer.tried_at >= liveness_.between_knocks();
   bool is_reached = false;
-  std::erase_if(peer.attempts, [&](const Descriptor& attempt) {
+  const auto has_ended = [&](const Descriptor& attempt) {
     if (!is_overdue && !poller.is_ready(attempt.get())) return false;
     const int error = connection_error(attempt);
     is_reached |= error == 0;
-    return is_overdue || error != EINPROGRESS;
-  });
-  if (peer.attempts.empty()) peer.has_failed = true;
+    return error != EINPROGRESS;
+  };
+  std::erase_if(peer.attempts, has_ended);
+  std::erase_if(peer.overdue, has_ended);
+  if (is_overdue && peer.overdue.empty()) peer.overdue.swap(peer.attempts);
+  if (is_overdue) peer.attempts.clear();
+  if (is_trying && peer.attempts.empty()) peer.has_failed = true;
   if (is_reached) note_reached(peer, now);
 }
 

@@ -40,6 +40,7 @@ class PeerProbe {
     std::string port{};
     StringList addresses{};
     std::vector<Descriptor> attempts{};  // One for each address. The first success counts.
+    std::vector<Descriptor> overdue{};   // Those of an earlier try.
     Clock::time_point tried_at{};
     bool is_confirmed = false;  // It has been reached since the last order.
     bool has_failed = false;    // In the last try that has ended.

@@ -106,6 +106,22 @@ TEST_P(ElasticHosts, ThatLoseEachOtherGoOnAsTheLargerSide) {
   expect_good_end(job);
 }
 
+TEST_P(ElasticHosts, BehindAFullQueueAreKept) {
+  Job job(train(
+      {"-np", "2", "--min-np", "1", "-H", "testhost2:1,testhost3:1", "--silence-timeout", "3"}));
+  job.await("resume 1 1");
+  // For 4 s, each packet for host 3 waits 0.7 s.
+  shell(R"sh(
+    tc -n testswitch qdisc add dev port3 root tbf rate 400kbit burst 2kb latency 5s
+    ip netns exec testhost2 timeout 4 bash -c 'while sleep 0.05; do
+      queued=$(tc -s -j -n testswitch qdisc show dev port3 | grep -Po "backlog\":\K\d+")
+      for ((; queued < 35000; queued += 1000)); do printf %1000s >/dev/udp/10.77.0.3/9; done
+    done' || test $? = 124
+    tc -n testswitch qdisc del dev port3 root)sh");
+  expect_good_end(job);
+  EXPECT_EQ(job.count("resume "), 2);
+}
+
 TEST_P(ElasticHosts, ThatHaveNoRouteToEachOtherDoNotFailRoundAfterRound) {
   refuse_packets();
   Job job(train(
