@@ -369,6 +369,7 @@ void Coordinator::dismiss_leavers() {
     const bool is_spare = is_finishing && !(worker->is_founder && round_.number == 0);
     if (worker->is_member || !(worker->is_leaving() || is_spare)) continue;
     if (round_.number == 0) ++lost_at_start_;
+    if (round_.number == 0 && worker->is_founder) --founders_left_;
     dismiss(*worker);
   }
   if (!round_.is_closed || phase_ != Phase::Running) return;
@@ -479,9 +480,10 @@ void Coordinator::dismiss(Worker& worker) {
   worker.assignment.status = Status::Dismissed;
   if (worker.stage == Stage::Starting && worker.is_connected)
     actions_.orders.push_back({worker.number, {"stop", std::to_string(SIGTERM)}});
-  workers_.retire(
-      worker, std::min(rules_.grace_period, worker.is_member ? Duration::max() : kTimeForNewcomer),
-      now_);
+  const bool has_trained = worker.is_member || (worker.is_founder && has_own_groups_);
+  workers_.retire(worker,
+                  std::min(rules_.grace_period, has_trained ? Duration::max() : kTimeForNewcomer),
+                  now_);
 }
 
 void Coordinator::end(const std::string& reason) {

@@ -54,6 +54,18 @@ TEST(Coordinator, EndsWhenAllOfAProgramsOwnGroupFail) {
   EXPECT_TRUE(test::mentions(job.verdict(), {"3: all ranks have failed. The first: rank 1 (a)"}));
 }
 
+TEST(Coordinator, LetsAWorkerLeaveAProgramsOwnGroup) {
+  ModelJob job(elastic_rules(2, 1, 2, true), {});
+  replace_one_in_own_group(job);
+  job.workers.at(1).handles_sigterm = true;
+  job.report(1, {"leaving"});
+  job.run(20s);
+  ASSERT_EQ(job.numbers(), (Numbers{1, 2}));  // It has the grace period to save.
+  job.end(1, 0);
+  job.fail(2, 4);
+  EXPECT_TRUE(test::mentions(job.verdict(), {"4: all ranks have failed."}));
+}
+
 TEST(Coordinator, AdmitsNoNewcomerToASecondProgram) {
   ModelJob job(elastic_rules(2, 2, 3, true), {{"a", 2}});
   for (const int number : {0, 1}) job.workers.at(number).is_busy = true;

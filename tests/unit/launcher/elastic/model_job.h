@@ -46,6 +46,7 @@ struct ModelWorker {
   StringList unreached{};
   bool is_busy = false;  // Its supervisor is heard, but it does nothing.
   bool is_stopped = false, is_silent = false;
+  bool handles_sigterm = false;
 };
 
 class ModelJob {
@@ -232,6 +233,8 @@ class ModelJob {
     for (const std::string& line : actions.lines) lines += line + '\n';
     for (const auto& [number, order] : actions.orders) {
       if (order[0] == "probe" && workers.contains(number)) workers.at(number).probe = order;
+      if (order[0] == "stop" && workers.contains(number) && workers.at(number).handles_sigterm)
+        continue;
       if (order[0] == "probe" || workers.erase(number) == 0) continue;
       const int signal = order[0] == "kill" ? SIGKILL : SIGTERM;
       coordinator.take(number, {"ended", std::to_string(signal), "1"}, now);
