@@ -17,6 +17,7 @@
 #include "runtime/core/process.h"
 #include "runtime/core/supervisor_link.h"
 #include "runtime/elastic/assignments.h"
+#include "runtime/engine/engine.h"
 #include "runtime/tracing/worker_timeline.h"
 #include "runtime/transport/start_wait.h"
 #include "runtime/transport/store/store_job.h"
@@ -46,6 +47,13 @@ void trim_heap(int round) {
   std::ifstream("/proc/self/statm") >> mapped >> resident >> of_files;
   const bool is_large = (resident - of_files) * sysconf(_SC_PAGESIZE) > kLargeBytes;
   if (!is_large || round % kRoundsIfLarge == 0) malloc_trim(0);
+}
+
+bool has_leaver() {
+  bool has_one = false;
+  Instances::newest_engine().driver().between_steps(
+      [&](Pipeline& pipeline) { has_one = pipeline.departed().has_value(); });
+  return has_one;
 }
 
 std::shared_ptr<Engine> start_on_standby(const Assignment& likely,
@@ -240,15 +248,27 @@ void Worker::note_commit() {
 }
 
 void Worker::finish() {
-  send_to_launcher("finish", concat(round_.load(), ' ', ++finishes_));
+  const std::string text = concat(round_.load(), ' ', ++finishes_);
+  send_to_launcher("finish", text);
   // Only halayrun decides, so that all members end alike.
-  await([this](const Assignment& assignment) {
+  const auto is_finished = [this](const Assignment& assignment) {
     if (assignment.round == round_ && assignment.finished >= finishes_) return true;
     const bool is_live = assignment.round == round_ && assignment.status == Status::Member &&
                          assignment.failure.empty();
     if (!is_live) require_live_round(round_);
     return false;
-  });
+  };
+  if (is_finished(await([&](const Assignment& each) { return is_finished(each) || has_leaver(); })))
+    return;
+  // That rank may only have heard the decision sooner. If so, it comes before this echo.
+  const auto store = direct::open_store("echo/");
+  const std::string key = std::to_string(number_in(kWorkerVariable).value_or(0));
+  store->set(key, text);
+  await([&](const Assignment& each) { return is_finished(each) || store->find(key) == text; });
+  // Otherwise it has shut down inside the training function, and waits for this rank to do so.
+  if (!is_finished(newest_assignment().value_or(Assignment{})))
+    Instances::newest_engine().shutdown();
+  await(is_finished);
 }
 
 }  // namespace halay::elastic
