@@ -165,6 +165,52 @@ def check_that_an_accumulation_outlasts_its_call():
         torch.testing.assert_close(train(make(op, is_sparse), clears, [6, 7, 11, 13]), calm)
 
 
+def check_that_a_carried_gradient_is_the_one_that_the_script_has_left():
+    @hvd.elastic.run
+    def call(state, step, failures=()):
+        if failures:
+            failure = failures.pop()
+            hvd.barrier()
+            raise failure
+        step(state)
+
+    def on_other_ranks(state):
+        if hvd.rank() > 0:
+            backward(state)
+
+    def then_step(state):
+        backward(state)
+        step_and_clear(state.first, state.second)
+
+    def in_set(state, steps=False):
+        ranks = hvd.add_process_set([0, 1]) if hvd.size() > 2 else hvd.global_process_set
+        sgd = torch.optim.SGD(state.model.parameters(), 0.05)
+        optimizer = hvd.DistributedOptimizer(sgd, process_set=ranks)
+        if ranks.included():
+            backward(state)
+            if steps:
+                step_and_clear(optimizer)
+        hvd.remove_process_set(ranks)
+
+    def train(first, between, last, *failures):
+        state = make_state(is_plain=first is in_set)
+        call(state, first)
+        between(state)
+        call(state, last, list(failures))
+        return state.model.state_dict()
+
+    for parts in (
+        (on_other_ranks, lambda _: None, then_step),
+        (on_other_ranks, lambda state: state.model.zero_grad(), then_step),
+        (on_other_ranks, lambda state: state.model.zero_grad(set_to_none=False), then_step),
+        (on_other_ranks, lambda state: step_and_clear(state.first), then_step),
+        (backward, lambda _: call(State(), lambda _: None), then_step),
+        (in_set, lambda _: None, lambda state: in_set(state, steps=True)),
+    ):
+        failure = hvd.HorovodInternalError("the script gives the round up")
+        torch.testing.assert_close(train(*parts, failure), train(*parts))
+
+
 def check_that_leftovers_put_no_commit_off():
     def gan(clear):
         def step(state):
@@ -223,12 +269,20 @@ def check_that_a_loop_without_a_commit_between_steps_is_refused():
         train(make_state())
 
 
+@hvd.elastic.run
+def shut_down_on_some_ranks(state):
+    if hvd.rank() == 1:
+        hvd.shutdown()
+
+
 hvd.init()
 make_state()
 gc.freeze()  # Each new optimizer runs the collector, which would go through all of torch.
 check_random_loops()
 check_that_no_accumulation_is_lost()
 check_that_an_accumulation_outlasts_its_call()
+check_that_a_carried_gradient_is_the_one_that_the_script_has_left()
 check_that_leftovers_put_no_commit_off()
 check_that_a_loop_without_a_commit_between_steps_is_refused()
+shut_down_on_some_ranks(State())
 print("all loops are right")

@@ -14,8 +14,10 @@ namespace halay::detail {
 namespace {
 
 using Tensors = std::vector<at::Tensor>;
+using Shares = std::vector<CarriedGradients::Share>;
 
-enum Column : std::uint8_t { kDtype, kSparseDimensions, kColumns };  // Each is 0 for none.
+// Each is 0 for none.
+enum Column : std::uint8_t { kDtype, kSparseDimensions, kIsMean, kColumns };
 
 at::Tensor sum_of(const at::Tensor& parameter, const at::Tensor& part, at::ScalarType dtype,
                   std::int64_t sparse_dimensions) {
@@ -33,22 +35,26 @@ at::Tensor sum_of(const at::Tensor& parameter, const at::Tensor& part, at::Scala
 }
 
 // Adds the ranks' parts up. Each result is undefined if no rank has a part of it.
-Tensors sums_of(const Tensors& parameters, const Tensors& parts) {
-  Tensors sums(parameters.size());
-  const bool has_any = std::ranges::any_of(parts, &at::Tensor::defined);
+Shares sums_of(const Tensors& parameters, const Shares& parts) {
+  Shares sums(parameters.size());
+  const bool has_any =
+      std::ranges::any_of(parts, [](const auto& part) { return part.values.defined(); });
   if (elastic::vote(has_any ? 1 : 0).marks == 0) return sums;
   const at::Tensor kinds = at::zeros({std::ssize(parts), kColumns}, at::kLong);
   auto table = kinds.accessor<std::int64_t, 2>();
   for (std::int64_t i = 0; i < std::ssize(parts); ++i) {
-    if (!parts[i].defined()) continue;
-    table[i][kDtype] = static_cast<std::int64_t>(parts[i].scalar_type()) + 1;
-    table[i][kSparseDimensions] = parts[i].is_sparse() ? parts[i].sparse_dim() : 0;
+    const at::Tensor& values = parts[i].values;
+    if (!values.defined()) continue;
+    table[i][kDtype] = static_cast<std::int64_t>(values.scalar_type()) + 1;
+    table[i][kSparseDimensions] = values.is_sparse() ? values.sparse_dim() : 0;
+    table[i][kIsMean] = parts[i].is_mean ? 1 : 0;
   }
   allreduce_(kinds, {.name = "halay.elastic.carried.kinds", .op = Max});
   for (std::int64_t i = 0; i < std::ssize(parts); ++i) {
     if (table[i][kDtype] == 0) continue;
-    sums[i] = sum_of(parameters[i], parts[i], static_cast<at::ScalarType>(table[i][kDtype] - 1),
-                     table[i][kSparseDimensions]);
+    const auto dtype = static_cast<at::ScalarType>(table[i][kDtype] - 1);
+    sums[i] = {sum_of(parameters[i], parts[i].values, dtype, table[i][kSparseDimensions]),
+               table[i][kIsMean] != 0};
   }
   elastic::vote();  // On a GPU, only this shows that the sums have not been aborted.
   return sums;
@@ -68,18 +74,21 @@ void CarriedGradients::finish_call(const Tensors& parameters) {
   if (!is_initialized()) return;
   const c10::InferenceMode trainable(false);
   const c10::AutoGradMode no_grad(false);
-  Tensors parts(parameters.size());
+  Shares parts(parameters.size());
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     const auto watcher = GradientWatcher::existing(parameters[i]);
     if (!watcher || !watcher->is_accumulating()) continue;
-    parts[i] = parameters[i].grad() / (watcher->sums() ? 1 : size());
+    const bool is_mean = watcher->is_mean_of_job();
+    parts[i] = {parameters[i].grad() / (is_mean ? size() : 1), is_mean};
   }
-  const Tensors sums = sums_of(parameters, parts);
+  const Shares sums = sums_of(parameters, parts);
   elastic::finish();
-  kept_.clear();
   for (std::size_t i = 0; i < parameters.size(); ++i) {
-    if (sums[i].defined())
-      kept_[GradientWatcher::of(parameters[i])] = {sums[i], parts[i].defined()};
+    kept_.erase(GradientWatcher::existing(parameters[i]));
+    if (!sums[i].values.defined()) continue;
+    const auto watcher = GradientWatcher::of(parameters[i]);
+    kept_[watcher] = sums[i];
+    if (!parts[i].values.defined()) watcher->stand_by(parameters[i], sums[i].values);
   }
   round_ = elastic::current_round();
 }
@@ -87,27 +96,27 @@ void CarriedGradients::finish_call(const Tensors& parameters) {
 void CarriedGradients::begin_call() {
   std::erase_if(kept_, [](const auto& each) {
     const auto watcher = each.first.lock();
-    return !watcher || (each.second.had_own_part && !watcher->is_accumulating());
+    return !watcher || !(watcher->is_accumulating() || watcher->is_standing_by());
   });
 }
 
 void CarriedGradients::put_back(const Tensors& parameters) {
   const c10::InferenceMode trainable(false);
   const c10::AutoGradMode no_grad(false);
-  Tensors parts(parameters.size());
+  Shares parts(parameters.size());
   if (!kept_.empty() && rank() == 0 && round_ != elastic::current_round()) {
     for (std::size_t i = 0; i < parameters.size(); ++i) {
       const auto found = kept_.find(GradientWatcher::existing(parameters[i]));
-      if (found != kept_.end()) parts[i] = found->second.joint;
+      if (found != kept_.end()) parts[i] = found->second;
     }
   }
-  const Tensors sums = sums_of(parameters, parts);
+  const Shares sums = sums_of(parameters, parts);
   received_.clear();
   for (std::size_t i = 0; i < parameters.size(); ++i) {
-    if (!sums[i].defined()) continue;
+    if (!sums[i].values.defined()) continue;
     const auto watcher = GradientWatcher::of(parameters[i]);
-    watcher->resume_accumulation(parameters[i], sums[i] / (watcher->sums() ? size() : 1));
-    received_[watcher] = {sums[i]};
+    if (sums[i].is_mean || rank() == 0) watcher->resume_accumulation(parameters[i], sums[i].values);
+    received_[watcher] = sums[i];
   }
 }
 

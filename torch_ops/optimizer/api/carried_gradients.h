@@ -16,6 +16,13 @@ namespace halay::detail {
 /// `parameters` are those of the state, in the same order on all ranks. Only for elastic jobs.
 class CarriedGradients {
  public:
+  struct Share {
+    at::Tensor values;
+    /// Each rank gets a mean back. A sum goes to rank 0 alone, since the ranks that will exchange
+    /// it are not known before the function has made its optimizer or its process set.
+    bool is_mean = true;
+  };
+
   /// This process's.
   static CarriedGradients& get();
 
@@ -25,7 +32,7 @@ class CarriedGradients {
   /// Forgets the gradients that the program has used or cleared since.
   void begin_call();
 
-  /// A collective, after each sync. In a new round, all ranks get the gradients of rank 0 back.
+  /// A collective, after each sync. In a new round, the gradients that rank 0 has kept come back.
   void put_back(const std::vector<at::Tensor>& parameters);
 
   /// The state has been saved after that sync.
@@ -34,11 +41,7 @@ class CarriedGradients {
   void note_commit() { kept_.clear(); }
 
  private:
-  struct Gradient {
-    at::Tensor joint;
-    bool had_own_part = true;
-  };
-  using Gradients = std::map<std::weak_ptr<GradientWatcher>, Gradient, std::owner_less<>>;
+  using Gradients = std::map<std::weak_ptr<GradientWatcher>, Share, std::owner_less<>>;
 
   Gradients kept_;
   Gradients received_;  // They belong to a state that has yet to be saved.

@@ -77,7 +77,8 @@ std::span<Parameter> Averager::updated_parameters() {
   const OptimizerOptions& options = context_.options;
   const auto edits = options.edits_between_passes ? AllowedBetweenPasses : Refused;
   parameters_.update({reduction_, exchange_->sends_early() && !alone_ ? edits : Allowed,
-                      options.backward_passes_per_step, copies(), context_.job, options.op == Sum});
+                      options.backward_passes_per_step, copies(), context_.job,
+                      options.op != Sum && context_.set_id == 0});
   return parameters_.all();
 }
 

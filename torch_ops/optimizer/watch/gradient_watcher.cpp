@@ -2,6 +2,7 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty_like.h>
+#include <ATen/ops/zeros_like.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <unordered_set>
@@ -151,13 +152,29 @@ void GradientWatcher::resume_accumulation(const at::Tensor& parameter, const at:
   const std::scoped_lock lock(mutex_);
   at::Tensor& gradient = parameter.mutable_grad();
   if (values.is_sparse()) {
-    gradient = values;
+    gradient = values.clone();
   } else {
     if (!gradient.defined()) gradient = at::empty_like(parameter, values.options());
     gradient.copy_(values);
   }
   steps_.note_pass();
   ++revision_;
+}
+
+void GradientWatcher::stand_by(const at::Tensor& parameter, const at::Tensor& joint) {
+  const std::scoped_lock lock(mutex_);
+  at::Tensor& gradient = parameter.mutable_grad();
+  if (!gradient.defined())
+    gradient = at::zeros_like(joint.is_sparse() ? joint : parameter, joint.options());
+  standby_location_ = Location(gradient);
+  standby_version_ = version_of(gradient);
+}
+
+bool GradientWatcher::is_standing_by() {
+  const at::Tensor own = parameter();
+  const std::scoped_lock lock(mutex_);
+  return own.defined() && own.grad().defined() && standby_location_.is_of(own.grad()) &&
+         standby_version_ == version_of(own.grad());
 }
 
 void GradientWatcher::subscribe(Listener& listener, std::string name, const Options& options) {
@@ -169,7 +186,7 @@ void GradientWatcher::subscribe(Listener& listener, std::string name, const Opti
   reduction_ = options.reduction;
   edits_ = options.edits;
   copies_ = options.copies;
-  sums_ = options.sums;
+  is_mean_of_job_ = options.is_mean_of_job;
   if (std::exchange(job_, options.job) != options.job) epoch_ = {};
   set_in_use(true);
 }

@@ -49,7 +49,7 @@ class GradientWatcher final : public BackwardHooks {
     std::optional<int> passes;  ///< By default as many as in the step before.
     double copies;              ///< See set_copies().
     std::uint64_t job;          ///< Epochs count from the start of each.
-    bool sums;                  ///< The ranks' gradients are added, and not averaged.
+    bool is_mean_of_job;        ///< The result is neither a sum nor that of a process set.
   };
 
   struct Observation {
@@ -88,13 +88,20 @@ class GradientWatcher final : public BackwardHooks {
   /// Gives the gradient these values, as a pass would. It must have been dropped.
   void resume_accumulation(const at::Tensor& parameter, const at::Tensor& values);
 
+  /// Only other ranks have passes in this gradient. If it is missing, it becomes zeros like
+  /// `joint`, so that a clearing shows on this rank too.
+  void stand_by(const at::Tensor& parameter, const at::Tensor& joint);
+
+  /// Whether the gradient is as stand_by() has left it.
+  bool is_standing_by();
+
   void subscribe(Listener& listener, std::string name, const Options& options);
   /// Waits for a call of the listener that is running.
   void unsubscribe(const Listener& listener);
 
   /// Those of the latest Options.
   std::uint64_t reduction() const { return reduction_; }
-  bool sums() const { return sums_; }
+  bool is_mean_of_job() const { return is_mean_of_job_; }
 
   void set_passes(std::optional<int> passes);
 
@@ -143,7 +150,7 @@ class GradientWatcher final : public BackwardHooks {
 
   std::atomic<std::uint64_t> reduction_ = 0;
   std::atomic<double> copies_ = 1;
-  std::atomic<bool> sums_ = false;
+  std::atomic<bool> is_mean_of_job_ = true;
 
   std::mutex mutex_;  // Guards the rest.
   c10::SmallVector<Subscription, 1> subscriptions_;
@@ -167,6 +174,8 @@ class GradientWatcher final : public BackwardHooks {
   StepTracker steps_;
   std::weak_ptr<const std::string> plain_optimizer_;
   std::uint32_t version_after_pass_ = 0;
+  Location standby_location_;
+  std::uint32_t standby_version_ = 0;
 
   WriteMark after_pass_;
   bool edited_ = false;

@@ -21,7 +21,7 @@ def _count_moments(group: dict[str, Any]) -> int:
 
 
 def reserve_memory(optimizers: Iterable[Optimizer]) -> None:
-    """For the state that they have yet to get, and for its copy. A wrong guess only costs time."""
+    """For the state that they have yet to get, and for its copy. The first sync frees the rest."""
     nested: list[Optimizer] = []
     for optimizer in optimizers:
         with_nested(optimizer, nested)
