@@ -20,6 +20,7 @@ struct Actions {
   std::vector<std::pair<int, StringList>> orders;  ///< For supervisors; see connection.h.
   std::vector<int> cut_off;  ///< Their supervisors take no orders, and are to be killed.
   std::string departures;    ///< If a round forms: who has left in order since the last, and why.
+  std::string cause;  ///< If a round forms: the first worker that the last has lost, and how.
   std::vector<std::pair<int, elastic::Assignment>> assignments;
   std::vector<int> forgotten;
   StringList lines;  ///< For the user.

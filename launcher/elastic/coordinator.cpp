@@ -420,6 +420,7 @@ void Coordinator::form_round(const Workers& members) {
   for (Worker* worker : workers_.select(&Worker::is_member)) {
     if (!worker->is_in()) worker->is_member = false;
   }
+  if (round_.number > 0 && round_.cause) actions_.cause = round_.cause->text + '.';
   round_ = {.number = round_.number + 1, .size = static_cast<int>(members.size())};
   const std::vector<elastic::Assignment> places = places_of(members);
   for (int rank = 0; rank < round_.size; ++rank) {

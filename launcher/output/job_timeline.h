@@ -33,6 +33,9 @@ class JobTimeline {
   /// Call it before the assignments of a round, if workers have left in order since the last.
   void note_departures(std::string text) { departures_ = std::move(text); }
 
+  /// For the next round's mark. It replaces a survivor's report, which may have come sooner.
+  void note_cause(std::string text) { failure_ = std::move(text); }
+
   /// A line that halayrun prints.
   void note_line(const std::string& text);
 

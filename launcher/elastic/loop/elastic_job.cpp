@@ -125,6 +125,7 @@ void ElasticJob::act(const Actions& actions) {
   for (const auto& [number, order] : actions.orders) hub_.send(number, Message::of(order));
   for (const int number : actions.cut_off) daemons_.kill(number);
   if (!actions.departures.empty()) trace_.note_departures(actions.departures);
+  if (!actions.cause.empty()) trace_.note_cause(actions.cause);
   for (const auto& [number, assignment] : actions.assignments) {
     store_.set(elastic::assignment_key(number), elastic::encode(assignment));
     relay_.console().show_as(number, assignment.rank);
