@@ -12,6 +12,7 @@ add_library(halay_torch SHARED
             optimizer/watch/backward_hooks.cpp optimizer/watch/gradient_status.cpp
             optimizer/watch/gradient_watcher.cpp optimizer/watch/parameter_list.cpp
             optimizer/watch/step_tracker.cpp
+            optimizer/watch/used_gradient.cpp
             optimizer/watch/write_mark.cpp optimizer/watch/write_trap.cpp
             optimizer/exchange/adasum_exchange.cpp optimizer/exchange/allreduce_exchange.cpp
             optimizer/exchange/bucket.cpp optimizer/exchange/codec_exchange.cpp

@@ -23,7 +23,7 @@ class PlainOptimizer {
   void watch(const std::vector<at::Tensor>& parameters, bool has_stepped) const {
     for (const at::Tensor& parameter : parameters) {
       const auto watcher = detail::GradientWatcher::of(parameter);
-      if (watcher->belong_to(parameter)) watcher->watch_for_plain(name_, has_stepped);
+      if (watcher->belong_to(parameter)) watcher->watch_for_plain(parameter, name_, has_stepped);
     }
     if (has_stepped) detail::StepTracker::tick();
   }
@@ -44,18 +44,22 @@ void bind_rounds(py::module_& module) {
       .def(py::init())
       .def(
           "vote",
-          [](detail::CommitGate& gate, bool is_commit) {
-            const auto [saves, changes] = gate.vote(is_commit);
+          [](detail::CommitGate& gate, bool is_commit, py::handle list, py::handle state) {
+            const auto [saves, changes] = gate.vote(is_commit, [&] {
+              const py::gil_scoped_acquire with_gil;
+              return list(state).cast<std::vector<at::Tensor>>();
+            });
             return std::tuple(saves, changes.any, changes.only_removals);
           },
-          WithoutGil());
+          WithoutGil())
+      .def("note_commit", &detail::CommitGate::note_commit, WithoutGil());
   py::class_<PlainOptimizer>(module, "PlainOptimizer")
       .def(py::init<const std::string&>())
       .def("watch", &PlainOptimizer::watch, WithoutGil());
   module.def("drop_all_gradients", &detail::GradientWatcher::drop_all_gradients, WithoutGil());
   using detail::CarriedGradients;
   using Tensors = std::vector<at::Tensor>;
-  module.def("begin_call", [] { CarriedGradients::get().begin_call(); }, WithoutGil());
+  module.def("begin_call", [] { CarriedGradients::get().forget_closed(); }, WithoutGil());
   module.def(
       "put_gradients_back",
       [](const Tensors& parameters) { CarriedGradients::get().put_back(parameters); },
@@ -65,13 +69,6 @@ void bind_rounds(py::module_& module) {
       [] {
         elastic::note_resumed();
         CarriedGradients::get().note_resumed();
-      },
-      WithoutGil());
-  module.def(
-      "note_commit",
-      [] {
-        elastic::note_commit();
-        CarriedGradients::get().note_commit();
       },
       WithoutGil());
   module.def(

@@ -30,9 +30,13 @@ gtest_discover_tests(chaos_tests TEST_PREFIX elastic. DISCOVERY_MODE PRE_TEST NO
 
 # The same with LibTorch, and its programs from tests/torch.
 if(TARGET halay-elastic)
+  halay_add_torch_program(accumulating_worker accumulating_worker.cpp)
+  target_compile_options(accumulating_worker PRIVATE -O3)
   add_executable(elastic_training_tests training_test.cpp)
-  add_dependencies(elastic_training_tests elastic_commits elastic_trainer halay-elastic halayrun)
+  add_dependencies(elastic_training_tests accumulating_worker elastic_commits elastic_trainer
+                   halay-elastic halayrun)
   target_compile_definitions(elastic_training_tests PRIVATE
+                             HALAY_ACCUMULATING_WORKER="$<TARGET_FILE:accumulating_worker>"
                              HALAY_ELASTIC_COMMITS="$<TARGET_FILE:elastic_commits>"
                              HALAY_ELASTIC_TRAINER="$<TARGET_FILE:elastic_trainer>")
   if(TARGET emulated_trainer)

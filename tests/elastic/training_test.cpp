@@ -28,6 +28,12 @@ TEST(ElasticTraining, SurvivesKillsInBackwardAndInAccumulation) {
   EXPECT_EQ(job.count("with sizes 3 2 "), 3) << job.output();
 }
 
+TEST(ElasticTraining, KeepsTheAccumulationOfAPlainOptimizer) {
+  Job job(elastic_ranks(3, 2, {HALAY_ACCUMULATING_WORKER}));
+  ASSERT_TRUE(succeeds(job, {"goes on with 2 ranks"}));
+  EXPECT_EQ(job.count("the weights are right"), 3) << job.output();
+}
+
 TEST(ElasticTraining, SurvivesKillsInACommitAndInTheSyncAfterIt) {
   Job job(elastic_ranks(4, 2, {HALAY_ELASTIC_TRAINER, "kill:0:3:save", "kill:0:3:sync", "remake"}));
   ASSERT_TRUE(succeeds(job, {"with sizes 4 2"}));

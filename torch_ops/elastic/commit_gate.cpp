@@ -2,6 +2,7 @@
 
 #include <halay/runtime.h>
 
+#include <algorithm>
 #include <atomic>
 #include <optional>
 #include <string>
@@ -13,11 +14,14 @@
 namespace halay::detail {
 namespace {
 
-constexpr std::uint64_t kIsInStep = 1, kIsNewStep = 2, kOwesCommit = 4;
+constexpr std::uint64_t kIsInStep = 1, kIsNewStep = 2, kOwesCommit = 4, kHasOpenGradient = 8;
 
 // With a commit every P batches and a step every K, at most the lesser of the two are missed in a
 // row, unless all are.
 constexpr int kMissesForWarning = 2, kMissesForError = 100;
+
+constexpr std::int64_t kCostlyBytes = 1 << 20;
+constexpr int kCostlyCommitsForWarning = 100;
 
 std::string advice_on(const std::optional<std::string>& gradient) {
   return concat("between a backward pass and the step that uses ",
@@ -33,14 +37,62 @@ void warn_once(const std::optional<std::string>& gradient) {
                  advice_on(gradient));
 }
 
+void warn_of_cost_once(std::int64_t bytes) {
+  static std::atomic<bool> has_warned = false;
+  if (runtime().place().rank != 0 || has_warned.exchange(true)) return;
+  runtime().warn(concat("commits are slow, since they also average ", bytes >> 20,
+                        " MiB of gradients that a step might still use.", kNewLine,
+                        "If none will, clear them with zero_grad() before commit(), or freeze the "
+                        "parameters that do not learn."));
+}
+
 }  // namespace
 
-CommitGate::Verdict CommitGate::vote(bool is_commit) {
+void CommitGate::remember(const std::vector<at::Tensor>& parameters) {
+  parameters_.clear();
+  for (const at::Tensor& parameter : parameters) {
+    parameters_.emplace_back(parameter.getIntrusivePtr());
+    GradientWatcher::note_in_state(parameter);
+  }
+}
+
+std::vector<at::Tensor> CommitGate::living_parameters() const {
+  std::vector<at::Tensor> living;
+  for (const WeakTensor& each : parameters_) {
+    if (at::Tensor parameter(each.lock()); parameter.defined()) living.push_back(parameter);
+  }
+  return living;
+}
+
+bool CommitGate::has_open_gradient() const {
+  return std::ranges::any_of(parameters_, [](const WeakTensor& each) {
+    const at::Tensor parameter(each.lock());
+    return parameter.defined() && GradientWatcher::is_open(parameter);
+  });
+}
+
+void CommitGate::carry(Lister list) {
+  const std::vector<at::Tensor> parameters = list();
+  remember(parameters);
+  carried_ = CarriedGradients::gather(parameters);
+  std::int64_t bytes = 0;
+  for (const auto& [watcher, share] : carried_) {
+    const at::Tensor values = share.values.is_sparse() ? share.values._values() : share.values;
+    bytes += static_cast<std::int64_t>(values.nbytes());
+  }
+  if (bytes >= kCostlyBytes && ++costly_commits_ == kCostlyCommitsForWarning)
+    warn_of_cost_once(bytes);
+}
+
+CommitGate::Verdict CommitGate::vote(bool is_commit, Lister list) {
   if (!elastic::is_elastic_job()) return {.saves = is_commit, .changes = elastic::vote()};
+  carried_.clear();
+  if (std::exchange(needs_listing_, false)) remember(list());
   const std::optional<std::string> gradient = GradientWatcher::find_awaiting_step();
   const std::uint64_t starts = StepTracker::count_starts();
   std::uint64_t marks = 0;
   if (gradient) marks |= kIsInStep;
+  if (!gradient && has_open_gradient()) marks |= kHasOpenGradient;
   if (std::exchange(starts_, starts) != starts) marks |= kIsNewStep;
   if (is_commit || owes_commit_) marks |= kOwesCommit;
   const elastic::Changes changes = elastic::vote(marks);
@@ -48,14 +100,27 @@ CommitGate::Verdict CommitGate::vote(bool is_commit) {
   owes_commit_ = (changes.marks & kOwesCommit) != 0;
   if ((changes.marks & kIsInStep) == 0) {
     missed_steps_ = 0;
-    return {.saves = std::exchange(owes_commit_, false) || changes.any, .changes = changes};
+    const bool saves = std::exchange(owes_commit_, false) || changes.any;
+    if (saves && (changes.marks & kHasOpenGradient) != 0) carry(list);
+    return {.saves = saves, .changes = changes};
   }
-  if ((changes.marks & kIsNewStep) != 0 && (owes_commit_ || changes.any)) ++missed_steps_;
+  if ((changes.marks & kIsNewStep) != 0 && (owes_commit_ || changes.any)) {
+    ++missed_steps_;
+    needs_listing_ = true;  // The gradient may be that of a new parameter or optimizer.
+  }
   if (missed_steps_ == kMissesForWarning) warn_once(gradient);
   if (missed_steps_ < kMissesForError) return {};
   throw Error(ErrorCode::InvalidUsage,
               concat("the elastic state cannot be committed. In ", missed_steps_,
                      " steps, every commit has fallen ", advice_on(gradient)));
+}
+
+void CommitGate::note_commit() {
+  elastic::note_commit();
+  CarriedGradients& all = CarriedGradients::get();
+  if (all.is_empty() && carried_.empty()) return;
+  all.forget_closed();
+  all.replace(living_parameters(), std::exchange(carried_, {}));
 }
 
 }  // namespace halay::detail

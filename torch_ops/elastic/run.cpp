@@ -37,7 +37,7 @@ bool State::Impl::run(std::optional<std::int64_t> position, const std::function<
   CallOrder& order = CallOrder::get();
   if (is_elastic_job()) order.begin(position, train.target_type().name());
   if (order.has_skipped() && order.skip_if_behind()) return false;
-  CarriedGradients::get().begin_call();
+  CarriedGradients::get().forget_closed();
 
   // The first sync can fail too. A newcomer also gets its copy's memory while the others train on.
   save();

@@ -13,7 +13,6 @@
 #include "torch_ops/elastic/transfer.h"
 #include "torch_ops/elastic/walks.h"
 #include "torch_ops/ops/memory/spare_memory.h"
-#include "torch_ops/optimizer/api/carried_gradients.h"
 #include "torch_ops/optimizer/watch/gradient_watcher.h"
 
 namespace halay::elastic {
@@ -110,11 +109,11 @@ void State::Impl::save_after_vote(bool is_commit) {
     if (is_commit) save();
     return;
   }
-  const detail::CommitGate::Verdict verdict = gate_.vote(is_commit);
+  const detail::CommitGate::Verdict verdict =
+      gate_.vote(is_commit, [this] { return parameters(); });
   if (!verdict.saves) return;
   save();
-  note_commit();
-  detail::CarriedGradients::get().note_commit();
+  gate_.note_commit();
   if (verdict.changes.any) throw HostsUpdatedInterrupt();
 }
 

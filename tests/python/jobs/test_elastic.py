@@ -218,7 +218,7 @@ def test_a_commit_inside_a_step_loses_no_gradient(tmp_path, ranks):
     script = TESTS / "scripts" / "elastic_loops.py"
     output = launch(["halayrun", "-np", ranks, "--min-np", ranks, sys.executable, script], tmp_path)
     assert output.count("all loops are right") == ranks
-    assert output.count("commits are put off") == 1
+    assert output.count("commits are put off") == output.count("also average 1 MiB") == 1
 
 
 def test_a_newcomer_with_a_later_checkpoint_finds_the_call_of_the_job(tmp_path):

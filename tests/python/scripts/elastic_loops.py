@@ -21,13 +21,13 @@ class State(hvd.elastic.TorchState):
         super().save()
 
 
-def make_state(is_plain=False):
+def make_state(is_plain=False, op=hvd.Average):
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 1)).double()
     optimizers = [torch.optim.SGD(layer.parameters(), 0.05, momentum=0.5) for layer in model]
     if not is_plain:
         optimizers = [
-            hvd.DistributedOptimizer(optimizer, layer.named_parameters())
+            hvd.DistributedOptimizer(optimizer, layer.named_parameters(), op=op)
             for optimizer, layer in zip(optimizers, model, strict=True)
         ]
     return State(model, first=optimizers[0], second=optimizers[1], batch=0)
@@ -138,6 +138,115 @@ def check_that_no_accumulation_is_lost():
         assert count_commits(calm, step, 10) == 2
         count_commits(shaken, step, 10, fatal_batches)
         torch.testing.assert_close(shaken.model.state_dict(), calm.model.state_dict())
+
+
+class OwnState(hvd.elastic.State):
+    """It has the model as an attribute, or else only knows of it."""
+
+    def __init__(self, inner, shows_model):
+        super().__init__(hvd.broadcast_object, hvd.rank)
+        self.inner, self.shown = inner, inner.model if shows_model else None
+        self.save, self.restore, self.sync = inner.save, inner.restore, inner.sync
+
+
+def gradients_without_hooks(state):
+    x = torch.arange(3.0, dtype=torch.float64).add(state.batch * 7 + hvd.rank()).sin()
+    parameters = list(state.model.parameters())
+    loss = state.model(x).sub(1).square().sum()
+    return zip(parameters, torch.autograd.grad(loss, parameters), strict=True)
+
+
+def check_that_a_commit_keeps_the_gradients_that_it_cannot_judge():
+    def gan_that_starts_to_accumulate(state):
+        if state.batch < 4:
+            state.first.zero_grad()
+        backward(state)
+        step_and_clear(state.second)
+        if state.batch == 7:
+            step_and_clear(state.first)
+
+    def epoch_whose_rest_goes_on(state):
+        if state.batch < 4:
+            state.model.zero_grad()
+        backward(state)
+        if state.batch in (0, 1, 2, 3, 7):
+            step_and_clear(state.first, state.second)
+        backward(state)
+
+    def unseen(add, to_none, first_batch=0):
+        def step(state):
+            if state.batch < first_batch:
+                backward(state)
+            pairs = gradients_without_hooks(state) if state.batch >= first_batch else ()
+            for parameter, gradient in pairs:
+                if parameter.grad is None:
+                    parameter.grad = gradient
+                else:
+                    add(parameter.grad, gradient)
+            if state.batch % 4 == 3:
+                for optimizer in state.first, state.second:
+                    optimizer.step()
+                    optimizer.zero_grad(set_to_none=to_none)
+
+        return step
+
+    def as_a_graph_does(total, gradient):
+        total.numpy()[...] += gradient.numpy()
+
+    def without_optimizer(state):
+        backward(state)
+        if state.batch % 4 == 3:
+            for parameter in state.model.parameters():
+                parameter.data -= 0.05 * hvd.allreduce(parameter.grad)
+            state.model.zero_grad()
+
+    @hvd.elastic.run
+    def train(state, step, fatal_batches):
+        inner = getattr(state, "inner", state)
+        while inner.batch < 8:
+            step(inner)
+            inner.batch += 1
+            state.commit()
+            if inner.batch in fatal_batches:
+                fatal_batches.remove(inner.batch)
+                hvd.barrier()
+                raise hvd.HorovodInternalError("the script gives the round up")
+        return inner.model.state_dict()
+
+    cases = [
+        (gan_that_starts_to_accumulate, make_state),
+        (gan_that_starts_to_accumulate, lambda: make_state(op=hvd.Sum)),
+        (gan_that_starts_to_accumulate, lambda: OwnState(make_state(), shows_model=True)),
+        (epoch_whose_rest_goes_on, make_state),
+        (epoch_whose_rest_goes_on, lambda: OwnState(make_state(), shows_model=False)),
+        (unseen(as_a_graph_does, to_none=False), make_state),
+        (unseen(torch.Tensor.add_, to_none=True), make_state),
+        (unseen(torch.Tensor.add_, to_none=True, first_batch=4), make_state),
+        (unseen(torch.Tensor.add_, to_none=False, first_batch=4), make_state),
+        (without_optimizer, lambda: State(make_state().model, batch=0)),
+    ]
+    for index, (step, make) in enumerate(cases):
+        calm = train(make(), step, [])
+        gc.collect()  # The optimizers of a state that shows no model would put commits off.
+        torch.testing.assert_close(train(make(), step, [5, 6]), calm, msg=f"case {index}")
+        gc.collect()
+
+
+def check_that_a_commit_keeps_gradients_beside_a_rank_in_join():
+    @hvd.elastic.run
+    def train(state):
+        for _ in range(hvd.rank() + 1):
+            state.model(torch.tensor(hvd.rank())).sum().backward()
+            state.commit()
+        return hvd.join()
+
+    for is_sparse in False, True:
+        assert train(State(torch.nn.Embedding(3, 2, sparse=is_sparse))) == hvd.size() - 1
+
+
+def check_that_costly_commits_are_named():
+    model = torch.nn.Linear(600, 600)
+    count_commits(State(model, batch=0), lambda _: model.weight.sum().backward(), 101)
 
 
 def check_that_an_accumulation_outlasts_its_call():
@@ -280,6 +389,9 @@ make_state()
 gc.freeze()  # Each new optimizer runs the collector, which would go through all of torch.
 check_random_loops()
 check_that_no_accumulation_is_lost()
+check_that_a_commit_keeps_the_gradients_that_it_cannot_judge()
+check_that_a_commit_keeps_gradients_beside_a_rank_in_join()
+check_that_costly_commits_are_named()
 check_that_an_accumulation_outlasts_its_call()
 check_that_a_carried_gradient_is_the_one_that_the_script_has_left()
 check_that_leftovers_put_no_commit_off()

@@ -19,22 +19,16 @@ using Shares = std::vector<CarriedGradients::Share>;
 // Each is 0 for none.
 enum Column : std::uint8_t { kDtype, kSparseDimensions, kIsMean, kColumns };
 
-at::Tensor sum_of(const at::Tensor& parameter, const at::Tensor& part, at::ScalarType dtype,
-                  std::int64_t sparse_dimensions) {
-  const std::string name = "halay.elastic.carried";
-  const at::TensorOptions options = at::dtype(dtype).device(parameter.device());
-  if (sparse_dimensions == 0) {
-    return allreduce(part.defined() ? part : at::zeros(parameter.sizes(), options),
-                     {.name = name, .op = Sum});
-  }
+at::Tensor sparse_sum_of(const at::Tensor& parameter, const at::Tensor& part,
+                         const at::TensorOptions& options, std::int64_t sparse_dimensions) {
   at::Tensor own = at::empty({0}, options.layout(at::kSparse));
   own.sparse_resize_and_clear_(parameter.sizes(), sparse_dimensions,
                                parameter.dim() - sparse_dimensions);
   if (part.defined()) own = part.to_sparse(sparse_dimensions);
-  return sparse_allreduce(own, {.name = name, .op = Sum});
+  return sparse_allreduce(own, {.name = "halay.elastic.carried.sparse", .op = Sum});
 }
 
-// Adds the ranks' parts up. Each result is undefined if no rank has a part of it.
+// Adds the ranks' parts up, in their own memory. A result is undefined if no rank has a part of it.
 Shares sums_of(const Tensors& parameters, const Shares& parts) {
   Shares sums(parameters.size());
   const bool has_any =
@@ -50,12 +44,22 @@ Shares sums_of(const Tensors& parameters, const Shares& parts) {
     table[i][kIsMean] = parts[i].is_mean ? 1 : 0;
   }
   allreduce_(kinds, {.name = "halay.elastic.carried.kinds", .op = Max});
+  std::vector<Handle> pending;
   for (std::int64_t i = 0; i < std::ssize(parts); ++i) {
     if (table[i][kDtype] == 0) continue;
     const auto dtype = static_cast<at::ScalarType>(table[i][kDtype] - 1);
-    sums[i] = {sum_of(parameters[i], parts[i].values, dtype, table[i][kSparseDimensions]),
-               table[i][kIsMean] != 0};
+    const at::TensorOptions options = at::dtype(dtype).device(parameters[i].device());
+    at::Tensor values = parts[i].values;
+    if (table[i][kSparseDimensions] > 0) {
+      values = sparse_sum_of(parameters[i], values, options, table[i][kSparseDimensions]);
+    } else {
+      values = values.defined() ? values.to(options) : at::zeros(parameters[i].sizes(), options);
+      const std::string name = "halay.elastic.carried." + std::to_string(i);
+      pending.push_back(allreduce_async_(values, {.name = name, .op = Sum}));
+    }
+    sums[i] = {values, table[i][kIsMean] != 0, elastic::current_round()};
   }
+  for (const Handle& handle : pending) synchronize(handle);
   elastic::vote();  // On a GPU, only this shows that the sums have not been aborted.
   return sums;
 }
@@ -67,62 +71,83 @@ CarriedGradients& CarriedGradients::get() {
   return *instance;
 }
 
+CarriedGradients::Gradients CarriedGradients::gather(const Tensors& parameters) {
+  const c10::InferenceMode trainable(false);
+  const c10::AutoGradMode no_grad(false);
+  Shares parts(parameters.size());
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    if (!GradientWatcher::is_open(parameters[i])) continue;
+    const bool is_mean = GradientWatcher::of(parameters[i])->is_mean_of_job();
+    parts[i] = {parameters[i].grad() / (is_mean ? size() : 1), is_mean};
+  }
+  const Shares sums = sums_of(parameters, parts);
+  Gradients gradients;
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    if (sums[i].values.defined()) gradients[GradientWatcher::of(parameters[i])] = sums[i];
+  }
+  return gradients;
+}
+
+void CarriedGradients::replace(const Tensors& parameters, Gradients gradients) {
+  for (const at::Tensor& parameter : parameters) kept_.erase(GradientWatcher::existing(parameter));
+  gradients.merge(kept_);
+  kept_ = std::move(gradients);
+}
+
 // The first finish() may wait for as long as a rank works on alone, which no op may. The second
 // ends the call on all ranks or on none.
 void CarriedGradients::finish_call(const Tensors& parameters) {
   elastic::finish();
   if (!is_initialized()) return;
-  const c10::InferenceMode trainable(false);
-  const c10::AutoGradMode no_grad(false);
-  Shares parts(parameters.size());
-  for (std::size_t i = 0; i < parameters.size(); ++i) {
-    const auto watcher = GradientWatcher::existing(parameters[i]);
-    if (!watcher || !watcher->is_accumulating()) continue;
-    const bool is_mean = watcher->is_mean_of_job();
-    parts[i] = {parameters[i].grad() / (is_mean ? size() : 1), is_mean};
-  }
-  const Shares sums = sums_of(parameters, parts);
+  const Gradients gradients = gather(parameters);
   elastic::finish();
-  for (std::size_t i = 0; i < parameters.size(); ++i) {
-    kept_.erase(GradientWatcher::existing(parameters[i]));
-    if (!sums[i].values.defined()) continue;
-    const auto watcher = GradientWatcher::of(parameters[i]);
-    kept_[watcher] = sums[i];
-    if (!parts[i].values.defined()) watcher->stand_by(parameters[i], sums[i].values);
+  const c10::InferenceMode trainable(false);
+  for (const at::Tensor& parameter : parameters) {
+    GradientWatcher::note_in_state(parameter);
+    const auto watcher = GradientWatcher::existing(parameter);
+    const auto found = gradients.find(watcher);
+    if (found != gradients.end() && !GradientWatcher::is_open(parameter))
+      watcher->stand_by(parameter, found->second.values);
   }
-  round_ = elastic::current_round();
+  replace(parameters, gradients);
 }
 
-void CarriedGradients::begin_call() {
+void CarriedGradients::forget_closed() {
   std::erase_if(kept_, [](const auto& each) {
     const auto watcher = each.first.lock();
-    return !watcher || !(watcher->is_accumulating() || watcher->is_standing_by());
+    return !watcher || !(watcher->is_open() || watcher->is_standing_by());
   });
 }
 
 void CarriedGradients::put_back(const Tensors& parameters) {
   const c10::InferenceMode trainable(false);
   const c10::AutoGradMode no_grad(false);
+  received_.clear();
   Shares parts(parameters.size());
-  if (!kept_.empty() && rank() == 0 && round_ != elastic::current_round()) {
-    for (std::size_t i = 0; i < parameters.size(); ++i) {
-      const auto found = kept_.find(GradientWatcher::existing(parameters[i]));
-      if (found != kept_.end()) parts[i] = found->second;
-    }
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    GradientWatcher::note_in_state(parameters[i]);
+    const auto found = kept_.find(GradientWatcher::existing(parameters[i]));
+    if (found == kept_.end() || found->second.round == elastic::current_round()) continue;
+    received_[found->first] = {};
+    if (rank() == 0) parts[i] = {found->second.values.clone(), found->second.is_mean};
   }
   const Shares sums = sums_of(parameters, parts);
-  received_.clear();
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     if (!sums[i].values.defined()) continue;
     const auto watcher = GradientWatcher::of(parameters[i]);
-    if (sums[i].is_mean || rank() == 0) watcher->resume_accumulation(parameters[i], sums[i].values);
+    if (sums[i].is_mean || rank() == 0) {
+      watcher->resume_accumulation(parameters[i], sums[i].values);
+    } else {
+      watcher->stand_by(parameters[i], sums[i].values);
+    }
     received_[watcher] = sums[i];
   }
 }
 
 void CarriedGradients::note_resumed() {
-  if (std::exchange(round_, elastic::current_round()) != elastic::current_round())
-    kept_ = std::exchange(received_, {});
+  received_.merge(kept_);
+  kept_ = std::exchange(received_, {});
+  std::erase_if(kept_, [](const auto& each) { return !each.second.values.defined(); });
 }
 
 }  // namespace halay::detail

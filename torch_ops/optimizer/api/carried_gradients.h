@@ -10,8 +10,9 @@
 
 namespace halay::detail {
 
-/// Keeps an accumulation that goes on from one call of elastic::run into the next. The save between
-/// the two cannot be put off, so until the next commit, all ranks hold the ranks' joint gradients.
+/// Keeps the ranks' joint gradients beside a saved state, on all ranks, until its next save. These
+/// are the gradients that are open at a save which is not put off: the one between two calls of
+/// elastic::run, and a commit with gradients that a step may or may not use.
 ///
 /// `parameters` are those of the state, in the same order on all ranks. Only for elastic jobs.
 class CarriedGradients {
@@ -21,16 +22,26 @@ class CarriedGradients {
     /// Each rank gets a mean back. A sum goes to rank 0 alone, since the ranks that will exchange
     /// it are not known before the function has made its optimizer or its process set.
     bool is_mean = true;
+    int round = 0;  ///< The last in which the ranks' gradients held their parts of it.
   };
+  using Gradients = std::map<std::weak_ptr<GradientWatcher>, Share, std::owner_less<>>;
 
   /// This process's.
   static CarriedGradients& get();
+
+  /// A collective. Gives those that are open on any rank.
+  static Gradients gather(const std::vector<at::Tensor>& parameters);
+
+  /// Those of other parameters stay, since they belong to another state.
+  void replace(const std::vector<at::Tensor>& parameters, Gradients gradients);
+
+  bool is_empty() const { return kept_.empty(); }
 
   /// Takes the place of elastic::finish().
   void finish_call(const std::vector<at::Tensor>& parameters);
 
   /// Forgets the gradients that the program has used or cleared since.
-  void begin_call();
+  void forget_closed();
 
   /// A collective, after each sync. In a new round, the gradients that rank 0 has kept come back.
   void put_back(const std::vector<at::Tensor>& parameters);
@@ -38,14 +49,10 @@ class CarriedGradients {
   /// The state has been saved after that sync.
   void note_resumed();
 
-  void note_commit() { kept_.clear(); }
-
  private:
-  using Gradients = std::map<std::weak_ptr<GradientWatcher>, Share, std::owner_less<>>;
-
   Gradients kept_;
-  Gradients received_;  // They belong to a state that has yet to be saved.
-  int round_ = 0;       // The last in which the parameters had their parts of `kept_`.
+  // For a state that has yet to be saved. One without values takes the place of an outdated one.
+  Gradients received_;
 };
 
 }  // namespace halay::detail

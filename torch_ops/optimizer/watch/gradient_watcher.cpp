@@ -56,9 +56,9 @@ struct AllWatchers {
   std::unordered_set<GradientWatcher*> all;
 };
 
-std::uint32_t version_of(const at::Tensor& gradient) {
-  const c10::VariableVersion& counter = gradient.unsafeGetTensorImpl()->version_counter();
-  return counter.enabled() ? counter.current_version() : 0;
+bool has_values_to_send(const at::Tensor& parameter) {
+  return !GradientStatus::of(parameter).has(GradientStatus::kUnsupported) &&
+         !is_cleared(parameter.grad());
 }
 
 }  // namespace
@@ -116,6 +116,13 @@ void GradientWatcher::drop_all_gradients() {
   });
 }
 
+void GradientWatcher::note_in_state(const at::Tensor& parameter) {
+  if (const auto watcher = existing(parameter)) {
+    const std::scoped_lock lock(watcher->mutex_);
+    watcher->is_in_state_ = true;
+  }
+}
+
 std::optional<std::string> GradientWatcher::find_awaiting_step() {
   std::optional<std::string> name;
   AllWatchers::get().for_each([&name](GradientWatcher& watcher) {
@@ -123,7 +130,9 @@ std::optional<std::string> GradientWatcher::find_awaiting_step() {
     const std::scoped_lock lock(watcher.mutex_);
     const auto plain = watcher.plain_optimizer_.lock();
     const bool is_distributed = !watcher.subscriptions_.empty();
-    if ((!is_distributed && !plain) || !watcher.steps_.awaits_step() || name) return;
+    if (!is_distributed && !plain) return;
+    const bool cannot_be_kept = !watcher.is_in_state_ && watcher.steps_.is_accumulating();
+    if (!(watcher.steps_.awaits_step() || cannot_be_kept) || name) return;
     parameter = watcher.parameter();
     if (!parameter.defined() || is_cleared(parameter.grad())) return;
     name = is_distributed ? "the gradient " + quote(watcher.subscriptions_.back().name)
@@ -132,20 +141,32 @@ std::optional<std::string> GradientWatcher::find_awaiting_step() {
   return name;
 }
 
-void GradientWatcher::watch_for_plain(const std::shared_ptr<const std::string>& optimizer,
+void GradientWatcher::watch_for_plain(const at::Tensor& parameter,
+                                      const std::shared_ptr<const std::string>& optimizer,
                                       bool has_stepped) {
   const std::scoped_lock lock(mutex_);
   plain_optimizer_ = optimizer;
   set_in_use(true);
   if (!has_stepped) return;
-  steps_.note_step();
+  track_step(parameter);
   if (subscriptions_.empty()) passes_ = kept_passes_ = 0;
 }
 
-bool GradientWatcher::is_accumulating() {
+bool GradientWatcher::is_open(const at::Tensor& parameter) {
+  if (!parameter.is_leaf() || !parameter.grad().defined()) return false;
+  if (const auto watcher = existing(parameter)) return watcher->is_open();
+  return parameter.requires_grad() && has_values_to_send(parameter);
+}
+
+bool GradientWatcher::is_open() {
   const at::Tensor own = parameter();
+  if (!own.defined() || !own.grad().defined()) return false;
   const std::scoped_lock lock(mutex_);
-  return own.defined() && steps_.is_accumulating() && !is_cleared(own.grad());
+  if (subscriptions_.empty() && plain_optimizer_.expired())
+    return own.requires_grad() && has_values_to_send(own);
+  const bool has_passes =
+      steps_.is_idle() ? used_.may_be_new(own.grad()) : steps_.is_accumulating();
+  return has_passes && has_values_to_send(own);
 }
 
 void GradientWatcher::resume_accumulation(const at::Tensor& parameter, const at::Tensor& values) {
@@ -266,6 +287,12 @@ void GradientWatcher::track_pass(const at::Tensor& gradient) {
     steps_.note_clearing();
   }
   steps_.note_pass();
+  used_.note_pass();
+}
+
+void GradientWatcher::track_step(const at::Tensor& parameter) {
+  steps_.note_step();
+  if (is_in_state_ && !is_capturing(parameter.device())) used_.note_step(parameter.grad());
 }
 
 void GradientWatcher::begin_pass(const at::Tensor& parameter) {
@@ -286,6 +313,7 @@ void GradientWatcher::before_accumulation(const at::Tensor& parameter) {
   // Nothing of Halay's may become part of a CUDA graph, whose replays no hook sees.
   if (is_capturing(parameter.device())) {
     keeps_memory_ = true;
+    used_.note_capture();
     reset_pass_state();
     result_ = Result::No;
     result_location_ = {};
@@ -381,7 +409,7 @@ void GradientWatcher::end_exchange(const at::Tensor& parameter, bool has_result,
 
 void GradientWatcher::note_step(const at::Tensor& parameter, bool was_used) {
   const std::scoped_lock lock(mutex_);
-  if (was_used) steps_.note_step();
+  if (was_used) track_step(parameter);
   if (result_ != Result::UntilStep) return;
   result_ = Result::UnlessWritten;
   if (copies_ == 1 || !parameter.grad().defined()) return;

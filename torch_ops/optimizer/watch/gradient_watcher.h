@@ -3,6 +3,7 @@
 #include "torch_ops/optimizer/watch/backward_hooks.h"
 #include "torch_ops/optimizer/watch/gradient_status.h"
 #include "torch_ops/optimizer/watch/step_tracker.h"
+#include "torch_ops/optimizer/watch/used_gradient.h"
 #include "torch_ops/optimizer/watch/write_mark.h"
 
 namespace halay::detail {
@@ -74,16 +75,22 @@ class GradientWatcher final : public BackwardHooks {
   /// The same for each parameter that has ever been watched.
   static void drop_all_gradients();
 
-  /// Words for a gradient, of any optimizer, that a step has yet to use. See StepTracker. No
-  /// backward may be running.
+  /// The parameter belongs to an elastic state, so a commit can keep its gradient.
+  static void note_in_state(const at::Tensor& parameter);
+
+  /// Words for a gradient, of any optimizer, that a step has yet to use. See StepTracker, whose
+  /// habits count only for the gradients that a commit can keep. No backward may be running.
   static std::optional<std::string> find_awaiting_step();
 
   /// Makes find_awaiting_step() see a parameter of an optimizer that is not distributed, for as
   /// long as that optimizer's name lives.
-  void watch_for_plain(const std::shared_ptr<const std::string>& optimizer, bool has_stepped);
+  void watch_for_plain(const at::Tensor& parameter,
+                       const std::shared_ptr<const std::string>& optimizer, bool has_stepped);
 
-  /// Whether the gradient holds passes that have been neither exchanged nor cleared.
-  bool is_accumulating();
+  /// Whether the gradient may hold passes that have been neither exchanged nor cleared. Without an
+  /// optimizer that Halay sees, any gradient but zeros may.
+  static bool is_open(const at::Tensor& parameter);
+  bool is_open();
 
   /// Gives the gradient these values, as a pass would. It must have been dropped.
   void resume_accumulation(const at::Tensor& parameter, const at::Tensor& values);
@@ -147,6 +154,7 @@ class GradientWatcher final : public BackwardHooks {
   void detect_edits(const at::Tensor& gradient);
   void keep_share_of_result(const at::Tensor& parameter, bool in_backward);
   void reset_pass_state();
+  void track_step(const at::Tensor& parameter);
 
   std::atomic<std::uint64_t> reduction_ = 0;
   std::atomic<double> copies_ = 1;
@@ -172,6 +180,8 @@ class GradientWatcher final : public BackwardHooks {
   Epoch epoch_;
 
   StepTracker steps_;
+  bool is_in_state_ = false;
+  UsedGradient used_;  // Only for a parameter in a state.
   std::weak_ptr<const std::string> plain_optimizer_;
   std::uint32_t version_after_pass_ = 0;
   Location standby_location_;

@@ -26,12 +26,14 @@ class StepTracker {
   /// The gradient is lost with its round, which says nothing about the loop.
   void note_loss();
 
+  bool is_idle() const { return stage_ == Stage::Idle; }
   bool is_accumulating() const { return stage_ == Stage::Accumulating; }
 
   /// Whether a clearing would teach the habit.
   bool is_passed_over() const;
 
-  /// For a commit.
+  /// For a commit. A gradient that is still accumulating may await a step even if this says no,
+  /// since the loop may break its habit.
   bool awaits_step();
 
  private:

@@ -43,12 +43,12 @@ def save_after_vote(state: "State", only_for_change: bool) -> None:
     """Raises HostsUpdatedInterrupt, on all ranks alike, if ranks are to join or leave."""
     saves, has_change, only_removals = not only_for_change, False, False
     if worker.is_voting:
-        saves, has_change, only_removals = worker.gate.vote(not only_for_change)
+        saves, has_change, only_removals = worker.gate.vote(saves, _parameters_of, state)
     if not saves:
         return
     state.save()
     if worker.is_voting:
-        _C.note_commit()
+        worker.gate.note_commit()
         worker.commit = worker.commit[0], worker.commit[1] + 1
     if has_change:
         raise HostsUpdatedInterrupt(only_removals)

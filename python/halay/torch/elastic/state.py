@@ -6,7 +6,6 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 
 from halay.torch import _C
-from halay.torch._local import parameters_of
 from halay.torch.basics import rank
 from halay.torch.elastic._base import ObjectState
 from halay.torch.elastic._generators import GENERATORS, GeneratorStateHandler
@@ -137,14 +136,8 @@ class TorchState(ObjectState):
     def _handled_objects(self) -> Iterable[Any]:
         return (handler.value for handler in self._all_handlers())
 
-    def _list_parameters(self) -> list[torch.Tensor]:
-        found: list[torch.Tensor] = []
-        for each in self._handled_objects():
-            if isinstance(each, torch.nn.Module):
-                found += each.parameters()
-            elif isinstance(each, torch.optim.Optimizer):
-                found += parameters_of(each)
-        return list({id(parameter): parameter for parameter in found}.values())
+    def _parts(self) -> Iterable[Any]:
+        return self._handled_objects()
 
     def _values_of_root(self, own: dict[str, Any]) -> dict[str, Any]:
         shared = list(self._handled_objects())
