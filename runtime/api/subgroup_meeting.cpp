@@ -14,6 +14,9 @@ namespace {
 // A roll ends in one of these, after the odd rank.
 enum RollState : std::int8_t { kOpen, kClosed };
 
+// What a member sends as it comes, in the place of the lowest member's tags.
+constexpr std::int64_t kArrival = -1;
+
 // Members that come within this time need no roll in between.
 constexpr Duration kBetweenRolls = std::chrono::milliseconds(20);
 
@@ -71,12 +74,15 @@ void SubgroupMeeting::call_roll() {
   std::map<int, Inbox> answers;
   Clock::time_point last_roll = start_;
   bool has_news = false;
-  for (std::vector<int> awaited = others; !awaited.empty(); awaited = missing()) {
+  while (true) {
     bool has_heard = false;
-    for (const int peer : awaited) {
+    for (const int peer : others) {
       Inbox& inbox = answers.try_emplace(peer, channel_, peer, 3).first->second;
       if (!inbox.transfer.test()) continue;
-      if (const Words& answer = *inbox.words; answer[0] == tags_) {
+      if (const Words& answer = *inbox.words; answer[0] == kArrival) {
+        roll_[peer] = -1;
+        send(peer, roll_);
+      } else if (answer[0] == tags_) {
         roll_[peer] = answer[1];
         if (answer[2] != list_) roll_[job_.place.size] = peer;
       }
@@ -84,6 +90,8 @@ void SubgroupMeeting::call_roll() {
       has_heard = has_news = true;
     }
     if (has_heard) continue;
+    const std::vector<int> awaited = missing();
+    if (awaited.empty()) break;
     if (has_news && Clock::now() - last_roll > kBetweenRolls) {
       send_roll(kOpen);
       last_roll = Clock::now();
@@ -96,6 +104,7 @@ void SubgroupMeeting::call_roll() {
 }
 
 void SubgroupMeeting::answer_roll() {
+  send(lowest_, {kArrival, tags_, list_});
   while (roll_.back() != kClosed || roll_[own_] != tags_) {
     Inbox inbox(channel_, lowest_, roll_.size());
     while (!inbox.transfer.test()) {

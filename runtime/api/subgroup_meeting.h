@@ -15,6 +15,9 @@ namespace halay {
 /// missing. A meeting that has failed leaves messages behind. So an answer counts only if it
 /// repeats the lowest member's tags, which no other meeting has, and the last roll only if it has
 /// its receiver's.
+///
+/// A member may give up and come again during one meeting of the lowest, and its first attempt may
+/// have taken the roll. So each reports its arrival, which voids its answer and gets it a new roll.
 class SubgroupMeeting {
  public:
   /// `channel` has all ranks of `job`, which must outlive it. `departed` gives a rank that has

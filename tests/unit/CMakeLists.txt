@@ -12,7 +12,8 @@ add_executable(unit_tests
                runtime/ring_connection_test.cpp runtime/net_backend_test.cpp
                runtime/store_test.cpp runtime/store_transport_test.cpp runtime/transport_test.cpp
                runtime/traffic_test.cpp runtime/shm_backend_test.cpp runtime/watchdog_test.cpp
-               runtime/arena_test.cpp runtime/direct_backend_test.cpp)
+               runtime/arena_test.cpp runtime/direct_backend_test.cpp
+               runtime/subgroup_meeting_test.cpp)
 target_link_libraries(unit_tests PRIVATE halay_core halay_mpi halay_no_gpu halay_launcher test_values
                       halay_command_line GTest::gtest_main nlohmann_json::nlohmann_json)
 target_compile_definitions(unit_tests PRIVATE HALAY_SOURCE_DIR="${PROJECT_SOURCE_DIR}"

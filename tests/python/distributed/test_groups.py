@@ -238,16 +238,25 @@ def test_a_wait_may_have_a_longer_limit_than_its_group(on_ranks):
 def test_a_group_names_the_member_that_does_not_come_and_later_ones_work(everywhere):
     @everywhere
     def _(rank, size):
-        world, short = dist.group.WORLD._get_backend(torch.device("cpu")), timedelta(seconds=0.3)
-        dist.barrier()  # A rank that is still starting would be named too.
+        world = dist.group.WORLD._get_backend(torch.device("cpu"))
+
+        def names_only(absent, seconds):
+            if rank == absent:
+                return True
+            waited = r"group of ranks 0-. has waited \d+ s for rank"
+            with pytest.raises(RuntimeError, match=waited) as caught:
+                world.new_group([*range(size)], timedelta(seconds=seconds))
+            return f"for rank {absent} " in str(caught.value)
+
+        def all_name_only(absent, seconds):
+            """The second attempt meets the messages that the first has left behind."""
+            are_right = [names_only(absent, seconds) for _ in range(2)]
+            # Rank 1 names rank 0 if that has just begun its second attempt.
+            return total(int(all(are_right) or 0 not in (rank, absent))) == size
+
         for absent in size - 1, 0:
-            for _ in range(2 if rank != absent else 0):
-                with pytest.raises(
-                    RuntimeError, match=r"group of ranks 0-. has waited . s for rank"
-                ) as caught:
-                    world.new_group([*range(size)], short)
-                assert rank != 0 or f"for rank {absent} " in str(caught.value)
-            dist.barrier()
+            # A member that is later than the timeout is rightly named too, so the timeout grows.
+            assert any(all_name_only(absent, 0.1 * 2**doublings) for doublings in range(8))
             assert total(1, dist.new_group()) == size
         with pytest.raises(RuntimeError, match="different lists"):
             world.new_group([*range(size)][:: 1 if rank else -1], timedelta(seconds=60))
