@@ -19,7 +19,7 @@ add_library(halay_launcher STATIC
             job/grace_period.cpp job/launch.cpp job/monitor.cpp job/rank_states.cpp job/relay.cpp
             job/caller_link.cpp job/conclusion.cpp job/running_job.cpp job/waits.cpp
             elastic/change_log.cpp elastic/coordinator.cpp elastic/failure_streak.cpp
-            elastic/partitions.cpp elastic/slot_pool.cpp
+            elastic/founders.cpp elastic/partitions.cpp elastic/slot_pool.cpp
             elastic/deadlines.cpp elastic/round.cpp elastic/worker.cpp elastic/worker_table.cpp
             elastic/loop/daemons.cpp elastic/loop/elastic_job.cpp elastic/loop/launch_elastic.cpp)
 target_include_directories(halay_launcher PUBLIC ${PROJECT_SOURCE_DIR})

@@ -75,7 +75,7 @@ void Coordinator::take_notice(Worker& worker, const StringList& notice) {
   if (kind == "enlist") take_enlistment(worker, notice[1]);
   if (kind == "ready") worker.has_returned_from_init = true;
   if (kind == "leaving") take_sigterm(worker);
-  if (kind == "grouped" && round_.number == 0) take_grouping(worker);
+  if (kind == "grouped") take_grouping(worker);
   if (kind == "unreached") partitions_.take_report(worker, notice);
   if (kind != "resumed" && kind != "finish") return;
   std::istringstream fields(notice[1]);
@@ -102,11 +102,9 @@ void Coordinator::take_init(Worker& worker) {
   if (place != order.end()) worker.assignment = places_of(order)[place - order.begin()];
 }
 
-// A program that chooses its members itself has no rounds, so its job is the founders. A worker
-// that they take in becomes one of them, and the failure before that has been overcome.
+// A program that has formed a group of its own has overcome the failure before that.
 void Coordinator::take_grouping(Worker& worker) {
-  if (!std::exchange(worker.is_founder, true)) ++founders_left_;
-  has_own_groups_ = true;
+  if (!founders_.take_grouping(worker)) return;
   round_.cause.reset();
   deadlines_.end_shortage();
 }
@@ -170,7 +168,7 @@ void Coordinator::take_loss(Worker& worker, const Loss& loss) {
   // A newcomer that ends before its first sync has skipped all its calls of run().
   const bool is_needed = worker.is_member
                              ? round_.number == 1 || worker.trains_since || worker.is_founder
-                             : worker.is_founder && round_.number == 0;
+                             : founders_.is_part_of_job(worker);
   if (loss.kind == Loss::Kind::Exit && is_needed && (has_finished || !worker.got_sigterm)) {
     workers_.retire(worker, Duration::max(), now_);
     take_good_end(worker, "exited with code 0");
@@ -223,19 +221,12 @@ void Coordinator::lose_newcomer(const Worker& worker, const Loss& loss,
     // A wrong name in a fixed list is a mistake, and no passing fault.
     is_hopeless =
         rules_.has_fixed_hosts() && slots_.count_slots() - worker.slot.sharers < rules_.np;
-  } else if (round_.number == 0) {
-    ++lost_at_start_;
-    if (!round_.cause) round_.cause = cause;
+  } else if (round_.number == 0 && !round_.cause) {
+    round_.cause = cause;
   }
-  if (round_.number == 0 && worker.is_founder) {
-    if (--founders_left_ == 0 && round_.cause && !round_.cause->is_from_outside) {
-      give_up({round_.cause->code,
-               concat("all ranks have failed", has_own_groups_ ? "" : " at the start",
-                      ". The first: ", round_.cause->text, '.')});
-      return;
-    }
-  }
-  if (is_hopeless) {
+  if (const std::optional<Failure> failure = founders_.take_loss(worker, loss)) {
+    give_up(*failure);
+  } else if (is_hopeless) {
     give_up({cause.code, cause.text + '.'});
   } else if (penalty.pause > 0s && penalty.ban.empty()) {
     say(concat(cause.text, ". Its slot pauses for ", in_seconds(penalty.pause), '.'));
@@ -286,10 +277,12 @@ void Coordinator::start_workers() {
   if (free.empty()) return;
   if (are_founders) {
     phase_ = Phase::Running;
-    founders_left_ = static_cast<int>(free.size());
     deadlines_.end_shortage();
   }
-  for (const Slot& slot : free) workers_.add(slot, now_).is_founder = are_founders;
+  for (const Slot& slot : free) {
+    Worker& worker = workers_.add(slot, now_);
+    if (are_founders) founders_.add(worker);
+  }
   const Workers order = likely_order();
   const std::vector<elastic::Assignment> places = places_of(order);
   for (std::size_t rank = order.size() - free.size(); rank < order.size(); ++rank) {
@@ -363,13 +356,10 @@ void Coordinator::close_round() {
 
 void Coordinator::dismiss_leavers() {
   if (phase_ == Phase::Over) return;
-  // The founders are the job until a round has formed, as with a program that never calls init().
-  const bool is_finishing = phase_ == Phase::Finishing;
   for (Worker* worker : workers_.select(&Worker::is_in)) {
-    const bool is_spare = is_finishing && !(worker->is_founder && round_.number == 0);
+    const bool is_spare = phase_ == Phase::Finishing && !founders_.is_part_of_job(*worker);
     if (worker->is_member || !(worker->is_leaving() || is_spare)) continue;
-    if (round_.number == 0) ++lost_at_start_;
-    if (round_.number == 0 && worker->is_founder) --founders_left_;
+    founders_.take_dismissal(*worker);
     dismiss(*worker);
   }
   if (!round_.is_closed || phase_ != Phase::Running) return;
@@ -397,7 +387,7 @@ void Coordinator::try_next_round() {
   const auto present = static_cast<int>(enlisted.size());
   const bool has_leaver = std::ranges::any_of(enlisted, &Worker::is_leaving);
   int needed = std::max(rules_.min_np, has_leaver ? 2 : 1);
-  if (is_start) needed = std::max(needed, rules_.np - lost_at_start_);
+  if (is_start) needed = std::max(needed, rules_.np - founders_.count_dropouts());
   if (has_leaver && rules_.has_fixed_hosts() && slots_.has_one_slot()) {
     give_up({128 + SIGTERM,
              enlisted.front()->name() + " has got SIGTERM, and no other slot can take over."});
@@ -481,7 +471,7 @@ void Coordinator::dismiss(Worker& worker) {
   worker.assignment.status = Status::Dismissed;
   if (worker.stage == Stage::Starting && worker.is_connected)
     actions_.orders.push_back({worker.number, {"stop", std::to_string(SIGTERM)}});
-  const bool has_trained = worker.is_member || (worker.is_founder && has_own_groups_);
+  const bool has_trained = worker.is_member || founders_.has_trained_in_group(worker);
   workers_.retire(worker,
                   std::min(rules_.grace_period, has_trained ? Duration::max() : kTimeForNewcomer),
                   now_);
@@ -492,7 +482,7 @@ void Coordinator::end(const std::string& reason) {
   end_reason_ = reason;
   ended_at_ = now_;
   for (Worker* worker : workers_.select(&Worker::is_in)) {
-    const bool is_needed = worker->is_member || (worker->is_founder && round_.number == 0);
+    const bool is_needed = worker->is_member || founders_.is_part_of_job(*worker);
     if (!is_needed || !worker->is_connected) dismiss(*worker);
   }
 }

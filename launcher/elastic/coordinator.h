@@ -10,6 +10,7 @@
 #include "launcher/elastic/change_log.h"
 #include "launcher/elastic/deadlines.h"
 #include "launcher/elastic/failure_streak.h"
+#include "launcher/elastic/founders.h"
 #include "launcher/elastic/partitions.h"
 #include "launcher/elastic/round.h"
 #include "launcher/elastic/slot_pool.h"
@@ -107,9 +108,7 @@ class Coordinator {
   Duration now_{0};
   Phase phase_ = Phase::AwaitingSlots;
   Round round_;
-  int lost_at_start_ = 0;  // Workers that have dropped out before the first round.
-  int founders_left_ = 0;
-  bool has_own_groups_ = false;
+  Founders founders_{round_};
   std::string end_reason_;
   Duration ended_at_{0};
   std::optional<Failure> verdict_;
