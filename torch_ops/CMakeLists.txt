@@ -27,6 +27,7 @@ add_library(halay_torch SHARED
             optimizer/step/averager.cpp optimizer/step/libtorch_optimizer.cpp
             optimizer/api/distributed_optimizer.cpp optimizer/api/lasting_averager.cpp
             optimizer/api/carried_gradients.cpp optimizer/api/replicas.cpp
+            optimizer/api/adasum_mark.cpp optimizer/api/held_commit.cpp
             nn/fused_batch_norm.cpp nn/sync_batch_norm.cpp nn/sync_batch_norm_module.cpp
             data/sampler.cpp
             tracing/scope_probe.cpp tracing/script_inspector.cpp tracing/stage_probe.cpp

@@ -10,6 +10,7 @@
 #include "python/binding/binding.h"
 #include "torch_ops/elastic/commit_gate.h"
 #include "torch_ops/optimizer/api/carried_gradients.h"
+#include "torch_ops/optimizer/api/held_commit.h"
 #include "torch_ops/optimizer/watch/gradient_watcher.h"
 
 namespace halay::python {
@@ -79,6 +80,10 @@ void bind_rounds(py::module_& module) {
       "is_recoverable",
       [](int code) { return elastic::is_recoverable(Error(static_cast<ErrorCode>(code), "")); },
       WithoutGil());
+  py::class_<detail::HeldCommit>(module, "HeldCommit")
+      .def(py::init())
+      .def("is_that_of_root", &detail::HeldCommit::is_that_of_root, WithoutGil())
+      .def("note_resumed", &detail::HeldCommit::note_resumed, WithoutGil());
   module.def("abandon", &elastic::abandon, WithoutGil());
   module.def("rejoin", &elastic::rejoin, WithoutGil());
 }

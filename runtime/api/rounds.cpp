@@ -88,6 +88,12 @@ void note_commit() {
   WorkerTimeline::note(WorkerTimeline::Step::Committed);
 }
 
+std::string name_of_last_commit() {
+  if (!is_elastic_job()) return "";
+  const Commit commit = Worker::get().last_commit();
+  return std::to_string(commit.round) + '.' + std::to_string(commit.index);
+}
+
 void finish() {
   // The training function may have shut the runtime down.
   if (is_initialized()) Instances::newest_engine().wait_for_device();

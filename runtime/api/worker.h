@@ -42,6 +42,8 @@ class Worker {
   /// It has got SIGTERM in this round, which halayrun may not know yet.
   bool wants_to_leave() const;
 
+  Commit last_commit() const { return commit_; }
+
   /// The number of the last commit in this round.
   std::int64_t commit_index() const { return commit_.round == round_ ? commit_.index : 0; }
 

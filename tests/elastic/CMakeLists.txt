@@ -33,10 +33,11 @@ if(TARGET halay-elastic)
   halay_add_torch_program(accumulating_worker accumulating_worker.cpp)
   target_compile_options(accumulating_worker PRIVATE -O3)
   add_executable(elastic_training_tests training_test.cpp)
-  add_dependencies(elastic_training_tests accumulating_worker elastic_commits elastic_trainer
-                   halay-elastic halayrun)
+  add_dependencies(elastic_training_tests accumulating_worker elastic_adasum elastic_commits
+                   elastic_trainer halay-elastic halayrun)
   target_compile_definitions(elastic_training_tests PRIVATE
                              HALAY_ACCUMULATING_WORKER="$<TARGET_FILE:accumulating_worker>"
+                             HALAY_ELASTIC_ADASUM="$<TARGET_FILE:elastic_adasum>"
                              HALAY_ELASTIC_COMMITS="$<TARGET_FILE:elastic_commits>"
                              HALAY_ELASTIC_TRAINER="$<TARGET_FILE:elastic_trainer>")
   if(TARGET emulated_trainer)

@@ -87,6 +87,13 @@ TEST(ElasticTraining, GrowsFromOneRank) {
   ASSERT_TRUE(succeeds(job, {"with sizes 1 2"}));
 }
 
+TEST(ElasticTraining, LeavesSurvivorsTheirOwnMomentsUnderAdasum) {
+  Job job(elastic_ranks(3, 2, {HALAY_ELASTIC_ADASUM}));
+  ASSERT_TRUE(succeeds(job));
+  EXPECT_EQ(job.count("all moments are right"), 3) << job.output();
+  EXPECT_EQ(job.count("exited with"), 0) << job.output();  // The job would outlast a failed check.
+}
+
 #ifdef HALAY_EMULATED_TRAINER
 TEST(ElasticTraining, SurvivesKillsOnEmulatedGpus) {
   Job job(elastic_ranks(

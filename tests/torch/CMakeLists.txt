@@ -29,4 +29,5 @@ halay_add_rank_tests(torch.own_runtime torch_runtime_tests BACKENDS shm RANKS 1 
 
 # The workers of tests/elastic/training_test.cpp.
 halay_add_torch_program(elastic_trainer elastic_trainer.cpp)
+halay_add_torch_program(elastic_adasum elastic_adasum.cpp)
 halay_add_torch_program(elastic_commits elastic_commits.cpp)

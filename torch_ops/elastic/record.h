@@ -53,12 +53,13 @@ class RecordWriter final : public RecordWalker {
 /// InvalidUsage at a label that is not the recorded one.
 class RecordReader final : public RecordWalker {
  public:
-  enum class Source : std::uint8_t { ThisProcess, AnotherRank };
+  enum class Source : std::uint8_t { ThisProcess, AnotherRank, RankWithSameCommit };
 
   /// `record` must outlive it.
   RecordReader(std::string_view record, Source source) : rest_(record), source_(source) {}
 
   bool loads() const override { return true; }
+  bool loads_same_commit() const override { return source_ == Source::RankWithSameCommit; }
   void label(std::string_view name, std::string_view fact, std::int64_t number) override;
   void bytes(std::span<std::byte> bytes) override;
   void tensor(at::Tensor& tensor, Holding holding, const at::Tensor& neighbour) override;

@@ -17,13 +17,14 @@ void State::Impl::resume(bool is_reset) {
   wait_for_devices();
   // An accumulation may go on from one call into the next.
   if (is_reset || CallOrder::get().is_newcomer()) drop_gradients();
-  sync();
+  sync(held_.is_that_of_root());
   if (is_elastic_job()) CarriedGradients::get().put_back(parameters());
   vote();  // On a GPU, only this shows that the sync has not been aborted.
   save();
   wait_for_devices();
   note_resumed();
   CarriedGradients::get().note_resumed();
+  held_.note_resumed();
   gate_ = {};
 }
 
@@ -38,6 +39,7 @@ bool State::Impl::run(std::optional<std::int64_t> position, const std::function<
   if (is_elastic_job()) order.begin(position, train.target_type().name());
   if (order.has_skipped() && order.skip_if_behind()) return false;
   CarriedGradients::get().forget_closed();
+  held_ = {};
 
   // The first sync can fail too. A newcomer also gets its copy's memory while the others train on.
   save();

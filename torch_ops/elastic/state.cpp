@@ -13,6 +13,7 @@
 #include "torch_ops/elastic/transfer.h"
 #include "torch_ops/elastic/walks.h"
 #include "torch_ops/ops/memory/spare_memory.h"
+#include "torch_ops/optimizer/api/adasum_mark.h"
 #include "torch_ops/optimizer/watch/gradient_watcher.h"
 
 namespace halay::elastic {
@@ -94,9 +95,9 @@ void State::Impl::restore() {
   }
 }
 
-void State::Impl::sync() {
+void State::Impl::sync(bool holds_commit_of_root) {
   const c10::InferenceMode trainable(false);
-  detail::transfer_state(runtime(), whole());
+  detail::transfer_state(runtime(), whole(), holds_commit_of_root);
   for (const Part& part : parts_) {
     if (part.handler) part.handler->sync();
   }
@@ -137,8 +138,10 @@ State& State::add(std::string name, torch::nn::Module& module) {
 }
 
 State& State::add(std::string name, torch::optim::Optimizer& optimizer) {
-  impl_->add(std::move(name), "an optimizer",
-             [&optimizer](Walker& walker) { detail::walk_optimizer(walker, optimizer); });
+  auto walk = [&optimizer, uses_adasum = detail::adasum_mark_of(optimizer)](Walker& walker) {
+    detail::walk_optimizer(walker, optimizer, walker.loads_same_commit() && *uses_adasum);
+  };
+  impl_->add(std::move(name), "an optimizer", std::move(walk));
   impl_->optimizers.push_back(&optimizer);
   return *this;
 }
@@ -230,7 +233,7 @@ void State::restore() {
 }
 
 void State::sync() {
-  impl_->sync();
+  impl_->sync(/*holds_commit_of_root=*/false);
 }
 
 }  // namespace halay::elastic

@@ -4,6 +4,7 @@
 
 #include "torch_ops/elastic/commit_gate.h"
 #include "torch_ops/elastic/snapshot.h"
+#include "torch_ops/optimizer/api/held_commit.h"
 
 namespace halay::elastic {
 
@@ -15,7 +16,7 @@ class State::Impl {
 
   void save();
   void restore();
-  void sync();
+  void sync(bool holds_commit_of_root);
   void save_after_vote(bool is_commit);
 
   /// False if a newcomer has skipped the call.
@@ -43,6 +44,7 @@ class State::Impl {
   std::vector<Part> parts_;
   detail::Snapshot snapshot_;
   detail::CommitGate gate_;
+  detail::HeldCommit held_;
   bool is_running_ = false;  // Inside run().
   bool is_saved_ = false;    // With all the parts that it has now.
 };

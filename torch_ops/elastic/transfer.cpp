@@ -80,7 +80,7 @@ void broadcast_listed(Runtime& runtime, const RecordWalker& walker) {
 
 }  // namespace
 
-void transfer_state(Runtime& runtime, const Walk& walk) {
+void transfer_state(Runtime& runtime, const Walk& walk, bool holds_same_commit) {
   if (runtime.place().size == 1) return;
   require_same_structure(runtime, walk);
   const bool is_donor = runtime.place().rank == 0;
@@ -92,7 +92,8 @@ void transfer_state(Runtime& runtime, const Walk& walk) {
     broadcast_listed(runtime, writer);
     return;
   }
-  RecordReader reader(record, RecordReader::Source::AnotherRank);
+  using enum RecordReader::Source;
+  RecordReader reader(record, holds_same_commit ? RankWithSameCommit : AnotherRank);
   walk(reader);
   broadcast_listed(runtime, reader);
 }

@@ -2,6 +2,10 @@
 
 #include <torch/optim.h>
 
+#include <optional>
+#include <type_traits>
+#include <utility>
+
 #include "torch_ops/elastic/walks.h"
 #include "torch_ops/optimizer/replicas/checkpoint.h"
 
@@ -9,6 +13,8 @@ namespace halay::detail {
 namespace {
 
 namespace optim = torch::optim;
+
+using States = std::remove_reference_t<decltype(std::declval<optim::Optimizer&>().state())>;
 
 void walk_options(Walker& walker, optim::SGDOptions& o) {
   walker.values(o.lr(), o.momentum(), o.dampening(), o.weight_decay(), o.nesterov());
@@ -71,8 +77,7 @@ void walk_state(Walker& walker, const at::Tensor& parameter, optim::LBFGSParamSt
 
 // A parameter gets its state at its first step, so a rollback may have to take that away again.
 template <typename State>
-void walk_lazy_state(Walker& walker, optim::Optimizer& optimizer, const at::Tensor& parameter) {
-  auto& states = optimizer.state();
+void walk_lazy_state(Walker& walker, States& states, const at::Tensor& parameter) {
   void* const key = parameter.unsafeGetTensorImpl();
   const auto found = states.find(key);
   optim::OptimizerParamState* state = found == states.end() ? nullptr : found->second.get();
@@ -86,23 +91,29 @@ void walk_lazy_state(Walker& walker, optim::Optimizer& optimizer, const at::Tens
 
 // False if the optimizer is not of that class.
 template <typename Class, typename Options, typename State>
-bool walk_as(Walker& walker, optim::Optimizer& optimizer, std::string_view class_name) {
+bool walk_as(Walker& walker, optim::Optimizer& optimizer, States& states,
+             std::string_view class_name) {
   if (dynamic_cast<Class*>(&optimizer) == nullptr) return false;
   walker.label({}, class_name);
   walk_options(walker, dynamic_cast<Options&>(optimizer.defaults()));
   for (optim::OptimizerParamGroup& group : optimizer.param_groups()) {
     walk_options(walker, dynamic_cast<Options&>(group.options()));
-    for (const at::Tensor& each : group.params()) walk_lazy_state<State>(walker, optimizer, each);
+    for (const at::Tensor& each : group.params()) walk_lazy_state<State>(walker, states, each);
   }
   return true;
 }
 
-void walk_checkpoint(Walker& walker, optim::Optimizer& optimizer) {
+void walk_checkpoint(Walker& walker, optim::Optimizer& optimizer, bool keeps_state) {
   walker.label({}, typeid(optimizer).name());
   if (!walker.has_values()) return;
   std::string checkpoint = walker.loads() ? "" : save_checkpoint(optimizer);
   walker.text(checkpoint);
-  if (walker.loads()) load_checkpoint(checkpoint, optimizer);
+  if (!walker.loads()) return;
+  if (keeps_state) {
+    load_options(checkpoint, optimizer);
+  } else {
+    load_checkpoint(checkpoint, optimizer);
+  }
 }
 
 // Adagrad has its state from the start, and that of LBFGS has other sizes.
@@ -132,7 +143,7 @@ std::vector<std::size_t> expected_state(const optim::Optimizer& optimizer) {
   return sizes;
 }
 
-void walk_optimizer(Walker& walker, optim::Optimizer& optimizer) {
+void walk_optimizer(Walker& walker, optim::Optimizer& optimizer, bool keeps_state) {
   using namespace torch::optim;
   walker.label({}, "parameter groups:", std::ssize(optimizer.param_groups()));
   for (OptimizerParamGroup& group : optimizer.param_groups()) {
@@ -144,14 +155,17 @@ void walk_optimizer(Walker& walker, optim::Optimizer& optimizer) {
       walker.tensor(parameter, Holding::Registered, parameter);
     }
   }
+  // Every rank takes part in a broadcast, so even one that keeps its state needs room for another.
+  std::optional<States> discarded;  // Even an empty map would allocate in each commit.
+  States& states = keeps_state ? discarded.emplace() : optimizer.state();
   const bool is_known =
-      walk_as<SGD, SGDOptions, SGDParamState>(walker, optimizer, "SGD") ||
-      walk_as<Adam, AdamOptions, AdamParamState>(walker, optimizer, "Adam") ||
-      walk_as<AdamW, AdamWOptions, AdamWParamState>(walker, optimizer, "AdamW") ||
-      walk_as<Adagrad, AdagradOptions, AdagradParamState>(walker, optimizer, "Adagrad") ||
-      walk_as<RMSprop, RMSpropOptions, RMSpropParamState>(walker, optimizer, "RMSprop") ||
-      walk_as<LBFGS, LBFGSOptions, LBFGSParamState>(walker, optimizer, "LBFGS");
-  if (!is_known) walk_checkpoint(walker, optimizer);
+      walk_as<SGD, SGDOptions, SGDParamState>(walker, optimizer, states, "SGD") ||
+      walk_as<Adam, AdamOptions, AdamParamState>(walker, optimizer, states, "Adam") ||
+      walk_as<AdamW, AdamWOptions, AdamWParamState>(walker, optimizer, states, "AdamW") ||
+      walk_as<Adagrad, AdagradOptions, AdagradParamState>(walker, optimizer, states, "Adagrad") ||
+      walk_as<RMSprop, RMSpropOptions, RMSpropParamState>(walker, optimizer, states, "RMSprop") ||
+      walk_as<LBFGS, LBFGSOptions, LBFGSParamState>(walker, optimizer, states, "LBFGS");
+  if (!is_known) walk_checkpoint(walker, optimizer, keeps_state);
 }
 
 }  // namespace halay::detail

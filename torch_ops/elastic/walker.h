@@ -29,6 +29,9 @@ class Walker {
   virtual bool has_values() const { return false; }
   virtual bool loads() const { return false; }
 
+  /// Whether it loads another rank's record of the commit that this rank holds too.
+  virtual bool loads_same_commit() const { return false; }
+
   /// The state's structure, which no load can change: a part's name, and a fact about it.
   virtual void label(std::string_view name, std::string_view fact = {},
                      std::int64_t number = 0) = 0;

@@ -10,9 +10,11 @@
 namespace halay::detail {
 
 void walk_module(Walker& walker, torch::nn::Module& module);
-void walk_optimizer(Walker& walker, torch::optim::Optimizer& optimizer);
 void walk_scheduler(Walker& walker, torch::optim::LRScheduler& scheduler);
 void walk_scheduler(Walker& walker, torch::optim::ReduceLROnPlateauScheduler& scheduler);
+
+/// With `keeps_state`, a walker that loads changes only the parameters and the options.
+void walk_optimizer(Walker& walker, torch::optim::Optimizer& optimizer, bool keeps_state);
 
 /// The sizes in bytes of the tensors on the CPU that the optimizer's next step is likely to add.
 std::vector<std::size_t> expected_state(const torch::optim::Optimizer& optimizer);

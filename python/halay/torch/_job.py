@@ -24,6 +24,8 @@ class Job:
     is_resetting = False
     # Those that live, as _local.LocalOptimizer, in the order in which they were made.
     optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+    # The plain ones, by their id, whose last DistributedOptimizer uses Adasum. It may be gone.
+    under_adasum: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 job = Job()

@@ -10,9 +10,10 @@ from torch.optim import Optimizer
 
 from halay.torch import _C
 from halay.torch._job import job
-from halay.torch._optimizer_state import copy_state
+from halay.torch._optimizer_state import copy_state, with_nested
 from halay.torch.compression import Compressor
 from halay.torch.functions import broadcast_object
+from halay.torch.mpi_ops import Adasum
 from halay.torch.process_sets import ProcessSet
 
 _numbers = itertools.count()
@@ -41,6 +42,11 @@ class LocalOptimizer:
     def start(self, averager: _C.Averager) -> None:
         self.averager = averager
         job.optimizers[next(_numbers)] = self
+        for optimizer in with_nested(self.inner, []):
+            if self.op == Adasum:
+                job.under_adasum[id(optimizer)] = optimizer
+            else:
+                job.under_adasum.pop(id(optimizer), None)
 
     def list_parameters(self) -> list[Tensor]:
         """The averager borrows them until the next call."""

@@ -120,7 +120,7 @@ def _require_same(optimizers: list[Optimizer], process_set: ProcessSet) -> None:
             )
 
 
-def _copy_attributes(optimizer: Optimizer, broadcast: _Broadcast) -> None:
+def _copy_attributes(optimizer: Optimizer, broadcast: _Broadcast, keeps_state: bool) -> None:
     """In place where the tensors fit. load_state_dict() would change their dtypes."""
     groups, state = optimizer.param_groups, getattr(optimizer, "state", {})
     parameters = [parameter for group in groups for parameter in group["params"]]
@@ -130,20 +130,26 @@ def _copy_attributes(optimizer: Optimizer, broadcast: _Broadcast) -> None:
         (positions[id(key)], None) if id(key) in positions else (None, key): value
         for key, value in state.items()
     }
-    own = [{key: value for key, value in g.items() if key != "params"} for g in groups], places
-    options, places = broadcast.tree(lambda: own, own)
+    options = [{key: value for key, value in g.items() if key != "params"} for g in groups]
+    own = options, places
+    # Every rank takes part in a broadcast, so even one that keeps its state needs room for another.
+    options, places = broadcast.tree(lambda: own, (options, {}) if keeps_state else own)
     if rank() == broadcast.root:
         return
     for group, values in zip(groups, options, strict=True):
         group.update(values)
+    if keeps_state:
+        return
     state.clear()
     for (position, key), value in places.items():
         state[key if position is None else parameters[position]] = value
 
 
 @torch.inference_mode(False)
-def copy_state(optimizer: Optimizer, root: int, process_set: ProcessSet) -> None:
-    """All members call it."""
+def copy_state(
+    optimizer: Optimizer, root: int, process_set: ProcessSet, keeps_state: bool = False
+) -> None:
+    """All members call it. One that `keeps_state` takes only the options of the groups."""
     optimizers = with_nested(optimizer, [])
     _require_same(optimizers, process_set)
     devices = (p.device for group in optimizer.param_groups for p in group["params"])
@@ -152,7 +158,7 @@ def copy_state(optimizer: Optimizer, root: int, process_set: ProcessSet) -> None
     for each in optimizers:
         if has_own_checkpoint(each):
             checkpoint = broadcast.tree(each.state_dict)
-            if rank() != root:
+            if rank() != root and not keeps_state:
                 each.load_state_dict(checkpoint)
     for each in optimizers:
-        _copy_attributes(each, broadcast)
+        _copy_attributes(each, broadcast, keeps_state)

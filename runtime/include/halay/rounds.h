@@ -52,6 +52,10 @@ void note_resumed();
 /// The state has been saved after a vote.
 void note_commit();
 
+/// That of the last save that those two have noted. It is the same on all ranks that have made that
+/// save, and no other save has it. Empty in a job that is not elastic.
+std::string name_of_last_commit();
+
 /// Returns once the training function has returned on all members. Either it returns on all that
 /// live, or it throws a recoverable error on all of them.
 void finish();

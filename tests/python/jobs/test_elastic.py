@@ -227,6 +227,13 @@ def test_a_newcomer_with_a_later_checkpoint_finds_the_call_of_the_job(tmp_path):
     assert "results: [0, 10, 20, 30, 40]" in output and "results: [10, 20, 30, 40]" in output
 
 
+def test_survivors_keep_their_own_moments_under_adasum(tmp_path):
+    script = TESTS / "scripts" / "elastic_adasum.py"
+    output = launch(["halayrun", "-np", 3, "--min-np", 2, sys.executable, script], tmp_path)
+    # The job would outlast a rank whose check has failed.
+    assert output.count("all moments are right") == 3 and "Traceback" not in output, output
+
+
 def parents_of_living_processes():
     parents = {}
     for path in Path("/proc").glob("[0-9]*/stat"):

@@ -4,6 +4,7 @@
 #include <torch/optim/optimizer.h>
 #include <torch/ordered_dict.h>
 
+#include "torch_ops/optimizer/api/adasum_mark.h"
 #include "torch_ops/optimizer/api/lasting_averager.h"
 #include "torch_ops/optimizer/step/libtorch_optimizer.h"
 
@@ -12,11 +13,17 @@ namespace halay {
 struct DistributedOptimizer::Impl {
   Impl(torch::optim::Optimizer& optimizer, const NamedTensors& named,
        const OptimizerOptions& options, Update update)
-      : local(optimizer, named), averager(local, options), update(std::move(update)) {}
+      : local(optimizer, named),
+        averager(local, options),
+        update(std::move(update)),
+        uses_adasum(detail::adasum_mark_of(optimizer)) {
+    *uses_adasum = options.op == Adasum;
+  }
 
   detail::LibTorchOptimizer local;
   detail::LastingAverager averager;
   Update update;
+  detail::AdasumMark uses_adasum;
 };
 
 DistributedOptimizer::DistributedOptimizer(torch::optim::Optimizer* optimizer,

@@ -51,17 +51,21 @@ void load_with_ties(InputArchive& state, Optimizer& optimizer) {
   optimizer.load(state);
 }
 
+void read_options(InputArchive& archive, Optimizer& optimizer) {
+  for (std::size_t i = 0; i < optimizer.param_groups().size(); ++i) {
+    InputArchive options;
+    archive.read(concat("options", i), options);
+    optimizer.param_groups()[i].options().serialize(options);
+  }
+}
+
 void load_onto(at::Device device, std::string_view bytes, Optimizer& optimizer) {
   InputArchive archive, state;
   archive.load_from(bytes.data(), bytes.size(), device);
   archive.read("state", state);
   optimizer.state().clear();
   load_with_ties(state, optimizer);
-  for (std::size_t i = 0; i < optimizer.param_groups().size(); ++i) {
-    InputArchive options;
-    archive.read(concat("options", i), options);
-    optimizer.param_groups()[i].options().serialize(options);
-  }
+  read_options(archive, optimizer);
 }
 
 }  // namespace
@@ -107,6 +111,12 @@ void load_checkpoint(std::string_view bytes, Optimizer& optimizer) {
     }
   }
   optimizer.state() = std::move(kept);
+}
+
+void load_options(std::string_view bytes, Optimizer& optimizer) {
+  InputArchive archive;
+  archive.load_from(bytes.data(), bytes.size(), at::Device(at::kCPU));
+  read_options(archive, optimizer);
 }
 
 }  // namespace halay::detail

@@ -15,4 +15,7 @@ std::string save_checkpoint(torch::optim::Optimizer& optimizer);
 /// Puts each parameter's state on that parameter's device.
 void load_checkpoint(std::string_view bytes, torch::optim::Optimizer& optimizer);
 
+/// Loads only the options of the groups.
+void load_options(std::string_view bytes, torch::optim::Optimizer& optimizer);
+
 }  // namespace halay::detail

@@ -10,6 +10,7 @@ from halay.torch._job import place
 from halay.torch._local import parameters_of
 from halay.torch._optimizer_state import copy_state, has_own_checkpoint, with_nested
 from halay.torch._transfer import Room, broadcast_among, is_ordinary
+from halay.torch.elastic._own_state import own_state
 from halay.torch.elastic._plain_steps import watch_if_plain
 from halay.torch.elastic._snapshot import Snapshot
 from halay.torch.elastic._sync import own_gpu, value_of_root
@@ -211,7 +212,7 @@ class OptimizerStateHandler(StateHandler):
             optimizer.zero_grad()
 
     def sync(self) -> None:
-        copy_state(self.value, 0, global_process_set)
+        copy_state(self.value, 0, global_process_set, own_state.is_kept_in(self.value))
 
     def _save(self) -> None:
         self._optimizers = with_nested(self.value, [])

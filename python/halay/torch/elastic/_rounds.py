@@ -13,6 +13,7 @@ from halay.torch._job import Place, job, place
 from halay.torch.elastic._call_site import describe
 from halay.torch.elastic._calls import CallOrder
 from halay.torch.elastic._errors import reason_to_recover, release_frames
+from halay.torch.elastic._own_state import own_state
 from halay.torch.process_sets import add_initial_sets, forget_sets, register_global_set
 
 if TYPE_CHECKING:
@@ -69,12 +70,14 @@ def _parameters_of(state: "State") -> list[Tensor]:
 
 
 def _resume(state: "State") -> None:
-    state.sync()
+    with own_state.in_sync_of_run():
+        state.sync()
     _C.put_gradients_back(_parameters_of(state))
     _C.vote()  # On a GPU, only this shows that the values have arrived.
     state.save()
     _C.keep_spare_memory([])  # What a newcomer has set aside in vain.
     _C.note_resumed()
+    own_state.note_resumed()
     worker.gate = _C.CommitGate()
     worker.is_newcomer = False
     worker.commit = _C.current_round(), 1
@@ -92,6 +95,7 @@ def _run_in_rounds(state: "State", train: Callable[[], Any], reset: Callable[[],
     if worker.calls.has_skipped and worker.calls.skip_if_behind():
         return worker.calls.result_of_skipped()
     _C.begin_call()
+    own_state.begin_call()
     # The script may have loaded a checkpoint since it made the state, and the first sync may fail.
     state.save()
     is_new_round = _C.current_round() == 0
