@@ -240,23 +240,16 @@ def test_a_group_names_the_member_that_does_not_come_and_later_ones_work(everywh
     def _(rank, size):
         world = dist.group.WORLD._get_backend(torch.device("cpu"))
 
-        def names_only(absent, seconds):
-            if rank == absent:
-                return True
-            waited = r"group of ranks 0-. has waited \d+ s for rank"
-            with pytest.raises(RuntimeError, match=waited) as caught:
-                world.new_group([*range(size)], timedelta(seconds=seconds))
-            return f"for rank {absent} " in str(caught.value)
-
-        def all_name_only(absent, seconds):
-            """The second attempt meets the messages that the first has left behind."""
-            are_right = [names_only(absent, seconds) for _ in range(2)]
-            # Rank 1 names rank 0 if that has just begun its second attempt.
-            return total(int(all(are_right) or 0 not in (rank, absent))) == size
+        def attempt(absent, seconds, named):
+            dist.barrier()  # A member that is later than the timeout is rightly named too.
+            if rank != absent:
+                with pytest.raises(RuntimeError, match=rf"ranks 0-. has waited . s for {named}"):
+                    world.new_group([*range(size)], timedelta(seconds=seconds))
 
         for absent in size - 1, 0:
-            # A member that is later than the timeout is rightly named too, so the timeout grows.
-            assert any(all_name_only(absent, 0.1 * 2**doublings) for doublings in range(8))
+            attempt(absent, 0.1, "rank")  # It leaves messages behind for the next.
+            attempt(absent, 1, f"rank {absent} " if 0 in (rank, absent) else "rank")
+            dist.barrier()
             assert total(1, dist.new_group()) == size
         with pytest.raises(RuntimeError, match="different lists"):
             world.new_group([*range(size)][:: 1 if rank else -1], timedelta(seconds=60))
