@@ -328,7 +328,8 @@ void Coordinator::close_round() {
     if (round_.suspects_network) partitions_.check_again();
     const std::int64_t commits = newest.round == round_.number ? newest.index - 1 : 0;
     const std::optional<Failure> failure = streak_.take_round(commits, cause);
-    if (failure) {
+    // Only survivors tell of their commits, which would have ended the streak.
+    if (failure && !survivors.empty()) {
       give_up(*failure);
       return;
     }

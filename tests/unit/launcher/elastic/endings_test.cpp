@@ -97,6 +97,17 @@ TEST(Coordinator, GivesUpOnFailuresWithNoCommitBetweenThem) {
   }
 }
 
+TEST(Coordinator, GivesTheLastCauseIfNoRankIsLeftToTellOfItsCommits) {
+  ModelJob job(elastic_rules(3, 1, 3), {{"a", 3}});
+  job.commits = false;
+  job.newcomers_are_busy = true;
+  for (const int number : {2, 1, 0}) {
+    job.fail(number, 5 + number);
+    job.run(40ms);
+  }
+  EXPECT_TRUE(test::mentions(job.verdict(), {"5: no rank is left", "exited with code 5"}));
+}
+
 TEST(FailureStreak, EndsALoopThatCommitsBeforeItsFailingStep) {
   FailureStreak streak;
   const Cause cause{"rank 0 exited with code 5", 5, false};
