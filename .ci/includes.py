@@ -55,6 +55,7 @@ ORDER = [
     "torch_ops/optimizer/api",
     "torch_ops/nn",
     "torch_ops/data",
+    "torch_ops/elastic/walks",
     "torch_ops/elastic",
     "torch_ops/tracing",
     "torch_ops/c10d",

@@ -36,8 +36,9 @@ add_library(halay_torch SHARED
             c10d/store.cpp c10d/work.cpp
             elastic/call_order.cpp elastic/commit_gate.cpp
             elastic/generator_handler.cpp elastic/record.cpp elastic/run.cpp elastic/sampler.cpp
-            elastic/snapshot.cpp elastic/state.cpp elastic/transfer.cpp elastic/walk_module.cpp
-            elastic/walk_optimizer.cpp elastic/walk_scheduler.cpp)
+            elastic/snapshot.cpp elastic/state.cpp elastic/trained_states.cpp elastic/transfer.cpp
+            elastic/walks/walk_module.cpp elastic/walks/walk_optimizer.cpp
+            elastic/walks/walk_scheduler.cpp)
 add_library(halay::torch ALIAS halay_torch)
 set_target_properties(halay_torch PROPERTIES EXPORT_NAME torch
                       VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})

@@ -32,14 +32,17 @@ gtest_discover_tests(chaos_tests TEST_PREFIX elastic. DISCOVERY_MODE PRE_TEST NO
 if(TARGET halay-elastic)
   halay_add_torch_program(accumulating_worker accumulating_worker.cpp)
   target_compile_options(accumulating_worker PRIVATE -O3)
+  halay_add_torch_program(phases_worker phases_worker.cpp)
+  target_compile_options(phases_worker PRIVATE -O3)
   add_executable(elastic_training_tests training_test.cpp)
   add_dependencies(elastic_training_tests accumulating_worker elastic_adasum elastic_commits
-                   elastic_trainer halay-elastic halayrun)
+                   elastic_trainer halay-elastic halayrun phases_worker)
   target_compile_definitions(elastic_training_tests PRIVATE
                              HALAY_ACCUMULATING_WORKER="$<TARGET_FILE:accumulating_worker>"
                              HALAY_ELASTIC_ADASUM="$<TARGET_FILE:elastic_adasum>"
                              HALAY_ELASTIC_COMMITS="$<TARGET_FILE:elastic_commits>"
-                             HALAY_ELASTIC_TRAINER="$<TARGET_FILE:elastic_trainer>")
+                             HALAY_ELASTIC_TRAINER="$<TARGET_FILE:elastic_trainer>"
+                             HALAY_PHASES_WORKER="$<TARGET_FILE:phases_worker>")
   if(TARGET emulated_trainer)
     add_dependencies(elastic_training_tests emulated_trainer)
     target_compile_definitions(elastic_training_tests PRIVATE

@@ -82,6 +82,16 @@ TEST(ElasticTraining, RefusesANewcomerThatCannotReachTheCallOfTheJob) {
   }
 }
 
+TEST(ElasticTraining, GivesANewcomerTheStatesOfEarlierCalls) {
+  for (const std::string mode : {"kept", "dropped", "resumed"}) {
+    Job job(elastic_ranks(3, 3, {HALAY_PHASES_WORKER, mode}));
+    ASSERT_TRUE(succeeds(job)) << mode;
+    EXPECT_EQ(job.count("right as rank"), 3) << job.output();
+    EXPECT_EQ(job.count("right as rank 0, resumed"), mode == "resumed" ? 1 : 0) << job.output();
+    EXPECT_EQ(job.count("exited with code"), 0) << job.output();
+  }
+}
+
 TEST(ElasticTraining, GrowsFromOneRank) {
   Job job(elastic_ranks(2, 1, {HALAY_ELASTIC_TRAINER, "kill:1:0:sync", "await:2:3"}));
   ASSERT_TRUE(succeeds(job, {"with sizes 1 2"}));

@@ -35,6 +35,8 @@ void CallOrder::begin(std::optional<std::int64_t> position, std::string function
         "elastic::run is called again without a position, so no worker can join. Call "
         "run(state, position, train), with the epoch or the phase as the position.");
   }
+  call_ =
+      position ? std::pair(*position, std::int64_t{0}) : std::pair(call_.first, call_.second + 1);
   own_ = {position, std::move(function), !std::exchange(has_begun_, true)};
 }
 
@@ -64,6 +66,7 @@ bool CallOrder::skip_if_behind() {
   }
   if (own_.function != of_job_.function) refuse("the others run another function");
   own_ = of_job_;
+  if (own_.position) call_.first = *own_.position;
   return false;
 }
 

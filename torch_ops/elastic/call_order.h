@@ -1,8 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <optional>
 #include <string>
+#include <utility>
 
 namespace halay::detail {
 
@@ -23,6 +25,9 @@ class CallOrder {
   /// reach the job's call.
   bool skip_if_behind();
 
+  /// The same on all ranks: the last position that was given, and the calls without one since.
+  std::pair<std::int64_t, std::int64_t> call() const { return call_; }
+
   /// It has skipped its last call, so the others are waiting in their sync.
   bool has_skipped() const { return has_skipped_; }
 
@@ -38,6 +43,7 @@ class CallOrder {
   };
 
   Place own_, of_job_;
+  std::pair<std::int64_t, std::int64_t> call_{std::numeric_limits<std::int64_t>::min(), 0};
   bool has_begun_ = false;
   bool is_newcomer_ = false;
   bool has_skipped_ = false;

@@ -11,6 +11,7 @@
 #include "support/text.h"
 #include "torch_ops/elastic/call_order.h"
 #include "torch_ops/elastic/record.h"
+#include "torch_ops/elastic/trained_states.h"
 
 namespace halay::detail {
 namespace {
@@ -65,7 +66,8 @@ class GeneratorHandler final : public elastic::Handler {
     const std::string newest = broadcast_object(own, 0, {name_ + ".newest"});
     const std::string before = broadcast_object(saved_before_, 0, {name_ + ".before"});
     const bool agrees = own == newest || own == before;
-    const bool objects = !agrees && !CallOrder::get().is_newcomer();
+    const bool is_new = CallOrder::get().is_newcomer() || TrainedStates::get().is_behind();
+    const bool objects = !agrees && !is_new;
     const std::vector<std::string> objections =
         allgather_object(objects ? "differs" : "", {name_ + ".agreement"});
     if (std::ranges::all_of(objections, &std::string::empty)) load(newest);

@@ -6,7 +6,7 @@
 
 #include <vector>
 
-#include "torch_ops/elastic/walker.h"
+#include "torch_ops/elastic/walks/walker.h"
 
 namespace halay::detail {
 

@@ -1,26 +1,35 @@
 #include <c10/util/ScopeExit.h>
 #include <halay/rounds.h>
 
+#include <algorithm>
 #include <cstdlib>
 
 #include "torch_ops/elastic/call_order.h"
 #include "torch_ops/elastic/state.h"
+#include "torch_ops/elastic/trained_states.h"
 #include "torch_ops/optimizer/api/carried_gradients.h"
 
 namespace halay::elastic {
 
 using detail::CallOrder;
 using detail::CarriedGradients;
+using detail::TrainedStates;
 
 // The training function may use other streams than this one, hence the waits for whole devices.
 void State::Impl::resume(bool is_reset) {
   wait_for_devices();
   // An accumulation may go on from one call into the next.
-  if (is_reset || CallOrder::get().is_newcomer()) drop_gradients();
+  const bool is_new_round = is_reset || CallOrder::get().is_newcomer();
+  if (is_new_round) drop_gradients();
+  TrainedStates& trained = TrainedStates::get();
+  if (is_elastic_job()) trained.agree_on_present(view);
+  std::vector<at::Tensor> carrying = parameters();
+  if (is_new_round) std::ranges::move(trained.sync_earlier(view), std::back_inserter(carrying));
   sync(held_.is_that_of_root());
-  if (is_elastic_job()) CarriedGradients::get().put_back(parameters());
+  if (is_elastic_job()) CarriedGradients::get().put_back(carrying);
   vote();  // On a GPU, only this shows that the sync has not been aborted.
   save();
+  if (is_elastic_job()) trained.note_resumed(view, CallOrder::get().call());
   wait_for_devices();
   note_resumed();
   CarriedGradients::get().note_resumed();
@@ -37,7 +46,12 @@ bool State::Impl::run(std::optional<std::int64_t> position, const std::function<
   const auto end = c10::make_scope_exit([&] { is_running_ = false; });
   CallOrder& order = CallOrder::get();
   if (is_elastic_job()) order.begin(position, train.target_type().name());
-  if (order.has_skipped() && order.skip_if_behind()) return false;
+  const auto skips = [&] {
+    if (!order.skip_if_behind()) return false;
+    TrainedStates::get().note_skipped(view, order.call());
+    return true;
+  };
+  if (order.has_skipped() && skips()) return false;
   CarriedGradients::get().forget_closed();
   held_ = {};
 
@@ -53,7 +67,7 @@ bool State::Impl::run(std::optional<std::int64_t> position, const std::function<
         callback();
       }
       if (is_elastic_job()) order.learn_place_of_job();
-      if (order.skip_if_behind()) {
+      if (skips()) {
         skip_call();
         return false;
       }

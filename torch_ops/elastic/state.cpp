@@ -11,7 +11,7 @@
 #include "torch_ops/elastic/generator_handler.h"
 #include "torch_ops/elastic/sampler.h"
 #include "torch_ops/elastic/transfer.h"
-#include "torch_ops/elastic/walks.h"
+#include "torch_ops/elastic/walks/walks.h"
 #include "torch_ops/ops/memory/spare_memory.h"
 #include "torch_ops/optimizer/api/adasum_mark.h"
 #include "torch_ops/optimizer/watch/gradient_watcher.h"
@@ -45,6 +45,7 @@ void State::Impl::add(std::string name, std::string_view kind, detail::Walk walk
   }
   if (std::ranges::find(parts_, name, &Part::name) != parts_.end())
     throw Error(ErrorCode::InvalidArgument, concat("elastic::State has ", quote(name), " already"));
+  if (handler) view->handlers.push_back(handler);
   parts_.push_back({std::move(name), kind, std::move(walk), std::move(handler)});
   is_saved_ = false;
 }
@@ -97,7 +98,7 @@ void State::Impl::restore() {
 
 void State::Impl::sync(bool holds_commit_of_root) {
   const c10::InferenceMode trainable(false);
-  detail::transfer_state(runtime(), whole(), holds_commit_of_root);
+  detail::transfer_state(runtime(), whole(), {.holds_same_commit = holds_commit_of_root});
   for (const Part& part : parts_) {
     if (part.handler) part.handler->sync();
   }
@@ -134,6 +135,7 @@ State::~State() = default;
 State& State::add(std::string name, torch::nn::Module& module) {
   impl_->add(std::move(name), "a module",
              [&module](Walker& walker) { detail::walk_module(walker, module); });
+  if (!module.weak_from_this().expired()) impl_->view->modules.push_back(module.weak_from_this());
   return *this;
 }
 

@@ -4,6 +4,7 @@
 
 #include "torch_ops/elastic/commit_gate.h"
 #include "torch_ops/elastic/snapshot.h"
+#include "torch_ops/elastic/trained_states.h"
 #include "torch_ops/optimizer/api/held_commit.h"
 
 namespace halay::elastic {
@@ -24,6 +25,8 @@ class State::Impl {
 
   std::vector<std::function<void()>> reset_callbacks;
   std::vector<const torch::optim::Optimizer*> optimizers;
+  const std::shared_ptr<detail::StateView> view =
+      std::make_shared<detail::StateView>(detail::StateView{whole(), [this] { save(); }});
 
  private:
   struct Part {

@@ -56,46 +56,48 @@ std::string first_difference(const std::vector<std::string>& lists) {
   }
 }
 
-void require_same_structure(Runtime& runtime, const Walk& walk) {
+void require_same_structure(Runtime& runtime, const Walk& walk, const ProcessSet& among) {
   StructureLister lister;
   walk(lister);
   Vote vote;
   vote.add_hash(hash_of(lister.lines()));
-  vote.run(runtime, "elastic.structure", global_process_set);
+  vote.run(runtime, "elastic.structure", among);
   if (vote.take_agreement()) return;
   const std::vector<std::string> lists =
-      synchronize(allgather_text(runtime, lister.lines(), {"elastic.structures"}));
+      synchronize(allgather_text(runtime, lister.lines(), {"elastic.structures", among}));
   throw Error(ErrorCode::Mismatch, "the ranks' elastic states differ: " + first_difference(lists));
 }
 
-void broadcast_listed(Runtime& runtime, const RecordWalker& walker) {
+void broadcast_listed(Runtime& runtime, const RecordWalker& walker,
+                      const TransferOptions& options) {
   NamedTensors tensors;
   for (const at::Tensor& tensor : walker.listed()) {
-    // Only rank 0 can have such a one, and a broadcast in place would refuse it.
+    if (options.left_out && options.left_out->contains(tensor.unsafeGetTensorImpl())) continue;
+    // Only the root can have such a one, and a broadcast in place would refuse it.
     const bool is_expanded = at::has_internal_overlap(tensor) == at::MemOverlap::Yes;
     tensors.insert(std::to_string(tensors.size()), is_expanded ? tensor.contiguous() : tensor);
   }
-  broadcast_parameters(runtime, tensors, 0, {"elastic.state"});
+  broadcast_parameters(runtime, tensors, options.root, {"elastic.state", options.among});
 }
 
 }  // namespace
 
-void transfer_state(Runtime& runtime, const Walk& walk, bool holds_same_commit) {
+void transfer_state(Runtime& runtime, const Walk& walk, const TransferOptions& options) {
   if (runtime.place().size == 1) return;
-  require_same_structure(runtime, walk);
-  const bool is_donor = runtime.place().rank == 0;
+  require_same_structure(runtime, walk, options.among);
+  const bool is_donor = runtime.place().rank == options.root;
   RecordWriter writer;
   if (is_donor) walk(writer);
-  const std::string record =
-      synchronize(broadcast_text(runtime, writer.record(), 0, {"elastic.record"}));
+  const std::string record = synchronize(
+      broadcast_text(runtime, writer.record(), options.root, {"elastic.record", options.among}));
   if (is_donor) {
-    broadcast_listed(runtime, writer);
+    broadcast_listed(runtime, writer, options);
     return;
   }
   using enum RecordReader::Source;
-  RecordReader reader(record, holds_same_commit ? RankWithSameCommit : AnotherRank);
+  RecordReader reader(record, options.holds_same_commit ? RankWithSameCommit : AnotherRank);
   walk(reader);
-  broadcast_listed(runtime, reader);
+  broadcast_listed(runtime, reader, options);
 }
 
 }  // namespace halay::detail

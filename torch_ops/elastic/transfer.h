@@ -2,13 +2,21 @@
 
 #include <halay/runtime.h>
 
-#include "torch_ops/elastic/walker.h"
+#include <unordered_set>
+
+#include "torch_ops/elastic/walks/walker.h"
 
 namespace halay::detail {
 
-/// Gives all ranks the state of rank 0, whose record shapes their tensors. All must call it. They
-/// throw Mismatch, with nothing changed, if their states differ in structure. The walk learns from
-/// its walker whether this rank `holds_same_commit` as rank 0.
-void transfer_state(Runtime& runtime, const Walk& walk, bool holds_same_commit);
+struct TransferOptions {
+  int root = 0;
+  ProcessSet among{};
+  const std::unordered_set<const void*>* left_out = nullptr;  ///< The TensorImpls not to send.
+  bool holds_same_commit = false;  ///< As the root. The walk learns that from its walker.
+};
+
+/// Gives all members the state of the root, whose record shapes their tensors. All must call it.
+/// They throw Mismatch, with nothing changed, if their states differ in structure.
+void transfer_state(Runtime& runtime, const Walk& walk, const TransferOptions& options = {});
 
 }  // namespace halay::detail

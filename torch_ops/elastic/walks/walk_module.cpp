@@ -1,7 +1,7 @@
 #include <torch/nn/module.h>
 
-#include "torch_ops/elastic/private_member.h"
-#include "torch_ops/elastic/walks.h"
+#include "torch_ops/elastic/walks/private_member.h"
+#include "torch_ops/elastic/walks/walks.h"
 
 namespace halay::detail {
 namespace {

@@ -6,7 +6,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "torch_ops/elastic/walks.h"
+#include "torch_ops/elastic/walks/walks.h"
 #include "torch_ops/optimizer/replicas/checkpoint.h"
 
 namespace halay::detail {

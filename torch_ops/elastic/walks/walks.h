@@ -5,7 +5,7 @@
 
 #include <halay/torch/elastic.h>
 
-#include "torch_ops/elastic/walker.h"
+#include "torch_ops/elastic/walks/walker.h"
 
 namespace halay::detail {
 

@@ -1,8 +1,8 @@
 #include <torch/optim/schedulers/lr_scheduler.h>
 #include <torch/optim/schedulers/reduce_on_plateau_scheduler.h>
 
-#include "torch_ops/elastic/private_member.h"
-#include "torch_ops/elastic/walks.h"
+#include "torch_ops/elastic/walks/private_member.h"
+#include "torch_ops/elastic/walks/walks.h"
 
 namespace halay::detail {
 namespace {
