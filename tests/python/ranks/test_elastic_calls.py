@@ -7,8 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 import halay.torch as hvd
-from halay.torch.elastic._call_site import describe
+from halay.torch.elastic._call_site import Call, describe
 from halay.torch.elastic._calls import CallOrder
+from halay.torch.elastic._history import History
 
 RANK, SIZE = hvd.rank(), hvd.size()
 pytestmark = pytest.mark.skipif(SIZE < 3, reason="needs two members and a newcomer")
@@ -24,18 +25,21 @@ class Worker:
     def __init__(self, stop):
         self.order, self.stop, self.calls = CallOrder(), stop, 0
         self.is_newcomer = RANK == SIZE - 1
+        self.state = SimpleNamespace(_names=["calls"], calls=0)
 
     def run(self, function, label, *args):
-        order = self.order
-        order.begin(describe(function, args, {}, sys._getframe(1)), self.is_newcomer)
+        order, caller = self.order, sys._getframe(1)
+        order.begin(describe(function, args, {}, caller), self.state, caller, self.is_newcomer)
         if not self.is_newcomer and self.calls < self.stop:
             self.calls += 1
-            order.end(label)
+            self.state.calls += 1
+            order.end(label, self.state)
             return label
-        if not order.has_skipped:
-            order.share_history(self.is_newcomer)
-        if self.is_newcomer and order.skip_if_behind():
-            return order.result_of_skipped()
+        if order.has_skipped and order.is_behind():
+            return order.skip(self.state)[0]
+        order.share_history(self.is_newcomer)
+        if self.is_newcomer and order.is_behind():
+            return order.skip(self.state)[0]
         raise Joined(label, [order.corrections().get(i, each) for i, each in enumerate(args)])
 
 
@@ -85,6 +89,29 @@ def by_offset(run, start):
         run(train, [start + done], start + done, RANK)
 
 
+def by_what_is_left(run, start):
+    epochs = iter(range(start, 9))
+    for _ in range(9 - start):
+        run(train, [next(epochs)])
+
+
+def by_what_is_left_of_the_state(run, start):
+    state = SimpleNamespace(epoch=start)
+    for _ in range(9 - state.epoch):
+        state.epoch = run(train, [state.epoch])[0] + 1
+
+
+def by_count_to_what_is_left(run, start):
+    done = 0
+    while done < 9 - start:
+        run(train, [start + done])
+        done += 1
+
+
+def by_comprehension(run, start):
+    return [run(train, [start + done]) for done in range(9 - start)]
+
+
 def by_derived(run, start):
     for done in range(9 - start):
         epoch = start + done
@@ -108,6 +135,7 @@ def join(script, stop, start):
 
 
 LOOPS = by_range, by_while, by_counter_in_state, by_argument, by_attribute, by_stage
+LOOPS += by_what_is_left, by_what_is_left_of_the_state, by_count_to_what_is_left, by_comprehension
 
 
 @pytest.mark.parametrize("script", [*LOOPS, by_offset, by_derived, nested])
@@ -126,6 +154,61 @@ def test_it_gets_the_arguments_that_come_from_the_state():
             state["step"] += 10 * (RANK < SIZE - 1)  # A skipped call moves no state.
 
     assert join(script, stop=3, start=0) == (None, [30, RANK])
+
+
+def test_a_skipped_call_moves_the_numbers_in_the_state():
+    def script(run, _):
+        state = run.__self__.state
+        while state.calls < 3:
+            run(train, None)
+        run(evaluate, state.calls)
+
+    assert join(script, stop=3, start=0) == (3, [])
+
+
+@pytest.mark.parametrize("start", [0, 2, 3])
+@pytest.mark.parametrize("stride", [1, 1000])
+def test_it_keeps_its_seed_in_a_job_that_has_had_one_rank(monkeypatch, start, stride):
+    monkeypatch.setattr(History, "compare", lambda *_: None)
+
+    def script(run, start):
+        for epoch in range(start, 9):
+            stale = epoch if RANK < SIZE - 1 else 0
+            run(train, [epoch], epoch * stride + RANK, stale)
+
+    assert join(script, stop=3, start=start) == ([3], [3 * stride + RANK, 3])
+
+
+def test_it_is_refused_if_its_loop_would_end_later():
+    def script(run, start):
+        for epoch in range(start, start + 9):
+            run(train, [epoch])
+
+    if RANK < SIZE - 1:
+        assert join(script, stop=3, start=0) == ([3], [])
+        return
+    with pytest.raises(hvd.UsageError, match=r"left for epoch in script is 9.* is 6"):
+        join(script, stop=3, start=2)
+
+
+def test_it_goes_if_it_later_calls_another_function():
+    worker = Worker(stop=1)
+    with pytest.raises(Joined):
+        for _ in range(2):
+            worker.run(train, None)
+    was_newcomer, worker.is_newcomer, worker.stop = worker.is_newcomer, False, 0
+    expected = pytest.raises(hvd.UsageError, match="more or fewer calls")
+    with expected if was_newcomer else pytest.raises(Joined):
+        worker.run(evaluate if was_newcomer else train, None)
+
+
+def test_old_results_make_room_only_if_they_are_large():
+    history = History()
+    for index in range(3000):
+        history.add(Call("train", {}, {}), {})
+        history.end(str(index) * 3000 if index % 4 else index, {})
+    results = [history.ending_of(index)[0] for index in (0, 1, 2999)]
+    assert results == [0, None, "2999" * 3000]
 
 
 def test_its_loops_count_more_than_its_arguments():
@@ -153,10 +236,38 @@ def test_a_loop_over_the_result_says_nothing_about_the_call():
     assert join(script, stop=0, start=5) == ([0], [])
 
 
+def with_plain_body(run, start):
+    for epoch in range(start, 9):
+        tenth = epoch / 10
+        run(train, tenth)
+
+
+def with_data_of_its_epoch(run, start):
+    data = [[epoch] for epoch in range(9)]
+    for epoch in range(start, 9):
+        run(train, data[epoch])
+
+
+def with_more_in_the_body(run, start):
+    for _ in range(start, 9):
+        run(train, None)
+        evaluate()
+
+
+@pytest.mark.parametrize("script", [with_plain_body, with_data_of_its_epoch, with_more_in_the_body])
+def test_it_may_be_one_ahead_if_the_loop_can_go_back(script):
+    is_refused = RANK == SIZE - 1 and script is not with_plain_body
+    worker = Worker(stop=2)
+    with pytest.raises(hvd.UsageError if is_refused else Joined):
+        script(worker.run, 3 if worker.is_newcomer else 0)
+    if worker.is_newcomer and not is_refused:
+        assert worker.order.rewind.variables == {"epoch": 2, "tenth": 0.2}
+
+
 @pytest.mark.parametrize(("script", "stop"), [(by_range, 0), (by_while, 0), (by_argument, 2)])
 def test_it_is_refused_if_it_is_ahead(script, stop):
     if RANK < SIZE - 1:
         assert join(script, stop, 0)[0] == [stop]
         return
-    with pytest.raises(hvd.UsageError, match=rf" is {stop + 1}\. .* in train\(\) .* is {stop}\."):
-        script(Worker(stop).run, stop + 1)
+    with pytest.raises(hvd.UsageError, match=rf" is {stop + 2}\. .* in train\(\) .* is {stop}\."):
+        script(Worker(stop).run, stop + 2)

@@ -6,21 +6,45 @@ import functools
 import itertools
 import linecache
 import numbers
-import operator
-import traceback
 from collections.abc import Callable, Iterator
 from pathlib import PurePath
-from types import FrameType, SimpleNamespace
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+LEFT = "the count of iterations left for "  # The start of such a name in Call.loops.
+
 _MOST_ITEMS = 16
+_PURE_FUNCTIONS = "len", "min", "max", "int"
+
+Loop = ast.For | ast.While
 
 
 class Call(NamedTuple):
     function: str
-    loops: dict[str, Any]  # The variables of the loops around it.
+    loops: dict[str, Any]  # The variables of the loops around it, and how far each is from its end.
     # Those that are numbers or strings, by position or keyword, and what the loops derive for it.
     arguments: dict[int | str, Any]
+    misleading: tuple[str, ...] = ()  # Those of `loops` that depend on where the script has begun.
+
+
+class _Count(NamedTuple):
+    """The source of a loop that counts up to a bound."""
+
+    name: str
+    bound: str  # A range.
+    restarts: bool | None  # It begins at a literal. None for a `while`, whose first value tells.
+
+
+class _Progress(NamedTuple):
+    """Of one run of such a loop. Its bound is read once, as the calls may change what is in it."""
+
+    surroundings: tuple[Any, ...]
+    value: int
+    values: range
+    restarts: bool
+
+
+_progress: dict[Loop, _Progress] = {}
 
 
 def describe(
@@ -28,13 +52,42 @@ def describe(
 ) -> Call:
     given: dict[int | str, Any] = dict(itertools.chain(enumerate(args), kwargs.items()))
     arguments = {key: plain for key, value in given.items() if (plain := _plain(value)) is not None}
+    loops: dict[str, Any] = {}
+    misleading = []
+    for frame, line, loop in reversed(list(loops_around(caller))):
+        where = f" in {frame.f_code.co_name}"
+        count = _count_of(loop, line)
+        if count and (progress := _advance(loop, count, frame, (id(frame), *loops.values()))):
+            values = progress.values
+            loops[LEFT + count.name + where] = len(range(progress.value, values.stop, values.step))
+            if progress.restarts:
+                misleading.append(count.name + where)
+            elif isinstance(loop, ast.While):  # Whose bound may move, as in early stopping.
+                misleading.append(LEFT + count.name + where)
+        for found, names_in in (loops, names_of), (arguments, derived_in):
+            for name in names_in(loop, line):
+                value = evaluate(name, frame)
+                if isinstance(loop, ast.For) or isinstance(value, numbers.Integral):
+                    found[name + where] = _summary(value)
     name = getattr(function, "__qualname__", type(function).__name__)
-    arguments.update(_loop_variables(caller, _derived_in))
-    return Call(name, dict(_loop_variables(caller, _names_of)), arguments)
+    return Call(name, loops, arguments, tuple(misleading))
+
+
+def evaluate(source: str, frame: FrameType) -> Any:
+    """None if that fails, as for a variable that has no value yet."""
+    try:
+        return eval(_compiled(source), frame.f_globals, frame.f_locals)
+    except Exception:
+        return None
+
+
+@functools.cache
+def _compiled(source: str) -> CodeType:
+    return compile(source, "<a loop around hvd.elastic.run>", "eval")
 
 
 def _plain(value: Any) -> int | float | str | None:
-    if type(value) in (bool, str):
+    if type(value) in (bool, int, str):
         return value  # type: ignore[no-any-return]
     if isinstance(value, numbers.Integral):
         return int(value)
@@ -43,71 +96,143 @@ def _plain(value: Any) -> int | float | str | None:
 
 def _summary(item: Any) -> Any:
     """Of what a `for` has taken, such as a stage's settings."""
+    if (plain := _plain(item)) is not None:
+        return plain
     if isinstance(item, PurePath):
         return str(item)
     if dataclasses.is_dataclass(item):
         item = [getattr(item, each.name, None) for each in dataclasses.fields(item)]
     elif isinstance(item, dict):
         item = list(item.values())
-    if isinstance(item, tuple | list):
-        return tuple(map(_plain, item[:_MOST_ITEMS]))
-    return _plain(item)
+    return tuple(map(_plain, item[:_MOST_ITEMS])) if isinstance(item, tuple | list) else None
 
 
-def _loop_variables(
-    caller: FrameType, names_of: Callable[[ast.For | ast.While, int], list[str]]
-) -> Iterator[tuple[str, Any]]:
-    for frame, line in traceback.walk_stack(caller):
-        for loop in _loops_in(frame.f_code.co_filename):
-            first = loop.body[0] if isinstance(loop, ast.For) else loop
-            if not first.lineno <= line <= (loop.body[-1].end_lineno or 0):
-                continue
-            scope = SimpleNamespace(**{**frame.f_globals, **frame.f_locals})
-            for name in names_of(loop, line):
-                try:
-                    value = operator.attrgetter(name)(scope)
-                except AttributeError:
-                    continue
-                if isinstance(loop, ast.For) or isinstance(value, numbers.Integral):
-                    yield f"{name} in {frame.f_code.co_name}", _summary(value)
+def _advance(
+    loop: Loop, count: _Count, frame: FrameType, surroundings: tuple[Any, ...]
+) -> _Progress | None:
+    value = _plain(evaluate(count.name, frame))
+    if not isinstance(value, int):
+        return None
+    last = _progress.get(loop)
+    rest = range(last.value, last.values.stop, last.values.step) if last else ()
+    if last and last.surroundings == surroundings and value in rest:
+        _progress[loop] = _Progress(surroundings, value, last.values, last.restarts)
+    elif isinstance(values := evaluate(count.bound, frame), range):
+        restarts = value in (0, 1) if count.restarts is None else count.restarts
+        _progress[loop] = _Progress(surroundings, value, values, restarts)
+    else:
+        return None
+    return _progress[loop]
 
 
-def _variables_in(tree: ast.AST, context: type[ast.expr_context]) -> list[ast.expr]:
+def value_before(loop: Loop) -> int:
+    """Of the variable of a loop that has a count in the call that was described last."""
+    return _progress[loop].value - _progress[loop].values.step
+
+
+def loops_around(caller: FrameType) -> Iterator[tuple[FrameType, int, Loop]]:
+    """From the inside out, each with the line that its frame is in."""
+    frame: FrameType | None = caller
+    while frame:
+        line, loops = _loops_at(frame.f_code, frame.f_lasti)
+        for loop in loops:
+            yield frame, line, loop
+        frame = frame.f_back
+
+
+@functools.lru_cache(maxsize=1024)
+def _loops_at(code: CodeType, instruction: int) -> tuple[int, list[Loop]]:
+    line = next((at for _, end, at in code.co_lines() if end > instruction), None) or 0
+    # Columns tell a call in a comprehension from one that takes it. Python 3.10 has none.
+    positions = itertools.islice(getattr(code, "co_positions", list)(), instruction // 2, None)
+    column = next(positions, [0] * 4)[2] or 0
+
+    def is_around(loop: Loop) -> bool:
+        first, last = loop.body[0] if isinstance(loop, ast.For) else loop, loop.body[-1]
+        if isinstance(last, ast.expr):
+            end = last.end_lineno or 0, last.end_col_offset or 0
+            return (last.lineno, last.col_offset) <= (line, column) <= end
+        return first.lineno <= line <= (last.end_lineno or 0)
+
+    return line, list(filter(is_around, reversed(_loops_in(code.co_filename))))
+
+
+def variables_in(tree: ast.AST, context: type[ast.expr_context]) -> list[ast.expr]:
     nodes = (node for node in ast.walk(tree) if isinstance(node, ast.Name | ast.Attribute))
     return [node for node in nodes if isinstance(node.ctx, context)]
 
 
+def name_called(call: ast.Call) -> str:
+    return ast.unparse(call.func).rpartition(".")[2]
+
+
 @functools.cache
-def _names_of(loop: ast.For | ast.While, line: int) -> list[str]:
+def names_of(loop: Loop, line: int) -> list[str]:
     """A `while` has no variable. What it tests and sets, or else counts up, stands for one.
 
     Not one that takes the result of the call in `line`: a checkpoint may be from inside a call.
     """
     if isinstance(loop, ast.For):
-        return [ast.unparse(node) for node in _variables_in(loop.target, ast.Store)]
-    stored = {ast.unparse(node) for node in _variables_in(loop, ast.Store) if node.lineno != line}
-    tested = [ast.unparse(node) for node in _variables_in(loop.test, ast.Load)]
+        return [ast.unparse(node) for node in variables_in(loop.target, ast.Store)]
+    stored = {ast.unparse(node) for node in variables_in(loop, ast.Store) if node.lineno != line}
+    tested = [ast.unparse(node) for node in variables_in(loop.test, ast.Load)]
     counted = [ast.unparse(each.target) for each in loop.body if isinstance(each, ast.AugAssign)]
     return [name for name in tested if name in stored] or [n for n in counted if n in stored]
 
 
 @functools.cache
-def _derived_in(loop: ast.For | ast.While, line: int) -> list[str]:
+def _count_of(loop: Loop, line: int) -> _Count | None:
+    if isinstance(loop, ast.While):
+        match loop.test:
+            case ast.Compare(ast.Name(name), [ast.Lt() | ast.LtE() as test], [bound]):
+                if names_of(loop, line) == [name] and _is_pure(bound):
+                    stop = f"({ast.unparse(bound)}) + {isinstance(test, ast.LtE)}"
+                    return _Count(name, f"range({stop})", None)
+        return None
+    target, source = loop.target, loop.iter
+    while isinstance(source, ast.Call) and source.args:
+        match name_called(source), target:
+            case "range" | "trange", ast.Name(name) if all(map(_is_pure, source.args)):
+                restarts = len(source.args) == 1 or isinstance(source.args[0], ast.Constant)
+                return _Count(name, f"range({', '.join(map(ast.unparse, source.args))})", restarts)
+            case "tqdm" | "track", _:
+                source = source.args[0]
+            case _:
+                break
+    return None
+
+
+def _is_pure(expression: ast.expr) -> bool:
+    calls = (node for node in ast.walk(expression) if isinstance(node, ast.Call))
+    return all(ast.unparse(call.func) in _PURE_FUNCTIONS for call in calls)
+
+
+@functools.cache
+def derived_in(loop: Loop, line: int) -> list[str]:
     """Such as `epoch = start + i`, which the function may read as a global or from its closure."""
-    own = set(_names_of(loop, line))
+    own = set(names_of(loop, line))
     return [
         ast.unparse(target)
         for each in loop.body
         if isinstance(each, ast.Assign) and (each.end_lineno or line) < line
-        if own.intersection(map(ast.unparse, _variables_in(each.value, ast.Load)))
+        if own.intersection(map(ast.unparse, variables_in(each.value, ast.Load)))
         for target in each.targets
+        if isinstance(target, ast.Name | ast.Attribute) and _is_pure(target)
     ]
 
 
 @functools.cache
-def _loops_in(path: str) -> list[ast.For | ast.While]:
+def _loops_in(path: str) -> list[Loop]:
+    """From the outside in. A comprehension becomes a `for` whose body is an expression."""
     try:
         tree = ast.parse("".join(linecache.getlines(path)))
     except SyntaxError:  # The file has been edited since, or is a template.
         return []
-    return [node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While)]
+    loops: list[Loop] = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.For | ast.While):
+            loops.append(node)
+        elif isinstance(node, ast.ListComp | ast.GeneratorExp):
+            body: list[Any] = [node.elt]
+            loops += [ast.For(each.target, each.iter, body, []) for each in node.generators]
+    return loops

@@ -3,98 +3,33 @@
 Its script starts from the top, or from a later checkpoint, so counting its calls would not tell.
 """
 
-from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
 from halay.torch import _C
-from halay.torch._transfer import unpickle
-from halay.torch.elastic._call_site import Call
-from halay.torch.elastic._results import pickle_if_small
+from halay.torch._job import place
+from halay.torch.elastic._call_site import LEFT, Call
+from halay.torch.elastic._history import History, Key, Search, values_of
+from halay.torch.elastic._rewind import Rewind, plan_rewind
 from halay.torch.functions import allgather_object, broadcast_object
 
-_Key = tuple[str, int | str]  # A function, and a loop's variable or an argument.
 
-
-def _values_of(call: Call) -> dict[_Key, Any]:
-    pairs = *call.loops.items(), *call.arguments.items()
-    return {(call.function, name): value for name, value in pairs}
-
-
-def _text_of(call: Call, keys: set[_Key]) -> str:
+def _text_of(call: Call, keys: set[Key]) -> str:
     facts = (
         f"{f'argument {key[1] + 2}' if isinstance(key[1], int) else key[1]} is {value!r}"
-        for key, value in _values_of(call).items()
+        for key, value in values_of(call).items()
         if key in keys
     )
     return " where ".join(filter(None, [f"{call.function}()", " and ".join(facts)]))
 
 
-@dataclass
-class History:
-    """The job's calls. The last is the present one."""
+def _numbers_in(state: Any) -> dict[str, Any]:
+    values = {name: getattr(state, name) for name in getattr(state, "_names", ())}
+    return {name: value for name, value in values.items() if type(value) in (bool, int, float)}
 
-    calls: list[Call] = field(default_factory=list)
-    results: dict[int, bytes] = field(default_factory=dict)
-    first_values: dict[_Key, Any] = field(default_factory=dict)
-    changing: set[_Key] = field(default_factory=set)
-    own_to_rank: set[_Key] = field(default_factory=set)
 
-    def add(self, call: Call) -> None:
-        self.calls.append(call)
-        for key, value in _values_of(call).items():
-            if self.first_values.setdefault(key, value) != value:
-                self.changing.add(key)
-
-    def adopt(self, call: Call) -> None:
-        """For a newcomer, whose own constants, such as its device, are no change."""
-        self.first_values.update(_values_of(call))
-
-    def compare(self, calls_of_ranks: list[Call]) -> None:
-        first, *others = map(_values_of, calls_of_ranks)
-        for other in others:
-            self.own_to_rank.update(key for key in first if other.get(key) != first[key])
-
-    def moves(self, key: _Key) -> bool:
-        """Whether it has changed from call to call, and on all ranks alike."""
-        return key in self.changing and key not in self.own_to_rank
-
-    def _first_with(self, function: str, wanted: dict[_Key, Any], start: int) -> int:
-        """-1 if there is no such call."""
-        for index in range(start, len(self.calls)):
-            values = _values_of(self.calls[index])
-            agrees = all(values.get(key, value) == value for key, value in wanted.items())
-            if agrees and self.calls[index].function == function:
-                return index
-        return -1
-
-    def find(self, call: Call, start: int, before: Call | None) -> int:
-        """Leaves out what is as in the newcomer's call `before`: the state would have moved it."""
-        old = _values_of(before) if before else {}
-        loops = {(call.function, name) for name in call.loops} - self.own_to_rank
-        wanted = {
-            key: value
-            for key, value in _values_of(call).items()
-            if (key in loops or self.moves(key)) and old.get(key) != value
-        }
-        index = self._first_with(call.function, wanted, start)
-        if index < 0 and any(map(self.moves, loops)):
-            # An argument may be a time or a stale step, and a loop may count from where the script
-            # has resumed. Each points to no call, or to one that is too early.
-            in_loops: dict[_Key, Any] = {key: wanted[key] for key in wanted if key in loops}
-            others = {key: value for key, value in wanted.items() if key not in loops}
-            index = self._first_with(call.function, in_loops, start)
-            if others and self._first_with(call.function, in_loops, 0) >= 0:  # It is not ahead.
-                index = max(index, self._first_with(call.function, others, start))
-        if index >= 0:
-            return index
-        present = _values_of(self.calls[-1])
-        shown = {key for key, value in wanted.items() if present.get(key, value) != value}
-        raise _C.UsageError(
-            f"halay: this worker has joined late, and calls {_text_of(call, shown)}. The "
-            f"others have no such call left: they are in {_text_of(self.calls[-1], shown)}.\n"
-            "A newcomer's checkpoint must not be ahead of the job, and the values that say where "
-            "the script is must be the same on all ranks."
-        )
+def _is_left(key: Key) -> bool:
+    return str(key[1]).startswith(LEFT)
 
 
 class CallOrder:
@@ -102,51 +37,165 @@ class CallOrder:
 
     def __init__(self) -> None:
         self.has_skipped = False  # Its last call, so the others are waiting in their sync.
+        self.rewind: Rewind | None = None  # While it takes part in the call before its own.
+        self.has_run_ahead = False  # Its state lacks what the script does between those two.
         self._history = History()
+        self._first: int | None = None  # The first of the job's calls that it has taken part in.
         self._next = 0  # The first of the job's calls that a newcomer has not skipped.
         self._skipped: dict[str, Call] = {}  # Its latest of each function.
+        self._corrections: dict[int | str, Any] = {}
+        self._search: Search | None = None
 
-    def begin(self, call: Call, is_newcomer: bool) -> None:
-        self._call = call
+    @property
+    def index(self) -> int:
+        """Of the job's present call."""
+        return self._history.count - 1
+
+    def begin(self, call: Call, state: Any, caller: FrameType, is_newcomer: bool) -> None:
+        self._call, self._numbers = call, _numbers_in(state)
+        self._site: tuple[Any, FrameType] | None = (state, caller) if is_newcomer else None
+        self._corrections, self.rewind = {}, None
         if not is_newcomer:
-            self._history.add(call)
+            self._history.add(call, self._numbers)
+            self._first = self.index if self._first is None else self._first
 
     def share_history(self, is_newcomer: bool) -> None:
         """A collective, before each sync. After a skipped call, the others are past it."""
         if self.has_skipped:
             self.has_skipped = False
             return
-        own = None if is_newcomer else self._history.calls[-1]
-        calls = allgather_object(own, name="halay.elastic.call")
+        own = None if is_newcomer else (self._history.present, self._first)
+        reports = allgather_object(own, name="halay.elastic.call")
         if not is_newcomer:
-            self._history.compare([call for call in calls if call])
-        if None in calls:
+            self._require_same_place([each for each in reports if each])
+        if None in reports:
             history = broadcast_object(self._history, name="halay.elastic.history")
             if is_newcomer:
-                self._history = history
+                self._history, self._search = history, Search(history)
 
-    def skip_if_behind(self) -> bool:
+    def is_behind(self) -> bool:
         """For a newcomer. Raises UsageError if its call is none of the job's."""
-        call = self._call
-        index = self._history.find(call, self._next, self._skipped.get(call.function))
-        self._history.adopt(call)
-        if index == len(self._history.calls) - 1:
-            return False
-        self.has_skipped, self._next, self._skipped[call.function] = True, index + 1, call
-        return True
+        call, history = self._call, self._history
+        wanted = self._facts_that_tell()
+        index = self._search_for(wanted)
+        if index < 0 and not self._plan_rewind():
+            present = values_of(history.present)
+            shown = {key for key, value in wanted.items() if present.get(key, value) != value}
+            raise _C.UsageError(
+                f"halay: this worker has joined late, and calls {_text_of(call, shown)}. The "
+                f"others have no such call left: they are in {_text_of(history.present, shown)}.\n"
+                "A newcomer's checkpoint must not be ahead of the job, its loops must end where "
+                "the job's do, and the values that say where the script is must be the same on all "
+                "ranks."
+            )
+        # Its own constants, such as its device, are no change.
+        history.first_values.update(values_of(call))
+        if 0 <= index < self.index:
+            self.has_skipped, self._next, self._skipped[call.function] = True, index + 1, call
+            return True
+        self._first, self._corrections = self.index, self._find_corrections()
+        return False
 
-    def result_of_skipped(self) -> Any:
-        kept = self._history.results.get(self._next - 1)
-        return unpickle(kept) if kept else None
+    def skip(self, state: Any) -> tuple[Any, Any]:
+        """Gives the call's result and labels. The state gets its numbers, which loops may test."""
+        result, numbers, labels = self._history.ending_of(self._next - 1)
+        for name in numbers.keys() & getattr(state, "_names", ()):
+            setattr(state, name, numbers[name])
+        self._site = None
+        return result, labels
+
+    def note_resumed(self, labels: Any) -> None:
+        self._history.label(labels)
+        self._site = self._search = None
+        self.has_run_ahead = self.rewind is not None
 
     def corrections(self) -> dict[int | str, Any]:
         """The job's arguments, where a newcomer has taken its own from a state that was behind."""
-        own, of_job = self._call, self._history.calls[-1]
+        return self._corrections
+
+    def end(self, result: Any, state: Any) -> None:
+        self._history.end(result, _numbers_in(state))
+        self.rewind = None
+
+    def _require_same_place(self, reports: list[tuple[Call, int]]) -> None:
+        """A worker whose loop has ended too soon or too late is the one to go."""
+        own = self._history.present
+        older = [call for call, first in reports if first < (self._first or 0)]
+        if older and all(call.function != own.function for call in older):
+            raise _C.UsageError(
+                f"halay: this worker has joined late, and now calls {own.function}() while the "
+                f"others call {older[0].function}(). Its loop has made more or fewer calls than "
+                "theirs. Count the loop from the checkpoint, as in range(start, epochs)."
+            )
+        if self.has_run_ahead and not self.rewind and place().rank == 0:
+            raise _C.UsageError(
+                "halay: this worker's checkpoint was ahead of the job, so it has not run what the "
+                "script does between the last call and this one. It cannot lead as rank 0."
+            )
+        self._history.compare([call for call, _ in reports if call.function == own.function])
+
+    def _facts_that_tell(self) -> dict[Key, Any]:
+        """Not what is as in the call that it has skipped before: the state would have moved it."""
+        call, history = self._call, self._history
+        before = self._skipped.get(call.function)
+        old = values_of(before) if before else {}
         return {
-            name: value
-            for name, value in of_job.arguments.items()
-            if self._history.moves((own.function, name)) and own.arguments.get(name, value) != value
+            key: value
+            for key, value in values_of(call).items()
+            if key[1] not in call.misleading and old.get(key) != value
+            if history.moves(key) or (key[1] in call.loops and key not in history.own_to_rank)
         }
 
-    def end(self, result: Any) -> None:
-        self._history.results[len(self._history.calls) - 1] = pickle_if_small(result)
+    def _search_for(self, wanted: dict[Key, Any]) -> int:
+        call, history, search = self._call, self._history, self._search
+        assert search
+        in_loops = {key: value for key, value in wanted.items() if key[1] in call.loops}
+        index = search.first_with(call.function, wanted, self._next)
+        if index >= 0 or not any(history.moves((call.function, name)) for name in call.loops):
+            return index
+        # An argument may be a time or a stale step, and a loop may count from where the script
+        # has resumed. Each points to no call, or to one that is too early.
+        index = search.first_with(call.function, in_loops, self._next)
+        others = {key: wanted[key] for key in (wanted.keys() - in_loops.keys()) & history.compared}
+        is_ahead = search.first_with(call.function, in_loops, 0) < 0
+        if others and not is_ahead and not any(map(_is_left, in_loops)):
+            index = max(index, search.first_with(call.function, others, self._next))
+        return index
+
+    def _plan_rewind(self) -> bool:
+        if self._site and self._call.function not in self._skipped:
+            agreed = self._history.compared - self._history.own_to_rank
+            names = {name for function, name in agreed if function == self._call.function}
+            self.rewind = plan_rewind(self._call, self._history.present, names, *self._site)
+        return self.rewind is not None
+
+    def _find_corrections(self) -> dict[int | str, Any]:
+        own, history = self._call, self._history
+        corrections = dict(self.rewind.arguments) if self.rewind else {}
+        for name, value in history.present.arguments.items():
+            key = own.function, name
+            if own.arguments.get(name, value) == value or key in history.own_to_rank:
+                continue
+            is_shared = history.moves(key) and (key in history.compared or self._is_stale(key))
+            if is_shared or ((history.moves(key) or self.rewind) and self._is_in_state(name)):
+                corrections[name] = value
+        return corrections
+
+    # A job that has only had one rank cannot tell which arguments depend on the rank. These two
+    # find those that come from the state.
+
+    def _is_stale(self, key: Key) -> bool:
+        """It is what the job had earlier, and the skipped calls have not moved it."""
+        function, name = key
+        value = self._call.arguments[name]
+        stands = self._skipped.get(function, self._call).arguments.get(name) == value
+        return (
+            stands
+            and self._search is not None
+            and (self._search.first_with(function, {key: value}, 0) >= 0)
+        )
+
+    def _is_in_state(self, name: int | str) -> bool:
+        pair = self._call.arguments[name], self._history.present.arguments[name]
+        numbers = self._numbers.items()
+        return any((number, self._history.numbers.get(each)) == pair for each, number in numbers)

@@ -8,7 +8,8 @@ import torch
 
 from halay.torch.elastic._handlers import StateHandler
 from halay.torch.elastic._rounds import worker
-from halay.torch.functions import allgather_object, broadcast_object
+from halay.torch.elastic._sync import gather, scope
+from halay.torch.functions import broadcast_object
 
 GENERATORS: list[type] = [torch.Generator, random.Random]
 try:
@@ -77,6 +78,8 @@ class GeneratorStateHandler(StateHandler):
     and sends the generator to the newcomers that began with the same seed.
     """
 
+    _is_for_generator = True
+
     def __init__(self, value: Any) -> None:
         super().__init__(value)
         self._saved = self._saved_before = self._first = _get_state(value)
@@ -94,13 +97,16 @@ class GeneratorStateHandler(StateHandler):
     def sync(self) -> None:
         state = _get_state(self.value)
         now, before, first = map(_digest, (state, self._saved_before, self._first))
-        own = _Report(worker.is_newcomer, worker.commit, now, before, first, self._was_shared)
-        reports: list[_Report] = allgather_object(own)
-        self._was_shared = _is_shared([each for each in reports if not each.is_newcomer])
+        is_new = worker.is_newcomer or scope.is_behind
+        own = _Report(is_new, worker.commit, now, before, first, self._was_shared)
+        holders: list[_Report] = [each for each in gather(own) if not each.is_newcomer]
+        self._was_shared = _is_shared(holders)
         self._is_synced = True
         if self._was_shared is False:
             return
-        state, state_before = broadcast_object((state, self._saved_before))
-        if self._was_shared or own.at_first == reports[0].at_first:
+        state, state_before = broadcast_object(
+            (state, self._saved_before), scope.root, process_set=scope.ranks
+        )
+        if self._was_shared or own.at_first == holders[0].at_first:
             self._saved_before = state_before
             _set_state(self.value, state)

@@ -13,16 +13,23 @@ from halay.torch._transfer import Room, broadcast_among, is_ordinary
 from halay.torch.elastic._own_state import own_state
 from halay.torch.elastic._plain_steps import watch_if_plain
 from halay.torch.elastic._snapshot import Snapshot
-from halay.torch.elastic._sync import own_gpu, value_of_root
-from halay.torch.functions import allgather_object
-from halay.torch.process_sets import global_process_set
+from halay.torch.elastic._sync import gather, own_gpu, scope, value_of_root
 
 
 class StateHandler:
     """Keeps one object of a TorchState. A subclass has save(), restore() and sync()."""
 
+    _is_for_generator = False
+
     def __init__(self, value: Any) -> None:
         self.value = value
+
+    @classmethod
+    def _without_copy(cls, value: Any) -> "StateHandler":
+        """One of Halay's own handlers that can only sync, and takes no memory."""
+        handler = cls.__new__(cls)
+        vars(handler).update(value=value, _snapshot=Snapshot())
+        return handler
 
     def save(self) -> None:
         raise NotImplementedError(f"{type(self).__name__} needs a method save()")
@@ -54,7 +61,7 @@ class StateDictHandler(StateHandler):
 
     def sync(self) -> None:
         checkpoint = self._checkpoint_of_root()
-        if place().rank != 0:
+        if place().rank != scope.root:
             self.value.load_state_dict(checkpoint)
 
     def _save(self) -> None:
@@ -140,7 +147,7 @@ class ModelStateHandler(StateDictHandler):
         of_root = value_of_root(lambda: own, "the model's modes", None)
         if list(map(len, own)) != list(map(len, of_root)):
             raise ValueError(
-                f"halay: the models of ranks 0 and {place().rank} differ "
+                f"halay: the models of ranks {scope.root} and {place().rank} differ "
                 "in their number of modules or parameters"
             )
         modes.set(*of_root)
@@ -157,14 +164,15 @@ class ModelStateHandler(StateDictHandler):
         self._fit_buffers(list(buffers.values()))
         tensors.update({key: table[name] for key, (table, name) in buffers.items()})
         present = {key: tensor for key, tensor in tensors.items() if tensor is not None}
-        broadcast_among(global_process_set, present, 0)
+        broadcast_among(scope.ranks, present, scope.root)
 
     def _require_same_names(self, names: list[str]) -> None:
-        first, *others = map(set, allgather_object(names))
-        for rank, other in enumerate(others, 1):
+        first, *others = map(set, gather(names))
+        lowest, *ranks = scope.ranks.ranks or [0]
+        for rank, other in zip(ranks, others, strict=True):
             if other != first:
                 raise ValueError(
-                    f"halay: the models of ranks 0 and {rank} differ: "
+                    f"halay: the models of ranks {lowest} and {rank} differ: "
                     f"only one of them has {min(first ^ other)!r}"
                 )
 
@@ -212,7 +220,7 @@ class OptimizerStateHandler(StateHandler):
             optimizer.zero_grad()
 
     def sync(self) -> None:
-        copy_state(self.value, 0, global_process_set, own_state.is_kept_in(self.value))
+        copy_state(self.value, scope.root, scope.ranks, own_state.is_kept_in(self.value))
 
     def _save(self) -> None:
         self._optimizers = with_nested(self.value, [])

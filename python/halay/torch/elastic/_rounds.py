@@ -1,5 +1,6 @@
 """The loop that takes a training function from one round of an elastic job to the next."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from halay.torch.elastic._call_site import describe
 from halay.torch.elastic._calls import CallOrder
 from halay.torch.elastic._errors import reason_to_recover, release_frames
 from halay.torch.elastic._own_state import own_state
+from halay.torch.elastic._trained import TrainedParts
 from halay.torch.process_sets import add_initial_sets, forget_sets, register_global_set
 
 if TYPE_CHECKING:
@@ -35,6 +37,7 @@ class Worker:
     def __init__(self) -> None:
         self.gate = _C.CommitGate()
         self.calls = CallOrder()
+        self.parts = TrainedParts()
 
 
 worker = Worker()
@@ -69,12 +72,17 @@ def _parameters_of(state: "State") -> list[Tensor]:
     return getattr(state, "_list_parameters", list)()
 
 
-def _resume(state: "State") -> None:
+def _resume(state: "State", is_new_round: bool) -> None:
+    worker.parts.agree_on_present(state, worker.calls.index)
+    earlier = worker.parts.sync_earlier() if is_new_round else []
     with own_state.in_sync_of_run():
         state.sync()
-    _C.put_gradients_back(_parameters_of(state))
+    parameters = {id(each): each for each in _parameters_of(state) + earlier}
+    _C.put_gradients_back(list(parameters.values()))
     _C.vote()  # On a GPU, only this shows that the values have arrived.
     state.save()
+    worker.parts.note_resumed(worker.calls.index)
+    worker.calls.note_resumed(worker.parts.present)
     _C.keep_spare_memory([])  # What a newcomer has set aside in vain.
     _C.note_resumed()
     own_state.note_resumed()
@@ -91,9 +99,16 @@ def _roll_back(state: "State") -> None:
         local.inner.zero_grad()
 
 
+def _skip(state: "State") -> Any:
+    result, labels = worker.calls.skip(state)
+    worker.parts.note_skipped(state, labels)
+    return result
+
+
 def _run_in_rounds(state: "State", train: Callable[[], Any], reset: Callable[[], Any]) -> Any:
-    if worker.calls.has_skipped and worker.calls.skip_if_behind():
-        return worker.calls.result_of_skipped()
+    if worker.calls.has_skipped and worker.calls.is_behind():
+        return _skip(state)
+    worker.parts.forget_dead()
     _C.begin_call()
     own_state.begin_call()
     # The script may have loaded a checkpoint since it made the state, and the first sync may fail.
@@ -111,13 +126,13 @@ def _run_in_rounds(state: "State", train: Callable[[], Any], reset: Callable[[],
                 _call_reset(reset)
                 state.on_reset()
             worker.calls.share_history(worker.is_newcomer)
-            if worker.is_newcomer and worker.calls.skip_if_behind():
+            if worker.is_newcomer and worker.calls.is_behind():
                 _C.skip_call()
-                return worker.calls.result_of_skipped()
-            _resume(state)
+                return _skip(state)
+            _resume(state, is_new_round or worker.is_newcomer)
             result = train()
             _C.finish_call(_parameters_of(state))
-            worker.calls.end(result)
+            worker.calls.end(result, state)
             return result
         except HostsUpdatedInterrupt as interrupt:
             release_frames(interrupt)
@@ -139,7 +154,9 @@ def _call(
 ) -> Any:
     right = worker.calls.corrections()
     args = tuple(right.get(position, value) for position, value in enumerate(args))
-    return func(state, *args, **{name: right.get(name, value) for name, value in kwargs.items()})
+    kwargs = {name: right.get(name, value) for name, value in kwargs.items()}
+    with worker.calls.rewind.applied() if worker.calls.rewind else contextlib.nullcontext():
+        return func(state, *args, **kwargs)
 
 
 def _call_reset(reset: Callable[[], Any]) -> None:
@@ -171,10 +188,13 @@ def run_fn(
                 state.save()
                 return func(state, *args, **kwargs)
             worker.is_newcomer |= _C.current_round() == 0
-            worker.calls.begin(describe(func, args, kwargs, sys._getframe(1)), worker.is_newcomer)
-            return cast(
-                _Result, _run_in_rounds(state, lambda: _call(func, state, args, kwargs), reset)
-            )
+            caller = sys._getframe(1)
+            call = describe(func, args, kwargs, caller)
+            while True:
+                worker.calls.begin(call, state, caller, worker.is_newcomer)
+                result = _run_in_rounds(state, lambda: _call(func, state, args, kwargs), reset)
+                if not worker.calls.has_run_ahead:  # Else that was the call before its own.
+                    return cast(_Result, result)
         finally:
             worker.is_in_run, worker.is_voting = was_in_run, was_voting
 

@@ -24,7 +24,23 @@ from halay.torch.elastic._snapshot import (
     refill,
     write_tensor,
 )
-from halay.torch.process_sets import global_process_set
+from halay.torch.process_sets import global_process_set, id_of
+
+
+class Scope:
+    """Who takes part in a sync. It is other than this only for the state of an earlier call."""
+
+    root = 0
+    ranks = global_process_set
+    is_behind = False  # This rank has never had the job's value.
+
+
+scope = Scope()
+
+
+def gather(own: Any) -> list[Any]:
+    parts = _C.allgather_bytes(pickle.dumps(own), "", id_of(scope.ranks))
+    return [pickle.loads(part) for part in parts]
 
 
 def _dump(value: Any, shared: Sequence[Any]) -> tuple[bytes, list[Tensor]]:
@@ -81,7 +97,7 @@ def value_of_root(
     Its tensors travel as tensors, and those on a GPU land on `gpu`. Where it refers to one of the
     objects in `shared`, each rank gets its own.
     """
-    is_root = place().rank == 0
+    is_root = place().rank == scope.root
     value, message = None, b""
     tensors: list[Tensor] = []
     if is_root:
@@ -92,7 +108,9 @@ def value_of_root(
             message = pickle.dumps((None, data, rooms))
         except Exception as error:
             message = pickle.dumps((f"{type(error).__name__}: {error}", b"", []))
-    failure, data, rooms = pickle.loads(_C.broadcast_bytes(message, 0, "", 0))
+    failure, data, rooms = pickle.loads(
+        _C.broadcast_bytes(message, scope.root, "", id_of(scope.ranks))
+    )
     if failure:
         raise ValueError(f"halay: {what} cannot be sent to other ranks: {failure}")
     if is_root:  # Which may hold a view that cannot be written, as of expand().
@@ -101,7 +119,7 @@ def value_of_root(
         needs_gpu = gpu is None and not all(room.on_cpu for room, _ in rooms)
         device = own_gpu() if needs_gpu else gpu or torch.device("cpu")
         tensors = [room.allocate(device).requires_grad_(learns) for room, learns in rooms]
-    broadcast_among(global_process_set, tensors, 0)
+    broadcast_among(scope.ranks, tensors, scope.root)
     return value if is_root else _Loader(data, shared, tensors).load()
 
 
