@@ -82,6 +82,8 @@ std::shared_ptr<GradientWatcher> GradientWatcher::of(const at::Tensor& parameter
   const std::scoped_lock lock(mutex);
   if (auto known = existing(parameter)) return known;
   auto watcher = std::make_shared<GradientWatcher>();
+  // A CUDA graph that was captured before now may be writing to it.
+  watcher->keeps_memory_ = parameter.is_leaf() && parameter.grad().defined();
   watcher->install(parameter);
   return watcher;
 }
@@ -117,10 +119,11 @@ void GradientWatcher::drop_all_gradients() {
 }
 
 void GradientWatcher::note_in_state(const at::Tensor& parameter) {
-  if (const auto watcher = existing(parameter)) {
-    const std::scoped_lock lock(watcher->mutex_);
-    watcher->is_in_state_ = true;
-  }
+  if (!parameter.is_leaf()) return;
+  const auto watcher = of(parameter);
+  const std::scoped_lock lock(watcher->mutex_);
+  watcher->is_in_state_ = true;
+  watcher->set_in_use(true);
 }
 
 std::optional<std::string> GradientWatcher::find_awaiting_step() {
@@ -153,17 +156,21 @@ void GradientWatcher::watch_for_plain(const at::Tensor& parameter,
 }
 
 bool GradientWatcher::is_open(const at::Tensor& parameter) {
-  if (!parameter.is_leaf() || !parameter.grad().defined()) return false;
+  if (!parameter.is_leaf()) return false;
   if (const auto watcher = existing(parameter)) return watcher->is_open();
   return parameter.requires_grad() && has_values_to_send(parameter);
 }
 
 bool GradientWatcher::is_open() {
   const at::Tensor own = parameter();
-  if (!own.defined() || !own.grad().defined()) return false;
+  if (!own.defined()) return false;
   const std::scoped_lock lock(mutex_);
-  if (subscriptions_.empty() && plain_optimizer_.expired())
-    return own.requires_grad() && has_values_to_send(own);
+  if (!has_optimizer()) {
+    if (own.requires_grad() && has_values_to_send(own)) return !used_.is_used_up(own);
+    used_.note_clearing();
+    return false;
+  }
+  if (!own.grad().defined()) return false;
   const bool has_passes =
       steps_.is_idle() ? used_.may_be_new(own.grad()) : steps_.is_accumulating();
   return has_passes && has_values_to_send(own);
@@ -178,7 +185,7 @@ void GradientWatcher::resume_accumulation(const at::Tensor& parameter, const at:
     if (!gradient.defined()) gradient = at::empty_like(parameter, values.options());
     gradient.copy_(values);
   }
-  steps_.note_pass();
+  steps_.note_put_back();
   ++revision_;
 }
 
@@ -216,7 +223,7 @@ void GradientWatcher::unsubscribe(const Listener& listener) {
   const std::scoped_lock lock(mutex_);
   subscriptions_.erase(std::ranges::find(subscriptions_, &listener, &Subscription::listener));
   if (!subscriptions_.empty()) return;
-  set_in_use(!plain_optimizer_.expired());
+  set_in_use(is_in_state_ || has_optimizer());
   edits_ = Edits::Allowed;
   reset_pass_state();
   passes_ = 0;
@@ -242,6 +249,7 @@ void GradientWatcher::reset_pass_state() {
 void GradientWatcher::forget() {
   const std::scoped_lock lock(mutex_);
   steps_.note_clearing();
+  used_.note_clearing();
   reset_pass_state();
   result_ = Result::No;
   after_step_.clear();
@@ -320,6 +328,10 @@ void GradientWatcher::before_accumulation(const at::Tensor& parameter) {
     after_step_.clear();
     return;
   }
+  if (!has_optimizer()) {
+    if (is_in_state_) used_.note_pass_without_optimizer(parameter);
+    return;
+  }
   if (running_ == 0) {
     begin_pass(parameter);
     has_alias_ = may_have_foreign_alias(parameter.grad());
@@ -352,6 +364,10 @@ void GradientWatcher::after_accumulation(const at::Tensor& parameter, bool has_d
 
 void GradientWatcher::before_unseen_pass(const at::Tensor& parameter) {
   const std::scoped_lock lock(mutex_);
+  if (!has_optimizer()) {
+    if (is_in_state_) used_.note_pass_without_optimizer(parameter);
+    return;
+  }
   begin_pass(parameter);
   ++revision_;
   ++passes_;

@@ -88,7 +88,7 @@ class GradientWatcher final : public BackwardHooks {
                        const std::shared_ptr<const std::string>& optimizer, bool has_stepped);
 
   /// Whether the gradient may hold passes that have been neither exchanged nor cleared. Without an
-  /// optimizer that Halay sees, any gradient but zeros may.
+  /// optimizer that Halay sees, any but zeros may, unless the weights have moved since its pass.
   static bool is_open(const at::Tensor& parameter);
   bool is_open();
 
@@ -148,6 +148,7 @@ class GradientWatcher final : public BackwardHooks {
   void after_accumulation(const at::Tensor& parameter, bool has_ddp_hook) override;
   void before_unseen_pass(const at::Tensor& parameter) override;
 
+  bool has_optimizer() const { return !subscriptions_.empty() || !plain_optimizer_.expired(); }
   void begin_pass(const at::Tensor& parameter);
   bool notify_listeners(const at::Tensor& parameter, bool is_last) const;
   void track_pass(const at::Tensor& gradient);

@@ -45,6 +45,12 @@ void StepTracker::note_pass() {
   is_carried_ |= is_passed_over();
   stage_ = Stage::Accumulating;
   ticks_at_pass_ = all_ticks;
+  is_put_back_ = false;
+}
+
+void StepTracker::note_put_back() {
+  note_pass();
+  is_put_back_ = true;
 }
 
 void StepTracker::note_clearing() {
@@ -77,6 +83,7 @@ void StepTracker::note_step() {
 bool StepTracker::awaits_step() {
   if (stage_ == Stage::Idle) return false;
   if (stage_ == Stage::Exchanged) return steps_ != Steps::Elsewhere;
+  if (is_put_back_) return false;
   if (!is_passed_over()) {
     has_met_commit_ = true;
     return committed_to_clear_ != 0;

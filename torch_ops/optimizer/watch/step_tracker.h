@@ -23,6 +23,9 @@ class StepTracker {
   void note_exchange();
   void note_step();
 
+  /// A commit's gradient has come back. It puts no commit off until a pass adds to it.
+  void note_put_back();
+
   /// The gradient is lost with its round, which says nothing about the loop.
   void note_loss();
 
@@ -49,6 +52,7 @@ class StepTracker {
   std::uint64_t cycles_at_start_ = 0;
   bool is_carried_ = false;  // Past another optimizer's step, into a further pass or a commit.
   bool has_met_commit_ = false;
+  bool is_put_back_ = false;
 
   // Each habit is known once the loop has cleared that many more gradients of its kind.
   int passed_over_to_clear_ = 1;

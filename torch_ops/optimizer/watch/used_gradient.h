@@ -11,6 +11,13 @@ class UsedGradient {
   void note_pass();
   void note_capture();
   void note_step(const at::Tensor& gradient);
+  void note_clearing();
+
+  /// For a parameter of no optimizer that Halay sees, whose steps show only in its weights.
+  void note_pass_without_optimizer(const at::Tensor& parameter);
+
+  /// Whether a step has used all of such a parameter's gradient. False if that is not known.
+  bool is_used_up(const at::Tensor& parameter);
 
   /// Since the last step. A gradient that has only been cleared may count too.
   bool may_be_new(const at::Tensor& gradient) const;
@@ -20,6 +27,8 @@ class UsedGradient {
 
   bool has_had_pass_ = false;
   bool is_captured_ = false;
+  bool has_stepped_ = false;  // Since the last pass or clearing.
+  at::Tensor weights_;        // Their checksum at that pass, if there is no optimizer.
   std::optional<Location> location_;
   std::uint32_t version_ = 0;
   WriteMark values_;  // Only where hooks do not see the passes, since it costs a copy.
