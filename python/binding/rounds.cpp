@@ -57,9 +57,15 @@ void bind_rounds(py::module_& module) {
   py::class_<PlainOptimizer>(module, "PlainOptimizer")
       .def(py::init<const std::string&>())
       .def("watch", &PlainOptimizer::watch, WithoutGil());
-  module.def("drop_all_gradients", &detail::GradientWatcher::drop_all_gradients, WithoutGil());
   using detail::CarriedGradients;
   using Tensors = std::vector<at::Tensor>;
+  module.def(
+      "drop_all_gradients",
+      [](const Tensors& of_state) {
+        for (const at::Tensor& each : of_state) detail::GradientWatcher::drop_gradient(each);
+        detail::GradientWatcher::drop_all_gradients();
+      },
+      WithoutGil());
   module.def("begin_call", [] { CarriedGradients::get().forget_closed(); }, WithoutGil());
   module.def(
       "put_gradients_back",

@@ -2,6 +2,7 @@
 
 Two ranks are killed while the others' NCCL kernels wait for them, and a newcomer joins in between.
 Each step has the same joint batch at any size, so the weights must be those of one process.
+Before that, an accumulation by a CUDA graph outlasts a failed round. --rehearse leaves that out.
 """
 
 import os
@@ -37,10 +38,51 @@ def batch(step, rank, size):
     return rows.chunk(size)[rank].to(DEVICE, torch.float64)
 
 
+def backward(model, rows):
+    (model(rows) - rows.sin()).square().mean().backward()
+
+
 def take_step(model, optimizer, rows):
     optimizer.zero_grad()
-    (model(rows) - rows.sin()).square().mean().backward()
+    backward(model, rows)
     optimizer.step()
+
+
+@hvd.elastic.run
+def accumulate(state, graph, rows, fatal_batches):
+    while state.batch < 8:
+        rows.copy_(batch(state.batch, hvd.rank(), hvd.size()))
+        graph.replay()
+        state.batch += 1
+        if state.batch % 4 == 0:
+            state.optimizer.step()
+            state.optimizer.zero_grad(set_to_none=False)
+        state.commit()
+        if state.batch in fatal_batches:
+            fatal_batches.remove(state.batch)
+            hvd.barrier()
+            raise hvd.HorovodInternalError("the script gives the round up")
+    alone, plain = make_model(seed=0)  # In here, since a newcomer skips the call.
+    for index in range(8):
+        backward(alone, batch(index, 0, 1))
+        if index % 4 == 3:
+            plain.step()
+            plain.zero_grad()
+    assert_close(state.model.state_dict(), alone.state_dict())
+
+
+def accumulate_by_replays():
+    model, optimizer = make_model(seed=0)
+    rows, side = batch(0, 0, 3).clone(), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        backward(model, rows)
+    torch.cuda.current_stream().wait_stream(side)
+    optimizer.zero_grad(set_to_none=False)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        backward(model, rows)
+    optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
+    accumulate(hvd.elastic.TorchState(model, optimizer, batch=0), graph, rows, [2, 6])
 
 
 def die_in_a_step(rows, mark):
@@ -75,6 +117,8 @@ def train(state):
         time.sleep(0.05)
 
 
+if ON_GPU:
+    accumulate_by_replays()
 model, optimizer = make_model(seed=hvd.rank())
 optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
 state = hvd.elastic.TorchState(model, optimizer, step=0, losses=0)

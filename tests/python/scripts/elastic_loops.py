@@ -141,12 +141,13 @@ def check_that_no_accumulation_is_lost():
 
 
 class OwnState(hvd.elastic.State):
-    """It has the model as an attribute, or else only knows of it."""
+    """It has the model as an attribute, or else only knows of it. Rank 0 has another one."""
 
     def __init__(self, inner, shows_model):
         super().__init__(hvd.broadcast_object, hvd.rank)
         self.inner, self.shown = inner, inner.model if shows_model else None
         self.save, self.restore, self.sync = inner.save, inner.restore, inner.sync
+        self.average = torch.nn.Linear(3, 1) if hvd.rank() == 0 else None
 
 
 def gradients_without_hooks(state):
@@ -193,6 +194,25 @@ def check_that_a_commit_keeps_the_gradients_that_it_cannot_judge():
     def as_a_graph_does(total, gradient):
         total.numpy()[...] += gradient.numpy()
 
+    def into_captured_memory(state):
+        for memory, (_, gradient) in zip(
+            state.captured, gradients_without_hooks(state), strict=True
+        ):
+            as_a_graph_does(memory, gradient)
+        if state.batch % 4 == 3:
+            state.optimizer.step()
+            state.optimizer.zero_grad(set_to_none=False)
+
+    def make_after_capture():
+        model = torch.nn.Linear(3, 1).double()
+        for parameter in model.parameters():
+            parameter.data.fill_(0.5)
+            parameter.grad = torch.zeros_like(parameter)
+        sgd = torch.optim.SGD(model.parameters(), 0.05)
+        state = State(model, hvd.DistributedOptimizer(sgd), batch=0)
+        state.captured = [parameter.grad for parameter in model.parameters()]
+        return state
+
     def without_optimizer(state):
         backward(state)
         if state.batch % 4 == 3:
@@ -217,19 +237,73 @@ def check_that_a_commit_keeps_the_gradients_that_it_cannot_judge():
         (gan_that_starts_to_accumulate, make_state),
         (gan_that_starts_to_accumulate, lambda: make_state(op=hvd.Sum)),
         (gan_that_starts_to_accumulate, lambda: OwnState(make_state(), shows_model=True)),
+        (gan_that_starts_to_accumulate, lambda: OwnState(make_state(), shows_model=False)),
         (epoch_whose_rest_goes_on, make_state),
         (epoch_whose_rest_goes_on, lambda: OwnState(make_state(), shows_model=False)),
         (unseen(as_a_graph_does, to_none=False), make_state),
         (unseen(torch.Tensor.add_, to_none=True), make_state),
         (unseen(torch.Tensor.add_, to_none=True, first_batch=4), make_state),
         (unseen(torch.Tensor.add_, to_none=False, first_batch=4), make_state),
+        (into_captured_memory, make_after_capture),
         (without_optimizer, lambda: State(make_state().model, batch=0)),
     ]
     for index, (step, make) in enumerate(cases):
         calm = train(make(), step, [])
-        gc.collect()  # The optimizers of a state that shows no model would put commits off.
+        gc.collect()  # The optimizers of a state that shows no model would count for the next.
         torch.testing.assert_close(train(make(), step, [5, 6]), calm, msg=f"case {index}")
         gc.collect()
+
+
+def check_that_a_commit_keeps_no_gradient_that_a_step_has_used():
+    def by_hand(state, _):
+        backward(state)
+        for parameter in state.model.parameters():
+            parameter.data -= 0.05 * hvd.allreduce_(parameter.grad)
+
+    def without_data_on_one_rank(state, optimizer):
+        if hvd.rank() != 1:
+            backward(state)
+        optimizer.step()
+
+    @hvd.elastic.run
+    def train(state, step, fatal_batches):
+        assert all(parameter.grad is None for parameter in state.model.parameters())
+        sgd = torch.optim.SGD(state.model.parameters(), 0.05)
+        optimizer = None if step is by_hand else hvd.DistributedOptimizer(sgd)
+        while state.batch < 4:
+            step(state, optimizer)
+            state.batch += 1
+            state.commit()
+            state.model.zero_grad()
+            if state.batch in fatal_batches:
+                fatal_batches.remove(state.batch)
+                hvd.barrier()
+                raise hvd.HorovodInternalError("the script gives the round up")
+
+    for step in by_hand, without_data_on_one_rank:
+        train(State(torch.nn.Linear(3, 1).double(), batch=0), step, [1, 3])
+
+
+def check_that_a_gradient_that_has_come_back_puts_no_commit_off():
+    def gan(state):
+        state.first.zero_grad()
+        backward(state)
+        step_and_clear(state.second)
+
+    @hvd.elastic.run
+    def wait(state, failures):
+        before = state.saves
+        state.commit()
+        if failures:
+            failure = failures.pop()
+            hvd.barrier()
+            raise failure
+        return state.saves - before
+
+    state = make_state()
+    count_commits(state, gan, 3)
+    assert wait(state, [hvd.HorovodInternalError("the script gives the round up")]) == 1
+    assert state.model[0].weight.grad.any()
 
 
 def check_that_a_commit_keeps_gradients_beside_a_rank_in_join():
@@ -364,6 +438,21 @@ def check_that_leftovers_put_no_commit_off():
     assert count_commits(make_state(), warm_up, 70) == 70 - 64
 
 
+def check_that_a_gan_commits_in_a_state_that_shows_no_model():
+    @hvd.elastic.run
+    def train(state):
+        for _ in range(BATCHES):
+            for optimizer in state.inner.first, state.inner.second:
+                optimizer.zero_grad()
+                backward(state.inner)
+                optimizer.step()
+            state.commit()
+
+    state = OwnState(make_state(), shows_model=False)
+    train(state)
+    assert state.inner.saves == 2 + BATCHES - 1  # The call saves twice before it trains.
+
+
 def check_that_a_loop_without_a_commit_between_steps_is_refused():
     @hvd.elastic.run
     def train(state):
@@ -390,11 +479,14 @@ gc.freeze()  # Each new optimizer runs the collector, which would go through all
 check_random_loops()
 check_that_no_accumulation_is_lost()
 check_that_a_commit_keeps_the_gradients_that_it_cannot_judge()
+check_that_a_commit_keeps_no_gradient_that_a_step_has_used()
+check_that_a_gradient_that_has_come_back_puts_no_commit_off()
 check_that_a_commit_keeps_gradients_beside_a_rank_in_join()
 check_that_costly_commits_are_named()
 check_that_an_accumulation_outlasts_its_call()
 check_that_a_carried_gradient_is_the_one_that_the_script_has_left()
 check_that_leftovers_put_no_commit_off()
+check_that_a_gan_commits_in_a_state_that_shows_no_model()
 check_that_a_loop_without_a_commit_between_steps_is_refused()
 shut_down_on_some_ranks(State())
 print("all loops are right")

@@ -4,10 +4,8 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
-from torch.nn import Module
-from torch.optim import Optimizer
 
-from halay.torch._local import parameters_of
+from halay.torch.elastic._gradients import parameters_in
 from halay.torch.elastic._rounds import save_after_vote, worker
 from halay.torch.elastic._snapshot import Snapshot
 from halay.torch.elastic._sync import Merger
@@ -56,18 +54,12 @@ class State:
     def reset(self) -> None:
         """For a subclass. It runs just before the reset callbacks."""
 
-    def _parts(self) -> Iterable[Any]:
+    def _parts(self) -> dict[str, Any]:
         """In the same order on all ranks."""
-        return (value for _, value in sorted(vars(self).items()))
+        return dict(sorted(vars(self).items()))
 
     def _list_parameters(self) -> list[Tensor]:
-        found: list[Tensor] = []
-        for part in self._parts():
-            if isinstance(part, Module):
-                found += part.parameters()
-            elif isinstance(part, Optimizer):
-                found += parameters_of(part)
-        return list({id(parameter): parameter for parameter in found}.values())
+        return parameters_in(self._parts().values())
 
 
 class ObjectState(State):

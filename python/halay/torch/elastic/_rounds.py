@@ -6,14 +6,13 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
 
-from torch import Tensor
-
 from halay.common.exceptions import HostsUpdatedInterrupt
 from halay.torch import _C
 from halay.torch._job import Place, job, place
 from halay.torch.elastic._call_site import describe
 from halay.torch.elastic._calls import CallOrder
 from halay.torch.elastic._errors import reason_to_recover, release_frames
+from halay.torch.elastic._gradients import dropping_gradients, shared_parameters
 from halay.torch.elastic._own_state import own_state
 from halay.torch.elastic._trained import TrainedParts
 from halay.torch.process_sets import add_initial_sets, forget_sets, register_global_set
@@ -47,7 +46,7 @@ def save_after_vote(state: "State", only_for_change: bool) -> None:
     """Raises HostsUpdatedInterrupt, on all ranks alike, if ranks are to join or leave."""
     saves, has_change, only_removals = not only_for_change, False, False
     if worker.is_voting:
-        saves, has_change, only_removals = worker.gate.vote(saves, _parameters_of, state)
+        saves, has_change, only_removals = worker.gate.vote(saves, shared_parameters.of, state)
     if not saves:
         return
     state.save()
@@ -68,16 +67,13 @@ def _start_round(start: Callable[[], bool]) -> None:
     register_global_set()
 
 
-def _parameters_of(state: "State") -> list[Tensor]:
-    return getattr(state, "_list_parameters", list)()
-
-
 def _resume(state: "State", is_new_round: bool) -> None:
     worker.parts.agree_on_present(state, worker.calls.index)
     earlier = worker.parts.sync_earlier() if is_new_round else []
     with own_state.in_sync_of_run():
         state.sync()
-    parameters = {id(each): each for each in _parameters_of(state) + earlier}
+    shared_parameters.agree(state)
+    parameters = {id(each): each for each in shared_parameters.of(state) + earlier}
     _C.put_gradients_back(list(parameters.values()))
     _C.vote()  # On a GPU, only this shows that the values have arrived.
     state.save()
@@ -93,10 +89,8 @@ def _resume(state: "State", is_new_round: bool) -> None:
 
 def _roll_back(state: "State") -> None:
     _C.free_abandoned_ops()
-    _C.drop_all_gradients()  # Before any zero_grad(), which would pass for a habit of the loop.
-    state.restore()
-    for local in list(job.optimizers.values()):
-        local.inner.zero_grad()
+    with dropping_gradients(state):
+        state.restore()
 
 
 def _skip(state: "State") -> Any:
@@ -131,7 +125,7 @@ def _run_in_rounds(state: "State", train: Callable[[], Any], reset: Callable[[],
                 return _skip(state)
             _resume(state, is_new_round or worker.is_newcomer)
             result = train()
-            _C.finish_call(_parameters_of(state))
+            _C.finish_call(shared_parameters.of(state))
             worker.calls.end(result, state)
             return result
         except HostsUpdatedInterrupt as interrupt:
@@ -197,6 +191,8 @@ def run_fn(
                     return cast(_Result, result)
         finally:
             worker.is_in_run, worker.is_voting = was_in_run, was_voting
+            if not was_in_run:
+                shared_parameters.forget()
 
     return cast(Callable[Concatenate[_State, _Arguments], _Result], wrapper)
 

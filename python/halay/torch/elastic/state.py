@@ -136,8 +136,8 @@ class TorchState(ObjectState):
     def _handled_objects(self) -> Iterable[Any]:
         return (handler.value for handler in self._all_handlers())
 
-    def _parts(self) -> Iterable[Any]:
-        return self._handled_objects()
+    def _parts(self) -> dict[str, Any]:
+        return {str(index): part for index, part in enumerate(self._handled_objects())}
 
     def _values_of_root(self, own: dict[str, Any]) -> dict[str, Any]:
         shared = list(self._handled_objects())
