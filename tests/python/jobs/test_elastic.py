@@ -234,13 +234,6 @@ def test_a_newcomer_gets_the_states_of_earlier_calls(tmp_path):
     assert "exited with code" not in output
 
 
-def test_a_newcomer_may_be_one_epoch_ahead(tmp_path):
-    script = TESTS / "scripts" / "elastic_ahead.py"
-    (tmp_path / "hosts").write_text("localhost:1")
-    output = launch(["halayrun", "-np", 1, *DISCOVERY, sys.executable, script], tmp_path)
-    assert output.count("all epochs are right") == 2 and "exited with code" not in output
-
-
 def test_survivors_keep_their_own_moments_under_adasum(tmp_path):
     script = TESTS / "scripts" / "elastic_adasum.py"
     output = launch(["halayrun", "-np", 3, "--min-np", 2, sys.executable, script], tmp_path)

@@ -29,7 +29,7 @@ class Worker:
 
     def run(self, function, label, *args):
         order, caller = self.order, sys._getframe(1)
-        order.begin(describe(function, args, {}, caller), self.state, caller, self.is_newcomer)
+        order.begin(describe(function, args, {}, caller), self.state, self.is_newcomer)
         if not self.is_newcomer and self.calls < self.stop:
             self.calls += 1
             self.state.calls += 1
@@ -236,38 +236,12 @@ def test_a_loop_over_the_result_says_nothing_about_the_call():
     assert join(script, stop=0, start=5) == ([0], [])
 
 
-def with_plain_body(run, start):
-    for epoch in range(start, 9):
-        tenth = epoch / 10
-        run(train, tenth)
-
-
-def with_data_of_its_epoch(run, start):
-    data = [[epoch] for epoch in range(9)]
-    for epoch in range(start, 9):
-        run(train, data[epoch])
-
-
-def with_more_in_the_body(run, start):
-    for _ in range(start, 9):
-        run(train, None)
-        evaluate()
-
-
-@pytest.mark.parametrize("script", [with_plain_body, with_data_of_its_epoch, with_more_in_the_body])
-def test_it_may_be_one_ahead_if_the_loop_can_go_back(script):
-    is_refused = RANK == SIZE - 1 and script is not with_plain_body
-    worker = Worker(stop=2)
-    with pytest.raises(hvd.UsageError if is_refused else Joined):
-        script(worker.run, 3 if worker.is_newcomer else 0)
-    if worker.is_newcomer and not is_refused:
-        assert worker.order.rewind.variables == {"epoch": 2, "tenth": 0.2}
-
-
+@pytest.mark.parametrize("lead", [1, 2])
 @pytest.mark.parametrize(("script", "stop"), [(by_range, 0), (by_while, 0), (by_argument, 2)])
-def test_it_is_refused_if_it_is_ahead(script, stop):
+def test_it_is_refused_if_it_is_ahead(script, stop, lead):
     if RANK < SIZE - 1:
         assert join(script, stop, 0)[0] == [stop]
         return
-    with pytest.raises(hvd.UsageError, match=rf" is {stop + 2}\. .* in train\(\) .* is {stop}\."):
-        script(Worker(stop).run, stop + 2)
+    message = rf" is {stop + lead}\. .* in train\(\) .* is {stop}\.\n.* after the call has returned"
+    with pytest.raises(hvd.UsageError, match=message):
+        script(Worker(stop).run, stop + lead)

@@ -54,7 +54,7 @@ def describe(
     arguments = {key: plain for key, value in given.items() if (plain := _plain(value)) is not None}
     loops: dict[str, Any] = {}
     misleading = []
-    for frame, line, loop in reversed(list(loops_around(caller))):
+    for frame, line, loop in reversed(list(_loops_around(caller))):
         where = f" in {frame.f_code.co_name}"
         count = _count_of(loop, line)
         if count and (progress := _advance(loop, count, frame, (id(frame), *loops.values()))):
@@ -64,16 +64,16 @@ def describe(
                 misleading.append(count.name + where)
             elif isinstance(loop, ast.While):  # Whose bound may move, as in early stopping.
                 misleading.append(LEFT + count.name + where)
-        for found, names_in in (loops, names_of), (arguments, derived_in):
+        for found, names_in in (loops, _names_of), (arguments, _derived_in):
             for name in names_in(loop, line):
-                value = evaluate(name, frame)
+                value = _evaluate(name, frame)
                 if isinstance(loop, ast.For) or isinstance(value, numbers.Integral):
                     found[name + where] = _summary(value)
     name = getattr(function, "__qualname__", type(function).__name__)
     return Call(name, loops, arguments, tuple(misleading))
 
 
-def evaluate(source: str, frame: FrameType) -> Any:
+def _evaluate(source: str, frame: FrameType) -> Any:
     """None if that fails, as for a variable that has no value yet."""
     try:
         return eval(_compiled(source), frame.f_globals, frame.f_locals)
@@ -110,14 +110,14 @@ def _summary(item: Any) -> Any:
 def _advance(
     loop: Loop, count: _Count, frame: FrameType, surroundings: tuple[Any, ...]
 ) -> _Progress | None:
-    value = _plain(evaluate(count.name, frame))
+    value = _plain(_evaluate(count.name, frame))
     if not isinstance(value, int):
         return None
     last = _progress.get(loop)
     rest = range(last.value, last.values.stop, last.values.step) if last else ()
     if last and last.surroundings == surroundings and value in rest:
         _progress[loop] = _Progress(surroundings, value, last.values, last.restarts)
-    elif isinstance(values := evaluate(count.bound, frame), range):
+    elif isinstance(values := _evaluate(count.bound, frame), range):
         restarts = value in (0, 1) if count.restarts is None else count.restarts
         _progress[loop] = _Progress(surroundings, value, values, restarts)
     else:
@@ -125,12 +125,7 @@ def _advance(
     return _progress[loop]
 
 
-def value_before(loop: Loop) -> int:
-    """Of the variable of a loop that has a count in the call that was described last."""
-    return _progress[loop].value - _progress[loop].values.step
-
-
-def loops_around(caller: FrameType) -> Iterator[tuple[FrameType, int, Loop]]:
+def _loops_around(caller: FrameType) -> Iterator[tuple[FrameType, int, Loop]]:
     """From the inside out, each with the line that its frame is in."""
     frame: FrameType | None = caller
     while frame:
@@ -157,25 +152,21 @@ def _loops_at(code: CodeType, instruction: int) -> tuple[int, list[Loop]]:
     return line, list(filter(is_around, reversed(_loops_in(code.co_filename))))
 
 
-def variables_in(tree: ast.AST, context: type[ast.expr_context]) -> list[ast.expr]:
+def _variables_in(tree: ast.AST, context: type[ast.expr_context]) -> list[ast.expr]:
     nodes = (node for node in ast.walk(tree) if isinstance(node, ast.Name | ast.Attribute))
     return [node for node in nodes if isinstance(node.ctx, context)]
 
 
-def name_called(call: ast.Call) -> str:
-    return ast.unparse(call.func).rpartition(".")[2]
-
-
 @functools.cache
-def names_of(loop: Loop, line: int) -> list[str]:
+def _names_of(loop: Loop, line: int) -> list[str]:
     """A `while` has no variable. What it tests and sets, or else counts up, stands for one.
 
     Not one that takes the result of the call in `line`: a checkpoint may be from inside a call.
     """
     if isinstance(loop, ast.For):
-        return [ast.unparse(node) for node in variables_in(loop.target, ast.Store)]
-    stored = {ast.unparse(node) for node in variables_in(loop, ast.Store) if node.lineno != line}
-    tested = [ast.unparse(node) for node in variables_in(loop.test, ast.Load)]
+        return [ast.unparse(node) for node in _variables_in(loop.target, ast.Store)]
+    stored = {ast.unparse(node) for node in _variables_in(loop, ast.Store) if node.lineno != line}
+    tested = [ast.unparse(node) for node in _variables_in(loop.test, ast.Load)]
     counted = [ast.unparse(each.target) for each in loop.body if isinstance(each, ast.AugAssign)]
     return [name for name in tested if name in stored] or [n for n in counted if n in stored]
 
@@ -185,13 +176,13 @@ def _count_of(loop: Loop, line: int) -> _Count | None:
     if isinstance(loop, ast.While):
         match loop.test:
             case ast.Compare(ast.Name(name), [ast.Lt() | ast.LtE() as test], [bound]):
-                if names_of(loop, line) == [name] and _is_pure(bound):
+                if _names_of(loop, line) == [name] and _is_pure(bound):
                     stop = f"({ast.unparse(bound)}) + {isinstance(test, ast.LtE)}"
                     return _Count(name, f"range({stop})", None)
         return None
     target, source = loop.target, loop.iter
     while isinstance(source, ast.Call) and source.args:
-        match name_called(source), target:
+        match ast.unparse(source.func).rpartition(".")[2], target:
             case "range" | "trange", ast.Name(name) if all(map(_is_pure, source.args)):
                 restarts = len(source.args) == 1 or isinstance(source.args[0], ast.Constant)
                 return _Count(name, f"range({', '.join(map(ast.unparse, source.args))})", restarts)
@@ -208,14 +199,14 @@ def _is_pure(expression: ast.expr) -> bool:
 
 
 @functools.cache
-def derived_in(loop: Loop, line: int) -> list[str]:
+def _derived_in(loop: Loop, line: int) -> list[str]:
     """Such as `epoch = start + i`, which the function may read as a global or from its closure."""
-    own = set(names_of(loop, line))
+    own = set(_names_of(loop, line))
     return [
         ast.unparse(target)
         for each in loop.body
         if isinstance(each, ast.Assign) and (each.end_lineno or line) < line
-        if own.intersection(map(ast.unparse, variables_in(each.value, ast.Load)))
+        if own.intersection(map(ast.unparse, _variables_in(each.value, ast.Load)))
         for target in each.targets
         if isinstance(target, ast.Name | ast.Attribute) and _is_pure(target)
     ]

@@ -3,14 +3,11 @@
 Its script starts from the top, or from a later checkpoint, so counting its calls would not tell.
 """
 
-from types import FrameType
 from typing import Any
 
 from halay.torch import _C
-from halay.torch._job import place
 from halay.torch.elastic._call_site import LEFT, Call
 from halay.torch.elastic._history import History, Key, Search, values_of
-from halay.torch.elastic._rewind import Rewind, plan_rewind
 from halay.torch.functions import allgather_object, broadcast_object
 
 
@@ -37,8 +34,6 @@ class CallOrder:
 
     def __init__(self) -> None:
         self.has_skipped = False  # Its last call, so the others are waiting in their sync.
-        self.rewind: Rewind | None = None  # While it takes part in the call before its own.
-        self.has_run_ahead = False  # Its state lacks what the script does between those two.
         self._history = History()
         self._first: int | None = None  # The first of the job's calls that it has taken part in.
         self._next = 0  # The first of the job's calls that a newcomer has not skipped.
@@ -51,10 +46,9 @@ class CallOrder:
         """Of the job's present call."""
         return self._history.count - 1
 
-    def begin(self, call: Call, state: Any, caller: FrameType, is_newcomer: bool) -> None:
+    def begin(self, call: Call, state: Any, is_newcomer: bool) -> None:
         self._call, self._numbers = call, _numbers_in(state)
-        self._site: tuple[Any, FrameType] | None = (state, caller) if is_newcomer else None
-        self._corrections, self.rewind = {}, None
+        self._corrections = {}
         if not is_newcomer:
             self._history.add(call, self._numbers)
             self._first = self.index if self._first is None else self._first
@@ -78,15 +72,15 @@ class CallOrder:
         call, history = self._call, self._history
         wanted = self._facts_that_tell()
         index = self._search_for(wanted)
-        if index < 0 and not self._plan_rewind():
+        if index < 0:
             present = values_of(history.present)
             shown = {key for key, value in wanted.items() if present.get(key, value) != value}
             raise _C.UsageError(
                 f"halay: this worker has joined late, and calls {_text_of(call, shown)}. The "
                 f"others have no such call left: they are in {_text_of(history.present, shown)}.\n"
-                "A newcomer's checkpoint must not be ahead of the job, its loops must end where "
-                "the job's do, and the values that say where the script is must be the same on all "
-                "ranks."
+                "A newcomer's checkpoint must not be ahead of the job, so write one that names the "
+                "next epoch only after the call has returned. Its loops must end where the job's "
+                "do, and the values that say where the script is must be the same on all ranks."
             )
         # Its own constants, such as its device, are no change.
         history.first_values.update(values_of(call))
@@ -101,13 +95,11 @@ class CallOrder:
         result, numbers, labels = self._history.ending_of(self._next - 1)
         for name in numbers.keys() & getattr(state, "_names", ()):
             setattr(state, name, numbers[name])
-        self._site = None
         return result, labels
 
     def note_resumed(self, labels: Any) -> None:
         self._history.label(labels)
-        self._site = self._search = None
-        self.has_run_ahead = self.rewind is not None
+        self._search = None
 
     def corrections(self) -> dict[int | str, Any]:
         """The job's arguments, where a newcomer has taken its own from a state that was behind."""
@@ -115,7 +107,6 @@ class CallOrder:
 
     def end(self, result: Any, state: Any) -> None:
         self._history.end(result, _numbers_in(state))
-        self.rewind = None
 
     def _require_same_place(self, reports: list[tuple[Call, int]]) -> None:
         """A worker whose loop has ended too soon or too late is the one to go."""
@@ -126,11 +117,6 @@ class CallOrder:
                 f"halay: this worker has joined late, and now calls {own.function}() while the "
                 f"others call {older[0].function}(). Its loop has made more or fewer calls than "
                 "theirs. Count the loop from the checkpoint, as in range(start, epochs)."
-            )
-        if self.has_run_ahead and not self.rewind and place().rank == 0:
-            raise _C.UsageError(
-                "halay: this worker's checkpoint was ahead of the job, so it has not run what the "
-                "script does between the last call and this one. It cannot lead as rank 0."
             )
         self._history.compare([call for call, _ in reports if call.function == own.function])
 
@@ -162,22 +148,16 @@ class CallOrder:
             index = max(index, search.first_with(call.function, others, self._next))
         return index
 
-    def _plan_rewind(self) -> bool:
-        if self._site and self._call.function not in self._skipped:
-            agreed = self._history.compared - self._history.own_to_rank
-            names = {name for function, name in agreed if function == self._call.function}
-            self.rewind = plan_rewind(self._call, self._history.present, names, *self._site)
-        return self.rewind is not None
-
     def _find_corrections(self) -> dict[int | str, Any]:
         own, history = self._call, self._history
-        corrections = dict(self.rewind.arguments) if self.rewind else {}
+        corrections = {}
         for name, value in history.present.arguments.items():
             key = own.function, name
             if own.arguments.get(name, value) == value or key in history.own_to_rank:
                 continue
-            is_shared = history.moves(key) and (key in history.compared or self._is_stale(key))
-            if is_shared or ((history.moves(key) or self.rewind) and self._is_in_state(name)):
+            if not history.moves(key):
+                continue
+            if key in history.compared or self._is_stale(key) or self._is_in_state(name):
                 corrections[name] = value
         return corrections
 

@@ -1,6 +1,5 @@
 """The loop that takes a training function from one round of an elastic job to the next."""
 
-import contextlib
 import functools
 import sys
 from collections.abc import Callable
@@ -149,8 +148,7 @@ def _call(
     right = worker.calls.corrections()
     args = tuple(right.get(position, value) for position, value in enumerate(args))
     kwargs = {name: right.get(name, value) for name, value in kwargs.items()}
-    with worker.calls.rewind.applied() if worker.calls.rewind else contextlib.nullcontext():
-        return func(state, *args, **kwargs)
+    return func(state, *args, **kwargs)
 
 
 def _call_reset(reset: Callable[[], Any]) -> None:
@@ -182,13 +180,10 @@ def run_fn(
                 state.save()
                 return func(state, *args, **kwargs)
             worker.is_newcomer |= _C.current_round() == 0
-            caller = sys._getframe(1)
-            call = describe(func, args, kwargs, caller)
-            while True:
-                worker.calls.begin(call, state, caller, worker.is_newcomer)
-                result = _run_in_rounds(state, lambda: _call(func, state, args, kwargs), reset)
-                if not worker.calls.has_run_ahead:  # Else that was the call before its own.
-                    return cast(_Result, result)
+            call = describe(func, args, kwargs, sys._getframe(1))
+            worker.calls.begin(call, state, worker.is_newcomer)
+            result = _run_in_rounds(state, lambda: _call(func, state, args, kwargs), reset)
+            return cast(_Result, result)
         finally:
             worker.is_in_run, worker.is_voting = was_in_run, was_voting
             if not was_in_run:
