@@ -44,8 +44,9 @@ if(TARGET halay-elastic)
                              HALAY_ELASTIC_TRAINER="$<TARGET_FILE:elastic_trainer>"
                              HALAY_PHASES_WORKER="$<TARGET_FILE:phases_worker>")
   if(TARGET emulated_trainer)
-    add_dependencies(elastic_training_tests emulated_trainer)
+    add_dependencies(elastic_training_tests emulated_phases emulated_trainer)
     target_compile_definitions(elastic_training_tests PRIVATE
+                               HALAY_EMULATED_PHASES="$<TARGET_FILE:emulated_phases>"
                                HALAY_EMULATED_TRAINER="$<TARGET_FILE:emulated_trainer>")
   endif()
   target_link_libraries(elastic_training_tests PRIVATE test_jobs)

@@ -83,7 +83,7 @@ TEST(ElasticTraining, RefusesANewcomerThatCannotReachTheCallOfTheJob) {
 }
 
 TEST(ElasticTraining, GivesANewcomerTheStatesOfEarlierCalls) {
-  for (const std::string mode : {"kept", "dropped", "resumed"}) {
+  for (const std::string mode : {"kept", "dropped", "outliving", "resumed"}) {
     Job job(elastic_ranks(3, 3, {HALAY_PHASES_WORKER, mode}));
     ASSERT_TRUE(succeeds(job)) << mode;
     EXPECT_EQ(job.count("right as rank"), 3) << job.output();
@@ -109,6 +109,13 @@ TEST(ElasticTraining, SurvivesKillsOnEmulatedGpus) {
   Job job(elastic_ranks(
       3, 2, {HALAY_EMULATED_TRAINER, "kill:0:2:step", "await:3:4", "kill:1:6:backward"}));
   ASSERT_TRUE(succeeds(job, {"right on cuda with sizes 3 2 3"}));
+}
+
+TEST(ElasticTraining, SendsAnEarlierStateOnEmulatedGpus) {
+  Job job(elastic_ranks(3, 3, {HALAY_EMULATED_PHASES, "kept"}));
+  ASSERT_TRUE(succeeds(job));
+  EXPECT_EQ(job.count(" on cuda\n"), 3) << job.output();
+  EXPECT_EQ(job.count("exited with code"), 0) << job.output();
 }
 #endif
 

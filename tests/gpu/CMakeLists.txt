@@ -41,9 +41,12 @@ if(HALAY_TORCH AND NOT TARGET torch_cuda AND Torch_VERSION VERSION_GREATER_EQUAL
   halay_use_torch(emulated_torch_device)
   target_link_libraries(emulated_torch_device PRIVATE emulator test_support)
   target_compile_options(emulated_torch_device PRIVATE -O3)  # That of the precompiled header.
+  add_executable(emulated_phases $<TARGET_OBJECTS:phases_worker>)
   add_executable(emulated_trainer $<TARGET_OBJECTS:elastic_trainer>)
-  target_link_libraries(emulated_trainer PRIVATE emulated_torch_device halay::torch halay_core
-                        halay_mpi halay_gpu emulator test_support)
+  foreach(worker emulated_phases emulated_trainer)
+    target_link_libraries(${worker} PRIVATE emulated_torch_device halay::torch halay_core
+                          halay_mpi halay_gpu emulator test_support)
+  endforeach()
   halay_add_torch_program(emulated_torch steady_state_test.cpp
                           ${PROJECT_SOURCE_DIR}/benchmarks/workload_list.cpp)
   target_compile_options(emulated_torch PRIVATE -O3)

@@ -66,6 +66,8 @@ bool State::Impl::run(std::optional<std::int64_t> position, const std::function<
         const std::function<void()> callback = reset_callbacks[i];
         callback();
       }
+      if ((is_reset || order.is_newcomer()) && !order.has_skipped())
+        TrainedStates::get().share_records(order.is_newcomer());
       if (is_elastic_job()) order.learn_place_of_job();
       if (skips()) {
         skip_call();
@@ -76,6 +78,7 @@ bool State::Impl::run(std::optional<std::int64_t> position, const std::function<
       train();
       if (is_elastic_job()) {
         CarriedGradients::get().finish_call(parameters());
+        TrainedStates::get().note_finished(view, order.call());
       } else {
         finish();
       }

@@ -135,7 +135,6 @@ State::~State() = default;
 State& State::add(std::string name, torch::nn::Module& module) {
   impl_->add(std::move(name), "a module",
              [&module](Walker& walker) { detail::walk_module(walker, module); });
-  if (!module.weak_from_this().expired()) impl_->view->modules.push_back(module.weak_from_this());
   return *this;
 }
 

@@ -26,7 +26,7 @@ class State::Impl {
   std::vector<std::function<void()>> reset_callbacks;
   std::vector<const torch::optim::Optimizer*> optimizers;
   const std::shared_ptr<detail::StateView> view =
-      std::make_shared<detail::StateView>(detail::StateView{whole(), [this] { save(); }});
+      std::make_shared<detail::StateView>(detail::StateView{whole()});
 
  private:
   struct Part {

@@ -3,25 +3,24 @@
 #include <halay/torch/elastic.h>
 
 #include <map>
+#include <string>
 
 #include "torch_ops/elastic/walks/walker.h"
 
 namespace halay::detail {
 
-/// What a State shows to later calls of run(), for as long as it lives.
+/// What a State shows to run(), for as long as it lives.
 struct StateView {
-  Walk walk;
-  std::function<void()> save;
+  Walk walk;  ///< Only for the State's own calls: a later one may outlast the objects.
   std::vector<std::shared_ptr<elastic::Handler>> handlers{};
-  std::vector<std::weak_ptr<torch::nn::Module>> modules{};  ///< Those that a holder owns.
 };
 
 /// Gives a newcomer what the job has trained in earlier calls of run(), and may read or train
 /// again. It keeps nothing alive.
 ///
-/// A State's objects must outlive it, so a living one is sent whole. Of any other, only what counts
-/// its owners is safe to touch: its parameters, its buffers and the modules of holders. The same
-/// goes for one that has outlived such a module after all.
+/// A state's objects are known to live only during its own call. So the newcomer loads the record
+/// of a call as it skips it, which has all but the tensors' values. Tensors count their owners, so
+/// those that still live can get their values later.
 class TrainedStates {
  public:
   using View = std::shared_ptr<const StateView>;
@@ -32,7 +31,11 @@ class TrainedStates {
   /// This process's.
   static TrainedStates& get();
 
-  void note_skipped(const View& state, Call call) { add(state, call, /*is_held=*/false); }
+  /// A collective, at the start of a new round.
+  void share_records(bool is_newcomer);
+
+  /// Gives the state the values that it had after that call, apart from those of its tensors.
+  void note_skipped(const View& state, Call call);
 
   /// A collective, before the sync. If rank 0 has joined after the state's last call and has never
   /// got it, it gets it from a rank that has. It throws InvalidUsage if the state has handlers.
@@ -48,25 +51,27 @@ class TrainedStates {
   /// All that was sent has arrived.
   void note_resumed(const View& state, Call call);
 
+  /// The training function has returned.
+  void note_finished(const View& state, Call call);
+
  private:
   using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
 
   struct Trained {
     std::weak_ptr<const StateView> state;
-    std::vector<std::weak_ptr<torch::nn::Module>> modules;
-    std::vector<WeakTensor> tensors;  // The parameters and buffers that no later call has had.
-    bool is_held = false;             // It has the job's values.
-
-    View intact_state() const;
-    std::vector<at::Tensor> living_tensors() const;
-    void walk(Walker& walker) const;
+    // In the order of the walk, which all ranks share. One that a later call has had is left empty.
+    std::vector<WeakTensor> tensors;
+    bool is_held = false;  // It has the job's values.
   };
   using ByCall = std::map<Call, Trained>;
 
   ByCall others_than(const View& state) const;
   void add(const View& state, Call call, bool is_held);
+  void forget_record(Call call);
 
-  ByCall states_;  // By their last calls.
+  ByCall states_;                        // By their last calls.
+  std::map<Call, std::string> records_;  // Also of states that are gone, as far as there is room.
+  std::size_t record_bytes_ = 0;
   std::optional<Call> first_call_;
   bool is_behind_ = false;
 };

@@ -72,7 +72,6 @@ void broadcast_listed(Runtime& runtime, const RecordWalker& walker,
                       const TransferOptions& options) {
   NamedTensors tensors;
   for (const at::Tensor& tensor : walker.listed()) {
-    if (options.left_out && options.left_out->contains(tensor.unsafeGetTensorImpl())) continue;
     // Only the root can have such a one, and a broadcast in place would refuse it.
     const bool is_expanded = at::has_internal_overlap(tensor) == at::MemOverlap::Yes;
     tensors.insert(std::to_string(tensors.size()), is_expanded ? tensor.contiguous() : tensor);

@@ -2,8 +2,6 @@
 
 #include <halay/runtime.h>
 
-#include <unordered_set>
-
 #include "torch_ops/elastic/walks/walker.h"
 
 namespace halay::detail {
@@ -11,7 +9,6 @@ namespace halay::detail {
 struct TransferOptions {
   int root = 0;
   ProcessSet among{};
-  const std::unordered_set<const void*>* left_out = nullptr;  ///< The TensorImpls not to send.
   bool holds_same_commit = false;  ///< As the root. The walk learns that from its walker.
 };
 
