@@ -33,7 +33,7 @@ class Worker:
         if not self.is_newcomer and self.calls < self.stop:
             self.calls += 1
             self.state.calls += 1
-            order.end(label, self.state)
+            order.end(label, self.state, [])
             return label
         if order.has_skipped and order.is_behind():
             return order.skip(self.state)[0]
@@ -118,6 +118,26 @@ def by_derived(run, start):
         run(train, [epoch])
 
 
+def by_early_stopping(run, epoch):
+    best = epoch
+    while epoch < best + 3:
+        run(train, [epoch])
+        best = epoch = epoch + 1
+
+
+def by_phase(run, start):
+    def fit(phase, epochs):
+        for epoch in range(epochs):
+            run(train, [phase, epoch])
+
+    if start == 0:
+        run(train, ["alone"])
+    if start < 2:
+        fit("first", 1)
+    fit("second", 2)
+    fit("third", 9)
+
+
 def nested(run, start):
     if start == 0:
         run(evaluate, ["before"])
@@ -136,6 +156,7 @@ def join(script, stop, start):
 
 LOOPS = by_range, by_while, by_counter_in_state, by_argument, by_attribute, by_stage
 LOOPS += by_what_is_left, by_what_is_left_of_the_state, by_count_to_what_is_left, by_comprehension
+LOOPS += by_early_stopping, by_phase
 
 
 @pytest.mark.parametrize("script", [*LOOPS, by_offset, by_derived, nested])
@@ -179,6 +200,18 @@ def test_it_keeps_its_seed_in_a_job_that_has_had_one_rank(monkeypatch, start, st
     assert join(script, stop=3, start=start) == ([3], [3 * stride + RANK, 3])
 
 
+def test_it_gets_the_arguments_from_its_checkpoint_in_a_job_that_has_had_one_rank(monkeypatch):
+    monkeypatch.setattr(History, "compare", lambda *_: None)
+
+    def script(run, start):
+        state = run.__self__.state
+        state.calls = 100 if start else 0  # From inside the call.
+        for epoch in range(start, 9):
+            run(train, None, state.calls + 1, 500 - state.calls, state.calls / 2, epoch + RANK)
+
+    assert join(script, stop=3, start=3) == (None, [4, 497, 1.5, 3 + RANK])
+
+
 def test_it_is_refused_if_its_loop_would_end_later():
     def script(run, start):
         for epoch in range(start, start + 9):
@@ -206,7 +239,7 @@ def test_old_results_make_room_only_if_they_are_large():
     history = History()
     for index in range(3000):
         history.add(Call("train", {}, {}), {})
-        history.end(str(index) * 3000 if index % 4 else index, {})
+        history.end(str(index) * 3000 if index % 4 else index, {}, [])
     results = [history.ending_of(index)[0] for index in (0, 1, 2999)]
     assert results == [0, None, "2999" * 3000]
 

@@ -34,11 +34,15 @@ def learn(state):
     state.optimizer.zero_grad()
     state.draws.append(torch.rand(1, generator=state.noise).item())
     state.lessons += 1
+    state.total = state.total + 1
+    state.sampler.record_batch(0, 1)
 
 
 @hvd.elastic.run
 def study(state):
     assert teacher.bias == -1 and len(draws) == 1, (teacher.bias, draws)
+    assert total == 1 and swapped.bias == -1, (total, swapped.bias)
+    assert (len(sampler), sampler.processed_num) == (3, 3), sampler.state_dict()
     assert len(set(hvd.allgather_object(str(noise.get_state().tolist())))) == 1
     assert resumes or (critic.lessons, critic.model.bias) == (2, -2.5), critic.model.bias
     if is_original and hvd.rank() == 0 and state.epoch > 0 and not Path(f"{state.epoch}").exists():
@@ -51,6 +55,7 @@ def study(state):
 
 def make_state(learner=None, **values):
     fresh = {"draws": [], "noise": torch.Generator().manual_seed(1), "lessons": 0}
+    fresh |= {"total": torch.zeros(()), "sampler": hvd.elastic.ElasticSampler(range(9))}
     return hvd.elastic.TorchState(*learner or make_learner(), **fresh | values)
 
 
@@ -61,7 +66,19 @@ resumes = start == 1
 
 teacher, optimizer = make_learner()
 draws, noise = [], torch.Generator().manual_seed(0)
-learn(make_state(learner=(teacher, optimizer), draws=draws, noise=noise))
+sampler, unused = hvd.elastic.ElasticSampler(range(9)), torch.zeros(())
+learn(make_state((teacher, optimizer), draws=draws, noise=noise, sampler=sampler, total=unused))
+
+# The script keeps a model that makes way for another, and a tensor that the call has made.
+reused = make_state()
+learn(reused)
+swapped = reused.model
+reused.model, reused.optimizer = make_learner()
+learn(reused)
+counted = make_state()
+learn(counted)
+total = counted.total
+del counted
 
 swept = []
 for _ in range(2):

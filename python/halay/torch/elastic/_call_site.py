@@ -6,6 +6,7 @@ import functools
 import itertools
 import linecache
 import numbers
+import traceback
 from collections.abc import Callable, Iterator
 from pathlib import PurePath
 from types import CodeType, FrameType
@@ -25,6 +26,7 @@ class Call(NamedTuple):
     # Those that are numbers or strings, by position or keyword, and what the loops derive for it.
     arguments: dict[int | str, Any]
     misleading: tuple[str, ...] = ()  # Those of `loops` that depend on where the script has begun.
+    site: int = 0  # Stands for the lines that lead to it.
 
 
 class _Count(NamedTuple):
@@ -32,7 +34,8 @@ class _Count(NamedTuple):
 
     name: str
     bound: str  # A range.
-    restarts: bool | None  # It begins at a literal. None for a `while`, whose first value tells.
+    restarts: bool  # It begins at a literal.
+    first: int | None = None  # For a `while`: the first value that shows that it does.
 
 
 class _Progress(NamedTuple):
@@ -56,8 +59,8 @@ def describe(
     misleading = []
     for frame, line, loop in reversed(list(_loops_around(caller))):
         where = f" in {frame.f_code.co_name}"
-        count = _count_of(loop, line)
-        if count and (progress := _advance(loop, count, frame, (id(frame), *loops.values()))):
+        count, surroundings = _count_of(loop, line), (_site_of(frame.f_back), *loops.values())
+        if count and (progress := _advance(loop, count, frame, surroundings)):
             values = progress.values
             loops[LEFT + count.name + where] = len(range(progress.value, values.stop, values.step))
             if progress.restarts:
@@ -70,7 +73,12 @@ def describe(
                 if isinstance(loop, ast.For) or isinstance(value, numbers.Integral):
                     found[name + where] = _summary(value)
     name = getattr(function, "__qualname__", type(function).__name__)
-    return Call(name, loops, arguments, tuple(misleading))
+    return Call(name, loops, arguments, tuple(misleading), _site_of(caller))
+
+
+def _site_of(frame: FrameType | None) -> int:
+    """The same in all processes."""
+    return hash(tuple(line or 0 for _, line in traceback.walk_stack(frame))) if frame else 0
 
 
 def _evaluate(source: str, frame: FrameType) -> Any:
@@ -118,7 +126,7 @@ def _advance(
     if last and last.surroundings == surroundings and value in rest:
         _progress[loop] = _Progress(surroundings, value, last.values, last.restarts)
     elif isinstance(values := _evaluate(count.bound, frame), range):
-        restarts = value in (0, 1) if count.restarts is None else count.restarts
+        restarts = count.restarts or value == count.first
         _progress[loop] = _Progress(surroundings, value, values, restarts)
     else:
         return None
@@ -177,8 +185,8 @@ def _count_of(loop: Loop, line: int) -> _Count | None:
         match loop.test:
             case ast.Compare(ast.Name(name), [ast.Lt() | ast.LtE() as test], [bound]):
                 if _names_of(loop, line) == [name] and _is_pure(bound):
-                    stop = f"({ast.unparse(bound)}) + {isinstance(test, ast.LtE)}"
-                    return _Count(name, f"range({stop})", None)
+                    first = int(isinstance(test, ast.LtE))
+                    return _Count(name, f"range(({ast.unparse(bound)}) + {first})", False, first)
         return None
     target, source = loop.target, loop.iter
     while isinstance(source, ast.Call) and source.args:

@@ -90,12 +90,12 @@ class CallOrder:
         self._first, self._corrections = self.index, self._find_corrections()
         return False
 
-    def skip(self, state: Any) -> tuple[Any, Any]:
-        """Gives the call's result and labels. The state gets its numbers, which loops may test."""
-        result, numbers, labels = self._history.ending_of(self._next - 1)
+    def skip(self, state: Any) -> tuple[Any, Any, list[str]]:
+        """Gives the call's result, labels and replaced names. The state gets its numbers."""
+        result, numbers, replaced = self._history.ending_of(self._next - 1)
         for name in numbers.keys() & getattr(state, "_names", ()):
             setattr(state, name, numbers[name])
-        return result, labels
+        return result, self._history.labels[self._next - 1] or {}, replaced
 
     def note_resumed(self, labels: Any) -> None:
         self._history.label(labels)
@@ -105,8 +105,8 @@ class CallOrder:
         """The job's arguments, where a newcomer has taken its own from a state that was behind."""
         return self._corrections
 
-    def end(self, result: Any, state: Any) -> None:
-        self._history.end(result, _numbers_in(state))
+    def end(self, result: Any, state: Any, replaced: list[str]) -> None:
+        self._history.end(result, _numbers_in(state), replaced)
 
     def _require_same_place(self, reports: list[tuple[Call, int]]) -> None:
         """A worker whose loop has ended too soon or too late is the one to go."""
@@ -136,16 +136,16 @@ class CallOrder:
         call, history, search = self._call, self._history, self._search
         assert search
         in_loops = {key: value for key, value in wanted.items() if key[1] in call.loops}
-        index = search.first_with(call.function, wanted, self._next)
+        index = search.first_with(call, wanted, self._next)
         if index >= 0 or not any(history.moves((call.function, name)) for name in call.loops):
             return index
         # An argument may be a time or a stale step, and a loop may count from where the script
         # has resumed. Each points to no call, or to one that is too early.
-        index = search.first_with(call.function, in_loops, self._next)
+        index = search.first_with(call, in_loops, self._next)
         others = {key: wanted[key] for key in (wanted.keys() - in_loops.keys()) & history.compared}
-        is_ahead = search.first_with(call.function, in_loops, 0) < 0
+        is_ahead = search.first_with(call, in_loops, 0) < 0
         if others and not is_ahead and not any(map(_is_left, in_loops)):
-            index = max(index, search.first_with(call.function, others, self._next))
+            index = max(index, search.first_with(call, others, self._next))
         return index
 
     def _find_corrections(self) -> dict[int | str, Any]:
@@ -172,10 +172,14 @@ class CallOrder:
         return (
             stands
             and self._search is not None
-            and (self._search.first_with(function, {key: value}, 0) >= 0)
+            and (self._search.first_with(self._call, {key: value}, 0) >= 0)
         )
 
     def _is_in_state(self, name: int | str) -> bool:
-        pair = self._call.arguments[name], self._history.present.arguments[name]
-        numbers = self._numbers.items()
-        return any((number, self._history.numbers.get(each)) == pair for each, number in numbers)
+        """It is as far from the job's as a number in the state is. A seed is no float."""
+        own, of_job = self._call.arguments[name], self._history.present.arguments[name]
+        if not (isinstance(own, int) and isinstance(of_job, int)):
+            return isinstance(own, float)
+        numbers = self._history.numbers
+        gaps = (abs(number - numbers.get(each, number)) for each, number in self._numbers.items())
+        return abs(own - of_job) in gaps

@@ -74,8 +74,15 @@ class StateDictHandler(StateHandler):
 
 class SamplerStateHandler(StateDictHandler):
     def sync(self) -> None:
-        # On rank 0 too, which has to leave out what it has recorded since it last loaded.
-        self.value.load_state_dict(self._checkpoint_of_root())
+        if not scope.is_earlier:
+            # On rank 0 too, which has to leave out what it has recorded since it last loaded.
+            self.value.load_state_dict(self._checkpoint_of_root())
+            return
+        # Loading moves the start of an iteration, which stays put on the ranks that keep out.
+        super().sync()
+        attributes = vars(self.value)
+        start = {name: attributes[name] for name in attributes.keys() & {"_start", "_is_resuming"}}
+        attributes.update(value_of_root(lambda: start, "the sampler's start", None))
 
 
 class GradScalerStateHandler(StateDictHandler):

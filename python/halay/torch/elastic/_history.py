@@ -11,7 +11,7 @@ from halay.torch.elastic._call_site import Call
 from halay.torch.elastic._results import pickle_if_small
 
 Key = tuple[str, int | str]  # A function, and a loop's variable or an argument.
-_Form = tuple[str, tuple[Key, ...]]  # What the calls from one place have in common.
+_Form = tuple[str, tuple[Key, ...], int]  # What the calls from one place have in common.
 _Rows = dict[int, tuple[Any, ...]]
 
 # Results beyond the first size share the second, and the oldest make room.
@@ -36,13 +36,13 @@ class History:
     own_to_rank: set[Key] = field(default_factory=set)
     _rows: dict[_Form, _Rows] = field(default_factory=dict)
     _results: dict[int, bytes] = field(default_factory=dict)
-    _end_numbers: dict[int, bytes] = field(default_factory=dict)
+    _end_states: dict[int, bytes] = field(default_factory=dict)
     _large: deque[int] = field(default_factory=deque)
     _large_bytes: int = 0
 
     def add(self, call: Call, numbers: dict[str, Any]) -> None:
         values = values_of(call)
-        rows = self._rows.setdefault((call.function, tuple(values)), {})
+        rows = self._rows.setdefault((call.function, tuple(values), call.site), {})
         rows[self.count] = tuple(values.values())
         self.count, self.present, self.numbers = self.count + 1, call, numbers
         self.labels.append(None)
@@ -55,10 +55,10 @@ class History:
         before = self.labels[-2] if self.count > 1 else None
         self.labels[-1] = before if before == labels else labels
 
-    def end(self, result: Any, numbers: dict[str, Any]) -> None:
+    def end(self, result: Any, numbers: dict[str, Any], replaced: list[str]) -> None:
         index = self.count - 1
-        if numbers:
-            self._end_numbers[index] = pickle.dumps(numbers)
+        if numbers or replaced:
+            self._end_states[index] = pickle.dumps((numbers, replaced))
         if result is None:
             return
         self._results[index] = kept = pickle_if_small(result)
@@ -68,11 +68,11 @@ class History:
         while self._large_bytes > _LARGE_RESULTS_BYTES:
             self._large_bytes -= len(self._results.pop(self._large.popleft()))
 
-    def ending_of(self, index: int) -> tuple[Any, dict[str, Any], Any]:
-        """The result, the state's numbers and the labels. One that has raised has only labels."""
-        result, numbers = self._results.get(index), self._end_numbers.get(index)
-        labels = self.labels[index] or {}
-        return result and unpickle(result), pickle.loads(numbers) if numbers else {}, labels
+    def ending_of(self, index: int) -> tuple[Any, dict[str, Any], list[str]]:
+        """What end() was given. A call that has raised has none of it."""
+        result, state = self._results.get(index), self._end_states.get(index)
+        numbers, replaced = pickle.loads(state) if state else ({}, [])
+        return result and unpickle(result), numbers, replaced
 
     def compare(self, calls_of_ranks: list[Call]) -> None:
         first, *others = map(values_of, calls_of_ranks)
@@ -92,17 +92,20 @@ class Search:
         self._rows = history._rows
         self._indexes: dict[tuple[_Form, tuple[Key, ...]], dict[Any, list[int]]] = {}
 
-    def first_with(self, function: str, wanted: dict[Key, Any], start: int) -> int:
-        """-1 if there is no such call. One that lacks a key agrees in it."""
+    def first_with(self, call: Call, wanted: dict[Key, Any], start: int) -> int:
+        """-1 if there is no such call. One that lacks a key agrees in it.
+
+        One from the same lines comes first, since the script may have left a whole phase out.
+        """
         found = []
         for form in self._rows:
-            if form[0] != function:
+            if form[0] != call.function:
                 continue
             keys = tuple(key for key in form[1] if key in wanted)
             calls = self._index(form, keys).get(tuple(wanted[key] for key in keys), [])
             position = bisect.bisect_left(calls, start)
-            found += calls[position : position + 1]
-        return min(found, default=-1)
+            found += [(form[2] != call.site, each) for each in calls[position : position + 1]]
+        return min(found)[1] if found else -1
 
     def _index(self, form: _Form, keys: tuple[Key, ...]) -> dict[Any, list[int]]:
         if (form, keys) not in self._indexes:

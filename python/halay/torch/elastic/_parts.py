@@ -57,6 +57,9 @@ class Part:
         state = self.state()
         return {(id(each), self.name if each is state else "") for each in self.pin()}
 
+    def is_like(self, other: "Part") -> bool:
+        return self._value() is other._value()
+
     def needs_holders(self) -> bool:
         """Whether all ranks that have it take part in its sync, and not only one."""
         return self.is_custom or self.is_generator
@@ -76,16 +79,30 @@ class _Handled(Part):
         value = _while_in_use(handler) if self.is_generator else _weak(handler.value)
         super().__init__(state, name, value)
         self._class, self.is_custom = type(handler), _has_own_sync(handler)
+        # It is its object alone, so one that has made way for another in the state is still sent.
+        # A script's own handler may replace its object at any time.
+        self._is_object = not (self.is_custom or self.is_generator) and value() is not None
+
+    def pin(self) -> list[Any]:
+        return [] if self._is_object and self._value() is None else super().pin()
+
+    def identities(self) -> set[tuple[int, str]]:
+        return {each for each in super().identities() if not (self._is_object and each[1])}
+
+    def _own_handler(self) -> StateHandler | None:
+        handler = self._handler()
+        has_moved_on = handler and self._is_object and handler.value is not self._value()
+        return None if has_moved_on else handler
 
     def parameters(self) -> list[Tensor]:
-        handler = self._handler()
+        handler = self._own_handler()
         value = self._value() if handler is None else handler.value
         if isinstance(value, torch.optim.Optimizer):
             return parameters_of(value)
         return list(value.parameters()) if isinstance(value, torch.nn.Module) else []
 
     def sync(self) -> None:
-        if (handler := self._handler()) is None:
+        if (handler := self._own_handler()) is None:
             is_built_in = self._class.__module__.startswith("halay.")
             handler = (self._class._without_copy if is_built_in else self._class)(self._value())
         handler.sync()

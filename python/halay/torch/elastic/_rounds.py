@@ -93,8 +93,8 @@ def _roll_back(state: "State") -> None:
 
 
 def _skip(state: "State") -> Any:
-    result, labels = worker.calls.skip(state)
-    worker.parts.note_skipped(state, labels)
+    result, labels, replaced = worker.calls.skip(state)
+    worker.parts.note_skipped(state, labels, replaced)
     return result
 
 
@@ -125,7 +125,7 @@ def _run_in_rounds(state: "State", train: Callable[[], Any], reset: Callable[[],
             _resume(state, is_new_round or worker.is_newcomer)
             result = train()
             _C.finish_call(shared_parameters.of(state))
-            worker.calls.end(result, state)
+            worker.calls.end(result, state, worker.parts.note_finished(state))
             return result
         except HostsUpdatedInterrupt as interrupt:
             release_frames(interrupt)

@@ -30,6 +30,7 @@ from halay.torch.process_sets import global_process_set, id_of
 class Scope:
     """Who takes part in a sync. It is other than this only for the state of an earlier call."""
 
+    is_earlier = False
     root = 0
     ranks = global_process_set
     is_behind = False  # This rank has never had the job's value.

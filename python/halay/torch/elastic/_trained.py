@@ -59,7 +59,7 @@ def _send(part: Part, root: int, among: process_sets.ProcessSet, is_behind: bool
         if is_behind:
             raise _refuse(part, "Its sync() needs all ranks, and not all of them have it.")
         return
-    scope.root, scope.ranks, scope.is_behind = root, among, is_behind
+    scope.is_earlier, scope.root, scope.ranks, scope.is_behind = True, root, among, is_behind
     try:
         part.sync()
     except (ValueError, _C.HorovodInternalError) as error:
@@ -78,16 +78,21 @@ class TrainedParts:
         self._parts: dict[Label, Part] = {}
         self._held: dict[Label, int] = {}  # Those with the job's values, and their last calls.
         self._received: dict[Label, int] = {}
+        self._replaced: set[Label] = (
+            set()
+        )  # By a skipped call. The job may have dropped the new one.
         self._first_call: int | None = None
 
     def forget_dead(self) -> None:
         self._parts = {label: part for label, part in self._parts.items() if part.pin()}
         self._held = {label: call for label, call in self._held.items() if label in self._parts}
+        self._replaced &= self._parts.keys()
 
-    def note_skipped(self, state: Any, labels: dict[str, Label]) -> None:
+    def note_skipped(self, state: Any, labels: dict[str, Label], replaced: list[str]) -> None:
         known = (self._parts.get(label) for label in labels.values())
         if not all(part and part.state() is state for part in known):
             self._add(parts_of(state), labels)
+        self._replaced.update(labels[name] for name in replaced)
 
     def agree_on_present(self, state: Any, call: int) -> None:
         """A collective, before the sync. It keeps rank 0 from sending what it has never got."""
@@ -139,7 +144,7 @@ class TrainedParts:
                 transfers[tuple(members)].append((label, root))
             if place().rank in behind:
                 self._received[label] = last_call
-        _require_garbage([parts[label] for label in own if label not in pinned])
+        _require_garbage([parts[label] for label in own.keys() - pinned.keys() - self._replaced])
         for members_of_set, labels in transfers.items():
             with _set_of(members_of_set) as among:
                 for label, root in labels if among.included() else ():
@@ -155,6 +160,14 @@ class TrainedParts:
             state.save()
         if self._first_call is None:
             self._first_call = call
+
+    def note_finished(self, state: Any) -> list[str]:
+        """Gives the names under which the call has put other objects into the state."""
+        parts = {name: part for name, part in parts_of(state).items() if name in self.present}
+        before = {name: self._parts.get(self.present[name]) for name in parts}
+        replaced = [name for name, old in before.items() if not (old and old.is_like(parts[name]))]
+        self._add(parts, self.present)
+        return replaced
 
     def _add(self, parts: dict[str, Part], labels: dict[str, Label]) -> None:
         new = {labels[name]: part for name, part in parts.items() if name in labels}
