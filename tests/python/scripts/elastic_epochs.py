@@ -1,6 +1,6 @@
 """Makes a call for each epoch, and resumes from a checkpoint. Rank 1 dies in epoch 3.
 
-One accumulation spans all calls.
+One accumulation spans all calls. Another waits in a state whose first call the newcomer leaves out.
 """
 
 import json
@@ -29,8 +29,15 @@ model = torch.nn.Linear(1, 1)
 optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters()))
 state = hvd.elastic.TorchState(model, optimizer, seen=[], noise=torch.Generator().manual_seed(0))
 checkpoint, results = Path("checkpoint"), []
+other = torch.nn.Linear(1, 1)
+waiting = hvd.elastic.TorchState(
+    other, hvd.DistributedOptimizer(torch.optim.SGD(other.parameters()))
+)
+accumulate = hvd.elastic.run(lambda state: (state.model.bias * (hvd.rank() + 1)).backward())
 if checkpoint.exists():
     state.seen = json.loads(checkpoint.read_text())
+else:
+    accumulate(waiting)
 for epoch in range(len(state.seen), 5):
     if hvd.rank() == 0 and epoch == 1:
         checkpoint.write_text(json.dumps(state.seen))
@@ -38,4 +45,7 @@ for epoch in range(len(state.seen), 5):
 assert state.seen == [[(epoch, epoch)] * 2 for epoch in range(5)], state.seen
 optimizer.synchronize()
 assert model.bias.grad == (1 + 2 + 3 + 4 + 5) * 1.5, model.bias.grad
+accumulate(waiting)
+waiting.optimizer.synchronize()
+assert other.bias.grad == 2 * 1.5, other.bias.grad
 print("results:", results)

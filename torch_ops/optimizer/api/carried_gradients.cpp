@@ -142,6 +142,13 @@ void CarriedGradients::put_back(const Tensors& parameters) {
     }
     received_[watcher] = sums[i];
   }
+  // Those of a state that some rank lacks come back in its next call, unless they are cleared.
+  for (const auto& [weak, share] : kept_) {
+    const auto watcher = weak.lock();
+    if (!watcher || share.round == elastic::current_round() || received_.contains(weak)) continue;
+    const at::Tensor parameter = watcher->parameter();
+    if (parameter.defined()) watcher->stand_by(parameter, share.values);
+  }
 }
 
 void CarriedGradients::note_resumed() {

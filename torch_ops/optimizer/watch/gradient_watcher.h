@@ -99,6 +99,8 @@ class GradientWatcher final : public BackwardHooks {
   /// `joint`, so that a clearing shows on this rank too.
   void stand_by(const at::Tensor& parameter, const at::Tensor& joint);
 
+  using BackwardHooks::parameter;
+
   /// Whether the gradient is as stand_by() has left it.
   bool is_standing_by();
 
