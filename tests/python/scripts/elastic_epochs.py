@@ -13,6 +13,19 @@ import torch
 import halay.torch as hvd
 
 
+class OwnState(hvd.elastic.State):
+    """Only rank 0 has its model."""
+
+    def __init__(self):
+        super().__init__(hvd.broadcast_object, hvd.rank)
+        self.average = torch.nn.Linear(1, 1) if hvd.rank() == 0 else None
+
+    def save(self):
+        pass
+
+    restore = sync = save
+
+
 @hvd.elastic.run
 def train(state, epochs_in_state):
     if epoch == 3 and hvd.rank() == 1 and not Path("killed").exists():
@@ -25,6 +38,8 @@ def train(state, epochs_in_state):
 
 
 hvd.init()
+own = OwnState()
+hvd.elastic.run(lambda _: None)(own)
 model = torch.nn.Linear(1, 1)
 optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters()))
 state = hvd.elastic.TorchState(model, optimizer, seen=[], noise=torch.Generator().manual_seed(0))

@@ -3,9 +3,6 @@
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
-
-from halay.torch.elastic._gradients import parameters_in
 from halay.torch.elastic._rounds import save_after_vote, worker
 from halay.torch.elastic._snapshot import Snapshot
 from halay.torch.elastic._sync import Merger
@@ -57,9 +54,6 @@ class State:
     def _parts(self) -> dict[str, Any]:
         """In the same order on all ranks."""
         return dict(sorted(vars(self).items()))
-
-    def _list_parameters(self) -> list[Tensor]:
-        return parameters_in(self._parts().values())
 
 
 class ObjectState(State):

@@ -65,7 +65,8 @@ class Part:
         return self.is_custom or self.is_generator
 
     def parameters(self) -> list[Tensor]:
-        return getattr(self.state(), "_list_parameters", list)()
+        """The same on all ranks, which the attributes of a whole state need not be."""
+        return []
 
     def sync(self) -> None:
         self.state().sync()
@@ -123,9 +124,6 @@ class _Value(Part):
             super().__init__(state, name, _while_in_use(SimpleNamespace(value=value)))
         else:
             super().__init__(state, name, _weak(value))
-
-    def parameters(self) -> list[Tensor]:
-        return []
 
     def sync(self) -> None:
         state = self.state()
