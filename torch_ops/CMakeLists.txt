@@ -9,7 +9,8 @@ add_library(halay_torch SHARED
             ops/api/collectives.cpp ops/api/device.cpp ops/api/objects.cpp
             ops/api/shared_tensors.cpp
             optimizer/core/agreement.cpp optimizer/core/context.cpp
-            optimizer/watch/backward_hooks.cpp optimizer/watch/gradient_status.cpp
+            optimizer/watch/backward_hooks.cpp optimizer/watch/clearing_habit.cpp
+            optimizer/watch/gradient_status.cpp
             optimizer/watch/gradient_watcher.cpp optimizer/watch/parameter_list.cpp
             optimizer/watch/step_tracker.cpp
             optimizer/watch/used_gradient.cpp

@@ -14,7 +14,7 @@
 namespace halay::detail {
 namespace {
 
-constexpr std::uint64_t kIsInStep = 1, kIsNewStep = 2, kOwesCommit = 4, kHasOpenGradient = 8;
+constexpr std::uint64_t kIsInStep = 1, kIsNewStep = 2, kOwesCommit = 4, kHasGradientToKeep = 8;
 
 // With a commit every P batches and a step every K, at most the lesser of the two are missed in a
 // row, unless all are.
@@ -64,17 +64,18 @@ std::vector<at::Tensor> CommitGate::living_parameters() const {
   return living;
 }
 
-bool CommitGate::has_open_gradient() const {
-  return std::ranges::any_of(parameters_, [](const WeakTensor& each) {
-    const at::Tensor parameter(each.lock());
-    return parameter.defined() && GradientWatcher::is_open(parameter);
-  });
+// It asks about each, since that is how their watchers learn of a commit.
+bool CommitGate::has_gradient_to_keep() const {
+  return std::ranges::count_if(parameters_, [](const WeakTensor& each) {
+           const at::Tensor parameter(each.lock());
+           return parameter.defined() && GradientWatcher::needs_keeping(parameter);
+         }) > 0;
 }
 
 void CommitGate::carry(Lister list) {
   const std::vector<at::Tensor> parameters = list();
   remember(parameters);
-  carried_ = CarriedGradients::gather(parameters);
+  carried_ = CarriedGradients::gather(parameters, GradientWatcher::needs_keeping);
   std::int64_t bytes = 0;
   for (const auto& [watcher, share] : carried_) {
     const at::Tensor values = share.values.is_sparse() ? share.values._values() : share.values;
@@ -92,7 +93,7 @@ CommitGate::Verdict CommitGate::vote(bool is_commit, Lister list) {
   const std::uint64_t starts = StepTracker::count_starts();
   std::uint64_t marks = 0;
   if (gradient) marks |= kIsInStep;
-  if (!gradient && has_open_gradient()) marks |= kHasOpenGradient;
+  if (!gradient && has_gradient_to_keep()) marks |= kHasGradientToKeep;
   if (std::exchange(starts_, starts) != starts) marks |= kIsNewStep;
   if (is_commit || owes_commit_) marks |= kOwesCommit;
   const elastic::Changes changes = elastic::vote(marks);
@@ -101,7 +102,7 @@ CommitGate::Verdict CommitGate::vote(bool is_commit, Lister list) {
   if ((changes.marks & kIsInStep) == 0) {
     missed_steps_ = 0;
     const bool saves = std::exchange(owes_commit_, false) || changes.any;
-    if (saves && (changes.marks & kHasOpenGradient) != 0) carry(list);
+    if (saves && (changes.marks & kHasGradientToKeep) != 0) carry(list);
     return {.saves = saves, .changes = changes};
   }
   if ((changes.marks & kIsNewStep) != 0 && (owes_commit_ || changes.any)) {

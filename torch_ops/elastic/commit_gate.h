@@ -35,7 +35,7 @@ class CommitGate {
 
   void remember(const std::vector<at::Tensor>& parameters);
   std::vector<at::Tensor> living_parameters() const;
-  bool has_open_gradient() const;
+  bool has_gradient_to_keep() const;
   void carry(Lister list);
 
   std::vector<WeakTensor> parameters_;  // Since listing them for each commit would be slow.

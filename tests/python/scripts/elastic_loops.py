@@ -284,9 +284,56 @@ def check_that_a_commit_keeps_no_gradient_that_a_step_has_used():
         train(State(torch.nn.Linear(3, 1).double(), batch=0), step, [1, 3])
 
 
+def check_that_a_commit_keeps_no_gradient_that_the_loop_clears_after_it():
+    def gan(passes):
+        def step(state):
+            for index, count in enumerate((1, passes)):
+                for _ in range(count):
+                    if index == 1:
+                        state.model[1].zero_grad()
+                    backward(state)
+                    if state.is_by_hand:
+                        for parameter in state.model[index].parameters():
+                            parameter.data -= 0.05 * hvd.allreduce(parameter.grad)
+                    else:
+                        (state.first, state.second)[index].step()
+
+        return step
+
+    def epoch_with_a_rest(state):
+        backward(state)
+        step_and_clear(state.first, state.second)
+        backward(state)
+
+    @hvd.elastic.run
+    def train(state, step, to_none, fatal_batches):
+        while state.batch < 6:
+            step(state)
+            state.batch += 1
+            state.commit()
+            state.model.zero_grad(set_to_none=to_none)
+            if state.batch in fatal_batches:
+                fatal_batches.remove(state.batch)
+                hvd.barrier()
+                raise hvd.HorovodInternalError("the script gives the round up")
+        return state.model.state_dict()
+
+    def make(is_by_hand):
+        state = State(make_state().model, batch=0) if is_by_hand else make_state()
+        state.is_by_hand = is_by_hand
+        gc.collect()  # Halay is to see no optimizer.
+        return state
+
+    cases = [(gan(n), by_hand) for n in (1, 2) for by_hand in (False, True)]
+    for index, (step, is_by_hand) in enumerate([*cases, (epoch_with_a_rest, False)]):
+        for to_none in True, False:
+            calm = train(make(is_by_hand), step, to_none, [])
+            shaken = train(make(is_by_hand), step, to_none, [2, 4, 5])
+            torch.testing.assert_close(shaken, calm, msg=f"case {index}, {to_none=}")
+
+
 def check_that_a_gradient_that_has_come_back_puts_no_commit_off():
-    def gan(state):
-        state.first.zero_grad()
+    def warm_up(state):
         backward(state)
         step_and_clear(state.second)
 
@@ -301,7 +348,7 @@ def check_that_a_gradient_that_has_come_back_puts_no_commit_off():
         return state.saves - before
 
     state = make_state()
-    count_commits(state, gan, 3)
+    count_commits(state, warm_up, 70)
     assert wait(state, [hvd.HorovodInternalError("the script gives the round up")]) == 1
     assert state.model[0].weight.grad.any()
 
@@ -480,6 +527,7 @@ check_random_loops()
 check_that_no_accumulation_is_lost()
 check_that_a_commit_keeps_the_gradients_that_it_cannot_judge()
 check_that_a_commit_keeps_no_gradient_that_a_step_has_used()
+check_that_a_commit_keeps_no_gradient_that_the_loop_clears_after_it()
 check_that_a_gradient_that_has_come_back_puts_no_commit_off()
 check_that_a_commit_keeps_gradients_beside_a_rank_in_join()
 check_that_costly_commits_are_named()

@@ -28,17 +28,16 @@ at::Tensor sparse_sum_of(const at::Tensor& parameter, const at::Tensor& part,
   return sparse_allreduce(own, {.name = "halay.elastic.carried.sparse", .op = Sum});
 }
 
-// Adds the ranks' parts up, in their own memory. A result is undefined if no rank has a part of it.
-Shares sums_of(const Tensors& parameters, const Shares& parts) {
+// Adds the ranks' parts up, in their own memory. A result is undefined if no rank wants it.
+Shares sums_of(const Tensors& parameters, const Shares& parts, const std::vector<bool>& wanted) {
   Shares sums(parameters.size());
-  const bool has_any =
-      std::ranges::any_of(parts, [](const auto& part) { return part.values.defined(); });
+  const bool has_any = std::ranges::find(wanted, true) != wanted.end();
   if (elastic::vote(has_any ? 1 : 0).marks == 0) return sums;
   const at::Tensor kinds = at::zeros({std::ssize(parts), kColumns}, at::kLong);
   auto table = kinds.accessor<std::int64_t, 2>();
   for (std::int64_t i = 0; i < std::ssize(parts); ++i) {
     const at::Tensor& values = parts[i].values;
-    if (!values.defined()) continue;
+    if (!wanted[i]) continue;
     table[i][kDtype] = static_cast<std::int64_t>(values.scalar_type()) + 1;
     table[i][kSparseDimensions] = values.is_sparse() ? values.sparse_dim() : 0;
     table[i][kIsMean] = parts[i].is_mean ? 1 : 0;
@@ -71,16 +70,19 @@ CarriedGradients& CarriedGradients::get() {
   return *instance;
 }
 
-CarriedGradients::Gradients CarriedGradients::gather(const Tensors& parameters) {
+CarriedGradients::Gradients CarriedGradients::gather(const Tensors& parameters,
+                                                     bool (*is_wanted)(const at::Tensor&)) {
   const c10::InferenceMode trainable(false);
   const c10::AutoGradMode no_grad(false);
   Shares parts(parameters.size());
+  std::vector<bool> wanted(parameters.size());
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     if (!GradientWatcher::is_open(parameters[i])) continue;
+    wanted[i] = is_wanted(parameters[i]);
     const bool is_mean = GradientWatcher::of(parameters[i])->is_mean_of_job();
     parts[i] = {parameters[i].grad() / (is_mean ? size() : 1), is_mean};
   }
-  const Shares sums = sums_of(parameters, parts);
+  const Shares sums = sums_of(parameters, parts, wanted);
   Gradients gradients;
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     if (sums[i].values.defined()) gradients[GradientWatcher::of(parameters[i])] = sums[i];
@@ -99,7 +101,7 @@ void CarriedGradients::replace(const Tensors& parameters, Gradients gradients) {
 void CarriedGradients::finish_call(const Tensors& parameters) {
   elastic::finish();
   if (!is_initialized()) return;
-  const Gradients gradients = gather(parameters);
+  const Gradients gradients = gather(parameters, GradientWatcher::is_open);
   elastic::finish();
   const c10::InferenceMode trainable(false);
   for (const at::Tensor& parameter : parameters) {
@@ -124,14 +126,16 @@ void CarriedGradients::put_back(const Tensors& parameters) {
   const c10::AutoGradMode no_grad(false);
   received_.clear();
   Shares parts(parameters.size());
+  std::vector<bool> wanted(parameters.size());
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     GradientWatcher::note_in_state(parameters[i]);
     const auto found = kept_.find(GradientWatcher::existing(parameters[i]));
     if (found == kept_.end() || found->second.round == elastic::current_round()) continue;
     received_[found->first] = {};
-    if (rank() == 0) parts[i] = {found->second.values.clone(), found->second.is_mean};
+    wanted[i] = rank() == 0;
+    if (wanted[i]) parts[i] = {found->second.values.clone(), found->second.is_mean};
   }
-  const Shares sums = sums_of(parameters, parts);
+  const Shares sums = sums_of(parameters, parts, wanted);
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     if (!sums[i].values.defined()) continue;
     const auto watcher = GradientWatcher::of(parameters[i]);

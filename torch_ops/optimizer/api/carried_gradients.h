@@ -29,8 +29,9 @@ class CarriedGradients {
   /// This process's.
   static CarriedGradients& get();
 
-  /// A collective. Gives those that are open on any rank.
-  static Gradients gather(const std::vector<at::Tensor>& parameters);
+  /// A collective. Gives those that any rank wants, with the open parts of all ranks.
+  static Gradients gather(const std::vector<at::Tensor>& parameters,
+                          bool (*is_wanted)(const at::Tensor& parameter));
 
   /// Those of other parameters stay, since they belong to another state.
   void replace(const std::vector<at::Tensor>& parameters, Gradients gradients);

@@ -96,6 +96,7 @@ void GradientWatcher::drop_gradient(const at::Tensor& parameter) {
     {
       const std::scoped_lock lock(watcher->mutex_);
       watcher->steps_.note_loss();
+      watcher->habit_.note_loss();
       watcher->passes_ = 0;
       keeps_memory = watcher->keeps_memory_;
     }
@@ -134,10 +135,17 @@ std::optional<std::string> GradientWatcher::find_awaiting_step() {
     const auto plain = watcher.plain_optimizer_.lock();
     const bool is_distributed = !watcher.subscriptions_.empty();
     if (!is_distributed && !plain) return;
-    const bool cannot_be_kept = !watcher.is_in_state_ && watcher.steps_.is_accumulating();
-    if (!(watcher.steps_.awaits_step() || cannot_be_kept) || name) return;
+    const bool is_accumulating = watcher.steps_.is_accumulating();
+    bool awaits_step = watcher.steps_.awaits_step();
+    if (!is_accumulating && !awaits_step) return;
     parameter = watcher.parameter();
-    if (!parameter.defined() || is_cleared(parameter.grad())) return;
+    if (!parameter.defined() || !parameter.grad().defined()) return;
+    if (is_accumulating) {
+      watcher.note_commit(parameter.grad());
+      // After a commit that has left the gradient out, the next must not be put off.
+      awaits_step = !watcher.is_in_state_ || (awaits_step && !watcher.habit_.is_broken());
+    }
+    if (!awaits_step || name || is_cleared(parameter.grad())) return;
     name = is_distributed ? "the gradient " + quote(watcher.subscriptions_.back().name)
                           : "a gradient of " + *plain;
   });
@@ -166,14 +174,27 @@ bool GradientWatcher::is_open() {
   if (!own.defined()) return false;
   const std::scoped_lock lock(mutex_);
   if (!has_optimizer()) {
-    if (own.requires_grad() && has_values_to_send(own)) return !used_.is_used_up(own);
-    used_.note_clearing();
+    if (!own.requires_grad() || !has_values_to_send(own)) {
+      habit_.note_end(habit_.has_met_commit() && used_.has_moved(own));
+      used_.note_clearing();
+      return false;
+    }
+    if (!used_.is_used_up(own)) return true;
+    habit_.note_end(/*was_used=*/true);
     return false;
   }
   if (!own.grad().defined()) return false;
   const bool has_passes =
       steps_.is_idle() ? used_.may_be_new(own.grad()) : steps_.is_accumulating();
   return has_passes && has_values_to_send(own);
+}
+
+bool GradientWatcher::needs_keeping(const at::Tensor& parameter) {
+  if (!is_open(parameter)) return false;
+  const auto watcher = of(parameter);
+  const std::scoped_lock lock(watcher->mutex_);
+  watcher->note_commit(parameter.grad());
+  return !watcher->habit_.expects_clearing();
 }
 
 void GradientWatcher::resume_accumulation(const at::Tensor& parameter, const at::Tensor& values) {
@@ -186,6 +207,7 @@ void GradientWatcher::resume_accumulation(const at::Tensor& parameter, const at:
     gradient.copy_(values);
   }
   steps_.note_put_back();
+  habit_.note_put_back();
   ++revision_;
 }
 
@@ -249,6 +271,7 @@ void GradientWatcher::reset_pass_state() {
 void GradientWatcher::forget() {
   const std::scoped_lock lock(mutex_);
   steps_.note_clearing();
+  habit_.note_end(/*was_used=*/false);
   used_.note_clearing();
   reset_pass_state();
   result_ = Result::No;
@@ -288,23 +311,38 @@ void GradientWatcher::keep_share_of_result(const at::Tensor& parameter, bool in_
 
 // The model's own zero_grad() shows only here. Reading the values would wait for a GPU, so that is
 // done only if something has written to them.
-void GradientWatcher::track_pass(const at::Tensor& gradient) {
+void GradientWatcher::track_pass(const at::Tensor& parameter) {
+  const at::Tensor& gradient = parameter.grad();
+  const bool has_met_commit = habit_.has_met_commit();
+  const bool is_of_interest = has_met_commit || steps_.is_passed_over();
   if (!gradient.defined() ||
-      (steps_.is_passed_over() && version_of(gradient) != version_after_pass_ &&
-       is_cleared(gradient))) {
+      (is_of_interest && version_of(gradient) != last_version_ && is_cleared(gradient))) {
     steps_.note_clearing();
+    habit_.note_end(has_met_commit && used_.has_moved(parameter));
   }
-  steps_.note_pass();
-  used_.note_pass();
+  habit_.note_pass();
+  if (has_optimizer()) {
+    steps_.note_pass();
+    used_.note_pass();
+  } else {
+    used_.note_pass_without_optimizer(parameter);
+  }
+}
+
+// No hook runs after the pass of a parameter without an optimizer.
+void GradientWatcher::note_commit(const at::Tensor& gradient) {
+  if (!has_optimizer() && !habit_.has_met_commit()) last_version_ = version_of(gradient);
+  habit_.note_commit();
 }
 
 void GradientWatcher::track_step(const at::Tensor& parameter) {
   steps_.note_step();
+  habit_.note_end(/*was_used=*/true);
   if (is_in_state_ && !is_capturing(parameter.device())) used_.note_step(parameter.grad());
 }
 
 void GradientWatcher::begin_pass(const at::Tensor& parameter) {
-  track_pass(parameter.grad());
+  track_pass(parameter);
   if (passes_ == 0 && result_ != Result::UntilStep) keeps_memory_ = parameter.grad().defined();
   keep_share_of_result(parameter, /*in_backward=*/true);
   detect_edits(parameter.grad());
@@ -322,6 +360,7 @@ void GradientWatcher::before_accumulation(const at::Tensor& parameter) {
   if (is_capturing(parameter.device())) {
     keeps_memory_ = true;
     used_.note_capture();
+    habit_.note_loss();
     reset_pass_state();
     result_ = Result::No;
     result_location_ = {};
@@ -329,7 +368,7 @@ void GradientWatcher::before_accumulation(const at::Tensor& parameter) {
     return;
   }
   if (!has_optimizer()) {
-    if (is_in_state_) used_.note_pass_without_optimizer(parameter);
+    if (is_in_state_) track_pass(parameter);
     return;
   }
   if (running_ == 0) {
@@ -352,7 +391,7 @@ void GradientWatcher::after_accumulation(const at::Tensor& parameter, bool has_d
   under_ddp_ = has_ddp_hook;
   const at::Tensor& gradient = parameter.grad();
   if (!gradient.defined() || under_ddp_) return;
-  version_after_pass_ = version_of(gradient);
+  last_version_ = version_of(gradient);
   arrival_ = ++arrivals;
   task_ = torch::autograd::get_current_graph_task_id();
   const bool is_last = fixed_passes_ ? kept_passes_ >= *fixed_passes_ : passes_ >= passes_before_;
@@ -365,7 +404,7 @@ void GradientWatcher::after_accumulation(const at::Tensor& parameter, bool has_d
 void GradientWatcher::before_unseen_pass(const at::Tensor& parameter) {
   const std::scoped_lock lock(mutex_);
   if (!has_optimizer()) {
-    if (is_in_state_) used_.note_pass_without_optimizer(parameter);
+    if (is_in_state_) track_pass(parameter);
     return;
   }
   begin_pass(parameter);
@@ -410,7 +449,10 @@ std::uint64_t GradientWatcher::begin_exchange(const at::Tensor& parameter) {
 void GradientWatcher::end_exchange(const at::Tensor& parameter, bool has_result,
                                    std::uint64_t joins, bool is_before_closure) {
   const std::scoped_lock lock(mutex_);
-  if (!is_before_closure) steps_.note_exchange();
+  if (!is_before_closure) {
+    steps_.note_exchange();
+    habit_.note_end(/*was_used=*/true);
+  }
   epoch_ = {joins, epoch_.joins == joins ? epoch_.exchanges + 1 : 1};
   reset_pass_state();
   const int passes = std::exchange(passes_, 0);

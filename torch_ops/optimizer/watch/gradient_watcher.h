@@ -1,6 +1,7 @@
 #pragma once
 
 #include "torch_ops/optimizer/watch/backward_hooks.h"
+#include "torch_ops/optimizer/watch/clearing_habit.h"
 #include "torch_ops/optimizer/watch/gradient_status.h"
 #include "torch_ops/optimizer/watch/step_tracker.h"
 #include "torch_ops/optimizer/watch/used_gradient.h"
@@ -92,6 +93,9 @@ class GradientWatcher final : public BackwardHooks {
   static bool is_open(const at::Tensor& parameter);
   bool is_open();
 
+  /// For a commit: whether it is open, and no gradient that the loop always clears next.
+  static bool needs_keeping(const at::Tensor& parameter);
+
   /// Gives the gradient these values, as a pass would. It must have been dropped.
   void resume_accumulation(const at::Tensor& parameter, const at::Tensor& values);
 
@@ -153,7 +157,8 @@ class GradientWatcher final : public BackwardHooks {
   bool has_optimizer() const { return !subscriptions_.empty() || !plain_optimizer_.expired(); }
   void begin_pass(const at::Tensor& parameter);
   bool notify_listeners(const at::Tensor& parameter, bool is_last) const;
-  void track_pass(const at::Tensor& gradient);
+  void track_pass(const at::Tensor& parameter);
+  void note_commit(const at::Tensor& gradient);
   void detect_edits(const at::Tensor& gradient);
   void keep_share_of_result(const at::Tensor& parameter, bool in_backward);
   void reset_pass_state();
@@ -184,9 +189,10 @@ class GradientWatcher final : public BackwardHooks {
 
   StepTracker steps_;
   bool is_in_state_ = false;
-  UsedGradient used_;  // Only for a parameter in a state.
+  UsedGradient used_;  // These two are only for a parameter in a state.
+  ClearingHabit habit_;
   std::weak_ptr<const std::string> plain_optimizer_;
-  std::uint32_t version_after_pass_ = 0;
+  std::uint32_t last_version_ = 0;  // Of the gradient, as the last pass has left it.
   Location standby_location_;
   std::uint32_t standby_version_ = 0;
 

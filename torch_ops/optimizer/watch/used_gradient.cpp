@@ -67,12 +67,14 @@ bool UsedGradient::may_be_new(const at::Tensor& gradient) const {
   return location_ && (!location_->is_of(gradient) || version_of(gradient) - version_ > 1);
 }
 
+bool UsedGradient::has_moved(const at::Tensor& parameter) const {
+  if (!weights_.defined()) return false;
+  const at::Tensor now = sum_of_bits(parameter);
+  return now.defined() && now.item<std::int64_t>() != weights_.item<std::int64_t>();
+}
+
 bool UsedGradient::is_used_up(const at::Tensor& parameter) {
-  if (weights_.defined()) {
-    const at::Tensor now = sum_of_bits(parameter);
-    if (now.defined() && now.item<std::int64_t>() != weights_.item<std::int64_t>())
-      note_step(parameter.grad());
-  }
+  if (has_moved(parameter)) note_step(parameter.grad());
   return has_stepped_ && !may_be_new(parameter.grad());
 }
 

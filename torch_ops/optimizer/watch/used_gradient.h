@@ -16,6 +16,9 @@ class UsedGradient {
   /// For a parameter of no optimizer that Halay sees, whose steps show only in its weights.
   void note_pass_without_optimizer(const at::Tensor& parameter);
 
+  /// Whether its weights have changed since its last pass.
+  bool has_moved(const at::Tensor& parameter) const;
+
   /// Whether a step has used all of such a parameter's gradient. False if that is not known.
   bool is_used_up(const at::Tensor& parameter);
 
