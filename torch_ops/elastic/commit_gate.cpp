@@ -48,34 +48,19 @@ void warn_of_cost_once(std::int64_t bytes) {
 
 }  // namespace
 
-void CommitGate::remember(const std::vector<at::Tensor>& parameters) {
-  parameters_.clear();
-  for (const at::Tensor& parameter : parameters) {
-    parameters_.emplace_back(parameter.getIntrusivePtr());
-    GradientWatcher::note_in_state(parameter);
-  }
-}
-
-std::vector<at::Tensor> CommitGate::living_parameters() const {
-  std::vector<at::Tensor> living;
-  for (const WeakTensor& each : parameters_) {
-    if (at::Tensor parameter(each.lock()); parameter.defined()) living.push_back(parameter);
-  }
-  return living;
-}
-
 // It asks about each, since that is how their watchers learn of a commit.
 bool CommitGate::has_gradient_to_keep() const {
-  return std::ranges::count_if(parameters_, [](const WeakTensor& each) {
-           const at::Tensor parameter(each.lock());
-           return parameter.defined() && GradientWatcher::needs_keeping(parameter);
-         }) > 0;
+  const auto needs_keeping = [](const std::weak_ptr<GradientWatcher>& each) {
+    const auto watcher = each.lock();
+    return watcher && watcher->needs_keeping();
+  };
+  return std::ranges::count_if(watchers_, needs_keeping) > 0;
 }
 
 void CommitGate::carry(Lister list) {
   const std::vector<at::Tensor> parameters = list();
-  remember(parameters);
-  carried_ = CarriedGradients::gather(parameters, GradientWatcher::needs_keeping);
+  watchers_ = CarriedGradients::watch(parameters);
+  carried_ = CarriedGradients::gather(parameters, &GradientWatcher::needs_keeping);
   std::int64_t bytes = 0;
   for (const auto& [watcher, share] : carried_) {
     const at::Tensor values = share.values.is_sparse() ? share.values._values() : share.values;
@@ -88,7 +73,7 @@ void CommitGate::carry(Lister list) {
 CommitGate::Verdict CommitGate::vote(bool is_commit, Lister list) {
   if (!elastic::is_elastic_job()) return {.saves = is_commit, .changes = elastic::vote()};
   carried_.clear();
-  if (std::exchange(needs_listing_, false)) remember(list());
+  if (std::exchange(needs_listing_, false)) watchers_ = CarriedGradients::watch(list());
   const std::optional<std::string> gradient = GradientWatcher::find_awaiting_step();
   const std::uint64_t starts = StepTracker::count_starts();
   std::uint64_t marks = 0;
@@ -121,7 +106,7 @@ void CommitGate::note_commit() {
   CarriedGradients& all = CarriedGradients::get();
   if (all.is_empty() && carried_.empty()) return;
   all.forget_closed();
-  all.replace(living_parameters(), std::exchange(carried_, {}));
+  all.replace(watchers_, std::exchange(carried_, {}));
 }
 
 }  // namespace halay::detail

@@ -31,14 +31,10 @@ class CommitGate {
   void note_commit();
 
  private:
-  using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
-
-  void remember(const std::vector<at::Tensor>& parameters);
-  std::vector<at::Tensor> living_parameters() const;
   bool has_gradient_to_keep() const;
   void carry(Lister list);
 
-  std::vector<WeakTensor> parameters_;  // Since listing them for each commit would be slow.
+  CarriedGradients::Watchers watchers_;  // The state's, since listing them is slow.
   bool needs_listing_ = true;
   CarriedGradients::Gradients carried_;  // For the save that is under way.
   int costly_commits_ = 0;

@@ -70,16 +70,28 @@ CarriedGradients& CarriedGradients::get() {
   return *instance;
 }
 
+CarriedGradients::Watchers CarriedGradients::watch(const Tensors& parameters) {
+  Watchers watchers;
+  for (const at::Tensor& parameter : parameters) {
+    if (!parameter.is_leaf()) continue;
+    const auto watcher = GradientWatcher::of(parameter);
+    watcher->note_in_state();
+    watchers.push_back(watcher);
+  }
+  return watchers;
+}
+
 CarriedGradients::Gradients CarriedGradients::gather(const Tensors& parameters,
-                                                     bool (*is_wanted)(const at::Tensor&)) {
+                                                     bool (GradientWatcher::*is_wanted)()) {
   const c10::InferenceMode trainable(false);
   const c10::AutoGradMode no_grad(false);
   Shares parts(parameters.size());
   std::vector<bool> wanted(parameters.size());
   for (std::size_t i = 0; i < parameters.size(); ++i) {
-    if (!GradientWatcher::is_open(parameters[i])) continue;
-    wanted[i] = is_wanted(parameters[i]);
-    const bool is_mean = GradientWatcher::of(parameters[i])->is_mean_of_job();
+    const auto watcher = GradientWatcher::existing(parameters[i]);
+    if (!watcher || !watcher->is_open()) continue;
+    wanted[i] = (*watcher.*is_wanted)();
+    const bool is_mean = watcher->is_mean_of_job();
     parts[i] = {parameters[i].grad() / (is_mean ? size() : 1), is_mean};
   }
   const Shares sums = sums_of(parameters, parts, wanted);
@@ -90,8 +102,8 @@ CarriedGradients::Gradients CarriedGradients::gather(const Tensors& parameters,
   return gradients;
 }
 
-void CarriedGradients::replace(const Tensors& parameters, Gradients gradients) {
-  for (const at::Tensor& parameter : parameters) kept_.erase(GradientWatcher::existing(parameter));
+void CarriedGradients::replace(const Watchers& watchers, Gradients gradients) {
+  for (const auto& watcher : watchers) kept_.erase(watcher);
   gradients.merge(kept_);
   kept_ = std::move(gradients);
 }
@@ -101,17 +113,17 @@ void CarriedGradients::replace(const Tensors& parameters, Gradients gradients) {
 void CarriedGradients::finish_call(const Tensors& parameters) {
   elastic::finish();
   if (!is_initialized()) return;
-  const Gradients gradients = gather(parameters, GradientWatcher::is_open);
+  const Watchers watchers = watch(parameters);
+  const Gradients gradients = gather(parameters, &GradientWatcher::is_open);
   elastic::finish();
   const c10::InferenceMode trainable(false);
   for (const at::Tensor& parameter : parameters) {
-    GradientWatcher::note_in_state(parameter);
     const auto watcher = GradientWatcher::existing(parameter);
     const auto found = gradients.find(watcher);
-    if (found != gradients.end() && !GradientWatcher::is_open(parameter))
+    if (found != gradients.end() && !watcher->is_open())
       watcher->stand_by(parameter, found->second.values);
   }
-  replace(parameters, gradients);
+  replace(watchers, gradients);
 }
 
 void CarriedGradients::forget_closed() {
@@ -125,10 +137,10 @@ void CarriedGradients::put_back(const Tensors& parameters) {
   const c10::InferenceMode trainable(false);
   const c10::AutoGradMode no_grad(false);
   received_.clear();
+  watch(parameters);
   Shares parts(parameters.size());
   std::vector<bool> wanted(parameters.size());
   for (std::size_t i = 0; i < parameters.size(); ++i) {
-    GradientWatcher::note_in_state(parameters[i]);
     const auto found = kept_.find(GradientWatcher::existing(parameters[i]));
     if (found == kept_.end() || found->second.round == elastic::current_round()) continue;
     received_[found->first] = {};

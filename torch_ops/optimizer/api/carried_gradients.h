@@ -25,16 +25,20 @@ class CarriedGradients {
     int round = 0;  ///< The last in which the ranks' gradients held their parts of it.
   };
   using Gradients = std::map<std::weak_ptr<GradientWatcher>, Share, std::owner_less<>>;
+  using Watchers = std::vector<std::weak_ptr<GradientWatcher>>;
 
   /// This process's.
   static CarriedGradients& get();
 
+  /// Tells the parameters' watchers that they belong to a state.
+  static Watchers watch(const std::vector<at::Tensor>& parameters);
+
   /// A collective. Gives those that any rank wants, with the open parts of all ranks.
   static Gradients gather(const std::vector<at::Tensor>& parameters,
-                          bool (*is_wanted)(const at::Tensor& parameter));
+                          bool (GradientWatcher::*is_wanted)());
 
   /// Those of other parameters stay, since they belong to another state.
-  void replace(const std::vector<at::Tensor>& parameters, Gradients gradients);
+  void replace(const Watchers& watchers, Gradients gradients);
 
   bool is_empty() const { return kept_.empty(); }
 

@@ -119,12 +119,10 @@ void GradientWatcher::drop_all_gradients() {
   });
 }
 
-void GradientWatcher::note_in_state(const at::Tensor& parameter) {
-  if (!parameter.is_leaf()) return;
-  const auto watcher = of(parameter);
-  const std::scoped_lock lock(watcher->mutex_);
-  watcher->is_in_state_ = true;
-  watcher->set_in_use(true);
+void GradientWatcher::note_in_state() {
+  const std::scoped_lock lock(mutex_);
+  is_in_state_ = true;
+  set_in_use(true);
 }
 
 std::optional<std::string> GradientWatcher::find_awaiting_step() {
@@ -163,12 +161,6 @@ void GradientWatcher::watch_for_plain(const at::Tensor& parameter,
   if (subscriptions_.empty()) passes_ = kept_passes_ = 0;
 }
 
-bool GradientWatcher::is_open(const at::Tensor& parameter) {
-  if (!parameter.is_leaf()) return false;
-  if (const auto watcher = existing(parameter)) return watcher->is_open();
-  return parameter.requires_grad() && has_values_to_send(parameter);
-}
-
 bool GradientWatcher::is_open() {
   const at::Tensor own = parameter();
   if (!own.defined()) return false;
@@ -189,12 +181,12 @@ bool GradientWatcher::is_open() {
   return has_passes && has_values_to_send(own);
 }
 
-bool GradientWatcher::needs_keeping(const at::Tensor& parameter) {
-  if (!is_open(parameter)) return false;
-  const auto watcher = of(parameter);
-  const std::scoped_lock lock(watcher->mutex_);
-  watcher->note_commit(parameter.grad());
-  return !watcher->habit_.expects_clearing();
+bool GradientWatcher::needs_keeping() {
+  if (!is_open()) return false;
+  const at::Tensor own = parameter();
+  const std::scoped_lock lock(mutex_);
+  note_commit(own.grad());
+  return !habit_.expects_clearing();
 }
 
 void GradientWatcher::resume_accumulation(const at::Tensor& parameter, const at::Tensor& values) {

@@ -77,7 +77,7 @@ class GradientWatcher final : public BackwardHooks {
   static void drop_all_gradients();
 
   /// The parameter belongs to an elastic state, so a commit can keep its gradient.
-  static void note_in_state(const at::Tensor& parameter);
+  void note_in_state();
 
   /// Words for a gradient, of any optimizer, that a step has yet to use. See StepTracker, whose
   /// habits count only for the gradients that a commit can keep. No backward may be running.
@@ -90,11 +90,10 @@ class GradientWatcher final : public BackwardHooks {
 
   /// Whether the gradient may hold passes that have been neither exchanged nor cleared. Without an
   /// optimizer that Halay sees, any but zeros may, unless the weights have moved since its pass.
-  static bool is_open(const at::Tensor& parameter);
   bool is_open();
 
   /// For a commit: whether it is open, and no gradient that the loop always clears next.
-  static bool needs_keeping(const at::Tensor& parameter);
+  bool needs_keeping();
 
   /// Gives the gradient these values, as a pass would. It must have been dropped.
   void resume_accumulation(const at::Tensor& parameter, const at::Tensor& values);
