@@ -215,7 +215,7 @@ def test_a_newcomer_never_leads_with_its_own_weights(job):
 
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_a_commit_inside_a_step_loses_no_gradient(tmp_path, ranks):
-    script = TESTS / "scripts" / "elastic_loops.py"
+    script = TESTS / "scripts" / "elastic_loops"
     output = launch(["halayrun", "-np", ranks, "--min-np", ranks, sys.executable, script], tmp_path)
     assert output.count("all loops are right") == ranks
     assert output.count("commits are put off") == output.count("also average 1 MiB") == 1

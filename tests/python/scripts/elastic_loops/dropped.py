@@ -1,0 +1,86 @@
+"""Gradients that no step will use do not come back after a failure."""
+
+import gc
+
+import torch
+from common import State, backward, make_state, step_and_clear
+
+import halay.torch as hvd
+
+
+def check_that_a_commit_keeps_no_gradient_that_a_step_has_used():
+    def by_hand(state, _):
+        backward(state)
+        for parameter in state.model.parameters():
+            parameter.data -= 0.05 * hvd.allreduce_(parameter.grad)
+
+    def without_data_on_one_rank(state, optimizer):
+        if hvd.rank() != 1:
+            backward(state)
+        optimizer.step()
+
+    @hvd.elastic.run
+    def train(state, step, fatal_batches):
+        assert all(parameter.grad is None for parameter in state.model.parameters())
+        sgd = torch.optim.SGD(state.model.parameters(), 0.05)
+        optimizer = None if step is by_hand else hvd.DistributedOptimizer(sgd)
+        while state.batch < 4:
+            step(state, optimizer)
+            state.batch += 1
+            state.commit()
+            state.model.zero_grad()
+            if state.batch in fatal_batches:
+                fatal_batches.remove(state.batch)
+                hvd.barrier()
+                raise hvd.HorovodInternalError("the script gives the round up")
+
+    for step in by_hand, without_data_on_one_rank:
+        train(State(torch.nn.Linear(3, 1).double(), batch=0), step, [1, 3])
+
+
+def check_that_a_commit_keeps_no_gradient_that_the_loop_clears_after_it():
+    def gan(passes):
+        def step(state):
+            for index, count in enumerate((1, passes)):
+                for _ in range(count):
+                    if index == 1:
+                        state.model[1].zero_grad()
+                    backward(state)
+                    if state.is_by_hand:
+                        for parameter in state.model[index].parameters():
+                            parameter.data -= 0.05 * hvd.allreduce(parameter.grad)
+                    else:
+                        (state.first, state.second)[index].step()
+
+        return step
+
+    def epoch_with_a_rest(state):
+        backward(state)
+        step_and_clear(state.first, state.second)
+        backward(state)
+
+    @hvd.elastic.run
+    def train(state, step, to_none, fatal_batches):
+        while state.batch < 6:
+            step(state)
+            state.batch += 1
+            state.commit()
+            state.model.zero_grad(set_to_none=to_none)
+            if state.batch in fatal_batches:
+                fatal_batches.remove(state.batch)
+                hvd.barrier()
+                raise hvd.HorovodInternalError("the script gives the round up")
+        return state.model.state_dict()
+
+    def make(is_by_hand):
+        state = State(make_state().model, batch=0) if is_by_hand else make_state()
+        state.is_by_hand = is_by_hand
+        gc.collect()  # Halay is to see no optimizer.
+        return state
+
+    cases = [(gan(n), by_hand) for n in (1, 2) for by_hand in (False, True)]
+    for index, (step, is_by_hand) in enumerate([*cases, (epoch_with_a_rest, False)]):
+        for to_none in True, False:
+            calm = train(make(is_by_hand), step, to_none, [])
+            shaken = train(make(is_by_hand), step, to_none, [2, 4, 5])
+            torch.testing.assert_close(shaken, calm, msg=f"case {index}, {to_none=}")
