@@ -60,7 +60,8 @@ bool CommitGate::has_gradient_to_keep() const {
 void CommitGate::carry(Lister list) {
   const std::vector<at::Tensor> parameters = list();
   watchers_ = CarriedGradients::watch(parameters);
-  carried_ = CarriedGradients::gather(parameters, &GradientWatcher::needs_keeping);
+  carried_ =
+      CarriedGradients::gather(parameters, [](GradientWatcher& each) { return each.need(); });
   std::int64_t bytes = 0;
   for (const auto& [watcher, share] : carried_) {
     const at::Tensor values = share.values.is_sparse() ? share.values._values() : share.values;

@@ -17,7 +17,7 @@ using Tensors = std::vector<at::Tensor>;
 using Shares = std::vector<CarriedGradients::Share>;
 
 // Each is 0 for none.
-enum Column : std::uint8_t { kDtype, kSparseDimensions, kIsMean, kColumns };
+enum Column : std::uint8_t { kNeed, kDtype, kSparseDimensions, kIsMean, kColumns };
 
 at::Tensor sparse_sum_of(const at::Tensor& parameter, const at::Tensor& part,
                          const at::TensorOptions& options, std::int64_t sparse_dimensions) {
@@ -28,16 +28,17 @@ at::Tensor sparse_sum_of(const at::Tensor& parameter, const at::Tensor& part,
   return sparse_allreduce(own, {.name = "halay.elastic.carried.sparse", .op = Sum});
 }
 
-// Adds the ranks' parts up, in their own memory. A result is undefined if no rank wants it.
-Shares sums_of(const Tensors& parameters, const Shares& parts, const std::vector<bool>& wanted) {
+// Adds the ranks' parts up, in their own memory. A result is undefined if it is not kept.
+Shares sums_of(const Tensors& parameters, const Shares& parts, const std::vector<Need>& needs) {
   Shares sums(parameters.size());
-  const bool has_any = std::ranges::find(wanted, true) != wanted.end();
+  const bool has_any = std::ranges::any_of(needs, is_kept);
   if (elastic::vote(has_any ? 1 : 0).marks == 0) return sums;
   const at::Tensor kinds = at::zeros({std::ssize(parts), kColumns}, at::kLong);
   auto table = kinds.accessor<std::int64_t, 2>();
   for (std::int64_t i = 0; i < std::ssize(parts); ++i) {
     const at::Tensor& values = parts[i].values;
-    if (!wanted[i]) continue;
+    table[i][kNeed] = static_cast<std::int64_t>(needs[i]);
+    if (!is_kept(needs[i])) continue;
     table[i][kDtype] = static_cast<std::int64_t>(values.scalar_type()) + 1;
     table[i][kSparseDimensions] = values.is_sparse() ? values.sparse_dim() : 0;
     table[i][kIsMean] = parts[i].is_mean ? 1 : 0;
@@ -45,7 +46,7 @@ Shares sums_of(const Tensors& parameters, const Shares& parts, const std::vector
   allreduce_(kinds, {.name = "halay.elastic.carried.kinds", .op = Max});
   std::vector<Handle> pending;
   for (std::int64_t i = 0; i < std::ssize(parts); ++i) {
-    if (table[i][kDtype] == 0) continue;
+    if (!is_kept(static_cast<Need>(table[i][kNeed]))) continue;
     const auto dtype = static_cast<at::ScalarType>(table[i][kDtype] - 1);
     const at::TensorOptions options = at::dtype(dtype).device(parameters[i].device());
     at::Tensor values = parts[i].values;
@@ -82,19 +83,19 @@ CarriedGradients::Watchers CarriedGradients::watch(const Tensors& parameters) {
 }
 
 CarriedGradients::Gradients CarriedGradients::gather(const Tensors& parameters,
-                                                     bool (GradientWatcher::*is_wanted)()) {
+                                                     Need (*need_of)(GradientWatcher&)) {
   const c10::InferenceMode trainable(false);
   const c10::AutoGradMode no_grad(false);
   Shares parts(parameters.size());
-  std::vector<bool> wanted(parameters.size());
+  std::vector<Need> needs(parameters.size());
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     const auto watcher = GradientWatcher::existing(parameters[i]);
-    if (!watcher || !watcher->is_open()) continue;
-    wanted[i] = (*watcher.*is_wanted)();
+    if (watcher) needs[i] = need_of(*watcher);
+    if (needs[i] == Need::NoValues || !watcher->is_open()) continue;
     const bool is_mean = watcher->is_mean_of_job();
     parts[i] = {parameters[i].grad() / (is_mean ? size() : 1), is_mean};
   }
-  const Shares sums = sums_of(parameters, parts, wanted);
+  const Shares sums = sums_of(parameters, parts, needs);
   Gradients gradients;
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     if (sums[i].values.defined()) gradients[GradientWatcher::of(parameters[i])] = sums[i];
@@ -114,7 +115,9 @@ void CarriedGradients::finish_call(const Tensors& parameters) {
   elastic::finish();
   if (!is_initialized()) return;
   const Watchers watchers = watch(parameters);
-  const Gradients gradients = gather(parameters, &GradientWatcher::is_open);
+  const Gradients gradients = gather(parameters, [](GradientWatcher& watcher) {
+    return watcher.is_open() ? Need::Needed : Need::NoValues;
+  });
   elastic::finish();
   const c10::InferenceMode trainable(false);
   for (const at::Tensor& parameter : parameters) {
@@ -139,15 +142,16 @@ void CarriedGradients::put_back(const Tensors& parameters) {
   received_.clear();
   watch(parameters);
   Shares parts(parameters.size());
-  std::vector<bool> wanted(parameters.size());
+  std::vector<Need> needs(parameters.size());
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     const auto found = kept_.find(GradientWatcher::existing(parameters[i]));
     if (found == kept_.end() || found->second.round == elastic::current_round()) continue;
     received_[found->first] = {};
-    wanted[i] = rank() == 0;
-    if (wanted[i]) parts[i] = {found->second.values.clone(), found->second.is_mean};
+    if (rank() != 0) continue;
+    needs[i] = Need::Needed;
+    parts[i] = {found->second.values.clone(), found->second.is_mean};
   }
-  const Shares sums = sums_of(parameters, parts, wanted);
+  const Shares sums = sums_of(parameters, parts, needs);
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     if (!sums[i].values.defined()) continue;
     const auto watcher = GradientWatcher::of(parameters[i]);

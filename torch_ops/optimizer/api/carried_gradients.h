@@ -33,9 +33,9 @@ class CarriedGradients {
   /// Tells the parameters' watchers that they belong to a state.
   static Watchers watch(const std::vector<at::Tensor>& parameters);
 
-  /// A collective. Gives those that any rank wants, with the open parts of all ranks.
+  /// A collective. Gives those that the ranks agree to keep, with the open parts of all ranks.
   static Gradients gather(const std::vector<at::Tensor>& parameters,
-                          bool (GradientWatcher::*is_wanted)());
+                          Need (*need_of)(GradientWatcher& watcher));
 
   /// Those of other parameters stay, since they belong to another state.
   void replace(const Watchers& watchers, Gradients gradients);

@@ -157,6 +157,7 @@ void GradientWatcher::watch_for_plain(const at::Tensor& parameter,
   plain_optimizer_ = optimizer;
   set_in_use(true);
   if (!has_stepped) return;
+  if (habit_.has_met_commit()) detect_clearing(parameter);
   track_step(parameter);
   if (subscriptions_.empty()) passes_ = kept_passes_ = 0;
 }
@@ -182,11 +183,22 @@ bool GradientWatcher::is_open() {
 }
 
 bool GradientWatcher::needs_keeping() {
-  if (!is_open()) return false;
+  return is_open() && is_kept(note_commit_of_open());
+}
+
+Need GradientWatcher::need() {
+  if (is_open()) return note_commit_of_open();
+  const at::Tensor own = parameter();
+  return own.defined() && has_values_to_send(own) ? Need::Leftover : Need::NoValues;
+}
+
+Need GradientWatcher::note_commit_of_open() {
   const at::Tensor own = parameter();
   const std::scoped_lock lock(mutex_);
   note_commit(own.grad());
-  return !habit_.expects_clearing();
+  const Need known = habit_.need();
+  // The first commit may come only after many iterations.
+  return known == Need::Unknown && steps_.is_left_over() ? Need::Leftover : known;
 }
 
 void GradientWatcher::resume_accumulation(const at::Tensor& parameter, const at::Tensor& values) {
@@ -301,17 +313,21 @@ void GradientWatcher::keep_share_of_result(const at::Tensor& parameter, bool in_
   ++revision_;
 }
 
-// The model's own zero_grad() shows only here. Reading the values would wait for a GPU, so that is
-// done only if something has written to them.
-void GradientWatcher::track_pass(const at::Tensor& parameter) {
+// The model's own zero_grad() shows only at the next pass or step. Reading the values would wait
+// for a GPU, so that is done only in an elastic job, and if something has written to them.
+void GradientWatcher::detect_clearing(const at::Tensor& parameter) {
   const at::Tensor& gradient = parameter.grad();
   const bool has_met_commit = habit_.has_met_commit();
-  const bool is_of_interest = has_met_commit || steps_.is_passed_over();
+  const bool is_of_interest = has_met_commit || (is_in_state_ && steps_.is_passed_over());
   if (!gradient.defined() ||
       (is_of_interest && version_of(gradient) != last_version_ && is_cleared(gradient))) {
     steps_.note_clearing();
     habit_.note_end(has_met_commit && used_.has_moved(parameter));
   }
+}
+
+void GradientWatcher::track_pass(const at::Tensor& parameter) {
+  detect_clearing(parameter);
   habit_.note_pass();
   if (has_optimizer()) {
     steps_.note_pass();
@@ -419,6 +435,7 @@ bool GradientWatcher::notify_listeners(const at::Tensor& parameter, bool is_last
 GradientWatcher::Observation GradientWatcher::observe(const at::Tensor& parameter) {
   const std::scoped_lock lock(mutex_);
   const at::Tensor& gradient = parameter.grad();
+  if (habit_.has_met_commit()) detect_clearing(parameter);
   detect_edits(gradient);
   Observation seen{GradientStatus::of(parameter), revision_, passes_ > 0 ? arrival_ : 0, {}, {}};
   if (passes_ > 0 || (gradient.defined() && !result_location_.is_of(gradient))) {
@@ -441,6 +458,8 @@ std::uint64_t GradientWatcher::begin_exchange(const at::Tensor& parameter) {
 void GradientWatcher::end_exchange(const at::Tensor& parameter, bool has_result,
                                    std::uint64_t joins, bool is_before_closure) {
   const std::scoped_lock lock(mutex_);
+  // A rank that is alone has not observed the gradient.
+  if (!has_result && habit_.has_met_commit()) detect_clearing(parameter);
   if (!is_before_closure) {
     steps_.note_exchange();
     habit_.note_end(/*was_used=*/true);

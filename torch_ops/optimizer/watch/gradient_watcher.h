@@ -95,6 +95,9 @@ class GradientWatcher final : public BackwardHooks {
   /// For a commit: whether it is open, and no gradient that the loop always clears next.
   bool needs_keeping();
 
+  /// The same for comparing with other ranks. It also reads a gradient that is not open.
+  Need need();
+
   /// Gives the gradient these values, as a pass would. It must have been dropped.
   void resume_accumulation(const at::Tensor& parameter, const at::Tensor& values);
 
@@ -156,8 +159,10 @@ class GradientWatcher final : public BackwardHooks {
   bool has_optimizer() const { return !subscriptions_.empty() || !plain_optimizer_.expired(); }
   void begin_pass(const at::Tensor& parameter);
   bool notify_listeners(const at::Tensor& parameter, bool is_last) const;
+  void detect_clearing(const at::Tensor& parameter);
   void track_pass(const at::Tensor& parameter);
   void note_commit(const at::Tensor& gradient);
+  Need note_commit_of_open();
   void detect_edits(const at::Tensor& gradient);
   void keep_share_of_result(const at::Tensor& parameter, bool in_backward);
   void reset_pass_state();

@@ -31,6 +31,11 @@ bool StepTracker::is_passed_over() const {
   return stage_ == Stage::Accumulating && ticks_at_pass_ != all_ticks;
 }
 
+bool StepTracker::is_left_over() const {
+  return is_passed_over() && passed_over_to_clear_ == 0 && greatest_age_ < age() &&
+         age() <= kIdleCycles;
+}
+
 std::uint64_t StepTracker::age() const {
   return all_cycles - cycles_at_start_;
 }

@@ -35,6 +35,9 @@ class StepTracker {
   /// Whether a clearing would teach the habit.
   bool is_passed_over() const;
 
+  /// Whether it has been passed over, and the loop clears such gradients and has used none so old.
+  bool is_left_over() const;
+
   /// For a commit. A gradient that is still accumulating may await a step even if this says no,
   /// since the loop may break its habit.
   bool awaits_step();

@@ -59,6 +59,25 @@ def check_that_a_commit_keeps_no_gradient_that_the_loop_clears_after_it():
         step_and_clear(state.first, state.second)
         backward(state)
 
+    def gan_that_commits_rarely(state):
+        gan(1)(state)
+        state.model.zero_grad()
+        gan(1)(state)
+
+    def rests_of_all_lengths(state):
+        backward(state)
+        step_and_clear(state.first, state.second)
+        for _ in range((1, 1, 2, 70, 1, 1)[state.batch]):
+            backward(state)
+
+    def average_without_a_pass(state):
+        if hvd.rank() != 1:
+            backward(state)
+        for parameter in state.model.parameters():
+            own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            parameter.grad = hvd.allreduce(own)
+            parameter.data -= 0.05 * parameter.grad
+
     @hvd.elastic.run
     def train(state, step, to_none, fatal_batches):
         while state.batch < 6:
@@ -78,9 +97,15 @@ def check_that_a_commit_keeps_no_gradient_that_the_loop_clears_after_it():
         gc.collect()  # Halay is to see no optimizer.
         return state
 
-    cases = [(gan(n), by_hand) for n in (1, 2) for by_hand in (False, True)]
-    for index, (step, is_by_hand) in enumerate([*cases, (epoch_with_a_rest, False)]):
+    cases = [(gan(n), by_hand, [2, 4, 5]) for n in (1, 2) for by_hand in (False, True)]
+    cases += [
+        (epoch_with_a_rest, False, [2, 4, 5]),
+        (gan_that_commits_rarely, False, [1]),
+        (rests_of_all_lengths, False, [3, 4]),
+        (average_without_a_pass, True, [1, 3]),
+    ]
+    for index, (step, is_by_hand, fatal_batches) in enumerate(cases):
         for to_none in True, False:
             calm = train(make(is_by_hand), step, to_none, [])
-            shaken = train(make(is_by_hand), step, to_none, [2, 4, 5])
+            shaken = train(make(is_by_hand), step, to_none, list(fatal_batches))
             torch.testing.assert_close(shaken, calm, msg=f"case {index}, {to_none=}")

@@ -140,6 +140,12 @@ def check_that_leftovers_put_no_commit_off():
         step_and_clear(state.first, state.second)
         backward(state)
 
+    def expert_that_only_the_rest_uses(state):
+        state.model.zero_grad(set_to_none=state.batch % 2 == 0)
+        state.model[1].weight.sum().backward()
+        step_and_clear(state.first, state.second)
+        backward(state)
+
     def warm_up(state):
         backward(state)
         step_and_clear(state.second)
@@ -155,6 +161,8 @@ def check_that_leftovers_put_no_commit_off():
     assert [count_commits(make_state(), step) for step in steps] == [BATCHES - 1] * len(steps)
     assert count_commits(make_state(is_plain=True), steps[1]) == BATCHES - 1
     assert count_commits(make_state(), epoch_with_a_rest) == BATCHES - 2
+    for is_plain in False, True:
+        assert count_commits(make_state(is_plain), expert_that_only_the_rest_uses) == BATCHES - 2
     assert count_commits(make_state(), warm_up, 70) == 70 - 64
 
 
