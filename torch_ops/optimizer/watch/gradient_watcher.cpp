@@ -31,6 +31,9 @@ bool may_have_foreign_alias(const at::Tensor& gradient) {
   return !storage.resizable() || storage.use_count() > 1 || gradient.use_count() > owners;
 }
 
+// What the latest gradient that has been used in two steps has shown.
+std::atomic<bool> loop_keeps_memory = false;
+
 struct AllWatchers {
   static AllWatchers& get() {
     static auto* const instance = new AllWatchers;  // Never destroyed: parameters may be static.
@@ -95,6 +98,8 @@ void GradientWatcher::drop_gradient(const at::Tensor& parameter) {
   if (const auto watcher = existing(parameter)) {
     {
       const std::scoped_lock lock(watcher->mutex_);
+      const bool follows_others = watcher->starts_ < 2 && watcher->steps_.is_idle();
+      watcher->keeps_memory_ |= follows_others && loop_keeps_memory && parameter.grad().defined();
       watcher->steps_.note_loss();
       watcher->habit_.note_loss();
       watcher->passes_ = 0;
@@ -351,7 +356,10 @@ void GradientWatcher::track_step(const at::Tensor& parameter) {
 
 void GradientWatcher::begin_pass(const at::Tensor& parameter) {
   track_pass(parameter);
-  if (passes_ == 0 && result_ != Result::UntilStep) keeps_memory_ = parameter.grad().defined();
+  if (passes_ == 0 && result_ != Result::UntilStep) {
+    keeps_memory_ = parameter.grad().defined();
+    if (++starts_ > 1) loop_keeps_memory.store(keeps_memory_, std::memory_order_relaxed);
+  }
   keep_share_of_result(parameter, /*in_backward=*/true);
   detect_edits(parameter.grad());
   after_pass_.clear();

@@ -188,6 +188,7 @@ class GradientWatcher final : public BackwardHooks {
   bool under_ddp_ = false;
   bool has_alias_ = false;     // Before the last pass.
   bool keeps_memory_ = false;  // The gradient is there already when a step's first pass comes.
+  std::uint64_t starts_ = 0;   // Of such first passes. The very first says nothing about the loop.
   std::uint64_t job_ = 0;
   Epoch epoch_;
 

@@ -1,9 +1,10 @@
 """Gradients that no step will use do not come back after a failure."""
 
 import gc
+import itertools
 
 import torch
-from common import State, backward, make_state, step_and_clear
+from common import State, backward, count_commits, make_state, step_and_clear
 
 import halay.torch as hvd
 
@@ -109,3 +110,28 @@ def check_that_a_commit_keeps_no_gradient_that_the_loop_clears_after_it():
             calm = train(make(is_by_hand), step, to_none, [])
             shaken = train(make(is_by_hand), step, to_none, list(fatal_batches))
             torch.testing.assert_close(shaken, calm, msg=f"case {index}, {to_none=}")
+
+
+def check_that_a_change_leaves_zeros_where_the_loop_does():
+    """Momentum moves a rarely used layer only if it has a gradient."""
+
+    def rarely_uses_the_second_layer(to_none, clears_first):
+        def step(state):
+            if clears_first:
+                state.model.zero_grad(set_to_none=to_none)
+            if state.batch == 2:
+                backward(state)
+            else:
+                state.model[0].weight.square().sum().mul(hvd.rank() + 1).backward()
+            state.first.step()
+            state.second.step()
+            if not clears_first:
+                state.model.zero_grad(set_to_none=to_none)
+
+        return step
+
+    for to_none, clears_first in itertools.product((False, True), repeat=2):
+        calm, shaken = make_state(), make_state()
+        count_commits(calm, rarely_uses_the_second_layer(to_none, clears_first), 6)
+        count_commits(shaken, rarely_uses_the_second_layer(to_none, clears_first), 6, [2, 3, 4])
+        torch.testing.assert_close(shaken.model.state_dict(), calm.model.state_dict())
