@@ -10,11 +10,10 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from halay.torch._job import place
-from halay.torch._local import parameters_of
+from halay.torch.elastic._gradients import parameters_in
 from halay.torch.elastic._handlers import StateHandler
 from halay.torch.elastic._snapshot import CONTAINERS, is_array, is_record, reachable
 from halay.torch.elastic._sync import Merger, scope, value_of_root
@@ -97,10 +96,7 @@ class _Handled(Part):
 
     def parameters(self) -> list[Tensor]:
         handler = self._own_handler()
-        value = self._value() if handler is None else handler.value
-        if isinstance(value, torch.optim.Optimizer):
-            return parameters_of(value)
-        return list(value.parameters()) if isinstance(value, torch.nn.Module) else []
+        return parameters_in([self._value() if handler is None else handler.value])
 
     def sync(self) -> None:
         if (handler := self._own_handler()) is None:

@@ -78,9 +78,8 @@ class TrainedParts:
         self._parts: dict[Label, Part] = {}
         self._held: dict[Label, int] = {}  # Those with the job's values, and their last calls.
         self._received: dict[Label, int] = {}
-        self._replaced: set[Label] = (
-            set()
-        )  # By a skipped call. The job may have dropped the new one.
+        # By a skipped call. The job may have dropped the new one.
+        self._replaced: set[Label] = set()
         self._first_call: int | None = None
 
     def forget_dead(self) -> None:

@@ -48,6 +48,13 @@ def step_and_clear(*optimizers):
         optimizer.zero_grad()
 
 
+def fail_once_at(batch, fatal_batches):
+    if batch in fatal_batches:
+        fatal_batches.remove(batch)  # First, since another rank's failure may end the barrier.
+        hvd.barrier()
+        raise hvd.HorovodInternalError("the script gives the round up")
+
+
 @hvd.elastic.run
 def count_commits(state, step, batches=BATCHES, fatal_batches=()):
     before = state.saves
@@ -55,8 +62,5 @@ def count_commits(state, step, batches=BATCHES, fatal_batches=()):
         step(state)
         state.batch += 1
         state.commit()
-        if state.batch in fatal_batches:
-            fatal_batches.remove(state.batch)
-            hvd.barrier()
-            raise hvd.HorovodInternalError("the script gives the round up")
+        fail_once_at(state.batch, fatal_batches)
     return state.saves - before

@@ -4,7 +4,7 @@ import gc
 import itertools
 
 import torch
-from common import State, backward, count_commits, make_state, step_and_clear
+from common import State, backward, count_commits, fail_once_at, make_state, step_and_clear
 
 import halay.torch as hvd
 
@@ -30,10 +30,7 @@ def check_that_a_commit_keeps_no_gradient_that_a_step_has_used():
             state.batch += 1
             state.commit()
             state.model.zero_grad()
-            if state.batch in fatal_batches:
-                fatal_batches.remove(state.batch)
-                hvd.barrier()
-                raise hvd.HorovodInternalError("the script gives the round up")
+            fail_once_at(state.batch, fatal_batches)
 
     for step in by_hand, without_data_on_one_rank:
         train(State(torch.nn.Linear(3, 1).double(), batch=0), step, [1, 3])
@@ -86,10 +83,7 @@ def check_that_a_commit_keeps_no_gradient_that_the_loop_clears_after_it():
             state.batch += 1
             state.commit()
             state.model.zero_grad(set_to_none=to_none)
-            if state.batch in fatal_batches:
-                fatal_batches.remove(state.batch)
-                hvd.barrier()
-                raise hvd.HorovodInternalError("the script gives the round up")
+            fail_once_at(state.batch, fatal_batches)
         return state.model.state_dict()
 
     def make(is_by_hand):

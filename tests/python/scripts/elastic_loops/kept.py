@@ -4,7 +4,15 @@ import gc
 import itertools
 
 import torch
-from common import OwnState, State, backward, count_commits, make_state, step_and_clear
+from common import (
+    OwnState,
+    State,
+    backward,
+    count_commits,
+    fail_once_at,
+    make_state,
+    step_and_clear,
+)
 
 import halay.torch as hvd
 
@@ -86,10 +94,7 @@ def check_that_a_commit_keeps_the_gradients_that_it_cannot_judge():
             step(inner)
             inner.batch += 1
             state.commit()
-            if inner.batch in fatal_batches:
-                fatal_batches.remove(inner.batch)
-                hvd.barrier()
-                raise hvd.HorovodInternalError("the script gives the round up")
+            fail_once_at(inner.batch, fatal_batches)
         return inner.model.state_dict()
 
     cases = [
