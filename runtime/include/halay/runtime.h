@@ -79,6 +79,8 @@ struct Request {
   /// Instead of `input`, `output` and `group`: for one tensor after another, one for each member.
   std::vector<Block> blocks{};
   /// AlltoallBlocks: the elements of each member's input, and then those of each member's output.
+  /// With a signature's `counts`, `blocks` may have several rows with one for each member. These
+  /// are then the elements of each, the same on all ranks, and add up to those counts.
   std::vector<std::int64_t> block_counts{};
   /// A receive takes the oldest send of its peer that has the same tag.
   std::int64_t tag = 0;
@@ -163,6 +165,9 @@ struct JoinOptions {
   int device = -1;
 };
 
+/// Answers another rank's fetch(). It runs on a thread of the runtime, and may not call Halay.
+using Source = std::function<std::string(std::string_view question)>;
+
 /// The collectives of one job. Safe to call from any number of threads.
 class Runtime {
  public:
@@ -208,6 +213,16 @@ class Runtime {
   /// `timeout`.
   std::unique_ptr<Runtime> subgroup(const std::vector<int>& ranks,
                                     std::chrono::milliseconds timeout);
+
+  /// While `source` lives, it answers fetch() under that name, whatever this rank is doing: also in
+  /// join(), and while it waits in shutdown(). It replaces an earlier one. Involves no other rank.
+  void expose(const std::string& name, std::weak_ptr<const Source> source);
+
+  /// The answers of these other ranks' sources, in their order. Only this rank calls it. Throws
+  /// InvalidUsage if a rank has no such source or that has thrown, Timeout if a rank stays silent,
+  /// or the error that stopped the runtime.
+  std::vector<std::string> fetch(std::span<const int> ranks, const std::string& name,
+                                 std::string_view question);
 
   /// See halay/timeline.h.
   void start_timeline(const std::string& path, const TimelineOptions& options = {});

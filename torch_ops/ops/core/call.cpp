@@ -74,7 +74,7 @@ Call::Call(const AlltoallOptions& options) : Call(Collective::Alltoall, options.
 }
 
 at::ScalarType Call::wire_type(at::ScalarType type) const {
-  if (compression > Compression::Bf16) refuse(*this, "the compression is unknown");
+  if (compression.kind > Compression::Bf16) refuse(*this, "the compression is unknown");
   return compressed_type(type, compression);
 }
 

@@ -137,9 +137,10 @@ Tensors run_adjoint(at::TensorList gradients, c10::SymIntArrayRef rows,
                     bool grouped, std::int64_t root, const std::string& name, std::int64_t op,
                     double prescale, double postscale, std::int64_t compression,
                     std::int64_t set) try {
-  Call call(static_cast<Collective>(collective),
-            AllreduceOptions{name, dispatch::to_reduce_op(op), prescale, postscale,
-                             static_cast<Compression>(compression), dispatch::to_process_set(set)});
+  Call call(
+      static_cast<Collective>(collective),
+      AllreduceOptions{name, dispatch::to_reduce_op(op), prescale, postscale,
+                       static_cast<Compression::Kind>(compression), dispatch::to_process_set(set)});
   call.signature.root = static_cast<int>(root);
   Tensors results =
       Adjoint({call.signature.collective, grouped}, call, rows, received)(gradients.vec());
@@ -182,7 +183,7 @@ Tensors detail::SavedForward::adjoint_of(const Tensors& gradients) const {
                           static_cast<int>(s.op),
                           s.prescale,
                           s.postscale,
-                          static_cast<int>(call.compression),
+                          static_cast<int>(call.compression.kind),
                           s.process_set};
   const at::AutoDispatchBelowAutograd below;
   c10::Dispatcher::singleton().findSchemaOrThrow("halay::_adjoint", "").callBoxed(stack);

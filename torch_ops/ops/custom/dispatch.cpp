@@ -50,12 +50,12 @@ constexpr std::array<Argument, 8> kArguments{{
      [](const Call& c) -> c10::IValue { return c.signature.postscale; },
      [](Call& c, const c10::IValue& v) { c.signature.postscale = v.toDouble(); }},
     {"int compression=0", reduces,
-     [](const Call& c) -> c10::IValue { return static_cast<int>(c.compression); },
+     [](const Call& c) -> c10::IValue { return static_cast<int>(c.compression.kind); },
      [](Call& c, const c10::IValue& v) {
        if (v.toInt() < 0 || v.toInt() > static_cast<int>(Compression::Bf16)) {
          detail::refuse(c, "the compression is unknown");
        }
-       c.compression = static_cast<Compression>(v.toInt());
+       c.compression = static_cast<Compression::Kind>(v.toInt());
      }},
     {"int[] splits=[]", [](Collective c) { return c == Collective::Alltoall; },
      [](const Call& c) -> c10::IValue { return c.splits; },

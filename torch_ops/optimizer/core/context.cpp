@@ -60,7 +60,7 @@ OptimizerSettings::OptimizerSettings(const OptimizerOptions& given) : options(gi
   set_passes(options.backward_passes_per_step);
   const double factor = options.gradient_predivide_factor;
   require_option(options.op <= Adasum, "op must be Average, Sum or Adasum");
-  require_option(options.compression <= Compression::Bf16, "the compression is unknown");
+  require_option(options.compression.kind <= Compression::Bf16, "the compression is unknown");
   require_option(std::isnormal(factor) && factor > 0,
                  "gradient_predivide_factor must be a positive number");
   require_option(factor == 1 || options.op == Average,
@@ -126,7 +126,7 @@ at::ScalarType OptimizerContext::wire_type(at::ScalarType type) const {
 
 std::uint64_t OptimizerContext::checksum() const {
   return hash_of(concat(name_of(options.op), ' ', format_number(options.gradient_predivide_factor),
-                        ' ', static_cast<int>(options.compression), ' ', set_id, ' ',
+                        ' ', static_cast<int>(options.compression.kind), ' ', set_id, ' ',
                         options.sparse_as_dense));
 }
 

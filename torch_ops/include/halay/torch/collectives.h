@@ -15,8 +15,35 @@
 
 namespace halay {
 
-/// Sends float32 and float64 tensors as a 16-bit type, without scaling. Others stay as they are.
-enum class Compression : std::uint8_t { None, Fp16, Bf16 };
+struct PowerSgdOptions {
+  int warm_up_steps = 10;  ///< So many steps send the exact gradients first.
+
+  bool operator==(const PowerSgdOptions&) const = default;
+};
+
+/// How tensors are made smaller for their journey.
+struct Compression {
+  /// Fp16 and Bf16 send float32 and float64 tensors as that type, without scaling. Others stay as
+  /// they are.
+  enum Kind : std::uint8_t { None, Fp16, Bf16, LowRank };
+
+  constexpr Compression(Kind kind = None) : kind(kind) {}  // NOLINT(google-explicit-constructor)
+
+  /// For a distributed optimizer: sends each large gradient as two factors of that rank, and keeps
+  /// what they miss for the next step.
+  static constexpr Compression power_sgd(int rank, const PowerSgdOptions& options = {}) {
+    Compression compression(LowRank);
+    compression.rank = rank;
+    compression.options = options;
+    return compression;
+  }
+
+  bool operator==(const Compression&) const = default;
+
+  Kind kind;
+  int rank = 0;
+  PowerSgdOptions options{};
+};
 
 struct AllreduceOptions {
   std::string name{};

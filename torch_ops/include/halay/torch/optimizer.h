@@ -42,6 +42,9 @@ struct OptimizerOptions {
   /// Until the pass of `backward_passes_per_step`, a rank may edit its own gradients, as in
   /// Horovod.
   bool edits_between_passes = false;
+  /// Each rank updates only its share of the weights, and keeps only that share's state. For SGD,
+  /// Adam, AdamW, RMSprop and Adagrad. Checkpoints are whole, and any rank can save one alone.
+  bool sharded = false;
 };
 
 /// Makes an optimizer step with the average of all ranks' gradients. Gradients start on their
