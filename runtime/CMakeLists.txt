@@ -73,7 +73,7 @@ function(halay_add_runtime_objects target timeline)
       collectives/allgather_blocks.cpp collectives/alltoall_blocks.cpp collectives/blocks.cpp
       collectives/gather_scatter.cpp collectives/reduce.cpp collectives/reducescatter_blocks.cpp
       collectives/splits.cpp
-      point_to_point/matcher.cpp point_to_point/streams.cpp
+      point_to_point/matcher.cpp point_to_point/sources.cpp point_to_point/streams.cpp
       backends/chunk_size.cpp backends/chunks.cpp
       backends/adasum/adasum.cpp backends/adasum/cpu_processor.cpp backends/gpu/cuda/choice.cpp
       backends/eager/eager.cpp backends/hierarchical/hierarchical_backend.cpp
@@ -87,7 +87,7 @@ function(halay_add_runtime_objects target timeline)
       engine/executor.cpp engine/hooks.cpp engine/operation_table.cpp engine/pipeline.cpp
       engine/process_set_table.cpp engine/stand_ins.cpp engine/submission_queue.cpp
       engine/unfinished_ops.cpp
-      api/announced_store.cpp api/direct_job.cpp api/launcher_choice.cpp
+      api/announced_store.cpp api/direct_job.cpp api/fetch.cpp api/launcher_choice.cpp
       api/instances.cpp api/job_end.cpp api/launched_job.cpp api/process_sets.cpp api/runtime.cpp
       api/startup.cpp api/subgroup.cpp api/subgroup_meeting.cpp api/timeline.cpp
       api/rounds.cpp api/worker.cpp)
@@ -174,7 +174,7 @@ target_sources(halay_runtime PUBLIC FILE_SET HEADERS BASE_DIRS include FILES
                include/halay/cuda.h include/halay/hooks.h include/halay/store.h include/halay/traits.h
                include/halay/error.h include/halay/process_set.h include/halay/runtime.h
                include/halay/rounds.h include/halay/settings.h include/halay/shared_memory.h
-               include/halay/timeline.h include/halay/types.h)
+               include/halay/holds.h include/halay/timeline.h include/halay/types.h)
 target_compile_features(halay_runtime PUBLIC cxx_std_20)
 target_link_libraries(halay_runtime PRIVATE halay_core halay_gpu halay_mpi halay_build_report)
 target_link_options(halay_runtime PRIVATE LINKER:--no-undefined LINKER:-Bsymbolic-functions)

@@ -8,7 +8,7 @@ add_library(halay_torch SHARED
             ops/custom/library.cpp
             ops/api/collectives.cpp ops/api/device.cpp ops/api/objects.cpp
             ops/api/shared_tensors.cpp
-            optimizer/core/agreement.cpp optimizer/core/context.cpp
+            optimizer/core/agreement.cpp optimizer/core/context.cpp optimizer/core/exposed.cpp
             optimizer/watch/backward_hooks.cpp optimizer/watch/clearing_habit.cpp
             optimizer/watch/gradient_status.cpp
             optimizer/watch/gradient_watcher.cpp optimizer/watch/parameter_list.cpp

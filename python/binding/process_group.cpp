@@ -9,6 +9,7 @@
 #include "torch_ops/c10d/call_site.h"
 #include "torch_ops/c10d/callback_pool.h"
 #include "torch_ops/ops/core/objects.h"
+#include "torch_ops/optimizer/core/exposed.h"
 
 namespace halay::python {
 namespace {
@@ -29,6 +30,7 @@ c10::intrusive_ptr<GroupOptions> copy_options(const c10d::Backend::Options& opti
 
 // A thread that takes the GIL from a dying interpreter is ended in a way that aborts C++.
 void stop_calling_python() {
+  detail::stop_freeing_sources();
   dist::stop_callbacks(std::chrono::seconds(5));
   dist::set_call_site_finder(nullptr);
 }

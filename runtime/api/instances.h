@@ -22,6 +22,8 @@ class Instances {
   /// That of the newest runtime, whether or not it is running. Throws InvalidUsage before init().
   static Engine& newest_engine();
 
+  static Engine& engine_of(Runtime& runtime) { return *runtime.engine_; }
+
  private:
   static void free_old_engine(std::list<Runtime>& runtimes);
 };

@@ -19,6 +19,12 @@ struct TensorBuffers {
   std::function<void*(std::size_t)> allocate{};
 };
 
+/// What one rank asks of another in Runtime::fetch(), and gets.
+struct Fetch {
+  std::string question{};  ///< As a message.
+  std::string answer{};
+};
+
 /// One submitted op. The submitter fills it in, and from then on only the engine's driver touches
 /// it, until the end of kIncomplete publishes `error`, `votes` and `done` to the waiter.
 struct Operation : Proposal {
@@ -54,6 +60,7 @@ struct Operation : Proposal {
   std::vector<Block> blocks;
   std::vector<std::int64_t> counts;  ///< Of an alltoall: see its rules.
   std::int64_t tag = 0;
+  Fetch* fetch = nullptr;  ///< Of the receive that asks, and of the send that answers.
   TensorBuffers& buffers(std::size_t index) { return index == 0 ? first : others[index - 1]; }
   /// Of a grouped op: how many of its tensors are in batches that have not got that far.
   std::size_t incomplete = 0, unretired = 0;

@@ -19,6 +19,7 @@ using namespace std::chrono_literals;
 // Neither spins where ranks outnumber cores, since the rank that is awaited may need this one.
 constexpr Duration kSpinBetweenChunks = 50us;
 constexpr Duration kLongestSleep = 100ms;
+constexpr Duration kBetweenLooksForQuestions = 10ms;
 constexpr Duration kBetweenChecks = 50ms;
 constexpr Clock::time_point kNotIdle = Clock::time_point::max();
 
@@ -69,7 +70,9 @@ Driver::Step Driver::step(std::unique_lock<std::mutex> driving, Doorbell& bell,
   if (results.join_ended) queue_.end_join();
   if (results.stand_ins > 0) queue_.count_stand_ins(results.stand_ins);
   if (!results.retired.empty()) queue_.count_retired(results.retired.size());
-  step.polling = pipeline_->needs_polling(leaving_ || queue_.unfinished() > 0 || relays_);
+  if (is_asked_ != pipeline_->is_asked()) is_asked_ = pipeline_->is_asked();
+  step.polling = pipeline_->needs_polling(leaving_ || is_needed());
+  step.expects_questions = pipeline_->expects_distant_questions();
   step.lockstep = pipeline_->is_in_lockstep();
   step.finished = pipeline_->finished();
   driving.unlock();
@@ -154,7 +157,7 @@ bool Driver::drive_until_check(const Done& done, Clock::time_point& idle_since,
       pauses = Clock::now() - *first_sleep >= kBetweenChecks;
     }
   }
-  if (--callers_ == 0 && (queue_.unfinished() > 0 || last.polling || relays_)) hand_over();
+  if (--callers_ == 0 && (is_needed() || last.polling)) hand_over();
   return !pauses;
 }
 
@@ -179,7 +182,7 @@ void Driver::poll() {
   std::unique_lock driving(mutex_, std::try_to_lock);
   if (!driving) return;
   const bool moved = step(std::move(driving), *doorbell_->use(), true).moved;
-  if (moved && queue_.unfinished() > 0) hand_over();
+  if (moved && (queue_.unfinished() > 0 || is_asked_)) hand_over();
 }
 
 void Driver::between_steps(const std::function<void(Pipeline&)>& action) {
@@ -230,7 +233,7 @@ void Driver::run_in_background() {
     Duration limit = kLongestSleep;
     if (callers_ == 0) {
       // With nothing of its own pending, no message about an op that needs this rank is urgent.
-      if (queue_.unfinished() > 0 || relays_) bell->listen(Doorbell::kBackground);
+      if (is_needed()) bell->listen(Doorbell::kBackground);
       const Step last = step(*bell, take);
       now = Clock::now();
       if (last.moved) {
@@ -240,6 +243,7 @@ void Driver::run_in_background() {
         continue;
       }
       limit = sleep_limit(last.polling, now - last_move);
+      if (last.expects_questions) limit = std::min(limit, kBetweenLooksForQuestions);
     }
 
     if (now < gather_until) {

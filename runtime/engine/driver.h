@@ -28,6 +28,7 @@ class Driver {
     bool failed = false;
     bool in_doubt = false;  ///< It has failed, and not every rank is known to be responsive.
     bool cut_off = false;   ///< See Pipeline::is_cut_off().
+    bool expects_questions = false;  ///< See Pipeline::expects_distant_questions().
   };
 
   /// Starts the background thread. `may_spin` is false where ranks outnumber cores.
@@ -90,6 +91,8 @@ class Driver {
     if (!nudged_) nudged_ = true;
     if (dormant_ && dormant_.exchange(false)) doorbell_->use()->wake(Doorbell::kBackground);
   }
+  /// Whether messages from other ranks are urgent.
+  bool is_needed() const { return queue_.unfinished() > 0 || relays_ || is_asked_; }
   void notify_watchers();
   void step_while_moving(Doorbell& bell);
   void run_in_background();
@@ -108,11 +111,12 @@ class Driver {
   std::vector<std::pair<const Operation*, std::function<void()>>> watchers_;
 
   // Sequentially consistent, all of them: each side writes one and then reads another.
-  std::atomic<int> callers_ = 0;       // Threads that are driving while they wait.
-  std::atomic<bool> nudged_ = false;   // The background thread has something to look at,
-  std::atomic<bool> urgent_ = false;   // which should not wait for kGather to pass.
-  std::atomic<bool> dormant_ = false;  // It will not wake by itself within kGather.
-  std::atomic<bool> relays_ = false;   // See Pipeline::relays().
+  std::atomic<int> callers_ = 0;        // Threads that are driving while they wait.
+  std::atomic<bool> nudged_ = false;    // The background thread has something to look at,
+  std::atomic<bool> urgent_ = false;    // which should not wait for kGather to pass.
+  std::atomic<bool> dormant_ = false;   // It will not wake by itself within kGather.
+  std::atomic<bool> relays_ = false;    // See Pipeline::relays().
+  std::atomic<bool> is_asked_ = false;  // See Pipeline::is_asked().
   std::atomic<bool> is_watched_ = false;
   std::atomic<bool> stopping_ = false;
 

@@ -24,7 +24,8 @@ Engine::Engine(std::shared_ptr<Transport> transport, Membership membership,
                          : std::make_shared<timeline::Recorder>(membership_.place.rank)),
       idle_pipeline_(std::make_unique<Pipeline>(
           std::move(transport), membership_,
-          membership_.likely_place ? world_of(membership_.place) : world_, recorder_, doorbell_)),
+          membership_.likely_place ? world_of(membership_.place) : world_, recorder_, doorbell_,
+          *sources_)),
       cpu_backend_(idle_pipeline_->cpu_backend()),
       queue_(idle_pipeline_->gpu(), *recorder_, membership_.tree.in_job(membership_.place.rank)),
       driver_(std::move(idle_pipeline_), queue_, doorbell_, /*may_spin=*/membership_.cores >= 1,
@@ -55,7 +56,7 @@ void Engine::check(const Request& request, const Group& members) {
                      "--no-cache-dir SOURCE"));
 }
 
-Operation& Engine::submit(const Request& request, bool will_wait) {
+Operation& Engine::submit(const Request& request, bool will_wait, Fetch* fetch) {
   require_own_process();
   const CallInProgress call;
   const int set = request.signature.process_set;
@@ -64,9 +65,10 @@ Operation& Engine::submit(const Request& request, bool will_wait) {
   check(request, members);
   check_buffers(request, members);
   // The timeline of another runtime must not take a process group's waits for compute.
-  if (timeline::records_stages() && !recorder_->is_on() && !request.signature.origin.place.empty())
+  if (timeline::records_stages() && !recorder_->is_on() && fetch == nullptr &&
+      !request.signature.origin.place.empty())
     timeline::count_c10d_op();
-  const auto [operation, is_backlog] = queue_.push(request, members);
+  const auto [operation, is_backlog] = queue_.push(request, members, fetch);
   if (!will_wait && !request.more_follows) driver_.notify(is_backlog);
   return operation;
 }
@@ -217,7 +219,7 @@ bool Engine::wait_for_all_to_leave() {
 
 void Engine::free_pipeline(bool all_have_left) {
   const bool was_adding_a_set = sets_.cancel_build();
-  const std::unique_ptr<Pipeline> pipeline = driver_.take_pipeline();
+  std::unique_ptr<Pipeline> pipeline = driver_.take_pipeline();
   bool is_clean = false;
   try {
     is_clean = all_have_left && pipeline->close(!was_adding_a_set, kPatienceAfterFailure);
@@ -227,6 +229,8 @@ void Engine::free_pipeline(bool all_have_left) {
   }
   if (!is_clean) pipeline->abandon();
   queue_.release();
+  pipeline.reset();
+  sources_->close();
 }
 
 void Engine::abandon() {
@@ -238,6 +242,7 @@ void Engine::abandon() {
   if (!once || driver_.is_stopped()) return;
   queue_.close();
   driver_.stop();
+  sources_->abandon();
   sets_.mark_all_removed();
   idle_pipeline_ = driver_.take_pipeline();
   idle_pipeline_->abandon();

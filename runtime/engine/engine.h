@@ -16,8 +16,9 @@ class Engine {
   Engine& operator=(const Engine&) = delete;
   ~Engine();
 
-  /// With `will_wait`, the caller promises to call wait() next, and nobody is woken.
-  Operation& submit(const Request& request, bool will_wait);
+  /// With `will_wait`, the caller promises to call wait() next, and nobody is woken. `fetch` turns
+  /// a receive into a question to its peer, and the request's owner must hold it.
+  Operation& submit(const Request& request, bool will_wait, Fetch* fetch = nullptr);
   /// Throws only if the op's result was spoiled after it was complete.
   void wait(Operation& operation);
   bool poll(const Operation& operation);
@@ -66,6 +67,7 @@ class Engine {
   SubmissionQueue& queue() { return queue_; }
   Driver& driver() { return driver_; }
   ProcessSetTable& sets() { return sets_; }
+  const std::shared_ptr<Sources>& sources() const { return sources_; }
 
  private:
   static constexpr Duration kPatienceAfterFailure = std::chrono::seconds(10);
@@ -78,6 +80,8 @@ class Engine {
   const std::shared_ptr<Group> world_;
   const std::shared_ptr<timeline::Recorder> recorder_;
   const std::shared_ptr<OwnDoorbell> doorbell_ = std::make_shared<OwnDoorbell>();
+  const std::shared_ptr<Sources> sources_ =
+      std::make_shared<Sources>(membership_.place.rank, doorbell_);
   std::unique_ptr<Pipeline> idle_pipeline_;  // Before the driver has it, and after abandon().
   const std::string_view cpu_backend_;
   SubmissionQueue queue_;

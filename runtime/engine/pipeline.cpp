@@ -12,6 +12,9 @@
 namespace halay {
 namespace {
 
+// Questions come in series. A rank stays alert for the next this long.
+constexpr Duration kAlertAfterAnswer = std::chrono::milliseconds(200);
+
 void keep_for_good(std::unique_ptr<Executor> executor) {
   static std::mutex mutex;
   static auto* const in_use_by_a_device = new std::list<std::unique_ptr<Executor>>;
@@ -31,7 +34,7 @@ HostLinks link_host(const std::shared_ptr<Transport>& transport, const Group& wo
 Pipeline::Pipeline(std::shared_ptr<Transport> transport, const Membership& membership,
                    std::shared_ptr<const Group> world,
                    const std::shared_ptr<timeline::Recorder>& recorder,
-                   const std::shared_ptr<OwnDoorbell>& doorbell)
+                   const std::shared_ptr<OwnDoorbell>& doorbell, Sources& sources)
     : membership_(membership),
       world_(std::move(world)),
       transport_(std::move(transport)),
@@ -49,6 +52,7 @@ Pipeline::Pipeline(std::shared_ptr<Transport> transport, const Membership& membe
                                            [doorbell] { doorbell->use()->ring(); })),
       negotiator_(membership.tree, world_->own, membership.settings.cache_capacity,
                   [this]() -> Proposal& { return executor_->make_stand_in(); }),
+      sources_(sources),
       matcher_(membership.tree, world_->own),
       streams_(Channel(transport_, *world_, Traffic::PointToPoint), links_,
                bulk_bytes(membership.is_over_tcp)),
@@ -85,6 +89,7 @@ bool Pipeline::step(Operations& submitted, StepResults& results) {
     moved |= mailbox_.progress(frames_to_take(/*has_new_op=*/moved));
     moved |= timeline_.progress();
     keep_watch(results);  // First, so that a failure is not reported as the departures it causes.
+    moved |= sources_.has_output() && pass_on_answers();
     moved |= pair_and_move(results);
     moved |= negotiate(results);
     moved |= !failure_ && executor_->progress(results);
@@ -128,6 +133,7 @@ bool Pipeline::take(Operations& submitted) {
     if (&operation == unfinished_.join()) {
       negotiator_.join(operation);
     } else if (traits_of(operation.signature.collective).paired) {
+      if (operation.fetch != nullptr) ask(operation);
       matcher_.submit(operation);
     } else {
       // Others that are on their way may be fused with it, which is cheaper than a flight for each.
@@ -149,6 +155,13 @@ void Pipeline::deliver(int from, Topic topic, std::string_view bytes) {
       if (!failure_) matcher_.receive(from, bytes);
       break;
     case Topic::Timeline: timeline_.receive(from, bytes); break;
+    case Topic::Sources:
+      if (failure_) break;
+      sources_.receive(from, bytes);
+      if (!sources_.is_busy()) break;
+      is_asked_ = true;
+      last_asked_ = health_.now();
+      break;
   }
 }
 
@@ -165,10 +178,31 @@ void Pipeline::keep_watch(StepResults& results) {
   if (!has_ticked) return;
   timeline_.tick();
   matcher_.tick();
+  if (sources_.is_busy() && !failure_) last_asked_ = health_.now();
+  if (health_.now() - last_asked_ > kAlertAfterAnswer) is_asked_ = false;
   if (!negotiator_.is_deserted() || !unfinished_.all().empty()) last_company_ = health_.now();
   if (on_desertion_ && health_.now() - last_company_ > std::chrono::seconds(2))
     std::exchange(on_desertion_, nullptr)();
   transport_->check_peers();
+}
+
+void Pipeline::ask(Operation& fetch) {
+  fetch.running = true;  // It needs no call on the peer, so it is part of no deadlock.
+  fetch.decided = fetch.submitted;
+  const int peer = fetch.signature.root;
+  mailbox_.send(peer, Topic::Sources, std::move(fetch.fetch->question));
+  // A rank without ops does not listen.
+  if (Doorbell* bell = links_.doorbells()[peer]) bell->wake(Doorbell::kBackground);
+}
+
+bool Pipeline::pass_on_answers() {
+  Sources::Output output = sources_.flush();
+  if (failure_) return false;
+  for (Message& message : output.messages)
+    mailbox_.send(message.to, Topic::Sources, std::move(message.bytes));
+  for (Operation* answer : output.answers) matcher_.submit(*answer);
+  for (const auto& [to, tag, reason] : output.refusals) matcher_.decline(to, tag, reason);
+  return true;
 }
 
 bool Pipeline::pair_and_move(StepResults& results) {
@@ -183,7 +217,13 @@ bool Pipeline::pair_and_move(StepResults& results) {
       streams_.start(match);
     }
     moved |= streams_.progress(output.ended);
-    for (Operation* operation : output.ended) unfinished_.end_without_data(*operation, results);
+    for (Operation* operation : output.ended) {
+      if (operation->fetch != nullptr && operation->signature.collective == Collective::Send) {
+        sources_.retire(*operation);
+      } else {
+        unfinished_.end_without_data(*operation, results);
+      }
+    }
   }
   // Once all have left, no rank answers an offer.
   negotiator_.hold_end(!matcher_.is_idle() || !streams_.is_idle(),

@@ -2,6 +2,7 @@
 
 #include "runtime/engine/executor.h"
 #include "runtime/ipc/mailbox.h"
+#include "runtime/point_to_point/sources.h"
 #include "runtime/point_to_point/streams.h"
 #include "runtime/tracing/timeline_service.h"
 
@@ -14,10 +15,10 @@ inline constexpr Duration kBetweenLooksForNews = std::chrono::milliseconds(10);
 /// never waits. The Driver calls step() on whichever thread is driving, one at a time.
 class Pipeline final : HealthMonitor::Subject {
  public:
-  /// Every rank must construct it. `membership` must outlive it.
+  /// Every rank must construct it. `membership` and `sources` must outlive it.
   Pipeline(std::shared_ptr<Transport> transport, const Membership& membership,
            std::shared_ptr<const Group> world, const std::shared_ptr<timeline::Recorder>& recorder,
-           const std::shared_ptr<OwnDoorbell>& doorbell);
+           const std::shared_ptr<OwnDoorbell>& doorbell, Sources& sources);
   Pipeline(const Pipeline&) = delete;
   Pipeline& operator=(const Pipeline&) = delete;
   ~Pipeline();
@@ -37,6 +38,14 @@ class Pipeline final : HealthMonitor::Subject {
   /// Whether other ranks may need this one while it has no op of its own.
   bool relays() const { return negotiator_.relays(); }
 
+  /// Another rank is fetching from this one, or has just been and so may go on.
+  bool is_asked() const { return is_asked_; }
+
+  /// A question may come that will not ring the doorbell.
+  bool expects_distant_questions() const {
+    return sources_.is_in_use() && mailbox_.hears_distant_ranks();
+  }
+
   /// Takes all of `submitted`, and does a bounded piece of work. False if nothing could be done.
   bool step(Operations& submitted, StepResults& results);
 
@@ -54,8 +63,10 @@ class Pipeline final : HealthMonitor::Subject {
   /// This rank will submit nothing more.
   void leave();
 
-  /// Every rank has left, and all of this rank's ops have retired.
-  bool finished() const { return negotiator_.finished() && unfinished_.all().empty(); }
+  /// Every rank has left, and all of this rank's ops have retired, and its answers too.
+  bool finished() const {
+    return negotiator_.finished() && unfinished_.all().empty() && streams_.is_idle();
+  }
 
   /// True while something is awaited that will not ring the doorbell.
   bool needs_polling(bool expecting_messages) const;
@@ -98,6 +109,8 @@ class Pipeline final : HealthMonitor::Subject {
   void deliver(int from, Topic topic, std::string_view bytes);
   void keep_watch(StepResults& results);
   bool negotiate(StepResults& results);
+  void ask(Operation& fetch);
+  bool pass_on_answers();
   bool pair_and_move(StepResults& results);
   void fail(const Error& error, StepResults& results);
   void fail_by(const std::exception& cause, StepResults& results);
@@ -112,6 +125,7 @@ class Pipeline final : HealthMonitor::Subject {
   UnfinishedOps unfinished_;
   std::unique_ptr<Executor> executor_;
   Negotiator negotiator_;
+  Sources& sources_;
   Matcher matcher_;
   Streams streams_;
   HealthMonitor health_;
@@ -120,6 +134,8 @@ class Pipeline final : HealthMonitor::Subject {
   std::function<void()> on_desertion_;
   Duration last_company_{0};
   Clock::time_point last_look_for_news_;
+  Duration last_asked_{0};
+  bool is_asked_ = false;
   bool leaving_ = false;
   bool closing_ = false;
 

@@ -12,7 +12,8 @@ void throw_no_such_set(int id) {
               id < 0 ? "the process set has been removed" : concat("there is no process set ", id));
 }
 
-SubmissionQueue::Submitted SubmissionQueue::push(const Request& request, const Group& members) {
+SubmissionQueue::Submitted SubmissionQueue::push(const Request& request, const Group& members,
+                                                 Fetch* fetch) {
   const std::scoped_lock lock(mutex_);
   check_open_locked();
   // Under the lock, so that no op of a set is queued behind the one that removes the set.
@@ -32,6 +33,7 @@ SubmissionQueue::Submitted SubmissionQueue::push(const Request& request, const G
   // Only now, so that a refused call uses up no automatic name and ranks stay in step.
   Operation& operation = claim(request);
   fill_operation(request, members, operation);
+  operation.fetch = fetch;
   Origin& origin = operation.signature.origin;
   if (origin.place.empty() && traits_of(request.signature.collective).paired)
     origin.place = "tag " + std::to_string(request.tag);

@@ -25,7 +25,7 @@ class SubmissionQueue {
       : recorder_(recorder), rank_in_job_(rank_in_job), gpu_(gpu) {}
 
   /// The request must have been checked.
-  Submitted push(const Request& request, const Group& members);
+  Submitted push(const Request& request, const Group& members, Fetch* fetch = nullptr);
 
   /// Trades the queue for an empty list, so both keep their room.
   void take(Operations& empty);

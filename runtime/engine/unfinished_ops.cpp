@@ -62,7 +62,8 @@ void UnfinishedOps::describe(RankState& state, Duration now) const {
   for (const Operation* op : oldest_first) {
     const Signature& s = op->signature;
     state.add({op->key, s.collective, std::max(now - op->taken, Duration(0)), op->running,
-               s.origin.place, traits_of(s.collective).paired ? s.root : kAnyRank});
+               s.origin.place, traits_of(s.collective).paired ? s.root : kAnyRank,
+               op->fetch != nullptr});
   }
 }
 

@@ -51,6 +51,10 @@ Attendance take_attendance(const Census& census, const Unfinished& op) {
 
 std::string describe_missing(const Tree& tree, const Census& census, const Unfinished& op) {
   const auto [present, missing, silent] = take_attendance(census, op);
+  if (op.is_fetch) {
+    return concat(" for the answer of ",
+                  silent.empty() ? tree.describe({op.peer}) : describe_silent(tree, silent), '.');
+  }
   if (missing.empty() && silent.empty()) {
     return op.running ? " although every rank has started it."
                       : " although every rank has submitted it.";
@@ -102,7 +106,7 @@ void RankState::write(Writer& out) const {
   out.put(hashes, last_submitted, patient_call, awaited_in, is_waiting, expiry, blocked.count(),
           oldest.size());
   for (const Unfinished& op : oldest)
-    out.put(op.key, op.collective, op.age.count(), op.running, op.place, op.peer);
+    out.put(op.key, op.collective, op.age.count(), op.running, op.place, op.peer, op.is_fetch);
 }
 
 RankState RankState::read(Reader& in) {
@@ -113,7 +117,7 @@ RankState RankState::read(Reader& in) {
   state.oldest.resize(std::min(in.get<std::size_t>(), kMostListed));
   for (Unfinished& op : state.oldest) {
     Duration::rep age = 0;
-    in.fill(op.key, op.collective, age, op.running, op.place, op.peer);
+    in.fill(op.key, op.collective, age, op.running, op.place, op.peer, op.is_fetch);
     op.age = Duration(age);
   }
   return state;
@@ -130,6 +134,7 @@ Duration longest_wait(const Census& census) {
 std::string describe_wait(const Unfinished& op) {
   const double seconds = std::chrono::duration<double>(op.age).count();
   const double rounded = seconds < 10 ? std::floor(seconds * 10) / 10 : std::floor(seconds);
+  if (op.is_fetch) return concat("fetch ", quote(op.place), " has waited ", rounded, " s");
   return concat(op.place.empty() ? format_op(op.collective, op.key)
                                  : format_op(op.collective, op.place, set_in(op.key)),
                 " has waited ", rounded, " s");
@@ -158,6 +163,11 @@ std::string describe_stall(const Tree& tree, const Census& census) {
   });
   if (crowded) text += concat("More ops are waiting behind these.", kNewLine);
   if (std::ranges::all_of(census, &std::optional<RankState>::has_value)) {
+    if (!ops.empty() && ops.front()->is_fetch) {
+      return text +
+             "That rank is alive: look for a failed link, or for a copy from its GPU that never "
+             "ends.";
+    }
     if (!ops.empty() && ops.front()->running) {
       return text +
              "Its data is not moving: look for a failed link or, on the GPUs, for a kernel that "

@@ -20,6 +20,7 @@ struct Unfinished {
   bool running;         ///< All ranks had it, and its data is moving.
   std::string place{};  ///< See Origin.
   int peer = kAnyRank;  ///< Of a send or a receive.
+  bool is_fetch = false;
 };
 
 /// Which limit an op has passed.

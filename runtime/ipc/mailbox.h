@@ -8,7 +8,7 @@
 
 namespace halay {
 
-enum class Topic : std::uint8_t { Negotiation, Watchdog, Timeline, PointToPoint };
+enum class Topic : std::uint8_t { Negotiation, Watchdog, Timeline, PointToPoint, Sources };
 
 /// Control messages of any size between ranks, without ever blocking. They keep their order for
 /// each pair, except that the timeline's bulk may fall behind the other topics.

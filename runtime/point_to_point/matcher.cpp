@@ -1,5 +1,7 @@
 #include "runtime/point_to_point/matcher.h"
 
+#include <halay/traits.h>
+
 #include <cstring>
 
 #include "runtime/core/key.h"
@@ -22,7 +24,8 @@ void Matcher::tell(int to, const Values&... values) {
 
 bool Matcher::fits(const Operation& receive, const Offer& offer) {
   const int peer = receive.signature.root;
-  return receive.tag == offer.tag && (peer == offer.from || peer == kAnyRank);
+  return receive.tag == offer.tag && (receive.fetch != nullptr) == offer.is_answer &&
+         (peer == offer.from || peer == kAnyRank);
 }
 
 void Matcher::submit(Operation& operation) {
@@ -30,7 +33,8 @@ void Matcher::submit(Operation& operation) {
     const std::uint64_t send = ++last_send_;
     const TensorBuffers& memory = operation.first;
     sends_[send] = &operation;
-    tell(operation.signature.root, Tag::Offer, send, operation.tag, operation.signature,
+    tell(operation.signature.root, Tag::Offer, send, operation.tag, operation.fetch != nullptr,
+         operation.signature,
          std::string_view(reinterpret_cast<const char*>(memory.input),
                           memory.bytes <= kMostBytesInOffer ? memory.bytes : 0));
     return;
@@ -51,7 +55,7 @@ void Matcher::receive(int from, std::string_view bytes) {
   switch (const auto tag = in.get<Tag>()) {
     case Tag::Offer: {
       Offer offer{from};
-      in.fill(offer.send, offer.tag, offer.signature, offer.bytes);
+      in.fill(offer.send, offer.tag, offer.is_answer, offer.signature, offer.bytes);
       return take_offer(std::move(offer));
     }
     case Tag::Accept:
@@ -74,7 +78,25 @@ void Matcher::receive(int from, std::string_view bytes) {
       watchers_.insert(from);
       return;
     case Tag::Left: left_.insert(from); return fail_hopeless_receives();
+    case Tag::Decline: {
+      const auto declined = in.get<std::int64_t>();
+      return take_decline(from, declined, in.get<std::string>());
+    }
   }
+}
+
+void Matcher::decline(int to, std::int64_t tag, std::string_view reason) {
+  tell(to, Tag::Decline, tag, reason);
+}
+
+void Matcher::take_decline(int from, std::int64_t tag, std::string_view reason) {
+  std::erase_if(receives_, [&](Operation* operation) {
+    if (!fits(*operation, {.from = from, .tag = tag, .is_answer = true})) return false;
+    end(*operation,
+        Error(ErrorCode::InvalidUsage, concat("fetch ", quote(operation->signature.origin.place),
+                                              ": ", tree_.describe({from}), ' ', reason)));
+    return true;
+  });
 }
 
 void Matcher::take_offer(Offer offer) {
@@ -93,8 +115,12 @@ void Matcher::take_offer(Offer offer) {
 
 void Matcher::pair(Operation& receive, const Offer& offer) {
   const Signature &own = receive.signature, &theirs = offer.signature;
-  if (own.dtype != theirs.dtype || own.stands_for != theirs.stands_for ||
-      own.shape != theirs.shape) {
+  if (receive.fetch != nullptr) {
+    // Not resized, since filling gigabytes would hold up the engine.
+    receive.first.bytes = tensor_of(theirs, 0).bytes();
+    receive.fetch->answer.reserve(receive.first.bytes);
+  } else if (own.dtype != theirs.dtype || own.stands_for != theirs.stands_for ||
+             own.shape != theirs.shape) {
     const auto describe = [](const Signature& s) {
       return concat(s.stands_for.empty() ? name_of(s.dtype) : s.stands_for, ' ',
                     format_shape(s.shape));
@@ -111,6 +137,9 @@ void Matcher::pair(Operation& receive, const Offer& offer) {
   const std::size_t bytes = receive.first.bytes;
   if (offer.from != rank_ && bytes > kMostBytesInOffer) {
     output_.matches.push_back({&receive, offer.from, offer.send});
+  } else if (receive.fetch != nullptr) {
+    receive.fetch->answer = offer.bytes;
+    output_.ended.push_back(&receive);
   } else {
     const void* source = offer.bytes.data();
     if (offer.from == rank_) source = sends_.at(offer.send)->first.input;
@@ -125,6 +154,7 @@ void Matcher::tick() {
     if (peer != rank_ && watched_.insert(peer).second) tell(peer, Tag::Watch);
   };
   for (const Operation* operation : receives_) {
+    if (operation->fetch != nullptr) continue;
     if (operation->signature.root != kAnyRank) {
       watch(operation->signature.root);
     } else if (std::ssize(watched_) + 1 < tree_.size()) {
@@ -151,6 +181,7 @@ void Matcher::refuse_for_leaving(const Offer& offer) {
 void Matcher::fail_hopeless_receives() {
   const bool have_others_left = std::cmp_equal(left_.size() - left_.count(rank_) + 1, tree_.size());
   std::erase_if(receives_, [&](Operation* operation) {
+    if (operation->fetch != nullptr) return false;  // A rank that has left still answers.
     const int peer = operation->signature.root == kAnyRank && tree_.size() == 1
                          ? rank_
                          : operation->signature.root;

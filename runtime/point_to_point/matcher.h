@@ -14,6 +14,7 @@ namespace halay {
 ///
 /// A sender makes an offer. Its peer accepts that once it has a receive for it, or refuses it with
 /// an error that both get. A short tensor travels in the offer, and any other after the acceptance.
+/// The two ends of a fetch pair only with each other, and its receive takes any length.
 class Matcher {
  public:
   /// A send and a receive that agree, as one of their ranks sees them.
@@ -36,6 +37,9 @@ class Matcher {
   void submit(Operation& operation);
   void receive(int from, std::string_view bytes);
 
+  /// Fails the fetch of rank `to` that has this tag. `reason` follows this rank's name.
+  void decline(int to, std::int64_t tag, std::string_view reason);
+
   /// Call several times a second. It asks the peers of waiting receives to say when they leave.
   void tick();
 
@@ -55,18 +59,20 @@ class Matcher {
  private:
   static constexpr std::size_t kMostBytesInOffer = 2048;
 
-  enum class Tag : std::uint8_t { Offer, Accept, Refuse, Watch, Left };
+  enum class Tag : std::uint8_t { Offer, Accept, Refuse, Watch, Left, Decline };
 
   struct Offer {
     int from;
     std::uint64_t send = 0;
     std::int64_t tag = 0;
+    bool is_answer = false;
     Signature signature{};
     std::string bytes{};
   };
 
   static bool fits(const Operation& receive, const Offer& offer);
   void take_offer(Offer offer);
+  void take_decline(int from, std::int64_t tag, std::string_view reason);
   void pair(Operation& receive, const Offer& offer);
   void refuse_for_leaving(const Offer& offer);
   void fail_hopeless_receives();

@@ -7,6 +7,16 @@ namespace {
 
 constexpr std::size_t kPiecesInFlight = 8;
 
+// The pieces of a receive come in order.
+void store_piece(Operation& receive, std::size_t offset, const std::byte* piece,
+                 std::size_t bytes) {
+  if (receive.fetch != nullptr) {
+    receive.fetch->answer.append(reinterpret_cast<const char*>(piece), bytes);
+  } else {
+    std::memcpy(receive.first.output + offset, piece, bytes);
+  }
+}
+
 }  // namespace
 
 void Streams::start(const Matcher::Match& match) {
@@ -45,7 +55,7 @@ bool Streams::move_through_memory(Queue& queue, bool sends) {
     if (sends) {
       std::memcpy(slot.bytes.data(), memory.input + queue.moved, bytes);
     } else {
-      std::memcpy(memory.output + queue.moved, slot.bytes.data(), bytes);
+      store_piece(*operation, queue.moved, slot.bytes.data(), bytes);
     }
     slot.send = sends ? send : 0;
     links_.doorbells()[peer]->ring();
@@ -78,7 +88,7 @@ bool Streams::move_over_transport(Queue& queue, bool sends) {
       break;
     }
     const std::size_t bytes = std::min(piece.buffer->size(), memory.bytes - queue.moved);
-    if (!sends) std::memcpy(memory.output + queue.moved, piece.buffer->data(), bytes);
+    if (!sends) store_piece(*operation, queue.moved, piece.buffer->data(), bytes);
     queue.moved += bytes;
     idle_buffers_.push_back(std::move(piece.buffer));
   }

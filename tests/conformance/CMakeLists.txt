@@ -1,5 +1,5 @@
 # One suite for every back end. "hosts" is shared memory within pretended hosts and MPI between them.
-set(conformance_sources collectives_test.cpp errors_test.cpp
+set(conformance_sources collectives_test.cpp errors_test.cpp fetch_test.cpp
     fixture.cpp job.cpp simulation_test.cpp join_test.cpp messages_test.cpp ordering_test.cpp
     parts_test.cpp results_test.cpp sets_test.cpp
     shared_memory_test.cpp stress_test.cpp trial.cpp)

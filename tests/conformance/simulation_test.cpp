@@ -137,5 +137,33 @@ TEST_F(Simulation, NamesAKilledRankToAllOthersAndThenFreesEverything) {
   });
 }
 
+TEST_F(Simulation, NamesAKilledRankToThoseThatFetchAndThenFreesEverything) {
+  const auto before = resources_in_use();
+  const auto source =
+      std::make_shared<const Source>([](std::string_view) { return std::string(100'000, 'x'); });
+  for (unsigned seed = 0; seed < 5; ++seed) {
+    SimulatedJob job = draw_job(seed);
+    const int size = static_cast<int>(job.ranks.size());
+    job.faults.victim = 1;
+    job.faults.kill_at = 300 * size + seed;
+    const std::vector<JobConnection> connections = threads::connect(size, job.faults);
+    std::latch exposed(size), done(size);
+    std::vector<std::jthread> ranks(size);
+    for (int rank = 0; rank < size; ++rank) {
+      ranks[rank] = std::jthread([&, rank] {
+        Runtime own(job.ranks[rank], connections[rank]);
+        own.expose("x", source);
+        exposed.arrive_and_wait();
+        EXPECT_TRUE(fails(ErrorCode::Aborted, {"rank 1 is lost"}, [&] {
+          while (true) own.fetch(std::array{rank == 1 ? 0 : 1}, "x", "");
+        }));
+        done.arrive_and_wait();
+      });
+    }
+    ranks.clear();
+    expect_resources(before);
+  }
+}
+
 }  // namespace
 }  // namespace halay::test

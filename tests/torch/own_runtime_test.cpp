@@ -3,6 +3,7 @@
 
 #include <halay/torch.h>
 
+#include <future>
 #include <optional>
 
 #include "tests/support/errors.h"
@@ -10,6 +11,7 @@
 #include "torch_ops/ops/core/launch.h"
 #include "torch_ops/ops/core/objects.h"
 #include "torch_ops/ops/core/sparse.h"
+#include "torch_ops/optimizer/core/exposed.h"
 #include "torch_ops/optimizer/replicas/broadcast.h"
 #include "torch_ops/optimizer/replicas/check_replicas.h"
 #include "torch_ops/optimizer/step/averager.h"
@@ -69,6 +71,70 @@ TEST_F(OwnRuntime, RunsOps) {
   EXPECT_NEAR(sparse.to_dense()[0].item<double>(), mean, 1e-12);
   EXPECT_EQ(synchronize(detail::broadcast_text(own, std::to_string(rank), 0, {})), "0");
   EXPECT_EQ(synchronize(detail::broadcast_pickled(own, rank, size - 1, {})).toInt(), size - 1);
+}
+
+// A source with a tensor, of an optimizer that is gone.
+struct Exposure {
+  Exposure(Runtime& runtime, int value) {
+    torch::optim::SGD sgd(std::vector{torch::zeros({1})}, 1.0);
+    const detail::LibTorchOptimizer local(sgd, NamedTensors());
+    const detail::OptimizerContext context(runtime, OptimizerOptions{}, local,
+                                           detail::Numbering::AtFirstVote);
+    const auto promise = std::make_shared<std::promise<void>>();
+    freed = promise->get_future();  // Ready once the promise is destroyed.
+    exposed.emplace(context, "state", [promise, held = torch::tensor(value)](std::string_view) {
+      return std::to_string(held.item<int>());
+    });
+  }
+
+  std::string ask(int rank) const { return exposed.value().fetch(std::array{rank}, "").at(0); }
+  bool is_freed(int seconds) const {
+    return freed.wait_for(std::chrono::seconds(seconds)) == std::future_status::ready;
+  }
+
+  std::future<void> freed;
+  std::optional<detail::Exposed> exposed;
+};
+
+TEST_F(OwnRuntime, KeepsAnExposedSourceUntilAllRanksHaveDestroyedTheirs) {
+  for (int saver = 0; saver < size; ++saver) {
+    Exposure first(own, rank), second(own, 10 + rank);
+    if (rank != saver) first.exposed.reset();
+    own.join();
+    for (int other = 0; other < size && rank == saver; ++other) {
+      if (other == rank) continue;
+      EXPECT_EQ(first.ask(other), std::to_string(other));
+      EXPECT_EQ(second.ask(other), std::to_string(10 + other));
+    }
+    first.exposed.reset();
+    EXPECT_TRUE(first.is_freed(30));
+    EXPECT_FALSE(second.is_freed(0));
+  }
+}
+
+TEST_F(OwnRuntime, FreesAnExposedSourceThatAJoinedRankNeverMade) {
+  if (rank != 1) {
+    Exposure exposure(own, rank);
+    exposure.exposed.reset();
+    EXPECT_TRUE(exposure.is_freed(30));
+  }
+  own.join();
+}
+
+TEST_F(OwnRuntime, KeepsAnExposedSourceUntilTheRuntimeEnds) {
+  auto other = std::make_unique<Runtime>();
+  Exposure exposure(*other, rank);
+  if (rank != 0) exposure.exposed.reset();
+  for (int peer = 1; peer < size && rank == 0; ++peer) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    EXPECT_EQ(exposure.ask(peer), std::to_string(peer));
+  }
+  other.reset();
+  if (rank == 0) {
+    EXPECT_TRUE(fails(ErrorCode::InvalidUsage, {"shut down"}, [&] { exposure.ask(1); }));
+    exposure.exposed.reset();
+  }
+  EXPECT_TRUE(exposure.is_freed(30));
 }
 
 TEST_F(OwnRuntime, RunsSyncBatchNorm) {
