@@ -3,6 +3,7 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/detail/CUDAHooksInterface.h>
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <cuda_runtime_api.h>
 
@@ -45,6 +46,7 @@ class Allocator final : public c10::Allocator {
     attempt("LibTorch's allocator");
     used_on(memory, current_stream);
     const std::scoped_lock lock(mutex_);
+    device_ = current();
     sizes_[memory] = static_cast<std::int64_t>(bytes);
     usage_.now += sizes_[memory];
     usage_.peak = std::max(usage_.peak, usage_.now);
@@ -68,6 +70,8 @@ class Allocator final : public c10::Allocator {
 
   static void release(void* memory) {
     const std::scoped_lock lock(instance().mutex_);
+    // LibTorch lets any thread free a block, whichever device is current there.
+    const c10::DeviceGuard guard(instance().device_);
     instance().usage_.now -= instance().sizes_.extract(memory).mapped();
     const std::vector<c10::StreamId> streams = instance().streams_.extract(memory).mapped();
     for (const c10::StreamId other : std::span(streams).subspan(1)) {
@@ -81,6 +85,7 @@ class Allocator final : public c10::Allocator {
   std::mutex mutex_;
   std::map<void*, std::vector<c10::StreamId>> streams_;  // The first is the block's own.
   std::map<void*, std::int64_t> sizes_;
+  c10::Device device_{c10::kCUDA};  // A process uses only one.
   TorchMemory usage_{};
 };
 
