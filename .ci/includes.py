@@ -50,6 +50,7 @@ ORDER = [
     "torch_ops/optimizer/core",
     "torch_ops/optimizer/watch",
     "torch_ops/optimizer/exchange",
+    "torch_ops/optimizer/low_rank",
     "torch_ops/optimizer/replicas",
     "torch_ops/optimizer/step",
     "torch_ops/optimizer/api",

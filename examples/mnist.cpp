@@ -2,6 +2,8 @@
 
 #include <halay/torch.h>
 
+#include <climits>
+
 #include "examples/data.h"
 #include "examples/program.h"
 #include "examples/progress.h"
@@ -15,6 +17,8 @@ struct Options {
   std::int64_t epochs = 4;
   std::int64_t batch = 128;
   double learning_rate = 3e-3;
+  int seed = 0;
+  int power_sgd = 0;
 };
 
 struct Examples {
@@ -80,7 +84,7 @@ void train(const Options& options) {
   if (training.images[0].sizes() != test.images[0].sizes()) {
     throw std::runtime_error(options.data + ": the training and test images differ in size");
   }
-  torch::manual_seed(0);
+  torch::manual_seed(options.seed);
   const torch::Device device = halay::device();
   nn::Sequential model = make_model(training.images.size(2), training.images.size(3),
                                     training.labels.max().item<std::int64_t>() + 1);
@@ -90,7 +94,10 @@ void train(const Options& options) {
     if (weight.dim() == 4) weight.set_data(weight.clone(torch::MemoryFormat::ChannelsLast));
   }
   halay::broadcast_parameters(model, /*root=*/0);
-  halay::Distributed<torch::optim::Adam> optimizer(model, options.learning_rate);
+  halay::Compression compression;
+  if (options.power_sgd > 0) compression = halay::Compression::power_sgd(options.power_sgd);
+  halay::Distributed<torch::optim::Adam> optimizer(model, options.learning_rate,
+                                                   {.compression = compression});
 
   const std::int64_t steps = (training.count() + options.batch - 1) / options.batch;
   for (std::int64_t epoch = 0; epoch < options.epochs; ++epoch) {
@@ -136,7 +143,10 @@ int main(int argc, char** argv) {
        .required = true},
       {"--epochs", cli::positive(options.epochs), "Passes over the training set"},
       {"--batch", cli::positive(options.batch), "Images in a step, for all ranks together"},
-      {"--lr", cli::positive(options.learning_rate), "Learning rate"}};
+      {"--lr", cli::positive(options.learning_rate), "Learning rate"},
+      {"--seed", cli::number(options.seed, 0, INT_MAX),
+       "For the weights and the order of the images"},
+      {"--power-sgd", cli::positive(options.power_sgd), "Compress the gradients to this rank"}};
   const cli::Program program{
       "halay-mnist", "Trains a convolutional net on MNIST-format files.", {{"Options", table}}};
   return run_program(argc, argv, program, [&] { train(options); });

@@ -25,6 +25,10 @@ add_library(halay_torch SHARED
             optimizer/replicas/drift.cpp optimizer/replicas/drift_probe.cpp
             optimizer/replicas/join_sync.cpp optimizer/replicas/replica_monitor.cpp
             optimizer/replicas/weight_sample.cpp
+            optimizer/low_rank/cpu_products.cpp optimizer/low_rank/factors.cpp
+            optimizer/low_rank/gpu_products.cpp optimizer/low_rank/libtorch_checkpoint.cpp
+            optimizer/low_rank/low_rank_exchange.cpp optimizer/low_rank/low_rank_state.cpp
+            optimizer/low_rank/matrix.cpp optimizer/low_rank/second_round.cpp
             optimizer/step/averager.cpp optimizer/step/libtorch_optimizer.cpp
             optimizer/api/distributed_optimizer.cpp optimizer/api/lasting_averager.cpp
             optimizer/api/carried_gradients.cpp optimizer/api/replicas.cpp
@@ -53,6 +57,8 @@ target_sources(halay_torch PUBLIC FILE_SET HEADERS BASE_DIRS include FILES
 target_include_directories(halay_torch PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(halay_torch PUBLIC halay_runtime torch PRIVATE ${CMAKE_DL_LIBS})
 target_compile_options(halay_torch PRIVATE -fno-semantic-interposition -pthread)
+set_source_files_properties(optimizer/low_rank/cpu_products.cpp
+                            PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 if(TARGET c10_cuda)
   set_source_files_properties(ops/core/stream.cpp
                               PROPERTIES COMPILE_DEFINITIONS HALAY_TORCH_HAS_CUDA)

@@ -4,6 +4,7 @@
 #include "python/binding/binding.h"
 #include "torch_ops/ops/custom/dispatch.h"
 #include "torch_ops/optimizer/api/lasting_averager.h"
+#include "torch_ops/optimizer/low_rank/low_rank_state.h"
 
 namespace halay::python {
 namespace {
@@ -117,6 +118,7 @@ class Averager {
   }
 
   void synchronize(bool again) { averager_->synchronize(again); }
+  std::shared_ptr<detail::LowRankState> low_rank() const { return averager_->low_rank(); }
   void forget() { averager_->forget(); }
   void set_passes(std::optional<int> passes) { averager_->set_passes(passes); }
 
@@ -144,12 +146,17 @@ class Averager {
 };
 
 std::unique_ptr<Averager> make_averager(py::handle local, int op, bool half, bool encodes,
+                                        std::optional<std::pair<int, int>> power_sgd,
                                         double predivide, int num_groups,
                                         std::vector<Tensors> groups, bool sparse_as_dense, int set,
                                         bool check_replicas, std::string name) {
+  Compression compression = half ? Compression::Fp16 : Compression::None;
+  if (power_sgd) {
+    compression = Compression::power_sgd(power_sgd->first, {.warm_up_steps = power_sgd->second});
+  }
   const OptimizerOptions options{.name = std::move(name),
                                  .op = dispatch::to_reduce_op(op),
-                                 .compression = half ? Compression::Fp16 : Compression::None,
+                                 .compression = compression,
                                  .gradient_predivide_factor = predivide,
                                  .num_groups = num_groups,
                                  .groups = std::move(groups),
@@ -160,13 +167,31 @@ std::unique_ptr<Averager> make_averager(py::handle local, int op, bool half, boo
   return std::make_unique<Averager>(local, options, encodes);
 }
 
+void bind_low_rank_state(py::module_& module) {
+  using State = detail::LowRankState;
+  const auto broadcast = [](State& state, int root, int set) {
+    state.broadcast(runtime(), root, {.process_set = runtime().process_set(set)});
+  };
+  const auto set_loss_scale = [](State& state, const std::optional<at::Tensor>& scale) {
+    state.set_loss_scale(scale.value_or(at::Tensor()));
+  };
+  py::class_<State, std::shared_ptr<State>>(module, "LowRankState", py::module_local())
+      .def("save", &State::save, WithoutGil())
+      .def("load", &State::load, WithoutGil())
+      .def("broadcast", broadcast, WithoutGil())
+      .def("set_loss_scale", set_loss_scale, WithoutGil())
+      .def_static("refuse_elastic", &detail::refuse_elastic_low_rank);
+}
+
 }  // namespace
 
 void bind_optimizer(py::module_& module) {
+  bind_low_rank_state(module);
   py::class_<Averager>(module, "Averager", py::module_local())
       .def(py::init(&make_averager))
       .def("synchronize", &Averager::synchronize, WithoutGil())
       .def("step", &Averager::step, WithoutGil())
+      .def("low_rank", &Averager::low_rank)
       .def("forget", &Averager::forget, WithoutGil())
       .def("set_passes", &Averager::set_passes, WithoutGil());
 }

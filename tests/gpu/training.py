@@ -94,6 +94,30 @@ def amp_and_a_fused_optimizer():
     with_a_grad_scaler(fused=True)
 
 
+def power_sgd():
+    """What arrives, and what a checkpoint holds back, add up to the exact gradients."""
+    model = make_model()
+    compression = hvd.Compression.power_sgd(2, warm_up_steps=1)
+    optimizer = hvd.DistributedOptimizer(momentum(model), compression=compression)
+    scaler = torch.amp.GradScaler(DEVICE.type, init_scale=1024)
+    weight, missing = model[0].weight, 0
+    for step in range(STEPS):
+        (exact,) = torch.autograd.grad(loss_of(model, batches(step)), weight)
+        optimizer.zero_grad()
+        loss = loss_of(model, batches(step)[RANK])
+        scaler.scale(loss * float("inf") if (step, RANK) == (2, 1) else loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        if step != 2:
+            missing = missing + exact - weight.grad
+    assert scaler.get_scale() == 512
+    assert torch.linalg.matrix_rank(weight.grad.cpu(), rtol=1e-4) == 2
+    hvd.check_replicas(model)
+    if RANK == 0:
+        error = optimizer.state_dict()["state"]["power_sgd"]["error.0"]
+        assert_close(error, missing.cpu(), atol=1e-3 * missing.abs().max().item(), rtol=0)
+
+
 def a_captured_backward():
     model = make_model()
     optimizer = hvd.DistributedOptimizer(momentum(model), model.named_parameters())
@@ -301,7 +325,7 @@ def a_timeline():
 
 CASES = [amp, amp_and_a_fused_optimizer, objects_with_tensors, beside_ddp, the_compile_backend]
 CASES += [ddp_on_halay, ddp_with_a_hook_and_bucket_views, fsdp2_on_halay, tensor_parallel_on_halay]
-CASES += [calls_of_torch_distributed_on_a_side_stream, a_timeline]
+CASES += [calls_of_torch_distributed_on_a_side_stream, a_timeline, power_sgd]
 failed = False
 for case in CASES + ([a_captured_backward, reduce_overhead] if ON_GPU else []):
     try:

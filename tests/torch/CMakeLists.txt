@@ -2,6 +2,7 @@ halay_add_torch_program(torch_tests
                         collectives_test.cpp custom_ops_test.cpp
                         distributed_test.cpp drift_test.cpp elastic_test.cpp gradients_test.cpp
                         loops_test.cpp options_test.cpp overlap_test.cpp
+                        power_sgd/power_sgd_test.cpp
                         process_group_test.cpp replicas_test.cpp sampler_test.cpp
                         sync_batch_norm_test.cpp tensors_test.cpp
                         training_test.cpp)

@@ -14,6 +14,7 @@
 #include "torch_ops/elastic/walks/walks.h"
 #include "torch_ops/ops/memory/spare_memory.h"
 #include "torch_ops/optimizer/api/adasum_mark.h"
+#include "torch_ops/optimizer/low_rank/libtorch_checkpoint.h"
 #include "torch_ops/optimizer/watch/gradient_watcher.h"
 
 namespace halay::elastic {
@@ -140,6 +141,7 @@ State& State::add(std::string name, torch::nn::Module& module) {
 
 State& State::add(std::string name, torch::optim::Optimizer& optimizer) {
   auto walk = [&optimizer, uses_adasum = detail::adasum_mark_of(optimizer)](Walker& walker) {
+    if (detail::low_rank_state_of(optimizer)) detail::refuse_elastic_low_rank();
     detail::walk_optimizer(walker, optimizer, walker.loads_same_commit() && *uses_adasum);
   };
   impl_->add(std::move(name), "an optimizer", std::move(walk));

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from halay.torch import _C
 from halay.torch._job import job
+from halay.torch._low_rank import LossScale, attach_low_rank
 from halay.torch._optimizer_state import copy_state, with_nested
 from halay.torch.compression import Compressor
 from halay.torch.functions import broadcast_object
@@ -21,13 +22,14 @@ _numbers = itertools.count()
 
 class LocalOptimizer:
     averager: _C.Averager
+    loss_scale: LossScale | None = None  # With PowerSGD.
     scaler: "weakref.ref[GradScaler] | None" = None  # The last one that was used with it.
 
     def __init__(
         self,
         inner: Optimizer,
         named: Iterable[tuple[str, Tensor]],
-        compression: type[Compressor],
+        compression: type[Compressor] | Compressor,
         op: int,
         process_set: ProcessSet,
     ) -> None:
@@ -41,6 +43,9 @@ class LocalOptimizer:
 
     def start(self, averager: _C.Averager) -> None:
         self.averager = averager
+        if low_rank := averager.low_rank():
+            self.loss_scale = LossScale(low_rank)
+        attach_low_rank(low_rank, with_nested(self.inner, []))
         job.optimizers[next(_numbers)] = self
         for optimizer in with_nested(self.inner, []):
             if self.op == Adasum:

@@ -18,6 +18,7 @@ from torch.utils._pytree import (
 )
 
 from halay.torch import _C
+from halay.torch._low_rank import low_rank_state_of, save_low_rank, without_low_rank
 from halay.torch._transfer import Room, broadcast_among, is_ordinary, named_tensors, unpickle
 from halay.torch.basics import rank
 from halay.torch.process_sets import ProcessSet, id_of
@@ -86,10 +87,11 @@ class _Broadcast:
 
 def has_own_checkpoint(optimizer: Optimizer) -> bool:
     """Then its state_dict() may show more than its `state` and its groups."""
+    hooks = getattr(optimizer, "_optimizer_state_dict_post_hooks", {}).values()
     return (
         type(optimizer).state_dict is not Optimizer.state_dict
         or "state_dict" in vars(optimizer)
-        or bool(getattr(optimizer, "_optimizer_state_dict_post_hooks", None))
+        or any(hook is not save_low_rank for hook in hooks)
     )
 
 
@@ -107,7 +109,7 @@ def with_nested(optimizer: Optimizer, found: list[Optimizer]) -> list[Optimizer]
 
 def _require_same(optimizers: list[Optimizer], process_set: ProcessSet) -> None:
     layout = [
-        (has_own_checkpoint(each), [[p.shape for p in g["params"]] for g in each.param_groups])
+        (has_own_checkpoint(each), bool(low_rank_state_of(each)), [[p.shape for p in g["params"]] for g in each.param_groups])
         for each in optimizers
     ]
     layouts = _C.allgather_bytes(repr(layout).encode(), "", id_of(process_set))
@@ -116,7 +118,8 @@ def _require_same(optimizers: list[Optimizer], process_set: ProcessSet) -> None:
         if text != present[0][1]:
             raise _C.HorovodInternalError(
                 f"halay: broadcast_optimizer_state: the optimizers of ranks {present[0][0]} and "
-                f"{other} differ in their kind, their groups or the shapes of their parameters"
+                f"{other} differ in their kind, their compression, their groups or the shapes of "
+                "their parameters"
             )
 
 
@@ -146,6 +149,7 @@ def _copy_attributes(optimizer: Optimizer, broadcast: _Broadcast, keeps_state: b
 
 
 @torch.inference_mode(False)
+@without_low_rank()
 def copy_state(
     optimizer: Optimizer, root: int, process_set: ProcessSet, keeps_state: bool = False
 ) -> None:
@@ -162,3 +166,5 @@ def copy_state(
                 each.load_state_dict(checkpoint)
     for each in optimizers:
         _copy_attributes(each, broadcast, keeps_state)
+        if low_rank := low_rank_state_of(each):
+            low_rank.broadcast(root, id_of(process_set))

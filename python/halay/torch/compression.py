@@ -1,5 +1,7 @@
 """Ways to make a tensor smaller for its journey."""
 
+import dataclasses
+import operator
 from typing import Any
 
 import torch
@@ -35,6 +37,33 @@ class FP16Compressor(Compressor):
         return tensor.to(dtype=ctx)
 
 
+@dataclasses.dataclass(frozen=True)
+class PowerSGDCompressor(Compressor):
+    """For a DistributedOptimizer: sends each large gradient as two factors of that rank.
+
+    What they miss is kept for the next step. The first `warm_up_steps` steps are exact.
+    """
+
+    rank: int
+    warm_up_steps: int = 10
+
+    def __post_init__(self) -> None:
+        for name, least in ("rank", 1), ("warm_up_steps", 0):
+            value = getattr(self, name)
+            if not hasattr(value, "__index__") or not least <= operator.index(value) < 2**31:
+                raise ValueError(
+                    f"Compression.power_sgd: {name} must be a whole number from {least} "
+                    f"to 2**31 - 1, not {value!r}"
+                )
+
+    @staticmethod
+    def compress(tensor: Tensor) -> tuple[Tensor, Any]:
+        raise ValueError(
+            "Compression.power_sgd keeps a state, so only a DistributedOptimizer takes it"
+        )
+
+
 class Compression:
     none = NoneCompressor
     fp16 = FP16Compressor
+    power_sgd = PowerSGDCompressor

@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from halay.torch import _C
-from halay.torch._grad_scaler import average_before_unscaling
+from halay.torch._grad_scaler import average_before_unscaling, tell_scale_before_backward
 from halay.torch._job import job
 from halay.torch._local import LocalOptimizer, parameters_of
 from halay.torch.basics import size
-from halay.torch.compression import Compression, Compressor
+from halay.torch.compression import Compression, Compressor, PowerSGDCompressor
 from halay.torch.mpi_ops import Adasum, Average
 from halay.torch.process_sets import ProcessSet, global_process_set, id_of
 
@@ -91,6 +91,11 @@ class _DistributedOptimizer(Optimizer):
     def synchronize(self) -> None:
         """Replaces each gradient by the average. Call it on all ranks before you edit any."""
         local = self._halay
+        if local.loss_scale:
+            # unscale_() has averaged them, and a second time PowerSGD would take them for scaled.
+            if local.unscaled and local.loss_scale.awaits_update():
+                return
+            local.loss_scale.before_synchronize()
         local.averager.synchronize(True)
         local.synchronized, local.unscaled = local.op != Adasum, False
 
@@ -114,6 +119,8 @@ class _DistributedOptimizer(Optimizer):
                 "gradients are not reduced twice, but the ranks wait for each other once more.",
                 stacklevel=2,
             )
+        if local.loss_scale:
+            local.loss_scale.before_step()
         local.synchronized = local.unscaled = False
         rest = (closure, *args) if args or closure is not None else ()
         closure = closure if callable(closure) else None  # It may be the loss, as in step(loss).
@@ -203,7 +210,7 @@ def _checked_groups(groups: Any, num_groups: int) -> tuple[int, list[list[Tensor
 def DistributedOptimizer(
     optimizer: Optimizer,
     named_parameters: Iterable[tuple[str, Tensor]] | None = None,
-    compression: type[Compressor] = Compression.none,
+    compression: type[Compressor] | Compressor = Compression.none,
     backward_passes_per_step: int = 1,
     op: int = Average,
     gradient_predivide_factor: float = 1.0,
@@ -244,7 +251,12 @@ def DistributedOptimizer(
         gc.collect()
 
     kind = compression if isinstance(compression, type) else type(compression)
-    encodes = kind not in (Compression.none, Compression.fp16)
+    encodes = kind not in (Compression.none, Compression.fp16, Compression.power_sgd)
+    power_sgd = None
+    if isinstance(compression, PowerSGDCompressor):
+        power_sgd = compression.rank, compression.warm_up_steps
+    elif kind is Compression.power_sgd:
+        raise ValueError("Compression.power_sgd needs a rank, as in Compression.power_sgd(4)")
     if encodes and op == Adasum:
         raise ValueError("Adasum takes only Compression.none and Compression.fp16")
     local = LocalOptimizer(optimizer, named, compression, op, process_set)
@@ -254,6 +266,7 @@ def DistributedOptimizer(
             op,
             kind is Compression.fp16,
             encodes,
+            power_sgd,
             gradient_predivide_factor,
             count,
             lists,
@@ -264,6 +277,8 @@ def DistributedOptimizer(
         )
     )
     average_before_unscaling()
+    if power_sgd:
+        tell_scale_before_backward()
     inner_class: type = type(optimizer)
     return _class_for(inner_class)(
         local,

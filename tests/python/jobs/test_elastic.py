@@ -239,6 +239,7 @@ def test_survivors_keep_their_own_moments_under_adasum(tmp_path):
     output = launch(["halayrun", "-np", 3, "--min-np", 2, sys.executable, script], tmp_path)
     # The job would outlast a rank whose check has failed.
     assert output.count("all moments are right") == 3 and "Traceback" not in output, output
+    assert "elastic training cannot use power_sgd" in output
 
 
 def parents_of_living_processes():

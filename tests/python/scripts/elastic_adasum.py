@@ -122,6 +122,11 @@ def train(state, name, op=hvd.Adasum):
 
 torch.set_num_threads(1)
 hvd.init()
+try:
+    sgd = torch.optim.SGD([torch.zeros(2, requires_grad=True)], 1)
+    hvd.DistributedOptimizer(sgd, compression=hvd.Compression.power_sgd(1))
+except ValueError as error:
+    print(error)
 for kind in torch.optim.SGD, CountingAdam:
     faults = ("step", 2), ("sync", 2), ("step", 4)
     assert train(State(kind, *faults), f"{kind} given up") == train(State(kind), f"{kind} calm")

@@ -74,6 +74,9 @@ Call::Call(const AlltoallOptions& options) : Call(Collective::Alltoall, options.
 }
 
 at::ScalarType Call::wire_type(at::ScalarType type) const {
+  if (compression.kind == Compression::LowRank) {
+    refuse(*this, "Compression::power_sgd keeps a state, so only a distributed optimizer takes it");
+  }
   if (compression.kind > Compression::Bf16) refuse(*this, "the compression is unknown");
   return compressed_type(type, compression);
 }

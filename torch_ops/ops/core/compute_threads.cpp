@@ -1,16 +1,13 @@
 // Lends LibTorch's intra-op threads to the runtime.
 
+#include "torch_ops/ops/core/compute_threads.h"
+
 #include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
 #include <ATen/TensorIterator.h>
 #include <halay/hooks.h>
 
 namespace halay {
-namespace {
-
-int count_intra_op_threads() {
-  return at::in_parallel_region() ? 1 : at::get_num_threads();
-}
 
 // at::parallel_for is a template, which runs serially unless its caller is built with OpenMP, and
 // this library could then get another OpenMP runtime than LibTorch's. An iterator calls LibTorch's
@@ -23,6 +20,12 @@ void run_on_intra_op_threads(int tasks, const std::function<void(int)>& task) {
         for (std::int64_t i = 0; i < count; ++i) task(static_cast<int>(data[0] - first + i));
       },
       /*grain_size=*/1);
+}
+
+namespace {
+
+int count_intra_op_threads() {
+  return at::in_parallel_region() ? 1 : at::get_num_threads();
 }
 
 constexpr ComputeThreads kIntraOpThreads{count_intra_op_threads, run_on_intra_op_threads};

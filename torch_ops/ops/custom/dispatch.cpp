@@ -52,7 +52,7 @@ constexpr std::array<Argument, 8> kArguments{{
     {"int compression=0", reduces,
      [](const Call& c) -> c10::IValue { return static_cast<int>(c.compression.kind); },
      [](Call& c, const c10::IValue& v) {
-       if (v.toInt() < 0 || v.toInt() > static_cast<int>(Compression::Bf16)) {
+       if (v.toInt() < 0 || v.toInt() > static_cast<int>(Compression::LowRank)) {
          detail::refuse(c, "the compression is unknown");
        }
        c.compression = static_cast<Compression::Kind>(v.toInt());

@@ -6,6 +6,7 @@
 
 #include "torch_ops/optimizer/api/adasum_mark.h"
 #include "torch_ops/optimizer/api/lasting_averager.h"
+#include "torch_ops/optimizer/low_rank/libtorch_checkpoint.h"
 #include "torch_ops/optimizer/step/libtorch_optimizer.h"
 
 namespace halay {
@@ -18,6 +19,7 @@ struct DistributedOptimizer::Impl {
         update(std::move(update)),
         uses_adasum(detail::adasum_mark_of(optimizer)) {
     *uses_adasum = options.op == Adasum;
+    detail::set_low_rank_state(optimizer, averager.low_rank());
   }
 
   detail::LibTorchOptimizer local;
@@ -64,6 +66,24 @@ void DistributedOptimizer::ensure_synchronized() {
 
 torch::optim::Optimizer& DistributedOptimizer::optimizer() const {
   return impl_->local.get();
+}
+
+void DistributedOptimizer::save_compression(torch::serialize::OutputArchive& archive) const {
+  if (const auto& state = impl_->averager.low_rank()) detail::save_low_rank(*state, archive);
+}
+
+void DistributedOptimizer::load_compression(torch::serialize::InputArchive& archive) {
+  if (const auto& state = impl_->averager.low_rank()) detail::load_low_rank(*state, archive);
+}
+
+void DistributedOptimizer::save(torch::serialize::OutputArchive& archive) const {
+  optimizer().save(archive);
+  save_compression(archive);
+}
+
+void DistributedOptimizer::load(torch::serialize::InputArchive& archive) {
+  optimizer().load(archive);
+  load_compression(archive);
 }
 
 at::Tensor DistributedOptimizer::step(const Closure& closure) {

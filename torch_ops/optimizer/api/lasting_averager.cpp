@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "torch_ops/ops/core/first_error.h"
+#include "torch_ops/optimizer/low_rank/low_rank_state.h"
 
 namespace halay::detail {
 namespace {
@@ -33,6 +34,10 @@ LastingAverager::LastingAverager(LocalOptimizer& optimizer, const OptimizerOptio
     : optimizer_(optimizer), settings_(options), codec_(std::move(codec)) {
   ProcessSet& set = settings_.options.process_set;
   if (set.id() == 0) set = global_process_set;  // Which is that of every job.
+  if (options.compression.kind == Compression::LowRank) {
+    if (elastic::is_elastic_job()) refuse_elastic_low_rank();
+    settings_.low_rank = std::make_shared<LowRankState>(options.compression.options);
+  }
   // A survivor may have made earlier what a newcomer makes now.
   start(runtime(), elastic::is_elastic_job() ? Numbering::AtFirstVote : Numbering::AtOnce);
   LivingAveragers& living = LivingAveragers::get();

@@ -5,7 +5,7 @@
 namespace halay::detail {
 
 /// An Averager on whichever runtime is the process-wide one. Each new runtime gets a new Averager,
-/// and the gradients are dropped, so nothing but the options passes from one job to the next.
+/// and the gradients are dropped, so only the options and a LowRankState pass from one job to the next.
 class LastingAverager {
  public:
   /// `optimizer` must outlive it. Needs a running runtime.
@@ -23,6 +23,9 @@ class LastingAverager {
   at::Tensor step(const Averager::Update& update, const Averager::Closure& closure);
   at::Tensor step_without_synchronize(const Averager::Update& update,
                                       const Averager::Closure& closure);
+
+  /// Null without PowerSGD.
+  const std::shared_ptr<LowRankState>& low_rank() const { return settings_.low_rank; }
 
   /// The hook for set_after_init().
   static void renew_all(Runtime& runtime);

@@ -17,6 +17,20 @@ void require_option(bool holds, std::string_view rule) {
   if (!holds) throw Error(ErrorCode::InvalidArgument, concat("DistributedOptimizer: ", rule));
 }
 
+void check_power_sgd(const OptimizerOptions& options) {
+  require_option(options.compression.rank > 0, "the rank of power_sgd must be at least 1");
+  require_option(options.compression.options.warm_up_steps >= 0,
+                 "the warm_up_steps of power_sgd must not be negative");
+  require_option(options.op != Adasum, "Adasum cannot use power_sgd, whose factors must add up");
+  require_option(!options.sharded, "a sharded optimizer cannot use power_sgd");
+}
+
+// The factors of PowerSGD, and the gradients that it sends whole, travel as they are.
+Compression compression_of_ops(const OptimizerOptions& options) {
+  if (options.compression.kind == Compression::LowRank) return Compression::None;
+  return options.compression;
+}
+
 // How many optimizers a runtime has had, by process set and label.
 struct OptimizerCounts {
   struct Count {
@@ -60,7 +74,8 @@ OptimizerSettings::OptimizerSettings(const OptimizerOptions& given) : options(gi
   set_passes(options.backward_passes_per_step);
   const double factor = options.gradient_predivide_factor;
   require_option(options.op <= Adasum, "op must be Average, Sum or Adasum");
-  require_option(options.compression.kind <= Compression::Bf16, "the compression is unknown");
+  require_option(options.compression.kind <= Compression::LowRank, "the compression is unknown");
+  if (options.compression.kind == Compression::LowRank) check_power_sgd(options);
   require_option(std::isnormal(factor) && factor > 0,
                  "gradient_predivide_factor must be a positive number");
   require_option(factor == 1 || options.op == Average,
@@ -116,18 +131,18 @@ AllreduceOptions OptimizerContext::reduction(std::string_view stem) const {
           .op = options.op,
           .prescale = 1 / options.gradient_predivide_factor,
           .postscale = options.gradient_predivide_factor,
-          .compression = options.compression,
+          .compression = compression_of_ops(options),
           .process_set = set()};
 }
 
 at::ScalarType OptimizerContext::wire_type(at::ScalarType type) const {
-  return compressed_type(type, options.compression);
+  return compressed_type(type, compression_of_ops(options));
 }
 
 std::uint64_t OptimizerContext::checksum() const {
   return hash_of(concat(name_of(options.op), ' ', format_number(options.gradient_predivide_factor),
                         ' ', static_cast<int>(options.compression.kind), ' ', set_id, ' ',
-                        options.sparse_as_dense));
+                        options.sparse_as_dense, ' ', options.compression.rank, ' ', options.compression.options.warm_up_steps));
 }
 
 }  // namespace halay::detail

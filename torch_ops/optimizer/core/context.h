@@ -11,6 +11,8 @@
 
 namespace halay::detail {
 
+class LowRankState;
+
 /// The options of a distributed optimizer, which hold for any runtime.
 struct OptimizerSettings {
   /// Throws InvalidArgument for options that make no sense.
@@ -22,6 +24,8 @@ struct OptimizerSettings {
   OptimizerOptions options;  ///< Without the tensors of `groups`.
   /// Which of those each parameter is in. The addresses are never dereferenced.
   std::unordered_map<const void*, int> groups;
+  /// For PowerSGD. Whoever makes an Averager sets it.
+  std::shared_ptr<LowRankState> low_rank;
 };
 
 /// When an optimizer gets the number that tells its ops from those of others with its name.

@@ -6,6 +6,7 @@
 #include "support/text.h"
 #include "torch_ops/ops/core/call.h"
 #include "torch_ops/ops/core/objects.h"
+#include "torch_ops/optimizer/low_rank/libtorch_checkpoint.h"
 #include "torch_ops/optimizer/replicas/broadcast.h"
 #include "torch_ops/optimizer/replicas/checkpoint.h"
 
@@ -26,7 +27,7 @@ void require_same_optimizers(Runtime& runtime, const Optimizer& optimizer,
   }
   const std::vector<std::string> all = synchronize(allgather_text(
       runtime,
-      concat(c10::demangle(typeid(optimizer).name()), " (groups of ", format_shape(counts),
+      concat(c10::demangle(typeid(optimizer).name()), low_rank_state_of(optimizer) ? " with power_sgd" : "", " (groups of ", format_shape(counts),
              " parameters, checksum of their shapes ", std::hex, hash_of(shapes), ')'),
       {options.name + ".layout", options.process_set}));
   const std::vector<int> ranks = resolve_set(runtime, options.process_set).ranks();
@@ -61,6 +62,9 @@ void broadcast_optimizer_state(Runtime& runtime, Optimizer& optimizer, int root,
                 "broadcast_optimizer_state: the root's " + bytes.substr(1));
   }
   if (!is_root) load_checkpoint(std::string_view(bytes).substr(1), optimizer);
+  if (const auto low_rank = low_rank_state_of(optimizer)) {
+    low_rank->broadcast(runtime, root, {named.name + ".power_sgd", named.process_set});
+  }
 }
 
 }  // namespace halay::detail

@@ -8,6 +8,7 @@
 #include <unordered_set>
 
 #include "support/text.h"
+#include "torch_ops/optimizer/low_rank/libtorch_checkpoint.h"
 
 namespace halay::detail {
 namespace {
@@ -48,6 +49,7 @@ void load_with_ties(InputArchive& state, Optimizer& optimizer) {
       optimizer.state().erase(std::exchange(*place, tied).unsafeGetTensorImpl());
     }
   });
+  const WithoutLowRank only_the_optimizer;
   optimizer.load(state);
 }
 
@@ -73,6 +75,7 @@ void load_onto(at::Device device, std::string_view bytes, Optimizer& optimizer) 
 std::string save_checkpoint(Optimizer& optimizer) try {
   make_savable(optimizer);
   OutputArchive archive, state(archive.compilation_unit());
+  const WithoutLowRank only_the_optimizer;
   optimizer.save(state);
   archive.write("state", state);
   // Not every version's load() restores these.

@@ -9,6 +9,7 @@
 #include "torch_ops/ops/core/error_translator.h"
 #include "torch_ops/ops/core/first_error.h"
 #include "torch_ops/ops/core/launch.h"
+#include "torch_ops/optimizer/low_rank/low_rank_exchange.h"
 
 namespace halay::detail {
 namespace {
@@ -18,6 +19,7 @@ using timeline::Stage;
 
 std::unique_ptr<Exchange> make_exchange(const OptimizerContext& context, Codec codec) {
   if (context.options.op == Adasum) return make_adasum_exchange(context);
+  if (context.low_rank) return make_low_rank_exchange(context);
   return codec ? make_codec_exchange(context, std::move(codec)) : make_allreduce_exchange(context);
 }
 

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from halay.torch._job import place
 from halay.torch._local import parameters_of
+from halay.torch._low_rank import low_rank_state_of
 from halay.torch._optimizer_state import copy_state, has_own_checkpoint, with_nested
 from halay.torch._transfer import Room, broadcast_among, is_ordinary
 from halay.torch.elastic._own_state import own_state
@@ -233,6 +234,8 @@ class OptimizerStateHandler(StateHandler):
         self._optimizers = with_nested(self.value, [])
         roots = []
         for optimizer in self._optimizers:
+            if low_rank := low_rank_state_of(optimizer):
+                low_rank.refuse_elastic()
             watch_if_plain(optimizer)
             checkpoint = optimizer.state_dict() if has_own_checkpoint(optimizer) else None
             roots += [getattr(optimizer, "state", None), optimizer.param_groups, checkpoint]

@@ -96,6 +96,16 @@ class Distributed : public Base {
     distributed_.set_backward_passes_per_step(passes);
   }
 
+  void save(torch::serialize::OutputArchive& archive) const override {
+    Base::save(archive);
+    distributed_.save_compression(archive);
+  }
+
+  void load(torch::serialize::InputArchive& archive) override {
+    Base::load(archive);
+    distributed_.load_compression(archive);
+  }
+
  private:
   DistributedOptimizer distribute(const NamedTensors& names, const OptimizerOptions& options) {
     return {this, names, options, [this](const Closure& closure) { return Base::step(closure); }};

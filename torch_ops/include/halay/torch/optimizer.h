@@ -5,6 +5,11 @@
 #include <functional>
 #include <optional>
 
+namespace torch::serialize {
+class InputArchive;
+class OutputArchive;
+}  // namespace torch::serialize
+
 namespace halay {
 
 /// All ranks need the same, except for `check_replicas`, which any rank can turn off, and for
@@ -91,6 +96,11 @@ class DistributedOptimizer {
   /// Changes that option. Involves no other rank.
   void set_backward_passes_per_step(std::optional<int> passes);
 
+  /// The optimizer's own checkpoint, and in it the state of Compression::power_sgd. They are what
+  /// torch::save() and torch::load() call. Any rank may save alone.
+  void save(torch::serialize::OutputArchive& archive) const;
+  void load(torch::serialize::InputArchive& archive);
+
   /// The one that it borrows.
   torch::optim::Optimizer& optimizer() const;
 
@@ -104,10 +114,24 @@ class DistributedOptimizer {
   DistributedOptimizer(torch::optim::Optimizer* optimizer, const NamedTensors& named_parameters,
                        const OptimizerOptions& options, Update update);
   void forget_gradients();
+  void save_compression(torch::serialize::OutputArchive& archive) const;
+  void load_compression(torch::serialize::InputArchive& archive);
 
   struct Impl;
   std::unique_ptr<Impl> impl_;
 };
+
+inline torch::serialize::OutputArchive& operator<<(torch::serialize::OutputArchive& archive,
+                                                   const DistributedOptimizer& optimizer) {
+  optimizer.save(archive);
+  return archive;
+}
+
+inline torch::serialize::InputArchive& operator>>(torch::serialize::InputArchive& archive,
+                                                  DistributedOptimizer& optimizer) {
+  optimizer.load(archive);
+  return archive;
+}
 
 inline void broadcast_optimizer_state(DistributedOptimizer& optimizer, int root = 0,
                                       const BroadcastOptions& options = {}) {

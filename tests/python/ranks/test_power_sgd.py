@@ -1,0 +1,245 @@
+"""Compression.power_sgd, against the algorithm as its paper gives it."""
+
+import copy
+import io
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from twins import RANK, SIZE, several
+
+import halay.torch as hvd
+from halay.torch.elastic import TorchState
+
+pytestmark = several
+
+
+class Reference:
+    """PowerSGD at rank 2 is linear in the gradients, so one process can do it on their mean."""
+
+    def __init__(self):
+        self.errors, self.factors = {}, {}
+
+    def compress(self, weight):
+        if weight.grad is None or weight.dim() < 2 or weight.numel() < 100:
+            return
+        matrix = weight.grad.flatten(1) + self.errors.get(weight, 0)
+        if weight not in self.factors:  # Any start would do, so it takes Halay's.
+            generator = torch.Generator().manual_seed(columns := matrix.shape[1])
+            self.factors[weight] = torch.randn(columns, 2, generator=generator, dtype=torch.float64)
+        left = torch.linalg.qr(matrix @ self.factors[weight]).Q
+        self.factors[weight] = matrix.T @ left
+        result = left @ self.factors[weight].T
+        self.errors[weight] = matrix - result
+        weight.grad.copy_(result.view_as(weight))
+
+
+def momentum(model, **options):
+    return torch.optim.SGD(model.parameters(), 0.1, momentum=0.5, **options)
+
+
+def compressed(optimizer, rank=2, warm_up_steps=0, **options):
+    compression = hvd.Compression.power_sgd(rank, warm_up_steps=warm_up_steps)
+    return hvd.DistributedOptimizer(optimizer, compression=compression, **options)
+
+
+class Pair:
+    """`model` learns from this rank's batches, and `twin` from those of all, in float64."""
+
+    def __init__(self, warm_up_steps=0, **options):
+        torch.manual_seed(0)
+        layers = nn.Conv2d(3, 12, 3), nn.Flatten(), nn.Tanh(), nn.Linear(48, 14), nn.Linear(14, 2)
+        self.model = nn.Sequential(*layers).to(memory_format=torch.channels_last)
+        self.twin = copy.deepcopy(self.model).double()
+        self.start = copy.deepcopy(self.twin.state_dict())
+        self.optimizer = compressed(momentum(self.model, **options), 2, warm_up_steps)
+        self.plain, self.reference = momentum(self.twin), Reference()
+        self.exact_steps, self.data = warm_up_steps, torch.Generator().manual_seed(1)
+
+    def step_twin(self, passes=1):
+        """Returns this rank's losses for the same step."""
+        batches = torch.randn(passes, SIZE, 5, 3, 4, 4, generator=self.data)
+        self.plain.zero_grad()
+        (passes * self.twin(batches.flatten(0, 2).double()).sub(1).square().mean()).backward()
+        self.exact_steps -= 1
+        for weight in self.twin.parameters() if self.exact_steps < 0 else ():
+            self.reference.compress(weight)
+        self.plain.step()
+        self.optimizer.zero_grad()
+        return [self.model(batch[RANK]).sub(1).square().mean() for batch in batches]
+
+    def train(self, steps, passes=1):
+        for _ in range(steps):
+            for loss in self.step_twin(passes):
+                loss.backward()
+            self.optimizer.step()
+        self.check()
+
+    def check(self):
+        hvd.check_replicas(self.model)
+        for name, wanted in self.twin.state_dict().items():
+            distance = (self.model.state_dict()[name] - wanted).norm()
+            assert distance <= 1e-3 * (wanted - self.start[name]).norm(), name
+
+
+def test_training_follows_the_paper_with_accumulation_and_a_frozen_layer():
+    pair = Pair(warm_up_steps=2)
+    pair.train(4)
+    pair.train(2, passes=2)
+    for is_trained in False, True:
+        for model in pair.model, pair.twin:
+            model[0].requires_grad_(is_trained)
+        pair.train(2)
+
+
+@pytest.mark.parametrize("way", ["plain", "fused", "synchronize first", "synchronize last"])
+def test_the_error_outlasts_overflows_and_changes_of_the_loss_scale(way):
+    pair = Pair(fused=way == "fused")
+    scaler = torch.amp.GradScaler("cpu", init_scale=64, growth_factor=8, growth_interval=2)
+    for step in range(8):
+        if step in (2, 5):
+            pair.optimizer.zero_grad()
+            loss = pair.model(torch.ones(1, 3, 4, 4)).sum()
+            if RANK == 1:
+                loss = (
+                    loss
+                    + float("inf")
+                    * pair.model[3].get_parameter("weight" if step == 2 else "bias").sum()
+                )
+        else:
+            (loss,) = pair.step_twin()
+        scaler.scale(loss).backward()
+        if way == "synchronize first":
+            pair.optimizer.synchronize()
+            with pair.optimizer.skip_synchronize():
+                scaler.step(pair.optimizer)
+        else:
+            if way == "synchronize last":
+                scaler.unscale_(pair.optimizer)
+                pair.optimizer.synchronize()
+            scaler.step(pair.optimizer)
+        scaler.update()
+    assert scaler.get_scale() == 64 * 8**3 / 4
+    pair.check()
+    pair.train(2)  # Without the scaler.
+
+
+@pytest.mark.parametrize("is_wrapped_first", [False, True])
+def test_a_checkpoint_of_rank_0_alone_has_the_errors_of_all(is_wrapped_first):
+    pair = Pair(warm_up_steps=1)
+    pair.train(3)
+    file = io.BytesIO()
+    if RANK == 0:
+        torch.save(pair.optimizer.state_dict(), file)
+    inner = momentum(pair.model)
+    if is_wrapped_first:
+        pair.optimizer = compressed(inner, warm_up_steps=1)
+    if RANK == 0:
+        inner.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+    if not is_wrapped_first:
+        pair.optimizer = compressed(inner, warm_up_steps=1)
+    hvd.broadcast_optimizer_state(pair.optimizer, 0)
+    pair.train(3)
+
+
+def test_its_checkpoint_loads_into_a_plain_optimizer_and_back():
+    model = nn.Linear(20, 20)
+    hvd.broadcast_parameters(model.state_dict(), 0)
+    optimizer, plain = (
+        compressed(torch.optim.Adam(model.parameters())),
+        torch.optim.Adam(model.parameters()),
+    )
+
+    def step(each):
+        each.zero_grad()
+        model(torch.ones(20)).sum().backward()
+        each.step()
+
+    step(optimizer)
+    checkpoint = optimizer.state_dict()
+    plain.load_state_dict(copy.deepcopy(checkpoint))
+    step(plain)
+    assert plain.state[model.weight]["step"] == 2
+    optimizer.load_state_dict(plain.state_dict())
+    step(optimizer)
+    assert optimizer.state[model.weight]["step"] == 3
+    checkpoint["state"]["power_sgd"]["error.0"][0, 0] = float("nan")
+    with pytest.raises(ValueError, match="damaged"):
+        optimizer.load_state_dict(checkpoint)
+
+
+def held_back(optimizer, position):
+    return optimizer.state_dict()["state"]["power_sgd"][f"error.{position}"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex64, torch.bfloat16, torch.float16])
+def test_what_is_not_sent_is_kept_also_through_a_join(dtype):
+    weights = [nn.Parameter(torch.zeros(30, 40, dtype=dtype)) for _ in range(2)]
+    optimizer = compressed(torch.optim.SGD(weights, 0), op=hvd.Sum)
+    wide = torch.complex128 if dtype.is_complex else torch.float64
+    given, sent = torch.zeros(30, 40, dtype=wide), torch.zeros(2, 30, 40, dtype=wide)
+    for step in range(2 + RANK):
+        optimizer.zero_grad()
+        gradient = torch.randn(30, 40, dtype=dtype) * (step > 0)  # Zeros must spoil no factor.
+        given += gradient
+        (weights[0].view(-1) + weights[1].view(-1)).backward(gradient.flatten())  # One memory.
+        optimizer.step()
+        sent += torch.stack([weight.grad for weight in weights])
+    hvd.join()
+    given, sent = hvd.allreduce(given, op=hvd.Sum), hvd.broadcast(sent, SIZE - 1)
+    for position, total in enumerate(sent):
+        error = held_back(optimizer, position).double()
+        error = torch.view_as_complex(error.view(30, 40, 2)) if dtype.is_complex else error
+        assert total.norm() > 0.2 * given.norm() and error.norm() > 0.2 * given.norm()
+        assert_close(total + error, given, atol=30 * torch.finfo(dtype).eps, rtol=0)
+
+
+def test_a_float16_result_that_overflows_leaves_the_state_alone():
+    weight = nn.Parameter(torch.zeros(30, 40, dtype=torch.float16))
+    optimizer = compressed(torch.optim.SGD([weight], 0), op=hvd.Sum)
+    weight.grad = torch.randn_like(weight)
+    optimizer.step()
+    before = held_back(optimizer, 0)
+    weight.grad = torch.full_like(weight, 60_000)
+    optimizer.synchronize()
+    assert weight.grad.isinf().all()
+    assert torch.equal(held_back(optimizer, 0), before)
+
+
+def test_the_bits_do_not_depend_on_a_ranks_threads():
+    weight = nn.Parameter(torch.zeros(700, 2100))
+    optimizer = compressed(torch.optim.SGD([weight], 1), rank=5)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1 + RANK)
+    weight.grad = torch.randn_like(weight)
+    optimizer.step()
+    torch.set_num_threads(threads)
+    assert weight.any() and torch.equal(weight, hvd.broadcast(weight.detach(), 0))
+
+
+def test_sparse_gradients_travel_exactly():
+    table = nn.Embedding(50, 30, sparse=True, _weight=torch.zeros(50, 30))
+    optimizer = compressed(torch.optim.SGD(table.parameters(), 1), rank=1, op=hvd.Sum)
+    table(torch.tensor(RANK))[RANK].backward()
+    optimizer.step()
+    assert table.weight.grad.is_sparse
+    assert torch.equal(table.weight[:SIZE, :SIZE], -torch.eye(SIZE))
+
+
+def test_it_is_refused_by_name_where_it_cannot_work():
+    model, compression = nn.Linear(20, 20), hvd.Compression.power_sgd(2)
+    for call in (
+        lambda: hvd.Compression.power_sgd(0),
+        lambda: hvd.Compression.power_sgd(2.5),
+        lambda: hvd.Compression.power_sgd(2, warm_up_steps=-1),
+        lambda: hvd.allreduce(torch.ones(20, 20), compression=compression),
+        lambda: hvd.reducescatter(torch.ones(20, 20), compression=compression),
+        lambda: hvd.DistributedOptimizer(momentum(model), compression=hvd.Compression.power_sgd),
+        lambda: compressed(momentum(model), op=hvd.Adasum),
+    ):
+        with pytest.raises(ValueError, match="power_sgd"):
+            call()
+    optimizer = compressed(momentum(model))
+    with pytest.raises(ValueError, match="elastic training cannot use power_sgd"):
+        TorchState(model, optimizer)

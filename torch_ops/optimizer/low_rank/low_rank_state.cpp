@@ -1,0 +1,226 @@
+#include "torch_ops/optimizer/low_rank/low_rank_state.h"
+
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/scalar_tensor.h>
+#include <c10/core/StreamGuard.h>
+
+#include <charconv>
+
+#include "support/text.h"
+#include "torch_ops/ops/core/objects.h"
+#include "torch_ops/ops/core/stream.h"
+
+namespace halay::detail {
+namespace {
+
+constexpr std::uint64_t kIsWarm = 1, kHasChanged = 2, kHasLoaded = 4, kIsHidden = 8;
+
+// A rank that saves asks for about this much at once.
+constexpr std::size_t kFetchedBytes = std::size_t{256} << 20;
+
+[[noreturn]] void refuse_entry(const std::string& key) {
+  throw Error(ErrorCode::InvalidArgument,
+              concat("the checkpoint of PowerSGD has a damaged or unknown entry ", quote(key)));
+}
+
+std::optional<std::size_t> position_after(std::string_view prefix, std::string_view key) {
+  if (!key.starts_with(prefix)) return std::nullopt;
+  std::size_t position = 0;
+  const char* const end = std::to_address(key.end());
+  const auto [stop, error] = std::from_chars(key.data() + prefix.size(), end, position);
+  return error == std::errc() && stop == end ? std::optional(position) : std::nullopt;
+}
+
+std::pair<std::int64_t, LowRankState::Memories> parse(const LowRankState::Checkpoint& checkpoint) {
+  std::int64_t steps = 0;
+  LowRankState::Memories memories;
+  for (const auto& [key, tensor] : checkpoint) {
+    if (key == "step" && tensor.numel() == 1) {
+      steps = tensor.item<std::int64_t>();
+      continue;
+    }
+    const auto error = position_after("error.", key), factor = position_after("factor.", key);
+    if (!(error || factor) || tensor.dim() != 2 || !tensor.is_floating_point()) refuse_entry(key);
+    const at::Tensor copy = tensor.detach().to(at::kCPU).clone(at::MemoryFormat::Contiguous);
+    if (!copy.isfinite().all().item<bool>()) refuse_entry(key);
+    if (error) memories[*error].error = copy;
+    if (factor) memories[*factor].factor = copy;
+  }
+  return {steps, std::move(memories)};
+}
+
+}  // namespace
+
+void refuse_elastic_low_rank() {
+  throw Error(
+      ErrorCode::InvalidArgument,
+      concat("elastic training cannot use power_sgd, since the gradients that a rank has "
+             "held back would be lost with it.",
+             kNewLine, "Compress to 16 bits instead, or restart the job from a checkpoint."));
+}
+
+c10::IValue to_ivalue(const LowRankState::Checkpoint& checkpoint) {
+  c10::Dict<std::string, at::Tensor> entries;
+  for (const auto& [key, tensor] : checkpoint) entries.insert(key, tensor);
+  return entries;
+}
+
+LowRankState::Checkpoint to_checkpoint(const c10::IValue& value) {
+  LowRankState::Checkpoint checkpoint;
+  for (const auto& entry : value.toGenericDict()) {
+    checkpoint[entry.key().toStringRef()] = entry.value().toTensor();
+  }
+  return checkpoint;
+}
+
+std::string LowRankState::Shared::answer(std::string_view position) {
+  const std::scoped_lock lock(mutex);
+  const auto found = memories.find(position_after("", position).value());
+  if (found == memories.end() || !found->second.error.defined()) return "";
+  const c10::OptionalStreamGuard after_last_step(stream);
+  const at::Tensor error = found->second.error.cpu();
+  return {static_cast<const char*>(error.const_data_ptr()), error.nbytes()};
+}
+
+// A rank that has joined may lack the matrix, or have it in an earlier shape.
+at::Tensor LowRankState::reduce_error(std::size_t position, const Memory& own) const {
+  at::Tensor sum;
+  const auto add = [&sum](const at::Tensor& error) {
+    if (!sum.defined()) {
+      sum = error.to(at::kCPU, error.scalar_type(), /*non_blocking=*/false, /*copy=*/true);
+    } else if (sum.sizes() == error.sizes()) {
+      sum.add_(error);
+    }
+  };
+  if (own.error.defined()) add(own.error);
+  const at::Tensor& like = own.error.defined() ? own.error : own.factor;
+  const std::int64_t columns = own.error.defined() ? own.error.size(1) : own.factor.size(0);
+  const std::size_t row_bytes = columns * like.itemsize();
+  for (std::span<const int> left = peers_; !left.empty() && exposed_;) {
+    const std::size_t fitting = sum.defined() ? kFetchedBytes / sum.nbytes() : 1;
+    const std::size_t count = std::clamp<std::size_t>(fitting, 1, left.size());
+    for (std::string& bytes : exposed_->fetch(left.first(count), std::to_string(position))) {
+      if (bytes.empty() || bytes.size() % row_bytes != 0) continue;
+      const auto rows = static_cast<std::int64_t>(bytes.size() / row_bytes);
+      add(at::from_blob(bytes.data(), {rows, columns}, like.options().device(at::kCPU)));
+    }
+    left = left.subspan(count);
+  }
+  return sum.defined() ? sum.div_(divisor_) : sum;
+}
+
+LowRankState::Checkpoint LowRankState::checkpoint_of(const Memories& memories) const {
+  Checkpoint checkpoint;
+  if (steps_ == 0 && memories.empty()) return checkpoint;
+  checkpoint["step"] = at::scalar_tensor(steps_, at::kLong);
+  for (const auto& [position, memory] : memories) {
+    if (memory.error.defined()) checkpoint[concat("error.", position)] = memory.error;
+    if (memory.factor.defined()) checkpoint[concat("factor.", position)] = memory.factor;
+  }
+  return checkpoint;
+}
+
+LowRankState::Checkpoint LowRankState::save() const {
+  std::unique_lock lock(mutex());
+  if (loaded_) {
+    Checkpoint checkpoint = checkpoint_of(*loaded_);
+    for (auto& [key, tensor] : checkpoint) tensor = tensor.clone();
+    return checkpoint;
+  }
+  Memories memories = shared_->memories;
+  lock.unlock();  // The other ranks may be saving too.
+  for (auto& [position, memory] : memories) {
+    if (memory.factor.defined()) memory.factor = memory.factor.cpu().clone();
+  }
+  try {
+    for (auto& [position, memory] : memories) memory.error = reduce_error(position, memory);
+  } catch (const Error& error) {
+    // Training gets over the loss, so the rest of the checkpoint is worth more than an exception.
+    TORCH_WARN("halay: the checkpoint lacks the error memory of PowerSGD: ", error.reason());
+    for (auto& [position, memory] : memories) memory.error.reset();
+  }
+  return checkpoint_of(memories);
+}
+
+void LowRankState::load(const Checkpoint& checkpoint) {
+  auto [steps, memories] = parse(checkpoint);
+  const std::scoped_lock lock(mutex());
+  steps_ = std::clamp<std::int64_t>(steps, 0, warm_up_steps_);
+  if (!is_alone_) loaded_ = std::move(memories);
+  has_changed_ = true;
+}
+
+void LowRankState::broadcast(Runtime& runtime, int root, const BroadcastOptions& options) {
+  c10::IValue own;
+  if (runtime.place().rank == root) {
+    const std::scoped_lock lock(mutex());
+    Memories factors;
+    for (const auto& [position, memory] : shared_->memories) {
+      factors[position].factor = memory.factor;
+    }
+    own = c10::ivalue::Tuple::create(loaded_.has_value(),
+                                     to_ivalue(checkpoint_of(loaded_.value_or(factors))));
+  }
+  const c10::IValue received = synchronize(broadcast_pickled(runtime, own, root, options));
+  if (runtime.place().rank == root) return;
+  const auto& parts = received.toTupleRef().elements();
+  load(to_checkpoint(parts[1]));
+  const std::scoped_lock lock(mutex());
+  if (parts[0].toBool() || !loaded_) return;
+  for (const auto& [position, memory] : *loaded_) {
+    if (memory.factor.defined()) shared_->memories[position].factor = memory.factor;
+  }
+  loaded_.reset();
+}
+
+void LowRankState::set_loss_scale(const at::Tensor& scale) {
+  const std::scoped_lock lock(mutex());
+  has_changed_ |= !std::exchange(loss_scale_, scale).is_same(scale);
+}
+
+void LowRankState::begin(const OptimizerContext& context) {
+  exposed_.reset();
+  const std::scoped_lock lock(mutex());
+  shared_->memories.clear();
+  is_alone_ = context.ranks == 1 || !context.is_member();
+  if (is_alone_) loaded_.reset();
+  divisor_ = context.options.op == Sum ? 1 : context.ranks;
+}
+
+void LowRankState::note_stream(at::Device device) {
+  if (device.is_cuda()) shared_->stream = current_torch_stream(device);
+}
+
+std::uint64_t LowRankState::flags(const OptimizerContext& context) const {
+  const bool after_join = joins_ != context.runtime.joins();
+  const bool is_hidden = !exposed_ || (after_join && std::ssize(peers_) + 1 < context.ranks);
+  return (is_warm() ? kIsWarm : 0) | (has_changed_ || after_join ? kHasChanged : 0) |
+         (loaded_ ? kHasLoaded : 0) | (is_hidden ? kIsHidden : 0);
+}
+
+void LowRankState::expose(const OptimizerContext& context, std::span<const int> absent) {
+  peers_.clear();
+  std::ranges::set_difference(context.members, absent, std::back_inserter(peers_));
+  std::erase(peers_, context.rank());
+  exposed_.emplace(context, "optimizer.errors", [shared = shared_](std::string_view position) {
+    return shared->answer(position);
+  });
+}
+
+bool LowRankState::settle(const OptimizerContext& context, std::uint64_t flags,
+                          std::span<const int> absent) {
+  if ((flags & kIsWarm) != 0) steps_ = warm_up_steps_;
+  if ((flags & kHasLoaded) != 0) {
+    memories() = std::exchange(loaded_, std::nullopt).value_or(Memories());
+    const double share = divisor_ / static_cast<double>(context.ranks - std::ssize(absent));
+    for (auto& [position, memory] : memories()) {
+      if (memory.error.defined()) memory.error.mul_(share);
+    }
+  }
+  if ((flags & kIsHidden) != 0) expose(context, absent);
+  joins_ = context.runtime.joins();
+  has_changed_ = false;
+  return (flags & kHasChanged) != 0;
+}
+
+}  // namespace halay::detail

@@ -1,0 +1,104 @@
+#pragma once
+
+#include <ATen/core/Dict.h>
+#include <c10/core/Stream.h>
+
+#include <map>
+#include <mutex>
+
+#include "torch_ops/optimizer/core/exposed.h"
+
+namespace halay::detail {
+
+/// What PowerSGD keeps between the steps of one optimizer. It outlasts a runtime.
+///
+/// The method is linear, so only the reduction of all ranks' errors affects any result. That is
+/// what a checkpoint holds, and any number of ranks can take it up. The errors of only some ranks
+/// are worse than none, since they may be large and cancel in the sum. So all are dropped together.
+class LowRankState {
+ public:
+  /// "step", and "error.N" and "factor.N" for the matrix of the optimizer's Nth parameter.
+  using Checkpoint = std::map<std::string, at::Tensor>;
+
+  struct Memory {
+    at::Tensor error;   ///< What the factors have missed of this rank's gradients, unscaled.
+    at::Tensor factor;  ///< The last right factor, with orthonormal columns.
+  };
+  using Memories = std::map<std::size_t, Memory>;  ///< By the parameter's position.
+
+  explicit LowRankState(const PowerSgdOptions& options) : warm_up_steps_(options.warm_up_steps) {}
+
+  /// Reads the other ranks' errors, without their help. If they are gone, it warns and leaves the
+  /// errors out.
+  Checkpoint save() const;
+
+  /// Takes effect at the next vote, since other ranks may be saving now. Throws InvalidArgument.
+  void load(const Checkpoint& checkpoint);
+
+  /// All members call it. Unless the root has loaded a checkpoint, each keeps its own errors.
+  void broadcast(Runtime& runtime, int root, const BroadcastOptions& options);
+
+  /// The scalar that the gradients are multiplied by, if it is defined. It may change in place
+  /// between a step and the next backward pass.
+  void set_loss_scale(const at::Tensor& scale);
+
+  /// For the optimizer's first runtime, and for each later one.
+  void begin(const OptimizerContext& context);
+
+  /// The exchange holds this while it uses the members below. So a rank that has finished a step
+  /// reads from the others only what that step has left.
+  std::mutex& mutex() const { return shared_->mutex; }
+
+  Memories& memories() { return shared_->memories; }
+  const at::Tensor& loss_scale() const { return loss_scale_; }
+  bool is_warm() const { return steps_ >= warm_up_steps_; }
+  void count_step() { steps_ = std::min(steps_ + 1, warm_up_steps_); }
+
+  /// Whether anything but the exchange has changed it since the last vote.
+  bool has_changed() const { return has_changed_; }
+
+  /// The errors have been written on that device's current stream.
+  void note_stream(at::Device device);
+
+  std::uint64_t flags(const OptimizerContext& context) const;
+
+  /// All ranks that have voted call it, with the OR of their flags. True if the state of any has
+  /// changed.
+  bool settle(const OptimizerContext& context, std::uint64_t flags, std::span<const int> absent);
+
+ private:
+  // What the other ranks may read, also after this object is gone.
+  struct Shared {
+    std::string answer(std::string_view position);
+
+    std::mutex mutex;
+    Memories memories;
+    std::optional<c10::Stream> stream;
+  };
+
+  Checkpoint checkpoint_of(const Memories& memories) const;
+  at::Tensor reduce_error(std::size_t position, const Memory& own) const;
+  void expose(const OptimizerContext& context, std::span<const int> absent);
+
+  const std::int64_t warm_up_steps_;
+  const std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
+  std::int64_t steps_ = 0;  // Of the warm-up.
+  std::optional<Memories> loaded_;
+  at::Tensor loss_scale_;
+  bool has_changed_ = false;
+
+  bool is_alone_ = false;
+  int divisor_ = 1;  // Of the reduction.
+  std::optional<Exposed> exposed_;
+  std::vector<int> peers_;   // The other ranks that `exposed_` reaches.
+  std::uint64_t joins_ = 0;  // At the last vote.
+};
+
+/// Throws InvalidArgument. No commit could keep the error of a rank that is lost.
+[[noreturn]] void refuse_elastic_low_rank();
+
+/// For archives and pickles.
+c10::IValue to_ivalue(const LowRankState::Checkpoint& checkpoint);
+LowRankState::Checkpoint to_checkpoint(const c10::IValue& value);
+
+}  // namespace halay::detail
