@@ -232,7 +232,7 @@ class CpuProducts final : public Products {
 
   void keep_error(const CorrectedGradient& m, const at::Tensor& basis,
                   const at::Tensor& coefficients, const at::Tensor& is_finite) const override {
-    if (!is_finite.item<bool>()) return;
+    if (is_finite.defined() && !is_finite.item<bool>()) return;
     with_type_of(basis, [&]<typename T>(T) {
       const Reader<T> reader(m);
       add_product<T>(m.error, basis.neg().contiguous(), coefficients.contiguous(),

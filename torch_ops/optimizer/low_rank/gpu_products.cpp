@@ -25,7 +25,9 @@ class GpuProducts final : public Products {
   void keep_error(const CorrectedGradient& m, const at::Tensor& basis,
                   const at::Tensor& coefficients, const at::Tensor& is_finite) const override {
     const at::Tensor change = at::addmm(m.gradient, rescale(basis, m), coefficients, 1, -1);
-    m.error.add_(unscale(change, m).masked_fill_(is_finite.logical_not(), 0));
+    unscale(change, m);
+    if (is_finite.defined()) change.masked_fill_(is_finite.logical_not(), 0);
+    m.error.add_(change);
   }
 
   // GPUs differ in the order in which they add up a product. So each row becomes whole multiples

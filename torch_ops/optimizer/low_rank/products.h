@@ -27,7 +27,7 @@ class Products {
   /// The transpose of `basis`, times M.
   virtual at::Tensor coefficients(const CorrectedGradient& m, const at::Tensor& basis) const = 0;
 
-  /// Makes the error M - basis * coefficients, if the scalar `is_finite` holds.
+  /// Makes the error M - basis * coefficients, unless `is_finite` is a scalar that is false.
   virtual void keep_error(const CorrectedGradient& m, const at::Tensor& basis,
                           const at::Tensor& coefficients, const at::Tensor& is_finite) const = 0;
 

@@ -9,6 +9,7 @@
 #include <ATen/ops/view_as_real.h>
 #include <ATen/ops/where.h>
 
+#include <algorithm>
 #include <limits>
 #include <unordered_map>
 
@@ -26,6 +27,8 @@ constexpr double kLeftCutoff = 1e-4;
 // much noise takes their place there, so that the next factor misses no direction for good.
 constexpr double kNoise = 1e-5;
 constexpr double kRightCutoff = 1e-6;
+// Below it, a left factor leaves the right one and their product far from any overflow.
+constexpr double kSafePeak = 1e20;
 // On CPUs, one batch travels while the next is computed.
 constexpr std::size_t kCpuBatchBytes = 32 << 10;
 
@@ -64,7 +67,7 @@ std::vector<Batch> cut_into_batches(std::span<const DueMatrix> matrices) {
 }
 
 void send(const OptimizerContext& context, std::size_t number, Batch& batch,
-          const at::Tensor& loss_scale) {
+          const at::Tensor& loss_scale, bool keeps_errors) {
   const at::ScalarType type = batch.first().proxy().scalar_type();
   batch.left = batch.stack([](const Matrix& each) { return each.proxy().grad(); });
   const at::Tensor left = batch.left.to(at::kDouble);
@@ -73,8 +76,9 @@ void send(const OptimizerContext& context, std::size_t number, Batch& batch,
   std::vector<at::Tensor> coefficients;
   for (const auto& [parameter, matrix] : batch.members) {
     const at::Tensor basis = batch.basis[std::ssize(coefficients)];
-    coefficients.push_back(matrix->products().coefficients(
-        matrix->corrected(parameter->gradient(), loss_scale), basis));
+    const CorrectedGradient corrected = matrix->corrected(parameter->gradient(), loss_scale);
+    coefficients.push_back(matrix->products().coefficients(corrected, basis));
+    if (keeps_errors) matrix->products().keep_error(corrected, basis, coefficients.back(), {});
   }
   batch.coefficients = at::stack(coefficients);
   batch.right = batch.coefficients.to(at::kDouble).mT().bmm(transform.mT()).to(type).contiguous();
@@ -87,8 +91,8 @@ at::Tensor as_real(const at::Tensor& values) {
   return values.is_complex() ? at::view_as_real(values.resolve_conj()) : values;
 }
 
-// A scalar, on the device of the last tensor.
-at::Tensor are_finite(std::span<const at::Tensor> tensors) {
+// The largest magnitude, or NaN: a scalar on the device of the last tensor.
+at::Tensor peak_of(std::span<const at::Tensor> tensors) {
   std::unordered_map<at::Device, std::vector<at::Tensor>> by_device;
   for (const at::Tensor& tensor : tensors) {
     const at::Tensor values = tensor.is_sparse() ? tensor._values() : tensor;
@@ -96,16 +100,34 @@ at::Tensor are_finite(std::span<const at::Tensor> tensors) {
       continue;
     by_device[values.device()].push_back(as_real(values));
   }
-  std::vector<at::Tensor> verdicts;
+  std::vector<at::Tensor> peaks;
   for (const auto& [device, values] : by_device) {
-    const auto peaks = at::_foreach_norm(values, std::numeric_limits<double>::infinity());
-    verdicts.push_back(at::stack(peaks).isfinite().all().to(tensors.back().device()));
+    const auto norms = at::_foreach_norm(values, std::numeric_limits<double>::infinity());
+    peaks.push_back(at::stack(norms).max().to(tensors.back().device()));
   }
-  return at::stack(verdicts).all();
+  return at::stack(peaks).max();
 }
 
-// Each gradient is overwritten right after its error has been kept, while it is still in the cache.
-void finish(const Batch& batch, const at::Tensor& loss_scale, const at::Tensor& is_finite) {
+bool is_float16(const Matrix& matrix) {
+  return c10::toRealValueType(matrix.dtype()) == at::kHalf;
+}
+
+// Whether the first round shows that the results will be finite. Each error can then be kept while
+// its matrix is still in the cache, and while the right factors travel. Asking a GPU would wait.
+bool cannot_overflow(std::span<const DueMatrix> matrices, std::vector<at::Tensor> results,
+                     const at::Tensor& loss_scale) {
+  for (const DueMatrix& each : matrices) {
+    if (is_float16(*each.matrix)) return false;
+    results.push_back(each.matrix->proxy().grad());
+  }
+  if (!std::ranges::all_of(results, [](const at::Tensor& each) { return each.is_cpu(); }))
+    return false;
+  const double scale = loss_scale.defined() ? std::max(loss_scale.item<double>(), 1.0) : 1;
+  return peak_of(results).item<double>() * scale < kSafePeak;
+}
+
+void finish(const Batch& batch, const at::Tensor& loss_scale, const at::Tensor& is_finite,
+            bool keeps_errors) {
   const at::Tensor mixed = batch.right.add(batch.first().noise(), kNoise).to(at::kDouble);
   const at::Tensor next =
       mixed.bmm(orthonormalizer(mixed, kRightCutoff)).to(batch.right.scalar_type());
@@ -113,8 +135,10 @@ void finish(const Batch& batch, const at::Tensor& loss_scale, const at::Tensor& 
       is_finite, next, batch.stack([](const Matrix& each) { return each.memory().factor; }));
   for (std::int64_t i = 0; i < std::ssize(batch.members); ++i) {
     const auto& [parameter, matrix] = batch.members[i];
-    matrix->products().keep_error(matrix->corrected(parameter->gradient(), loss_scale),
-                                  batch.basis[i], batch.coefficients[i], is_finite);
+    if (keeps_errors) {
+      matrix->products().keep_error(matrix->corrected(parameter->gradient(), loss_scale),
+                                    batch.basis[i], batch.coefficients[i], is_finite);
+    }
     matrix->memory().factor = factors[i];
     matrix->write_product(*parameter, batch.rounded_left[i], batch.rounded_right[i]);
   }
@@ -125,10 +149,12 @@ void finish(const Batch& batch, const at::Tensor& loss_scale, const at::Tensor& 
 void run_second_round(const OptimizerContext& context, std::span<const DueMatrix> matrices,
                       std::vector<at::Tensor> whole, const at::Tensor& loss_scale) {
   std::vector<Batch> batches = cut_into_batches(matrices);
+  const bool is_safe = cannot_overflow(matrices, whole, loss_scale);
   FirstError error;
   std::size_t sent = 0;
   error.attempt([&] {
-    for (; sent < batches.size(); ++sent) send(context, sent, batches[sent], loss_scale);
+    for (; sent < batches.size(); ++sent)
+      send(context, sent, batches[sent], loss_scale, /*keeps_errors=*/is_safe);
   });
   for (std::size_t i = 0; i < sent; ++i) error.attempt([&] { synchronize(batches[i].handle); });
   error.rethrow();
@@ -140,13 +166,14 @@ void run_second_round(const OptimizerContext& context, std::span<const DueMatrix
     const at::Tensor& right = batch.rounded_right = batch.first().products().round(batch.right);
     results.insert(results.end(), {left, right});
     // A float16 overflows long before its factors do.
-    if (c10::toRealValueType(batch.first().dtype()) != at::kHalf) continue;
+    if (!is_float16(batch.first())) continue;
     for (std::int64_t i = 0; i < left.size(0); ++i) {
       results.push_back(as_real(batch.members[i].matrix->product(left[i], right[i])).abs_().max());
     }
   }
-  const at::Tensor is_finite = are_finite(results);
-  for (const Batch& batch : batches) finish(batch, loss_scale, is_finite.to(batch.left.device()));
+  const at::Tensor is_finite = peak_of(results).isfinite();
+  for (const Batch& batch : batches)
+    finish(batch, loss_scale, is_finite.to(batch.left.device()), /*keeps_errors=*/!is_safe);
 }
 
 }  // namespace halay::detail

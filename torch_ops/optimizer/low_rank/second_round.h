@@ -10,7 +10,7 @@ struct DueMatrix {
 };
 
 /// Once the left factors are reduced: reduces the right ones, writes the products into the
-/// gradients, and updates the memories. Those stay as they are if an op fails, or if a factor or
+/// gradients, and updates the memories. Those stay as they are if a factor or
 /// one of the step's other results, `whole`, is not finite. All ranks that have voted call it.
 void run_second_round(const OptimizerContext& context, std::span<const DueMatrix> matrices,
                       std::vector<at::Tensor> whole, const at::Tensor& loss_scale);
