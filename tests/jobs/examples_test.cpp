@@ -128,6 +128,10 @@ TEST(Examples, MnistSplitsDataThatDoesNotDivide) {
                             losses = together.numbers_after("  loss");
   ASSERT_EQ(losses.size(), expected.size());
   for (std::size_t i = 0; i < losses.size(); ++i) EXPECT_NEAR(losses[i], expected[i], 0.01);
+
+  Job compressed(on_ranks(3, {kMnist, "--data", data.path(), "--batch", "10", "--power-sgd", "1"}));
+  ASSERT_TRUE(succeeds(compressed, {"epoch 4: test accuracy 1.0000"}));
+  EXPECT_NE(compressed.numbers_after("  loss"), losses);
 }
 
 TEST(Examples, MnistReachesNinetyPercentOnFashionMnist) {

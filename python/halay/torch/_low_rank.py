@@ -66,7 +66,7 @@ def attach_low_rank(state: _C.LowRankState | None, nested: list[Optimizer]) -> N
         optimizer.register_state_dict_post_hook(save_low_rank, prepend=True)
         optimizer.register_load_state_dict_post_hook(_load, prepend=True)
     _states[id(optimizer)] = state
-    if _KEY in optimizer.state:  # type: ignore[comparison-overlap]
+    if _KEY in optimizer.state:
         _load(optimizer)
 
 

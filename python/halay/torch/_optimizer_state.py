@@ -109,7 +109,11 @@ def with_nested(optimizer: Optimizer, found: list[Optimizer]) -> list[Optimizer]
 
 def _require_same(optimizers: list[Optimizer], process_set: ProcessSet) -> None:
     layout = [
-        (has_own_checkpoint(each), bool(low_rank_state_of(each)), [[p.shape for p in g["params"]] for g in each.param_groups])
+        (
+            has_own_checkpoint(each),
+            bool(low_rank_state_of(each)),
+            [[p.shape for p in g["params"]] for g in each.param_groups],
+        )
         for each in optimizers
     ]
     layouts = _C.allgather_bytes(repr(layout).encode(), "", id_of(process_set))

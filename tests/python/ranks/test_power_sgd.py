@@ -1,7 +1,9 @@
 """Compression.power_sgd, against the algorithm as its paper gives it."""
 
 import copy
+import gc
 import io
+import random
 
 import pytest
 import torch
@@ -169,6 +171,47 @@ def test_its_checkpoint_loads_into_a_plain_optimizer_and_back():
         optimizer.load_state_dict(checkpoint)
 
 
+@pytest.mark.skipif(SIZE < 3, reason="needs a subset of two")
+def test_fewer_ranks_go_on_from_a_checkpoint_that_was_saved_after_the_others_had_finished():
+    weight, twin = (nn.Parameter(torch.zeros(30, 40, dtype=torch.float64)) for _ in range(2))
+    reference, data = Reference(), torch.Generator().manual_seed(0)
+
+    def step(optimizer, ranks):
+        gradients = torch.randn(ranks, 30, 40, generator=data, dtype=torch.float64)
+        weight.grad, twin.grad = gradients[RANK].clone(), gradients.mean(0)
+        optimizer.step()
+        reference.compress(twin)
+        assert_close(weight.grad, twin.grad, atol=1e-3, rtol=0)
+
+    optimizer = compressed(torch.optim.SGD([weight], 1))
+    step(optimizer, SIZE)
+    if RANK > 0:
+        del optimizer
+        gc.collect()
+    hvd.barrier()
+    checkpoint = hvd.broadcast_object(optimizer.state_dict() if RANK == 0 else None)
+    optimizer = None
+    pair = hvd.add_process_set([0, 1])
+    optimizer = compressed(torch.optim.SGD([weight], 1), process_set=pair)
+    optimizer.load_state_dict(checkpoint)
+    for _ in range(2 if pair.included() else 0):
+        step(optimizer, 2)
+    hvd.remove_process_set(pair)
+
+
+def test_a_parameter_that_is_added_in_front_moves_no_error():
+    weights = [nn.Parameter(torch.zeros(30, 40)) for _ in range(2)]
+    optimizer = compressed(torch.optim.SGD(weights[1:], 1))
+    weights[1].grad = torch.randn(30, 40)
+    optimizer.step()
+    before = held_back(optimizer, 0)
+    optimizer.zero_grad()
+    optimizer.param_groups[0]["params"].insert(0, weights[0])
+    weights[0].grad = torch.randn(30, 40)
+    optimizer.step()
+    assert torch.equal(held_back(optimizer, 1), before)
+
+
 def held_back(optimizer, position):
     return optimizer.state_dict()["state"]["power_sgd"][f"error.{position}"]
 
@@ -193,6 +236,33 @@ def test_what_is_not_sent_is_kept_also_through_a_join(dtype):
         error = torch.view_as_complex(error.view(30, 40, 2)) if dtype.is_complex else error
         assert total.norm() > 0.2 * given.norm() and error.norm() > 0.2 * given.norm()
         assert_close(total + error, given, atol=30 * torch.finfo(dtype).eps, rtol=0)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_no_gradient_is_lost_or_doubled_in_a_random_loop(seed):
+    shared, own = random.Random(seed), random.Random(f"{seed} {RANK}")
+    weights = [nn.Parameter(torch.zeros(30, 40, dtype=torch.float64)) for _ in range(3)]
+    optimizer = compressed(torch.optim.SGD(weights, 1), op=hvd.Sum)
+    given = torch.zeros(3, 30, 40, dtype=torch.float64)
+    for phase in range(5):
+        counts = [shared.choice([0, 0, 1, 3]) for _ in range(SIZE)]
+        for _ in range(counts[RANK]):
+            for is_dropped in [True, False] if own.random() < 0.3 else [False]:
+                optimizer.zero_grad(set_to_none=own.random() < 0.7)
+                for position in own.choices(range(3), k=own.randrange(6)):
+                    weights[position].backward(gradient := torch.randn_like(given[0]))
+                    given[position] += 0 if is_dropped else gradient
+            optimizer.step()
+        hvd.join()
+        checkpoint = optimizer.state_dict()
+        saved = checkpoint["state"].get("power_sgd", {})
+        totals = [saved.get(f"error.{i}", 0) - weight.detach() for i, weight in enumerate(weights)]
+        assert_close(torch.stack(totals), hvd.allreduce(given, op=hvd.Sum), msg=f"phase {phase}")
+        loader = shared.choice([None, "all", 1])
+        if loader in ("all", RANK):
+            optimizer.load_state_dict(checkpoint)
+        if loader == 1:
+            hvd.broadcast_optimizer_state(optimizer, 1)
 
 
 def test_a_float16_result_that_overflows_leaves_the_state_alone():

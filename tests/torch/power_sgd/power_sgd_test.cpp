@@ -27,8 +27,8 @@ struct Compressing {
   static int once(int /*r*/, std::size_t /*position*/) { return 1; }
 
   // Those with several dimensions are compressed, unless they have fewer than 100 elements.
-  Compressing(const std::vector<Tensor>& parameters, const OptimizerOptions& given)
-      : weights(parameters), options(given) {
+  Compressing(std::vector<Tensor> parameters, OptimizerOptions given)
+      : weights(std::move(parameters)), options(std::move(given)) {
     wrap();
     for (std::size_t i = 0; i < weights.size(); ++i) {
       if (weights[i].dim() < 2 || weights[i].numel() < 100) continue;
@@ -85,7 +85,7 @@ struct Compressing {
       if (has_joined) continue;
       ASSERT_EQ(gradient.defined(), wanted.defined()) << "weight " << i << ", step " << steps;
       if (!wanted.defined()) continue;
-      const double distance = ((gradient.cpu() - wanted).norm() / wanted.norm()).item<double>();
+      const auto distance = ((gradient.cpu() - wanted).norm() / wanted.norm()).item<double>();
       EXPECT_LT(distance, gradient.itemsize() == 2 ? 5e-3 : 5e-4)
           << "weight " << i << ", step " << steps;
     }
@@ -123,6 +123,18 @@ TEST_F(PowerSgd, FollowsThePaperAfterExactStepsWheneverTheFactorsLeave) {
     options.op = overlap == 0 ? Sum : Average;
     Compressing(some_weights(), options).train(5);
   }
+}
+
+TEST_F(PowerSgd, SendsTheLeftFactorDuringBackward) {
+  OptimizerOptions options = low_rank(2);
+  options.name = "early_factor";
+  Compressing run({zero_weight({20, 27})}, options);
+  run.train(1);
+  run.backward(Compressing::once);
+  // The name of a bucket that has left is in use.
+  EXPECT_THROW(barrier({"grad.0#early_factor"}), Error);
+  EXPECT_TRUE(close(run.weights[0].grad().cpu(), run.values(rank(), 0, 0).to(at::kFloat)));
+  run.train(1);
 }
 
 TEST_F(PowerSgd, TakesAnyRankAndMatricesOfSeveralTiles) {

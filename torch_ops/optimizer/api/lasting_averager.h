@@ -5,7 +5,8 @@
 namespace halay::detail {
 
 /// An Averager on whichever runtime is the process-wide one. Each new runtime gets a new Averager,
-/// and the gradients are dropped, so only the options and a LowRankState pass from one job to the next.
+/// and the gradients are dropped, so only the options and a LowRankState pass from one job to the
+/// next.
 class LastingAverager {
  public:
   /// `optimizer` must outlive it. Needs a running runtime.

@@ -142,7 +142,8 @@ at::ScalarType OptimizerContext::wire_type(at::ScalarType type) const {
 std::uint64_t OptimizerContext::checksum() const {
   return hash_of(concat(name_of(options.op), ' ', format_number(options.gradient_predivide_factor),
                         ' ', static_cast<int>(options.compression.kind), ' ', set_id, ' ',
-                        options.sparse_as_dense, ' ', options.compression.rank, ' ', options.compression.options.warm_up_steps));
+                        options.sparse_as_dense, ' ', options.compression.rank, ' ',
+                        options.compression.options.warm_up_steps));
 }
 
 }  // namespace halay::detail

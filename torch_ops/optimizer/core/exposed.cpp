@@ -52,9 +52,9 @@ Exposed::Exposed(const OptimizerContext& context, std::string_view stem, Source 
   const Work meeting = runtime_->run(
       {.name = context.op_name(concat(stem, ".exposed")),
        .signature = {.collective = Collective::Barrier, .process_set = context.set_id}});
-  std::vector<int> ranks = context.members;
-  std::erase_if(ranks, [&](int rank) { return std::ranges::count(meeting.absent(), rank) > 0; });
-  hold_ = hold_together(*runtime_, name_, std::move(ranks), std::move(shared));
+  ranks_ = context.members;
+  std::erase_if(ranks_, [&](int rank) { return std::ranges::count(meeting.absent(), rank) > 0; });
+  hold_ = hold_together(*runtime_, name_, ranks_, std::move(shared));
 }
 
 std::vector<std::string> Exposed::fetch(std::span<const int> ranks,

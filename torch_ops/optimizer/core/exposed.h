@@ -16,6 +16,9 @@ class Exposed {
   /// `source` must own what it reads.
   Exposed(const OptimizerContext& context, std::string_view stem, Source source);
 
+  /// The members that have constructed it.
+  const std::vector<int>& ranks() const { return ranks_; }
+
   /// See Runtime::fetch(). `ranks` count in the job. Throws InvalidUsage after a shutdown.
   std::vector<std::string> fetch(std::span<const int> ranks, std::string_view question) const;
 
@@ -23,6 +26,7 @@ class Exposed {
   Runtime* runtime_;       // Only valid while the next has an id.
   ProcessSet global_set_;  // Of that runtime.
   std::string name_;
+  std::vector<int> ranks_;
   std::shared_ptr<void> hold_;
 };
 

@@ -146,7 +146,7 @@ void LowRankState::load(const Checkpoint& checkpoint) {
   auto [steps, memories] = parse(checkpoint);
   const std::scoped_lock lock(mutex());
   steps_ = std::clamp<std::int64_t>(steps, 0, warm_up_steps_);
-  if (!is_alone_) loaded_ = std::move(memories);
+  if (context_) loaded_ = std::move(memories);
   has_changed_ = true;
 }
 
@@ -158,19 +158,31 @@ void LowRankState::broadcast(Runtime& runtime, int root, const BroadcastOptions&
     for (const auto& [position, memory] : shared_->memories) {
       factors[position].factor = memory.factor;
     }
-    own = c10::ivalue::Tuple::create(loaded_.has_value(),
-                                     to_ivalue(checkpoint_of(loaded_.value_or(factors))));
+    own = c10::ivalue::Tuple::create({to_ivalue(checkpoint_of(loaded_.value_or(factors))),
+                                      loaded_.has_value(), loads_, exposed_ && misses_peers()});
   }
   const c10::IValue received = synchronize(broadcast_pickled(runtime, own, root, options));
-  if (runtime.place().rank == root) return;
   const auto& parts = received.toTupleRef().elements();
-  load(to_checkpoint(parts[1]));
-  const std::scoped_lock lock(mutex());
-  if (parts[0].toBool() || !loaded_) return;
-  for (const auto& [position, memory] : *loaded_) {
-    if (memory.factor.defined()) shared_->memories[position].factor = memory.factor;
+  if (runtime.place().rank != root) {
+    load(to_checkpoint(parts[0]));
+    if (!parts[1].toBool()) keep_errors(parts[2].toInt());
   }
-  loaded_.reset();
+  // No rank may fetch errors that another is about to drop.
+  runtime.run(
+      {.name = options.name.empty() ? "" : options.name + ".taken",
+       .signature = {.collective = Collective::Barrier, .process_set = options.process_set.id()}});
+  // A rank that joined before its first step may be the one that saves next.
+  if (parts[3].toBool() && context_ && context_->set_id == options.process_set.id()) expose();
+}
+
+// Of what the root has sent, only the factors count. A load that this rank has missed in join()
+// has replaced its errors too.
+void LowRankState::keep_errors(std::int64_t roots_loads) {
+  const std::scoped_lock lock(mutex());
+  if (std::exchange(loads_, roots_loads) != roots_loads) memories().clear();
+  for (const auto& [position, memory] : std::exchange(loaded_, std::nullopt).value_or(Memories())) {
+    if (memory.factor.defined()) memories()[position].factor = memory.factor;
+  }
 }
 
 void LowRankState::set_loss_scale(const at::Tensor& scale) {
@@ -180,10 +192,17 @@ void LowRankState::set_loss_scale(const at::Tensor& scale) {
 
 void LowRankState::begin(const OptimizerContext& context) {
   exposed_.reset();
+  peers_.clear();
   const std::scoped_lock lock(mutex());
-  shared_->memories.clear();
-  is_alone_ = context.ranks == 1 || !context.is_member();
-  if (is_alone_) loaded_.reset();
+  memories().clear();
+  loads_ = 0;
+  context_.reset();
+  if (context.ranks == 1 || !context.is_member()) {
+    loaded_.reset();
+    return;
+  }
+  context_.emplace(context);
+  context_->low_rank.reset();  // Which would keep this object alive.
   divisor_ = context.options.op == Sum ? 1 : context.ranks;
 }
 
@@ -193,18 +212,17 @@ void LowRankState::note_stream(at::Device device) {
 
 std::uint64_t LowRankState::flags(const OptimizerContext& context) const {
   const bool after_join = joins_ != context.runtime.joins();
-  const bool is_hidden = !exposed_ || (after_join && std::ssize(peers_) + 1 < context.ranks);
+  const bool is_hidden = !exposed_ || (after_join && misses_peers());
   return (is_warm() ? kIsWarm : 0) | (has_changed_ || after_join ? kHasChanged : 0) |
          (loaded_ ? kHasLoaded : 0) | (is_hidden ? kIsHidden : 0);
 }
 
-void LowRankState::expose(const OptimizerContext& context, std::span<const int> absent) {
-  peers_.clear();
-  std::ranges::set_difference(context.members, absent, std::back_inserter(peers_));
-  std::erase(peers_, context.rank());
-  exposed_.emplace(context, "optimizer.errors", [shared = shared_](std::string_view position) {
+void LowRankState::expose() {
+  exposed_.emplace(*context_, "optimizer.errors", [shared = shared_](std::string_view position) {
     return shared->answer(position);
   });
+  peers_ = exposed_->ranks();
+  std::erase(peers_, context_->rank());
 }
 
 bool LowRankState::settle(const OptimizerContext& context, std::uint64_t flags,
@@ -212,12 +230,13 @@ bool LowRankState::settle(const OptimizerContext& context, std::uint64_t flags,
   if ((flags & kIsWarm) != 0) steps_ = warm_up_steps_;
   if ((flags & kHasLoaded) != 0) {
     memories() = std::exchange(loaded_, std::nullopt).value_or(Memories());
+    ++loads_;
     const double share = divisor_ / static_cast<double>(context.ranks - std::ssize(absent));
     for (auto& [position, memory] : memories()) {
       if (memory.error.defined()) memory.error.mul_(share);
     }
   }
-  if ((flags & kIsHidden) != 0) expose(context, absent);
+  if ((flags & kIsHidden) != 0) expose();
   joins_ = context.runtime.joins();
   has_changed_ = false;
   return (flags & kHasChanged) != 0;

@@ -78,16 +78,20 @@ class LowRankState {
 
   Checkpoint checkpoint_of(const Memories& memories) const;
   at::Tensor reduce_error(std::size_t position, const Memory& own) const;
-  void expose(const OptimizerContext& context, std::span<const int> absent);
+  void keep_errors(std::int64_t roots_loads);
+  void expose();
+  bool misses_peers() const { return std::ssize(peers_) + 1 < context_->ranks; }
 
   const std::int64_t warm_up_steps_;
   const std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
   std::int64_t steps_ = 0;  // Of the warm-up.
   std::optional<Memories> loaded_;
+  std::int64_t loads_ = 0;  // That have taken effect.
   at::Tensor loss_scale_;
   bool has_changed_ = false;
 
-  bool is_alone_ = false;
+  // Empty on a rank that is alone. A copy, whose names stay the same on a rank that misses votes.
+  std::optional<OptimizerContext> context_;
   int divisor_ = 1;  // Of the reduction.
   std::optional<Exposed> exposed_;
   std::vector<int> peers_;   // The other ranks that `exposed_` reaches.

@@ -25,11 +25,13 @@ void require_same_optimizers(Runtime& runtime, const Optimizer& optimizer,
     counts.push_back(std::ssize(group.params()));
     for (const at::Tensor& p : group.params()) shapes += concat(p.scalar_type(), p.sizes());
   }
-  const std::vector<std::string> all = synchronize(allgather_text(
-      runtime,
-      concat(c10::demangle(typeid(optimizer).name()), low_rank_state_of(optimizer) ? " with power_sgd" : "", " (groups of ", format_shape(counts),
-             " parameters, checksum of their shapes ", std::hex, hash_of(shapes), ')'),
-      {options.name + ".layout", options.process_set}));
+  const std::vector<std::string> all = synchronize(
+      allgather_text(runtime,
+                     concat(c10::demangle(typeid(optimizer).name()),
+                            low_rank_state_of(optimizer) ? " with power_sgd" : "", " (groups of ",
+                            format_shape(counts), " parameters, checksum of their shapes ",
+                            std::hex, hash_of(shapes), ')'),
+                     {options.name + ".layout", options.process_set}));
   const std::vector<int> ranks = resolve_set(runtime, options.process_set).ranks();
   std::vector<Opinion> opinions;
   for (std::size_t i = 0; i < all.size(); ++i) {
