@@ -127,12 +127,13 @@ TEST_F(PowerSgd, FollowsThePaperAfterExactStepsWheneverTheFactorsLeave) {
 
 TEST_F(PowerSgd, SendsTheLeftFactorDuringBackward) {
   OptimizerOptions options = low_rank(2);
-  options.name = "early_factor";
+  static int runs = 0;  // A name that comes again gets a number.
+  options.name = "early_factor" + std::to_string(++runs);
   Compressing run({zero_weight({20, 27})}, options);
   run.train(1);
   run.backward(Compressing::once);
   // The name of a bucket that has left is in use.
-  EXPECT_THROW(barrier({"grad.0#early_factor"}), Error);
+  EXPECT_THROW(barrier({"grad.0#" + options.name}), Error);
   EXPECT_TRUE(close(run.weights[0].grad().cpu(), run.values(rank(), 0, 0).to(at::kFloat)));
   run.train(1);
 }
