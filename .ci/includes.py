@@ -51,6 +51,7 @@ ORDER = [
     "torch_ops/optimizer/watch",
     "torch_ops/optimizer/exchange",
     "torch_ops/optimizer/low_rank",
+    "torch_ops/optimizer/shard",
     "torch_ops/optimizer/replicas",
     "torch_ops/optimizer/step",
     "torch_ops/optimizer/api",

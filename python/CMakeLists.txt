@@ -19,7 +19,8 @@ Python_add_library(halay_python MODULE WITH_SOABI
                    binding/call_sites.cpp binding/errors.cpp binding/handles.cpp binding/module.cpp
                    binding/ops.cpp binding/optimizer.cpp binding/process_group.cpp
                    binding/blocking.cpp binding/script_inspector.cpp binding/rounds.cpp
-                   binding/loader_signals.cpp binding/shuffle.cpp binding/snapshot.cpp)
+                   binding/loader_signals.cpp binding/shuffle.cpp binding/snapshot.cpp
+                   binding/optimizer_state.cpp)
 set_target_properties(halay_python PROPERTIES OUTPUT_NAME _C DEFINE_SYMBOL ""
                       LIBRARY_OUTPUT_DIRECTORY ${package}/torch)
 target_include_directories(halay_python PRIVATE ${PROJECT_SOURCE_DIR})

@@ -19,6 +19,10 @@ add_library(halay_torch SHARED
             optimizer/exchange/bucket.cpp optimizer/exchange/codec_exchange.cpp
             optimizer/exchange/gradient_values.cpp optimizer/exchange/late_reduction.cpp
             optimizer/exchange/layout.cpp optimizer/exchange/overlap_policy.cpp
+            optimizer/exchange/division.cpp optimizer/exchange/share_op.cpp
+            optimizer/shard/divider.cpp optimizer/shard/libtorch_state.cpp
+            optimizer/shard/share_table.cpp optimizer/shard/sharded_exchange.cpp
+            optimizer/shard/state_share.cpp
             optimizer/replicas/broadcast_optimizer_state.cpp
             optimizer/replicas/broadcast_parameters.cpp optimizer/replicas/check_replicas.cpp
             optimizer/replicas/checkpoint.cpp

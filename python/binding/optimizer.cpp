@@ -2,6 +2,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "python/binding/binding.h"
+#include "python/binding/optimizer_state.h"
 #include "torch_ops/ops/custom/dispatch.h"
 #include "torch_ops/optimizer/api/lasting_averager.h"
 #include "torch_ops/optimizer/low_rank/low_rank_state.h"
@@ -62,6 +63,12 @@ class PythonOptimizer final : public detail::LocalOptimizer {
     }
   }
 
+  detail::OptimizerState& shardable_state() override {
+    const py::gil_scoped_acquire gil;
+    if (!state_) state_ = state_of_python(local_);
+    return *state_;
+  }
+
   void forget_step() override {
     const py::gil_scoped_acquire gil;
     local_().attr("forget_step")();
@@ -96,6 +103,7 @@ class PythonOptimizer final : public detail::LocalOptimizer {
   }
 
   py::weakref local_;
+  std::unique_ptr<detail::OptimizerState> state_;
   // From the last call of its list_parameters(), whose result it keeps alive. Guarded by the GIL.
   mutable std::vector<PyObject*> objects_;
   mutable std::vector<const at::Tensor*> tensors_;
@@ -149,7 +157,7 @@ std::unique_ptr<Averager> make_averager(py::handle local, int op, bool half, boo
                                         std::optional<std::pair<int, int>> power_sgd,
                                         double predivide, int num_groups,
                                         std::vector<Tensors> groups, bool sparse_as_dense, int set,
-                                        bool check_replicas, std::string name) {
+                                        bool check_replicas, std::string name, bool sharded) {
   Compression compression = half ? Compression::Fp16 : Compression::None;
   if (power_sgd) {
     compression = Compression::power_sgd(power_sgd->first, {.warm_up_steps = power_sgd->second});
@@ -163,7 +171,8 @@ std::unique_ptr<Averager> make_averager(py::handle local, int op, bool half, boo
                                  .sparse_as_dense = sparse_as_dense,
                                  .process_set = runtime().process_set(set),
                                  .check_replicas = check_replicas,
-                                 .edits_between_passes = true};
+                                 .edits_between_passes = true,
+                                 .sharded = sharded};
   return std::make_unique<Averager>(local, options, encodes);
 }
 
@@ -187,6 +196,7 @@ void bind_low_rank_state(py::module_& module) {
 
 void bind_optimizer(py::module_& module) {
   bind_low_rank_state(module);
+  bind_state_share(module);
   py::class_<Averager>(module, "Averager", py::module_local())
       .def(py::init(&make_averager))
       .def("synchronize", &Averager::synchronize, WithoutGil())

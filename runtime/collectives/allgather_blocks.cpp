@@ -30,13 +30,11 @@ class AllgatherBlocksRules final : public BlockRules {
   void add(Batch& batch, const AgreedTensor& op) const override {
     batch.kind =
         batch.lanes.empty() && op.rows.empty() ? Batch::Kind::Allgather : Batch::Kind::Broadcast;
-    for (int source = 0; source < op.members->size(); ++source) {
-      const std::size_t bytes = block_bytes(*op.signature, op.tensor, source);
-      if (bytes == 0) continue;
-      const Block& block = op.blocks[source];
+    for_each_block(op, [&](const Block& block, int source, std::size_t bytes) {
+      if (bytes == 0) return;
       batch.lane_from(source).append(source == op.members->own ? input_of(block) : nullptr,
                                      output_of(block), bytes);
-    }
+    });
   }
 
  protected:

@@ -3,6 +3,22 @@
 #include "support/text.h"
 
 namespace halay {
+namespace {
+
+void check_rows(const Request& request) {
+  std::vector<std::int64_t> left = request.signature.counts;
+  const std::vector<std::int64_t>& counts = request.block_counts;
+  bool fits = counts.size() == request.blocks.size() && counts.size() % left.size() == 0;
+  for (std::size_t i = 0; fits && i < counts.size(); ++i) {
+    std::int64_t& of_member = left[i % left.size()];
+    fits = counts[i] >= 0 && counts[i] <= of_member;
+    if (fits) of_member -= counts[i];
+  }
+  if (!fits || std::ranges::max(left) > 0)
+    refuse_request(request, "the elements of its blocks do not add up to its counts");
+}
+
+}  // namespace
 
 void BlockRules::check(const Request& request, const Group& members) const {
   const Signature& s = request.signature;
@@ -21,17 +37,20 @@ void BlockRules::check(const Request& request, const Group& members) const {
 }
 
 void BlockRules::check_blocks(const Request& request, const Group& members) const {
-  const std::size_t tensors = tensor_count(request.signature);
-  if (request.blocks.size() != tensors * members.size()) {
+  const std::vector<Block>& blocks = request.blocks;
+  const auto size = static_cast<std::size_t>(members.size());
+  const bool has_rows = !request.signature.counts.empty() && !request.block_counts.empty();
+  if (has_rows) {
+    check_rows(request);
+  } else if (blocks.size() != tensor_count(request.signature) * size) {
     refuse_request(request, "each of its tensors needs a block for each member");
   }
-  auto block = request.blocks.begin();
-  for (std::size_t tensor = 0; tensor < tensors; ++tensor) {
-    for (int member = 0; member < members.size(); ++member, ++block) {
-      const Use use = use_of(request, members, tensor, member);
-      if ((use.input && block->input == nullptr) || (use.output && block->output == nullptr)) {
-        refuse_request(request, concat("the input or output for member ", member, " is missing"));
-      }
+  for (std::size_t i = 0; i < blocks.size(); ++i) {
+    if (has_rows && request.block_counts[i] == 0) continue;
+    const auto member = static_cast<int>(i % size);
+    const Use use = use_of(request, members, has_rows ? 0 : i / size, member);
+    if ((use.input && blocks[i].input == nullptr) || (use.output && blocks[i].output == nullptr)) {
+      refuse_request(request, concat("the input or output for member ", member, " is missing"));
     }
   }
 }

@@ -37,6 +37,16 @@ class BlockRules : public CollectiveRules {
                                     : signature.counts[member] * size_of(tensor.dtype);
   }
 
+  /// Calls `visit` with each of an op's blocks, its member and its bytes.
+  static void for_each_block(const AgreedTensor& op, const auto& visit) {
+    for (std::size_t i = 0; i < op.blocks.size(); ++i) {
+      const auto member = static_cast<int>(i % op.members->size());
+      visit(op.blocks[i], member,
+            op.block_counts.empty() ? block_bytes(*op.signature, op.tensor, member)
+                                    : op.block_counts[i] * size_of(op.tensor.dtype));
+    }
+  }
+
   static const std::byte* input_of(const Block& block) {
     return static_cast<const std::byte*>(block.input);
   }

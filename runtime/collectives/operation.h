@@ -58,7 +58,8 @@ struct Operation : Proposal {
   std::vector<Part> parts;
   std::vector<TensorBuffers> others;  ///< Of a grouped op.
   std::vector<Block> blocks;
-  std::vector<std::int64_t> counts;  ///< Of an alltoall: see its rules.
+  std::vector<std::int64_t> block_counts;  ///< Only with the signature's `counts`.
+  std::vector<std::int64_t> counts;        ///< Of an alltoall: see its rules.
   std::int64_t tag = 0;
   Fetch* fetch = nullptr;  ///< Of the receive that asks, and of the send that answers.
   TensorBuffers& buffers(std::size_t index) { return index == 0 ? first : others[index - 1]; }

@@ -15,12 +15,10 @@ class ReducescatterBlocksRules final : public BlockRules {
   Batch::Kind kind(const Group& /*members*/) const override { return Batch::Kind::Reducescatter; }
 
   void add(Batch& batch, const AgreedTensor& op) const override {
-    for (int peer = 0; peer < op.members->size(); ++peer) {
-      const Block& block = op.blocks[peer];
+    for_each_block(op, [&](const Block& block, int peer, std::size_t bytes) {
       batch.lanes[peer].append(input_of(block),
-                               peer == op.members->own ? output_of(block) : nullptr,
-                               block_bytes(*op.signature, op.tensor, peer));
-    }
+                               peer == op.members->own ? output_of(block) : nullptr, bytes);
+    });
     batch.fit_scatter_bytes();
   }
 

@@ -70,15 +70,15 @@ std::string problem_of_absence(const Operation& operation) {
 
 HALAY_FLATTEN void check_buffers(const Request& request, const Group& members) {
   const Signature& s = request.signature;
+  if (traits_of(s.collective).in_blocks) {
+    static_cast<const BlockRules&>(rules_of(s.collective)).check_blocks(request, members);
+    return;
+  }
   if (!request.parts.empty() && request.input == nullptr) {
     check_parts(request);
     return;
   }
   if (!traits_of(s.collective).has_tensors()) return;
-  if (traits_of(s.collective).in_blocks) {
-    static_cast<const BlockRules&>(rules_of(s.collective)).check_blocks(request, members);
-    return;
-  }
   if (request.group.size() != s.group.size()) {
     refuse_request(request, "its group has another number of buffers than of tensors");
   }
@@ -108,7 +108,9 @@ HALAY_FLATTEN void fill_operation(const Request& request, const Group& members,
       take(i, request.group[i - 1]);
     }
   }
+  operation.block_counts.clear();
   if (traits.in_blocks) operation.blocks = request.blocks;
+  if (!signature.counts.empty()) operation.block_counts = request.block_counts;
   operation.tag = request.tag;
   operation.timeout = request.timeout;
 
@@ -155,7 +157,9 @@ void fill_agreed(Operation& operation, std::size_t index, AgreedTensor& agreed) 
     agreed.rows = rules_of(s.collective).rows(operation, index);
   if (!traits.in_blocks) return;
   const auto members = static_cast<std::size_t>(operation.members->size());
-  agreed.blocks = std::span(operation.blocks).subspan(index * members, members);
+  agreed.blocks = operation.blocks;
+  agreed.block_counts = operation.block_counts;
+  if (agreed.block_counts.empty()) agreed.blocks = agreed.blocks.subspan(index * members, members);
 }
 
 }  // namespace halay

@@ -19,6 +19,7 @@ struct AgreedTensor {
   std::span<const std::uint64_t> rows;  ///< See CollectiveRules::rows().
   std::span<const Part> parts{};        ///< Allreduce: if any, instead of `input` and `output`.
   std::span<const Block> blocks{};
+  std::span<const std::int64_t> block_counts{};  ///< If `blocks` has rows. See Request.
 };
 
 /// All that one collective does differently from the others, in the order in which an op needs it.

@@ -1,4 +1,4 @@
-// An allreduce of several buffers, as if they lay end to end.
+// Ops on several buffers, as if they lay end to end.
 
 #include "tests/conformance/fixture.h"
 
@@ -45,6 +45,69 @@ CONFORMANCE_TEST(RefusesPartsThatDoNotMakeUpTheTensor) {
   EXPECT_TRUE(refused(broadcast_of(Float32, {4}, 0), part, "only an allreduce"));
   EXPECT_TRUE(
       refused(allreduce_of(Float32, {4}, Sum), {"p", four, nullptr, nullptr}, "\"p\" is missing"));
+}
+
+// Tensors of which each member has a run of another length, or none.
+struct Rows {
+  Rows(Collective collective, bool on_gpu, int size) : request{.name = "rows"} {
+    Signature& signature = request.signature;
+    signature = {.collective = collective, .dtype = Float32, .shape = {0}};
+    signature.device = on_gpu ? DeviceKind::Cuda : DeviceKind::Cpu;
+    signature.counts.assign(size, 0);
+    for (int row = 0; row < kRows; ++row) {
+      for (int member = 0; member < size; ++member) {
+        const std::int64_t count = (row + member) % 7 == 0 ? 0 : 900 + 37 * (row % 3) + member;
+        request.block_counts.push_back(count);
+        signature.counts[member] += count;
+        signature.shape[0] += count;
+      }
+    }
+  }
+
+  Bytes values(int rank, std::size_t block) const {
+    return small_bytes(Float32, rank, request.block_counts[block], block);
+  }
+
+  static constexpr int kRows = 14;
+  Request request;
+};
+
+CONFORMANCE_TEST(GathersRowsOfBlocks) {
+  for (const bool in_place : {true, false}) {
+    Rows rows(Collective::AllgatherBlocks, on_gpu(), size());
+    std::vector<Buffer> inputs, outputs;
+    for (std::size_t i = 0; i < rows.request.block_counts.size(); ++i) {
+      const Buffer& input = inputs.emplace_back(rows.values(rank(), i), /*misalignment=*/i % 3 * 4);
+      const Buffer& output = outputs.emplace_back(in_place ? input : Buffer(input.read().size()));
+      rows.request.blocks.push_back({input.data(), output.data()});
+    }
+    runtime().run(rows.request);
+    for (std::size_t i = 0; i < outputs.size(); ++i) {
+      EXPECT_TRUE(outputs[i].read() == rows.values(static_cast<int>(i) % size(), i)) << i;
+    }
+  }
+}
+
+CONFORMANCE_TEST(ReducesAndScattersRowsOfBlocks) {
+  Rows rows(Collective::ReducescatterBlocks, on_gpu(), size());
+  rows.request.signature.op = Sum;
+  std::vector<Buffer> inputs, outputs;
+  for (std::size_t i = 0; i < rows.request.block_counts.size(); ++i) {
+    const Bytes own = rows.values(rank(), i);
+    rows.request.blocks.push_back(
+        {inputs.emplace_back(own).data(), outputs.emplace_back(own.size()).data()});
+  }
+  runtime().run(rows.request);
+  for (std::size_t i = rank(); i < outputs.size(); i += size()) {
+    std::vector<std::vector<Number>> all(size());
+    for (int r = 0; r < size(); ++r) all[r] = decode(Float32, rows.values(r, i));
+    EXPECT_TRUE(outputs[i].read() == encode(Float32, reference(rows.request.signature, all))) << i;
+    EXPECT_TRUE(inputs[i].read() == rows.values(rank(), i)) << i;
+  }
+
+  ++rows.request.block_counts.back();
+  EXPECT_TRUE(fails(ErrorCode::InvalidArgument, {"do not add up"},
+                    [&] { runtime().submit(rows.request); }));
 }
 
 }  // namespace

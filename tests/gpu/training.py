@@ -71,9 +71,11 @@ def require_one_process(model, skipped=None, tolerance=1e-5):
     assert_close(model.state_dict(), alone.state_dict(), atol=tolerance, rtol=0)
 
 
-def with_a_grad_scaler(fused):
+def with_a_grad_scaler(fused, **options):
     model = make_model()
-    optimizer = hvd.DistributedOptimizer(momentum(model, fused=fused), model.named_parameters())
+    optimizer = hvd.DistributedOptimizer(
+        momentum(model, fused=fused), model.named_parameters(), **options
+    )
     scaler = torch.amp.GradScaler(DEVICE.type, init_scale=1024)
     for step in range(STEPS):
         optimizer.zero_grad()
@@ -116,6 +118,29 @@ def power_sgd():
     if RANK == 0:
         error = optimizer.state_dict()["state"]["power_sgd"]["error.0"]
         assert_close(error, missing.cpu(), atol=1e-3 * missing.abs().max().item(), rtol=0)
+
+
+def a_sharded_update():
+    with_a_grad_scaler(fused=True, sharded=True)
+    for options in {}, {"fused": True}, {"capturable": ON_GPU}:
+        model, alone = make_model(), make_model()
+        optimizer, plain = (torch.optim.AdamW(m.parameters(), **options) for m in (model, alone))
+        optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters(), sharded=True)
+        for step in range(STEPS):
+            for each, loss in (
+                (optimizer, loss_of(model, batches(step)[RANK])),
+                (plain, loss_of(alone, batches(step))),
+            ):
+                each.zero_grad()
+                loss.backward()
+                each.step()
+            if step == 2:
+                optimizer.load_state_dict(optimizer.state_dict())
+        hvd.check_replicas(model)
+        assert_close(model.state_dict(), alone.state_dict(), atol=1e-4, rtol=0)
+        if RANK == 0:
+            states = (each.state_dict()["state"] for each in (optimizer, plain))
+            assert_close(*states, atol=1e-5, rtol=0, check_device=False)
 
 
 def a_captured_backward():
@@ -325,7 +350,7 @@ def a_timeline():
 
 CASES = [amp, amp_and_a_fused_optimizer, objects_with_tensors, beside_ddp, the_compile_backend]
 CASES += [ddp_on_halay, ddp_with_a_hook_and_bucket_views, fsdp2_on_halay, tensor_parallel_on_halay]
-CASES += [calls_of_torch_distributed_on_a_side_stream, a_timeline, power_sgd]
+CASES += [calls_of_torch_distributed_on_a_side_stream, a_timeline, power_sgd, a_sharded_update]
 failed = False
 for case in CASES + ([a_captured_backward, reduce_overhead] if ON_GPU else []):
     try:

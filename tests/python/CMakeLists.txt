@@ -33,7 +33,7 @@ halay_add_python_test(hosts.3 halayrun -np 3 sh -c "HALAY_HOST_ID=$((OMPI_COMM_W
 # What ranks.3 leaves out: Inductor and opcheck.
 halay_add_python_test(compile.2 halayrun -np 2 ${pytest} --capture=sys ranks/test_compile.py
                       -k "inductor or opcheck")
-halay_add_python_test(saving ${pytest} jobs/test_saving.py)
+halay_add_python_test(saving ${pytest} jobs/test_saving.py jobs/test_sharded.py)
 halay_add_python_test(jobs ${pytest} jobs/test_jobs.py jobs/test_report.py jobs/test_torchrun.py)
 halay_add_python_test(run ${pytest} jobs/test_run.py jobs/test_as_horovod.py)
 halay_add_python_test(elastic ${pytest} jobs/test_elastic.py)

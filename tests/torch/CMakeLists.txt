@@ -5,7 +5,7 @@ halay_add_torch_program(torch_tests
                         power_sgd/power_sgd_test.cpp
                         process_group_test.cpp replicas_test.cpp sampler_test.cpp
                         sync_batch_norm_test.cpp tensors_test.cpp
-                        training_test.cpp)
+                        training_test.cpp exchanges/sharded_test.cpp)
 # A target of its own, since the build under AddressSanitizer takes its object too.
 add_library(torch_memory_tests OBJECT memory_test.cpp)
 target_link_libraries(torch_memory_tests PRIVATE halay::torch GTest::gtest)

@@ -154,6 +154,9 @@ class LowRankState:
     @staticmethod
     def refuse_elastic() -> None: ...
 
+class StateShare:
+    def whole(self, device: torch.device, /) -> list[tuple[str, Tensor]]: ...
+
 class Averager:
     def __init__(
         self,
@@ -169,6 +172,7 @@ class Averager:
         set_id: int,
         check_replicas: bool,
         name: str,
+        sharded: bool,
         /,
     ) -> None: ...
     def synchronize(self, again: bool, /) -> None: ...

@@ -12,6 +12,7 @@ from halay.torch import _C
 from halay.torch._job import job
 from halay.torch._low_rank import LossScale, attach_low_rank
 from halay.torch._optimizer_state import copy_state, with_nested
+from halay.torch._sharded import Sharding
 from halay.torch.compression import Compressor
 from halay.torch.functions import broadcast_object
 from halay.torch.mpi_ops import Adasum
@@ -23,6 +24,7 @@ _numbers = itertools.count()
 class LocalOptimizer:
     averager: _C.Averager
     loss_scale: LossScale | None = None  # With PowerSGD.
+    sharding: Sharding | None = None
     scaler: "weakref.ref[GradScaler] | None" = None  # The last one that was used with it.
 
     def __init__(
@@ -46,6 +48,8 @@ class LocalOptimizer:
         if low_rank := averager.low_rank():
             self.loss_scale = LossScale(low_rank)
         attach_low_rank(low_rank, with_nested(self.inner, []))
+        if self.sharding:
+            self.sharding.install()
         job.optimizers[next(_numbers)] = self
         for optimizer in with_nested(self.inner, []):
             if self.op == Adasum:

@@ -1,6 +1,7 @@
 """Copies an optimizer's state from one rank to the others, without a step."""
 
 import dataclasses
+import functools
 import pickle
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +20,7 @@ from torch.utils._pytree import (
 
 from halay.torch import _C
 from halay.torch._low_rank import low_rank_state_of, save_low_rank, without_low_rank
+from halay.torch._sharded import gather_checkpoint, is_sharded, make_whole
 from halay.torch._transfer import Room, broadcast_among, is_ordinary, named_tensors, unpickle
 from halay.torch.basics import rank
 from halay.torch.process_sets import ProcessSet, id_of
@@ -91,7 +93,7 @@ def has_own_checkpoint(optimizer: Optimizer) -> bool:
     return (
         type(optimizer).state_dict is not Optimizer.state_dict
         or "state_dict" in vars(optimizer)
-        or any(hook is not save_low_rank for hook in hooks)
+        or any(hook not in (save_low_rank, gather_checkpoint) for hook in hooks)
     )
 
 
@@ -112,6 +114,7 @@ def _require_same(optimizers: list[Optimizer], process_set: ProcessSet) -> None:
         (
             has_own_checkpoint(each),
             bool(low_rank_state_of(each)),
+            is_sharded(each),
             [[p.shape for p in g["params"]] for g in each.param_groups],
         )
         for each in optimizers
@@ -164,6 +167,8 @@ def copy_state(
     gpu = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
     broadcast = _Broadcast(root, process_set, gpu)
     for each in optimizers:
+        if is_sharded(each):  # The root's state becomes whole, as it will be on the other ranks.
+            broadcast.tree(functools.partial(make_whole, each))
         if has_own_checkpoint(each):
             checkpoint = broadcast.tree(each.state_dict)
             if rank() != root and not keeps_state:

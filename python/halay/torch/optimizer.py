@@ -16,6 +16,7 @@ from halay.torch import _C
 from halay.torch._grad_scaler import average_before_unscaling, tell_scale_before_backward
 from halay.torch._job import job
 from halay.torch._local import LocalOptimizer, parameters_of
+from halay.torch._sharded import Sharding
 from halay.torch.basics import size
 from halay.torch.compression import Compression, Compressor, PowerSGDCompressor
 from halay.torch.mpi_ops import Adasum, Average
@@ -121,38 +122,47 @@ class _DistributedOptimizer(Optimizer):
             )
         if local.loss_scale:
             local.loss_scale.before_step()
-        local.synchronized = local.unscaled = False
-        rest = (closure, *args) if args or closure is not None else ()
-        closure = closure if callable(closure) else None  # It may be the loss, as in step(loss).
-        step: Callable[..., Any] = local.inner.step
-        results: list[Any] = []
-        losses: list[Any] = []
+        if local.sharding is None:
+            return _step(local, local.inner.step, closure, *args, **kwargs)
+        if local.sharding.has_step_hooks() and not local.skips and closure is None:
+            local.averager.synchronize(False)  # They may read or edit the gradients.
+        return local.sharding.step(functools.partial(_step, local), closure, *args, **kwargs)
 
-        def own_loss() -> Tensor | None:
-            losses[:] = [loss := closure() if closure else None]
-            if isinstance(loss, numbers.Real):
-                return torch.tensor(float(loss), dtype=torch.float64)
-            if not isinstance(loss, Tensor):
-                return None
-            return loss.detach().sum() / max(loss.numel(), 1)  # The ranks' shapes may differ.
 
-        def update(average: Callable[[], Tensor | None] | None) -> None:
-            def joint_loss() -> Any:
-                loss = average() if average else None
-                own = losses[0]
-                is_alone = local.skips or size() == 1
-                if loss is None or is_alone or (isinstance(own, Tensor) and own.numel() != 1):
-                    return own
-                return loss.reshape(own.shape) if isinstance(own, Tensor) else loss.item()
+def _step(
+    local: LocalOptimizer, step: Callable[..., Any], closure: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    local.synchronized = local.unscaled = False
+    rest = (closure, *args) if args or closure is not None else ()
+    closure = closure if callable(closure) else None  # It may be the loss, as in step(loss).
+    results: list[Any] = []
+    losses: list[Any] = []
 
-            if closure:
-                results.append(step(joint_loss, *args, **kwargs))
-            else:
-                results.append(step(*rest, **kwargs))
+    def own_loss() -> Tensor | None:
+        losses[:] = [loss := closure() if closure else None]
+        if isinstance(loss, numbers.Real):
+            return torch.tensor(float(loss), dtype=torch.float64)
+        if not isinstance(loss, Tensor):
+            return None
+        return loss.detach().sum() / max(loss.numel(), 1)  # The ranks' shapes may differ.
 
-        local.averager.step(update, own_loss if closure else None, local.skips)
-        local.synchronized = local.unscaled = False  # A closure may have set them.
-        return results[0]
+    def update(average: Callable[[], Tensor | None] | None) -> None:
+        def joint_loss() -> Any:
+            loss = average() if average else None
+            own = losses[0]
+            is_alone = local.skips or size() == 1
+            if loss is None or is_alone or (isinstance(own, Tensor) and own.numel() != 1):
+                return own
+            return loss.reshape(own.shape) if isinstance(own, Tensor) else loss.item()
+
+        if closure:
+            results.append(step(joint_loss, *args, **kwargs))
+        else:
+            results.append(step(*rest, **kwargs))
+
+    local.averager.step(update, own_loss if closure else None, local.skips)
+    local.synchronized = local.unscaled = False  # A closure may have set them.
+    return results[0]
 
 
 def _home_of(wrapper: _DistributedOptimizer, name: str) -> dict[str, Any]:
@@ -221,6 +231,7 @@ def DistributedOptimizer(
     *,
     check_replicas: bool = True,
     name: str = "",
+    sharded: bool = False,
 ) -> Any:
     """An optimizer of the same class and state, which steps with all ranks' average gradient.
 
@@ -232,6 +243,9 @@ def DistributedOptimizer(
 
     `name` tells it from other optimizers in errors, the timeline and halay-report. All ranks must
     give the same.
+
+    With `sharded`, each rank updates only its share of the weights, and keeps only that share's
+    state. state_dict() is still the whole, also if only one rank calls it.
     """
     size()
     if not isinstance(name, str):
@@ -259,7 +273,11 @@ def DistributedOptimizer(
         raise ValueError("Compression.power_sgd needs a rank, as in Compression.power_sgd(4)")
     if encodes and op == Adasum:
         raise ValueError("Adasum takes only Compression.none and Compression.fp16")
+    if encodes and sharded:
+        raise ValueError("a sharded optimizer takes only Compression.none and Compression.fp16")
     local = LocalOptimizer(optimizer, named, compression, op, process_set)
+    if sharded:
+        local.sharding = Sharding(optimizer)
     local.start(
         _C.Averager(
             local,
@@ -274,6 +292,7 @@ def DistributedOptimizer(
             id_of(process_set),
             check_replicas,
             name,
+            bool(sharded),
         )
     )
     average_before_unscaling()

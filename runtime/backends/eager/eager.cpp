@@ -17,6 +17,7 @@ bool may_be_eager(const Operation& operation) {
   const Signature& s = operation.signature;
   return operation.members->size() > 1 && traits_of(s.collective).has_tensors() &&
          s.device == DeviceKind::Cpu && s.op != Adasum && s.group.empty() &&
+         operation.block_counts.empty() &&
          (operation.first.input != nullptr || operation.parts.empty());
 }
 

@@ -24,6 +24,16 @@ def test_every_collective_is_timed_beside_gloo_and_mpi(run, tmp_path, monkeypatc
     assert len({(each["library"], each["collective"], each["bytes"]) for each in points}) == 30
 
 
+def test_the_sharded_update_is_measured(run, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(PEERS), prepend=":")
+    script = (PEERS / "sharded.py").read_text()
+    job = run(2, script, "--contender", "Halay, sharded", "--turns", 1, "--workload", "train-deep")
+    assert job.returncode == 0, job.stdout
+    ratio, _, state = map(float, job.stdout.split())
+    assert ratio > 0
+    assert state == pytest.approx(100 * 65 * 64 * 4 / 2**20, rel=0.02)  # Half of two moments.
+
+
 def test_strongest_times_right_sums_and_refuses_wrong_ones():
     measure = runpy.run_path(str(PEERS / "strongest"))["measure"]
     with Job(Contender("halay.torch", "halay", None, "halay"), 3) as job:

@@ -8,6 +8,7 @@
 
 #include "torch_ops/elastic/walks/walks.h"
 #include "torch_ops/optimizer/replicas/checkpoint.h"
+#include "torch_ops/optimizer/shard/libtorch_state.h"
 
 namespace halay::detail {
 namespace {
@@ -145,6 +146,8 @@ std::vector<std::size_t> expected_state(const optim::Optimizer& optimizer) {
 
 void walk_optimizer(Walker& walker, optim::Optimizer& optimizer, bool keeps_state) {
   using namespace torch::optim;
+  if (has_shares(optimizer))
+    throw Error(ErrorCode::InvalidArgument, "an elastic state cannot hold a sharded optimizer");
   walker.label({}, "parameter groups:", std::ssize(optimizer.param_groups()));
   for (OptimizerParamGroup& group : optimizer.param_groups()) {
     walker.label({}, "parameters in a group:", std::ssize(group.params()));

@@ -1,5 +1,7 @@
 #include "torch_ops/optimizer/core/context.h"
 
+#include <halay/rounds.h>
+
 #include <atomic>
 #include <cmath>
 #include <map>
@@ -80,6 +82,11 @@ OptimizerSettings::OptimizerSettings(const OptimizerOptions& given) : options(gi
                  "gradient_predivide_factor must be a positive number");
   require_option(factor == 1 || options.op == Average,
                  "only an Average has a gradient_predivide_factor");
+  require_option(!options.sharded || options.op != Adasum,
+                 "Adasum cannot be sharded, since each rank takes a whole step");
+  require_option(!options.sharded || !elastic::is_elastic_job(),
+                 "an elastic job cannot be sharded, since a lost rank's share of the optimizer's "
+                 "state would be lost with it");
   require_option(options.num_groups >= 0, "num_groups must not be negative");
   require_option(options.num_groups == 0 || options.groups.empty(),
                  "give num_groups or groups, not both");

@@ -4,6 +4,8 @@
 
 namespace halay::detail {
 
+class OptimizerState;
+
 /// The optimizer of one rank, in C++ or in Python.
 class LocalOptimizer {
  public:
@@ -23,6 +25,9 @@ class LocalOptimizer {
 
   /// All members call it. If it throws an Error, it does so on all.
   virtual void broadcast_state(Runtime& runtime, int root, const BroadcastOptions& options) = 0;
+
+  /// Throws InvalidArgument, with the class's name, if its update cannot be sharded.
+  virtual OptimizerState& shardable_state() = 0;
 
   /// The step that was under way will never end, and its gradients are gone.
   virtual void forget_step() {}

@@ -15,14 +15,16 @@
 #include "torch_ops/optimizer/exchange/exchange.h"
 #include "torch_ops/optimizer/exchange/gradient_values.h"
 #include "torch_ops/optimizer/exchange/late_reduction.h"
+#include "torch_ops/optimizer/exchange/share_op.h"
 
 namespace halay::detail {
 namespace {
 
 class AllreduceExchange final : public Exchange {
  public:
-  explicit AllreduceExchange(const OptimizerContext& context)
+  AllreduceExchange(const OptimizerContext& context, const GradientShares* targets)
       : context_(context),
+        targets_(targets != nullptr ? *targets : no_targets_),
         overlap_(context.options.overlap_bytes, cores_for_averaging(context.runtime)) {}
   AllreduceExchange(const AllreduceExchange&) = delete;
   AllreduceExchange& operator=(const AllreduceExchange&) = delete;
@@ -165,7 +167,8 @@ class AllreduceExchange final : public Exchange {
     layout_ = Layout::agree(context_, parameters, dtypes_, overlap_);
     for (std::size_t number = 0; number < layout_.buckets.size(); ++number) {
       const at::ScalarType wire_type = context_.wire_type(dtypes_[layout_.buckets[number].front()]);
-      Bucket& bucket = buckets_.emplace_back(context_, layout_, number, parameters, wire_type);
+      Bucket& bucket =
+          buckets_.emplace_back(context_, layout_, number, parameters, wire_type, targets_);
       for (Bucket::Slot& slot : bucket.slots()) places_[slot.watcher.get()] = {&bucket, &slot};
     }
     joins_ = context_.runtime.joins();
@@ -175,11 +178,12 @@ class AllreduceExchange final : public Exchange {
   }
 
   // For a bucket whose result is not needed. If some rank has cancelled it, it ends in a Mismatch.
+  // One that scatters is refused if a rank has joined.
   static void wait_and_discard(Bucket& bucket) {
     try {
       bucket.wait();
     } catch (const Error& error) {
-      if (error.code() != ErrorCode::Mismatch) throw;
+      if (error.code() != ErrorCode::Mismatch && error.code() != ErrorCode::InvalidUsage) throw;
     }
   }
 
@@ -236,10 +240,13 @@ class AllreduceExchange final : public Exchange {
       });
     }
 
-    LateReduction late(context_, layout_, parameters, error);
+    std::vector<std::size_t> left;
     for (std::size_t i = parameters.size(); i-- > 0;) {
-      if (parameters[i].status.is_due() && !carried[i]) late.add(i);
+      if (parameters[i].status.is_due() && !carried[i]) left.push_back(i);
     }
+    const bool scatters = !targets_.empty();
+    LateReduction late(context_, layout_, parameters, error);
+    for (std::size_t i = 0; !scatters && i < left.size(); ++i) late.add(left[i]);
     late.send();
     for (std::size_t number = 0; number < buckets_.size(); ++number) {
       Bucket& bucket = buckets_[number];
@@ -247,14 +254,30 @@ class AllreduceExchange final : public Exchange {
       error.attempt([&] {
         if (runs[number]) {
           bucket.wait();
-          write_results(bucket, parameters, carried);
+          if (!scatters) write_results(bucket, parameters, carried);
         } else {
           wait_and_discard(bucket);
         }
       });
     }
     late.finish();
+    if (scatters) error.attempt([&] { scatter_late(parameters, left); });
     error.rethrow();
+  }
+
+  // It has to follow the buckets, whose stale slots write to the same targets.
+  void scatter_late(std::span<const Parameter> parameters, std::span<const std::size_t> positions) {
+    Call call(Collective::ReducescatterBlocks, context_.reduction({}));
+    call.name = "optimizer.gradients";
+    ShareOps ops(context_, std::move(call));
+    for (const std::size_t i : positions) {
+      const Parameter& parameter = parameters[i];
+      const at::Tensor values = gradient_in_order(parameter.gradient(), targets_[i]->division,
+                                                  context_.wire_type(parameter.status.dtype()),
+                                                  parameter.value().device());
+      ops.op_for(values).add_gradient(parameter.op_name, values, *targets_[i]);
+    }
+    ops.run();
   }
 
   // On a GPU, one kernel copies many tensors.
@@ -275,6 +298,8 @@ class AllreduceExchange final : public Exchange {
   }
 
   const OptimizerContext& context_;
+  const GradientShares no_targets_;
+  const GradientShares& targets_;
   OverlapPolicy overlap_;
   std::atomic<bool> cpus_overlap_ = false;
 
@@ -293,8 +318,9 @@ class AllreduceExchange final : public Exchange {
 
 }  // namespace
 
-std::unique_ptr<Exchange> make_allreduce_exchange(const OptimizerContext& context) {
-  return std::make_unique<AllreduceExchange>(context);
+std::unique_ptr<Exchange> make_allreduce_exchange(const OptimizerContext& context,
+                                                  const GradientShares* targets) {
+  return std::make_unique<AllreduceExchange>(context, targets);
 }
 
 }  // namespace halay::detail

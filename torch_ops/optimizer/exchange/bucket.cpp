@@ -8,6 +8,7 @@
 #include "support/text.h"
 #include "torch_ops/ops/core/launch.h"
 #include "torch_ops/optimizer/exchange/gradient_values.h"
+#include "torch_ops/optimizer/exchange/share_op.h"
 
 namespace halay::detail {
 namespace {
@@ -36,11 +37,13 @@ struct Bucket::Contents {
 };
 
 Bucket::Bucket(const OptimizerContext& context, const Layout& layout, std::size_t number,
-               std::span<const Parameter> parameters, at::ScalarType wire_type)
+               std::span<const Parameter> parameters, at::ScalarType wire_type,
+               const GradientShares& targets)
     : context_(context),
       device_(parameters[layout.buckets[number].front()].value().device()),
       wire_type_(wire_type),
-      call_(Collective::Allreduce, context.reduction({})) {
+      call_(targets.empty() ? Collective::Allreduce : Collective::ReducescatterBlocks,
+            context.reduction({})) {
   const std::vector<std::size_t>& positions = layout.buckets[number];
   const auto unit = kSlotAlignment / static_cast<std::int64_t>(c10::elementSize(wire_type));
   auto contents = std::make_shared<Contents>();
@@ -49,14 +52,11 @@ Bucket::Bucket(const OptimizerContext& context, const Layout& layout, std::size_
     const Parameter& parameter = parameters[position];
     const std::int64_t offset = (count + unit - 1) / unit * unit;
     count = offset + parameter.value().numel();
-    slots_.push_back(
-        {position, parameter.watcher, layout.strides_of(position, parameter.value()), offset});
+    slots_.push_back({position, parameter.watcher, layout.strides_of(position, parameter.value()),
+                      offset, targets.empty() ? nullptr : targets[position]});
     slots_.back().missed = parameter.own.arrival != 0 ? 0 : kMaxMissed;
     contents->names.push_back(parameter.op_name);
     contents->shapes.emplace_back(parameter.value().sizes());
-  }
-  for (std::size_t i = 0; i < slots_.size(); ++i) {
-    call_.parts.push_back({contents->names[i], contents->shapes[i], nullptr, nullptr});
   }
   contents_ = std::move(contents);
 
@@ -64,6 +64,10 @@ Bucket::Bucket(const OptimizerContext& context, const Layout& layout, std::size_
   call_.name =
       context.op_name(positions.size() == 1 ? concat("grad.", first)
                                             : concat("grad.", first, '+', positions.size() - 1));
+  if (scatters()) return;
+  for (std::size_t i = 0; i < slots_.size(); ++i) {
+    call_.parts.push_back({contents_->names[i], contents_->shapes[i], nullptr, nullptr});
+  }
   Signature& signature = call_.signature;
   signature.dtype = *data_type_of(wire_type);
   signature.shape = {count};
@@ -78,7 +82,7 @@ Bucket::Bucket(const OptimizerContext& context, const Layout& layout, std::size_
 }
 
 void Bucket::allocate() {
-  if (buffer_.defined()) return;
+  if (buffer_.defined() || scatters()) return;
   buffer_ = at::zeros(call_.signature.shape, at::device(device_).dtype(wire_type_));
   for (std::size_t i = 0; i < slots_.size(); ++i) {
     slots_[i].view = buffer_.as_strided(contents_->shapes[i], slots_[i].strides, slots_[i].offset);
@@ -98,7 +102,7 @@ void Bucket::follow_last_stream() {
   const std::optional<c10::Stream> last = std::exchange(last_stream_, stream);
   if (!last || *last == stream) return;
   wait_for_stream(*last);
-  use_on_current_stream(buffer_.storage());
+  if (buffer_.defined()) use_on_current_stream(buffer_.storage());
 }
 
 void Bucket::offer(Slot& slot, const at::Tensor& gradient, std::uint64_t revision) {
@@ -116,7 +120,9 @@ void Bucket::fill(Slot& slot, const at::Tensor& gradient, std::uint64_t revision
   if (slot.revision == revision) return;
   allocate();
   follow_last_stream();
-  if (scale_.defined() && gradient.defined()) {
+  if (scatters()) {
+    slot.view = gradient_in_order(gradient, slot.target->division, wire_type_, device_);
+  } else if (scale_.defined() && gradient.defined()) {
     at::mul_out(slot.view, is_dense(gradient) ? gradient : gradient.to_dense(), scale_);
   } else {
     copy_gradient(gradient, slot.view);
@@ -124,9 +130,25 @@ void Bucket::fill(Slot& slot, const at::Tensor& gradient, std::uint64_t revision
   slot.revision = revision;
 }
 
+// A later pass may add to a gradient while the op reads it. The vote then calls its slot stale.
+void Bucket::scatter(bool early) {
+  ShareOp op(call_, context_.ranks, wire_type_, device_);
+  for (std::size_t i = 0; i < slots_.size(); ++i) {
+    GradientShare& target = *slots_[i].target;
+    const at::Tensor values = std::exchange(slots_[i].view, {});
+    op.add_gradient(contents_->names[i],
+                    gradient_in_order(values, target.division, wire_type_, device_), target);
+  }
+  work_ = op.submit(context_.runtime, early);
+}
+
 void Bucket::send(bool early) {
   allocate();
   follow_last_stream();
+  if (scatters()) {
+    scatter(early);
+    return;
+  }
   for (const Slot& slot : slots_) {
     if (slot.revision == 0) slot.view.zero_();
   }
@@ -160,6 +182,7 @@ void Bucket::reset() {
     const bool arrived = std::exchange(slot.arrived, false);
     slot.missed = arrived ? 0 : std::min(slot.missed + 1, kMaxMissed);
     slot.revision = 0;
+    if (scatters()) slot.view.reset();
   }
   if (std::ranges::none_of(slots_, is_awaited)) {
     for (Slot& slot : slots_) slot.missed = 0;

@@ -2,11 +2,13 @@
 
 #include <c10/core/Stream.h>
 
+#include "torch_ops/optimizer/exchange/division.h"
 #include "torch_ops/optimizer/exchange/layout.h"
 
 namespace halay::detail {
 
 /// Gradients of one type that are copied into one lasting buffer, and reduced there as one op.
+/// A bucket that scatters has no buffer: its op reads the gradients, and writes only their shares.
 ///
 /// Between two votes a rank submits that op at most once. If any rank has, every other rank either
 /// sends the bucket too or cancels it. Not thread-safe, and autograd must be off.
@@ -18,15 +20,18 @@ class Bucket {
     std::shared_ptr<const GradientWatcher> watcher;
     at::DimVector strides;
     std::int64_t offset;
-    at::Tensor view{};
+    std::shared_ptr<GradientShare> target;  ///< If the bucket scatters.
+    at::Tensor view{};           ///< Of the buffer, or else the values that the op is to read.
     std::uint64_t revision = 0;  ///< Of the values that it has, or 0.
     bool arrived = false;        ///< From a hook, since the last vote.
     int missed = 0;              ///< For how many votes in a row it had not arrived.
   };
 
-  /// `context` must outlive it. The memory is allocated at the first use.
+  /// `context` must outlive it. The memory is allocated at the first use. It scatters if there are
+  /// `targets`.
   Bucket(const OptimizerContext& context, const Layout& layout, std::size_t number,
-         std::span<const Parameter> parameters, at::ScalarType wire_type);
+         std::span<const Parameter> parameters, at::ScalarType wire_type,
+         const GradientShares& targets);
 
   std::span<Slot> slots() { return slots_; }
   bool is_on_gpu() const { return device_.is_cuda(); }
@@ -56,6 +61,8 @@ class Bucket {
  private:
   struct Contents;
 
+  bool scatters() const { return slots_.front().target != nullptr; }
+  void scatter(bool early);
   void allocate();
   void follow_last_stream();
 

@@ -2,6 +2,7 @@
 
 #include "torch_ops/optimizer/core/agreement.h"
 #include "torch_ops/optimizer/core/context.h"
+#include "torch_ops/optimizer/exchange/division.h"
 #include "torch_ops/optimizer/watch/parameter_list.h"
 
 namespace halay::detail {
@@ -12,6 +13,7 @@ struct VoteResult {
   bool restructured;     ///< Some rank's parameters are not those of the last vote, or it had none.
   bool has_new_absence;  ///< Some rank has joined since the last vote.
   bool is_refused;       ///< The step ends in an error, so no gradient may be written.
+  bool is_only_for_update;  ///< The update follows at once, and no user's code sees the result.
 };
 
 /// A way to combine the work of all ranks. Unless a member says otherwise, all ranks call it, after
@@ -36,9 +38,13 @@ class Exchange {
   /// Takes its words from the vote, and writes the result into each gradient that is due.
   virtual void reduce(const VoteResult& voted, Vote& vote) = 0;
 
-  /// Whether it combines updates instead of gradients. Then reduce() changes nothing, and combine()
-  /// must run the step.
+  /// Whether the last reduce() has kept its result for combine(), and has written no gradient.
+  virtual bool has_scattered() const { return false; }
+
+  /// Whether it combines updates instead of gradients. Then reduce() changes nothing.
   virtual bool combines_steps() const { return false; }
+
+  /// Runs the step, if it combines_steps() or is sharded.
   virtual at::Tensor combine(std::span<const Parameter> /*parameters*/,
                              const std::function<at::Tensor()>& step) {
     return step();
@@ -50,8 +56,11 @@ class Exchange {
 using Decoder = std::function<at::Tensor(const at::Tensor&)>;
 using Codec = std::function<std::pair<at::Tensor, Decoder>(const at::Tensor&)>;
 
-/// `context` must outlive these.
-std::unique_ptr<Exchange> make_allreduce_exchange(const OptimizerContext& context);
+/// The arguments must outlive these. While there are `targets`, each rank gets only its share of
+/// each result, in those. They may change only for a vote that is `restructured`, apart from new
+/// ones.
+std::unique_ptr<Exchange> make_allreduce_exchange(const OptimizerContext& context,
+                                                  const GradientShares* targets = nullptr);
 std::unique_ptr<Exchange> make_adasum_exchange(const OptimizerContext& context);
 std::unique_ptr<Exchange> make_codec_exchange(const OptimizerContext& context, Codec codec);
 

@@ -1,5 +1,6 @@
 #include "torch_ops/optimizer/exchange/gradient_values.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/MemoryOverlap.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
@@ -7,6 +8,20 @@
 #include "torch_ops/ops/core/call.h"
 
 namespace halay::detail {
+
+bool lies_in_order(const at::Tensor& tensor, at::IntArrayRef strides) {
+  const at::IntArrayRef sizes = tensor.sizes(), own = tensor.strides();
+  for (std::size_t i = 0; i < sizes.size(); ++i) {
+    if (sizes[i] > 1 && own[i] != strides[i]) return false;
+  }
+  return !tensor.is_conj() && !tensor.is_neg();
+}
+
+std::pair<const std::byte*, const std::byte*> memory_of(const at::Tensor& tensor) {
+  const auto* begin = static_cast<const std::byte*>(tensor.const_data_ptr());
+  return {begin, begin + at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(),
+                                                          tensor.itemsize())};
+}
 
 void copy_gradient(const at::Tensor& gradient, const at::Tensor& to) {
   if (gradient.defined()) {

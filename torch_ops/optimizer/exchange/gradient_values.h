@@ -10,6 +10,12 @@ inline bool is_dense(const at::Tensor& gradient) {
   return gradient.defined() && gradient.layout() == at::kStrided;
 }
 
+/// Whether its memory holds its values as they are, with these strides.
+bool lies_in_order(const at::Tensor& tensor, at::IntArrayRef strides);
+
+/// Where its values begin and end.
+std::pair<const std::byte*, const std::byte*> memory_of(const at::Tensor& tensor);
+
 /// Copies a gradient that may be sparse, or missing, which counts as zero.
 void copy_gradient(const at::Tensor& gradient, const at::Tensor& to);
 

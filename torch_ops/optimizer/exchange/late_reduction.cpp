@@ -1,6 +1,5 @@
 #include "torch_ops/optimizer/exchange/late_reduction.h"
 
-#include <ATen/EmptyTensor.h>
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
@@ -11,20 +10,6 @@
 
 namespace halay::detail {
 namespace {
-
-bool lies_in_order(const at::Tensor& gradient, at::IntArrayRef strides) {
-  const at::IntArrayRef sizes = gradient.sizes(), own = gradient.strides();
-  for (std::size_t i = 0; i < sizes.size(); ++i) {
-    if (sizes[i] > 1 && own[i] != strides[i]) return false;
-  }
-  return !gradient.is_conj() && !gradient.is_neg();
-}
-
-std::pair<const std::byte*, const std::byte*> memory_of(const at::Tensor& tensor) {
-  const auto* begin = static_cast<const std::byte*>(tensor.const_data_ptr());
-  return {begin, begin + at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(),
-                                                          tensor.itemsize())};
-}
 
 at::Tensor sparse_zeros(const Parameter& parameter) {
   const at::Tensor& value = parameter.value();

@@ -9,6 +9,7 @@
 #include "torch_ops/optimizer/low_rank/libtorch_checkpoint.h"
 #include "torch_ops/optimizer/replicas/broadcast.h"
 #include "torch_ops/optimizer/replicas/checkpoint.h"
+#include "torch_ops/optimizer/shard/libtorch_state.h"
 
 namespace halay::detail {
 namespace {
@@ -44,6 +45,7 @@ void require_same_optimizers(Runtime& runtime, const Optimizer& optimizer,
 
 // Returns kSaved and the archive, or kFailed and the reason, which all ranks must learn.
 std::string save(Optimizer& optimizer) try {
+  make_whole(optimizer);  // As it will be on the other ranks.
   return kSaved + save_checkpoint(optimizer);
 } catch (const Error& error) {
   return kFailed + std::string(error.reason());

@@ -10,6 +10,7 @@
 #include "torch_ops/ops/core/first_error.h"
 #include "torch_ops/ops/core/launch.h"
 #include "torch_ops/optimizer/low_rank/low_rank_exchange.h"
+#include "torch_ops/optimizer/shard/sharded_exchange.h"
 
 namespace halay::detail {
 namespace {
@@ -17,7 +18,9 @@ namespace {
 using timeline::InStage;
 using timeline::Stage;
 
-std::unique_ptr<Exchange> make_exchange(const OptimizerContext& context, Codec codec) {
+std::unique_ptr<Exchange> make_exchange(const OptimizerContext& context, LocalOptimizer& optimizer,
+                                        Codec codec) {
+  if (context.options.sharded) return make_sharded_exchange(context, optimizer);
   if (context.options.op == Adasum) return make_adasum_exchange(context);
   if (context.low_rank) return make_low_rank_exchange(context);
   return codec ? make_codec_exchange(context, std::move(codec)) : make_allreduce_exchange(context);
@@ -43,7 +46,7 @@ Averager::Averager(Runtime& runtime, LocalOptimizer& optimizer, const OptimizerS
     : context_(runtime, settings, optimizer, numbering),
       optimizer_(optimizer),
       alone_(context_.ranks == 1 || !context_.is_member()),
-      exchange_(make_exchange(context_, std::move(codec))),
+      exchange_(make_exchange(context_, optimizer, std::move(codec))),
       checksum_(mix(context_.checksum(), hash_of(exchange_->kind()))),
       reduction_(mix(checksum_, context_.job)),
       monitor_(context_, optimizer),
@@ -107,7 +110,7 @@ void Averager::synchronize(bool again) {
   synchronize(again ? Trigger::User : Trigger::Step);
 }
 
-void Averager::synchronize(Trigger trigger) {
+void Averager::synchronize(Trigger trigger, bool is_only_for_update) {
   if (exchange_->combines_steps()) return;
   if (alone_) {
     end_exchange_alone(/*has_stepped=*/false);
@@ -115,7 +118,7 @@ void Averager::synchronize(Trigger trigger) {
   }
   const InStage stage(Stage::Synchronize);
   if (trigger == Trigger::User) note_step();
-  exchange(trigger);
+  exchange(trigger, is_only_for_update);
 }
 
 // Clearing some gradients of a backward pass and keeping others is an edit. Clearing them all only
@@ -181,7 +184,7 @@ std::optional<Error> Averager::refusal(std::span<const Parameter> parameters) co
   return std::nullopt;
 }
 
-void Averager::exchange(Trigger trigger) {
+void Averager::exchange(Trigger trigger, bool is_only_for_update) {
   if (context_.take_number()) parameters_.name_gradients();
   name_in_timeline();
   const std::span<Parameter> parameters = updated_parameters();
@@ -192,6 +195,7 @@ void Averager::exchange(Trigger trigger) {
   vote.add_hash(mix(checksum_, parameters_.checksum()));
   vote.add(structure_ != structure ? 1 : 0);
   vote.add(trigger == Trigger::ClosureWithLoss ? 0 : 1);
+  vote.add(is_only_for_update && !averaged_ ? 0 : 1);
   monitor_.add_to(vote, parameters, /*may_be_moved=*/trigger == Trigger::User);
   exchange_->note_stale(parameters);
   for (const Parameter& parameter : parameters) vote.add(parameter.own.status.bits);
@@ -204,6 +208,7 @@ void Averager::exchange(Trigger trigger) {
   if (join_sync_) join_sync_->count_vote();
   const bool restructured = vote.take() != 0;
   all_have_losses_ = vote.take() == 0;
+  is_only_for_update = vote.take() == 0;
   monitor_.take_from(vote, restructured);
   voters_ = context_.ranks - static_cast<int>(vote.absent().size());
   for (Parameter& parameter : parameters) {
@@ -216,9 +221,10 @@ void Averager::exchange(Trigger trigger) {
 
   FirstError error;
   error.attempt([&] {
-    exchange_->reduce({parameters, restructured, has_new_absence, refused.has_value()}, vote);
+    exchange_->reduce(
+        {parameters, restructured, has_new_absence, refused.has_value(), is_only_for_update}, vote);
   });
-  averaged_ = !refused && !error && !exchange_->combines_steps();
+  averaged_ = !refused && !error && !exchange_->combines_steps() && !exchange_->has_scattered();
   for (const Parameter& parameter : parameters) {
     parameter.watcher->end_exchange(parameter.value(), averaged_ && parameter.status.is_due(),
                                     absence.first, trigger == Trigger::BeforeClosure);
@@ -262,8 +268,52 @@ at::Tensor Averager::step_alone(const Update& update, const Closure& closure) {
   return loss;
 }
 
+// A line search must take the same turns on every rank.
+at::Tensor Averager::joint_loss(const at::Tensor& loss) const {
+  if (alone_ || !all_have_losses_) return loss;
+  Call call(Collective::Allreduce, {.name = context_.op_name("optimizer.loss"),
+                                    .op = context_.options.op,
+                                    .process_set = context_.set()});
+  return run_op(context_.runtime, std::move(call), loss.detach(), /*in_place=*/false);
+}
+
+// Each rank would update its share with its own gradients.
+void Averager::require_synchronized() {
+  const auto has_pass = [](const Parameter& each) {
+    return each.watcher->observe(each.value()).arrival != 0;
+  };
+  if (alone_ || (averaged_ && std::ranges::none_of(updated_parameters(), has_pass))) return;
+  throw Error(ErrorCode::InvalidUsage,
+              "a sharded optimizer cannot step with a rank's own gradients. Call synchronize() "
+              "after the last backward pass.");
+}
+
+// The closure has to run while the parameters are whole. Every optimizer that can be sharded calls
+// it once, before all else, and so is given only its result.
+at::Tensor Averager::step_sharded(const Update& update, const Closure& closure, bool synchronizes) {
+  at::Tensor loss;
+  if (closure) {
+    const at::AutoGradMode with_grad(true);
+    loss = closure();
+  }
+  if (synchronizes) {
+    synchronize(loss.defined() ? Trigger::ClosureWithLoss : Trigger::Step,
+                /*is_only_for_update=*/true);
+    loss = joint_loss(loss);
+  } else {
+    require_synchronized();
+  }
+  const Closure evaluated = [&loss] { return loss; };
+  const auto step = [&] {
+    return exchange_->combine(parameters_.all(),
+                              [&] { return update(closure ? evaluated : nullptr); });
+  };
+  return alone_ ? step() : run_update(step);
+}
+
 at::Tensor Averager::step(const Update& update, const Closure& closure) {
   return as_update(closure, [&](const Closure& watched) {
+    if (context_.options.sharded) return step_sharded(update, watched, /*synchronizes=*/true);
     if (alone_) return step_alone(update, watched);
     if (exchange_->combines_steps()) {
       exchange(Trigger::Step);
@@ -280,12 +330,7 @@ at::Tensor Averager::step(const Update& update, const Closure& closure) {
       at::Tensor loss = watched();
       synchronize(loss.defined() ? Trigger::ClosureWithLoss : Trigger::ClosureWithoutLoss);
       note_step();
-      if (!all_have_losses_) return loss;
-      // A line search must take the same turns on every rank.
-      Call call(Collective::Allreduce, {.name = context_.op_name("optimizer.loss"),
-                                        .op = context_.options.op,
-                                        .process_set = context_.set()});
-      return run_op(context_.runtime, std::move(call), loss.detach(), /*in_place=*/false);
+      return joint_loss(loss);
     };
     return run_update([&] { return update(averaging); });
   });
@@ -293,6 +338,7 @@ at::Tensor Averager::step(const Update& update, const Closure& closure) {
 
 at::Tensor Averager::step_without_synchronize(const Update& update, const Closure& closure) {
   return as_update(closure, [&](const Closure& watched) {
+    if (context_.options.sharded) return step_sharded(update, watched, /*synchronizes=*/false);
     return alone_ ? step_alone(update, watched) : run_update([&] { return update(watched); });
   });
 }

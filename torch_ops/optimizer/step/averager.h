@@ -47,8 +47,11 @@ class Averager final : GradientWatcher::Listener {
   std::span<Parameter> updated_parameters();
   void observe(std::span<Parameter> parameters);
   void run(Vote& vote, std::size_t parameters) const;
-  void exchange(Trigger trigger);
-  void synchronize(Trigger trigger);
+  void exchange(Trigger trigger, bool is_only_for_update = false);
+  void synchronize(Trigger trigger, bool is_only_for_update = false);
+  at::Tensor joint_loss(const at::Tensor& loss) const;
+  void require_synchronized();
+  at::Tensor step_sharded(const Update& update, const Closure& closure, bool synchronizes);
   std::optional<Error> refusal(std::span<const Parameter> parameters) const;
   void note_step(bool was_used = false);
   at::Tensor run_update(const std::function<at::Tensor()>& update);

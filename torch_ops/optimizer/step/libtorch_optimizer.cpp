@@ -6,6 +6,7 @@
 
 #include "support/text.h"
 #include "torch_ops/optimizer/replicas/broadcast.h"
+#include "torch_ops/optimizer/shard/libtorch_state.h"
 
 namespace halay::detail {
 
@@ -49,6 +50,15 @@ std::string LibTorchOptimizer::learning_rates() const try {
 void LibTorchOptimizer::broadcast_state(Runtime& runtime, int root,
                                         const BroadcastOptions& options) {
   broadcast_optimizer_state(runtime, optimizer_, root, options);
+}
+
+OptimizerState& LibTorchOptimizer::shardable_state() {
+  if (!state_) state_ = state_of_libtorch(optimizer_);
+  if (state_) return *state_;
+  throw Error(ErrorCode::InvalidArgument,
+              concat("DistributedOptimizer: ", class_name(),
+                     " cannot be sharded, since its step() may need all weights. LibTorch's own "
+                     "SGD, Adam, AdamW, RMSprop and Adagrad can."));
 }
 
 }  // namespace halay::detail

@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "torch_ops/optimizer/core/local_optimizer.h"
+#include "torch_ops/optimizer/shard/optimizer_state.h"
 
 namespace halay::detail {
 
@@ -21,11 +22,13 @@ class LibTorchOptimizer final : public LocalOptimizer {
   std::string name_of(const at::Tensor& parameter) const override;
   std::string learning_rates() const override;
   void broadcast_state(Runtime& runtime, int root, const BroadcastOptions& options) override;
+  OptimizerState& shardable_state() override;
 
  private:
   torch::optim::Optimizer& optimizer_;
   // Holds the tensors too, so that no other tensor can get the same address.
   std::unordered_map<const void*, std::pair<at::Tensor, std::string>> names_;
+  std::unique_ptr<OptimizerState> state_;
 };
 
 }  // namespace halay::detail

@@ -10,6 +10,7 @@ from halay.torch._job import place
 from halay.torch._local import parameters_of
 from halay.torch._low_rank import low_rank_state_of
 from halay.torch._optimizer_state import copy_state, has_own_checkpoint, with_nested
+from halay.torch._sharded import is_sharded
 from halay.torch._transfer import Room, broadcast_among, is_ordinary
 from halay.torch.elastic._own_state import own_state
 from halay.torch.elastic._plain_steps import watch_if_plain
@@ -236,6 +237,8 @@ class OptimizerStateHandler(StateHandler):
         for optimizer in self._optimizers:
             if low_rank := low_rank_state_of(optimizer):
                 low_rank.refuse_elastic()
+            if is_sharded(optimizer):
+                raise ValueError("halay: an elastic state cannot hold a sharded optimizer")
             watch_if_plain(optimizer)
             checkpoint = optimizer.state_dict() if has_own_checkpoint(optimizer) else None
             roots += [getattr(optimizer, "state", None), optimizer.param_groups, checkpoint]

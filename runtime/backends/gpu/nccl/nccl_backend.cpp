@@ -64,14 +64,15 @@ class NcclBackend final : public Backend {
  private:
   void call(Batch& batch) {
     stream_.begin(batch);
+    has_loads_ = false;
     switch (batch.kind) {
       case Batch::Kind::Allreduce:
         plan_.start(batch.reduction, batch.lanes.front());
-        reduce_next_load(batch);
+        call_next_load(batch);
         break;
       case Batch::Kind::Reducescatter:
         plan_.start_scatter(batch, connection_.rank());
-        reduce_next_load(batch);
+        call_next_load(batch);
         break;
       case Batch::Kind::Alltoall:
         connection_.exchange(batch.lanes, batch.incoming);
@@ -84,13 +85,18 @@ class NcclBackend final : public Backend {
         break;
       }
       case Batch::Kind::Broadcast:
+        if (plan_.start_gather(batch, connection_.rank())) {
+          call_next_load(batch);
+          break;
+        }
         connection_.broadcast(batch.lanes);
         called_ = "NCCL_BCAST";
         break;
     }
   }
 
-  void reduce_next_load(Batch& batch) {
+  void call_next_load(Batch& batch) {
+    has_loads_ = true;
     plan_.advance();
     const Load& load = plan_.load();
     copy(batch, load.packs, plan_.pack_factor(), Phase::kPack);
@@ -100,7 +106,7 @@ class NcclBackend final : public Backend {
     } else if (batch.scatters()) {
       connection_.reduce_scatter(load.send, load.receive, load.bytes, batch.reduction);
       called_ = "NCCL_REDUCESCATTER";
-    } else if (plan_.gathers()) {
+    } else if (plan_.gathers() || !batch.reduces()) {
       connection_.all_gather(load.send, load.receive, load.bytes);
       called_ = "NCCL_ALLGATHER";
     } else {
@@ -112,7 +118,7 @@ class NcclBackend final : public Backend {
   // Runs once NCCL has put the call on the stream, which it may do after the call has returned.
   void after_call(Batch& batch) {
     stream_.note(batch, std::exchange(called_, {}));
-    if (batch.reduces()) {
+    if (has_loads_) {
       const Load& load = plan_.load();
       if (plan_.gathers() && !std::exchange(is_returning_slices_, false)) {
         check(launch_reduce_rows(batch.reduction, load.receive, connection_.size(), load.bytes,
@@ -126,7 +132,7 @@ class NcclBackend final : public Backend {
       }
       copy(batch, load.unpacks, plan_.unpack_factor(), Phase::kUnpack);
       if (!plan_.is_last()) {
-        reduce_next_load(batch);
+        call_next_load(batch);
         return;
       }
     }
@@ -142,7 +148,8 @@ class NcclBackend final : public Backend {
 
   void copy(Batch& batch, std::span<const Copy> copies, double factor, std::string_view phase) {
     if (copies.empty()) return;
-    check(launch_copies(copies, batch.reduction.dtype, factor, stream_.get()), "the copy kernel");
+    const DataType dtype = batch.reduces() ? batch.reduction.dtype : DataType::UInt8;
+    check(launch_copies(copies, dtype, factor, stream_.get()), "the copy kernel");
     stream_.note(batch, phase);
   }
 
@@ -152,6 +159,7 @@ class NcclBackend final : public Backend {
   Connection connection_;
   std::deque<Batch*> queue_;
   std::string_view called_;  // The phase of the call that NCCL is putting on the stream, if any.
+  bool has_loads_ = false;   // Whether the front batch goes through the plan.
   bool is_returning_slices_ = false;
 };
 

@@ -6,11 +6,14 @@ namespace {
 // Below this, a second call of NCCL costs more than the bytes that it saves.
 constexpr std::size_t kLeastBytesToSlice = std::size_t{16} << 10;
 
+// Up to so many pieces from each rank are broadcast where they lie, with a call for each.
+constexpr std::size_t kMostBroadcastPieces = 4;
+
 }  // namespace
 
 void Plan::start(const Reduction& reduction, const Lane& lane) {
   lane_ = &lane;
-  scatter_ = nullptr;
+  rows_ = nullptr;
   piece_ = taken_ = 0;
   const bool drops_nan = reduction.is_real_float() && (reduction.op == Min || reduction.op == Max);
   // NCCL adds float16 in float16, where a sum overflows, and values that are divided first vanish.
@@ -24,14 +27,35 @@ void Plan::start(const Reduction& reduction, const Lane& lane) {
 
 void Plan::start_scatter(const Batch& batch, int rank) {
   start(batch.reduction, batch.lanes[rank]);
-  scatter_ = &batch;
+  rows_ = &batch;
   slices_ = false;
+}
+
+bool Plan::start_gather(const Batch& batch, int rank) {
+  std::size_t pieces = 0, bytes = 0;
+  for (const Lane& lane : batch.lanes) {
+    pieces += lane.pieces.size();
+    bytes += lane.bytes;
+  }
+  // Every row is as long as the longest, which must not add more than a quarter.
+  if (ranks_ == 1 || std::ssize(batch.lanes) != ranks_ || pieces <= kMostBroadcastPieces * ranks_ ||
+      batch.extent() * ranks_ > bytes + bytes / 4) {
+    return false;
+  }
+  start_scatter(batch, rank);
+  gathers_ = false;
+  pack_factor_ = unpack_factor_ = 1;
+  return true;
 }
 
 void Plan::advance() {
   load_.packs.clear();
   load_.unpacks.clear();
-  if (scatter_ != nullptr) {
+  if (rows_ != nullptr && !rows_->reduces()) {
+    take_gathered_rows();
+    return;
+  }
+  if (rows_ != nullptr) {
     take_rows();
     return;
   }
@@ -85,13 +109,12 @@ void Plan::take_rows() {
   const std::size_t capacity =
       buffer_.size() / (gathers_ ? 2 : 1) / ranks_ / kUnitBytes * kUnitBytes;
   const std::size_t begin = taken_;
-  taken_ = std::min(begin + capacity, scatter_->scatter_bytes);
+  taken_ = std::min(begin + capacity, rows_->scatter_bytes);
   load_.bytes = (taken_ - begin + kUnitBytes - 1) / kUnitBytes * kUnitBytes;
   load_.send = buffer_.data();
-  load_.receive =
-      buffer_.data() + (gathers_ ? ranks_ : lane_ - scatter_->lanes.data()) * load_.bytes;
+  load_.receive = buffer_.data() + (gathers_ ? ranks_ : lane_ - rows_->lanes.data()) * load_.bytes;
   std::byte* row = buffer_.data();
-  for (const Lane& lane : scatter_->lanes) {
+  for (const Lane& lane : rows_->lanes) {
     lane.for_each(begin, taken_, [&](const Piece& piece) {
       load_.packs.push_back({piece.input, row + piece.offset, piece.bytes});
     });
@@ -100,6 +123,24 @@ void Plan::take_rows() {
   lane_->for_each(begin, taken_, [&](const Piece& piece) {
     load_.unpacks.push_back({load_.receive + piece.offset, piece.output, piece.bytes});
   });
+}
+
+// NCCL gathers the rows in place.
+void Plan::take_gathered_rows() {
+  const std::size_t capacity = buffer_.size() / ranks_ / kUnitBytes * kUnitBytes;
+  const std::size_t begin = taken_;
+  taken_ = std::min(begin + capacity, rows_->extent());
+  load_.bytes = (taken_ - begin + kUnitBytes - 1) / kUnitBytes * kUnitBytes;
+  load_.receive = buffer_.data();
+  load_.send = buffer_.data() + lane_->source * load_.bytes;
+  for (const Lane& lane : rows_->lanes) {
+    std::byte* row = buffer_.data() + lane.source * load_.bytes;
+    lane.for_each(begin, taken_, [&](const Piece& piece) {
+      if (&lane == lane_) load_.packs.push_back({piece.input, row + piece.offset, piece.bytes});
+      if (piece.output != piece.input)
+        load_.unpacks.push_back({row + piece.offset, piece.output, piece.bytes});
+    });
+  }
 }
 
 // A lone tensor needs no buffer, and a kernel only if it is scaled.

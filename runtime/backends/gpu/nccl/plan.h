@@ -20,8 +20,8 @@ struct Load {
   std::byte* joined = nullptr;  ///< Where the reduced slices of all ranks go, if there are slices.
 };
 
-/// How lanes are reduced on a GPU, a load at a time. The cuts depend only on the sizes, so they are
-/// the same on every rank. Its lists keep their room from one lane to the next.
+/// How lanes are reduced or gathered on a GPU, a load at a time. The cuts depend only on the sizes,
+/// so they are the same on every rank. Its lists keep their room from one lane to the next.
 class Plan {
  public:
   /// `buffer` is the fusion buffer.
@@ -32,11 +32,15 @@ class Plan {
   /// For a reducescatter on rank `rank`. Each load then sends a row to each rank.
   void start_scatter(const Batch& batch, int rank);
 
+  /// For a batch that copies, on rank `rank`. Each load then gathers a row from each rank. Returns
+  /// false, on all ranks, where a broadcast of each piece is better.
+  bool start_gather(const Batch& batch, int rank);
+
   /// Moves on to the first load, or the next.
   void advance();
   const Load& load() const { return load_; }
   bool is_last() const {
-    return scatter_ != nullptr ? taken_ == scatter_->scatter_bytes : piece_ == lane_->pieces.size();
+    return rows_ != nullptr ? taken_ == rows_->extent() : piece_ == lane_->pieces.size();
   }
 
   /// True where NCCL lacks the type, or would give another result than a CPU. Each load is then
@@ -53,21 +57,22 @@ class Plan {
  private:
   void take_whole(const Piece& piece);
   void take_rows();
+  void take_gathered_rows();
   void take_slices();
   std::size_t pack(std::byte* packed, const std::byte* results, std::size_t capacity);
 
   std::span<std::byte> buffer_;
   int ranks_;
 
-  const Lane* lane_ = nullptr;  // In a scatter, this rank's.
-  const Batch* scatter_ = nullptr;
+  const Lane* lane_ = nullptr;   // With rows, this rank's.
+  const Batch* rows_ = nullptr;  // The batch, if it has a lane for each rank.
   bool gathers_ = false;
   bool slices_ = false;
   double pack_factor_ = 1;
   double unpack_factor_ = 1;
 
   std::size_t piece_ = 0;  // The next load starts in this piece,
-  std::size_t taken_ = 0;  // after this many of its bytes, or of a scatter's lanes.
+  std::size_t taken_ = 0;  // after this many of its bytes, or of each rank's lane.
   Load load_;
 };
 

@@ -1,0 +1,162 @@
+#include "torch_ops/optimizer/shard/libtorch_state.h"
+
+#include <ATen/ops/scalar_tensor.h>
+#include <c10/util/Type.h>
+#include <torch/optim/adagrad.h>
+#include <torch/optim/adam.h>
+#include <torch/optim/adamw.h>
+#include <torch/optim/rmsprop.h>
+#include <torch/optim/sgd.h>
+
+#include "support/text.h"
+#include "torch_ops/optimizer/shard/state_share.h"
+
+namespace halay::detail {
+namespace {
+
+namespace optim = torch::optim;
+
+template <typename State>
+void for_each_moment(State& state, const auto& visit) {
+  if constexpr (requires { state.exp_avg(); }) {
+    visit("exp_avg", state.exp_avg());
+    visit("exp_avg_sq", state.exp_avg_sq());
+    visit("max_exp_avg_sq", state.max_exp_avg_sq());
+  }
+  if constexpr (requires { state.square_avg(); }) {
+    visit("square_avg", state.square_avg());
+    visit("grad_avg", state.grad_avg());
+  }
+  if constexpr (requires { state.momentum_buffer(); })
+    visit("momentum_buffer", state.momentum_buffer());
+  if constexpr (requires { state.sum(); }) visit("sum", state.sum());
+}
+
+template <typename State>
+StateFields fields_of(const State& state) {
+  StateFields fields;
+  if constexpr (requires { state.step(); })
+    fields.emplace_back("step", at::scalar_tensor(state.step(), at::kLong));
+  for_each_moment(state, [&](const char* name, const at::Tensor& moment) {
+    if (moment.defined()) fields.emplace_back(name, moment);
+  });
+  return fields;
+}
+
+template <typename State>
+State state_from(const StateFields& fields) {
+  State state;
+  for (const auto& field : fields) {
+    if constexpr (requires { state.step(); }) {
+      if (field.first == "step") state.step(field.second.item<std::int64_t>());
+    }
+    for_each_moment(state, [&](std::string_view name, at::Tensor& moment) {
+      if (name == field.first) moment = field.second;
+    });
+  }
+  return state;
+}
+
+struct ShareHolder {
+  explicit ShareHolder(std::shared_ptr<StateShare> share) : share(std::move(share)) {}
+  virtual ~ShareHolder() = default;
+  virtual std::unique_ptr<optim::OptimizerParamState> whole(at::Device device) const = 0;
+
+  std::shared_ptr<StateShare> share;
+};
+
+// The optimizer steps with it as with its own kind. Its save() gets the whole state from it, so
+// torch::save() needs to know nothing of shares.
+template <typename State>
+struct SharedState final : State, ShareHolder {
+  explicit SharedState(OptimizerState::Entry entry)
+      : State(state_from<State>(entry.fields)), ShareHolder(std::move(entry.share)) {}
+
+  std::unique_ptr<optim::OptimizerParamState> whole(at::Device device) const override {
+    return std::make_unique<State>(state_from<State>(share->whole(device)));
+  }
+
+  using State::serialize;
+  void serialize(torch::serialize::OutputArchive& archive) const override {
+    whole(gpu)->serialize(archive);
+  }
+  std::unique_ptr<optim::OptimizerParamState> clone() const override { return whole(gpu); }
+
+  at::Device gpu = at::kCPU;  // torch::load() puts a tensor where it was when it was saved.
+};
+
+template <typename State>
+class LibTorchState final : public OptimizerState {
+ public:
+  explicit LibTorchState(optim::Optimizer& optimizer) : optimizer_(optimizer) {}
+
+  bool is_elementwise() const override { return true; }
+
+  std::vector<Entry> read(std::span<const at::Tensor* const> parameters,
+                          bool with_fields) const override {
+    std::vector<Entry> entries(parameters.size());
+    for (std::size_t i = 0; i < parameters.size(); ++i) {
+      const auto found = optimizer_.state().find(parameters[i]->unsafeGetTensorImpl());
+      if (found == optimizer_.state().end() || !found->second) continue;
+      const auto& state = static_cast<const State&>(*found->second);
+      if (const auto* holder = dynamic_cast<const SharedState<State>*>(&state))
+        entries[i].share = holder->share;
+      if (with_fields || !entries[i].share) entries[i].fields = fields_of(state);
+    }
+    return entries;
+  }
+
+  void write(const at::Tensor& parameter, Entry entry) override {
+    auto& place = optimizer_.state()[parameter.unsafeGetTensorImpl()];
+    if (!entry.share) {
+      place = std::make_unique<State>(state_from<State>(entry.fields));
+      return;
+    }
+    auto state = std::make_unique<SharedState<State>>(std::move(entry));
+    state->gpu = parameter.device();
+    place = std::move(state);
+  }
+
+ private:
+  optim::Optimizer& optimizer_;
+};
+
+template <typename Base, typename State>
+std::unique_ptr<OptimizerState> state_if(optim::Optimizer& optimizer) {
+  const std::string name = c10::demangle(typeid(optimizer).name());
+  const std::string base = c10::demangle_type<Base>();
+  if (name != base && name != concat("halay::Distributed<", base, '>')) return nullptr;
+  return std::make_unique<LibTorchState<State>>(optimizer);
+}
+
+}  // namespace
+
+std::unique_ptr<OptimizerState> state_of_libtorch(optim::Optimizer& optimizer) {
+  for (const auto make :
+       {state_if<optim::SGD, optim::SGDParamState>, state_if<optim::Adam, optim::AdamParamState>,
+        state_if<optim::AdamW, optim::AdamWParamState>,
+        state_if<optim::RMSprop, optim::RMSpropParamState>,
+        state_if<optim::Adagrad, optim::AdagradParamState>}) {
+    if (auto state = make(optimizer)) return state;
+  }
+  return nullptr;
+}
+
+bool has_shares(const optim::Optimizer& optimizer) {
+  return std::ranges::any_of(optimizer.state(), [](const auto& entry) {
+    return dynamic_cast<const ShareHolder*>(entry.second.get()) != nullptr;
+  });
+}
+
+void make_whole(optim::Optimizer& optimizer) {
+  for (const optim::OptimizerParamGroup& group : optimizer.param_groups()) {
+    for (const at::Tensor& parameter : group.params()) {
+      const auto found = optimizer.state().find(parameter.unsafeGetTensorImpl());
+      if (found == optimizer.state().end()) continue;
+      if (const auto* holder = dynamic_cast<const ShareHolder*>(found->second.get()))
+        found->second = holder->whole(parameter.device());
+    }
+  }
+}
+
+}  // namespace halay::detail

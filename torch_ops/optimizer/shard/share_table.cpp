@@ -1,0 +1,260 @@
+#include "torch_ops/optimizer/shard/share_table.h"
+
+#include <c10/core/InferenceMode.h>
+#include <c10/util/strides.h>
+#include <halay/hooks.h>
+
+#include "support/text.h"
+#include "torch_ops/ops/core/objects.h"
+#include "torch_ops/optimizer/exchange/gradient_values.h"
+#include "torch_ops/optimizer/shard/divider.h"
+
+namespace halay::detail {
+namespace {
+
+// What a rank finds in a parameter's state.
+constexpr std::uint64_t kNone = 1;
+constexpr std::uint64_t kWhole = 2;
+constexpr std::uint64_t kShare = 4;
+constexpr std::uint64_t kInherited = 8;  // A share from an earlier job or wrapper, which suits.
+constexpr std::uint64_t kForeign = 16;   // One that does not.
+constexpr std::uint64_t kForms = 31;
+constexpr std::uint64_t kWanted = 32;
+constexpr std::uint64_t kUndivided = 64;
+
+[[noreturn]] void refuse_sharding(ErrorCode code, const Parameter& parameter,
+                                  std::string_view reason) {
+  throw Error(code, concat("the sharded optimizer's parameter ", quote(parameter.name), reason));
+}
+
+int own_member(const OptimizerContext& context) {
+  return static_cast<int>(std::ranges::find(context.members, context.rank()) -
+                          context.members.begin());
+}
+
+std::vector<const at::Tensor*> tensors_of(std::span<const Parameter> parameters) {
+  std::vector<const at::Tensor*> tensors;
+  for (const Parameter& parameter : parameters) tensors.push_back(parameter.tensor);
+  return tensors;
+}
+
+// The owner of one would overwrite what the owner of the other has added.
+std::vector<bool> find_overlaps(std::span<const Parameter> parameters,
+                                const std::vector<bool>& is_divided) {
+  std::vector<std::tuple<const std::byte*, const std::byte*, std::size_t>> ranges;
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    const at::Tensor& value = parameters[i].value();
+    if (!is_divided[i] || !has_memory(value) || value.numel() == 0) continue;
+    const auto [begin, end] = memory_of(value);
+    ranges.emplace_back(begin, end, i);
+  }
+  std::ranges::sort(ranges);
+  std::vector<bool> overlaps(parameters.size());
+  for (std::size_t i = 1; i < ranges.size(); ++i) {
+    overlaps[std::get<2>(ranges[i])] = std::get<0>(ranges[i]) < std::get<1>(ranges[i - 1]);
+  }
+  return overlaps;
+}
+
+}  // namespace
+
+std::vector<OptimizerState::Entry> ShareTable::read(std::span<const Parameter> parameters,
+                                                    bool with_fields) const {
+  return state_.read(tensors_of(parameters), with_fields);
+}
+
+// Parameters may have been added, removed, moved or resized.
+void ShareTable::follow(std::span<const Parameter> parameters) {
+  if (!std::ranges::equal(watchers_, parameters, {}, {}, &Parameter::watcher)) {
+    std::unordered_map<const void*, std::shared_ptr<StateShare>> known;
+    for (std::size_t i = 0; i < shares_.size(); ++i) known[watchers_[i].get()] = shares_[i];
+    watchers_.clear();
+    shares_.clear();
+    for (const Parameter& parameter : parameters) {
+      watchers_.push_back(parameter.watcher);
+      shares_.push_back(known[parameter.watcher.get()]);
+    }
+    has_changed_ = true;
+  }
+  for (std::size_t i = 0; i < shares_.size(); ++i) {
+    if (!shares_[i] ||
+        at::IntArrayRef(shares_[i]->division().sizes) == parameters[i].value().sizes())
+      continue;
+    shares_[i].reset();
+    has_changed_ = true;
+  }
+}
+
+std::uint64_t ShareTable::form_of(const Entry& entry, std::size_t position,
+                                  const at::Tensor& value) const {
+  if (!entry.share) return entry.fields.empty() ? kNone : kWhole;
+  if (entry.share == shares_[position]) return kShare;
+  const Division& division = entry.share->division();
+  const bool suits = std::ssize(division.counts) == context_.ranks &&
+                     division.own == own_member(context_) &&
+                     at::IntArrayRef(division.sizes) == value.sizes();
+  return suits ? kInherited : kForeign;
+}
+
+// Without sharding, the replicas would part. Here each share would learn at its owner's rate.
+void ShareTable::refuse_rates(const std::string& own) const {
+  const std::vector<std::string> all = synchronize(allgather_text(
+      context_.runtime, own, {context_.op_name("optimizer.shares.rates"), context_.set()}));
+  std::vector<Opinion> rates;
+  for (std::size_t i = 0; i < all.size(); ++i) rates.push_back({all[i], {context_.members[i]}});
+  throw Error(ErrorCode::Mismatch,
+              concat("in a sharded optimizer, ", describe_disagreement("the learning rate", rates),
+                     '.', kNewLine,
+                     "A scheduler must see the same values on all ranks, such as an averaged loss, "
+                     "and take the same steps, also around join()."));
+}
+
+bool ShareTable::prepare(std::span<const Parameter> parameters, const std::vector<bool>& wants) {
+  const c10::InferenceMode state_stays_trainable(false);
+  const at::NoGradGuard no_grad;
+  follow(parameters);
+  const std::vector<Entry> entries = read(parameters, /*with_fields=*/false);
+  const std::string rates = optimizer_.learning_rates();
+  Vote vote;
+  vote.add(has_changed_ ? 1 : 0);
+  vote.add(context_.options.check_replicas ? 0 : 1);
+  vote.add_hash(hash_of(rates));
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    vote.add(form_of(entries[i], i, parameters[i].value()) | (wants[i] ? kWanted : 0) |
+             (shares_[i] ? 0 : kUndivided));
+  }
+  vote.run(context_.runtime, context_.op_name("optimizer.shares.vote"), context_.set());
+
+  const Uninterruptible uninterruptible;
+  has_changed_ = vote.take() != 0;
+  const bool checks_rates = vote.take() == 0, rates_agree = vote.take_agreement();
+  if (!vote.absent().empty()) {
+    // A rank in join() updates nothing, so the others take over its share.
+    make_whole(state_, tensors_of(parameters));
+    return false;
+  }
+  if (checks_rates && !rates_agree) refuse_rates(rates);
+  std::vector<std::uint64_t> found(parameters.size());
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    found[i] = vote.take();
+    if (std::has_single_bit(found[i] & kForms)) continue;
+    refuse_sharding(
+        ErrorCode::Mismatch, parameters[i],
+        concat(" has a state that only some ranks have loaded or cleared.", kNewLine,
+               "Do that on all ranks, or call broadcast_optimizer_state() afterwards."));
+  }
+
+  if (!window_) window_ = std::make_shared<StateWindow>(context_);
+  updated_.assign(parameters.size(), false);
+  may_gain_state_ = false;
+  std::vector<std::size_t> undivided;
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    updated_[i] = (found[i] & kWanted) != 0;
+    may_gain_state_ |= updated_[i] && (found[i] & kNone) != 0;
+    if ((found[i] & kInherited) != 0) {
+      set_share(i, entries[i].share->division());
+      state_.write(parameters[i].value(),
+                   {read(parameters.subspan(i, 1), /*with_fields=*/true)[0].fields, shares_[i]});
+    } else if ((found[i] & kUndivided) != 0 && (updated_[i] || (found[i] & kNone) == 0)) {
+      undivided.push_back(i);
+    }
+  }
+  if (!undivided.empty()) divide(parameters, std::move(undivided));
+
+  bool has_new_state = false;
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    has_new_state |= (found[i] & (kNone | kShare)) == 0;
+    if ((found[i] & (kWhole | kForeign)) == 0) continue;
+    const at::Tensor& value = parameters[i].value();
+    const Entry& entry = entries[i];
+    const StateFields whole = entry.share ? entry.share->whole(value.device()) : entry.fields;
+    state_.write(value, {shares_[i]->cut(whole, value.device()), shares_[i]});
+  }
+  if (has_new_state) show(parameters);  // The step may yet end in an error.
+  return true;
+}
+
+void ShareTable::set_share(std::size_t position, Division division) {
+  has_changed_ |= shares_[position] != nullptr;
+  shares_[position] = std::make_shared<StateShare>(std::move(division), window_, ++last_number_);
+}
+
+void ShareTable::divide(std::span<const Parameter> parameters, std::vector<std::size_t> positions) {
+  std::vector<bool> is_divided(shares_.size());
+  for (std::size_t i = 0; i < shares_.size(); ++i) is_divided[i] = shares_[i] != nullptr;
+  for (const std::size_t i : positions) is_divided[i] = true;
+  const std::vector<bool> overlaps = find_overlaps(parameters, is_divided);
+  Vote vote;
+  for (const Parameter& parameter : parameters) {
+    const at::Tensor& value = parameter.value();
+    const bool is_ordinary = has_memory(value) && data_type_of(value.scalar_type()) &&
+                             (value.is_cpu() || value.is_cuda());
+    vote.add_hash(mix(shape_hash(value), value.scalar_type()));
+    vote.add_hash(strides_hash(value));
+    vote.add(is_ordinary ? 0 : 1);
+    vote.add(overlaps[&parameter - parameters.data()] ? 1 : 0);
+  }
+  vote.run(context_.runtime, context_.op_name("optimizer.shares.division"), context_.set());
+
+  std::vector<at::DimVector> strides(parameters.size());
+  std::size_t total = 0;
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    const at::Tensor& value = parameters[i].value();
+    const bool same_shape = vote.take_agreement(), same_strides = vote.take_agreement();
+    const bool is_ordinary = vote.take() == 0, stands_alone = vote.take() == 0;
+    if (!is_divided[i]) continue;
+    if (!same_shape) {
+      refuse_sharding(ErrorCode::Mismatch, parameters[i],
+                      concat(" differs between ranks in its shape, dtype or device. On rank ",
+                             context_.rank(), " it has the shape ", value.sizes()));
+    }
+    if (!is_ordinary) {
+      refuse_sharding(ErrorCode::InvalidArgument, parameters[i],
+                      " must be a dense tensor with memory of its own, on cpu or cuda");
+    }
+    if (!stands_alone) {
+      refuse_sharding(ErrorCode::InvalidArgument, parameters[i],
+                      " shares its memory with another. To tie weights, use the same parameter.");
+    }
+    const bool in_memory_order = same_strides && strides_hash(value) != 0;
+    strides[i] =
+        in_memory_order ? at::DimVector(value.strides()) : c10::contiguous_strides(value.sizes());
+    total += value.nbytes();
+  }
+
+  Divider divider(context_.ranks, own_member(context_), total, state_.is_elementwise());
+  for (std::size_t i = 0; i < shares_.size(); ++i) {
+    if (!shares_[i] || std::ranges::binary_search(positions, i)) continue;
+    divider.note(shares_[i]->division(), parameters[i].value().itemsize());
+  }
+  std::ranges::stable_sort(positions, std::greater(),
+                           [&](std::size_t i) { return parameters[i].value().nbytes(); });
+  for (const std::size_t i : positions) {
+    set_share(i, divider.divide(parameters[i].value(), strides[i]));
+  }
+}
+
+// Only the ranks that have a part of a parameter know whether its first update has made a state.
+void ShareTable::finish(std::span<const Parameter> parameters) {
+  if (may_gain_state_) {
+    std::vector<Entry> entries = read(parameters, /*with_fields=*/false);
+    Vote vote;
+    for (const Entry& entry : entries) vote.add(entry.fields.empty() ? 0 : 1);
+    vote.run(context_.runtime, context_.op_name("optimizer.shares.new"), context_.set());
+    for (std::size_t i = 0; i < parameters.size(); ++i) {
+      if (vote.take() == 0 || !updated_[i]) continue;
+      state_.write(parameters[i].value(), {std::move(entries[i].fields), shares_[i]});
+    }
+  }
+  show(parameters);
+}
+
+void ShareTable::show(std::span<const Parameter> parameters) {
+  StateWindow::Shown shown;
+  for (Entry& entry : read(parameters, /*with_fields=*/true)) {
+    if (entry.share) shown.emplace(entry.share->number(), std::move(entry.fields));
+  }
+  window_->show(std::move(shown));
+}
+
+}  // namespace halay::detail
