@@ -282,7 +282,7 @@ def test_sparse_gradients():
         {"compression": hvd.Compression.fp16},
         {"op": hvd.Sum},
         {"gradient_predivide_factor": 4.0},
-        {"backward_passes_per_step": 2, "num_groups": 2},
+        {"backward_passes_per_step": 2, "groups": 2},
     ],
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

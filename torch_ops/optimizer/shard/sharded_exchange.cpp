@@ -117,6 +117,7 @@ class ShardedExchange final : public Exchange {
                         gradient_for_update(parameter, share, is_scattered))
           .add_to(gather, parameter.name);
     }
+    if (narrowings.empty()) return step();
     FirstError error;
     at::Tensor loss;
     error.attempt([&] { loss = step(); });

@@ -170,7 +170,13 @@ bool ShareTable::prepare(std::span<const Parameter> parameters, const std::vecto
     const StateFields whole = entry.share ? entry.share->whole(value.device()) : entry.fields;
     state_.write(value, {shares_[i]->cut(whole, value.device()), shares_[i]});
   }
-  if (has_new_state) show(parameters);  // The step may yet end in an error.
+  if (has_new_state) {
+    // No gather may follow, and no rank may ask for a share before all have shown theirs.
+    show(parameters);
+    context_.runtime.run(
+        {.name = context_.op_name("optimizer.shares.shown"),
+         .signature = {.collective = Collective::Barrier, .process_set = context_.set_id}});
+  }
   return true;
 }
 

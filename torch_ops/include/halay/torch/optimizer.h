@@ -54,8 +54,8 @@ struct OptimizerOptions {
 
 /// Makes an optimizer step with the average of all ranks' gradients. Gradients start on their
 /// way during backward, wherever that hides their cost. The optimizer is borrowed and must outlive
-/// this object; schedulers and checkpoints go on using it directly. halay::Distributed is both in
-/// one object.
+/// this object. Schedulers go on using it directly, and torch::save() takes this object.
+/// halay::Distributed is both in one.
 ///
 /// Until synchronize() or step(), `grad()` holds this rank's own gradient, and may be read. Further
 /// backward passes accumulate. Any other edit, such as clipping, belongs after synchronize().
@@ -90,7 +90,8 @@ class DistributedOptimizer {
   /// the gradients and the loss are averaged after each call of it. All ranks must call it.
   at::Tensor step(const Closure& closure = nullptr);
 
-  /// The optimizer's step with the gradients as they are. Involves no other rank.
+  /// The optimizer's step with the gradients as they are. Involves no other rank, unless it is
+  /// `sharded`: then all ranks must call it, after synchronize().
   at::Tensor step_without_synchronize(const Closure& closure = nullptr);
 
   /// Changes that option. Involves no other rank.
