@@ -43,6 +43,13 @@ def halay(model: nn.Sequential, sharded: bool = False) -> Wrapped:
     return model, hvd.DistributedOptimizer(inner, model.named_parameters(), sharded=sharded)
 
 
+def synchronized(model: nn.Sequential) -> Wrapped:
+    """A step hook makes it average the whole gradients, as synchronize() does before clipping."""
+    _, optimizer = halay(model, sharded=True)
+    optimizer.register_step_pre_hook(lambda *_: None)
+    return model, optimizer
+
+
 def zero_redundancy(model: nn.Sequential) -> Wrapped:
     ddp = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     return ddp, ZeroRedundancyOptimizer(ddp.parameters(), AdamW, lr=RATE)
@@ -59,6 +66,7 @@ CONTENDERS: dict[str, Callable[[nn.Sequential], Wrapped]] = {
     "no averaging": alone,
     "Halay": halay,
     "Halay, sharded": lambda model: halay(model, sharded=True),
+    "Halay, synchronized": synchronized,
     "ZeroRedundancyOptimizer": zero_redundancy,
     "FSDP2": fsdp2,
     "FSDP2, resharding": lambda model: fsdp2(model, reshard=True),

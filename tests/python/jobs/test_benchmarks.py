@@ -34,6 +34,13 @@ def test_the_sharded_update_is_measured(run, monkeypatch):
     assert state == pytest.approx(100 * 65 * 64 * 4 / 2**20, rel=0.02)  # Half of two moments.
 
 
+def test_power_sgd_is_timed_beside_its_peers(run, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(PEERS), prepend=":")
+    job = run(2, (PEERS / "power_sgd.py").read_text(), "--model", "deep", "--turns", 1)
+    assert job.returncode == 0, job.stdout
+    assert job.stdout.count(" ms ") == 4
+
+
 def test_strongest_times_right_sums_and_refuses_wrong_ones():
     measure = runpy.run_path(str(PEERS / "strongest"))["measure"]
     with Job(Contender("halay.torch", "halay", None, "halay"), 3) as job:
