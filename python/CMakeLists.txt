@@ -20,7 +20,7 @@ Python_add_library(halay_python MODULE WITH_SOABI
                    binding/ops.cpp binding/optimizer.cpp binding/process_group.cpp
                    binding/blocking.cpp binding/script_inspector.cpp binding/rounds.cpp
                    binding/loader_signals.cpp binding/shuffle.cpp binding/snapshot.cpp
-                   binding/optimizer_state.cpp)
+                   binding/optimizer_state.cpp binding/signal_deferral.cpp)
 set_target_properties(halay_python PROPERTIES OUTPUT_NAME _C DEFINE_SYMBOL ""
                       LIBRARY_OUTPUT_DIRECTORY ${package}/torch)
 target_include_directories(halay_python PRIVATE ${PROJECT_SOURCE_DIR})

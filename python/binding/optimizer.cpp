@@ -3,6 +3,8 @@
 
 #include "python/binding/binding.h"
 #include "python/binding/optimizer_state.h"
+#include "python/binding/signal_deferral.h"
+#include "torch_ops/ops/core/first_error.h"
 #include "torch_ops/ops/custom/dispatch.h"
 #include "torch_ops/optimizer/api/lasting_averager.h"
 #include "torch_ops/optimizer/low_rank/low_rank_state.h"
@@ -69,6 +71,14 @@ class PythonOptimizer final : public detail::LocalOptimizer {
     return *state_;
   }
 
+  bool has_step_hooks() const override {
+    const py::gil_scoped_acquire gil;
+    return local_().attr("sharding").attr("has_step_hooks")().cast<bool>();
+  }
+
+  void defer_signals() override { signals_.begin(); }
+  void run_deferred_signals() { signals_.end(); }
+
   void forget_step() override {
     const py::gil_scoped_acquire gil;
     local_().attr("forget_step")();
@@ -104,6 +114,7 @@ class PythonOptimizer final : public detail::LocalOptimizer {
 
   py::weakref local_;
   std::unique_ptr<detail::OptimizerState> state_;
+  SignalDeferral signals_;
   // From the last call of its list_parameters(), whose result it keeps alive. Guarded by the GIL.
   mutable std::vector<PyObject*> objects_;
   mutable std::vector<const at::Tensor*> tensors_;
@@ -141,11 +152,16 @@ class Averager {
       update(joint_loss ? optional : nullptr);
       return at::Tensor();
     };
-    if (skips) {
-      averager_->step_without_synchronize(run, own_loss);
-    } else {
-      averager_->step(run, own_loss);
-    }
+    detail::FirstError error;
+    error.attempt([&] {
+      if (skips) {
+        averager_->step_without_synchronize(run, own_loss);
+      } else {
+        averager_->step(run, own_loss);
+      }
+    });
+    local_.run_deferred_signals();
+    error.rethrow();
   }
 
  private:

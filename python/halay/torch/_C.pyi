@@ -155,7 +155,9 @@ class LowRankState:
     def refuse_elastic() -> None: ...
 
 class StateShare:
-    def whole(self, device: torch.device, /) -> list[tuple[str, Tensor]]: ...
+    def whole(
+        self, own: list[tuple[str, Tensor]], device: torch.device, /
+    ) -> list[tuple[str, Tensor]]: ...
 
 class Averager:
     def __init__(

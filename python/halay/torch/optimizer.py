@@ -102,7 +102,7 @@ class _DistributedOptimizer(Optimizer):
 
     @contextlib.contextmanager
     def skip_synchronize(self) -> Iterator[None]:
-        """Inside it, step() takes the gradients as they are, and involves no other rank."""
+        """Inside it, step() takes the gradients as they are, and averages nothing."""
         if self._halay.op == Adasum and size() > 1:
             raise AssertionError("Adasum combines the steps themselves, so none can skip that")
         self._halay.skips = True
@@ -123,14 +123,22 @@ class _DistributedOptimizer(Optimizer):
         if local.loss_scale:
             local.loss_scale.before_step()
         if local.sharding is None:
-            return _step(local, local.inner.step, closure, *args, **kwargs)
-        if local.sharding.has_step_hooks() and not local.skips and closure is None:
-            local.averager.synchronize(False)  # They may read or edit the gradients.
-        return local.sharding.step(functools.partial(_step, local), closure, *args, **kwargs)
+            return _step(local, local.skips, local.inner.step, closure, *args, **kwargs)
+        # Hooks may read or edit the gradients. It is the step's one vote, as on a rank without any.
+        votes_first = local.sharding.has_step_hooks() and not (local.skips or callable(closure))
+        if votes_first:
+            local.averager.synchronize(False)
+        run = functools.partial(_step, local, local.skips or votes_first)
+        return local.sharding.step(run, closure, *args, **kwargs)
 
 
 def _step(
-    local: LocalOptimizer, step: Callable[..., Any], closure: Any = None, *args: Any, **kwargs: Any
+    local: LocalOptimizer,
+    skips: bool,
+    step: Callable[..., Any],
+    closure: Any = None,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     local.synchronized = local.unscaled = False
     rest = (closure, *args) if args or closure is not None else ()
@@ -150,7 +158,7 @@ def _step(
         def joint_loss() -> Any:
             loss = average() if average else None
             own = losses[0]
-            is_alone = local.skips or size() == 1
+            is_alone = skips or size() == 1
             if loss is None or is_alone or (isinstance(own, Tensor) and own.numel() != 1):
                 return own
             return loss.reshape(own.shape) if isinstance(own, Tensor) else loss.item()
@@ -160,7 +168,7 @@ def _step(
         else:
             results.append(step(*rest, **kwargs))
 
-    local.averager.step(update, own_loss if closure else None, local.skips)
+    local.averager.step(update, own_loss if closure else None, skips)
     local.synchronized = local.unscaled = False  # A closure may have set them.
     return results[0]
 

@@ -7,6 +7,7 @@
 #include "torch_ops/optimizer/api/adasum_mark.h"
 #include "torch_ops/optimizer/api/lasting_averager.h"
 #include "torch_ops/optimizer/low_rank/libtorch_checkpoint.h"
+#include "torch_ops/optimizer/shard/libtorch_state.h"
 #include "torch_ops/optimizer/step/libtorch_optimizer.h"
 
 namespace halay {
@@ -18,6 +19,7 @@ struct DistributedOptimizer::Impl {
         averager(local, options),
         update(std::move(update)),
         uses_adasum(detail::adasum_mark_of(optimizer)) {
+    if (!options.sharded) detail::make_whole(optimizer);
     *uses_adasum = options.op == Adasum;
     detail::set_low_rank_state(optimizer, averager.low_rank());
   }

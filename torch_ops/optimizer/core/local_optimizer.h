@@ -29,6 +29,12 @@ class LocalOptimizer {
   /// Throws InvalidArgument, with the class's name, if its update cannot be sharded.
   virtual OptimizerState& shardable_state() = 0;
 
+  /// Whether its step runs user code, which may read or edit the gradients.
+  virtual bool has_step_hooks() const { return false; }
+
+  /// From now until the step returns, no signal handler may run user code on this thread.
+  virtual void defer_signals() {}
+
   /// The step that was under way will never end, and its gradients are gone.
   virtual void forget_step() {}
 

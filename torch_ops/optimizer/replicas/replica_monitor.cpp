@@ -19,7 +19,7 @@ constexpr int kCooldownVotes = 6;
 
 }  // namespace
 
-void ReplicaMonitor::after_step(std::span<const Parameter> parameters) {
+void ReplicaMonitor::note_weights(std::span<const Parameter> parameters) {
   if (context_.options.check_replicas && wants_all_ && has_seen_drift_ && checksums_.empty()) {
     for (const Parameter& each : parameters) {
       checksums_.push_back(is_comparable(each.value()) ? checksum_of(each.value()) : 0);
@@ -115,10 +115,13 @@ std::optional<Drift> ReplicaMonitor::compare_all(std::span<const Parameter> para
 }
 
 // The user may have mended the weights since the sample was taken, so the present ones decide.
+// Not so after a sharded update, which has mixed the ranks' weights.
 std::optional<Drift> ReplicaMonitor::compare_sample(std::span<const Parameter> parameters) {
   for (const auto& [position, values] : sample_.parts()) {
-    if (!compare(parameters, position, values)) continue;
-    if (auto drift = compare(parameters, position, parameters[position].value())) return drift;
+    std::optional<Drift> drift = compare(parameters, position, values);
+    if (drift && !context_.options.sharded)
+      drift = compare(parameters, position, parameters[position].value());
+    if (drift) return drift;
   }
   return std::nullopt;
 }

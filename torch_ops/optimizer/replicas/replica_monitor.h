@@ -17,9 +17,9 @@ class ReplicaMonitor {
   ReplicaMonitor(const OptimizerContext& context, const LocalOptimizer& optimizer)
       : context_(context), optimizer_(optimizer) {}
 
-  /// The best time for a sample: the weights are meant to agree, and a GPU has a step to deliver
-  /// it.
-  void after_step(std::span<const Parameter> parameters);
+  /// For a moment of the update when the weights are meant to agree. That is the best time for a
+  /// sample, since a GPU has a step to deliver it.
+  void note_weights(std::span<const Parameter> parameters);
 
   /// If the weights `may_be_moved` on purpose, as by SAM, the first difference is looked at again
   /// at the next vote, as it stands after the step.

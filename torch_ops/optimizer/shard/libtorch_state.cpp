@@ -1,6 +1,7 @@
 #include "torch_ops/optimizer/shard/libtorch_state.h"
 
 #include <ATen/ops/scalar_tensor.h>
+#include <c10/util/ScopeExit.h>
 #include <c10/util/Type.h>
 #include <torch/optim/adagrad.h>
 #include <torch/optim/adam.h>
@@ -73,7 +74,8 @@ struct SharedState final : State, ShareHolder {
       : State(state_from<State>(entry.fields)), ShareHolder(std::move(entry.share)) {}
 
   std::unique_ptr<optim::OptimizerParamState> whole(at::Device device) const override {
-    return std::make_unique<State>(state_from<State>(share->whole(device)));
+    return std::make_unique<State>(
+        state_from<State>(share->whole(fields_of<State>(*this), device)));
   }
 
   using State::serialize;
@@ -85,15 +87,43 @@ struct SharedState final : State, ShareHolder {
   at::Device gpu = at::kCPU;  // torch::load() puts a tensor where it was when it was saved.
 };
 
-template <typename State>
+template <typename Options>
+std::string text_of(const Options& options) {
+  std::string text;
+  const auto add = [&text](std::string_view name, double value) {
+    text += concat(text.empty() ? "" : " ", name, '=', format_number(value));
+  };
+  add("lr", options.lr());
+  add("weight_decay", options.weight_decay());
+  if constexpr (requires { options.betas(); }) {
+    add("beta1", std::get<0>(options.betas()));
+    add("beta2", std::get<1>(options.betas()));
+  }
+  if constexpr (requires { options.eps(); }) add("eps", options.eps());
+  if constexpr (requires { options.momentum(); }) add("momentum", options.momentum());
+  if constexpr (requires { options.dampening(); }) add("dampening", options.dampening());
+  if constexpr (requires { options.alpha(); }) add("alpha", options.alpha());
+  if constexpr (requires { options.lr_decay(); }) add("lr_decay", options.lr_decay());
+  return text;
+}
+
+template <typename State, typename Options>
 class LibTorchState final : public OptimizerState {
  public:
   explicit LibTorchState(optim::Optimizer& optimizer) : optimizer_(optimizer) {}
 
   bool is_elementwise() const override { return true; }
 
-  std::vector<Entry> read(std::span<const at::Tensor* const> parameters,
-                          bool with_fields) const override {
+  std::string options() const override {
+    std::string text;
+    for (const optim::OptimizerParamGroup& group : optimizer_.param_groups()) {
+      text +=
+          concat(text.empty() ? "" : " / ", text_of(static_cast<const Options&>(group.options())));
+    }
+    return text;
+  }
+
+  std::vector<Entry> read(std::span<const at::Tensor* const> parameters) const override {
     std::vector<Entry> entries(parameters.size());
     for (std::size_t i = 0; i < parameters.size(); ++i) {
       const auto found = optimizer_.state().find(parameters[i]->unsafeGetTensorImpl());
@@ -101,7 +131,7 @@ class LibTorchState final : public OptimizerState {
       const auto& state = static_cast<const State&>(*found->second);
       if (const auto* holder = dynamic_cast<const SharedState<State>*>(&state))
         entries[i].share = holder->share;
-      if (with_fields || !entries[i].share) entries[i].fields = fields_of(state);
+      entries[i].fields = fields_of(state);
     }
     return entries;
   }
@@ -117,26 +147,59 @@ class LibTorchState final : public OptimizerState {
     place = std::move(state);
   }
 
+  // Swapping the lists keeps the addresses of the parameters in them.
+  at::Tensor step_on(std::span<const StandIn> stand_ins,
+                     const std::function<at::Tensor()>& step) override {
+    std::unordered_map<const void*, const at::Tensor*> shares;
+    for (const StandIn& each : stand_ins)
+      shares[each.parameter.unsafeGetTensorImpl()] = &each.share;
+    std::vector<std::vector<at::Tensor>> lists;
+    for (optim::OptimizerParamGroup& group : optimizer_.param_groups()) {
+      std::vector<at::Tensor>& list = lists.emplace_back();
+      for (const at::Tensor& parameter : group.params()) {
+        const auto found = shares.find(parameter.unsafeGetTensorImpl());
+        if (found != shares.end()) list.push_back(*found->second);
+      }
+      group.params().swap(list);
+    }
+    for (const StandIn& each : stand_ins) move_state(each.parameter, each.share);
+    const auto restore = c10::make_scope_exit([&] {
+      for (const StandIn& each : stand_ins) move_state(each.share, each.parameter);
+      for (std::size_t i = 0; i < lists.size(); ++i)
+        optimizer_.param_groups()[i].params().swap(lists[i]);
+    });
+    return step();
+  }
+
  private:
+  void move_state(const at::Tensor& from, const at::Tensor& to) {
+    const auto found = optimizer_.state().find(from.unsafeGetTensorImpl());
+    if (found == optimizer_.state().end()) return;
+    std::unique_ptr<optim::OptimizerParamState> state = std::move(found->second);
+    optimizer_.state().erase(found);
+    optimizer_.state()[to.unsafeGetTensorImpl()] = std::move(state);
+  }
+
   optim::Optimizer& optimizer_;
 };
 
-template <typename Base, typename State>
+template <typename Base, typename State, typename Options>
 std::unique_ptr<OptimizerState> state_if(optim::Optimizer& optimizer) {
   const std::string name = c10::demangle(typeid(optimizer).name());
   const std::string base = c10::demangle_type<Base>();
   if (name != base && name != concat("halay::Distributed<", base, '>')) return nullptr;
-  return std::make_unique<LibTorchState<State>>(optimizer);
+  return std::make_unique<LibTorchState<State, Options>>(optimizer);
 }
 
 }  // namespace
 
 std::unique_ptr<OptimizerState> state_of_libtorch(optim::Optimizer& optimizer) {
   for (const auto make :
-       {state_if<optim::SGD, optim::SGDParamState>, state_if<optim::Adam, optim::AdamParamState>,
-        state_if<optim::AdamW, optim::AdamWParamState>,
-        state_if<optim::RMSprop, optim::RMSpropParamState>,
-        state_if<optim::Adagrad, optim::AdagradParamState>}) {
+       {state_if<optim::SGD, optim::SGDParamState, optim::SGDOptions>,
+        state_if<optim::Adam, optim::AdamParamState, optim::AdamOptions>,
+        state_if<optim::AdamW, optim::AdamWParamState, optim::AdamWOptions>,
+        state_if<optim::RMSprop, optim::RMSpropParamState, optim::RMSpropOptions>,
+        state_if<optim::Adagrad, optim::AdagradParamState, optim::AdagradOptions>}) {
     if (auto state = make(optimizer)) return state;
   }
   return nullptr;

@@ -17,18 +17,31 @@ class OptimizerState {
     std::shared_ptr<StateShare> share;  ///< Null if the fields are the whole state, or none.
   };
 
+  /// This rank's share of a parameter, with that share of the gradient.
+  struct StandIn {
+    at::Tensor parameter;
+    at::Tensor share;
+  };
+
   virtual ~OptimizerState() = default;
 
   /// Whether each element's update depends on that element alone. Otherwise it depends on its
   /// tensor alone.
   virtual bool is_elementwise() const = 0;
 
-  /// The entry of each parameter. Unless `with_fields`, those of a share are left out.
-  virtual std::vector<Entry> read(std::span<const at::Tensor* const> parameters,
-                                  bool with_fields) const = 0;
+  /// The learning rate and the other options of each group, as text.
+  virtual std::string options() const = 0;
+
+  /// The entry of each parameter.
+  virtual std::vector<Entry> read(std::span<const at::Tensor* const> parameters) const = 0;
 
   /// An entry with a share gives the share's whole() to whoever saves or copies it.
   virtual void write(const at::Tensor& parameter, Entry entry) = 0;
+
+  /// Runs `step` so that the optimizer sees only the stand-ins, each with its parameter's group and
+  /// state. So it needs to know nothing of shares, and the model keeps its shapes.
+  virtual at::Tensor step_on(std::span<const StandIn> stand_ins,
+                             const std::function<at::Tensor()>& step) = 0;
 };
 
 }  // namespace halay::detail

@@ -8,8 +8,6 @@
 #include <ATen/core/grad_mode.h>
 #include <halay/hooks.h>
 
-#include <deque>
-
 #include "torch_ops/ops/core/first_error.h"
 #include "torch_ops/optimizer/exchange/share_op.h"
 #include "torch_ops/optimizer/shard/share_table.h"
@@ -17,40 +15,21 @@
 namespace halay::detail {
 namespace {
 
-// While it lives, the parameter is only this rank's share, with that share of the gradient. One of
-// which this rank has no part has no gradient. So the optimizer needs to know nothing of shares.
-class Narrowing {
- public:
-  Narrowing(at::Tensor parameter, const Division& division, at::Tensor gradient)
-      : parameter_(std::move(parameter)), division_(division), data_(parameter_.variable_data()) {
-    ordered_ = division.in_order(data_, data_.scalar_type());
-    changes_data_ = division.is_mine() && (division.is_split() || !ordered_.is_same(data_));
-    if (changes_data_) parameter_.set_data(division.share_of(ordered_, division.own));
-    own_gradient_ = std::exchange(parameter_.mutable_grad(), std::move(gradient));
-  }
-  Narrowing(const Narrowing&) = delete;
-  Narrowing& operator=(const Narrowing&) = delete;
-  ~Narrowing() {  // NOLINT(bugprone-exception-escape): set_data() has taken the like before.
-    if (changes_data_) parameter_.set_data(data_);
-    parameter_.mutable_grad() = std::move(own_gradient_);
-  }
-
-  void add_to(ShareOps& gather, const std::string& name) const {
-    gather.op_for(ordered_).add_weights(name, ordered_, division_);
-  }
+// The weights of a parameter that is updated, in the order of its division.
+struct Weights {
+  Weights(at::Tensor parameter, const Division& division)
+      : parameter(std::move(parameter)),
+        data(this->parameter.variable_data()),
+        ordered(division.in_order(data, data.scalar_type())) {}
 
   void take_gathered() const {
-    if (!ordered_.is_same(data_)) data_.copy_(ordered_);
-    if (!parameter_.is_inference()) parameter_.unsafeGetTensorImpl()->bump_version();
+    if (!ordered.is_same(data)) data.copy_(ordered);
+    if (!parameter.is_inference()) parameter.unsafeGetTensorImpl()->bump_version();
   }
 
- private:
-  at::Tensor parameter_;
-  const Division& division_;
-  at::Tensor data_;
-  at::Tensor ordered_;  // `data_`, or a copy in the division's order.
-  at::Tensor own_gradient_;
-  bool changes_data_;
+  at::Tensor parameter;
+  at::Tensor data;
+  at::Tensor ordered;  // `data`, or a copy.
 };
 
 class ShardedExchange final : public Exchange {
@@ -59,18 +38,24 @@ class ShardedExchange final : public Exchange {
       : context_(context),
         optimizer_(optimizer),
         state_(optimizer.shardable_state()),
-        table_(context, optimizer, state_),
+        table_(context, state_),
         gradients_(make_allreduce_exchange(context, &targets_)) {}
 
   std::string_view kind() const override { return "sharded"; }
   bool sends_early() const override { return true; }
   bool on_pass(const GradientWatcher::Pass& pass) override { return gradients_->on_pass(pass); }
   void note_stale(std::span<Parameter> parameters) override { gradients_->note_stale(parameters); }
-  void add_to(Vote& vote) override { gradients_->add_to(vote); }
   bool has_scattered() const override { return has_scattered_; }
+
+  // A rank that has joined may have missed a change of the buckets' kind.
+  void add_to(Vote& vote) override {
+    vote.add((targets_.empty() ? kWasWhole : kWasScattered) | (needs_layout_ ? kNeedsLayout : 0));
+    gradients_->add_to(vote);
+  }
 
   void reduce(const VoteResult& voted, Vote& vote) override {
     VoteResult passed = voted;
+    const std::uint64_t flags = vote.take();
     has_scattered_ = false;
     FirstError error;
     const auto is_due = [](const Parameter& each) { return each.status.is_due(); };
@@ -78,10 +63,8 @@ class ShardedExchange final : public Exchange {
       error.attempt([&] { passed.restructured |= choose_targets(voted, vote); });
     }
     passed.is_refused |= static_cast<bool>(error);
-    // A refused step lays out nothing, so the next has to.
-    needs_layout_ |= passed.restructured;
-    passed.restructured = needs_layout_;
-    needs_layout_ &= passed.is_refused;
+    passed.restructured |= flags != (targets_.empty() ? kWasWhole : kWasScattered);
+    needs_layout_ = passed.restructured && passed.is_refused;
     error.attempt([&] { gradients_->reduce(passed, vote); });
     error.rethrow();
   }
@@ -96,6 +79,7 @@ class ShardedExchange final : public Exchange {
     }
     const bool is_scattered = std::exchange(has_scattered_, false);
     if (!is_scattered) {
+      optimizer_.defer_signals();
       std::vector<bool> wants;
       for (const Parameter& each : parameters) wants.push_back(each.gradient().defined());
       if (!table_.prepare(parameters, wants)) return step();
@@ -103,7 +87,8 @@ class ShardedExchange final : public Exchange {
 
     // The other ranks wait for this one's share, even if its update throws.
     const Uninterruptible uninterruptible;
-    std::deque<Narrowing> narrowings;
+    std::vector<Weights> updated;
+    std::vector<OptimizerState::StandIn> stand_ins;
     ShareOps gather(context_, Call(Collective::AllgatherBlocks,
                                    AllreduceOptions{.name = "optimizer.weights",
                                                     .process_set = context_.set()}));
@@ -112,24 +97,29 @@ class ShardedExchange final : public Exchange {
       const at::NoGradGuard no_grad;
       const Parameter& parameter = parameters[i];
       GradientShare& share = *table_.share(i)->gradient();
-      narrowings
-          .emplace_back(parameter.value(), share.division,
-                        gradient_for_update(parameter, share, is_scattered))
-          .add_to(gather, parameter.name);
+      const Division& division = share.division;
+      const at::Tensor& ordered = updated.emplace_back(parameter.value(), division).ordered;
+      gather.op_for(ordered).add_weights(parameter.name, ordered, division);
+      if (!division.is_mine()) continue;
+      stand_ins.push_back({parameter.value(), division.share_of(ordered, division.own)});
+      stand_ins.back().share.mutable_grad() = gradient_for_update(parameter, share, is_scattered);
     }
-    if (narrowings.empty()) return step();
+    if (updated.empty()) return state_.step_on({}, step);
     FirstError error;
     at::Tensor loss;
-    error.attempt([&] { loss = step(); });
+    table_.begin();
+    error.attempt([&] { loss = state_.step_on(stand_ins, step); });
     error.attempt([&] { table_.finish(parameters); });
     error.attempt([&] { gather.run(); });
     const at::NoGradGuard no_grad;
-    for (const Narrowing& each : narrowings) each.take_gathered();
+    for (const Weights& each : updated) each.take_gathered();
     error.rethrow();
     return loss;
   }
 
  private:
+  static constexpr std::uint64_t kWasWhole = 1, kWasScattered = 2, kNeedsLayout = 4;
+
   // A sparse gradient is smaller whole. Whole tensors would leave most ranks idle in each bucket.
   bool can_scatter(const VoteResult& voted, const Vote& vote) const {
     const auto is_sparse = [](const Parameter& each) {
@@ -139,11 +129,11 @@ class ShardedExchange final : public Exchange {
            std::ranges::none_of(voted.parameters, is_sparse);
   }
 
-  // Returns whether the buckets have to be laid out again.
+  // Returns whether a share has been replaced.
   bool choose_targets(const VoteResult& voted, const Vote& vote) {
-    const bool scattered_before = !targets_.empty();
     GradientShares targets;
     if (can_scatter(voted, vote)) {
+      optimizer_.defer_signals();
       std::vector<bool> wants;
       for (const Parameter& each : voted.parameters) wants.push_back(each.status.is_due());
       has_scattered_ = table_.prepare(voted.parameters, wants);
@@ -152,14 +142,13 @@ class ShardedExchange final : public Exchange {
       targets.push_back(table_.share(i) ? table_.share(i)->gradient() : nullptr);
     }
     targets_ = std::move(targets);
-    return (has_scattered_ && table_.take_change()) || has_scattered_ != scattered_before;
+    return has_scattered_ && table_.take_change();
   }
 
   // A copy where the gradient is whole, since some optimizers write to it.
   static at::Tensor gradient_for_update(const Parameter& parameter, GradientShare& share,
                                         bool is_scattered) {
     const Division& division = share.division;
-    if (!division.is_mine()) return {};
     if (is_scattered) return share.values.to(parameter.status.dtype());
     const at::Tensor &value = parameter.value(), &gradient = parameter.gradient();
     const at::ScalarType type = (gradient.defined() ? gradient : value).scalar_type();
@@ -168,13 +157,13 @@ class ShardedExchange final : public Exchange {
   }
 
   const OptimizerContext& context_;
-  const LocalOptimizer& optimizer_;
+  LocalOptimizer& optimizer_;
   OptimizerState& state_;
   ShareTable table_;
   GradientShares targets_;  // Empty while the gradients are averaged whole.
   std::unique_ptr<Exchange> gradients_;
   bool has_scattered_ = false;  // At the last vote, and no update has used the result yet.
-  bool needs_layout_ = false;
+  bool needs_layout_ = false;   // A refused step lays out nothing, so the next has to.
 };
 
 }  // namespace

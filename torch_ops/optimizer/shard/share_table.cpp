@@ -58,9 +58,8 @@ std::vector<bool> find_overlaps(std::span<const Parameter> parameters,
 
 }  // namespace
 
-std::vector<OptimizerState::Entry> ShareTable::read(std::span<const Parameter> parameters,
-                                                    bool with_fields) const {
-  return state_.read(tensors_of(parameters), with_fields);
+std::vector<OptimizerState::Entry> ShareTable::read(std::span<const Parameter> parameters) const {
+  return state_.read(tensors_of(parameters));
 }
 
 // Parameters may have been added, removed, moved or resized.
@@ -96,15 +95,15 @@ std::uint64_t ShareTable::form_of(const Entry& entry, std::size_t position,
   return suits ? kInherited : kForeign;
 }
 
-// Without sharding, the replicas would part. Here each share would learn at its owner's rate.
-void ShareTable::refuse_rates(const std::string& own) const {
+// Without sharding, the replicas would part. Here each share would follow its owner's options.
+void ShareTable::refuse_options(const std::string& own) const {
   const std::vector<std::string> all = synchronize(allgather_text(
-      context_.runtime, own, {context_.op_name("optimizer.shares.rates"), context_.set()}));
-  std::vector<Opinion> rates;
-  for (std::size_t i = 0; i < all.size(); ++i) rates.push_back({all[i], {context_.members[i]}});
+      context_.runtime, own, {context_.op_name("optimizer.shares.options"), context_.set()}));
+  std::vector<Opinion> options;
+  for (std::size_t i = 0; i < all.size(); ++i) options.push_back({all[i], {context_.members[i]}});
   throw Error(ErrorCode::Mismatch,
-              concat("in a sharded optimizer, ", describe_disagreement("the learning rate", rates),
-                     '.', kNewLine,
+              concat("in a sharded optimizer, ", describe_disagreement("the options", options), '.',
+                     kNewLine,
                      "A scheduler must see the same values on all ranks, such as an averaged loss, "
                      "and take the same steps, also around join()."));
 }
@@ -113,12 +112,12 @@ bool ShareTable::prepare(std::span<const Parameter> parameters, const std::vecto
   const c10::InferenceMode state_stays_trainable(false);
   const at::NoGradGuard no_grad;
   follow(parameters);
-  const std::vector<Entry> entries = read(parameters, /*with_fields=*/false);
-  const std::string rates = optimizer_.learning_rates();
+  const std::vector<Entry> entries = read(parameters);
+  const std::string options = state_.options();
   Vote vote;
   vote.add(has_changed_ ? 1 : 0);
   vote.add(context_.options.check_replicas ? 0 : 1);
-  vote.add_hash(hash_of(rates));
+  vote.add_hash(hash_of(options));
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     vote.add(form_of(entries[i], i, parameters[i].value()) | (wants[i] ? kWanted : 0) |
              (shares_[i] ? 0 : kUndivided));
@@ -127,13 +126,13 @@ bool ShareTable::prepare(std::span<const Parameter> parameters, const std::vecto
 
   const Uninterruptible uninterruptible;
   has_changed_ = vote.take() != 0;
-  const bool checks_rates = vote.take() == 0, rates_agree = vote.take_agreement();
+  const bool checks_options = vote.take() == 0, options_agree = vote.take_agreement();
   if (!vote.absent().empty()) {
     // A rank in join() updates nothing, so the others take over its share.
     make_whole(state_, tensors_of(parameters));
     return false;
   }
-  if (checks_rates && !rates_agree) refuse_rates(rates);
+  if (checks_options && !options_agree) refuse_options(options);
   std::vector<std::uint64_t> found(parameters.size());
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     found[i] = vote.take();
@@ -153,8 +152,7 @@ bool ShareTable::prepare(std::span<const Parameter> parameters, const std::vecto
     may_gain_state_ |= updated_[i] && (found[i] & kNone) != 0;
     if ((found[i] & kInherited) != 0) {
       set_share(i, entries[i].share->division());
-      state_.write(parameters[i].value(),
-                   {read(parameters.subspan(i, 1), /*with_fields=*/true)[0].fields, shares_[i]});
+      state_.write(parameters[i].value(), {entries[i].fields, shares_[i]});
     } else if ((found[i] & kUndivided) != 0 && (updated_[i] || (found[i] & kNone) == 0)) {
       undivided.push_back(i);
     }
@@ -164,10 +162,11 @@ bool ShareTable::prepare(std::span<const Parameter> parameters, const std::vecto
   bool has_new_state = false;
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     has_new_state |= (found[i] & (kNone | kShare)) == 0;
-    if ((found[i] & (kWhole | kForeign)) == 0) continue;
+    const auto& [fields, share] = entries[i];
+    if ((found[i] & (kWhole | kForeign)) == 0 && !(share && share->needs_cut(fields))) continue;
     const at::Tensor& value = parameters[i].value();
-    const Entry& entry = entries[i];
-    const StateFields whole = entry.share ? entry.share->whole(value.device()) : entry.fields;
+    const bool is_foreign = (found[i] & kForeign) != 0;
+    const StateFields whole = is_foreign ? share->whole(fields, value.device()) : fields;
     state_.write(value, {shares_[i]->cut(whole, value.device()), shares_[i]});
   }
   if (has_new_state) {
@@ -243,7 +242,7 @@ void ShareTable::divide(std::span<const Parameter> parameters, std::vector<std::
 // Only the ranks that have a part of a parameter know whether its first update has made a state.
 void ShareTable::finish(std::span<const Parameter> parameters) {
   if (may_gain_state_) {
-    std::vector<Entry> entries = read(parameters, /*with_fields=*/false);
+    std::vector<Entry> entries = read(parameters);
     Vote vote;
     for (const Entry& entry : entries) vote.add(entry.fields.empty() ? 0 : 1);
     vote.run(context_.runtime, context_.op_name("optimizer.shares.new"), context_.set());
@@ -257,7 +256,7 @@ void ShareTable::finish(std::span<const Parameter> parameters) {
 
 void ShareTable::show(std::span<const Parameter> parameters) {
   StateWindow::Shown shown;
-  for (Entry& entry : read(parameters, /*with_fields=*/true)) {
+  for (Entry& entry : read(parameters)) {
     if (entry.share) shown.emplace(entry.share->number(), std::move(entry.fields));
   }
   window_->show(std::move(shown));

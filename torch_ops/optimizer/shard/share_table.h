@@ -13,9 +13,8 @@ namespace halay::detail {
 class ShareTable {
  public:
   /// The arguments must outlive it.
-  ShareTable(const OptimizerContext& context, const LocalOptimizer& optimizer,
-             OptimizerState& state)
-      : context_(context), optimizer_(optimizer), state_(state) {}
+  ShareTable(const OptimizerContext& context, OptimizerState& state)
+      : context_(context), state_(state) {}
 
   /// All ranks that have not joined call it before an update, and all throw its errors. It gives a
   /// share to each parameter that any of them `wants` to update. While a rank is in join(), it
@@ -29,22 +28,22 @@ class ShareTable {
   /// Whether a share has been replaced since the last call.
   bool take_change() { return std::exchange(has_changed_, false); }
 
-  /// All ranks call it after the update, and before the op that ends the step.
+  /// All ranks call these around the update, and before the op that ends the step.
+  void begin() { window_->hide(); }
   void finish(std::span<const Parameter> parameters);
 
  private:
   using Entry = OptimizerState::Entry;
 
-  std::vector<Entry> read(std::span<const Parameter> parameters, bool with_fields) const;
+  std::vector<Entry> read(std::span<const Parameter> parameters) const;
   void follow(std::span<const Parameter> parameters);
   std::uint64_t form_of(const Entry& entry, std::size_t position, const at::Tensor& value) const;
-  void refuse_rates(const std::string& own) const;
+  void refuse_options(const std::string& own) const;
   void divide(std::span<const Parameter> parameters, std::vector<std::size_t> positions);
   void set_share(std::size_t position, Division division);
   void show(std::span<const Parameter> parameters);
 
   const OptimizerContext& context_;
-  const LocalOptimizer& optimizer_;
   OptimizerState& state_;
   std::shared_ptr<StateWindow> window_;
   std::uint64_t last_number_ = 0;

@@ -12,34 +12,66 @@
 #include "torch_ops/ops/core/stream.h"
 
 namespace halay::detail {
+namespace {
+
+std::int64_t writes_to(const StateWindow::Shown& shown) {
+  std::int64_t writes = 0;
+  for (const auto& [number, fields] : shown) {
+    for (const auto& [name, tensor] : fields)
+      writes += tensor.is_inference() ? 0 : tensor._version();
+  }
+  return writes;
+}
+
+[[noreturn]] void refuse_stepped() {
+  throw Error(ErrorCode::InvalidUsage,
+              "the optimizer has stepped meanwhile. Save it between two steps, on the thread that "
+              "trains.");
+}
+
+}  // namespace
 
 struct StateWindow::Table {
-  // The question has a share's number, and how many updates the asking rank has made.
+  // The question has a share's number, how many updates the asking rank has made, and whether it
+  // has written to its state since.
   std::string answer(std::string_view question) {
     std::uint64_t number = 0, asked_updates = 0;
-    std::istringstream(std::string(question)) >> number >> asked_updates;
-    std::unique_lock lock(mutex);
-    if (asked_updates != updates || !shown.contains(number)) {
+    bool asker_has_written = false;
+    std::istringstream(std::string(question)) >> number >> asked_updates >> asker_has_written;
+    const auto require_the_same_moment = [&] {
+      if (is_hidden || asked_updates != updates || !shown.contains(number)) refuse_stepped();
+      if (is_written() == asker_has_written) return;
       throw Error(ErrorCode::InvalidUsage,
-                  "the optimizer has stepped since this state was its own");
-    }
-    const StateFields fields = shown.at(number);
+                  "only some ranks have edited their state. Call barrier() between saving and "
+                  "editing it.");
+    };
+    // These outlive the lock, since freeing a tensor may take Python's.
+    StateFields fields;
+    std::vector<c10::IValue> list;
+    std::unique_lock lock(mutex);
+    require_the_same_moment();
+    fields = shown.at(number);
     const std::vector<c10::Stream> written_on = streams;
     lock.unlock();
 
     const c10::MultiStreamGuard after_the_update(written_on);
-    std::vector<c10::IValue> list;
     for (const auto& [name, tensor] : fields) {
       list.emplace_back(c10::ivalue::Tuple::create(name, tensor.detach().cpu(), tensor.is_cuda()));
     }
     const std::vector<char> bytes = torch::jit::pickle_save(c10::ivalue::Tuple::create(list));
+    lock.lock();
+    require_the_same_moment();
     return {bytes.begin(), bytes.end()};
   }
+
+  bool is_written() const { return writes_to(shown) != writes; }
 
   std::mutex mutex;
   Shown shown;
   std::vector<c10::Stream> streams;
   std::uint64_t updates = 0;
+  std::int64_t writes = 0;  // When they were shown.
+  bool is_hidden = false;
 };
 
 StateWindow::StateWindow(const OptimizerContext& context)
@@ -61,13 +93,38 @@ void StateWindow::show(Shown shown) {
   const std::scoped_lock lock(table_->mutex);
   table_->shown.swap(shown);
   table_->streams = std::move(streams);
+  table_->writes = writes_to(table_->shown);
+  table_->is_hidden = false;
   ++table_->updates;
+}
+
+void StateWindow::hide() {
+  const std::scoped_lock lock(table_->mutex);
+  table_->is_hidden = true;
+}
+
+// The other ranks show the tensors of their last step, not any that have taken their place.
+void StateWindow::require_shown(std::uint64_t number, const StateFields& fields) const {
+  std::unique_lock lock(table_->mutex);
+  if (table_->is_hidden || !table_->shown.contains(number)) refuse_stepped();
+  const StateFields shown = table_->shown.at(number);
+  lock.unlock();
+  const auto is_same = [](const auto& one, const auto& other) {
+    return one.first == other.first &&
+           (one.second.is_same(other.second) || (one.second.dtype() == other.second.dtype() &&
+                                                 one.second.cpu().equal(other.second.cpu())));
+  };
+  if (std::ranges::is_permutation(fields, shown, is_same)) return;
+  throw Error(ErrorCode::InvalidUsage,
+              "a part of it has been replaced since the last step. Save it after the next step, or "
+              "edit it in place.");
 }
 
 std::vector<StateWindow::Fetched> StateWindow::fetch(std::uint64_t number,
                                                      const Division& division) const {
   std::unique_lock lock(table_->mutex);
-  const std::string question = concat(number, ' ', table_->updates);
+  const std::string question =
+      concat(number, ' ', table_->updates, ' ', table_->is_written() ? 1 : 0);
   lock.unlock();
   std::vector<int> members, others;
   for (int member = 0; member < std::ssize(ranks_); ++member) {
@@ -92,6 +149,14 @@ std::vector<StateWindow::Fetched> StateWindow::fetch(std::uint64_t number,
   return all;
 }
 
+bool StateShare::needs_cut(const StateFields& fields) const {
+  const Division& parts = division();
+  return (parts.is_split() || !parts.is_mine()) &&
+         std::ranges::any_of(fields, [&](const auto& each) {
+           return each.second.dim() > 0 && each.second.sizes() == at::IntArrayRef(parts.sizes);
+         });
+}
+
 // What has the parameter's shape is divided. Each rank with a part keeps the rest, such as "step".
 StateFields StateShare::cut(const StateFields& whole, at::Device device) const {
   const Division& parts = division();
@@ -105,10 +170,11 @@ StateFields StateShare::cut(const StateFields& whole, at::Device device) const {
   return own;
 }
 
-StateFields StateShare::whole(at::Device device) const try {
+StateFields StateShare::whole(const StateFields& own, at::Device device) const try {
   const c10::InferenceMode stays_trainable(false);
   const at::NoGradGuard no_grad;
   const Division& parts = division();
+  window_->require_shown(number_, own);
   const std::vector<StateWindow::Fetched> all = window_->fetch(number_, parts);
   StateFields fields;
   for (auto [name, tensor, is_on_gpu] : all[parts.owner]) {
@@ -132,10 +198,11 @@ StateFields StateShare::whole(at::Device device) const try {
 }
 
 void make_whole(OptimizerState& state, std::span<const at::Tensor* const> parameters) {
-  const std::vector<OptimizerState::Entry> entries = state.read(parameters, /*with_fields=*/false);
+  const std::vector<OptimizerState::Entry> entries = state.read(parameters);
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     const at::Tensor& parameter = *parameters[i];
-    if (entries[i].share) state.write(parameter, {entries[i].share->whole(parameter.device()), {}});
+    const auto& [fields, share] = entries[i];
+    if (share) state.write(parameter, {share->whole(fields, parameter.device()), {}});
   }
 }
 

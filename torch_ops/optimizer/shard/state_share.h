@@ -11,7 +11,8 @@ namespace halay::detail {
 /// What this rank shows the others of its state: the tensors as the last update has left them.
 ///
 /// No rank can update again without all others, so a rank that is between two steps reads the
-/// state of one step everywhere. Loading or clearing a state leaves these tensors as they are.
+/// state of one step everywhere. Loading or clearing a state leaves these tensors as they are. If
+/// the user writes to them, only a rank that has written to its own may read them.
 class StateWindow {
  public:
   using Shown = std::unordered_map<std::uint64_t, StateFields>;  ///< By the shares' numbers.
@@ -21,6 +22,12 @@ class StateWindow {
 
   /// All members call it equally often, each before the op that ends its step.
   void show(Shown shown);
+
+  /// The tensors are about to be written, so nobody may read them until the next show().
+  void hide();
+
+  /// Throws unless a share's present `fields` have the values of those that are shown.
+  void require_shown(std::uint64_t number, const StateFields& fields) const;
 
   /// The fields of each member that has a part, on the CPU, and whether each is on a GPU there.
   using Fetched = std::vector<std::tuple<std::string, at::Tensor, bool>>;
@@ -46,12 +53,16 @@ class StateShare {
   const std::shared_ptr<GradientShare>& gradient() const { return gradient_; }
   std::uint64_t number() const { return number_; }
 
+  /// Whether any of these has more than this rank's part.
+  bool needs_cut(const StateFields& fields) const;
+
   /// This rank's part of a whole state, for a parameter on `device`.
   StateFields cut(const StateFields& whole, at::Device device) const;
 
   /// The state of the plain optimizer, in new tensors. Those that belong on a GPU go to `device`.
-  /// Only this rank calls it. Throws if the other ranks' shares cannot be read.
-  StateFields whole(at::Device device = at::kCPU) const;
+  /// Only this rank calls it, with the fields that it has. Throws if the other ranks' shares cannot
+  /// be read.
+  StateFields whole(const StateFields& own, at::Device device) const;
 
  private:
   std::shared_ptr<GradientShare> gradient_;

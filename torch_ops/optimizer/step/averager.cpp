@@ -243,13 +243,15 @@ void Averager::note_step(bool was_used) {
 }
 
 at::Tensor Averager::run_update(const std::function<at::Tensor()>& update) {
+  // The gather of a sharded update would hide a difference.
+  if (context_.options.sharded) monitor_.note_weights(parameters_.all());
   at::Tensor loss;
   FirstError error;
   error.attempt([&] { loss = update(); });
   error.attempt([&] { note_step(/*was_used=*/true); });
   StepTracker::tick();
   error.rethrow();
-  monitor_.after_step(parameters_.all());
+  if (!context_.options.sharded) monitor_.note_weights(parameters_.all());
   return loss;
 }
 
@@ -282,7 +284,12 @@ void Averager::require_synchronized() {
   const auto has_pass = [](const Parameter& each) {
     return each.watcher->observe(each.value()).arrival != 0;
   };
-  if (alone_ || (averaged_ && std::ranges::none_of(updated_parameters(), has_pass))) return;
+  if (alone_) return;
+  const auto has_gradient = [](const Parameter& each) { return each.gradient().defined(); };
+  const std::span<Parameter> parameters = updated_parameters();
+  if (averaged_ ? std::ranges::none_of(parameters, has_pass)
+                : std::ranges::none_of(parameters, has_gradient))
+    return;
   throw Error(ErrorCode::InvalidUsage,
               "a sharded optimizer cannot step with a rank's own gradients. Call synchronize() "
               "after the last backward pass.");
@@ -298,7 +305,7 @@ at::Tensor Averager::step_sharded(const Update& update, const Closure& closure, 
   }
   if (synchronizes) {
     synchronize(loss.defined() ? Trigger::ClosureWithLoss : Trigger::Step,
-                /*is_only_for_update=*/true);
+                /*is_only_for_update=*/!optimizer_.has_step_hooks());
     loss = joint_loss(loss);
   } else {
     require_synchronized();
