@@ -33,7 +33,8 @@ add_library(halay_torch SHARED
             optimizer/low_rank/gpu_products.cpp optimizer/low_rank/libtorch_checkpoint.cpp
             optimizer/low_rank/low_rank_exchange.cpp optimizer/low_rank/low_rank_state.cpp
             optimizer/low_rank/matrix.cpp optimizer/low_rank/second_round.cpp
-            optimizer/step/averager.cpp optimizer/step/libtorch_optimizer.cpp
+            optimizer/step/averager.cpp optimizer/step/description.cpp
+            optimizer/step/libtorch_optimizer.cpp
             optimizer/api/distributed_optimizer.cpp optimizer/api/lasting_averager.cpp
             optimizer/api/carried_gradients.cpp optimizer/api/replicas.cpp
             optimizer/api/adasum_mark.cpp optimizer/api/held_commit.cpp

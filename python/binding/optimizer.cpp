@@ -79,6 +79,14 @@ class PythonOptimizer final : public detail::LocalOptimizer {
   void defer_signals() override { signals_.begin(); }
   void run_deferred_signals() { signals_.end(); }
 
+  std::optional<detail::ShardingFit> sharding_fit() const override {
+    const py::gil_scoped_acquire gil;
+    const py::object sharding = local_().attr("possible_sharding")();
+    if (sharding.is_none()) return std::nullopt;
+    return detail::ShardingFit{sharding.attr("is_elementwise").cast<bool>(),
+                               sharding.attr("has_step_hooks")().cast<bool>()};
+  }
+
   void forget_step() override {
     const py::gil_scoped_acquire gil;
     local_().attr("forget_step")();

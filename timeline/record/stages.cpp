@@ -217,13 +217,13 @@ void note_c10d_use(std::string_view part) {
   });
 }
 
-void name_optimizer(const std::string& suffix, const std::function<std::string()>& name) {
+void note_optimizer(const std::string& suffix, const std::function<Args()>& describe) {
   std::shared_ptr<Recorder> recorder;
   with_loop([&](Loop& loop) {
     if (loop.optimizers.insert(suffix).second) recorder = loop.recorder;
   });
-  // Outside the lock, since `name` may wait for Python's.
-  if (recorder) recorder->instant("OPTIMIZER", Args().add("suffix", suffix).add("name", name()));
+  // Outside the lock, since `describe` may wait for Python's.
+  if (recorder) recorder->instant("OPTIMIZER", describe().add("suffix", suffix));
 }
 
 void end_step(StepEnd end) {

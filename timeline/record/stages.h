@@ -63,8 +63,8 @@ void count_c10d_op();
 void note_c10d_use(std::string_view part);
 
 /// Says which optimizer has the ops whose names end in `suffix`. Only the first call for a suffix
-/// counts in each timeline, and only that one calls `name`.
-void name_optimizer(const std::string& suffix, const std::function<std::string()>& name);
+/// counts in each timeline, and only that one calls `describe`.
+void note_optimizer(const std::string& suffix, const std::function<Args()>& describe);
 
 /// Two ends with no backward between them count as one if either comes from an optimizer.
 enum class StepEnd { Marked, ByOptimizer };

@@ -69,6 +69,12 @@ class LocalOptimizer:
         rates = (group.get("lr") for group in self.inner.param_groups)
         return "/".join(f"{float(rate):g}" for rate in rates if rate is not None)
 
+    def possible_sharding(self) -> Sharding | None:
+        try:
+            return self.sharding or Sharding(self.inner)
+        except ValueError:
+            return None
+
     def broadcast_state(self, root: int) -> None:
         copy_state(self.inner, root, self.process_set)
         scaler = self.scaler and self.scaler()

@@ -167,8 +167,9 @@ class Sharding:
 
     def has_step_hooks(self) -> bool:
         inner = self._inner
-        return len(inner._optimizer_step_pre_hooks) > 1 or any(
+        return any(
             (
+                set(map(id, inner._optimizer_step_pre_hooks.values())) - {id(self._before_step)},
                 inner._optimizer_step_post_hooks,
                 _global_optimizer_pre_hooks,
                 _global_optimizer_post_hooks,

@@ -6,6 +6,12 @@ namespace halay::detail {
 
 class OptimizerState;
 
+/// How a sharded update would treat an optimizer.
+struct ShardingFit {
+  bool is_elementwise = true;
+  bool has_step_hooks = false;  ///< They need whole gradients.
+};
+
 /// The optimizer of one rank, in C++ or in Python.
 class LocalOptimizer {
  public:
@@ -34,6 +40,9 @@ class LocalOptimizer {
 
   /// From now until the step returns, no signal handler may run user code on this thread.
   virtual void defer_signals() {}
+
+  /// Empty if its update cannot be sharded.
+  virtual std::optional<ShardingFit> sharding_fit() const = 0;
 
   /// The step that was under way will never end, and its gradients are gone.
   virtual void forget_step() {}

@@ -11,6 +11,7 @@
 #include "torch_ops/ops/core/launch.h"
 #include "torch_ops/optimizer/low_rank/low_rank_exchange.h"
 #include "torch_ops/optimizer/shard/sharded_exchange.h"
+#include "torch_ops/optimizer/step/description.h"
 
 namespace halay::detail {
 namespace {
@@ -70,10 +71,10 @@ double Averager::copies() const {
   return static_cast<double>(voters_) / (context_.options.op == Sum ? 1 : context_.ranks);
 }
 
-void Averager::name_in_timeline() const {
+void Averager::describe_in_timeline(std::span<const Parameter> parameters) const {
   if (!timeline::records_stages()) return;
-  timeline::name_optimizer(context_.suffix, [this] {
-    return context_.options.name.empty() ? optimizer_.class_name() : context_.options.name;
+  timeline::note_optimizer(context_.suffix, [&] {
+    return describe_optimizer(context_, optimizer_, *exchange_, parameters);
   });
 }
 
@@ -186,8 +187,8 @@ std::optional<Error> Averager::refusal(std::span<const Parameter> parameters) co
 
 void Averager::exchange(Trigger trigger, bool is_only_for_update) {
   if (context_.take_number()) parameters_.name_gradients();
-  name_in_timeline();
   const std::span<Parameter> parameters = updated_parameters();
+  describe_in_timeline(parameters);
   parameters_.prefetch_gradients();
   observe(parameters);
   const std::uint64_t structure = parameters_.structure();

@@ -58,7 +58,7 @@ class Averager final : GradientWatcher::Listener {
   void end_exchange_alone(bool has_stepped);
   at::Tensor step_alone(const Update& update, const Closure& closure);
   double copies() const;
-  void name_in_timeline() const;
+  void describe_in_timeline(std::span<const Parameter> parameters) const;
 
   OptimizerContext context_;
   const LocalOptimizer& optimizer_;

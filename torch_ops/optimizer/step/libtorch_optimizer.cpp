@@ -61,4 +61,10 @@ OptimizerState& LibTorchOptimizer::shardable_state() {
                      "SGD, Adam, AdamW, RMSprop and Adagrad can."));
 }
 
+std::optional<ShardingFit> LibTorchOptimizer::sharding_fit() const {
+  const std::unique_ptr<OptimizerState> state = state_of_libtorch(optimizer_);
+  if (!state) return std::nullopt;
+  return ShardingFit{.is_elementwise = state->is_elementwise()};
+}
+
 }  // namespace halay::detail

@@ -23,6 +23,7 @@ class LibTorchOptimizer final : public LocalOptimizer {
   std::string learning_rates() const override;
   void broadcast_state(Runtime& runtime, int root, const BroadcastOptions& options) override;
   OptimizerState& shardable_state() override;
+  std::optional<ShardingFit> sharding_fit() const override;
 
  private:
   torch::optim::Optimizer& optimizer_;
