@@ -3,7 +3,8 @@ add_executable(halay-report main.cpp
                summary/notes.cpp summary/optimizer_names.cpp summary/pause_list.cpp
                summary/pauses.cpp summary/reader.cpp summary/summary.cpp
                load/round_ledger.cpp load/round_splitter.cpp load/summarize.cpp output/changes.cpp
-               findings/comparison.cpp findings/failure.cpp findings/findings.cpp
+               findings/comparison.cpp findings/exchanges.cpp findings/failure.cpp
+               findings/findings.cpp findings/forecast.cpp
                findings/hardware.cpp findings/pause.cpp findings/slow_steps.cpp
                findings/wrong_training.cpp
                output/html.cpp output/json.cpp output/phrases.cpp output/text.cpp)

@@ -136,3 +136,77 @@ def test_hvd_and_a_process_group_share_one_timeline(
     window = report("window.json")
     assert (window["steps"], window["sees_all_waits"]) == (5, False)
     assert "no_gradients" not in [finding["id"] for finding in window["findings"]]
+
+
+EXCHANGES = """
+    import os, torch
+    import halay.torch as hvd
+
+    class OwnStep(torch.optim.SGD):
+        def step(self):
+            super().step()
+
+    class OwnCodec(hvd.Compression.none):
+        pass
+
+    def train(name, make=torch.optim.AdamW, hook=None, **options):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(512, 256), torch.nn.Linear(256, 256))
+        inner = make(model.parameters(), 1e-4)
+        if hook:
+            inner.register_step_pre_hook(hook)
+        optimizer = hvd.DistributedOptimizer(inner, model.named_parameters(), **options)
+        hvd.start_timeline(name + ".json")
+        for _ in range(8):
+            optimizer.zero_grad()
+            model(torch.randn(2, 512)).square().mean().backward()
+            optimizer.step()
+        hvd.stop_timeline()
+
+    os.environ["HALAY_HOST_ID"] = os.environ["OMPI_COMM_WORLD_RANK"]
+    hvd.init()
+    train("plain")
+    train("hooked", hook=lambda *_: None)
+    train("adafactor", torch.optim.Adafactor)
+    train("own-step", OwnStep)
+    train("fp16", compression=hvd.Compression.fp16)
+    train("adasum", op=hvd.Adasum)
+    train("codec", compression=OwnCodec)
+    train("sharded", sharded=True)
+    train("power-sgd", compression=hvd.Compression.power_sgd(4, warm_up_steps=2))
+"""
+
+
+def test_the_report_knows_which_exchanges_an_optimizer_could_take(
+    run: Callable[..., subprocess.CompletedProcess[str]], tmp_path: Path
+) -> None:
+    def report(name: str) -> Any:
+        command = ["halay-report", "--json", f"{tmp_path / name}.json"]
+        return json.loads(subprocess.check_output(command))
+
+    def options(name: str) -> set[str]:
+        return {option for option, ms in report(name)["expected_step_ms"].items() if ms}
+
+    def described(name: str) -> Any:
+        events = json.loads((tmp_path / f"{name}.json").read_text())
+        return next(event["args"] for event in events if event["name"] == "OPTIMIZER")
+
+    job = run(2, EXCHANGES)
+    assert job.returncode == 0, job.stdout
+
+    plain = described("plain")
+    assert (plain["class"], plain["sharding"], plain["step_hooks"]) == ("AdamW", "elements", 0)
+    shapes = set(zip(plain["rows"], plain["columns"], plain["counts"], strict=True))
+    assert shapes == {(256, 1, 2), (256, 256, 1), (256, 512, 1)}
+    assert plain["wire_bytes"] == 4 * 256 * 770 == 2 * described("fp16")["wire_bytes"]
+    assert (described("hooked")["step_hooks"], described("sharded")["step_hooks"]) == (1, 0)
+    assert described("adafactor")["sharding"] == "tensors"
+
+    assert options("plain") == {"sharded", "power_sgd", "fp16"}
+    assert options("fp16") == {"sharded", "power_sgd"}
+    assert options("own-step") == options("sharded") == {"power_sgd", "fp16"}
+    assert options("adasum") == options("codec") == options("power-sgd") == set()
+
+    for name in "sharded", "power-sgd":
+        assert "no_gradients" not in [finding["id"] for finding in report(name)["findings"]]
+    assert "PowerSGD's warm-up, which ends with step 3." in " ".join(report("power-sgd")["notes"])

@@ -19,6 +19,7 @@ MaybeFinding find_unsharded(const Report& report);
 
 /// The ranks that a finding has shown to lack cores. What they lose there is not communication.
 using ShortOfCores = std::set<int>;
+double time_without_cores(const Summary& summary, const ShortOfCores& ranks);
 
 MaybeFinding find_shared_gpu(const Summary& summary);
 MaybeFinding find_busy_cores(const Summary& summary, ShortOfCores& short_of_cores);
@@ -36,5 +37,8 @@ MaybeFinding find_outside(const Summary& summary);
 MaybeFinding find_slow_link(const Summary& summary, const ShortOfCores& short_of_cores);
 MaybeFinding find_bound_by_communication(const Report& report, const ShortOfCores& short_of_cores);
 MaybeFinding find_small_collective(const Summary& summary, const ShortOfCores& short_of_cores);
+
+MaybeFinding find_compressible_gradients(const Report& report, const ShortOfCores& short_of_cores);
+MaybeFinding find_repeated_update(const Report& report, const ShortOfCores& short_of_cores);
 
 }  // namespace halay::report

@@ -8,8 +8,9 @@ namespace halay::report {
 namespace {
 
 Report judge(Summary summary, std::optional<Comparison> comparison) {
-  Report report{std::move(summary), std::move(comparison), {}, {}};
+  Report report{std::move(summary), std::move(comparison), {}, {}, {}};
   const Summary& s = report.summary;
+  report.forecast = make_forecast(s);
   const auto add = [&](const MaybeFinding& found) {
     if (found) report.findings.push_back(*found);
     return found.has_value();
@@ -30,10 +31,14 @@ Report judge(Summary summary, std::optional<Comparison> comparison) {
   // Without steps, the figures cannot leave a pause out.
   if (add(find_pause(s)) && s.basis == Basis::Whole) return report;
   add(find_straggler(s, short_of_cores, report.straggler));
-  add(find_outside(s));
+  const bool is_much_outside = add(find_outside(s));
   add(find_slow_link(s, short_of_cores));
   add(find_bound_by_communication(report, short_of_cores));
   if (!report.straggler) add(find_small_collective(s, short_of_cores));
+  // A loader that works ahead may set the pace, and would then take back any gain.
+  if (is_much_outside) return report;
+  add(find_compressible_gradients(report, short_of_cores));
+  add(find_repeated_update(report, short_of_cores));
   return report;
 }
 

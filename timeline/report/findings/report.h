@@ -1,5 +1,6 @@
 #pragma once
 
+#include "timeline/report/findings/forecast.h"
 #include "timeline/report/summary/summary.h"
 
 namespace halay::report {
@@ -29,6 +30,7 @@ struct Report {
   std::optional<Comparison> comparison;
   std::optional<int> straggler;
   std::vector<Finding> findings;
+  Forecast forecast;
 };
 
 /// Throws BadFile unless both have steps.

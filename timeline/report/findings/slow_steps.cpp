@@ -6,6 +6,8 @@
 namespace halay::report {
 namespace {
 
+using Exchange = OptimizerFacts::Exchange;
+
 constexpr double kLeastLag = 200;  // Microseconds.
 // Shares of a link's speed. The headers of TCP take about 5%.
 constexpr double kFullLink = 0.85, kSlowLink = 0.6;
@@ -17,13 +19,6 @@ std::string of_step(const Summary& summary, const Sums& step, double time) {
 
 std::string name_rank(const Summary& summary, int rank) {
   return concat(rank, " on ", as_name(summary.ranks.at(rank).host));
-}
-
-// An op stands still while any of its ranks has no core.
-double time_without_cores(const Summary& summary, const ShortOfCores& ranks) {
-  double share = 0;
-  for (const int rank : ranks) share += summary.ranks.at(rank).step.without_core();
-  return share * summary.step.time();
 }
 
 // People divide a tensor's size by its time, and compare that with the link's speed.
@@ -45,14 +40,55 @@ std::string describe_link_use(const Summary& summary) {
       explain_link_rate(summary, *rate));
 }
 
+// What the job's exchange spends that a plain allreduce would not.
+std::string explain_exchange(const Summary& summary) {
+  const Sums& step = summary.step;
+  if (step[Sum::GatherBytes] > 0) {
+    return concat(" The sharded update then gathers ", as_bytes(step[Sum::GatherBytes]),
+                  " of weights",
+                  summary.on_gpus() ? "" : ", in " + as_time(step[Sum::GatherBlocked]), '.');
+  }
+  if (!summary.uses_exchange(Exchange::LowRank) || summary.on_gpus()) return {};
+  return concat(
+      " The optimizer's own work, with the arithmetic of PowerSGD, counts as communication and "
+      "takes ",
+      as_time(step[Sum::Synchronize]), '.');
+}
+
+std::string advise_on_exchange(const Summary& summary) {
+  const Sums& step = summary.step;
+  if (summary.uses_exchange(Exchange::LowRank)) {
+    if (summary.ends_in_low_rank_warm_up) return " Record more steps to see what PowerSGD saves.";
+    return step[Sum::Synchronize] > step[Sum::GradientBlocked] && !summary.on_gpus()
+               ? " PowerSGD computes for longer than it sends. Unless the link is slow, the job "
+                 "may be faster without it."
+               : " A lower rank of PowerSGD sends less.";
+  }
+  std::string advice;
+  if (!summary.sends_16_bits()) {
+    advice = concat(" Between hosts, give the optimizer ",
+                    summary.in_language(".compression = halay::Compression::Fp16",
+                                        "compression=hvd.Compression.fp16"),
+                    '.');
+  }
+  // An update of 1/N saves N-1 times what it takes.
+  const bool averages_whole = step[Sum::GradientBytes] > 0.75 * step[Sum::GradientPayload];
+  const double loss = step[Sum::GatherBlocked] - step[Sum::Update] * (summary.size - 1);
+  if (averages_whole && !summary.on_gpus() && step.share(loss) >= 0.05) {
+    advice += concat(
+        " The gradients are averaged whole, as after synchronize(), so the gather "
+        "comes on top. Unless you need the memory, turn the sharded update off, which "
+        "saves about ",
+        as_time(loss), '.');
+  }
+  return advice;
+}
+
 std::string advise_on_communication(const Summary& summary) {
   if (!summary.speaks_torch()) {
-    return concat(
-        "Compute more for each reduction, with a larger batch or by accumulation over several "
-        "backward passes. Between hosts, give the optimizer ",
-        summary.in_language(".compression = halay::Compression::Fp16",
-                            "compression=hvd.Compression.fp16"),
-        '.');
+    return "Compute more for each reduction, with a larger batch or by accumulation over several "
+           "backward passes." +
+           advise_on_exchange(summary);
   }
   if (summary.uses.fsdp) {
     return "Compute more for each collective, with a larger batch. If memory allows, give "
@@ -88,6 +124,13 @@ std::string advise_on_small_op(const Summary& summary, std::string_view name) {
 }
 
 }  // namespace
+
+// An op stands still while any of its ranks has no core.
+double time_without_cores(const Summary& summary, const ShortOfCores& ranks) {
+  double share = 0;
+  for (const int rank : ranks) share += summary.ranks.at(rank).step.without_core();
+  return share * summary.step.time();
+}
 
 MaybeFinding find_straggler(const Summary& summary, const ShortOfCores& short_of_cores,
                             std::optional<int>& straggler) {
@@ -213,9 +256,10 @@ MaybeFinding find_bound_by_communication(const Report& report, const ShortOfCore
     return {};
   return Finding{"communication_bound",
                  "The job is bound by communication, so more ranks will not shorten backward",
-                 concat(evidence, ". Each rank exchanges ", as_bytes(step[Sum::BatchBytes]),
+                 concat(evidence, ". Each rank exchanges ",
+                        as_bytes(step[Sum::BatchBytes] - step[Sum::GatherBytes]),
                         summary.basis == Basis::Whole ? " in all." : " in a step.",
-                        describe_link_use(summary)),
+                        explain_exchange(summary), describe_link_use(summary)),
                  advise_on_communication(summary)};
 }
 

@@ -14,7 +14,7 @@ constexpr std::uint64_t kEventsBeforeARank = 10'000;
 constexpr std::size_t kLongestLabel = 256, kLongestName = 4200, kLongestError = 400;
 constexpr double kMostCpus = 8192;
 constexpr double kSmallBytes = 4096;
-constexpr std::size_t kMostOpenWaits = 128;
+constexpr std::size_t kMostOpenWaits = 128, kMostDescribed = 100;
 
 int whole_number(double value) {
   return static_cast<int>(std::min(value, 1e9));
@@ -48,6 +48,17 @@ std::string line_for(std::string_view name, const Fields& args) {
 bool is_halays_own(std::string_view name) {
   return !is_place_in_script(name) && (name.starts_with("optimizer.") ||
                                        name.starts_with("grad.") || name.starts_with("halay."));
+}
+
+// A sparse gradient travels in allgathers.
+bool reduces_gradients(std::string_view name, const Fields& args) {
+  return is_halays_own(name) && args.text("collective").find("reduce") != std::string_view::npos &&
+         (name.starts_with("grad.") || name.starts_with("optimizer.gradients") ||
+          name.starts_with("optimizer.factors"));
+}
+
+bool gathers_weights(std::string_view name, const Fields& args) {
+  return name.starts_with("optimizer.weights.") && args.text("collective") == "allgather";
 }
 
 // What each rank's link carries for each byte of the op, as NCCL's tests count it.
@@ -142,7 +153,7 @@ void Collector::take_known(Rank& rank, const TraceEvent& event) {
   } else if (category == "blocked") {
     take_wait(rank, begin, length, args);
   } else if (args.find("duration_us") != nullptr) {  // Else it is a phase inside one of these.
-    if (category == "tensor") rank.gradients.see_tensor(name, args);
+    if (category == "tensor") take_tensor(rank, name, args);
     if (args.find("error") != nullptr) take_error(rank, begin + length, args.text("error"));
     if (args.find("peer") != nullptr) take_paired(rank, name, begin + length, args);
     if (category == "batch") take_batch(rank, begin, args);
@@ -211,7 +222,11 @@ void Collector::take_stage(Rank& rank, std::string_view name, double end, double
   if (stage == Sum::Other) rank.sums[Sum::C10dOpsOutside] += args.number("c10d_ops");
   rank.summary.threads = std::max(rank.summary.threads, whole_number(args.number("threads")));
   if (stage == Sum::Synchronize) rank.gradients.see_synchronize();
+  if (std::exchange(rank.last_stage, stage) != Sum::Update && stage == Sum::Synchronize)
+    ++rank.sums[Sum::OwnSynchronizes];
+  if (stage == Sum::Forward) rank.backward_end = HUGE_VAL;
   if (stage != Sum::Backward) return;
+  rank.backward_end = end;
   ++rank.backwards;
   rank.loaders.see_backward();
   if (whole_.backward_place.empty())
@@ -233,6 +248,9 @@ void Collector::take_wait(Rank& rank, double begin, double length, const Fields&
   if (begin + length + 1 < rank.stages_until) ++rank.misplaced_waits;
   rank.sums[Sum::Blocked] += blocked;
   rank.sums[Sum::Waiting] += waiting;
+  if (reduces_gradients(name, args) || name.starts_with("optimizer.step"))
+    rank.sums[Sum::GradientBlocked] += blocked - waiting;
+  if (gathers_weights(name, args)) rank.sums[Sum::GatherBlocked] += blocked - waiting;
   if (small) {
     rank.sums[Sum::Small] += blocked;
     rank.sums[Sum::SmallWaiting] += waiting;
@@ -251,8 +269,7 @@ void Collector::take_wait(Rank& rank, double begin, double length, const Fields&
 void Collector::take_instant(Rank& rank, std::string_view name, const Fields& args) {
   if (name == "EVENTS_DROPPED") rank.dropped = args.number("count");
   if (name == "EXIT") rank.summary.exit_status = whole_number(args.number("status"));
-  if (name == "OPTIMIZER") whole_.optimizers.add(args.text("suffix"), args.text("name"));
-  whole_.has_distributed_optimizer |= name == "OPTIMIZER";
+  if (name == "OPTIMIZER") take_optimizer(rank, args);
   if (name == "TORCH_DISTRIBUTED") {
     whole_.uses.process_group |= args.text("uses") == "process_group";
     whole_.uses.ddp |= args.text("uses") == "ddp";
@@ -289,6 +306,41 @@ void Collector::take_error(const Rank& rank, double time, std::string_view error
   if (!whole_.left_alone && error.ends_with("which has left the job.")) whole_.left_alone = op;
 }
 
+void Collector::take_optimizer(Rank& rank, const Fields& args) {
+  whole_.has_distributed_optimizer = true;
+  whole_.optimizers.add(args.text("suffix"), args.text("name"));
+  OptimizerFacts facts(args);
+  rank.is_warming_up |=
+      facts.exchange == OptimizerFacts::Exchange::LowRank && !rank.has_sent_factors;
+  if (whole_.optimizer_facts.size() < kMostDescribed) {
+    whole_.optimizer_facts.emplace(args.text("suffix").substr(0, kLongestLabel), std::move(facts));
+  }
+}
+
+void Collector::take_tensor(Rank& rank, std::string_view name, const Fields& args) {
+  rank.gradients.see_tensor(name, args);
+  if (args.find("batch") == nullptr) return;
+  if (reduces_gradients(name, args)) rank.gradient_bytes += args.number("bytes");
+  if (gathers_weights(name, args)) rank.weight_bytes += args.number("bytes");
+  rank.has_sent_factors |= name.starts_with("optimizer.factors.");
+}
+
+// A batch may have other ops too.
+void Collector::take_optimizers_part(Rank& rank, double begin, double time, const Fields& batch) {
+  const double bytes = batch.number("bytes");
+  rank.sums[Sum::GatherBytes] += std::min(std::exchange(rank.weight_bytes, 0), bytes);
+  const double payload = std::min(std::exchange(rank.gradient_bytes, 0), bytes);
+  if (payload <= 0) return;
+  const double traffic = batch.text("collective") == "allreduce" ? payload : payload / 2;
+  rank.sums[Sum::GradientTime] += time * payload / bytes;
+  rank.sums[Sum::GradientPayload] += payload;
+  rank.sums[Sum::GradientBytes] += traffic;
+  ++rank.sums[Sum::GradientBatches];
+  if (begin < rank.backward_end) return;
+  rank.sums[Sum::LateTime] += time * payload / bytes;
+  rank.sums[Sum::LateBytes] += traffic;
+}
+
 void Collector::take_batch(Rank& rank, double begin, const Fields& args) {
   const double bytes = args.number("bytes"),
                time = rank.moving.add(begin, args.number("duration_us"));
@@ -307,6 +359,7 @@ void Collector::take_batch(Rank& rank, double begin, const Fields& args) {
         bytes * link_factor(args.text("collective"), args.number("members"), hosts);
     rank.sums[Sum::LinkPayload] += bytes;
   }
+  take_optimizers_part(rank, begin, time, args);
   rank.sums[Sum::BatchBytes] += bytes;
   rank.sums[Sum::BatchTensors] += args.number("count");
   ++rank.sums[Sum::Batches];
@@ -349,6 +402,8 @@ void Collector::mark(Rank& rank, Basis basis, double time) {
   rank.sums[Sum::Time] = time;
   rank.has_run_model = false;
   Sums step = rank.sums - std::exchange(rank.at_last_mark, rank.sums);
+  const bool is_warm_up = rank.is_warming_up && basis == Basis::Steps;
+  if (is_warm_up) rank.is_warming_up = !rank.has_sent_factors;
   if (std::exchange(rank.basis, basis) != basis) {
     rank.marks = 1;
     rank.steps = {};
@@ -359,11 +414,23 @@ void Collector::mark(Rank& rank, Basis basis, double time) {
   if (step.share(step.waiting()) >= kNotableShare) ++step[Sum::StepsWaiting];
   if (step[Sum::BulkBytes] > 0 || step[Sum::C10dOps] > 0) ++step[Sum::StepsReducing];
   step[Sum::C10dOpsOutside] = std::min(step[Sum::C10dOpsOutside], 1.0);
-  rank.steps.add(++rank.marks, step);
-  costs_.settle(rank.number, basis, bin_of(step.time()));
+  (is_warm_up ? rank.warm_up : rank.steps).add(++rank.marks, step);
+  costs_.settle(rank.number, basis, is_warm_up ? kWarmUpBin : bin_of(step.time()));
+  if (is_warm_up) whole_.low_rank_warm_up = std::max(whole_.low_rank_warm_up, rank.marks);
   if (basis < plotted_) return;
   if (std::exchange(plotted_, basis) != basis) series_ = {};
   series_.add(static_cast<std::size_t>(rank.marks) - 2, step);
+}
+
+// If the warm-up is all that there is, it has to do for the figures.
+void Collector::settle_warm_up(Summary& summary) {
+  const auto has_steps = [](const auto& rank) {
+    return rank.second.basis == Basis::Steps && !rank.second.steps.bins().empty();
+  };
+  if (summary.low_rank_warm_up == 0 || std::ranges::any_of(ranks_, has_steps)) return;
+  summary.ends_in_low_rank_warm_up = true;
+  summary.low_rank_warm_up = 0;
+  for (auto& [number, rank] : ranks_) rank.steps = rank.warm_up;
 }
 
 Summary Collector::finish() {
@@ -376,6 +443,7 @@ Summary Collector::finish() {
   }
   Summary summary = std::move(whole_);
   summary.basis = plotted_;
+  settle_warm_up(summary);
   for (auto& [number, rank] : ranks_) {
     if (rank.misplaced_waits > std::max(rank.all_waits / 2, 2.0)) throw_reordered();
     summary.endings.insert(rank.summary.ending);
@@ -397,7 +465,7 @@ Summary Collector::finish() {
   }
   summary.pauses = list_pauses(summary, histograms, costs_);
 
-  const Bins usual = bins_without(summary.pauses);
+  const Bins usual = summary.usual_bins(summary.pauses);
   StepGroup all;
   double steps = 0;
   for (const auto& [number, rank] : ranks_) {

@@ -55,6 +55,12 @@ class Collector {
     FilterCheck filter;
     double sampled_until = 0;
     double all_steps = 0;
+    Sum last_stage = Sum::Other;
+    double backward_end = HUGE_VAL;               // Of the last pass, until the next forward.
+    double gradient_bytes = 0, weight_bytes = 0;  // In the batch whose event follows.
+    // PowerSGD's exact steps, and the one that sets up the factors.
+    StepHistogram warm_up;
+    bool is_warming_up = false, has_sent_factors = false;
   };
 
   void take_known(Rank& rank, const TraceEvent& event);
@@ -64,10 +70,14 @@ class Collector {
   void take_instant(Rank& rank, std::string_view name, const Fields& args);
   void take_sample(Rank& rank, double time, const Fields& args);
   void take_error(const Rank& rank, double time, std::string_view error);
+  void take_optimizer(Rank& rank, const Fields& args);
+  static void take_tensor(Rank& rank, std::string_view name, const Fields& args);
+  static void take_optimizers_part(Rank& rank, double begin, double time, const Fields& batch);
   void take_batch(Rank& rank, double begin, const Fields& args);
   void take_paired(Rank& rank, std::string_view name, double end, const Fields& args);
   void take_span(Rank& rank, std::string_view name, const Fields& args);
   void mark(Rank& rank, Basis basis, double time);
+  void settle_warm_up(Summary& summary);
 
   std::map<int, Rank> ranks_;
   Summary whole_;

@@ -164,6 +164,11 @@ std::string to_json(const Report& report) {
         {"step_efficiency", c->step_efficiency}, {"same_work", works[static_cast<int>(c->work)]},
         {"explanation", c->explanation},         {"baseline", describe(c->baseline)}};
   }
+  const auto& [sharded, power_sgd, fp16] = report.forecast;
+  json["expected_step_ms"] = {
+      {"sharded", sharded ? Json(milliseconds(sharded->step)) : Json()},
+      {"power_sgd", power_sgd ? Json(milliseconds(power_sgd->step)) : Json()},
+      {"fp16", fp16 ? Json(milliseconds(*fp16)) : Json()}};
   json["straggler"] = or_null(report.straggler);
   Json& findings = json["findings"] = Json::array();
   for (const auto& [id, title, evidence, fix] : report.findings) {

@@ -78,6 +78,14 @@ void note_how_steps_count(const Summary& summary, Notes& notes) {
   } else if (summary.basis == Basis::Backwards) {
     notes.emplace_back("Each backward pass counts as a step.");
   }
+  if (summary.ends_in_low_rank_warm_up) {
+    notes.emplace_back(
+        "The figures do not show what PowerSGD saves: the trace ends within its warm-up, or no "
+        "gradient is large enough to compress.");
+  } else if (summary.low_rank_warm_up > 0) {
+    notes.push_back(concat("The figures leave out PowerSGD's warm-up, which ends with step ",
+                           fixed(summary.low_rank_warm_up, 0), '.'));
+  }
   for (const bool warm_up : {true, false}) {
     std::vector<double> steps;
     double count = 0, total = 0;

@@ -55,7 +55,7 @@ std::vector<Pause> list_pauses(const Summary& summary, const Histograms& ranks, 
   std::vector<Pause> pauses =
       find_pauses(ranks, summary.on_gpus() ? kShortestPauseOnGpus : kShortestPause);
   std::erase_if(pauses, [&](const Pause& pause) { return is_update(summary, pause, ranks); });
-  const Bins usual = bins_without(pauses);
+  const Bins usual = summary.usual_bins(pauses);
   // Then a rank that has waited looks like one that has paused.
   const bool may_hide_waits = summary.size > 1 && (!summary.has_all_waits || summary.c10d_ops > 0 ||
                                                    !summary.has_gradients);

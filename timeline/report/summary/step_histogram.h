@@ -14,8 +14,11 @@ namespace halay::report {
 inline constexpr int kBins = 256;
 using Bins = std::bitset<kBins>;
 
+/// No step is that long. It has the costs of those that are known to be a warm-up.
+inline constexpr int kWarmUpBin = kBins - 1;
+
 inline int bin_of(double length) {
-  return std::min(static_cast<int>(4 * std::log2(std::max(length, 1.0))), kBins - 1);
+  return std::min(static_cast<int>(4 * std::log2(std::max(length, 1.0))), kWarmUpBin - 1);
 }
 
 /// Some steps of one rank.

@@ -4,6 +4,10 @@
 
 namespace halay::report {
 
+Bins Summary::usual_bins(const std::vector<Pause>& left_out) const {
+  return bins_without(left_out).set(kWarmUpBin, ends_in_low_rank_warm_up);
+}
+
 bool Summary::has_failed() const {
   return endings.contains("error") ||
          std::ranges::any_of(ranks, [](const auto& rank) { return rank.second.exit_status != 0; });
@@ -48,6 +52,20 @@ std::string Summary::in_language(std::string_view cpp, std::string_view python) 
 
 std::string Summary::spell(std::string_view name) const {
   return in_language(halay::spell(Language::Cpp, name), halay::spell(Language::Python, name));
+}
+
+bool Summary::uses_exchange(OptimizerFacts::Exchange exchange) const {
+  return std::ranges::any_of(optimizer_facts,
+                             [&](const auto& each) { return each.second.exchange == exchange; });
+}
+
+bool Summary::sends_16_bits() const {
+  double bytes = 0, elements = 0;
+  for (const auto& [suffix, optimizer] : optimizer_facts) {
+    bytes += optimizer.wire_bytes;
+    for (const auto& shape : optimizer.shapes) elements += shape.count * shape.elements();
+  }
+  return bytes > 0 && bytes <= 2 * elements;
 }
 
 bool Summary::on_gpus() const {

@@ -12,6 +12,7 @@
 #include "timeline/report/summary/elastic_summary.h"
 #include "timeline/report/summary/filter_check.h"
 #include "timeline/report/summary/loader_check.h"
+#include "timeline/report/summary/optimizer_facts.h"
 #include "timeline/report/summary/optimizer_names.h"
 #include "timeline/report/summary/pauses.h"
 #include "timeline/report/summary/reader.h"
@@ -115,6 +116,10 @@ struct Summary {
   double time_in_steps = 0;     ///< The longest that any rank's steps took together, likewise.
   LongWait longest_wait;
   OptimizerNames optimizers;
+  std::map<std::string, OptimizerFacts> optimizer_facts;  ///< By suffix.
+  /// The last step of PowerSGD's warm-up, if the figures leave out any but the first.
+  double low_rank_warm_up = 0;
+  bool ends_in_low_rank_warm_up = false;
 
   /// For each step of a rank, the costliest first.
   std::vector<CostTable::Line> tensors, spans;
@@ -129,6 +134,9 @@ struct Summary {
   std::vector<int> workers;  ///< By rank.
   std::optional<ElasticSummary> elastic;
   std::vector<Summary> other_long_rounds;
+
+  /// Those of the steps that the figures cover.
+  Bins usual_bins(const std::vector<Pause>& left_out) const;
 
   bool has_failed() const;
   bool lacks_ranks() const { return std::cmp_less(ranks.size(), size); }
@@ -147,6 +155,11 @@ struct Summary {
   std::string in_language(std::string_view cpp, std::string_view python) const;
   /// The same for one of Halay's own names.
   std::string spell(std::string_view name) const;
+
+  /// Whether any optimizer does.
+  bool uses_exchange(OptimizerFacts::Exchange exchange) const;
+  /// Whether all are known to send no wider type.
+  bool sends_16_bits() const;
 
   bool on_gpus() const;
   int hosts() const;

@@ -33,6 +33,16 @@ enum class Sum {
   Batches,
   BatchBytes,
   BatchTensors,
+  GradientTime,  ///< Like Moving, for a distributed optimizer's reductions of dense gradients.
+  GradientBatches,
+  GradientPayload,
+  GradientBytes,    ///< Of allreduces with the same traffic.
+  GradientBlocked,  ///< On those and on the vote, without the waiting for the last rank.
+  LateTime,         ///< Like GradientTime and GradientBytes, for batches that begin after backward.
+  LateBytes,
+  GatherBytes,      ///< The weights that a sharded update gathers.
+  GatherBlocked,    ///< Without the waiting for the last rank.
+  OwnSynchronizes,  ///< The loop's calls of synchronize(), as against those inside step().
   StepsOutside,     ///< How many steps went largely to the stage Other.
   StepsWaiting,     ///< In how many the waiting was notable.
   StepsReducing,    ///< How many had a large batch, or a collective of torch.distributed.
