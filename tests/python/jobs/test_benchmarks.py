@@ -41,6 +41,13 @@ def test_power_sgd_is_timed_beside_its_peers(run, monkeypatch):
     assert job.stdout.count(" ms ") == 4
 
 
+def test_the_reports_forecast_is_measured(run):
+    job = run(2, (PEERS.parent / "advice.py").read_text(), "deep,adamw", "--seconds", 0)
+    assert job.returncode == 0, job.stdout
+    figures = job.stdout.split("deep,adamw")[1].replace("*", "").split()
+    assert [float(figure) > 0 for figure in figures] == [True] * 3
+
+
 def test_strongest_times_right_sums_and_refuses_wrong_ones():
     measure = runpy.run_path(str(PEERS / "strongest"))["measure"]
     with Job(Contender("halay.torch", "halay", None, "halay"), 3) as job:
