@@ -205,14 +205,20 @@ void bind_low_rank_state(py::module_& module) {
   const auto broadcast = [](State& state, int root, int set) {
     state.broadcast(runtime(), root, {.process_set = runtime().process_set(set)});
   };
-  const auto set_loss_scale = [](State& state, const std::optional<at::Tensor>& scale) {
-    state.set_loss_scale(scale.value_or(at::Tensor()));
+  const auto set_loss_scale = [](State& state, const std::optional<at::Tensor>& scale,
+                                 bool is_used) {
+    state.set_loss_scale(scale.value_or(at::Tensor()), is_used);
+  };
+  const auto save = [](const State& state, const Tensors& parameters) {
+    return state.save(parameters);
   };
   py::class_<State, std::shared_ptr<State>>(module, "LowRankState", py::module_local())
-      .def("save", &State::save, WithoutGil())
+      .def("save", save, WithoutGil())
       .def("load", &State::load, WithoutGil())
       .def("broadcast", broadcast, WithoutGil())
       .def("set_loss_scale", set_loss_scale, WithoutGil())
+      .def("reveal_loss_scale", &State::reveal_loss_scale, WithoutGil())
+      .def("was_scaled", &State::was_scaled, WithoutGil())
       .def_static("refuse_elastic", &detail::refuse_elastic_low_rank);
 }
 

@@ -5,10 +5,9 @@ import weakref
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from halay.torch._job import job
-from halay.torch._local import LocalOptimizer, parameters_of
+from halay.torch._local import LocalOptimizer
 from halay.torch.mpi_ops import Adasum, Max, allreduce_
 
 
@@ -25,37 +24,6 @@ def _behind(optimizer: Any) -> list[LocalOptimizer]:
     return found
 
 
-def _leaves_under(outputs: Any) -> set[int]:
-    """The ids of the tensors that a backward pass would give gradients."""
-    nodes = [each.grad_fn for each in tree_leaves(outputs) if isinstance(each, torch.Tensor)]
-    seen = set()
-    while nodes:
-        if (node := nodes.pop()) is not None and node not in seen:
-            seen.add(node)
-            nodes += [following for following, _ in node.next_functions]
-    return {id(node.variable) for node in seen if hasattr(node, "variable")}
-
-
-@functools.cache
-def tell_scale_before_backward() -> None:
-    """PowerSGD needs the scale in synchronize(), which may come before the scaler has met it."""
-    scale = torch.amp.GradScaler.scale
-
-    @functools.wraps(scale)
-    def scale_and_tell(scaler: Any, outputs: Any) -> Any:
-        scaled = scale(scaler, outputs)
-        if torch.compiler.is_compiling() or not scaler.is_enabled():
-            return scaled
-        for local in list(job.optimizers.values()):
-            if local.loss_scale is None or local.loss_scale.is_of(scaler):
-                continue
-            if not _leaves_under(scaled).isdisjoint(map(id, parameters_of(local.inner))):
-                local.loss_scale.take_from(scaler)
-        return scaled
-
-    torch.amp.GradScaler.scale = scale_and_tell  # type: ignore[assignment]
-
-
 @functools.cache
 def average_before_unscaling() -> None:
     """GradScaler offers no hook, so its one function that reads gradients is wrapped."""
@@ -66,7 +34,7 @@ def average_before_unscaling() -> None:
         behind = _behind(optimizer)
         for local in behind:
             if local.loss_scale:
-                local.loss_scale.take_from(scaler)
+                local.loss_scale.before_unscale(scaler)
         distributed = [local for local in behind if not local.skips]
         for local in distributed:
             # The last step was skipped if it is still set, so these gradients are new ones.

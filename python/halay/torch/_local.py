@@ -10,7 +10,8 @@ from torch.optim import Optimizer
 
 from halay.torch import _C
 from halay.torch._job import job
-from halay.torch._low_rank import LossScale, attach_low_rank
+from halay.torch._loss_scale import LossScale
+from halay.torch._low_rank import attach_low_rank
 from halay.torch._optimizer_state import copy_state, with_nested
 from halay.torch._sharded import Sharding
 from halay.torch.compression import Compressor

@@ -1,13 +1,12 @@
-"""Puts the state of PowerSGD into an optimizer's checkpoints, and tells it the loss scale."""
+"""Puts the state of PowerSGD into an optimizer's checkpoints."""
 
 import contextlib
 import contextvars
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
-from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from halay.torch import _C
@@ -18,6 +17,9 @@ _KEY = "power_sgd"
 
 # By the id of the optimizer whose checkpoints have it.
 _states: weakref.WeakValueDictionary[int, _C.LowRankState] = weakref.WeakValueDictionary()
+# The optimizer whose parameters give it its positions.
+_outermost: weakref.WeakKeyDictionary[_C.LowRankState, weakref.ref[Optimizer]]
+_outermost = weakref.WeakKeyDictionary()
 _is_left_out = contextvars.ContextVar("is_left_out", default=False)
 
 
@@ -37,14 +39,23 @@ def without_low_rank() -> Iterator[None]:
 
 def save_low_rank(optimizer: Optimizer, checkpoint: dict[str, Any]) -> None:
     state = low_rank_state_of(optimizer)
-    if state and not _is_left_out.get() and (saved := state.save()):
+    if not state or _is_left_out.get():
+        return
+    groups = (_outermost[state]() or optimizer).param_groups
+    if saved := state.save([parameter for group in groups for parameter in group["params"]]):
         checkpoint["state"][_KEY] = saved
 
 
 def _load(optimizer: Optimizer) -> None:
     state = low_rank_state_of(optimizer)
-    if state and not _is_left_out.get():
-        state.load(optimizer.state.pop(_KEY, {}))  # type: ignore[call-overload]
+    if not state or _is_left_out.get():
+        return
+    saved = optimizer.state.pop(_KEY, {})  # type: ignore[call-overload]
+    if not isinstance(saved, dict) or not all(
+        isinstance(key, str) and isinstance(value, Tensor) for key, value in saved.items()
+    ):
+        raise ValueError("the checkpoint of PowerSGD is damaged: it must map names to tensors")
+    state.load(saved)
 
 
 def attach_low_rank(state: _C.LowRankState | None, nested: list[Optimizer]) -> None:
@@ -65,42 +76,6 @@ def attach_low_rank(state: _C.LowRankState | None, nested: list[Optimizer]) -> N
     if save_low_rank not in hooks.values():
         optimizer.register_state_dict_post_hook(save_low_rank, prepend=True)
         optimizer.register_load_state_dict_post_hook(_load, prepend=True)
-    _states[id(optimizer)] = state
+    _states[id(optimizer)], _outermost[state] = state, weakref.ref(nested[0])
     if _KEY in optimizer.state:
         _load(optimizer)
-
-
-class LossScale:
-    """The errors are kept unscaled, so PowerSGD must know what the gradients are multiplied by."""
-
-    def __init__(self, state: _C.LowRankState) -> None:
-        self._state = state
-        self._scale: Tensor | None = None  # The scaler changes it in place.
-        self._scaler: Callable[[], GradScaler | None] = lambda: None
-        self._is_in_use = False  # Since the last step().
-
-    def is_of(self, scaler: GradScaler) -> bool:
-        return self._scale is scaler._scale
-
-    def take_from(self, scaler: GradScaler) -> None:
-        self._scaler, self._is_in_use = weakref.ref(scaler), True
-        self._set(scaler._scale)
-
-    def awaits_update(self) -> bool:
-        """Whether the scaler has unscaled gradients in this iteration."""
-        scaler = self._scaler()
-        return scaler is not None and bool(scaler._per_optimizer_states)
-
-    def before_synchronize(self) -> None:
-        if (scaler := self._scaler()) is None or not scaler.is_enabled():
-            self._set(None)
-
-    def before_step(self) -> None:
-        if not self._is_in_use:
-            self._set(None)
-        self._is_in_use = False
-
-    def _set(self, scale: Tensor | None) -> None:
-        if scale is not self._scale:
-            self._state.set_loss_scale(scale)
-            self._scale = scale

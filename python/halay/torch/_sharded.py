@@ -177,7 +177,7 @@ class Sharding:
         )
 
     def step(self, run: Callable[..., Any], closure: Any, *args: Any, **kwargs: Any) -> Any:
-        """`run` gets the bare step and its arguments. Hooks run around it, and see whole weights."""
+        """`run` gets the bare step and its arguments. The step hooks run around it."""
         self._refuse_replaced_step()
         self._inner._opt_called = True  # type: ignore[attr-defined]  # As a scheduler's wrapper does.
 

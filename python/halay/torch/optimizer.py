@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from halay.torch import _C
-from halay.torch._grad_scaler import average_before_unscaling, tell_scale_before_backward
+from halay.torch._grad_scaler import average_before_unscaling
 from halay.torch._job import job
 from halay.torch._local import LocalOptimizer, parameters_of
 from halay.torch._sharded import Sharding
@@ -93,9 +93,6 @@ class _DistributedOptimizer(Optimizer):
         """Replaces each gradient by the average. Call it on all ranks before you edit any."""
         local = self._halay
         if local.loss_scale:
-            # unscale_() has averaged them, and a second time PowerSGD would take them for scaled.
-            if local.unscaled and local.loss_scale.awaits_update():
-                return
             local.loss_scale.before_synchronize()
         local.averager.synchronize(True)
         local.synchronized, local.unscaled = local.op != Adasum, False
@@ -304,8 +301,6 @@ def DistributedOptimizer(
         )
     )
     average_before_unscaling()
-    if power_sgd:
-        tell_scale_before_backward()
     inner_class: type = type(optimizer)
     return _class_for(inner_class)(
         local,

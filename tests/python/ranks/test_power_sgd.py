@@ -4,6 +4,9 @@ import copy
 import gc
 import io
 import random
+import signal
+import time
+import warnings
 
 import pytest
 import torch
@@ -127,6 +130,110 @@ def test_the_error_outlasts_overflows_and_changes_of_the_loss_scale(way):
     pair.train(2)  # Without the scaler.
 
 
+def step_as_horovod_does(pair, scaler, scale=None):
+    (loss,) = pair.step_twin()
+    (scale or scaler.scale)(loss).backward()
+    pair.optimizer.synchronize()
+    with pair.optimizer.skip_synchronize():
+        scaler.step(pair.optimizer)
+    scaler.update()
+
+
+@pytest.mark.parametrize("way", ["compiled", "with plain steps", "beside another", "resumed"])
+def test_a_synchronize_before_the_scaler_has_the_right_scale(way):
+    pair = Pair()
+    scaler = torch.amp.GradScaler("cpu", growth_interval=2)
+    other = torch.amp.GradScaler("cpu", init_scale=2.0**30)
+    scale = torch.compile(lambda loss: scaler.scale(loss), backend="eager")
+    for _ in range(4):
+        if way == "beside another":
+            other.scale(pair.model(torch.ones(1, 3, 4, 4)).sum()).backward()
+        step_as_horovod_does(pair, scaler, scale if way == "compiled" else None)
+        if way == "with plain steps":
+            step_as_horovod_does(pair, torch.amp.GradScaler("cpu", enabled=False))
+        if way == "resumed":
+            checkpoint = pair.optimizer.state_dict()
+            pair.optimizer = compressed(momentum(pair.model))
+            pair.optimizer.load_state_dict(checkpoint)
+            scaler = torch.amp.GradScaler("cpu", init_scale=8)
+    pair.check()
+
+
+def test_a_rank_without_a_loss_takes_the_scale_of_the_others():
+    weight = nn.Parameter(torch.zeros(30, 40))
+    optimizer = compressed(torch.optim.SGD([weight], 1), op=hvd.Sum)
+    scaler, given = torch.amp.GradScaler("cpu"), torch.zeros(30, 40)
+    for step in range(4):
+        optimizer.zero_grad()
+        if step == 0 or RANK > 0:
+            given += (gradient := torch.randn(30, 40))
+            scaler.scale((weight * gradient).sum()).backward()
+        optimizer.synchronize()
+        with optimizer.skip_synchronize():
+            scaler.step(optimizer)
+        scaler.update()
+    total = held_back(optimizer, 0) - weight.detach()
+    assert_close(total, hvd.allreduce(given, op=hvd.Sum), atol=1e-4, rtol=0)
+
+
+def test_synchronize_averages_after_an_overflow_with_two_optimizers():
+    layers = [nn.Linear(20, 20) for _ in range(2)]
+    hvd.broadcast_parameters(nn.ModuleList(layers).state_dict(), 0)
+    optimizers = [compressed(momentum(layer)) for layer in layers]
+    scaler = torch.amp.GradScaler("cpu")
+    for size in 1, float("inf"), 1:
+        for layer, optimizer in zip(layers, optimizers, strict=True):
+            layer.zero_grad()
+            scaler.scale(layer(size * torch.randn(20)).sum()).backward()
+            optimizer.synchronize()
+            gradient = layer.weight.grad
+            assert_close(gradient, hvd.broadcast(gradient, 0), equal_nan=True)
+            with optimizer.skip_synchronize():
+                scaler.step(optimizer)
+        scaler.update()
+
+
+def test_a_second_synchronize_keeps_the_clipping_and_the_error():
+    weight = nn.Parameter(torch.zeros(30, 40))
+    optimizer = compressed(torch.optim.SGD([weight], 1))
+    for _ in range(3):
+        optimizer.zero_grad()
+        weight.backward(torch.randn(30, 40))
+        optimizer.synchronize()
+        error, clipped = held_back(optimizer, 0), weight.grad.mul_(0.01).clone()
+        optimizer.synchronize()
+        assert_close(weight.grad, clipped, atol=1e-6, rtol=0)
+        assert_close(held_back(optimizer, 0), error, atol=1e-5, rtol=0)
+        with optimizer.skip_synchronize():
+            optimizer.step()
+
+
+def test_a_frozen_parameter_stays_although_its_gradient_is_zeros():
+    weight = nn.Parameter(torch.zeros(30, 40))
+    optimizer = compressed(torch.optim.SGD([weight], 1))
+    weight.backward(torch.randn(30, 40))
+    optimizer.step()
+    before, error = weight.detach().clone(), held_back(optimizer, 0)
+    weight.requires_grad_(False)
+    optimizer.zero_grad(set_to_none=False)
+    optimizer.step()
+    assert torch.equal(weight, before) and torch.equal(held_back(optimizer, 0), error)
+
+
+@pytest.mark.parametrize("size", [1e-170, 1, 1e160])
+def test_gradients_that_are_assigned_get_their_errors_at_any_size(size):
+    weight, twin = (torch.zeros(30, 40, dtype=torch.float64) for _ in range(2))
+    inner, reference = torch.optim.SGD([weight], 1), Reference()
+    optimizer, data = compressed(inner), torch.Generator().manual_seed(0)
+    for _ in range(3):
+        gradients = torch.randn(SIZE, 30, 40, generator=data, dtype=torch.float64)
+        weight.grad, twin.grad = gradients[RANK] * size, gradients.mean(0)
+        optimizer.synchronize()
+        inner.step()
+        reference.compress(twin)
+        assert_close(weight.grad / size, twin.grad, atol=1e-3, rtol=0)
+
+
 @pytest.mark.parametrize("is_wrapped_first", [False, True])
 def test_a_checkpoint_of_rank_0_alone_has_the_errors_of_all(is_wrapped_first):
     pair = Pair(warm_up_steps=1)
@@ -167,8 +274,47 @@ def test_its_checkpoint_loads_into_a_plain_optimizer_and_back():
     step(optimizer)
     assert optimizer.state[model.weight]["step"] == 3
     checkpoint["state"]["power_sgd"]["error.0"][0, 0] = float("nan")
-    with pytest.raises(ValueError, match="damaged"):
-        optimizer.load_state_dict(checkpoint)
+    for entry in checkpoint["state"]["power_sgd"], {"step": 3}, [1]:
+        checkpoint["state"]["power_sgd"] = entry
+        with pytest.raises(ValueError, match="damaged"):
+            optimizer.load_state_dict(checkpoint)
+
+
+def test_a_rank_that_is_alone_passes_the_errors_on():
+    pair = Pair()
+    pair.train(1)
+    checkpoint, alone = pair.optimizer.state_dict(), hvd.add_process_set([0])
+    optimizer = compressed(momentum(pair.model), process_set=alone)
+    optimizer.load_state_dict(checkpoint)
+    assert torch.equal(held_back(optimizer, 0), checkpoint["state"]["power_sgd"]["error.0"])
+    hvd.remove_process_set(alone)
+
+
+def test_a_signal_handler_may_save_while_the_others_are_in_the_step():
+    pair, checkpoints = Pair(), []
+    pair.train(2)
+
+    def save(*_):
+        hvd.barrier(process_set=others)
+        time.sleep(0.3)
+        checkpoints.append(pair.optimizer.state_dict())
+
+    others = hvd.add_process_set([0, 1])
+    before = signal.signal(signal.SIGALRM, save)
+    (loss,) = pair.step_twin()
+    loss.backward()
+    if RANK == 0:
+        signal.setitimer(signal.ITIMER_REAL, 0.3)
+    if RANK == 1:
+        hvd.barrier(process_set=others)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        pair.optimizer.step()
+    signal.signal(signal.SIGALRM, before)
+    if RANK == 0:
+        assert checkpoints[0]["state"][0]["momentum_buffer"].any()
+    pair.train(2)
+    hvd.remove_process_set(others)
 
 
 @pytest.mark.skipif(SIZE < 3, reason="needs a subset of two")
@@ -207,9 +353,21 @@ def test_a_parameter_that_is_added_in_front_moves_no_error():
     before = held_back(optimizer, 0)
     optimizer.zero_grad()
     optimizer.param_groups[0]["params"].insert(0, weights[0])
+    assert torch.equal(held_back(optimizer, 1), before)
     weights[0].grad = torch.randn(30, 40)
     optimizer.step()
     assert torch.equal(held_back(optimizer, 1), before)
+
+
+def test_a_parameter_that_is_resized_starts_anew():
+    weight = nn.Parameter(torch.zeros(30, 40))
+    optimizer = compressed(torch.optim.SGD([weight], 1), op=hvd.Sum)
+    for shape in (30, 40), (40, 30), (50, 30):
+        weight.grad, weight.data = None, torch.zeros(shape)
+        weight.grad = (gradient := torch.randn(shape)).clone()
+        optimizer.step()
+        total = held_back(optimizer, 0) + weight.grad
+        assert_close(total, hvd.allreduce(gradient, op=hvd.Sum), atol=1e-4, rtol=0)
 
 
 def held_back(optimizer, position):
@@ -265,16 +423,17 @@ def test_no_gradient_is_lost_or_doubled_in_a_random_loop(seed):
             hvd.broadcast_optimizer_state(optimizer, 1)
 
 
-def test_a_float16_result_that_overflows_leaves_the_state_alone():
+def test_what_a_float16_cannot_hold_waits_in_the_error():
     weight = nn.Parameter(torch.zeros(30, 40, dtype=torch.float16))
-    optimizer = compressed(torch.optim.SGD([weight], 0), op=hvd.Sum)
-    weight.grad = torch.randn_like(weight)
-    optimizer.step()
-    before = held_back(optimizer, 0)
-    weight.grad = torch.full_like(weight, 60_000)
-    optimizer.synchronize()
-    assert weight.grad.isinf().all()
-    assert torch.equal(held_back(optimizer, 0), before)
+    optimizer = compressed(torch.optim.SGD([weight], 0))
+    gradient = 40_000 * torch.randn(30, 40, generator=torch.Generator().manual_seed(0)).sign()
+    sent = torch.zeros(30, 40)
+    for _ in range(20):
+        weight.grad = gradient.half()
+        optimizer.step()
+        sent += weight.grad
+    assert weight.grad.abs().max() > 65_000
+    assert_close(sent + held_back(optimizer, 0), 20 * gradient, atol=200, rtol=0)
 
 
 def test_the_bits_do_not_depend_on_a_ranks_threads():
@@ -307,6 +466,7 @@ def test_it_is_refused_by_name_where_it_cannot_work():
         lambda: hvd.reducescatter(torch.ones(20, 20), compression=compression),
         lambda: hvd.DistributedOptimizer(momentum(model), compression=hvd.Compression.power_sgd),
         lambda: compressed(momentum(model), op=hvd.Adasum),
+        lambda: compressed(torch.optim.LBFGS(model.parameters())),
     ):
         with pytest.raises(ValueError, match="power_sgd"):
             call()

@@ -1,8 +1,10 @@
 import copy
+import functools
 import io
 import itertools
 import pickle
 import random
+import signal
 
 import pytest
 import torch
@@ -259,6 +261,91 @@ def test_a_hook_may_clip():
     assert_same_checkpoint(twins.optimizer.state_dict(), twins.plain)
 
 
+@pytest.mark.parametrize("has_closure", [False, True])
+def test_a_hook_on_one_rank_sees_the_average(has_closure):
+    twins, seen = sharded(), []
+    if RANK == 0:
+        twins.optimizer.register_step_post_hook(
+            lambda *_: seen.append(twins.model[0].weight.grad.clone())
+        )
+    for _ in range(3):
+        backward(twins)
+        twins.optimizer.step((lambda: None) if has_closure else None)
+        twins.plain.step()
+        twins.check()
+        if RANK == 0:
+            assert_close(seen.pop(), twins.reference[0].weight.grad)
+
+
+def test_a_signal_handler_never_finds_half_an_update():
+    class Signalling(dict):
+        def get(self, name, default=None):
+            if name == "decoupled_weight_decay":
+                signal.raise_signal(signal.SIGUSR1)
+            return super().get(name, default)
+
+    twins, checkpoints = sharded(), []
+    twins.train()
+    before = signal.signal(
+        signal.SIGUSR1, lambda *_: checkpoints.append(twins.optimizer.state_dict())
+    )
+    try:
+        if RANK == 0:
+            twins.inner.param_groups[0] = Signalling(twins.inner.param_groups[0])
+        twins.train(1)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    if RANK == 0:
+        assert_same_checkpoint(checkpoints[0], twins.plain)
+
+
+def halve_in_place(optimizer):
+    for entry in optimizer.state.values():
+        if "exp_avg" in entry:
+            entry["exp_avg"].mul_(0.5)
+
+
+def rebuild_entries(optimizer):
+    for parameter, entry in optimizer.state.items():
+        optimizer.state[parameter] = {key: value.clone() for key, value in entry.items()}
+
+
+def put_in_whole_tensors(optimizer):
+    for parameter, entry in optimizer.state.items():
+        entry["exp_avg"] = torch.arange(parameter.numel()).view_as(parameter).double()
+
+
+def add_slow_weights(optimizer):
+    for parameter, entry in optimizer.state.items():
+        entry["slow"] = parameter.detach().clone()
+
+
+@pytest.mark.parametrize(
+    "edit", [halve_in_place, rebuild_entries, put_in_whole_tensors, add_slow_weights]
+)
+def test_all_ranks_may_edit_the_state(edit):
+    twins = sharded()
+    twins.train()
+    for optimizer in twins.optimizer, twins.plain:
+        edit(optimizer)
+    twins.train()
+    assert_same_checkpoint(twins.optimizer.state_dict(), twins.plain)
+
+
+@several
+@pytest.mark.parametrize(
+    ("edit", "words"), [(halve_in_place, "only some ranks"), (put_in_whole_tensors, "replaced")]
+)
+def test_a_state_that_is_half_edited_is_not_saved(edit, words):
+    twins = sharded()
+    twins.train()
+    if RANK == 0:
+        edit(twins.optimizer)
+        with pytest.raises(RuntimeError, match=words):
+            twins.optimizer.state_dict()
+    hvd.barrier()
+
+
 def test_sparse_gradients():
     models = []
     for _ in range(2):
@@ -374,6 +461,33 @@ def test_ranks_with_fewer_steps_join():
 
 
 @several
+def test_a_step_without_gradients_may_follow_a_join():
+    twins = sharded()
+    twins.train()
+    if RANK > 0:
+        twins.optimizer.zero_grad()
+        (0 * twins.model(twins.model[0].bias).sum()).backward()
+        twins.optimizer.step()
+    twins.plain.zero_grad(set_to_none=False)
+    twins.plain.step()
+    hvd.join()
+    twins.optimizer.zero_grad()
+    twins.optimizer.step()
+    with twins.optimizer.skip_synchronize():
+        twins.optimizer.step()
+    twins.train()
+
+
+@several
+def test_weights_that_differ_are_noticed():
+    twins = sharded()
+    with torch.no_grad():
+        twins.model[0].weight += RANK
+    with pytest.raises(hvd.HorovodInternalError, match="0.weight"):
+        twins.train()
+
+
+@several
 def test_a_state_that_one_rank_alone_has_loaded_is_an_error():
     twins = sharded()
     twins.train()
@@ -388,12 +502,13 @@ def test_a_state_that_one_rank_alone_has_loaded_is_an_error():
 
 
 @several
-def test_learning_rates_that_differ_are_an_error():
+@pytest.mark.parametrize("option", ["lr", "weight_decay"])
+def test_options_that_differ_are_an_error(option):
     twins = sharded()
     twins.train()
-    twins.optimizer.param_groups[0]["lr"] = 0.01 * (RANK + 1)
+    twins.optimizer.param_groups[0][option] = 0.01 * (RANK + 1)
     backward(twins)
-    with pytest.raises(hvd.HorovodInternalError, match=r"learning rate.*0\.02"):
+    with pytest.raises(hvd.HorovodInternalError, match=rf"{option}=0\.02"):
         twins.optimizer.step()
     twins.check()
 
@@ -427,6 +542,15 @@ class Normalized(optim.SGD):
 def test_other_optimizers_are_refused_by_name(kind):
     with pytest.raises(ValueError, match=f"{kind.__name__} cannot be sharded"):
         sharded(kind)
+
+
+def test_a_step_that_has_been_replaced_is_refused():
+    twins = Twins(wrap=False)
+    optim.lr_scheduler.StepLR(twins.inner, 1)
+    step = twins.inner.step
+    twins.inner.step = functools.wraps(step)(lambda: step())
+    with pytest.raises(ValueError, match="has been replaced"):
+        twins.wrap(sharded=True)
 
 
 def test_adasum_and_an_elastic_state_are_refused():

@@ -114,6 +114,13 @@ TEST_P(Sharded, GoesOnWhileRanksHaveJoined) {
   twins.train(3);
 }
 
+TEST(ShardedAdam, IsWholeAgainOnceItIsWrappedWithoutSharding) {
+  Twins twins(adamw(), Leaving::Late);
+  twins.train(3);
+  twins.optimizer = DistributedOptimizer(*twins.inner, twins.net->named_parameters());
+  twins.train(3);
+}
+
 TEST(ShardedAdam, KeepsOneShareOfTheStateAndTakesAScheduler) {
   const Tensor weight = torch::zeros({301, 100}, test_device()).requires_grad_();
   Distributed<optim::Adam> optimizer(std::vector{weight}, optim::AdamOptions(1),

@@ -71,7 +71,8 @@ torch::optim::Optimizer& DistributedOptimizer::optimizer() const {
 }
 
 void DistributedOptimizer::save_compression(torch::serialize::OutputArchive& archive) const {
-  if (const auto& state = impl_->averager.low_rank()) detail::save_low_rank(*state, archive);
+  if (const auto& state = impl_->averager.low_rank())
+    detail::save_low_rank(*state, optimizer(), archive);
 }
 
 void DistributedOptimizer::load_compression(torch::serialize::InputArchive& archive) {

@@ -36,6 +36,10 @@ LastingAverager::LastingAverager(LocalOptimizer& optimizer, const OptimizerOptio
   if (set.id() == 0) set = global_process_set;  // Which is that of every job.
   if (options.compression.kind == Compression::LowRank) {
     if (elastic::is_elastic_job()) refuse_elastic_low_rank();
+    if (optimizer.class_name() == "LBFGS") {
+      throw Error(ErrorCode::InvalidArgument,
+                  "LBFGS cannot use power_sgd, since it needs the exact gradient of each point");
+    }
     settings_.low_rank = std::make_shared<LowRankState>(options.compression.options);
   }
   // A survivor may have made earlier what a newcomer makes now.

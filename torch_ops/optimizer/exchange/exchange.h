@@ -31,6 +31,9 @@ class Exchange {
   /// On this rank alone. See GradientWatcher::Listener.
   virtual bool on_pass(const GradientWatcher::Pass& /*pass*/) { return false; }
 
+  /// On this rank alone: a step has used the last results, or they are about to be cleared.
+  virtual void note_use_of_results() {}
+
   /// Before the vote, it may add to the parameters' own status, and then words of its own.
   virtual void note_stale(std::span<Parameter> /*parameters*/) {}
   virtual void add_to(Vote& /*vote*/) {}

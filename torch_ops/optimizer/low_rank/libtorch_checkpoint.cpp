@@ -36,8 +36,14 @@ void set_low_rank_state(const torch::optim::Optimizer& optimizer,
   std::erase_if(states.by_optimizer, [](const auto& entry) { return entry.second.expired(); });
 }
 
-void save_low_rank(const LowRankState& state, torch::serialize::OutputArchive& archive) {
-  if (scopes_without_low_rank == 0) archive.write(kArchiveKey, to_ivalue(state.save()));
+void save_low_rank(const LowRankState& state, const torch::optim::Optimizer& optimizer,
+                   torch::serialize::OutputArchive& archive) {
+  if (scopes_without_low_rank > 0) return;
+  std::vector<at::Tensor> parameters;
+  for (const torch::optim::OptimizerParamGroup& group : optimizer.param_groups()) {
+    parameters.insert(parameters.end(), group.params().begin(), group.params().end());
+  }
+  archive.write(kArchiveKey, to_ivalue(state.save(parameters)));
 }
 
 void load_low_rank(LowRankState& state, torch::serialize::InputArchive& archive) {

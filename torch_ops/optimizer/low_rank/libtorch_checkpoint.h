@@ -15,7 +15,8 @@ void set_low_rank_state(const torch::optim::Optimizer& optimizer,
                         const std::shared_ptr<LowRankState>& state);
 
 /// Under a key that a plain optimizer ignores. Without that key, loading starts the state anew.
-void save_low_rank(const LowRankState& state, torch::serialize::OutputArchive& archive);
+void save_low_rank(const LowRankState& state, const torch::optim::Optimizer& optimizer,
+                   torch::serialize::OutputArchive& archive);
 void load_low_rank(LowRankState& state, torch::serialize::InputArchive& archive);
 
 /// While it lives, those two do nothing on its thread. A broadcast has a cheaper way.

@@ -46,13 +46,20 @@ class LowRankExchange final : public Exchange {
     Matrix& matrix = found->second;
     if (!matrix.takes(pass.parameter.grad())) return false;
     const PlainArithmetic plain;
-    matrix.project(pass.parameter.grad(), pass.revision, state_.loss_scale());
+    const LossScale& scale = state_.loss_scale();
+    matrix.project(pass.parameter.grad(), pass.revision, scale.if_used(scale.was_used()));
     allreduce_->on_pass({pass.watcher, matrix.proxy(), pass.name, pass.number, pass.number_before,
                          pass.is_last, pass.revision, pass.epoch});
     return true;
   }
 
+  void note_use_of_results() override { weight_versions_.clear(); }
+
   void note_stale(std::span<Parameter> parameters) override {
+    is_new_.assign((parameters.size() + 63) / 64, 0);
+    for (std::size_t i = 0; i < parameters.size(); ++i) {
+      if (has_new_gradient(parameters[i], i)) is_new_[i / 64] |= std::uint64_t{1} << i % 64;
+    }
     const Substitution proxies(parameters, matrices_);
     allreduce_->note_stale(parameters);
   }
@@ -60,15 +67,21 @@ class LowRankExchange final : public Exchange {
   void add_to(Vote& vote) override {
     const std::scoped_lock lock(state_.mutex());
     vote.add(state_.flags(context_));
+    for (const std::uint64_t word : is_new_) vote.add(word);
     allreduce_->add_to(vote);
   }
 
   void reduce(const VoteResult& voted, Vote& vote) override {
     const std::scoped_lock lock(state_.mutex());
     const PlainArithmetic plain;
-    if (voted.restructured) follow_positions(voted.parameters);
+    if (voted.restructured) state_.follow(voted.parameters);
+    const std::uint64_t flags = vote.take();
+    for (std::uint64_t& word : is_new_) word = vote.take();
+    const bool has_new_gradients = std::ranges::any_of(is_new_, std::identity());
+    const auto [has_changed, loss_scale] =
+        state_.settle(context_, flags, vote.absent(), has_new_gradients);
     VoteResult first_round = voted;
-    first_round.restructured |= state_.settle(context_, vote.take(), vote.absent());
+    first_round.restructured |= has_changed;
     if (first_round.restructured) {
       matrices_.clear();
       agree_on_shapes(voted.parameters);
@@ -77,21 +90,25 @@ class LowRankExchange final : public Exchange {
     std::vector<DueMatrix> due;
     if (is_compressing_ && !voted.is_refused) {
       first_round.restructured |= choose_matrices(voted.parameters);
-      due = project(voted.parameters);
+      due = project(voted.parameters, loss_scale);
     }
     for (auto& [watcher, matrix] : matrices_) matrix.forget_projection();
     {
       const Substitution proxies(voted.parameters, matrices_);
       allreduce_->reduce(first_round, vote);
     }
-    if (!voted.is_refused && std::ranges::any_of(voted.parameters, is_due)) state_.count_step();
+    if (voted.is_refused) return;
+    if (has_new_gradients) state_.count_step();
+    weight_versions_.clear();
+    for (const Parameter& each : voted.parameters)
+      weight_versions_.push_back(version_of(each.value()));
     if (due.empty()) return;
 
     std::vector<at::Tensor> whole;
     for (const Parameter& each : voted.parameters) {
       if (is_due(each) && !matrices_.contains(each.watcher.get())) whole.push_back(each.gradient());
     }
-    run_second_round(context_, due, std::move(whole), state_.loss_scale());
+    run_second_round(context_, due, std::move(whole), loss_scale);
   }
 
  private:
@@ -133,18 +150,18 @@ class LowRankExchange final : public Exchange {
 
   static bool is_due(const Parameter& parameter) { return parameter.status.is_due(); }
 
-  // Parameters may have been added or removed anywhere in the list.
-  void follow_positions(std::span<const Parameter> parameters) {
-    std::unordered_map<std::shared_ptr<const GradientWatcher>, std::size_t> positions;
-    LowRankState::Memories memories;
-    for (std::size_t i = 0; i < parameters.size(); ++i) {
-      positions[parameters[i].watcher] = i;
-      const auto known = positions_.find(parameters[i].watcher);
-      if (known == positions_.end()) continue;
-      if (auto kept = state_.memories().extract(known->second)) memories[i] = kept.mapped();
-    }
-    if (!positions_.empty()) state_.memories() = std::move(memories);
-    positions_ = std::move(positions);
+  // The error joins only a new gradient. It would undo the clipping of a result that is averaged
+  // again, and move a frozen parameter whose gradient is cleared in place.
+  bool has_new_gradient(const Parameter& parameter, std::size_t position) const {
+    if (parameter.own.arrival != 0) return true;
+    const GradientStatus& own = parameter.own.status;
+    if (!own.is_due() || own.has(GradientStatus::kUnsupported)) return false;
+    // The weights show a step that has gone past the distributed optimizer.
+    if (position < weight_versions_.size() &&
+        weight_versions_[position] == version_of(parameter.value()))
+      return false;
+    return own.has(GradientStatus::kTrainable) || !own.has(GradientStatus::kDense) ||
+           parameter.gradient().any().item<bool>();
   }
 
   // A gradient whose shape differs between ranks goes whole, so that the error shows its shapes.
@@ -190,9 +207,11 @@ class LowRankExchange final : public Exchange {
       parameter.value().mutable_grad() = gradient.clone();
   }
 
-  std::vector<DueMatrix> project(std::span<const Parameter> parameters) {
+  std::vector<DueMatrix> project(std::span<const Parameter> parameters,
+                                 const at::Tensor& loss_scale) {
     std::vector<DueMatrix> due;
-    for (const Parameter& parameter : parameters) {
+    for (std::size_t i = 0; i < parameters.size(); ++i) {
+      const Parameter& parameter = parameters[i];
       const auto found = matrices_.find(parameter.watcher.get());
       if (found == matrices_.end() || !is_due(parameter)) continue;
       const std::uint64_t revision = parameter.watcher->begin_exchange(parameter.value());
@@ -202,7 +221,8 @@ class LowRankExchange final : public Exchange {
         if (gradient.is_cuda()) use_on_current_stream(gradient.storage());
         separate(parameter, parameters);
       }
-      found->second.project(gradient, revision, state_.loss_scale());
+      if ((is_new_[i / 64] >> i % 64 & 1) == 0) found->second.set_error_aside();
+      found->second.project(gradient, revision, loss_scale);
       state_.note_stream(parameter.value().device());
       due.push_back({&parameter, &found->second});
     }
@@ -214,8 +234,10 @@ class LowRankExchange final : public Exchange {
   const int rank_;
   const std::unique_ptr<Exchange> allreduce_;
 
+  std::vector<std::uint32_t> weight_versions_;  // At the last exchange, until its results are used.
+  std::vector<std::uint64_t> is_new_;  // A bit for each parameter: this rank's, then all ranks'.
+
   // They change only under the state's lock. All ranks that vote have the same matrices.
-  std::unordered_map<std::shared_ptr<const GradientWatcher>, std::size_t> positions_;
   std::vector<bool> has_same_shape_;
   Matrices matrices_;
   bool is_compressing_ = false;

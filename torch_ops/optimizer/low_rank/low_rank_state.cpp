@@ -5,6 +5,8 @@
 #include <c10/core/StreamGuard.h>
 
 #include <charconv>
+#include <sstream>
+#include <unordered_set>
 
 #include "support/text.h"
 #include "torch_ops/ops/core/objects.h"
@@ -14,6 +16,7 @@ namespace halay::detail {
 namespace {
 
 constexpr std::uint64_t kIsWarm = 1, kHasChanged = 2, kHasLoaded = 4, kIsHidden = 8;
+constexpr std::uint64_t kIsScaled = 16, kWasScaled = 32, kWasNotScaled = 64;
 
 // A rank that saves asks for about this much at once.
 constexpr std::size_t kFetchedBytes = std::size_t{256} << 20;
@@ -31,22 +34,31 @@ std::optional<std::size_t> position_after(std::string_view prefix, std::string_v
   return error == std::errc() && stop == end ? std::optional(position) : std::nullopt;
 }
 
-std::pair<std::int64_t, LowRankState::Memories> parse(const LowRankState::Checkpoint& checkpoint) {
+struct Parsed {
   std::int64_t steps = 0;
+  bool was_scaled = false;
   LowRankState::Memories memories;
+};
+
+Parsed parse(const LowRankState::Checkpoint& checkpoint) {
+  Parsed parsed;
   for (const auto& [key, tensor] : checkpoint) {
     if (key == "step" && tensor.numel() == 1) {
-      steps = tensor.item<std::int64_t>();
+      parsed.steps = tensor.item<std::int64_t>();
+      continue;
+    }
+    if (key == "scaled" && tensor.numel() == 1) {
+      parsed.was_scaled = tensor.item<bool>();
       continue;
     }
     const auto error = position_after("error.", key), factor = position_after("factor.", key);
     if (!(error || factor) || tensor.dim() != 2 || !tensor.is_floating_point()) refuse_entry(key);
     const at::Tensor copy = tensor.detach().to(at::kCPU).clone(at::MemoryFormat::Contiguous);
     if (!copy.isfinite().all().item<bool>()) refuse_entry(key);
-    if (error) memories[*error].error = copy;
-    if (factor) memories[*factor].factor = copy;
+    if (error) parsed.memories[*error].error = copy;
+    if (factor) parsed.memories[*factor].factor = copy;
   }
-  return {steps, std::move(memories)};
+  return parsed;
 }
 
 }  // namespace
@@ -73,9 +85,19 @@ LowRankState::Checkpoint to_checkpoint(const c10::IValue& value) {
   return checkpoint;
 }
 
-std::string LowRankState::Shared::answer(std::string_view position) {
-  const std::scoped_lock lock(mutex);
-  const auto found = memories.find(position_after("", position).value());
+// The question has a position, and whether the asking rank is in a vote, as its signal handler may
+// be. This rank may then be past that vote, and hold the lock until the other goes on.
+std::string LowRankState::Shared::answer(std::string_view question) {
+  std::size_t position = 0;
+  bool is_voting = false;
+  std::istringstream(std::string(question)) >> position >> is_voting;
+  std::unique_lock lock(mutex, std::defer_lock);
+  if (!is_voting) {
+    lock.lock();
+  } else if (!lock.try_lock_for(std::chrono::seconds(1))) {
+    throw Error(ErrorCode::InvalidUsage, "another rank is in the middle of a step");
+  }
+  const auto found = memories.find(position);
   if (found == memories.end() || !found->second.error.defined()) return "";
   const c10::OptionalStreamGuard after_last_step(stream);
   const at::Tensor error = found->second.error.cpu();
@@ -83,7 +105,7 @@ std::string LowRankState::Shared::answer(std::string_view position) {
 }
 
 // A rank that has joined may lack the matrix, or have it in an earlier shape.
-at::Tensor LowRankState::reduce_error(std::size_t position, const Memory& own) const {
+at::Tensor LowRankState::reduce_error(const std::string& question, const Memory& own) const {
   at::Tensor sum;
   const auto add = [&sum](const at::Tensor& error) {
     if (!sum.defined()) {
@@ -99,7 +121,7 @@ at::Tensor LowRankState::reduce_error(std::size_t position, const Memory& own) c
   for (std::span<const int> left = peers_; !left.empty() && exposed_;) {
     const std::size_t fitting = sum.defined() ? kFetchedBytes / sum.nbytes() : 1;
     const std::size_t count = std::clamp<std::size_t>(fitting, 1, left.size());
-    for (std::string& bytes : exposed_->fetch(left.first(count), std::to_string(position))) {
+    for (std::string& bytes : exposed_->fetch(left.first(count), question)) {
       if (bytes.empty() || bytes.size() % row_bytes != 0) continue;
       const auto rows = static_cast<std::int64_t>(bytes.size() / row_bytes);
       add(at::from_blob(bytes.data(), {rows, columns}, like.options().device(at::kCPU)));
@@ -113,6 +135,7 @@ LowRankState::Checkpoint LowRankState::checkpoint_of(const Memories& memories) c
   Checkpoint checkpoint;
   if (steps_ == 0 && memories.empty()) return checkpoint;
   checkpoint["step"] = at::scalar_tensor(steps_, at::kLong);
+  checkpoint["scaled"] = at::scalar_tensor(loss_scale_.was_used(), at::kBool);
   for (const auto& [position, memory] : memories) {
     if (memory.error.defined()) checkpoint[concat("error.", position)] = memory.error;
     if (memory.factor.defined()) checkpoint[concat("factor.", position)] = memory.factor;
@@ -120,7 +143,33 @@ LowRankState::Checkpoint LowRankState::checkpoint_of(const Memories& memories) c
   return checkpoint;
 }
 
-LowRankState::Checkpoint LowRankState::save() const {
+LowRankState::Memories LowRankState::at_positions_of(
+    std::span<const std::shared_ptr<GradientWatcher>> watchers, Memories memories) const {
+  if (watchers_.empty()) return memories;
+  std::unordered_map<const GradientWatcher*, std::size_t> positions;
+  for (std::size_t i = 0; i < watchers.size(); ++i) positions[watchers[i].get()] = i;
+  Memories moved;
+  for (std::size_t i = 0; i < watchers_.size(); ++i) {
+    const auto position = positions.find(watchers_[i].get());
+    if (position != positions.end() && memories.contains(i)) moved[position->second] = memories[i];
+  }
+  return moved;
+}
+
+void LowRankState::follow(std::span<const Parameter> parameters) {
+  std::vector<std::shared_ptr<GradientWatcher>> watchers;
+  for (const Parameter& parameter : parameters) watchers.push_back(parameter.watcher);
+  memories() = at_positions_of(watchers, memories());
+  watchers_ = std::move(watchers);
+}
+
+LowRankState::Checkpoint LowRankState::save(std::span<const at::Tensor> parameters) const {
+  std::vector<std::shared_ptr<GradientWatcher>> watchers;
+  std::unordered_set<const void*> seen;  // Tied parameters count once.
+  for (const at::Tensor& each : parameters) {
+    if (seen.insert(each.unsafeGetTensorImpl()).second)
+      watchers.push_back(GradientWatcher::existing(each));
+  }
   std::unique_lock lock(mutex());
   if (loaded_) {
     Checkpoint checkpoint = checkpoint_of(*loaded_);
@@ -128,25 +177,32 @@ LowRankState::Checkpoint LowRankState::save() const {
     return checkpoint;
   }
   Memories memories = shared_->memories;
+  const int is_voting = is_voting_ ? 1 : 0;
+  const double correction = loss_scale_.correction();
   lock.unlock();  // The other ranks may be saving too.
   for (auto& [position, memory] : memories) {
     if (memory.factor.defined()) memory.factor = memory.factor.cpu().clone();
   }
   try {
-    for (auto& [position, memory] : memories) memory.error = reduce_error(position, memory);
+    for (auto& [position, memory] : memories) {
+      memory.error = reduce_error(concat(position, ' ', is_voting), memory);
+      if (memory.error.defined()) memory.error.mul_(correction);
+    }
   } catch (const Error& error) {
     // Training gets over the loss, so the rest of the checkpoint is worth more than an exception.
     TORCH_WARN("halay: the checkpoint lacks the error memory of PowerSGD: ", error.reason());
     for (auto& [position, memory] : memories) memory.error.reset();
   }
-  return checkpoint_of(memories);
+  lock.lock();
+  return checkpoint_of(at_positions_of(watchers, std::move(memories)));
 }
 
 void LowRankState::load(const Checkpoint& checkpoint) {
-  auto [steps, memories] = parse(checkpoint);
+  auto [steps, was_scaled, memories] = parse(checkpoint);
   const std::scoped_lock lock(mutex());
   steps_ = std::clamp<std::int64_t>(steps, 0, warm_up_steps_);
-  if (context_) loaded_ = std::move(memories);
+  loss_scale_.note_use(was_scaled);
+  loaded_ = std::move(memories);
   has_changed_ = true;
 }
 
@@ -185,9 +241,20 @@ void LowRankState::keep_errors(std::int64_t roots_loads) {
   }
 }
 
-void LowRankState::set_loss_scale(const at::Tensor& scale) {
+void LowRankState::set_loss_scale(const at::Tensor& scalar, bool is_in_own_gradients) {
   const std::scoped_lock lock(mutex());
-  has_changed_ |= !std::exchange(loss_scale_, scale).is_same(scale);
+  has_changed_ |= loss_scale_.set(scalar, is_in_own_gradients);
+}
+
+void LowRankState::reveal_loss_scale(const at::Tensor& scalar) {
+  const std::scoped_lock lock(mutex());
+  loss_scale_.reveal(scalar);
+  has_changed_ |= loss_scale_.correction() != 1;
+}
+
+bool LowRankState::was_scaled() const {
+  const std::scoped_lock lock(mutex());
+  return loss_scale_.was_used();
 }
 
 void LowRankState::begin(const OptimizerContext& context) {
@@ -195,12 +262,11 @@ void LowRankState::begin(const OptimizerContext& context) {
   peers_.clear();
   const std::scoped_lock lock(mutex());
   memories().clear();
+  watchers_.clear();
   loads_ = 0;
+  is_voting_ = false;
   context_.reset();
-  if (context.ranks == 1 || !context.is_member()) {
-    loaded_.reset();
-    return;
-  }
+  if (context.ranks == 1 || !context.is_member()) return;
   context_.emplace(context);
   context_->low_rank.reset();  // Which would keep this object alive.
   divisor_ = context.options.op == Sum ? 1 : context.ranks;
@@ -210,36 +276,49 @@ void LowRankState::note_stream(at::Device device) {
   if (device.is_cuda()) shared_->stream = current_torch_stream(device);
 }
 
-std::uint64_t LowRankState::flags(const OptimizerContext& context) const {
+std::uint64_t LowRankState::flags(const OptimizerContext& context) {
+  is_voting_ = true;
   const bool after_join = joins_ != context.runtime.joins();
   const bool is_hidden = !exposed_ || (after_join && misses_peers());
   return (is_warm() ? kIsWarm : 0) | (has_changed_ || after_join ? kHasChanged : 0) |
-         (loaded_ ? kHasLoaded : 0) | (is_hidden ? kIsHidden : 0);
+         (loaded_ ? kHasLoaded : 0) | (is_hidden ? kIsHidden : 0) |
+         (loss_scale_.is_in_own_gradients() ? kIsScaled : 0) |
+         (loss_scale_.was_used() ? kWasScaled : kWasNotScaled);
+}
+
+void LowRankState::scale_errors(double factor) {
+  for (auto& [position, memory] : memories()) {
+    if (memory.error.defined()) memory.error.mul_(factor);
+  }
 }
 
 void LowRankState::expose() {
-  exposed_.emplace(*context_, "optimizer.errors", [shared = shared_](std::string_view position) {
-    return shared->answer(position);
+  exposed_.emplace(*context_, "optimizer.errors", [shared = shared_](std::string_view question) {
+    return shared->answer(question);
   });
   peers_ = exposed_->ranks();
   std::erase(peers_, context_->rank());
 }
 
-bool LowRankState::settle(const OptimizerContext& context, std::uint64_t flags,
-                          std::span<const int> absent) {
+LowRankState::Settled LowRankState::settle(const OptimizerContext& context, std::uint64_t flags,
+                                           std::span<const int> absent, bool has_new_gradients) {
+  is_voting_ = false;
+  if (const double correction = loss_scale_.take_correction(); correction != 1)
+    scale_errors(correction);
   if ((flags & kIsWarm) != 0) steps_ = warm_up_steps_;
   if ((flags & kHasLoaded) != 0) {
     memories() = std::exchange(loaded_, std::nullopt).value_or(Memories());
     ++loads_;
-    const double share = divisor_ / static_cast<double>(context.ranks - std::ssize(absent));
-    for (auto& [position, memory] : memories()) {
-      if (memory.error.defined()) memory.error.mul_(share);
-    }
+    scale_errors(divisor_ / static_cast<double>(context.ranks - std::ssize(absent)));
   }
   if ((flags & kIsHidden) != 0) expose();
   joins_ = context.runtime.joins();
   has_changed_ = false;
-  return (flags & kHasChanged) != 0;
+  const bool is_scaled = (flags & kIsScaled) != 0;
+  if (has_new_gradients) loss_scale_.note_use(is_scaled);
+  const bool was_mistaken = (flags & (is_scaled ? kWasNotScaled : kWasScaled)) != 0;
+  return {(flags & kHasChanged) != 0 || (has_new_gradients && was_mistaken),
+          loss_scale_.if_used(is_scaled)};
 }
 
 }  // namespace halay::detail

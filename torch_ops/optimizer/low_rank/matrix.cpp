@@ -75,20 +75,24 @@ at::Tensor Matrix::values_of(const at::Tensor& gradient) const {
 
 CorrectedGradient Matrix::corrected(const at::Tensor& gradient,
                                     const at::Tensor& loss_scale) const {
-  return {memory_->error, values_of(gradient), loss_scale};
+  return {new_error_.defined() ? new_error_ : memory_->error, values_of(gradient), loss_scale};
+}
+
+void Matrix::set_error_aside() {
+  new_error_ = at::zeros(memory_->error.sizes(), memory_->error.options());
+  revision_ = 0;
+}
+
+void Matrix::take_error_back() {
+  if (new_error_.defined()) memory_->error.add_(std::exchange(new_error_, {}));
 }
 
 void Matrix::project(const at::Tensor& gradient, std::uint64_t revision,
                      const at::Tensor& loss_scale) {
   if (revision_ == revision) return;
   products().project(corrected(gradient, loss_scale), memory_->factor, proxy_.grad());
+  if (loss_scale.defined()) proxy_.grad().mul_(loss_scale.to(proxy_.device()));
   revision_ = revision;
-}
-
-at::Tensor Matrix::product(const at::Tensor& left, const at::Tensor& right) const {
-  at::Tensor values = at::empty(sizes_, proxy_.options().dtype(dtype_));
-  products().multiply(left, right, view_of(values));
-  return values;
 }
 
 void Matrix::write_product(const Parameter& parameter, const at::Tensor& left,
@@ -96,7 +100,9 @@ void Matrix::write_product(const Parameter& parameter, const at::Tensor& left,
   if (takes_result_in_place(parameter) && lies_plainly(parameter.gradient())) {
     products().multiply(left, right, view_of(parameter.gradient()));
   } else {
-    write_result(parameter, product(left, right), /*may_keep_values=*/true);
+    const at::Tensor values = at::empty(sizes_, proxy_.options().dtype(dtype_));
+    products().multiply(left, right, view_of(values));
+    write_result(parameter, values, /*may_keep_values=*/true);
   }
 }
 

@@ -28,7 +28,12 @@ class Matrix {
   /// The factor of the first step.
   const at::Tensor& noise() const { return noise_; }
 
-  /// Makes the left factor M Q, unless it is that for this revision of the gradient.
+  /// Until take_error_back(), M is the gradient alone, and what is missed of it is kept apart.
+  void set_error_aside();
+  void take_error_back();
+
+  /// Makes the left factor M Q times the loss scale, unless it is that for this revision of the
+  /// gradient.
   void project(const at::Tensor& gradient, std::uint64_t revision, const at::Tensor& loss_scale);
 
   /// The left factor is about to be reduced.
@@ -40,8 +45,7 @@ class Matrix {
 
   const Products& products() const { return Products::on(proxy_.device()); }
 
-  /// Of factors from Products::round(), in the gradient's shape and type.
-  at::Tensor product(const at::Tensor& left, const at::Tensor& right) const;
+  /// Of factors from Products::round().
   void write_product(const Parameter& parameter, const at::Tensor& left,
                      const at::Tensor& right) const;
 
@@ -52,6 +56,7 @@ class Matrix {
   at::DimVector sizes_;
   at::ScalarType dtype_;
   LowRankState::Memory* memory_;
+  at::Tensor new_error_;  // While the memory's is aside.
   at::Tensor noise_;
   at::Tensor proxy_;
   std::uint64_t revision_ = 0;

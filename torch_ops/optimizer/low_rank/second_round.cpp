@@ -5,6 +5,7 @@
 #include "torch_ops/optimizer/low_rank/second_round.h"
 
 #include <ATen/ops/_foreach_norm.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/view_as_real.h>
 #include <ATen/ops/where.h>
@@ -29,6 +30,8 @@ constexpr double kNoise = 1e-5;
 constexpr double kRightCutoff = 1e-6;
 // Below it, a left factor leaves the right one and their product far from any overflow.
 constexpr double kSafePeak = 1e20;
+// The largest float16 is 65,504. This leaves room for rounding.
+constexpr double kFloat16Peak = 65'500;
 // On CPUs, one batch travels while the next is computed.
 constexpr std::size_t kCpuBatchBytes = 32 << 10;
 
@@ -81,7 +84,9 @@ void send(const OptimizerContext& context, std::size_t number, Batch& batch,
     if (keeps_errors) matrix->products().keep_error(corrected, basis, coefficients.back(), {});
   }
   batch.coefficients = at::stack(coefficients);
-  batch.right = batch.coefficients.to(at::kDouble).mT().bmm(transform.mT()).to(type).contiguous();
+  const at::Tensor right = batch.coefficients.to(at::kDouble).mT().bmm(transform.mT());
+  if (loss_scale.defined()) right.mul_(loss_scale.to(right.device()));
+  batch.right = right.to(type).contiguous();
   Call call(Collective::Allreduce, context.reduction(concat("optimizer.factors.", number)));
   call.signature.unfused = batch.right.is_cuda();
   batch.handle = launch_async(context.runtime, std::move(call), batch.right, /*in_place=*/true);
@@ -114,16 +119,30 @@ bool is_float16(const Matrix& matrix) {
 
 // Whether the first round shows that the results will be finite. Each error can then be kept while
 // its matrix is still in the cache, and while the right factors travel. Asking a GPU would wait.
-bool cannot_overflow(std::span<const DueMatrix> matrices, std::vector<at::Tensor> results,
-                     const at::Tensor& loss_scale) {
+bool cannot_overflow(std::span<const DueMatrix> matrices, std::vector<at::Tensor> results) {
   for (const DueMatrix& each : matrices) {
     if (is_float16(*each.matrix)) return false;
     results.push_back(each.matrix->proxy().grad());
   }
   if (!std::ranges::all_of(results, [](const at::Tensor& each) { return each.is_cpu(); }))
     return false;
-  const double scale = loss_scale.defined() ? std::max(loss_scale.item<double>(), 1.0) : 1;
-  return peak_of(results).item<double>() * scale < kSafePeak;
+  return peak_of(results).item<double>() < kSafePeak;
+}
+
+// With its error, a result may pass the range of float16 although no gradient has. Only as much as
+// fits is given out, and the rest stays in the errors.
+void fit_into_float16(Batch& batch) {
+  const Products& products = batch.first().products();
+  const at::Tensor left = products.round(batch.left);
+  const at::Tensor product = at::empty({left.size(1), batch.right.size(1)}, batch.left.options());
+  std::vector<at::Tensor> peaks;
+  for (std::int64_t i = 0; i < left.size(0); ++i) {
+    products.multiply(left[i], batch.rounded_right[i], product);
+    peaks.push_back(product.abs_().max());
+  }
+  const at::Tensor excess = at::stack(peaks).div_(kFloat16Peak).clamp_min_(1).view({-1, 1, 1});
+  batch.left.div_(excess);
+  batch.coefficients.div_(excess);
 }
 
 void finish(const Batch& batch, const at::Tensor& loss_scale, const at::Tensor& is_finite,
@@ -139,6 +158,7 @@ void finish(const Batch& batch, const at::Tensor& loss_scale, const at::Tensor& 
       matrix->products().keep_error(matrix->corrected(parameter->gradient(), loss_scale),
                                     batch.basis[i], batch.coefficients[i], is_finite);
     }
+    matrix->take_error_back();
     matrix->memory().factor = factors[i];
     matrix->write_product(*parameter, batch.rounded_left[i], batch.rounded_right[i]);
   }
@@ -149,7 +169,7 @@ void finish(const Batch& batch, const at::Tensor& loss_scale, const at::Tensor& 
 void run_second_round(const OptimizerContext& context, std::span<const DueMatrix> matrices,
                       std::vector<at::Tensor> whole, const at::Tensor& loss_scale) {
   std::vector<Batch> batches = cut_into_batches(matrices);
-  const bool is_safe = cannot_overflow(matrices, whole, loss_scale);
+  const bool is_safe = cannot_overflow(matrices, whole);
   FirstError error;
   std::size_t sent = 0;
   error.attempt([&] {
@@ -161,15 +181,10 @@ void run_second_round(const OptimizerContext& context, std::span<const DueMatrix
 
   std::vector<at::Tensor> results = std::move(whole);
   for (Batch& batch : batches) {
-    if (loss_scale.defined()) batch.left.mul_(loss_scale.to(batch.left.device()));
-    const at::Tensor& left = batch.rounded_left = batch.first().products().round(batch.left);
-    const at::Tensor& right = batch.rounded_right = batch.first().products().round(batch.right);
-    results.insert(results.end(), {left, right});
-    // A float16 overflows long before its factors do.
-    if (!is_float16(batch.first())) continue;
-    for (std::int64_t i = 0; i < left.size(0); ++i) {
-      results.push_back(as_real(batch.members[i].matrix->product(left[i], right[i])).abs_().max());
-    }
+    batch.rounded_right = batch.first().products().round(batch.right);
+    if (is_float16(batch.first())) fit_into_float16(batch);
+    batch.rounded_left = batch.first().products().round(batch.left);
+    results.insert(results.end(), {batch.rounded_left, batch.rounded_right});
   }
   const at::Tensor is_finite = peak_of(results).isfinite();
   for (const Batch& batch : batches)

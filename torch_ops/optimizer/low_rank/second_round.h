@@ -6,7 +6,7 @@ namespace halay::detail {
 
 struct DueMatrix {
   const Parameter* parameter;
-  const Matrix* matrix;
+  Matrix* matrix;
 };
 
 /// Once the left factors are reduced: reduces the right ones, writes the products into the

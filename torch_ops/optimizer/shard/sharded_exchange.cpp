@@ -8,6 +8,7 @@
 #include <ATen/core/grad_mode.h>
 #include <halay/hooks.h>
 
+#include "support/text.h"
 #include "torch_ops/ops/core/first_error.h"
 #include "torch_ops/optimizer/exchange/share_op.h"
 #include "torch_ops/optimizer/shard/share_table.h"
@@ -99,7 +100,8 @@ class ShardedExchange final : public Exchange {
       GradientShare& share = *table_.share(i)->gradient();
       const Division& division = share.division;
       const at::Tensor& ordered = updated.emplace_back(parameter.value(), division).ordered;
-      gather.op_for(ordered).add_weights(parameter.name, ordered, division);
+      gather.op_for(ordered).add_weights(concat("weights.", parameter.name, context_.suffix),
+                                         ordered, division);
       if (!division.is_mine()) continue;
       stand_ins.push_back({parameter.value(), division.share_of(ordered, division.own)});
       stand_ins.back().share.mutable_grad() = gradient_for_update(parameter, share, is_scattered);

@@ -99,6 +99,7 @@ bool Averager::on_pass(const GradientWatcher::Pass& pass) try {
 
 void Averager::forget() {
   for (const Parameter& parameter : parameters_.all()) parameter.watcher->forget();
+  exchange_->note_use_of_results();
   averaged_ = false;
 }
 
@@ -250,6 +251,7 @@ at::Tensor Averager::run_update(const std::function<at::Tensor()>& update) {
   FirstError error;
   error.attempt([&] { loss = update(); });
   error.attempt([&] { note_step(/*was_used=*/true); });
+  exchange_->note_use_of_results();
   StepTracker::tick();
   error.rethrow();
   if (!context_.options.sharded) monitor_.note_weights(parameters_.all());
