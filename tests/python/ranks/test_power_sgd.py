@@ -6,7 +6,6 @@ import io
 import random
 import signal
 import time
-import warnings
 
 import pytest
 import torch
@@ -307,9 +306,7 @@ def test_a_signal_handler_may_save_while_the_others_are_in_the_step():
         signal.setitimer(signal.ITIMER_REAL, 0.3)
     if RANK == 1:
         hvd.barrier(process_set=others)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        pair.optimizer.step()
+    pair.optimizer.step()
     signal.signal(signal.SIGALRM, before)
     if RANK == 0:
         assert checkpoints[0]["state"][0]["momentum_buffer"].any()
