@@ -10,9 +10,10 @@ using MakeOptimizer = std::function<std::unique_ptr<optim::Optimizer>(const Net&
 template <typename Optimizer, typename Options>
 MakeOptimizer maker(Options options) {
   return [options](const Net& net) {
-    auto optimizer = std::make_unique<Optimizer>(net->a->parameters(), options);
-    optimizer->add_param_group(net->conv->parameters());
-    optimizer->add_param_group(net->b->parameters());
+    // Adagrad has state only for the parameters that its constructor gets.
+    const std::vector<optim::OptimizerParamGroup> groups{
+        net->a->parameters(), net->conv->parameters(), net->b->parameters()};
+    auto optimizer = std::make_unique<Optimizer>(groups, options);
     optimizer->param_groups()[1].options().set_lr(0.003);
     return optimizer;
   };
