@@ -87,10 +87,10 @@ function(halay_add_runtime_objects target timeline)
       engine/executor.cpp engine/hooks.cpp engine/operation_table.cpp engine/pipeline.cpp
       engine/process_set_table.cpp engine/stand_ins.cpp engine/submission_queue.cpp
       engine/unfinished_ops.cpp
-      api/announced_store.cpp api/direct_job.cpp api/fetch.cpp api/launcher_choice.cpp
-      api/instances.cpp api/job_end.cpp api/launched_job.cpp api/process_sets.cpp api/runtime.cpp
-      api/startup.cpp api/subgroup.cpp api/subgroup_meeting.cpp api/timeline.cpp
-      api/rounds.cpp api/worker.cpp)
+      job/announced_store.cpp job/direct_job.cpp job/job_end.cpp job/launcher_choice.cpp
+      job/startup.cpp job/subgroup_meeting.cpp
+      api/fetch.cpp api/instances.cpp api/launched_job.cpp api/process_sets.cpp api/rounds.cpp
+      api/runtime.cpp api/subgroup.cpp api/timeline.cpp api/worker.cpp)
   if(HALAY_WITH_UCX)
     list(APPEND sources transport/ucx/library.cpp transport/ucx/own_files.cpp
          transport/ucx/ucx_endpoint.cpp transport/ucx/ucx_transport.cpp transport/ucx/worker.cpp)

@@ -4,11 +4,6 @@
 
 #include <utility>
 
-#include "runtime/api/announced_store.h"
-#include "runtime/api/direct_job.h"
-#include "runtime/api/job_end.h"
-#include "runtime/api/launcher_choice.h"
-#include "runtime/api/startup.h"
 #include "runtime/api/worker.h"
 #include "runtime/core/launch_environment.h"
 #include "runtime/core/local_ranks.h"
@@ -18,6 +13,11 @@
 #include "runtime/core/supervisor_link.h"
 #include "runtime/health/job_wait.h"
 #include "runtime/health/signals.h"
+#include "runtime/job/announced_store.h"
+#include "runtime/job/direct_job.h"
+#include "runtime/job/job_end.h"
+#include "runtime/job/launcher_choice.h"
+#include "runtime/job/startup.h"
 #include "runtime/tracing/worker_timeline.h"
 #include "runtime/transport/mpi/job.h"
 #include "runtime/transport/store/store_job.h"

@@ -1,13 +1,13 @@
 #include <halay/hooks.h>
 #include <halay/runtime.h>
 
-#include "runtime/api/job_end.h"
 #include "runtime/api/launched_job.h"
-#include "runtime/api/startup.h"
 #include "runtime/collectives/requests.h"
 #include "runtime/core/log.h"
 #include "runtime/core/supervisor_link.h"
 #include "runtime/engine/engine.h"
+#include "runtime/job/job_end.h"
+#include "runtime/job/startup.h"
 #include "support/environment.h"
 
 namespace halay {

@@ -2,9 +2,9 @@
 
 #include <set>
 
-#include "runtime/api/job_end.h"
-#include "runtime/api/startup.h"
-#include "runtime/api/subgroup_meeting.h"
+#include "runtime/job/job_end.h"
+#include "runtime/job/startup.h"
+#include "runtime/job/subgroup_meeting.h"
 #include "runtime/transport/threads/thread_job.h"
 #include "support/text.h"
 

@@ -9,15 +9,15 @@
 #include <fstream>
 #include <utility>
 
-#include "runtime/api/direct_job.h"
 #include "runtime/api/instances.h"
-#include "runtime/api/job_end.h"
 #include "runtime/api/launched_job.h"
 #include "runtime/core/launch_environment.h"
 #include "runtime/core/process.h"
 #include "runtime/core/supervisor_link.h"
 #include "runtime/elastic/assignments.h"
 #include "runtime/engine/engine.h"
+#include "runtime/job/direct_job.h"
+#include "runtime/job/job_end.h"
 #include "runtime/tracing/worker_timeline.h"
 #include "runtime/transport/start_wait.h"
 #include "runtime/transport/store/store_job.h"

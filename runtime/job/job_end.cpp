@@ -1,4 +1,4 @@
-#include "runtime/api/job_end.h"
+#include "runtime/job/job_end.h"
 
 #include <halay/hooks.h>
 
@@ -7,13 +7,13 @@
 #include <exception>
 #include <iostream>
 
-#include "runtime/api/direct_job.h"
 #include "runtime/core/launch_environment.h"
 #include "runtime/core/local_ranks.h"
 #include "runtime/core/log.h"
 #include "runtime/core/process.h"
 #include "runtime/core/supervisor_link.h"
 #include "runtime/health/job_wait.h"
+#include "runtime/job/direct_job.h"
 #include "runtime/transport/mpi/finalize.h"
 #include "support/exit.h"
 #include "support/text.h"

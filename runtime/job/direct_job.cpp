@@ -1,4 +1,4 @@
-#include "runtime/api/direct_job.h"
+#include "runtime/job/direct_job.h"
 
 #include <halay/error.h>
 #include <halay/store.h>

@@ -1,4 +1,4 @@
-#include "runtime/api/launcher_choice.h"
+#include "runtime/job/launcher_choice.h"
 
 #include <unistd.h>
 

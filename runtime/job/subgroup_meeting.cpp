@@ -1,4 +1,4 @@
-#include "runtime/api/subgroup_meeting.h"
+#include "runtime/job/subgroup_meeting.h"
 
 #include <halay/hooks.h>
 

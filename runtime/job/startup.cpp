@@ -1,4 +1,4 @@
-#include "runtime/api/startup.h"
+#include "runtime/job/startup.h"
 
 #include <algorithm>
 #include <cmath>

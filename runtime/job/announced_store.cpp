@@ -1,4 +1,4 @@
-#include "runtime/api/announced_store.h"
+#include "runtime/job/announced_store.h"
 
 #include <halay/error.h>
 #include <halay/hooks.h>

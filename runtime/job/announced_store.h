@@ -3,7 +3,7 @@
 #include <halay/settings.h>
 #include <halay/store.h>
 
-#include "runtime/api/launcher_choice.h"
+#include "runtime/job/launcher_choice.h"
 
 namespace halay {
 
