@@ -218,6 +218,7 @@ void bind_low_rank_state(py::module_& module) {
       .def("broadcast", broadcast, WithoutGil())
       .def("set_loss_scale", set_loss_scale, WithoutGil())
       .def("reveal_loss_scale", &State::reveal_loss_scale, WithoutGil())
+      .def("last_backward", &State::last_backward)
       .def("was_scaled", &State::was_scaled, WithoutGil())
       .def_static("refuse_elastic", &detail::refuse_elastic_low_rank);
 }

@@ -111,6 +111,11 @@ TEST_F(Exchanges, HaveNoFigureIfRefusedInUseOrUnknown) {
   }
 }
 
+TEST_F(Exchanges, DoNotIncludePowerSgdForLbfgs) {
+  EXPECT_TRUE(gives(with(slow_link, {{"class", "LBFGS"}}), {"communication_bound"}));
+  EXPECT_EQ(report["expected_step_ms"]["power_sgd"], nullptr);
+}
+
 TEST_F(Exchanges, AreNotAdvisedToAnElasticJob) {
   MadeUpJob job{.hosts = 2, .update = 400, .moving = 966, .blocked = 936};
   job.is_elastic = true;

@@ -35,6 +35,8 @@ def average_before_unscaling() -> None:
         for local in behind:
             if local.loss_scale:
                 local.loss_scale.before_unscale(scaler)
+            if local.sharding:
+                local.sharding.loss_scale = scaler._scale
         distributed = [local for local in behind if not local.skips]
         for local in distributed:
             # The last step was skipped if it is still set, so these gradients are new ones.

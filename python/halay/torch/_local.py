@@ -1,5 +1,6 @@
 """The Python side of a distributed optimizer: what the averager asks, and wrappers share."""
 
+import gc
 import itertools
 import weakref
 from collections.abc import Callable, Iterable
@@ -80,7 +81,7 @@ class LocalOptimizer:
         copy_state(self.inner, root, self.process_set)
         scaler = self.scaler and self.scaler()
         scale = broadcast_object(scaler and scaler.state_dict(), root, None, self.process_set)
-        if scaler and scale:
+        if scale and (scaler := scaler or _only_unused_scaler()):
             scaler.load_state_dict(scale)
 
     def forget_step(self) -> None:
@@ -92,6 +93,13 @@ class LocalOptimizer:
     def encode(self, gradient: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         encoded, context = self._compression.compress(gradient)
         return encoded, lambda result: self._compression.decompress(result, context)
+
+
+def _only_unused_scaler() -> GradScaler | None:
+    """That of a rank which has joined before its first step."""
+    scalers = (each for each in gc.get_objects() if issubclass(type(each), GradScaler))
+    unused = [each for each in scalers if each.is_enabled() and each._scale is None]
+    return unused[0] if len(unused) == 1 else None
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:

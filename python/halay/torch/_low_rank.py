@@ -46,6 +46,15 @@ def save_low_rank(optimizer: Optimizer, checkpoint: dict[str, Any]) -> None:
         checkpoint["state"][_KEY] = saved
 
 
+def with_low_rank(optimizer: Optimizer, attributes: dict[str, Any]) -> dict[str, Any]:
+    """The attributes for a copy, as if that had loaded a checkpoint."""
+    if not low_rank_state_of(optimizer) or "state" not in attributes:
+        return attributes
+    attributes = attributes | {"state": attributes["state"].copy()}
+    save_low_rank(optimizer, attributes)
+    return attributes
+
+
 def _load(optimizer: Optimizer) -> None:
     state = low_rank_state_of(optimizer)
     if not state or _is_left_out.get():

@@ -123,7 +123,10 @@ def _raw_step(kind: Any) -> Any:
 def _text_of(option: Any) -> str:
     if isinstance(option, tuple | list):
         return ",".join(map(_text_of, option))
-    return f"{float(option):g}" if isinstance(option, int | float | Tensor) else str(option)
+    if isinstance(option, int | float | Tensor):
+        return f"{float(option):g}"
+    # The text of an object may have its address.
+    return str(option) if isinstance(option, str | None) else type(option).__name__
 
 
 class Sharding:
@@ -131,6 +134,7 @@ class Sharding:
 
     Mark, FIELDS = Mark, _FIELDS
     stand_ins: list[tuple[Tensor, Tensor]] | None = None  # For the next update, by parameter.
+    loss_scale: Tensor | None = None  # Of the gradients for the next update.
 
     def __init__(self, inner: Optimizer) -> None:
         known = _known_class(inner)
@@ -160,10 +164,12 @@ class Sharding:
 
     def options(self) -> str:
         names = [name for name in self._inner.defaults if name not in _KERNEL_OPTIONS]
-        return " / ".join(
+        groups = " / ".join(
             " ".join(f"{name}={_text_of(group.get(name))}" for name in names)
             for group in self._inner.param_groups
         )
+        scale = self.loss_scale
+        return groups if scale is None else f"{groups} loss_scale={_text_of(scale)}"
 
     def has_step_hooks(self) -> bool:
         inner = self._inner
@@ -189,7 +195,7 @@ class Sharding:
         try:
             return Optimizer.profile_hook_step(step)(self._inner, *given, **kwargs)
         finally:
-            self._before_step.is_sharded = False
+            self._before_step.is_sharded, self.loss_scale = False, None
 
     def _update(self, *args: Any, **kwargs: Any) -> Any:
         """Steps a shallow copy of the optimizer, which has the stand-ins for its parameters."""

@@ -16,6 +16,7 @@ from halay.torch import _C
 from halay.torch._grad_scaler import average_before_unscaling
 from halay.torch._job import job
 from halay.torch._local import LocalOptimizer, parameters_of
+from halay.torch._low_rank import with_low_rank
 from halay.torch._sharded import Sharding
 from halay.torch.basics import size
 from halay.torch.compression import Compression, Compressor, PowerSGDCompressor
@@ -63,7 +64,8 @@ class _DistributedOptimizer(Optimizer):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A copy or a pickle is of the wrapped optimizer."""
-        return object.__new__, (type(self._halay.inner),), self._halay.inner.__getstate__()
+        inner = self._halay.inner
+        return object.__new__, (type(inner),), with_low_rank(inner, inner.__getstate__())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._halay.inner.__setstate__(state)
@@ -82,6 +84,8 @@ class _DistributedOptimizer(Optimizer):
         local = self._halay
         local.averager.forget()
         local.synchronized = local.unscaled = False
+        if local.sharding:
+            local.sharding.loss_scale = None
         local.inner.zero_grad(*args, **kwargs)
 
     def set_backward_passes_per_step(self, passes: int) -> None:

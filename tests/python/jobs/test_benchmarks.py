@@ -29,7 +29,7 @@ def test_the_sharded_update_is_measured(run, monkeypatch):
     script = (PEERS / "sharded.py").read_text()
     job = run(2, script, "--contender", "Halay, sharded", "--turns", 1, "--workload", "train-deep")
     assert job.returncode == 0, job.stdout
-    ratio, _, state = map(float, job.stdout.split())
+    ratio, _, state = map(float, job.stdout.split()[-3:])
     assert ratio > 0
     assert state == pytest.approx(100 * 65 * 64 * 4 / 2**20, rel=0.02)  # Half of two moments.
 

@@ -395,4 +395,4 @@ def test_the_script_for_gpus_rehearses_on_cpus(run, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests" / "gpu"), prepend=os.pathsep)
     job = run(2, (ROOT / "tests" / "gpu" / "training.py").read_text(), "--rehearse")
     assert job.returncode == 0, job.stdout
-    assert job.stdout.count(" passed") == 11
+    assert job.stdout.count(" passed") == 13

@@ -149,9 +149,11 @@ EXCHANGES = """
     class OwnCodec(hvd.Compression.none):
         pass
 
-    def train(name, make=torch.optim.AdamW, hook=None, **options):
+    def train(name, make=torch.optim.AdamW, hook=None, overlap=False, **options):
         torch.manual_seed(0)
         model = torch.nn.Sequential(torch.nn.Linear(512, 256), torch.nn.Linear(256, 256))
+        if overlap:
+            model[1].bias.data = model[0].bias.data
         inner = make(model.parameters(), 1e-4)
         if hook:
             inner.register_step_pre_hook(hook)
@@ -169,6 +171,7 @@ EXCHANGES = """
     train("hooked", hook=lambda *_: None)
     train("adafactor", torch.optim.Adafactor)
     train("own-step", OwnStep)
+    train("overlap", overlap=True)
     train("fp16", compression=hvd.Compression.fp16)
     train("adasum", op=hvd.Adasum)
     train("codec", compression=OwnCodec)
@@ -204,7 +207,7 @@ def test_the_report_knows_which_exchanges_an_optimizer_could_take(
 
     assert options("plain") == {"sharded", "power_sgd", "fp16"}
     assert options("fp16") == {"sharded", "power_sgd"}
-    assert options("own-step") == options("sharded") == {"power_sgd", "fp16"}
+    assert options("own-step") == options("overlap") == options("sharded") == {"power_sgd", "fp16"}
     assert options("adasum") == options("codec") == options("power-sgd") == set()
 
     for name in "sharded", "power-sgd":

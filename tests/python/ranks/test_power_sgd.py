@@ -158,6 +158,48 @@ def test_a_synchronize_before_the_scaler_has_the_right_scale(way):
     pair.check()
 
 
+def test_a_synchronize_finds_which_scaler_has_scaled_its_gradients():
+    pair, unscaled = Pair(), Pair()
+    first, second = (torch.amp.GradScaler("cpu", init_scale=scale) for scale in (2.0**16, 4.0))
+    none = torch.amp.GradScaler("cpu", enabled=False)
+    other = nn.Parameter(torch.ones(3))
+    for scaler in none, first, first, none, first, second, second, none, none, first:
+        for each in first, second:
+            each.scale(other.sum()).backward()
+        step_as_horovod_does(pair, scaler)
+        step_as_horovod_does(unscaled, none)
+    assert_close(pair.model.state_dict(), unscaled.model.state_dict(), atol=0, rtol=0)
+
+
+def test_a_backward_pass_in_two_parts_keeps_the_error():
+    weight = nn.Parameter(torch.zeros(30, 40))
+    optimizer = compressed(torch.optim.SGD([weight], 1), op=hvd.Sum)
+    scaler = torch.amp.GradScaler("cpu")
+    for step in range(6):
+        if step == 2:  # By now it has seen that such a pass is scaled.
+            given = (held_back(optimizer, 0) - weight.detach()) / SIZE
+        optimizer.zero_grad()
+        middle = weight * (gradient := torch.randn(30, 40))
+        middle.backward(torch.autograd.grad(scaler.scale(middle.sum()), middle))
+        optimizer.synchronize()
+        with optimizer.skip_synchronize():
+            scaler.step(optimizer)
+        scaler.update()
+        if step >= 2:
+            given += gradient
+    total = held_back(optimizer, 0) - weight.detach()
+    assert_close(total, hvd.allreduce(given, op=hvd.Sum), atol=1e-4, rtol=0)
+
+
+def test_a_copy_of_the_optimizer_has_the_errors():
+    pair = Pair()
+    pair.train(3)
+    pair.model, inner = copy.deepcopy((pair.model, pair.optimizer))
+    hvd.barrier()
+    pair.optimizer = compressed(inner)
+    pair.train(3)
+
+
 def test_a_rank_without_a_loss_takes_the_scale_of_the_others():
     weight = nn.Parameter(torch.zeros(30, 40))
     optimizer = compressed(torch.optim.SGD([weight], 1), op=hvd.Sum)

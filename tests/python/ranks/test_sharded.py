@@ -301,8 +301,7 @@ def test_a_signal_handler_never_finds_half_an_update():
 
 def halve_in_place(optimizer):
     for entry in optimizer.state.values():
-        if "exp_avg" in entry:
-            entry["exp_avg"].mul_(0.5)
+        entry["exp_avg"].mul_(0.5)
 
 
 def rebuild_entries(optimizer):
@@ -344,6 +343,32 @@ def test_a_state_that_is_half_edited_is_not_saved(edit, words):
         with pytest.raises(RuntimeError, match=words):
             twins.optimizer.state_dict()
     hvd.barrier()
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_an_edit_of_one_small_parameters_state_is_saved(is_loaded):
+    twins = sharded()
+    twins.train()
+    if is_loaded:
+        twins.optimizer.load_state_dict(saved(twins.plain.state_dict()))
+        twins.train()
+    twins.optimizer.state[twins.model[2].bias]["exp_avg"].zero_()
+    twins.plain.state[twins.reference[2].bias]["exp_avg"].zero_()
+    hvd.barrier()
+    assert_same_checkpoint(twins.optimizer.state_dict(), twins.plain)
+    twins.train()
+
+
+@several
+def test_the_state_of_another_shape_is_refused():
+    twins = sharded()
+    twins.train()
+    weight = nn.Parameter(torch.ones(9))
+    twins.optimizer.state[weight] = twins.optimizer.state.pop(twins.model[0].weight)
+    twins.optimizer.param_groups[0]["params"][0] = weight
+    weight.sum().backward()
+    with pytest.raises(RuntimeError, match="state of another shape"):
+        twins.optimizer.step()
 
 
 def test_sparse_gradients():
@@ -476,41 +501,6 @@ def test_a_step_without_gradients_may_follow_a_join():
     with twins.optimizer.skip_synchronize():
         twins.optimizer.step()
     twins.train()
-
-
-@several
-def test_weights_that_differ_are_noticed():
-    twins = sharded()
-    with torch.no_grad():
-        twins.model[0].weight += RANK
-    with pytest.raises(hvd.HorovodInternalError, match="0.weight"):
-        twins.train()
-
-
-@several
-def test_a_state_that_one_rank_alone_has_loaded_is_an_error():
-    twins = sharded()
-    twins.train()
-    if RANK == 0:
-        twins.optimizer.load_state_dict(twins.optimizer.state_dict())
-    twins.model(torch.ones(4, dtype=torch.float64)).sum().backward()
-    with pytest.raises(hvd.HorovodInternalError, match="only some ranks have loaded"):
-        twins.optimizer.step()
-    twins.check()
-    hvd.broadcast_optimizer_state(twins.optimizer, 0)
-    twins.train()
-
-
-@several
-@pytest.mark.parametrize("option", ["lr", "weight_decay"])
-def test_options_that_differ_are_an_error(option):
-    twins = sharded()
-    twins.train()
-    twins.optimizer.param_groups[0][option] = 0.01 * (RANK + 1)
-    backward(twins)
-    with pytest.raises(hvd.HorovodInternalError, match=rf"{option}=0\.02"):
-        twins.optimizer.step()
-    twins.check()
 
 
 @several

@@ -190,7 +190,9 @@ Forecast make_forecast(const Summary& summary) {
   if (!is_elastic) forecast.sharded = forecast_sharded(summary, traffic);
   // Inside a host, bytes cost no more than the arithmetic that would save them.
   if (!crosses_hosts(summary)) return forecast;
-  if (!is_elastic) forecast.power_sgd = forecast_power_sgd(summary, traffic);
+  const auto takes_it = [](const OptimizerFacts& each) { return each.class_name != "LBFGS"; };
+  if (!is_elastic && all_optimizers(summary, takes_it))
+    forecast.power_sgd = forecast_power_sgd(summary, traffic);
   forecast.fp16 = forecast_fp16(summary, traffic);
   return forecast;
 }

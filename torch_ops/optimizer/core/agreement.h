@@ -36,6 +36,8 @@ class Vote {
     return (any & take()) == 0;
   }
 
+  std::size_t size() const { return request_.votes.size(); }
+
   /// Throws Mismatch if the ranks have added different numbers of words.
   void run(Runtime& runtime, std::string name, const ProcessSet& set);
 

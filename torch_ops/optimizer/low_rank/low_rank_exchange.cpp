@@ -7,6 +7,7 @@
 #include <ATen/Context.h>
 #include <ATen/MemoryOverlap.h>
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include "torch_ops/ops/core/stream.h"
 #include "torch_ops/optimizer/exchange/gradient_values.h"
@@ -36,6 +37,7 @@ class LowRankExchange final : public Exchange {
   bool sends_early() const override { return true; }
 
   bool on_pass(const GradientWatcher::Pass& pass) override {
+    state_.note_backward(torch::autograd::get_current_graph_task_id());
     if (!pass.is_last) return false;
     // Waiting could deadlock, as in the allreduce exchange.
     const std::unique_lock lock(state_.mutex(), std::try_to_lock);

@@ -2,6 +2,7 @@
 
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/tensor.h>
+#include <halay/hooks.h>
 
 #include "support/text.h"
 #include "torch_ops/ops/core/launch.h"
@@ -12,6 +13,7 @@ namespace halay::detail {
 namespace {
 
 constexpr std::uint64_t kCheckIsOff = 1, kWantsAll = 2, kSampleIsLate = 4, kMayBeMoved = 8;
+constexpr std::uint64_t kLacksGradients = 16, kWereWritten = 32;
 
 // Where ranks round differently, every sample differs. So after comparing the values of one, the
 // monitor ignores differing hashes for this many votes.
@@ -19,8 +21,26 @@ constexpr int kCooldownVotes = 6;
 
 }  // namespace
 
-void ReplicaMonitor::note_weights(std::span<const Parameter> parameters) {
-  if (context_.options.check_replicas && wants_all_ && has_seen_drift_ && checksums_.empty()) {
+void ReplicaMonitor::before_sharded_update(std::span<const Parameter> parameters,
+                                           bool has_whole_gradients) {
+  if (!context_.options.check_replicas || joins_ != context_.runtime.joins()) return;
+  if (std::exchange(were_written_, false) || has_seen_drift_) {
+    const Uninterruptible uninterruptible;
+    due_ = Check::All;
+    may_be_moved_ = false;
+    judge(parameters);
+  }
+  if (has_whole_gradients && !sample_.is_taken()) gradients_.take(parameters, round_);
+  take_sample(parameters);
+}
+
+void ReplicaMonitor::after_update(std::span<const Parameter> parameters) {
+  if (!context_.options.check_replicas) return;
+  if (context_.options.sharded) {
+    writes_.note_update(parameters);
+    return;
+  }
+  if (wants_all_ && has_seen_drift_ && checksums_.empty()) {
     for (const Parameter& each : parameters) {
       checksums_.push_back(is_comparable(each.value()) ? checksum_of(each.value()) : 0);
     }
@@ -36,22 +56,18 @@ void ReplicaMonitor::take_sample(std::span<const Parameter> parameters) {
 void ReplicaMonitor::add_to(Vote& vote, std::span<const Parameter> parameters, bool may_be_moved) {
   if (const std::uint64_t joins = context_.runtime.joins(); std::exchange(joins_, joins) != joins) {
     round_ = cooldown_ = 0;
-    has_seen_drift_ = false;
+    has_seen_drift_ = were_written_ = false;
     checksums_.clear();
     sample_.clear();
+    gradients_.clear();
   }
   take_sample(parameters);
-  const bool is_ready = sample_.is_ready();
+  const bool has_gradients = gradients_.is_taken();
+  const bool is_ready = sample_.is_ready() && (!has_gradients || gradients_.is_ready());
   vote.add((context_.options.check_replicas ? 0 : kCheckIsOff) | (wants_all_ ? kWantsAll : 0) |
-           (is_ready ? 0 : kSampleIsLate) | (may_be_moved ? kMayBeMoved : 0));
-  std::uint64_t hash = 0;
-  for (std::size_t i = 0; is_ready && i < sample_.parts().size(); ++i) {
-    const at::Tensor& values = sample_.parts()[i].values;
-    for (const double value : std::span(values.const_data_ptr<double>(), values.numel())) {
-      hash = mix(hash, std::bit_cast<std::uint64_t>(value));
-    }
-  }
-  vote.add_hash(hash);
+           (is_ready ? 0 : kSampleIsLate) | (may_be_moved ? kMayBeMoved : 0) |
+           (has_gradients ? 0 : kLacksGradients) | (writes_.take(parameters) ? kWereWritten : 0));
+  vote.add_hash(is_ready ? mix(sample_.hash(), has_gradients ? gradients_.hash() : 0) : 0);
 }
 
 void ReplicaMonitor::take_from(Vote& vote, bool restructured) {
@@ -60,6 +76,9 @@ void ReplicaMonitor::take_from(Vote& vote, bool restructured) {
   due_ = Check::None;
   if ((flags & kCheckIsOff) != 0) return;
   may_be_moved_ = (flags & kMayBeMoved) != 0;
+  has_gradients_ = (flags & kLacksGradients) == 0;
+  were_written_ |= (flags & kWereWritten) != 0;
+  if (were_written_) note_voters(vote);
   if (restructured) checksums_.clear();
   wants_all_ = restructured || (flags & kWantsAll) != 0;
   if (wants_all_) {
@@ -75,7 +94,11 @@ void ReplicaMonitor::take_from(Vote& vote, bool restructured) {
   // The sample moves on only in votes that count, or some parameters would never be compared.
   if (cooldown_ == 0 || due_ != Check::None) ++round_;
   sample_.clear();
-  if (due_ == Check::None) return;
+  gradients_.clear();
+  if (due_ != Check::None) note_voters(vote);
+}
+
+void ReplicaMonitor::note_voters(const Vote& vote) {
   voters_.clear();
   std::ranges::set_difference(context_.members, vote.absent(), std::back_inserter(voters_));
 }
@@ -91,6 +114,7 @@ void ReplicaMonitor::judge(std::span<const Parameter> parameters) {
   has_agreed_ |= !drift;
   if (drift && !(check == Check::All && may_be_moved_ && is_first))
     report_drift(*drift, likely_cause());
+  if (check == Check::Sample && has_gradients_) compare_gradients(parameters);
 }
 
 std::optional<Drift> ReplicaMonitor::compare_all(std::span<const Parameter> parameters) {
@@ -109,7 +133,7 @@ std::optional<Drift> ReplicaMonitor::compare_all(std::span<const Parameter> para
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     const bool comparable = vote.take() == 0;
     if (vote.take_agreement() || !comparable) continue;
-    if (auto drift = compare(parameters, i, parameters[i].value())) return drift;
+    if (auto drift = compare_weights(parameters, i, parameters[i].value())) return drift;
   }
   return std::nullopt;
 }
@@ -118,18 +142,37 @@ std::optional<Drift> ReplicaMonitor::compare_all(std::span<const Parameter> para
 // Not so after a sharded update, which has mixed the ranks' weights.
 std::optional<Drift> ReplicaMonitor::compare_sample(std::span<const Parameter> parameters) {
   for (const auto& [position, values] : sample_.parts()) {
-    std::optional<Drift> drift = compare(parameters, position, values);
+    std::optional<Drift> drift = compare_weights(parameters, position, values);
     if (drift && !context_.options.sharded)
-      drift = compare(parameters, position, parameters[position].value());
+      drift = compare_weights(parameters, position, parameters[position].value());
     if (drift) return drift;
   }
   return std::nullopt;
 }
 
+void ReplicaMonitor::compare_gradients(std::span<const Parameter> parameters) const {
+  for (const auto& [position, values] : gradients_.parts()) {
+    double magnitude = 0;
+    std::optional<Drift> drift = compare(parameters[position], values, magnitude, {&magnitude, 1});
+    if (!drift) continue;
+    drift->parameter += ".grad";
+    report_drift(*drift,
+                 "The last sharded update has taken each share from another of these gradients. "
+                 "After synchronize(), all ranks must clip or edit them alike.");
+  }
+}
+
+std::optional<Drift> ReplicaMonitor::compare_weights(std::span<const Parameter> parameters,
+                                                     std::size_t position,
+                                                     const at::Tensor& values) {
+  return compare(parameters[position], values, magnitudes_[position], magnitudes_);
+}
+
 // Each rank measures its distance from the first. Another shape or dtype is a Mismatch of the op.
-std::optional<Drift> ReplicaMonitor::compare(std::span<const Parameter> parameters,
-                                             std::size_t position, const at::Tensor& values) {
-  const Parameter& parameter = parameters[position];
+// `magnitude` is the parameter's among `magnitudes`.
+std::optional<Drift> ReplicaMonitor::compare(const Parameter& parameter, const at::Tensor& values,
+                                             double& magnitude,
+                                             std::span<const double> magnitudes) const {
   const std::string name = context_.op_name("optimizer.replicas." + parameter.name);
   const at::Tensor own = values.detach().cpu();
   const at::Tensor reference =
@@ -137,9 +180,8 @@ std::optional<Drift> ReplicaMonitor::compare(std::span<const Parameter> paramete
              own, /*in_place=*/false);
 
   // A value that is near zero now keeps the errors from when it was larger.
-  double& magnitude = magnitudes_[position];
   magnitude = std::max(magnitude, magnitude_of(reference));
-  const double least = std::min(std::ranges::max(magnitudes_), 1.0) / 100;
+  const double least = std::min(std::ranges::max(magnitudes), 1.0) / 100;
   const double gap = gap_between(own, reference);
   const bool differs =
       gap > rounding_gap(parameter.value().scalar_type(), std::max(magnitude, least));

@@ -3,6 +3,7 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/view_as_real.h>
+#include <ATen/ops/zeros_like.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "torch_ops/ops/core/launch.h"
@@ -46,6 +47,15 @@ WeightSample::~WeightSample() {
   if (copied_) c10::impl::VirtualGuardImpl(at::kCUDA).uncheckedSetDevice(on_gpu_.device());
 }
 
+at::Tensor WeightSample::values_of(const Parameter& parameter, std::uint64_t round) const {
+  const at::Tensor &value = parameter.value(), &gradient = parameter.gradient();
+  if (of_ == Of::Weights) return sample_values(value, round);
+  const bool fits = gradient.defined() && is_comparable(gradient) &&
+                    gradient.sizes() == value.sizes() &&
+                    gradient.is_complex() == value.is_complex();
+  return fits ? sample_values(gradient, round) : at::zeros_like(sample_values(value, round));
+}
+
 void WeightSample::take(std::span<const Parameter> parameters, std::uint64_t round) {
   constexpr auto kCapacity = static_cast<std::int64_t>(kMaxParts * kMaxValues);
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
@@ -65,7 +75,7 @@ void WeightSample::take(std::span<const Parameter> parameters, std::uint64_t rou
       copied_.emplace(at::kCUDA);
     }
     if (!on_cpu_.defined()) on_cpu_ = at::empty({kCapacity}, at::kDouble);
-    const at::Tensor values = sample_values(parameter, round);
+    const at::Tensor values = values_of(parameters[position], round);
     const auto place_in = [&](const at::Tensor& room) {
       return room.as_strided(values.sizes(), {1}, static_cast<std::int64_t>(i) * kMaxValues);
     };
@@ -86,6 +96,16 @@ void WeightSample::take(std::span<const Parameter> parameters, std::uint64_t rou
 
 bool WeightSample::is_ready() const {
   return is_taken_ && (!from_gpu_ || copied_->query());
+}
+
+std::uint64_t WeightSample::hash() const {
+  std::uint64_t hash = 0;
+  for (const auto& [position, values] : parts_) {
+    for (const double value : std::span(values.const_data_ptr<double>(), values.numel())) {
+      hash = mix(hash, std::bit_cast<std::uint64_t>(value));
+    }
+  }
+  return hash;
 }
 
 }  // namespace halay::detail

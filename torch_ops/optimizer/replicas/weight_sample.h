@@ -23,7 +23,10 @@ class WeightSample {
     at::Tensor values;  ///< Float64, on the CPU. They are there once is_ready().
   };
 
-  WeightSample() = default;
+  /// A gradient that is missing or sparse counts as zeros.
+  enum class Of : std::uint8_t { Weights, Gradients };
+
+  explicit WeightSample(Of of = Of::Weights) : of_(of) {}
   WeightSample(const WeightSample&) = delete;
   WeightSample& operator=(const WeightSample&) = delete;
   ~WeightSample();
@@ -34,9 +37,15 @@ class WeightSample {
 
   bool is_taken() const { return is_taken_; }
   bool is_ready() const;
+
+  /// Of the values, once it is ready.
+  std::uint64_t hash() const;
   const std::vector<Part>& parts() const { return parts_; }
 
  private:
+  at::Tensor values_of(const Parameter& parameter, std::uint64_t round) const;
+
+  const Of of_;
   std::vector<Part> parts_;
   bool is_taken_ = false;
   bool from_gpu_ = false;

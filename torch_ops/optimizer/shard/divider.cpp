@@ -50,4 +50,21 @@ Division Divider::divide(const at::Tensor& parameter, at::DimVector strides) {
   return division;
 }
 
+std::vector<bool> find_overlaps(std::span<const Parameter> parameters,
+                                const std::vector<bool>& is_divided) {
+  std::vector<std::tuple<const std::byte*, const std::byte*, std::size_t>> ranges;
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    const at::Tensor& value = parameters[i].value();
+    if (!is_divided[i] || !has_memory(value) || value.numel() == 0) continue;
+    const auto [begin, end] = memory_of(value);
+    ranges.emplace_back(begin, end, i);
+  }
+  std::ranges::sort(ranges);
+  std::vector<bool> overlaps(parameters.size());
+  for (std::size_t i = 1; i < ranges.size(); ++i) {
+    overlaps[std::get<2>(ranges[i])] = std::get<0>(ranges[i]) < std::get<1>(ranges[i - 1]);
+  }
+  return overlaps;
+}
+
 }  // namespace halay::detail

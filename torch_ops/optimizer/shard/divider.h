@@ -1,6 +1,7 @@
 #pragma once
 
 #include "torch_ops/optimizer/exchange/division.h"
+#include "torch_ops/optimizer/exchange/gradient_values.h"
 
 namespace halay::detail {
 
@@ -21,5 +22,10 @@ class Divider {
   std::size_t piece_bytes_;
   std::vector<std::size_t> loads_;
 };
+
+/// Which of the parameters that are divided overlap another in memory. The owner of one would
+/// overwrite what the owner of the other has added.
+std::vector<bool> find_overlaps(std::span<const Parameter> parameters,
+                                const std::vector<bool>& is_divided);
 
 }  // namespace halay::detail

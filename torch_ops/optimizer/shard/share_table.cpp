@@ -1,12 +1,16 @@
 #include "torch_ops/optimizer/shard/share_table.h"
 
+#include <ATen/ops/empty.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/util/strides.h>
 #include <halay/hooks.h>
 
+#include <cmath>
+#include <ranges>
+#include <sstream>
+
 #include "support/text.h"
 #include "torch_ops/ops/core/objects.h"
-#include "torch_ops/optimizer/exchange/gradient_values.h"
 #include "torch_ops/optimizer/shard/divider.h"
 
 namespace halay::detail {
@@ -27,6 +31,12 @@ constexpr std::uint64_t kUndivided = 64;
   throw Error(code, concat("the sharded optimizer's parameter ", quote(parameter.name), reason));
 }
 
+[[noreturn]] void refuse_state(const Parameter& parameter) {
+  refuse_sharding(ErrorCode::Mismatch, parameter,
+                  concat(" has a state that only some ranks have loaded or cleared.", kNewLine,
+                         "Do that on all ranks, or call broadcast_optimizer_state() afterwards."));
+}
+
 int own_member(const OptimizerContext& context) {
   return static_cast<int>(std::ranges::find(context.members, context.rank()) -
                           context.members.begin());
@@ -36,24 +46,6 @@ std::vector<const at::Tensor*> tensors_of(std::span<const Parameter> parameters)
   std::vector<const at::Tensor*> tensors;
   for (const Parameter& parameter : parameters) tensors.push_back(parameter.tensor);
   return tensors;
-}
-
-// The owner of one would overwrite what the owner of the other has added.
-std::vector<bool> find_overlaps(std::span<const Parameter> parameters,
-                                const std::vector<bool>& is_divided) {
-  std::vector<std::tuple<const std::byte*, const std::byte*, std::size_t>> ranges;
-  for (std::size_t i = 0; i < parameters.size(); ++i) {
-    const at::Tensor& value = parameters[i].value();
-    if (!is_divided[i] || !has_memory(value) || value.numel() == 0) continue;
-    const auto [begin, end] = memory_of(value);
-    ranges.emplace_back(begin, end, i);
-  }
-  std::ranges::sort(ranges);
-  std::vector<bool> overlaps(parameters.size());
-  for (std::size_t i = 1; i < ranges.size(); ++i) {
-    overlaps[std::get<2>(ranges[i])] = std::get<0>(ranges[i]) < std::get<1>(ranges[i - 1]);
-  }
-  return overlaps;
 }
 
 }  // namespace
@@ -105,7 +97,39 @@ void ShareTable::refuse_options(const std::string& own) const {
               concat("in a sharded optimizer, ", describe_disagreement("the options", options), '.',
                      kNewLine,
                      "A scheduler must see the same values on all ranks, such as an averaged loss, "
-                     "and take the same steps, also around join()."));
+                     "and take the same steps, also around join(). Load the state of a scheduler "
+                     "or a GradScaler on all ranks."));
+}
+
+// Each rank is about to keep only its share, which would hide a difference. Ranks may have rounded
+// differently, so only the step and the size of the values count.
+void ShareTable::compare_whole_states(std::span<const Parameter> parameters,
+                                      std::span<const Entry> entries) const {
+  const auto is_whole = [](const Entry& entry) { return !entry.share && !entry.fields.empty(); };
+  if (std::ranges::none_of(entries, is_whole)) return;
+  MaxVote vote;
+  for (const Entry& entry : entries | std::views::filter(is_whole)) {
+    double step = 0, size = 0;
+    for (const auto& [name, tensor] : entry.fields) {
+      const at::Tensor sizes = tensor.to_dense().abs();
+      const at::ScalarType wide = c10::promoteTypes(sizes.scalar_type(), at::kFloat);
+      (name == "step" ? step : size) += sizes.sum(wide).item<double>();
+    }
+    vote.add_hash(std::bit_cast<std::uint64_t>(step));
+    // Their bits are in the order of the numbers.
+    const auto bits = std::bit_cast<std::int64_t>(std::isfinite(size) ? size : 0.0);
+    vote.add(bits);
+    vote.add(~bits);
+  }
+  vote.run(context_.runtime, context_.op_name("optimizer.shares.states"), context_.set());
+  for (std::size_t i = 0; i < entries.size(); ++i) {
+    if (!is_whole(entries[i])) continue;
+    const bool same_step = vote.take_agreement();
+    const auto most = std::bit_cast<double>(vote.take());
+    const auto least = std::bit_cast<double>(~vote.take());
+    const double tolerance = parameters[i].value().itemsize() > 2 ? 1e-3 : 1e-1;
+    if (!same_step || most - least > tolerance * most) refuse_state(parameters[i]);
+  }
 }
 
 bool ShareTable::prepare(std::span<const Parameter> parameters, const std::vector<bool>& wants) {
@@ -126,22 +150,25 @@ bool ShareTable::prepare(std::span<const Parameter> parameters, const std::vecto
 
   const Uninterruptible uninterruptible;
   has_changed_ = vote.take() != 0;
-  const bool checks_options = vote.take() == 0, options_agree = vote.take_agreement();
+  const bool checks_replicas = vote.take() == 0, options_agree = vote.take_agreement();
   if (!vote.absent().empty()) {
     // A rank in join() updates nothing, so the others take over its share.
     make_whole(state_, tensors_of(parameters));
     return false;
   }
-  if (checks_options && !options_agree) refuse_options(options);
+  if (checks_replicas && !options_agree) refuse_options(options);
   std::vector<std::uint64_t> found(parameters.size());
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     found[i] = vote.take();
-    if (std::has_single_bit(found[i] & kForms)) continue;
-    refuse_sharding(
-        ErrorCode::Mismatch, parameters[i],
-        concat(" has a state that only some ranks have loaded or cleared.", kNewLine,
-               "Do that on all ranks, or call broadcast_optimizer_state() afterwards."));
+    if (!std::has_single_bit(found[i] & kForms)) refuse_state(parameters[i]);
+    const auto& share = entries[i].share;
+    if (share && at::IntArrayRef(share->division().sizes) != parameters[i].value().sizes()) {
+      refuse_sharding(ErrorCode::InvalidUsage, parameters[i],
+                      concat(" has the state of another shape.", kNewLine,
+                             "Delete that state, or edit a checkpoint and load it."));
+    }
   }
+  if (checks_replicas) compare_whole_states(parameters, entries);
 
   if (!window_) window_ = std::make_shared<StateWindow>(context_);
   updated_.assign(parameters.size(), false);
@@ -244,14 +271,38 @@ void ShareTable::finish(std::span<const Parameter> parameters) {
   if (may_gain_state_) {
     std::vector<Entry> entries = read(parameters);
     Vote vote;
-    for (const Entry& entry : entries) vote.add(entry.fields.empty() ? 0 : 1);
-    vote.run(context_.runtime, context_.op_name("optimizer.shares.new"), context_.set());
-    for (std::size_t i = 0; i < parameters.size(); ++i) {
-      if (vote.take() == 0 || !updated_[i]) continue;
-      state_.write(parameters[i].value(), {std::move(entries[i].fields), shares_[i]});
+    std::string own;
+    for (std::size_t i = 0; i < entries.size(); ++i) {
+      if (!updated_[i] || entries[i].share) continue;
+      if (const Division& division = shares_[i]->division(); division.own != division.owner)
+        continue;
+      for (const auto& [name, tensor] : entries[i].fields)
+        own += concat(i, ' ', name, ' ', tensor.dim(), ' ');
     }
+    vote.add(own.empty() ? 0 : 1);
+    vote.run(context_.runtime, context_.op_name("optimizer.shares.new"), context_.set());
+    if (vote.take() != 0) mark_new_states(parameters, std::move(entries), own);
   }
   show(parameters);
+}
+
+// `own` has the position, the name and the dimensions of each new field that this rank owns.
+void ShareTable::mark_new_states(std::span<const Parameter> parameters, std::vector<Entry> entries,
+                                 const std::string& own) {
+  const c10::InferenceMode state_stays_trainable(false);
+  for (const std::string& text : synchronize(allgather_text(
+           context_.runtime, own, {context_.op_name("optimizer.shares.fields"), context_.set()}))) {
+    std::istringstream words(text);
+    std::string name;
+    for (std::size_t i = 0, dimensions = 0; words >> i >> name >> dimensions;) {
+      entries[i].share = shares_[i];
+      if (dimensions > 0 && !shares_[i]->division().is_mine())
+        entries[i].fields.emplace_back(name, at::empty({0}, parameters[i].value().options()));
+    }
+  }
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    if (updated_[i] && entries[i].share) state_.write(parameters[i].value(), std::move(entries[i]));
+  }
 }
 
 void ShareTable::show(std::span<const Parameter> parameters) {

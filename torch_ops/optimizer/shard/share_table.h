@@ -39,6 +39,10 @@ class ShareTable {
   void follow(std::span<const Parameter> parameters);
   std::uint64_t form_of(const Entry& entry, std::size_t position, const at::Tensor& value) const;
   void refuse_options(const std::string& own) const;
+  void compare_whole_states(std::span<const Parameter> parameters,
+                            std::span<const Entry> entries) const;
+  void mark_new_states(std::span<const Parameter> parameters, std::vector<Entry> entries,
+                       const std::string& own);
   void divide(std::span<const Parameter> parameters, std::vector<std::size_t> positions);
   void set_share(std::size_t position, Division division);
   void show(std::span<const Parameter> parameters);

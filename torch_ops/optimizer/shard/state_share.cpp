@@ -1,6 +1,7 @@
 #include "torch_ops/optimizer/shard/state_share.h"
 
 #include <ATen/core/grad_mode.h>
+#include <ATen/ops/empty.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/core/StreamGuard.h>
 #include <torch/csrc/jit/serialization/pickle.h>
@@ -106,7 +107,11 @@ void StateWindow::hide() {
 // The other ranks show the tensors of their last step, not any that have taken their place.
 void StateWindow::require_shown(std::uint64_t number, const StateFields& fields) const {
   std::unique_lock lock(table_->mutex);
-  if (table_->is_hidden || !table_->shown.contains(number)) refuse_stepped();
+  if (table_->is_hidden) refuse_stepped();
+  if (!table_->shown.contains(number)) {
+    throw Error(ErrorCode::InvalidUsage,
+                "a part of it was not in the optimizer at the last step. Save it after the next.");
+  }
   const StateFields shown = table_->shown.at(number);
   lock.unlock();
   const auto is_same = [](const auto& one, const auto& other) {
@@ -160,7 +165,14 @@ bool StateShare::needs_cut(const StateFields& fields) const {
 // What has the parameter's shape is divided. Each rank with a part keeps the rest, such as "step".
 StateFields StateShare::cut(const StateFields& whole, at::Device device) const {
   const Division& parts = division();
-  if (!parts.is_mine()) return {};
+  if (!parts.is_mine()) {
+    StateFields empty;
+    for (const auto& [name, tensor] : whole) {
+      if (tensor.dim() > 0)
+        empty.emplace_back(name, at::empty({0}, at::device(device).dtype(tensor.scalar_type())));
+    }
+    return empty;
+  }
   StateFields own = whole;
   for (auto& [name, tensor] : own) {
     if (tensor.dim() == 0 || tensor.sizes() != at::IntArrayRef(parts.sizes)) continue;

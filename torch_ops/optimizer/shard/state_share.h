@@ -56,7 +56,8 @@ class StateShare {
   /// Whether any of these has more than this rank's part.
   bool needs_cut(const StateFields& fields) const;
 
-  /// This rank's part of a whole state, for a parameter on `device`.
+  /// This rank's part of a whole state, for a parameter on `device`. A rank without a part has
+  /// empty tensors, so that it can make the same edits as the others.
   StateFields cut(const StateFields& whole, at::Device device) const;
 
   /// The state of the plain optimizer, in new tensors. Those that belong on a GPU go to `device`.

@@ -144,16 +144,34 @@ void Averager::observe(std::span<Parameter> parameters) {
 }
 
 void Averager::run(Vote& vote, std::size_t parameters) const {
+  bool some_update = false;
   try {
     vote.run(context_.runtime, context_.op_name("optimizer.step"), context_.set());
-    if (vote.take_agreement()) return;
+    const bool agree = vote.take_agreement();
+    some_update = vote.take() != 0;
+    if (agree) return;
   } catch (const Error& error) {
     if (error.code() != ErrorCode::Mismatch) throw;
+  }
+  if (some_update) {
+    throw Error(ErrorCode::Mismatch,
+                concat("some ranks step a sharded optimizer while others average again.", kNewLine,
+                       "Skip a step on all ranks or on none: decide it from an averaged loss."));
   }
   throw Error(ErrorCode::Mismatch,
               concat("the ranks' optimizers differ in their options, or in the number, the names "
                      "or the order of their parameters; that of rank ",
                      context_.rank(), " has ", parameters));
+}
+
+// It has the form of the last vote, so that it meets the next vote of a rank that has left out this
+// step, and does not wait for that rank forever.
+void Averager::meet_for_update() {
+  Vote vote;
+  vote.add_hash(0);
+  vote.add(1);
+  while (absence_.first == context_.runtime.joins() && vote.size() < vote_size_) vote.add(0);
+  run(vote, parameters_.all().size());
 }
 
 std::optional<Error> Averager::refusal(std::span<const Parameter> parameters) const {
@@ -195,6 +213,7 @@ void Averager::exchange(Trigger trigger, bool is_only_for_update) {
   const std::uint64_t structure = parameters_.structure();
   Vote vote;
   vote.add_hash(mix(checksum_, parameters_.checksum()));
+  vote.add(0);  // See meet_for_update().
   vote.add(structure_ != structure ? 1 : 0);
   vote.add(trigger == Trigger::ClosureWithLoss ? 0 : 1);
   vote.add(is_only_for_update && !averaged_ ? 0 : 1);
@@ -206,6 +225,7 @@ void Averager::exchange(Trigger trigger, bool is_only_for_update) {
 
   const Uninterruptible uninterruptible;
   structure_ = structure;
+  vote_size_ = vote.size();
   probe_.on_vote();
   if (join_sync_) join_sync_->count_vote();
   const bool restructured = vote.take() != 0;
@@ -245,8 +265,6 @@ void Averager::note_step(bool was_used) {
 }
 
 at::Tensor Averager::run_update(const std::function<at::Tensor()>& update) {
-  // The gather of a sharded update would hide a difference.
-  if (context_.options.sharded) monitor_.note_weights(parameters_.all());
   at::Tensor loss;
   FirstError error;
   error.attempt([&] { loss = update(); });
@@ -254,7 +272,7 @@ at::Tensor Averager::run_update(const std::function<at::Tensor()>& update) {
   exchange_->note_use_of_results();
   StepTracker::tick();
   error.rethrow();
-  if (!context_.options.sharded) monitor_.note_weights(parameters_.all());
+  monitor_.after_update(parameters_.all());
   return loss;
 }
 
@@ -318,7 +336,11 @@ at::Tensor Averager::step_sharded(const Update& update, const Closure& closure, 
     return exchange_->combine(parameters_.all(),
                               [&] { return update(closure ? evaluated : nullptr); });
   };
-  return alone_ ? step() : run_update(step);
+  if (alone_) return step();
+  const bool has_whole_gradients = !exchange_->has_scattered();
+  if (has_whole_gradients) meet_for_update();
+  monitor_.before_sharded_update(parameters_.all(), has_whole_gradients);
+  return run_update(step);
 }
 
 at::Tensor Averager::step(const Update& update, const Closure& closure) {

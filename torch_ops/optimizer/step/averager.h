@@ -47,6 +47,7 @@ class Averager final : GradientWatcher::Listener {
   std::span<Parameter> updated_parameters();
   void observe(std::span<Parameter> parameters);
   void run(Vote& vote, std::size_t parameters) const;
+  void meet_for_update();
   void exchange(Trigger trigger, bool is_only_for_update = false);
   void synchronize(Trigger trigger, bool is_only_for_update = false);
   at::Tensor joint_loss(const at::Tensor& loss) const;
@@ -75,6 +76,7 @@ class Averager final : GradientWatcher::Listener {
   bool averaged_ = false;         // Since the last step() or zero_grad().
   bool all_have_losses_ = false;  // At the last vote.
   int voters_;
+  std::size_t vote_size_ = 0;                        // Of the last vote.
   std::optional<std::uint64_t> structure_;           // At the last vote.
   std::pair<std::uint64_t, std::size_t> absence_{};  // The joins and the absent ranks then.
 };

@@ -3,6 +3,8 @@
 #include <array>
 #include <map>
 
+#include "torch_ops/optimizer/shard/divider.h"
+
 namespace halay::detail {
 namespace {
 
@@ -45,7 +47,10 @@ timeline::Args describe_optimizer(const OptimizerContext& context, const LocalOp
   timeline::Args args;
   args.add("name", context.options.name.empty() ? class_name : context.options.name);
   args.add("class", class_name).add("exchange", exchange.kind()).add("members", context.ranks);
-  if (const std::optional<ShardingFit> fit = optimizer.sharding_fit()) {
+  std::vector<bool> is_trained;
+  for (const Parameter& each : parameters) is_trained.push_back(each.value().requires_grad());
+  const bool overlap = std::ranges::any_of(find_overlaps(parameters, is_trained), std::identity());
+  if (const std::optional<ShardingFit> fit = optimizer.sharding_fit(); fit && !overlap) {
     args.add("sharding", fit->is_elementwise ? "elements" : "tensors");
     args.add("step_hooks", fit->has_step_hooks ? 1 : 0);
   }
