@@ -159,6 +159,16 @@ Op Conformance::start(const std::string& name, Signature signature, const Bytes&
   return op;
 }
 
+void Conformance::run(Request request) {
+  if (uses_gpu()) {
+    select_gpu();
+    request.signature.device = DeviceKind::Cuda;
+    request.device_index = gpu_index();
+    request.stream = test_stream();
+  }
+  runtime().submit(request).wait(request.stream);
+}
+
 Op Conformance::start_small(const std::string& name, const Signature& signature, unsigned seed,
                             Into into) {
   const Bytes input = small_bytes(signature.dtype, rank(), count_of(signature.shape), seed);

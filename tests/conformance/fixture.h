@@ -56,6 +56,9 @@ class Conformance : public testing::TestWithParam<Tuning> {
   static Op start(const std::string& name, Signature signature, const Bytes& input,
                   Into into = Into::Same, Runtime& on = runtime());
 
+  /// Runs a request whose memory is in Buffers, on their device and stream.
+  static void run(Request request);
+
   /// Starts an op on small_numbers().
   static Op start_small(const std::string& name, const Signature& signature, unsigned seed,
                         Into into = Into::Same);

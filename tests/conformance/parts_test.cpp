@@ -49,10 +49,9 @@ CONFORMANCE_TEST(RefusesPartsThatDoNotMakeUpTheTensor) {
 
 // Tensors of which each member has a run of another length, or none.
 struct Rows {
-  Rows(Collective collective, bool on_gpu, int size) : request{.name = "rows"} {
+  Rows(Collective collective, int size) : request{.name = "rows"} {
     Signature& signature = request.signature;
     signature = {.collective = collective, .dtype = Float32, .shape = {0}};
-    signature.device = on_gpu ? DeviceKind::Cuda : DeviceKind::Cpu;
     signature.counts.assign(size, 0);
     for (int row = 0; row < kRows; ++row) {
       for (int member = 0; member < size; ++member) {
@@ -74,14 +73,14 @@ struct Rows {
 
 CONFORMANCE_TEST(GathersRowsOfBlocks) {
   for (const bool in_place : {true, false}) {
-    Rows rows(Collective::AllgatherBlocks, on_gpu(), size());
+    Rows rows(Collective::AllgatherBlocks, size());
     std::vector<Buffer> inputs, outputs;
     for (std::size_t i = 0; i < rows.request.block_counts.size(); ++i) {
       const Buffer& input = inputs.emplace_back(rows.values(rank(), i), /*misalignment=*/i % 3 * 4);
       const Buffer& output = outputs.emplace_back(in_place ? input : Buffer(input.read().size()));
       rows.request.blocks.push_back({input.data(), output.data()});
     }
-    runtime().run(rows.request);
+    run(rows.request);
     for (std::size_t i = 0; i < outputs.size(); ++i) {
       EXPECT_TRUE(outputs[i].read() == rows.values(static_cast<int>(i) % size(), i)) << i;
     }
@@ -89,7 +88,7 @@ CONFORMANCE_TEST(GathersRowsOfBlocks) {
 }
 
 CONFORMANCE_TEST(ReducesAndScattersRowsOfBlocks) {
-  Rows rows(Collective::ReducescatterBlocks, on_gpu(), size());
+  Rows rows(Collective::ReducescatterBlocks, size());
   rows.request.signature.op = Sum;
   std::vector<Buffer> inputs, outputs;
   for (std::size_t i = 0; i < rows.request.block_counts.size(); ++i) {
@@ -97,7 +96,7 @@ CONFORMANCE_TEST(ReducesAndScattersRowsOfBlocks) {
     rows.request.blocks.push_back(
         {inputs.emplace_back(own).data(), outputs.emplace_back(own.size()).data()});
   }
-  runtime().run(rows.request);
+  run(rows.request);
   for (std::size_t i = rank(); i < outputs.size(); i += size()) {
     std::vector<std::vector<Number>> all(size());
     for (int r = 0; r < size(); ++r) all[r] = decode(Float32, rows.values(r, i));
@@ -106,8 +105,7 @@ CONFORMANCE_TEST(ReducesAndScattersRowsOfBlocks) {
   }
 
   ++rows.request.block_counts.back();
-  EXPECT_TRUE(fails(ErrorCode::InvalidArgument, {"do not add up"},
-                    [&] { runtime().submit(rows.request); }));
+  EXPECT_TRUE(fails(ErrorCode::InvalidArgument, {"do not add up"}, [&] { run(rows.request); }));
 }
 
 }  // namespace
