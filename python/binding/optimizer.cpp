@@ -146,6 +146,7 @@ class Averager {
 
   void synchronize(bool again) { averager_->synchronize(again); }
   std::shared_ptr<detail::LowRankState> low_rank() const { return averager_->low_rank(); }
+  std::uint64_t last_arrival() { return averager_->last_arrival(); }
   void forget() { averager_->forget(); }
   void set_passes(std::optional<int> passes) { averager_->set_passes(passes); }
 
@@ -218,7 +219,6 @@ void bind_low_rank_state(py::module_& module) {
       .def("broadcast", broadcast, WithoutGil())
       .def("set_loss_scale", set_loss_scale, WithoutGil())
       .def("reveal_loss_scale", &State::reveal_loss_scale, WithoutGil())
-      .def("last_backward", &State::last_backward)
       .def("was_scaled", &State::was_scaled, WithoutGil())
       .def_static("refuse_elastic", &detail::refuse_elastic_low_rank);
 }
@@ -233,6 +233,8 @@ void bind_optimizer(py::module_& module) {
       .def("synchronize", &Averager::synchronize, WithoutGil())
       .def("step", &Averager::step, WithoutGil())
       .def("low_rank", &Averager::low_rank)
+      .def_static("arrivals", [] { return detail::GradientWatcher::arrivals().load(); })
+      .def("last_arrival", &Averager::last_arrival, WithoutGil())
       .def("forget", &Averager::forget, WithoutGil())
       .def("set_passes", &Averager::set_passes, WithoutGil());
 }

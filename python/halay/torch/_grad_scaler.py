@@ -33,6 +33,7 @@ def average_before_unscaling() -> None:
     def average_first(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         behind = _behind(optimizer)
         for local in behind:
+            local.scaler = weakref.ref(scaler)
             if local.loss_scale:
                 local.loss_scale.before_unscale(scaler)
             if local.sharding:
@@ -41,7 +42,7 @@ def average_before_unscaling() -> None:
         for local in distributed:
             # The last step was skipped if it is still set, so these gradients are new ones.
             local.averager.synchronize(local.unscaled)
-            local.unscaled, local.scaler = True, weakref.ref(scaler)
+            local.unscaled = True
         overflows = unscale(scaler, optimizer, *args, **kwargs)
         for local in distributed:
             if local.op == Adasum and local.process_set.included():  # Each has its own gradients.

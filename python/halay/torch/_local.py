@@ -48,7 +48,7 @@ class LocalOptimizer:
     def start(self, averager: _C.Averager) -> None:
         self.averager = averager
         if low_rank := averager.low_rank():
-            self.loss_scale = LossScale(low_rank)
+            self.loss_scale = LossScale(low_rank, averager, self.inner)
         attach_low_rank(low_rank, with_nested(self.inner, []))
         if self.sharding:
             self.sharding.install()

@@ -9,13 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.amp import GradScaler
+from torch.autograd import Variable
+from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
 from halay.torch import _C
 
 _scalers: weakref.WeakSet[GradScaler] = weakref.WeakSet()
-# Autograd's numbers for the latest backward passes through a scaled loss.
-_scaled_passes: collections.deque[tuple[int, weakref.ref[GradScaler]]]
+# The gradients' arrivals in each of the latest backward passes through a scaled loss.
+_scaled_passes: collections.deque[tuple[range, weakref.ref[GradScaler]]]
 _scaled_passes = collections.deque(maxlen=256)
 
 
@@ -28,7 +30,12 @@ def _has_scaled(scaler: GradScaler) -> bool:
 
 
 def _note_pass(scaler: weakref.ref[GradScaler], _: Tensor) -> None:
-    _scaled_passes.append((torch._C._current_graph_task_id(), scaler))
+    if torch.compiler.is_compiling():
+        return
+    first = _C.Averager.arrivals() + 1
+    Variable._execution_engine.queue_callback(
+        lambda: _scaled_passes.append((range(first, _C.Averager.arrivals() + 1), scaler))
+    )
 
 
 @functools.cache
@@ -60,14 +67,15 @@ class LossScale:
     iteration. After a checkpoint of scaled steps, any scaler counts as that.
     """
 
-    def __init__(self, state: _C.LowRankState) -> None:
+    def __init__(self, state: _C.LowRankState, averager: _C.Averager, inner: Optimizer) -> None:
         _watch_scalers()
-        self._state = state
+        self._state, self._averager, self._inner = state, averager, inner
         self._scaler: Callable[[], GradScaler | None] = lambda: None
         self._unscaled_in: object = None
-        self._used_pass = -1
-        self._synchronized_pass: int | None = None
-        self._took_for_unscaled = self._has_hidden_passes = False
+        self._has_decided = self._took_for_unscaled = self._has_hidden_passes = False
+
+    def _set(self, scaler: GradScaler | None, is_in_gradients: bool) -> None:
+        self._state.set_loss_scale(scaler._scale if scaler else None, is_in_gradients)
 
     def _guess(self) -> GradScaler | None:
         scaler = self._scaler()
@@ -75,37 +83,45 @@ class LossScale:
             return min(filter(_has_scaled, _scalers), key=GradScaler.get_scale, default=None)
         return scaler
 
+    def _has_gradients(self) -> bool:
+        gradients = (each.grad for group in self._inner.param_groups for each in group["params"])
+        return any(each is not None and (each.is_sparse or each.any()) for each in gradients)
+
     def before_synchronize(self) -> None:
-        scaler = self._scaler()
-        last = self._state.last_backward()
-        is_new = last not in (-1, self._used_pass)
-        if scaler and self._unscaled_in is _iteration_of(scaler) and not is_new:
-            self._state.set_loss_scale(scaler._scale, False)
+        scaler, arrival = self._scaler(), self._averager.last_arrival()
+        if not arrival and scaler and self._unscaled_in is _iteration_of(scaler):
+            self._set(scaler, False)
             return
-        self._synchronized_pass = last
-        passes = {number: each() for number, each in _scaled_passes}
-        self._took_for_unscaled = False
-        if is_new and (scaler := passes.get(last)):
-            self._state.set_loss_scale(scaler._scale, True)
+        if not arrival and self._has_decided:
+            return
+        self._has_decided, self._took_for_unscaled = True, False
+        passes = [(arrivals, each()) for arrivals, each in list(_scaled_passes)]
+        if scaler := next((each for arrivals, each in passes if arrival in arrivals), None):
+            self._set(scaler, True)
             return
         scaler = self._guess()
-        if scaler and scaler in passes.values():  # The passes of a compiled scale() never show.
-            self._took_for_unscaled = is_new and not self._has_hidden_passes
-        is_scaled = bool(scaler and _has_scaled(scaler)) and not self._took_for_unscaled
-        self._state.set_loss_scale(scaler and scaler._scale, is_scaled)
+        # The passes of a compiled scale() never show.
+        if arrival and scaler and any(each is scaler for _, each in passes):
+            self._took_for_unscaled = not self._has_hidden_passes
+        may_be_scaled = scaler is not None and _has_scaled(scaler) and not self._took_for_unscaled
+        self._set(scaler, may_be_scaled and (arrival > 0 or self._has_gradients()))
 
     def before_unscale(self, scaler: GradScaler) -> None:
         assert scaler._scale is not None
-        if self._synchronized_pass == self._state.last_backward():
+        if self._has_decided and not self._averager.last_arrival():
             self._state.reveal_loss_scale(scaler._scale)
             self._has_hidden_passes |= self._took_for_unscaled
-        self._state.set_loss_scale(scaler._scale, self._unscaled_in is not _iteration_of(scaler))
+        self._set(scaler, self._unscaled_in is not _iteration_of(scaler))
         self._scaler, self._unscaled_in = weakref.ref(scaler), _iteration_of(scaler)
-        self._used_pass, self._synchronized_pass = self._state.last_backward(), None
+        self.forget()
 
     def before_step(self) -> None:
         scaler = self._scaler()
-        self._state.set_loss_scale(scaler and scaler._scale, False)
+        self._set(scaler, False)
         if scaler and _has_scaled(scaler) and self._unscaled_in is not _iteration_of(scaler):
             self._scaler = lambda: None  # It serves only other optimizers now.
-        self._used_pass, self._synchronized_pass = self._state.last_backward(), None
+        self.forget()
+
+    def forget(self) -> None:
+        """The gradients of the last synchronize() are used up."""
+        self._has_decided = False

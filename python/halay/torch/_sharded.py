@@ -121,9 +121,9 @@ def _raw_step(kind: Any) -> Any:
 
 
 def _text_of(option: Any) -> str:
-    if isinstance(option, tuple | list):
+    if isinstance(option, tuple | list) or getattr(option, "ndim", 0) > 0:
         return ",".join(map(_text_of, option))
-    if isinstance(option, int | float | Tensor):
+    if hasattr(option, "__float__") and not isinstance(option, type):
         return f"{float(option):g}"
     # The text of an object may have its address.
     return str(option) if isinstance(option, str | None) else type(option).__name__

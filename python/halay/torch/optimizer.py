@@ -86,6 +86,8 @@ class _DistributedOptimizer(Optimizer):
         local.synchronized = local.unscaled = False
         if local.sharding:
             local.sharding.loss_scale = None
+        if local.loss_scale:
+            local.loss_scale.forget()
         local.inner.zero_grad(*args, **kwargs)
 
     def set_backward_passes_per_step(self, passes: int) -> None:

@@ -9,6 +9,7 @@ import time
 
 import pytest
 import torch
+import torch.utils.checkpoint
 from torch import nn
 from torch.testing import assert_close
 from twins import RANK, SIZE, several
@@ -171,6 +172,37 @@ def test_a_synchronize_finds_which_scaler_has_scaled_its_gradients():
     assert_close(pair.model.state_dict(), unscaled.model.state_dict(), atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("way", ["reentrant", "assigned", "no batch", "no batch, model clears"])
+def test_a_pass_that_has_been_cleared_does_not_decide_the_scale(way):
+    def train(is_enabled):
+        torch.manual_seed(0)
+        model = nn.Linear(24, 24)
+        optimizer, data = compressed(momentum(model)), torch.Generator().manual_seed(RANK)
+        own, other = (torch.amp.GradScaler("cpu", s, enabled=is_enabled) for s in (4.0, 1024.0))
+        for step in range(6):
+            rows = torch.randn(6, 24, generator=data).requires_grad_()
+            other.scale(model(rows).sum()).backward()  # As a generator's loss in a GAN does.
+            (model if "model" in way else optimizer).zero_grad()
+            scaler = own if step < 4 else torch.amp.GradScaler("cpu", enabled=False)
+            result = torch.utils.checkpoint.checkpoint(
+                model, rows, use_reentrant=way == "reentrant"
+            )
+            loss = scaler.scale(result.square().mean())
+            if way == "assigned":
+                model.weight.grad, model.bias.grad = torch.autograd.grad(
+                    loss, [*model.parameters()]
+                )
+            elif way == "reentrant" or RANK != 1 or step not in (2, 4):
+                loss.backward()
+            optimizer.synchronize()
+            with optimizer.skip_synchronize():
+                scaler.step(optimizer)
+            scaler.update()
+        return model.state_dict()
+
+    assert_close(train(True), train(False), atol=0, rtol=0)
+
+
 def test_a_backward_pass_in_two_parts_keeps_the_error():
     weight = nn.Parameter(torch.zeros(30, 40))
     optimizer = compressed(torch.optim.SGD([weight], 1), op=hvd.Sum)
@@ -247,6 +279,15 @@ def test_a_second_synchronize_keeps_the_clipping_and_the_error():
         assert_close(held_back(optimizer, 0), error, atol=1e-5, rtol=0)
         with optimizer.skip_synchronize():
             optimizer.step()
+
+
+def test_a_second_synchronize_keeps_the_last_exact_gradient():
+    weight = nn.Parameter(torch.zeros(30, 40))
+    optimizer = compressed(torch.optim.SGD([weight], 1), warm_up_steps=1)
+    (weight * (gradient := torch.randn(30, 40) + RANK)).sum().backward()
+    optimizer.synchronize()
+    optimizer.synchronize()
+    assert_close(weight.grad, hvd.allreduce(gradient))
 
 
 def test_a_frozen_parameter_stays_although_its_gradient_is_zeros():

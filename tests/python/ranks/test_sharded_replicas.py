@@ -3,6 +3,7 @@
 import contextlib
 import copy
 
+import numpy as np
 import pytest
 import torch
 from test_sharded import OPTIMIZERS, backward, sharded
@@ -52,6 +53,19 @@ def test_a_layer_that_one_rank_has_loaded_is_not_mixed_in(way, steps):
     hvd.check_replicas(model)
 
 
+def test_a_write_on_one_rank_is_found_among_regular_ones_and_after_synchronize():
+    model, optimizer = deep()
+    for _ in range(8):
+        train(model, optimizer, "clip", 1)
+        model.load_state_dict(copy.deepcopy(model.state_dict()))
+    train(model, optimizer, "clip", 1)
+    optimizer.synchronize()
+    if RANK == 0:
+        nn.init.constant_(model[8].weight, 0.25)
+    with pytest.raises(hvd.HorovodInternalError, match=r"8\.weight"), optimizer.skip_synchronize():
+        optimizer.step()
+
+
 def test_weights_may_differ_until_the_update():
     twins = sharded()
     for step in range(6):
@@ -82,11 +96,12 @@ def test_loss_scales_that_differ_are_an_error(name):
         train(*deep(name), "scaler", 1, scaler)
 
 
-def test_a_rank_that_joins_before_its_first_step_gets_the_loss_scale():
+@pytest.mark.parametrize("way", ["scaler", "clip"])
+def test_a_rank_that_joins_before_its_first_step_gets_the_loss_scale(way):
     model, optimizer = deep()
     scaler = torch.amp.GradScaler("cpu", init_scale=2, growth_interval=2)
     for steps in 4 * (RANK > 0), 2:
-        train(model, optimizer, "scaler", steps, scaler)
+        train(model, optimizer, way, steps, scaler)
         hvd.join()
     assert scaler.get_scale() == 16
 
@@ -159,10 +174,11 @@ def test_a_state_that_one_rank_alone_has_loaded_is_an_error():
 
 
 @pytest.mark.parametrize("option", ["lr", "weight_decay"])
-def test_options_that_differ_are_an_error(option):
+@pytest.mark.parametrize("kind", [float, np.float32, torch.tensor])
+def test_options_that_differ_are_an_error(option, kind):
     twins = sharded()
     twins.train()
-    twins.optimizer.param_groups[0][option] = 0.01 * (RANK + 1)
+    twins.optimizer.param_groups[0][option] = kind(0.01 * (RANK + 1))
     backward(twins)
     with pytest.raises(hvd.HorovodInternalError, match=rf"{option}=0\.02"):
         twins.optimizer.step()

@@ -20,6 +20,7 @@ class LastingAverager {
   /// name a process set of an earlier job.
   void forget();
   void set_passes(std::optional<int> passes);
+  std::uint64_t last_arrival() { return current().last_arrival(); }
   void synchronize(bool again) { current().synchronize(again); }
   at::Tensor step(const Averager::Update& update, const Averager::Closure& closure);
   at::Tensor step_without_synchronize(const Averager::Update& update,

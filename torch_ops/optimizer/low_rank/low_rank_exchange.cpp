@@ -7,7 +7,6 @@
 #include <ATen/Context.h>
 #include <ATen/MemoryOverlap.h>
 #include <ATen/core/LegacyTypeDispatch.h>
-#include <torch/csrc/autograd/graph_task.h>
 
 #include "torch_ops/ops/core/stream.h"
 #include "torch_ops/optimizer/exchange/gradient_values.h"
@@ -37,7 +36,6 @@ class LowRankExchange final : public Exchange {
   bool sends_early() const override { return true; }
 
   bool on_pass(const GradientWatcher::Pass& pass) override {
-    state_.note_backward(torch::autograd::get_current_graph_task_id());
     if (!pass.is_last) return false;
     // Waiting could deadlock, as in the allreduce exchange.
     const std::unique_lock lock(state_.mutex(), std::try_to_lock);
@@ -88,7 +86,8 @@ class LowRankExchange final : public Exchange {
       matrices_.clear();
       agree_on_shapes(voted.parameters);
     }
-    is_compressing_ = state_.is_warm();
+    // The last exact gradients stay exact if they are averaged again.
+    if (has_new_gradients || first_round.restructured) is_compressing_ = state_.is_warm();
     std::vector<DueMatrix> due;
     if (is_compressing_ && !voted.is_refused) {
       first_round.restructured |= choose_matrices(voted.parameters);

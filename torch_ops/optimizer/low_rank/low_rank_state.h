@@ -3,7 +3,6 @@
 #include <ATen/core/Dict.h>
 #include <c10/core/Stream.h>
 
-#include <atomic>
 #include <map>
 #include <mutex>
 
@@ -46,10 +45,6 @@ class LowRankState {
   void set_loss_scale(const at::Tensor& scalar, bool is_in_own_gradients);
   void reveal_loss_scale(const at::Tensor& scalar);
   bool was_scaled() const;
-
-  /// Autograd's number for the last backward pass that has left a gradient, or -1. Thread-safe.
-  int last_backward() const { return last_backward_; }
-  void note_backward(int number) { last_backward_ = number; }
 
   /// For the optimizer's first runtime, and for each later one.
   void begin(const OptimizerContext& context);
@@ -109,7 +104,6 @@ class LowRankState {
   std::optional<Memories> loaded_;
   std::int64_t loads_ = 0;  // That have taken effect.
   LossScale loss_scale_;
-  std::atomic<int> last_backward_ = -1;
   bool has_changed_ = false;
   bool is_voting_ = false;
   std::vector<std::shared_ptr<GradientWatcher>> watchers_;  // Of the parameters at the last vote.

@@ -13,7 +13,8 @@ namespace halay::detail {
 namespace {
 
 constexpr std::uint64_t kCheckIsOff = 1, kWantsAll = 2, kSampleIsLate = 4, kMayBeMoved = 8;
-constexpr std::uint64_t kLacksGradients = 16, kWereWritten = 32;
+constexpr std::uint64_t kLacksGradients = 16;
+constexpr std::uint64_t kNoWrite = 2, kWrite = 4, kUnusualWrite = 8;  // Beside kCheckIsOff.
 
 // Where ranks round differently, every sample differs. So after comparing the values of one, the
 // monitor ignores differing hashes for this many votes.
@@ -66,19 +67,33 @@ void ReplicaMonitor::add_to(Vote& vote, std::span<const Parameter> parameters, b
   const bool is_ready = sample_.is_ready() && (!has_gradients || gradients_.is_ready());
   vote.add((context_.options.check_replicas ? 0 : kCheckIsOff) | (wants_all_ ? kWantsAll : 0) |
            (is_ready ? 0 : kSampleIsLate) | (may_be_moved ? kMayBeMoved : 0) |
-           (has_gradients ? 0 : kLacksGradients) | (writes_.take(parameters) ? kWereWritten : 0));
+           (has_gradients ? 0 : kLacksGradients));
   vote.add_hash(is_ready ? mix(sample_.hash(), has_gradients ? gradients_.hash() : 0) : 0);
+  add_writes_to(vote, parameters);
+}
+
+void ReplicaMonitor::add_writes_to(Vote& vote, std::span<const Parameter> parameters) {
+  const auto [is_written, is_unusual] = writes_.take(parameters);
+  vote.add((context_.options.check_replicas ? 0 : kCheckIsOff) | (is_written ? kWrite : kNoWrite) |
+           (is_unusual ? kUnusualWrite : 0));
+}
+
+void ReplicaMonitor::take_writes_from(Vote& vote) {
+  const std::uint64_t flags = vote.take();
+  if ((flags & kCheckIsOff) != 0) return;
+  // A write on only some ranks is unusual too.
+  were_written_ |= (flags & kUnusualWrite) != 0 || flags == (kWrite | kNoWrite);
+  if (were_written_) note_voters(vote);
 }
 
 void ReplicaMonitor::take_from(Vote& vote, bool restructured) {
   const std::uint64_t flags = vote.take();
   const bool samples_agree = vote.take_agreement();
+  take_writes_from(vote);
   due_ = Check::None;
   if ((flags & kCheckIsOff) != 0) return;
   may_be_moved_ = (flags & kMayBeMoved) != 0;
   has_gradients_ = (flags & kLacksGradients) == 0;
-  were_written_ |= (flags & kWereWritten) != 0;
-  if (were_written_) note_voters(vote);
   if (restructured) checksums_.clear();
   wants_all_ = restructured || (flags & kWantsAll) != 0;
   if (wants_all_) {

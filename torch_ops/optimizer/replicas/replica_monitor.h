@@ -33,6 +33,11 @@ class ReplicaMonitor {
   void take_from(Vote& vote, bool restructured);
   void judge(std::span<const Parameter> parameters);
 
+  /// The part of the vote that asks for a comparison before a sharded update. A vote that comes
+  /// between the last one and the update has it alone.
+  void add_writes_to(Vote& vote, std::span<const Parameter> parameters);
+  void take_writes_from(Vote& vote);
+
  private:
   enum class Check : std::uint8_t { None, Sample, All };
 

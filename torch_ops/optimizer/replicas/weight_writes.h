@@ -16,22 +16,27 @@ class WeightWrites {
     ++updates_;
   }
 
-  /// Whether any has been written since the last call of either function. Writes that the loop
-  /// makes regularly, such as a clamp in each step, soon cease to count.
-  bool take(std::span<const Parameter> parameters) {
-    bool counts = false;
+  struct Found {
+    bool is_written = false;
+    bool is_unusual = false;  ///< A write that the loop repeats, such as a clamp, soon is not.
+  };
+
+  /// Since the last call of either function.
+  Found take(std::span<const Parameter> parameters) {
+    Found found;
     for (std::size_t i = 0; i < std::min(entries_.size(), parameters.size()); ++i) {
       Entry& entry = entries_[i];
       const std::uint64_t mark = mark_of(parameters[i]);
       if (std::exchange(entry.mark, mark) == mark) continue;
       if (updates_ - std::exchange(entry.written_at, updates_) > kLongestPeriod) entry.streak = 0;
-      counts |= entry.streak++ < kCountedWrites;
+      found.is_written = true;
+      found.is_unusual |= entry.streak++ < kUnusualWrites;
     }
-    return counts;
+    return found;
   }
 
  private:
-  static constexpr std::int64_t kLongestPeriod = 64, kCountedWrites = 4;
+  static constexpr std::int64_t kLongestPeriod = 64, kUnusualWrites = 4;
 
   struct Entry {
     std::uint64_t mark = 0;

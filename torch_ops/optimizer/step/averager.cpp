@@ -108,6 +108,16 @@ void Averager::set_passes(std::optional<int> passes) {
   for (const Parameter& parameter : parameters_.all()) parameter.watcher->set_passes(passes);
 }
 
+std::uint64_t Averager::last_arrival() {
+  if (alone_) return 0;
+  std::uint64_t last = 0;
+  for (const Parameter& each : updated_parameters()) {
+    const GradientWatcher::Observation seen = each.watcher->observe(each.value());
+    if (seen.holds_pass) last = std::max(last, seen.arrival);
+  }
+  return last;
+}
+
 void Averager::synchronize(bool again) {
   synchronize(again ? Trigger::User : Trigger::Step);
 }
@@ -170,8 +180,10 @@ void Averager::meet_for_update() {
   Vote vote;
   vote.add_hash(0);
   vote.add(1);
+  monitor_.add_writes_to(vote, parameters_.all());
   while (absence_.first == context_.runtime.joins() && vote.size() < vote_size_) vote.add(0);
   run(vote, parameters_.all().size());
+  monitor_.take_writes_from(vote);
 }
 
 std::optional<Error> Averager::refusal(std::span<const Parameter> parameters) const {
@@ -302,14 +314,9 @@ at::Tensor Averager::joint_loss(const at::Tensor& loss) const {
 
 // Each rank would update its share with its own gradients.
 void Averager::require_synchronized() {
-  const auto has_pass = [](const Parameter& each) {
-    return each.watcher->observe(each.value()).arrival != 0;
-  };
   if (alone_) return;
   const auto has_gradient = [](const Parameter& each) { return each.gradient().defined(); };
-  const std::span<Parameter> parameters = updated_parameters();
-  if (averaged_ ? std::ranges::none_of(parameters, has_pass)
-                : std::ranges::none_of(parameters, has_gradient))
+  if (averaged_ ? last_arrival() == 0 : std::ranges::none_of(updated_parameters(), has_gradient))
     return;
   throw Error(ErrorCode::InvalidUsage,
               "a sharded optimizer cannot step with a rank's own gradients. Call synchronize() "

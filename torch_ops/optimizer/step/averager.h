@@ -27,6 +27,9 @@ class Averager final : GradientWatcher::Listener {
 
   void set_passes(std::optional<int> passes);
 
+  /// The latest arrival of a gradient that has been neither averaged nor cleared since, or 0.
+  std::uint64_t last_arrival();
+
   /// With `again`, also the gradients that have been averaged since the last step.
   void synchronize(bool again);
 

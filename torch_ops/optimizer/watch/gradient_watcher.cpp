@@ -398,8 +398,12 @@ void GradientWatcher::before_accumulation(const at::Tensor& parameter) {
   ++kept_passes_;
 }
 
+std::atomic<std::uint64_t>& GradientWatcher::arrivals() {
+  static std::atomic<std::uint64_t> count = 0;
+  return count;
+}
+
 void GradientWatcher::after_accumulation(const at::Tensor& parameter, bool has_ddp_hook) {
-  static std::atomic<std::uint64_t> arrivals = 0;
   const std::scoped_lock lock(mutex_);
   if (running_ == 0) return;
   if (--running_ > 0) return;
@@ -408,7 +412,7 @@ void GradientWatcher::after_accumulation(const at::Tensor& parameter, bool has_d
   const at::Tensor& gradient = parameter.grad();
   if (!gradient.defined() || under_ddp_) return;
   last_version_ = version_of(gradient);
-  arrival_ = ++arrivals;
+  arrival_ = ++arrivals();
   task_ = torch::autograd::get_current_graph_task_id();
   const bool is_last = fixed_passes_ ? kept_passes_ >= *fixed_passes_ : passes_ >= passes_before_;
   const bool may_edit = edits_ == Edits::Allowed ||
@@ -453,6 +457,7 @@ GradientWatcher::Observation GradientWatcher::observe(const at::Tensor& paramete
   if (under_ddp_) seen.status.add(GradientStatus::kUnderDdp);
   if (after_pass_) seen.untouched_since = task_;
   if (cleared_) seen.cleared_since = task_;
+  seen.holds_pass = kept_passes_ > 0 && !cleared_;
   return seen;
 }
 

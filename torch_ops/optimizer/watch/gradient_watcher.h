@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+
 #include "torch_ops/optimizer/watch/backward_hooks.h"
 #include "torch_ops/optimizer/watch/clearing_habit.h"
 #include "torch_ops/optimizer/watch/gradient_status.h"
@@ -60,6 +62,7 @@ class GradientWatcher final : public BackwardHooks {
     std::uint64_t arrival;  ///< Rises in the order of backward. 0 if no pass has been seen.
     /// The autograd task that left the gradient, if it is untouched since or has been cleared.
     std::optional<int> untouched_since, cleared_since;
+    bool holds_pass = false;  ///< One since the last exchange, which has not been cleared.
   };
 
   GradientWatcher();
@@ -68,6 +71,9 @@ class GradientWatcher final : public BackwardHooks {
   static std::shared_ptr<GradientWatcher> of(const at::Tensor& parameter);
   /// Null if it has none.
   static std::shared_ptr<GradientWatcher> existing(const at::Tensor& parameter);
+
+  /// Of all parameters in this process so far. The next arrival gets the next number.
+  static std::atomic<std::uint64_t>& arrivals();
 
   /// Clears a parameter's gradient as the training loop does: it is zeroed if the loop or a CUDA
   /// graph has been seen to keep its memory, and otherwise removed. No backward may be running.
