@@ -8,7 +8,7 @@ namespace {
 using MakeOptimizer = std::function<std::unique_ptr<optim::Optimizer>(const Net&)>;
 
 template <typename Optimizer, typename Options>
-MakeOptimizer maker(Options options) {
+MakeOptimizer maker(const Options& options) {
   return [options](const Net& net) {
     // Adagrad has state only for the parameters that its constructor gets.
     const std::vector<optim::OptimizerParamGroup> groups{
@@ -136,7 +136,8 @@ TEST(ShardedAdam, KeepsOneShareOfTheStateAndTakesAScheduler) {
   const Tensor values = weight.detach().cpu();
   EXPECT_TRUE(close(values, torch::full_like(values, -2.5), 1e-5));
   const auto& state = static_cast<optim::AdamParamState&>(*optimizer.state().begin()->second);
-  EXPECT_NEAR(state.exp_avg().storage().nbytes(), weight.nbytes() / size(), 200);
+  EXPECT_NEAR(state.exp_avg().storage().nbytes(), weight.nbytes() / static_cast<double>(size()),
+              200);
 
   optim::Adam plain(std::vector{weight});
   load(plain, checkpoint_of(optimizer));

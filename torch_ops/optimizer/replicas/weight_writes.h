@@ -1,5 +1,6 @@
 #pragma once
 
+#include "torch_ops/ops/core/call.h"
 #include "torch_ops/optimizer/core/agreement.h"
 #include "torch_ops/optimizer/watch/parameter_list.h"
 #include "torch_ops/optimizer/watch/used_gradient.h"

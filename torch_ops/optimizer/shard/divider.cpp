@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "torch_ops/ops/core/call.h"
+
 namespace halay::detail {
 namespace {
 

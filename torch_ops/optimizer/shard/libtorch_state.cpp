@@ -59,11 +59,8 @@ State state_from(const StateFields& fields) {
 }
 
 struct ShareHolder {
-  explicit ShareHolder(std::shared_ptr<StateShare> share) : share(std::move(share)) {}
   virtual ~ShareHolder() = default;
   virtual std::unique_ptr<optim::OptimizerParamState> whole(at::Device device) const = 0;
-
-  std::shared_ptr<StateShare> share;
 };
 
 // The optimizer steps with it as with its own kind. Its save() gets the whole state from it, so
@@ -71,7 +68,7 @@ struct ShareHolder {
 template <typename State>
 struct SharedState final : State, ShareHolder {
   explicit SharedState(OptimizerState::Entry entry)
-      : State(state_from<State>(entry.fields)), ShareHolder(std::move(entry.share)) {}
+      : State(state_from<State>(entry.fields)), share(std::move(entry.share)) {}
 
   std::unique_ptr<optim::OptimizerParamState> whole(at::Device device) const override {
     return std::make_unique<State>(
@@ -82,9 +79,12 @@ struct SharedState final : State, ShareHolder {
   void serialize(torch::serialize::OutputArchive& archive) const override {
     whole(gpu)->serialize(archive);
   }
-  std::unique_ptr<optim::OptimizerParamState> clone() const override { return whole(gpu); }
 
+  std::shared_ptr<StateShare> share;
   at::Device gpu = at::kCPU;  // torch::load() puts a tensor where it was when it was saved.
+
+ private:
+  std::unique_ptr<optim::OptimizerParamState> clone() const override { return whole(gpu); }
 };
 
 template <typename Options>

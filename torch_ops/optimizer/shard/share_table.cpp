@@ -92,6 +92,7 @@ void ShareTable::refuse_options(const std::string& own) const {
   const std::vector<std::string> all = synchronize(allgather_text(
       context_.runtime, own, {context_.op_name("optimizer.shares.options"), context_.set()}));
   std::vector<Opinion> options;
+  options.reserve(all.size());
   for (std::size_t i = 0; i < all.size(); ++i) options.push_back({all[i], {context_.members[i]}});
   throw Error(ErrorCode::Mismatch,
               concat("in a sharded optimizer, ", describe_disagreement("the options", options), '.',
